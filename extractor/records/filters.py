@@ -1,0 +1,42 @@
+"""Which episodes a listing or a recall may return."""
+
+from extractor.records.base import DEFAULT_SCOPE, JsonObject, Moment, Name, Outcome, Record, Text, digest
+from extractor.records.episode import EpisodeState, StoredEpisode
+
+
+class Filters(Record):
+    """Every given condition must hold. `scope=None` spans all scopes, and is for listings only."""
+
+    scope: Name | None = DEFAULT_SCOPE
+    user: Name | None = None
+    outcomes: tuple[Outcome, ...] = ()
+    states: tuple[EpisodeState, ...] = ()
+    approved: bool | None = None
+    since: Moment | None = None
+    """Inclusive, by when it happened."""
+    until: Moment | None = None
+    """Exclusive."""
+    tags: tuple[Text, ...] = ()
+    metadata: JsonObject = {}
+    conversation_id: Name | None = None
+    exclude_conversation: Name | None = None
+
+    def admit(self, episode: StoredEpisode) -> bool:
+        """The definition that SQL and the indexes must agree with."""
+        return (
+            self.scope in (None, episode.scope)
+            and self.user in (None, episode.user)
+            and (not self.outcomes or episode.outcome in self.outcomes)
+            and (not self.states or episode.state in self.states)
+            and self.approved in (None, episode.approved)
+            and (self.since is None or episode.occurred_at >= self.since)
+            and (self.until is None or episode.occurred_at < self.until)
+            and self.conversation_id in (None, episode.conversation_id)
+            and self.exclude_conversation != episode.conversation_id
+            and labels(self.tags, self.metadata) <= labels(episode.tags, episode.metadata)
+        )
+
+
+def labels(tags: tuple[str, ...] | list[str], metadata: dict[str, object]) -> set[str]:
+    """Tags and metadata entries as opaque strings, so that every backend compares them alike."""
+    return {digest("tag", tag) for tag in tags} | {digest("metadata", *entry) for entry in metadata.items()}
