@@ -1,0 +1,151 @@
+"""`episodes read`, and the input options that every command which reads files shares."""
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from extractor.readers import ReadOptions
+    from extractor.records import Transcript
+
+_PANEL = "Reading input"
+
+Paths = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="PATH...",
+        help="Files, folders, gzip or zip archives, - for standard input, "
+        "or a LangGraph checkpointer (SQLite file or Postgres URL).",
+        show_default=False,
+    ),
+]
+FormatOption = Annotated[
+    str | None,
+    typer.Option(
+        "--format", help="The input's format, when detection gets it wrong.", rich_help_panel=_PANEL
+    ),
+]
+ColumnsOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--columns",
+        help="Which table column holds what, like conversation=Case,speaker=From,text=Body,time=Sent.",
+        rich_help_panel=_PANEL,
+    ),
+]
+AgentOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--agent",
+        help="A speaker who is the agent; the others are users. Repeat it, or separate names with commas.",
+        rich_help_panel=_PANEL,
+    ),
+]
+DateOrderOption = Annotated[
+    str | None,
+    typer.Option("--date-order", help="How to read 03/04/2021: dmy or mdy.", rich_help_panel=_PANEL),
+]
+
+
+def read_options(
+    format: str | None, columns: Sequence[str] | None, agent: Sequence[str] | None, date_order: str | None
+) -> "ReadOptions":
+    """The four input flags as `ReadOptions`."""
+    import re
+    from typing import cast
+
+    from extractor.errors import InputError
+    from extractor.readers import ReadOptions
+    from extractor.readers.times import DateOrder
+
+    named: dict[str, str] = {}
+    # A comma separates only where the next `part=` begins, so a heading may hold one.
+    for entry in (entry for flag in columns or () for entry in re.split(r",(?=\s*\w+\s*=)", flag)):
+        part, _, heading = entry.partition("=")
+        if not heading.strip():
+            raise InputError(
+                f"--columns takes part=heading pairs, like text=Body,speaker=From; got {entry!r}"
+            )
+        named[part.strip().lower()] = heading.strip()
+    # Each flag also counts whole, for a speaker such as "Lee, Sam".
+    agents = (name.strip() for flag in agent or () for name in (flag, *flag.split(",")))
+    return ReadOptions(
+        format=format.lower() if format else None,
+        columns=named,
+        agents=tuple(dict.fromkeys(filter(None, agents))),
+        date_order=cast(DateOrder, date_order.lower()) if date_order else None,
+    )
+
+
+def read_command(
+    paths: Paths,
+    format: FormatOption = None,
+    columns: ColumnsOption = None,
+    agent: AgentOption = None,
+    date_order: DateOrderOption = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON per conversation.")] = False,
+    db: Annotated[str | None, typer.Option("--db", help="Ignored: reading needs no db.")] = None,
+) -> None:
+    """Show the conversations in files as they are understood. No model, no db and no redaction."""
+    from extractor.readers import ReadProblem, read
+
+    conversations = failures = 0
+    for item in read(paths, read_options(format, columns, agent, date_order)):
+        if isinstance(item, ReadProblem):
+            failures += not item.is_warning
+            typer.echo(_printable(str(item)), err=True)
+            continue
+        if as_json:
+            sys.stdout.buffer.write(_json_line(item))
+        else:
+            if not conversations:
+                typer.echo(_table_row("ID", "ENDED", "MESSAGES", "USER", "CALLS", "OUTCOME", "OPENING"))
+            typer.echo(_summary(item))
+        conversations += 1
+    sys.stdout.flush()
+    if not as_json:
+        read_count = f"{conversations} conversation{'s' * (conversations != 1)}"
+        typer.echo(f"{read_count}, {failures} not read" if failures else read_count, err=True)
+    if failures:
+        raise typer.Exit(1)
+
+
+def _json_line(transcript: "Transcript") -> bytes:
+    import orjson
+
+    record = transcript.model_dump(exclude_none=True)
+    record.pop("id", None)
+    return orjson.dumps({"id": transcript.identity, **record}, option=orjson.OPT_UTC_Z) + b"\n"
+
+
+def _summary(transcript: "Transcript") -> str:
+    typed = [message.content for message in transcript.messages if message.role == "user"]
+    return _table_row(
+        transcript.identity,
+        f"{transcript.ended_at:%Y-%m-%d %H:%M}" if transcript.ended_at else "",
+        str(len(transcript.messages)),
+        str(len(typed)),
+        str(sum(len(message.tool_calls) for message in transcript.messages)),
+        transcript.outcome or "",
+        typed[0] if typed else "",
+    )
+
+
+def _table_row(
+    identity: str, ended: str, messages: str, user: str, calls: str, outcome: str, text: str
+) -> str:
+    """Fixed widths, so that rows can be printed as they are read."""
+    import shutil
+
+    from extractor.records.base import shorten
+
+    start = f"{shorten(identity, 20):<20}  {ended:<16}  {messages:>8}  {user:>4}  {calls:>5}  {outcome:<7}  "
+    room = max(20, shutil.get_terminal_size((130, 24)).columns - len(start))
+    return _printable(start + shorten(text, room)).rstrip()
+
+
+def _printable(text: str) -> str:
+    """Input is data: its control characters must not reach the terminal."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)

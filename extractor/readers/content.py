@@ -1,0 +1,201 @@
+"""The blocks inside a message: text, reasoning, tool calls, tool results and attachments."""
+
+from dataclasses import dataclass, field
+
+from extractor.readers.values import (
+    Fields,
+    as_fields,
+    as_flag,
+    as_list,
+    as_name,
+    as_text,
+    as_word,
+    dig,
+    first,
+    snake_keys,
+    unwrap_json,
+)
+from extractor.records import Message, ToolCall
+
+RAW_ARGUMENTS = "input"
+"""The key that holds tool arguments which are not a JSON object."""
+
+_TEXT = frozenset(
+    {"text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal", "user_prompt"}
+)
+_REASONING = frozenset({"thinking", "reasoning", "reasoning_content", "redacted_thinking"})
+_CALLS = ("tool_use", "tool_call", "function_call", "tool_call_chunk", "web_search_call", "mcp_call")
+_RESULTS = ("tool_result", "tool_call_response", "function_response", "tool_return", "function_call_output")
+_NOT_SPOKEN = frozenset({"step_start", "cache_point", "token_budget", "source", "source_url", "flag"})
+# Gemini and Bedrock name a block by its only key, not by a type.
+_KEYED = (
+    *("function_call", "function_response", "tool_use", "tool_result", "reasoning_content", "cache_point"),
+    *("inline_data", "file_data", "image", "image_url", "document", "video"),
+)
+_MEDIA = {
+    **dict.fromkeys(("image", "image_url", "input_image", "computer_screenshot", "local_image"), "image"),
+    **dict.fromkeys(("audio", "audio_url", "input_audio", "output_audio"), "audio"),
+    **dict.fromkeys(("video", "video_url"), "video"),
+    **dict.fromkeys(("file", "input_file", "document", "document_url", "container_upload"), "file"),
+    **dict.fromkeys(("inline_data", "file_data", "blob", "uri", "binary", "media", "text_plain"), "file"),
+}
+
+
+@dataclass(slots=True)
+class Content:
+    texts: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
+    results: list[Message] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "\n".join(filter(None, self.texts))
+
+    @property
+    def reasoning(self) -> str | None:
+        return "\n".join(dict.fromkeys(filter(None, self.thoughts))) or None
+
+
+def split_content(value: object) -> list[Content]:
+    """A message's content, in more than one piece where it goes on after a tool's result."""
+    if isinstance(value, str):
+        return [Content([value])]
+    pieces = [Content()]
+    for block in value if isinstance(value, list | tuple) else [value]:
+        kind, fields = _classify(block)
+        if pieces[-1].results and not kind.endswith(_RESULTS):
+            pieces.append(Content())
+        _add_block(pieces[-1], kind, fields, block)
+    return pieces
+
+
+def plain_text(value: object) -> str:
+    """A tool's output or a prompt as text: blocks are joined, and other data stays JSON."""
+    if isinstance(value, str):
+        return value
+    blocks = as_list(value) or [value]
+    kinds = [_classify(block) for block in blocks]
+    if any(isinstance(b, str) for b in blocks) and all(isinstance(b, str) for b in blocks):
+        return as_text(value)
+    if not all(_is_shown_as_text(kind, fields) for kind, fields in kinds):
+        return as_text(value)
+    return "\n".join(piece.text for piece in split_content(value))
+
+
+def placeholder(kind: str, name: object = None) -> str:
+    label = as_name(name)
+    return f"[{kind}: {label[:80]}]" if label and not label.startswith("data:") else f"[{kind}]"
+
+
+def decode_call(value: object) -> ToolCall:
+    fields = as_fields(value)
+    inner = as_fields(fields.get("function")) or as_fields(fields.get("custom")) or fields
+    arguments = first(inner, "arguments", "args", "input", "parameters", "action")
+    return ToolCall(
+        name=as_name(first(inner, "name", "tool_name", "toolName"))
+        or as_word(fields.get("type")).removesuffix("_call")
+        or "tool",
+        arguments=decode_arguments(arguments),
+        id=as_name(first(fields, "call_id", "callId", "tool_call_id", "toolCallId", "tool_use_id", "id")),
+    )
+
+
+def decode_arguments(value: object) -> dict[str, object]:
+    decoded = unwrap_json(value)
+    if isinstance(decoded, dict):
+        return decoded
+    if decoded is None or decoded == "":
+        return {}
+    return dict(as_fields(decoded)) or {RAW_ARGUMENTS: decoded}
+
+
+def decode_result(fields: Fields) -> Message:
+    output = first(fields, "content", "output", "result", "response")
+    return Message(
+        role="tool",
+        content=plain_text(output),
+        tool_call_id=as_name(first(fields, "tool_use_id", "tool_call_id", "call_id", "id")),
+        name=as_name(first(fields, "name", "tool_name")),
+        is_error=is_marked_error(fields),
+    )
+
+
+def is_marked_error(fields: Fields) -> bool:
+    flag = first(fields, "is_error", "isError")
+    return (flag is not None and bool(as_flag(flag))) or as_word(fields.get("status")) in ("error", "failed")
+
+
+def reasoning_text(fields: Fields) -> str:
+    """The readable part of a reasoning block; encrypted reasoning has none."""
+    for name in (
+        "thinking",
+        "reasoning",
+        "text",
+        "content",
+        "summary",
+        "reasoning_content",
+        "reasoning_text",
+    ):
+        value = fields.get(name)
+        parts = as_list(value) or [value]
+        texts = [part if isinstance(part, str) else dig(part, "text") for part in parts]
+        if text := "\n".join(text for text in texts if text and isinstance(text, str)):
+            return text
+    return ""
+
+
+def _classify(block: object) -> tuple[str, Fields]:
+    if isinstance(block, str):
+        return "text", {"text": block}
+    fields = as_fields(block)
+    if (kind := fields.get("type")) == "text" and "text" in fields:
+        return "text", fields
+    fields = snake_keys(fields)
+    if kind := as_word(first(fields, "type", "part_kind")):
+        return kind.replace("-", "_"), fields
+    for key in _KEYED:
+        if fields.get(key) is not None:
+            return key, snake_keys(as_fields(fields[key]))
+    if isinstance(fields.get("text"), str):
+        return "thinking" if fields.get("thought") else "text", fields
+    return "", fields
+
+
+def _is_shown_as_text(kind: str, fields: Fields) -> bool:
+    """Tool output that merely has a `type` or a `text` field among others is data, not a block."""
+    if kind in _TEXT:
+        return isinstance(first(fields, "text", "content", "value"), str) and (
+            "type" in fields or len(fields) == 1
+        )
+    payloads = ("source", "image_url", "data", "base64", "file_id", "file_data", "image", "input_audio")
+    return kind in _MEDIA and any(name in fields for name in payloads)
+
+
+def _add_block(content: Content, kind: str, fields: Fields, block: object) -> None:
+    if kind in _TEXT:
+        text = first(fields, "text", "content", "refusal", "value")
+        content.texts.append(as_text(dig(text, "value") or text))
+    elif kind in _REASONING:
+        content.thoughts.append(reasoning_text(fields))
+    elif kind.endswith(_CALLS):
+        content.calls.append(decode_call(fields))
+    elif kind.endswith(_RESULTS):
+        content.results.append(decode_result(fields))
+    elif kind.startswith("tool_") and "tool_call_id" in fields:  # a Vercel AI SDK call, with its result
+        content.calls.append(decode_call({"name": kind.removeprefix("tool_"), **fields}))
+        if "output" in fields:
+            content.results.append(decode_result(fields))
+    elif kind in _MEDIA:
+        content.texts.append(_attachment(kind, fields))
+    elif not kind:
+        content.texts.append(as_text(block))
+    elif kind not in _NOT_SPOKEN:
+        text = first(fields, "text", "content")
+        content.texts.append(text if isinstance(text, str) else placeholder(kind[:40]))
+
+
+def _attachment(kind: str, fields: Fields) -> str:
+    media = as_word(first(fields, "modality", "mime_type", "media_type")).partition("/")[0]
+    name = first(fields, "filename", "file_name", "title", "name") or dig(fields, "file", "filename")
+    return placeholder(media if media in ("image", "audio", "video") else _MEDIA[kind], name)

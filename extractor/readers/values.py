@@ -1,0 +1,110 @@
+"""Reading loosely typed JSON and SDK objects without trusting their shape."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import orjson
+
+from extractor.records.base import storable
+
+Fields = Mapping[str, Any]
+
+
+def as_fields(value: object) -> Fields:
+    """The fields of a mapping, a Pydantic model or a plain object; other values have none."""
+    if isinstance(value, dict | Mapping):
+        return value
+    attributes: Fields = getattr(value, "__dict__", {})
+    extra = getattr(value, "__pydantic_extra__", None)
+    return {**attributes, **extra} if extra else attributes
+
+
+def as_list(value: object) -> list[Any]:
+    if isinstance(value, list):
+        return value
+    return list(value) if isinstance(value, tuple) else []
+
+
+def objects(value: object) -> list[Fields]:
+    """The members of a list that are objects."""
+    return [fields for member in as_list(value) if (fields := as_fields(member))]
+
+
+def first(fields: Fields, *names: str) -> Any:
+    """The first of these fields that has a value."""
+    for name in names:
+        value = fields.get(name)
+        if value is not None and value != "":
+            return value
+    return None
+
+
+def dig(value: object, *path: str) -> Any:
+    for name in path:
+        value = as_fields(value).get(name)
+    return value
+
+
+def as_word(value: object) -> str:
+    """A type or role label in lower case; empty for anything but text."""
+    return value.strip().lower() if isinstance(value, str) else ""
+
+
+def as_name(value: object) -> str | None:
+    """An id or a name as text. Spreadsheets and JSON writers turn 7 into 7.0."""
+    if isinstance(value, str):
+        return value.strip() or None
+    if value is None or isinstance(value, bool | Mapping | list | tuple):
+        return None
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def as_flag(value: object) -> bool | None:
+    word = str(value).strip().lower() if isinstance(value, str | int | float) else ""
+    if word in ("true", "t", "yes", "y", "1", "1.0", "wahr", "vrai", "verdadero"):
+        return True
+    return False if word in ("false", "f", "no", "n", "0", "0.0", "falsch", "faux", "falso") else None
+
+
+def as_text(value: object) -> str:
+    """Text as it is, and any other value as compact JSON."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    return orjson.dumps(storable(value)).decode()
+
+
+def loads(text: str | bytes) -> Any:
+    try:
+        return orjson.loads(text)
+    except orjson.JSONDecodeError:
+        # orjson refuses what other writers emit: NaN, lone surrogates and raw control characters.
+        return json.loads(text, strict=False)
+
+
+def unwrap_json(value: object) -> Any:
+    """Decode JSON that was stored in a string, perhaps more than once. Other text is returned as it is."""
+    decoded = value
+    for _ in range(3):
+        if not isinstance(decoded, str) or decoded.lstrip()[:1] not in ("{", "[", '"'):
+            break
+        try:
+            decoded = loads(decoded)
+        except (ValueError, RecursionError):
+            break
+    return decoded
+
+
+def snake_keys(fields: Fields) -> dict[str, Any]:
+    """The same fields, with `toolCallId`, `Tool Call ID` and `TOOL_CALL_ID` all spelled `tool_call_id`."""
+    return {snake_case(str(key)): value for key, value in fields.items()}
+
+
+def snake_case(name: str) -> str:
+    if name.islower() and name.isidentifier():
+        return name
+    letters = [
+        f"_{letter}" if letter.isupper() and before.islower() else letter if letter.isalnum() else "_"
+        for before, letter in zip(f" {name}", name, strict=False)
+    ]
+    return "_".join(filter(None, "".join(letters).lower().split("_")))
