@@ -47,6 +47,7 @@ class Content:
     thoughts: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
+    """Tool results and system prompts, which some APIs put inside another role's message."""
 
     @property
     def text(self) -> str:
@@ -76,7 +77,7 @@ def plain_text(value: object) -> str:
         return value
     blocks = as_list(value) or [value]
     kinds = [_classify(block) for block in blocks]
-    if any(isinstance(b, str) for b in blocks) and all(isinstance(b, str) for b in blocks):
+    if all(isinstance(block, str) for block in blocks):
         return as_text(value)
     if not all(_is_shown_as_text(kind, fields) for kind, fields in kinds):
         return as_text(value)
@@ -111,7 +112,7 @@ def decode_arguments(value: object) -> dict[str, object]:
 
 
 def decode_result(fields: Fields) -> Message:
-    output = first(fields, "content", "output", "result", "response")
+    output = first(fields, "content", "output", "result", "response", "tools")
     return Message(
         role="tool",
         content=plain_text(output),
@@ -149,7 +150,7 @@ def _classify(block: object) -> tuple[str, Fields]:
     if isinstance(block, str):
         return "text", {"text": block}
     fields = as_fields(block)
-    if (kind := fields.get("type")) == "text" and "text" in fields:
+    if fields.get("type") == "text" and "text" in fields:
         return "text", fields
     fields = snake_keys(fields)
     if kind := as_word(first(fields, "type", "part_kind")):
@@ -182,6 +183,10 @@ def _add_block(content: Content, kind: str, fields: Fields, block: object) -> No
         content.calls.append(decode_call(fields))
     elif kind.endswith(_RESULTS):
         content.results.append(decode_result(fields))
+    elif kind == "system_prompt":
+        content.results.append(Message(role="system", content=as_text(fields.get("content"))))
+    elif kind == "retry_prompt":
+        content.results.append(decode_result({**fields, "is_error": True}))
     elif kind.startswith("tool_") and "tool_call_id" in fields:  # a Vercel AI SDK call, with its result
         content.calls.append(decode_call({"name": kind.removeprefix("tool_"), **fields}))
         if "output" in fields:

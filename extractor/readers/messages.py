@@ -1,7 +1,7 @@
 """One decoder for the messages of every model API and framework."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from pydantic import ValidationError
 
@@ -16,6 +16,7 @@ from extractor.readers.content import (
     reasoning_text,
     split_content,
 )
+from extractor.readers.problems import TOO_DEEP
 from extractor.readers.roles import role_named
 from extractor.readers.times import Dates
 from extractor.readers.values import (
@@ -30,6 +31,8 @@ from extractor.readers.values import (
     unwrap_json,
 )
 from extractor.records import Message, Role, ToolCall
+
+OtherRole = Callable[[str], Role]
 
 ROLE_KEYS = ("role", "from", "speaker", "sender", "author", "type")
 CONTENT_KEYS = ("content", "parts", "text", "value", "message", "body", "utterance")
@@ -47,6 +50,7 @@ _BOOKKEEPING_ITEMS = frozenset(
     }
 )
 _LANGCHAIN_CLASS = re.compile(r"(human|ai|system|tool|function|chat|remove)message(?:chunk)?")
+_CALL_TAG = re.compile(r"<tool_call>\s*(\{(?:(?!<tool_call>).)*?\})\s*</tool_call>", re.DOTALL)
 _THINK_TAG = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 
 
@@ -59,10 +63,11 @@ def decode_messages(items: Iterable[object]) -> list[Message]:
     return decode_with_dates(items, Dates())
 
 
-def decode_with_dates(items: Iterable[object], dates: Dates) -> list[Message]:
+def decode_with_dates(items: object, dates: Dates, other_role: OtherRole | None = None) -> list[Message]:
+    """`other_role` decides for a speaker whose label is no known role."""
     if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
         raise InputError(f"messages must be a list, not {type(items).__name__}")
-    decoder = _Decoder(dates)
+    decoder = _Decoder(dates, other_role)
     for number, item in enumerate(items, 1):
         try:
             decoder.add(item)
@@ -70,6 +75,8 @@ def decode_with_dates(items: Iterable[object], dates: Dates) -> list[Message]:
             raise InputError(f"message {number}: {describe_invalid(error)}") from None
         except ValueError as error:
             raise InputError(f"message {number}: {error}") from error
+        except RecursionError:
+            raise InputError(f"message {number}: {TOO_DEEP}") from None
     return decoder.finish()
 
 
@@ -77,7 +84,7 @@ def is_message(item: object) -> bool:
     """Whether `item` has the shape of a message, for finding messages in a trace or an unknown file."""
     fields = _unwrap(item)
     kind = as_word(fields.get("type"))
-    if kind == "reasoning" or kind.endswith(("_call", *_RESULT_ITEMS)):
+    if kind in _BOOKKEEPING_ITEMS or kind == "reasoning" or kind.endswith(("_call", *_RESULT_ITEMS)):
         return True
     has_body = any(key in fields for key in (*CONTENT_KEYS, "tool_calls", "function_call"))
     return has_body and (isinstance(fields.get("role"), str) or _role(fields) is not None)
@@ -86,8 +93,8 @@ def is_message(item: object) -> bool:
 class _Decoder:
     """Collects messages. The Responses API lists reasoning and calls as items beside their message."""
 
-    def __init__(self, dates: Dates) -> None:
-        self._dates = dates
+    def __init__(self, dates: Dates, other_role: OtherRole | None) -> None:
+        self._dates, self._other_role = dates, other_role
         self._messages: list[Message] = []
         self._waiting_thoughts: list[str] = []
         self._tool_names: dict[str | None, str] = {}
@@ -134,7 +141,7 @@ class _Decoder:
             calls = unwrap_json(fields.get("value"))
             calls = objects(calls) or [as_fields(calls) or {"arguments": calls}]
             fields = {"role": "assistant", "tool_calls": calls}
-        role = _role(fields) or self._role_by_tool_name(fields)
+        role = _role(fields) or self._unusual_role(fields)
         if role is None:
             raise InputError(_why_no_role(fields, item))
         extras = as_fields(fields.get("additional_kwargs"))
@@ -159,14 +166,16 @@ class _Decoder:
                     )
                 )
                 message_id = None
-            for result in piece.results:
-                self._append(result.model_copy(update={"at": at, "id": message_id}))
+            for other in piece.results:
+                self._append(other.model_copy(update={"at": at, "id": message_id}))
                 message_id = None
 
-    def _role_by_tool_name(self, fields: Fields) -> Role | None:
-        """Langfuse puts the tool's name where the role belongs."""
-        label = fields.get("role")
-        return "tool" if "tool_call_id" in fields or label in self._tool_names.values() else None
+    def _unusual_role(self, fields: Fields) -> Role | None:
+        label = as_name(first(fields, *ROLE_KEYS))
+        # Langfuse puts the tool's name where the role belongs.
+        if fields.get("tool_call_id") or label in self._tool_names.values():
+            return "tool"
+        return self._other_role(label) if label and self._other_role else None
 
     def _append(self, message: Message) -> None:
         if self._waiting_thoughts and message.role == "assistant":
@@ -209,6 +218,8 @@ def _unwrap(item: object) -> Fields:
         return {**data, "type": fields.get("type")}
     if "role" in (inner := as_fields(fields.get("message"))):  # a completion's choice
         return {**fields, "type": None, "message": None, **inner}
+    if fields.get("kind") in ("request", "response") and "parts" in fields:  # Pydantic AI
+        return {**fields, "role": "user" if fields["kind"] == "request" else "assistant"}
     return fields if any(key in fields for key in ROLE_KEYS) else snake_keys(fields)
 
 
@@ -260,6 +271,11 @@ def _add_assistant_fields(pieces: list[Content], fields: Fields, extras: Fields)
     if opening.texts and (tagged := _THINK_TAG.match(opening.texts[0])):
         opening.thoughts.append(tagged[1].strip())
         opening.texts[0] = opening.texts[0][tagged.end() :]
+    if "from" in fields and opening.texts:  # ShareGPT data in the Hermes style
+        tagged_calls = [unwrap_json(call) for call in _CALL_TAG.findall(opening.texts[0])]
+        if tagged_calls and all(isinstance(call, dict) for call in tagged_calls):
+            opening.calls.extend(map(decode_call, tagged_calls))
+            opening.texts[0] = _CALL_TAG.sub("", opening.texts[0]).strip()
     for source in (fields, extras):
         thought = first(source, "reasoning", "reasoning_content", "thinking")
         if thought is not None:

@@ -1,35 +1,62 @@
-"""From paths to conversations."""
+"""The entrance: from paths to conversations."""
 
-import gzip
 import os
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from extractor.errors import InputError
-from extractor.readers.chat import decode_conversation
 from extractor.readers.options import ReadOptions, ReadProblem
-from extractor.readers.values import loads
+from extractor.readers.registry import added_readers, format_named
 from extractor.records import Transcript
+
+_DETECT_EVERYTHING = ReadOptions()
 
 
 def read(
     paths: Iterable[str | os.PathLike[str]],
-    options: ReadOptions = ReadOptions(),  # noqa: B008
+    options: ReadOptions = _DETECT_EVERYTHING,
     on_progress: Callable[[float], None] | None = None,
 ) -> Iterator[Transcript | ReadProblem]:
-    files = [Path(path) for path in paths]
-    for path in files:
-        if not path.exists():
-            raise InputError(f"{path}: no such file or folder")
-    return _read([f for p in files for f in (sorted(p.glob("*.json*")) if p.is_dir() else [p])])
+    """Stream the conversations in files, folders, archives, `-` (standard input) and LangGraph checkpointers.
+
+    What cannot be read is yielded as a `ReadProblem`, and the rest goes on. `on_progress` gets the fraction
+    of the input consumed. A missing path or a bad option raises `InputError` here, before any reading.
+    """
+    # The formats load here, so that decoding messages does not pay for them.
+    from extractor.readers.formats.checkpointer import is_postgres_url, require_postgres
+    from extractor.readers.run import STANDARD_INPUT, Run
+
+    inputs = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    for name in inputs:
+        if is_postgres_url(name):
+            require_postgres()
+        elif name != STANDARD_INPUT:
+            _require_path(name)
+    added_readers()
+    return Run(_checked(options), on_progress).read(list(dict.fromkeys(inputs)))
 
 
-def _read(files: list[Path]) -> Iterator[Transcript | ReadProblem]:
-    for path in files:
-        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as lines:
-            for number, line in enumerate(lines, 1):
-                try:
-                    if line.strip():
-                        yield decode_conversation(loads(line))
-                except ValueError as error:
-                    yield ReadProblem(f"{path}:{number}", str(error))
+def _require_path(name: str) -> None:
+    if "://" in name:  # The rest of a URL may hold a password.
+        raise InputError(f"{name.partition('://')[0]}:// cannot be read; give a file's path or a postgresql:// URL")
+    try:
+        Path(name or "\0").stat()
+    except (FileNotFoundError, ValueError):
+        raise InputError(f"{name}: no such file or folder") from None
+    except OSError as error:
+        raise InputError(f"{name}: {error.strerror}") from error
+
+
+def _checked(options: ReadOptions) -> ReadOptions:
+    from extractor.readers.formats.columns import PARTS
+
+    if options.date_order not in (None, "dmy", "mdy"):
+        raise InputError(f"--date-order must be dmy or mdy, not {options.date_order!r}")
+    if unknown := [part for part in options.columns if part not in PARTS]:
+        raise InputError(f"--columns has no part {unknown[0]!r}; the parts are {', '.join(PARTS)}")
+    return replace(
+        options,
+        format=format_named(options.format) if options.format else None,
+        agents=(options.agents,) if isinstance(options.agents, str) else options.agents,
+    )

@@ -15,16 +15,34 @@ _DAY_AND_MONTH = re.compile(r"(?<![\d:./-])(\d{1,2})([./-]) ?(\d{1,2})\2 ?(?:\d{
 _TIME_ALONE = re.compile(r"\d{1,3}(?::\d\d){1,2}(?:[.,]\d+)?\s*(?:[ap]\.?m\.?)?", re.IGNORECASE)
 _NO_VALUE = frozenset({"", "null", "none", "nan", "nat", "n/a", "na", "#n/a", "-", "\\n", "unknown"})
 _ZONE_HOURS = {
-    **{"UTC": 0, "GMT": 0, "Z": 0, "WET": 0, "BST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9},
-    **{"EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7},
-    **{"AEST": 10, "AEDT": 11, "SGT": 8, "HKT": 8, "KST": 9, "NZST": 12, "NZDT": 13},
+    "UTC": 0,
+    "GMT": 0,
+    "Z": 0,
+    "WET": 0,
+    "BST": 1,
+    "CET": 1,
+    "CEST": 2,
+    "EET": 2,
+    "EEST": 3,
+    "JST": 9,
+    "EST": -5,
+    "EDT": -4,
+    "CST": -6,
+    "CDT": -5,
+    "MST": -7,
+    "MDT": -6,
+    "PST": -8,
+    "PDT": -7,
+    "AEST": 10,
+    "AEDT": 11,
+    "SGT": 8,
+    "HKT": 8,
+    "KST": 9,
+    "NZST": 12,
+    "NZDT": 13,
 }
 _SPREADSHEET_EPOCH = datetime(1899, 12, 30, tzinfo=UTC)
 _UNREADABLE = "a time could not be read; write it like 2021-03-25T14:30:00Z"
-
-
-class AmbiguousDateError(InputError):
-    """Day and month could be either way round."""
 
 
 class Dates:
@@ -82,7 +100,7 @@ class Dates:
         try:
             return datetime.fromisoformat(text)
         except ValueError:
-            if text.lower() in _NO_VALUE or _TIME_ALONE.fullmatch(text):
+            if text.lower() in _NO_VALUE or is_time_alone(text):
                 return None
         return _parse_spelling(text, day_first=self._day_comes_first(text))
 
@@ -98,11 +116,15 @@ class Dates:
                 "correct it, or set --date-order"
             )
         if not self._order and int(found[1]) != int(found[3]):
-            raise AmbiguousDateError(
+            raise InputError(
                 f"the date {found[0]} could have the day or the month first; "
                 "say which with --date-order dmy or --date-order mdy"
             )
         return self._order == "dmy"
+
+
+def is_time_alone(value: object) -> bool:
+    return isinstance(value, str) and bool(_TIME_ALONE.fullmatch(value))
 
 
 def _evident_order(found: re.Match[str]) -> DateOrder | None:

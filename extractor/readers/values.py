@@ -1,7 +1,9 @@
 """Reading loosely typed JSON and SDK objects without trusting their shape."""
 
 import json
+import unicodedata
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import orjson
@@ -13,7 +15,7 @@ Fields = Mapping[str, Any]
 
 def as_fields(value: object) -> Fields:
     """The fields of a mapping, a Pydantic model or a plain object; other values have none."""
-    if isinstance(value, dict | Mapping):
+    if isinstance(value, (dict, Mapping)):
         return value
     attributes: Fields = getattr(value, "__dict__", {})
     extra = getattr(value, "__pydantic_extra__", None)
@@ -48,7 +50,9 @@ def dig(value: object, *path: str) -> Any:
 
 def as_word(value: object) -> str:
     """A type or role label in lower case; empty for anything but text."""
-    return value.strip().lower() if isinstance(value, str) else ""
+    if not isinstance(value, str):
+        return ""
+    return unicodedata.normalize("NFKC", value[:200]).strip().rstrip(".").lower()
 
 
 def as_name(value: object) -> str | None:
@@ -101,8 +105,12 @@ def snake_keys(fields: Fields) -> dict[str, Any]:
 
 
 def snake_case(name: str) -> str:
-    if name.islower() and name.isidentifier():
-        return name
+    return _snake_case(name[:200])
+
+
+@lru_cache(maxsize=4096)
+def _snake_case(name: str) -> str:
+    name = unicodedata.normalize("NFKC", name)
     letters = [
         f"_{letter}" if letter.isupper() and before.islower() else letter if letter.isalnum() else "_"
         for before, letter in zip(f" {name}", name, strict=False)

@@ -1,0 +1,125 @@
+"""The native record, and the one place where readers put a `Transcript` together."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+
+from pydantic import ValidationError
+
+from extractor.errors import InputError, describe_invalid
+from extractor.readers.messages import TIME_KEYS, OtherRole, decode_with_dates
+from extractor.readers.outcomes import outcome_named
+from extractor.readers.times import Dates
+from extractor.readers.values import as_fields, as_name, first, objects
+from extractor.records import Message, Outcome, Transcript
+
+
+def decode_conversation(record: Mapping[str, object]) -> Transcript:
+    """Decode `{id?, messages, scope?, user?, ended_at?, outcome?, metadata?}`.
+
+    Raises `InputError` naming the field or message that cannot be used.
+    """
+    if not isinstance(record, Mapping):
+        raise InputError(f"a conversation must be an object with messages, not {type(record).__name__}")
+    return decode_record(record, Dates())
+
+
+def decode_record(
+    record: Mapping[str, object], dates: Dates, other_role: OtherRole | None = None
+) -> Transcript:
+    if record.get("messages") is None:
+        raise InputError("the conversation has no messages; put them in a list named messages")
+    dates.learn(first(item, *TIME_KEYS) for item in objects(record["messages"]))
+    dates.learn([record.get("ended_at")])
+    messages = decode_with_dates(record["messages"], dates, other_role)
+    try:
+        ended_at = dates.parse(record.get("ended_at"))
+    except InputError as error:
+        raise InputError(f"ended_at: {error}") from error
+    metadata = record.get("metadata") or {}
+    if not isinstance(metadata, Mapping):
+        raise InputError(f"metadata must be an object, not {type(metadata).__name__}")
+    try:
+        return Transcript(
+            messages=messages,
+            id=_name(record, "id"),
+            scope=_name(record, "scope"),
+            user=_name(record, "user"),
+            ended_at=ended_at or last_time(messages),
+            outcome=_outcome(record.get("outcome")),
+            metadata=dict(metadata),
+        )
+    except ValidationError as error:
+        raise InputError(describe_invalid(error)) from None
+
+
+def assemble(
+    messages: list[Message],
+    *,
+    id: object,
+    user: object = None,
+    scope: object = None,
+    fallback_time: datetime | None = None,
+    outcome: Outcome | None = None,
+    **metadata: object,
+) -> Transcript:
+    """A conversation ends with its last message: a record's own update time also moves on a rename."""
+    return Transcript(
+        messages=messages,
+        id=as_name(id),
+        user=as_name(user),
+        scope=as_name(scope),
+        ended_at=last_time(messages) or fallback_time,
+        outcome=outcome,
+        metadata={key: value for key, value in metadata.items() if value not in (None, "", [], {})},
+    )
+
+
+def last_time(messages: Sequence[Message]) -> datetime | None:
+    return next((message.at for message in reversed(messages) if message.at), None)
+
+
+def is_blank(message: Message) -> bool:
+    """An empty tool result still answers its call."""
+    return message.role != "tool" and not (message.content.strip() or message.tool_calls or message.reasoning)
+
+
+def join_steps(messages: Sequence[Message]) -> list[Message]:
+    """Rejoin an assistant turn that a log wrote in pieces: its reasoning, then its text, then its calls."""
+    joined: list[Message] = []
+    for message in messages:
+        before = joined[-1] if joined else None
+        if is_blank(message):
+            continue
+        if (
+            before is None
+            or not (before.role == message.role == "assistant")
+            or (message.content and (before.content or before.tool_calls))
+        ):
+            joined.append(message)
+            continue
+        joined[-1] = before.model_copy(
+            update={
+                "content": before.content or message.content,
+                "reasoning": "\n".join(filter(None, (before.reasoning, message.reasoning))) or None,
+                "tool_calls": [*before.tool_calls, *message.tool_calls],
+                "at": message.at or before.at,
+            }
+        )
+    return decode_with_dates(joined, Dates())
+
+
+def _name(record: Mapping[str, object], key: str) -> str | None:
+    value = record.get(key)
+    if isinstance(value, Mapping):
+        value = first(as_fields(value), "id", "$oid") or value
+    # Dropping an odd scope or user would file the conversation where others can see it.
+    if isinstance(value, bool | Mapping | list | tuple):
+        raise InputError(f"{key} must be text or a number, not {type(value).__name__}")
+    return as_name(value)
+
+
+def _outcome(value: object) -> Outcome | None:
+    outcome = outcome_named(value)
+    if outcome is None and value not in (None, ""):
+        raise InputError("outcome must be success, partial, failure or unknown")
+    return outcome

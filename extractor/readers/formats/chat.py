@@ -1,0 +1,150 @@
+"""Records that hold their messages: native, OpenAI, Anthropic, Gemini, LangChain and ShareGPT."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from extractor.errors import InputError
+from extractor.readers.conversation import decode_record
+from extractor.readers.formats.base import JsonReader, JsonRecord
+from extractor.readers.messages import OtherRole, is_message
+from extractor.readers.options import ReadOptions
+from extractor.readers.payloads import response_messages, system_prompt
+from extractor.readers.problems import Item, Origin, reported
+from extractor.readers.speakers import is_named_agent
+from extractor.readers.values import (
+    Fields,
+    as_fields,
+    as_list,
+    as_name,
+    first,
+    objects,
+    snake_keys,
+    unwrap_json,
+)
+
+_LIST_KEYS = (
+    *("messages", "conversations", "conversation", "turns", "dialogue", "dialog", "chat", "transcript"),
+    *("contents", "input", "prompt", "items", "data", "history", "chat_history", "utterances", "trajectory"),
+    *("traj", "chosen"),
+)
+_REQUEST_KEYS = ("request", "body", "request_body", "values", "inputs", "input", "chat")
+_RESPONSE_KEYS = ("response", "response_body", "output", "outputs", "completion", "preferred_output")
+_ID_KEYS = ("id", "conversation_id", "thread_id", "session_id", "chat_id", "dialogue_id", "custom_id", "uuid")
+_TIME_KEYS = ("updated_at", "created_at", "timestamp", "created")
+
+
+class ChatReader(JsonReader):
+    name = "chat"
+
+    def recognises(self, fields: Fields) -> bool:
+        fields = snake_keys(fields)
+        request, items = _find_messages(fields)
+        if items is None:
+            return "messages" in fields or _is_exchange(fields)
+        # Messages of several conversations in one list are the rows of a table.
+        owners = {as_name(first(item, "conversation_id", "thread_id")) for item in objects(items)}
+        return len(owners - {None}) <= 1 or any(key in request for key in _ID_KEYS)
+
+    def add(self, record: JsonRecord) -> Iterator[Item]:
+        fields = snake_keys(record.fields)
+        transcript = decode_record(
+            {
+                **fields,
+                "id": first(fields, *_ID_KEYS),
+                "user": first(fields, "user", "user_id"),
+                "messages": _all_messages(fields),
+            },
+            record.dates,
+            _role_by_option(self.options),
+        )
+        if transcript.ended_at is None and (own_time := first(fields, *_TIME_KEYS)):
+            transcript = transcript.model_copy(update={"ended_at": record.dates.parse(own_time)})
+        yield transcript
+
+
+class MessageListReader(JsonReader):
+    """Bare messages: each JSON array of them is a conversation, and so is a file with one on each line."""
+
+    name = "chat"
+
+    def __init__(self, options: ReadOptions) -> None:
+        super().__init__(options)
+        self._records: list[JsonRecord] = []
+
+    def recognises(self, fields: Fields) -> bool:
+        # Within a list of messages, an odd one must fail its conversation, not vanish from it.
+        has_text = any(key in fields for key in ("content", "text", "value"))
+        return is_message(fields) or (has_text and (bool(self._records) or bool(self.options.agents)))
+
+    def add(self, record: JsonRecord) -> Iterator[Item]:
+        if self._records and self._records[0].array != record.array:
+            yield from self.end_file()
+        self._records.append(record)
+
+    def end_file(self) -> Iterator[Item]:
+        records, self._records = self._records, []
+        if records:
+            start = records[0].origin
+            yield from reported(Origin(start.file, start.line), self._conversation, records)
+
+    def _conversation(self, records: list[JsonRecord]) -> Iterator[Item]:
+        messages = [record.fields for record in records]
+        yield decode_record({"messages": messages}, records[0].dates, _role_by_option(self.options))
+
+
+def _role_by_option(options: ReadOptions) -> OtherRole | None:
+    if not options.agents:
+        return None
+    return lambda label: "assistant" if is_named_agent(options.agents, label) else "user"
+
+
+def _find_messages(fields: Fields) -> tuple[Fields, list[Any] | None]:
+    """The list of messages, and the object that holds it."""
+    for request in (fields, *(as_fields(fields[key]) for key in _REQUEST_KEYS if key in fields)):
+        for key in _LIST_KEYS:
+            items = unwrap_json(request.get(key))
+            if not isinstance(items, list):
+                continue
+            if len(items) == 1 and is_message(next(iter(as_list(items[0])), None)):  # a batch of one
+                items = items[0]
+            if key == "messages" or any(map(is_message, items[:3])):
+                return snake_keys(request), items
+    return fields, None
+
+
+def _is_exchange(fields: Fields) -> bool:
+    """A request with a plain prompt, or a response alone."""
+    if isinstance(fields.get("input"), str):
+        return "model" in fields or "output" in fields
+    replies = objects(first(fields, "choices", "output"))
+    return bool(replies) and is_message(replies[0])
+
+
+def _all_messages(fields: Fields) -> list[Any]:
+    request, items = _find_messages(fields)
+    if items is None:
+        if "messages" in fields:
+            raise InputError(f"messages must be a list, not {type(fields['messages']).__name__}")
+        prompt = "\n\n".join(
+            text for key in ("instruction", "input") if isinstance(text := fields.get(key), str)
+        )
+        items = [("user", prompt.strip())] if prompt.strip() else []
+    if fields.get("object") == "list":  # OpenAI lists a conversation's items newest first by default.
+        times = [item.get("created_at") for item in objects(items)]
+        if times and isinstance(times[0], int) and isinstance(times[-1], int) and times[0] > times[-1]:
+            items = items[::-1]
+    replies = response_messages({key: fields[key] for key in ("choices",) if key in fields})
+    replies = replies or response_messages(first(fields, *_RESPONSE_KEYS))
+    return [*system_prompt(request), *_without_repeats(items, replies)]
+
+
+def _without_repeats(items: list[Any], replies: list[Any]) -> list[Any]:
+    """A graph returns its whole state, and some logs give the final answer a second time."""
+    if not items or not replies:
+        return items or replies
+    first_text, last_text, reply_text = (
+        first(as_fields(item), "content", "value") for item in (items[0], items[-1], replies[0])
+    )
+    if len(replies) > len(items) and first_text and reply_text == first_text:
+        return replies
+    return items if len(replies) == 1 and last_text and reply_text == last_text else [*items, *replies]

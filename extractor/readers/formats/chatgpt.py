@@ -1,0 +1,143 @@
+"""ChatGPT's data export: each conversation is a tree, with a branch for every edit and retry."""
+
+import re
+from collections.abc import Iterator
+
+from extractor.errors import InputError
+from extractor.readers.content import decode_arguments, placeholder
+from extractor.readers.conversation import assemble, join_steps
+from extractor.readers.formats.base import JsonReader, JsonRecord
+from extractor.readers.options import ReadOptions
+from extractor.readers.outcomes import outcome_named
+from extractor.readers.problems import Item
+from extractor.readers.roles import role_named
+from extractor.readers.times import Dates
+from extractor.readers.values import (
+    Fields,
+    as_fields,
+    as_list,
+    as_name,
+    as_text,
+    as_word,
+    dig,
+    first,
+    objects,
+)
+from extractor.records import Message, Outcome, ToolCall
+
+_NOT_SHOWN = frozenset({"user_editable_context", "model_editable_context", "reasoning_recap"})
+# Private-use characters delimit citations and widgets; older exports use lenticular brackets.
+_ENTITY = re.compile('\ue200entity\ue202\\["[^"]*", ?"([^"]*)"[^\ue200\ue201]*\ue201')
+_CITATION = re.compile(" ?\ue200[^\ue200\ue201]*\ue201|[\ue200-\ue206]|【\\d+(?::\\d+)?†[^【】]*】")
+
+
+class ChatGptReader(JsonReader):
+    name = "chatgpt"
+
+    def __init__(self, options: ReadOptions) -> None:
+        super().__init__(options)
+        self._ratings: dict[str | None, Outcome | None] = {}
+
+    def recognises(self, fields: Fields) -> bool:
+        is_rating = "conversation_id" in fields and as_word(fields.get("rating")).startswith("thumbs")
+        return isinstance(fields.get("mapping"), dict) or "linear_conversation" in fields or is_rating
+
+    def add(self, record: JsonRecord) -> Iterator[Item]:
+        fields = record.fields
+        if "mapping" not in fields and "linear_conversation" not in fields:
+            self._ratings[as_name(first(fields, "message_id", "id"))] = outcome_named(fields["rating"])
+            return
+        nodes = _final_branch(fields) if "mapping" in fields else objects(fields["linear_conversation"])
+        shown = [
+            message for node in nodes if (message := _message(as_fields(node.get("message")), record.dates))
+        ]
+        # A rating of an earlier answer says nothing about how the conversation ended.
+        is_answered = shown and shown[-1].role == "assistant" and shown[-1].id
+        yield assemble(
+            join_steps(shown),
+            id=first(fields, "conversation_id", "id"),
+            fallback_time=record.dates.parse(first(fields, "update_time", "create_time")),
+            outcome=self._ratings.get(shown[-1].id) if is_answered else None,
+            title=fields.get("title"),
+        )
+
+
+def _final_branch(conversation: Fields) -> list[Fields]:
+    nodes = {key: as_fields(node) for key, node in as_fields(conversation["mapping"]).items()}
+    parents = {as_name(child): key for key, node in nodes.items() for child in as_list(node.get("children"))}
+    parents |= {key: parent for key, node in nodes.items() if (parent := as_name(node.get("parent")))}
+    current = as_name(conversation.get("current_node"))
+    if current not in nodes:
+        inner = set(parents.values())
+        leaves = [key for key in reversed(nodes) if key not in inner]
+        current = max(leaves, key=lambda key: _created(nodes[key]), default=None)
+    branch: dict[str, Fields] = {}
+    while current is not None and current in nodes:
+        if current in branch:
+            raise InputError("its messages' parent links form a loop; export it again")
+        branch[current] = nodes[current]
+        current = parents.get(current)
+    return list(reversed(branch.values()))
+
+
+def _created(node: Fields) -> float:
+    created = dig(node, "message", "create_time")
+    return created if isinstance(created, int | float) else 0
+
+
+def _message(fields: Fields, dates: Dates) -> Message | None:
+    content, metadata = as_fields(fields.get("content")), as_fields(fields.get("metadata"))
+    kind = as_word(content.get("content_type"))
+    is_hidden = metadata.get("is_visually_hidden_from_conversation") or metadata.get("is_user_system_message")
+    if not fields or is_hidden or kind in _NOT_SHOWN:
+        return None
+    role = role_named(as_word(dig(fields, "author", "role") or fields.get("role")))
+    if role is None:
+        raise InputError("a message's author has no known role; expected user, assistant, tool or system")
+    text = _text(content) if content else as_text(fields.get("content"))
+    message = Message(role=role, id=as_name(fields.get("id")), at=dates.parse(fields.get("create_time")))
+    recipient = as_name(fields.get("recipient")) or "all"
+    if kind == "thoughts":
+        thoughts = (
+            as_text(first(thought, "content", "summary")) for thought in objects(content.get("thoughts"))
+        )
+        return _with(message, reasoning="\n".join(thoughts) or None)
+    if role == "assistant" and recipient != "all":
+        return _with(message, tool_calls=[ToolCall(name=recipient, arguments=decode_arguments(text))])
+    if role == "tool":
+        name = as_name(dig(fields, "author", "name"))
+        return _with(message, content=text, name=name, is_error=kind == "system_error") if text else None
+    if role == "user":
+        files = [file for file in objects(metadata.get("attachments")) if not _is_shown_image(file, text)]
+        return _with(
+            message, content="\n".join([text, *(placeholder("file", f.get("name")) for f in files)]).strip()
+        )
+    return _with(message, content=_CITATION.sub("", _ENTITY.sub(r"\1", text)))
+
+
+def _with(message: Message, **fields: object) -> Message:
+    """Unlike `model_copy`, this validates."""
+    return Message.model_validate({"role": message.role, "id": message.id, "at": message.at, **fields})
+
+
+def _is_shown_image(file: Fields, text: str) -> bool:
+    return as_word(first(file, "mime_type", "mimeType")).startswith("image") and placeholder("image") in text
+
+
+def _text(content: Fields) -> str:
+    if "parts" not in content:
+        return as_text(first(content, "text", "result", "content", "summary"))
+    parts = as_list(content["parts"])
+    is_transcribed = any(dig(part, "content_type") == "audio_transcription" for part in parts)
+    return "\n".join(filter(None, (_part(part, is_transcribed) for part in parts)))
+
+
+def _part(part: object, is_transcribed: bool) -> str:
+    if part is None or isinstance(part, str):
+        return part or ""
+    if (text := dig(part, "text")) is not None:
+        return as_text(text)
+    kind = as_word(dig(part, "content_type"))
+    if "audio" in kind:
+        return "" if is_transcribed else placeholder("audio")
+    return placeholder("image" if "image" in kind else "file")

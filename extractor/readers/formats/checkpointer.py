@@ -1,0 +1,176 @@
+"""The finished threads of a LangGraph checkpointer, through a connection that cannot write."""
+
+import json
+import re
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from extractor.errors import InputError, needs_extra
+from extractor.readers.conversation import assemble
+from extractor.readers.messages import decode_messages
+from extractor.readers.problems import Item, Origin, UnknownFormatError, reported
+from extractor.readers.times import Dates
+from extractor.readers.values import as_fields, as_list, as_word, dig, first
+
+if TYPE_CHECKING:
+    from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
+
+SQLITE_SIGNATURE = b"SQLite format 3\0"
+
+_POSTGRES_URL = re.compile(r"postgres(?:ql)?(?:\+\w+)?://")
+_THREADS = "SELECT DISTINCT thread_id FROM checkpoints WHERE checkpoint_ns = '' ORDER BY thread_id"
+_NOT_A_CHECKPOINTER = (
+    "the database has no LangGraph checkpoints table; give the one that the checkpointer uses"
+)
+_DELTA_SNAPSHOT = 7
+_REMOVE_ALL = "__remove_all__"
+
+
+def is_postgres_url(text: str) -> bool:
+    return bool(_POSTGRES_URL.match(text))
+
+
+def require_postgres() -> None:
+    with needs_extra("postgres", "Reading a Postgres checkpointer"):
+        import langgraph.checkpoint.postgres  # noqa: F401
+
+
+def read_sqlite(path: Path, on_progress: Callable[[float], None]) -> Iterator[Item]:
+    from langgraph.checkpoint.sqlite import SqliteSaver
+
+    try:
+        uri = f"{path.resolve().as_uri()}?mode=ro"
+        with closing(sqlite3.connect(uri, uri=True, check_same_thread=False)) as connection:
+            tables = "SELECT 1 FROM pragma_table_info(?) WHERE name = ?"
+            if not connection.execute(tables, ("checkpoints", "checkpoint_ns")).fetchone():
+                raise UnknownFormatError(_NOT_A_CHECKPOINTER)
+            saver = SqliteSaver(connection, serde=_DataOnly())
+            # The saver's own setup would switch the journal mode and migrate an older file.
+            saver.is_setup = True
+            saver._has_task_path = bool(connection.execute(tables, ("writes", "task_path")).fetchone())
+            threads = [thread for (thread,) in connection.execute(_THREADS)]
+            yield from _conversations(str(path), saver, threads, on_progress)
+    except sqlite3.Error as error:
+        raise InputError(f"the database cannot be read ({error}); check that it is complete") from error
+
+
+def read_postgres(url: str, on_progress: Callable[[float], None]) -> Iterator[Item]:
+    import psycopg
+    from langgraph.checkpoint.postgres import PostgresSaver
+    from psycopg.rows import dict_row
+
+    # Everything before the last @ and after the ? may hold a password.
+    origin = Origin("postgresql://" + url.partition("://")[2].rpartition("@")[2].partition("?")[0])
+    try:
+        with psycopg.connect(
+            _POSTGRES_URL.sub("postgresql://", url, 1), row_factory=dict_row, connect_timeout=10
+        ) as connection:
+            connection.read_only = True
+            threads = [row["thread_id"] for row in connection.execute(_THREADS)]
+            saver = PostgresSaver(connection, serde=_DataOnly())
+            for item in _conversations(origin.file, saver, threads, on_progress):
+                connection.rollback()  # No transaction stays open while a model works on this thread.
+                yield item
+    except psycopg.errors.UndefinedTable:
+        yield origin.problem(_NOT_A_CHECKPOINTER)
+    except (psycopg.Error, UnicodeError) as error:
+        # libpq quotes a malformed URL, password included.
+        is_safe = isinstance(error, psycopg.Error) and (error.sqlstate or "connection" in str(error)[:20])
+        cause = str(error).partition("\n")[0] if is_safe else type(error).__name__
+        yield origin.problem(f"the database cannot be read ({cause}); check the URL and the server")
+
+
+class _DataOnly:
+    """Decodes checkpoints as plain data. LangGraph's own decoder imports and calls what a row names."""
+
+    def dumps_typed(self, obj: Any) -> tuple[str, bytes]:
+        raise InputError("a checkpointer is only ever read")
+
+    def loads_typed(self, data: tuple[str, bytes]) -> Any:
+        kind, content = data
+        if kind not in ("msgpack", "json", "null", "bytes", "bytearray"):
+            raise InputError("it is encrypted or pickled; export its messages from your own program")
+        return self._unpack(content) if kind == "msgpack" else json.loads(content) if kind == "json" else None
+
+    def _unpack(self, content: bytes) -> Any:
+        import ormsgpack
+
+        return ormsgpack.unpackb(content, ext_hook=self._object, option=ormsgpack.OPT_NON_STR_KEYS)
+
+    def _object(self, code: int, content: bytes) -> Any:
+        """An object is stored as its module, its class and its fields."""
+        value = self._unpack(content)
+        if code == _DELTA_SNAPSHOT:
+            return value
+        match value:
+            case [str(), "Overwrite", {"value": replacement}, *_]:
+                return {"__overwrite__": replacement}
+            case [str(), str(), fields, *_]:
+                return fields
+        return None
+
+
+def _conversations(
+    name: str, saver: "BaseCheckpointSaver[str]", threads: list[str], on_progress: Callable[[float], None]
+) -> Iterator[Item]:
+    left_out = {"are still running, were interrupted or failed": 0, "have no `messages` in their state": 0}
+    unfinished, without_messages = left_out
+
+    def conversation(thread: str) -> Iterator[Item]:
+        latest = saver.get_tuple({"configurable": {"thread_id": thread, "checkpoint_ns": ""}})
+        if latest is None or not _is_finished(latest):
+            left_out[unfinished] += 1
+        elif not (messages := _messages(saver, latest)):
+            left_out[without_messages] += 1
+        else:
+            yield assemble(
+                decode_messages(messages),
+                id=thread,
+                user=first(latest.metadata, "user_id", "langgraph_auth_user_id"),
+                fallback_time=Dates().parse(latest.checkpoint["ts"]),
+            )
+
+    for done, thread in enumerate(threads, 1):
+        yield from reported(Origin(f"{name} (thread {thread})"), conversation, thread)
+        on_progress(done / len(threads))
+    for reason, count in left_out.items():
+        if count:
+            yield Origin(name).warning(f"left out {count} of {len(threads)} threads that {reason}")
+
+
+def _is_finished(latest: "CheckpointTuple") -> bool:
+    """A node that is due to run has a value waiting in its trigger channel."""
+    values = latest.checkpoint["channel_values"]
+    is_due = any(name == "__start__" or name.startswith(("branch:", "start:")) for name in values)
+    has_sends = values.get("__pregel_tasks") or latest.checkpoint.get("pending_sends")
+    return not (is_due or has_sends or latest.pending_writes)
+
+
+def _messages(saver: "BaseCheckpointSaver[str]", latest: "CheckpointTuple") -> list[Any]:
+    values = latest.checkpoint["channel_values"]
+    stored = first(values, "messages", "__root__")
+    if stored is not None or "messages" not in latest.checkpoint["channel_versions"]:
+        return as_list(stored)
+    history = saver.get_delta_channel_history(config=latest.config, channels=["messages"])["messages"]
+    return _replay([history.get("seed") or [], *(value for _, _, value in history["writes"])])
+
+
+def _replay(updates: Iterable[object]) -> list[Any]:
+    """A delta channel stores only its updates: messages to add, to replace by id, or to remove."""
+    messages: dict[object, Any] = {}
+    for update in updates:
+        if "__overwrite__" in as_fields(update):
+            messages, update = {}, dig(update, "__overwrite__")
+        is_pair = len(as_list(update)) == 2 and isinstance(as_list(update)[0], str)
+        for message in update if isinstance(update, list) and not is_pair else [update]:
+            key = dig(message, "id") if isinstance(dig(message, "id"), str) else object()
+            if as_word(dig(message, "type")) != "remove":
+                messages[key] = ("user", message) if isinstance(message, str) else message
+            elif key == _REMOVE_ALL:
+                messages = {}
+            else:
+                messages.pop(key, None)
+    return list(messages.values())

@@ -1,0 +1,143 @@
+"""Which column of a table holds what."""
+
+from collections.abc import Mapping, Sequence
+
+from extractor.errors import InputError
+from extractor.readers.values import snake_case
+
+# For each part, its usual headings from the surest to the least sure. Two in one rank are ambiguous.
+_HEADINGS = {
+    "conversation": (
+        "conversation_id conv_id convo_id dialogue_id dialog_id conversation_uuid conversation_number",
+        "ticket_id ticket_number case_id case_number chat_id call_id interaction_id transcript_id",
+        "thread_id thread_ts",
+        "session_id",
+        "conversation conv dialogue dialog ticket chat thread session case room_id contact_id",
+    ),
+    "text": (
+        "text message content body utterance message_text message_content message_body utterance_text",
+        "plain_body comment comment_body msg chat_message tweet_text sentence",
+        "html_body transcript line value tweet nachricht mensaje texto texte",
+    ),
+    "role": (
+        "role speaker_role sender_role author_role participant_role message_role",
+        "speaker_type sender_type author_type user_type participant_type from_type actor_type",
+        "direction",
+        "message_type type",
+    ),
+    "speaker": (
+        "speaker sender author from",
+        "speaker_name sender_name author_name from_name participant actor who party interlocutor sent_by",
+        "author_id sender_id speaker_id from_id participant_id",
+        "username user_name name user",
+        "user_id source absender sprecher autor auteur",
+    ),
+    "from_user": ("inbound incoming is_inbound is_customer from_customer is_user from_user is_human",),
+    "from_agent": ("outbound outgoing is_agent from_agent is_bot is_staff is_assistant",),
+    "public": ("public is_public",),
+    "private": ("private is_private internal is_internal is_note",),
+    "time": (
+        "timestamp sent_at message_time message_timestamp message_created_at",
+        "created_at datetime date_time created create_time created_date creation_date created_time",
+        "time sent ts at start_time time_stamp zeit uhrzeit hora heure",
+    ),
+    "date": ("date day message_date datum fecha",),
+    "order": (
+        "turn turn_index turn_number turn_no turn_idx message_index message_number utterance_index",
+        "sequence seq order position sequence_number",
+        "turn_id utterance_id utterance_idx",
+    ),
+    "id": ("message_id msg_id tweet_id comment_id post_id", "id"),
+    "reply_to": (
+        "in_response_to_tweet_id in_reply_to in_reply_to_id reply_to reply_to_id in_reply_to_status_id",
+        "parent_id parent_message_id reply_to_message_id in_response_to parent",
+    ),
+    "user": ("customer_id requester_id end_user_id client_id visitor_id",),
+    "scope": ("scope",),
+    "outcome": ("outcome", "resolved"),
+    "tool_calls": ("tool_calls",),
+    "tool_call_id": ("tool_call_id",),
+    "prompt": (
+        "user_message customer_message user_input user_query user_text customer_query",
+        "question prompt query",
+        "instruction input customer user human",
+    ),
+    "reply": (
+        "assistant_message agent_message bot_message bot_response agent_response assistant_response agent_reply",
+        "answer response reply completion",
+        "output agent assistant bot",
+    ),
+    "messages": ("messages conversations", "transcript conversation dialogue dialog chat"),
+}
+PARTS = tuple(_HEADINGS)
+_RANKS = {
+    part: [frozenset(name.replace("_", "") for name in rank.split()) for rank in ranks]
+    for part, ranks in _HEADINGS.items()
+}
+_WHO = ("role", "speaker", "from_user", "from_agent")
+_MUST_BE_CLEAR = ("conversation", "text")
+# A table has a row for each message, for each question and answer, or for each conversation.
+_OTHER_LAYOUTS = {
+    "text": ("prompt", "reply", "messages"),
+    "prompt": ("text", "messages", *_WHO),
+    "messages": ("text", "prompt", "reply", *_WHO),
+}
+
+Columns = dict[str, int]
+
+
+class AmbiguousColumnsError(InputError):
+    """The row is a header, but it does not settle which column to read."""
+
+
+def find_columns(headings: Sequence[object], named: Mapping[str, str]) -> Columns | None:
+    """The position of each part, or None when this row is not the header of a table of messages."""
+    keys = [_key(heading) for heading in headings]
+    if not all(_key(heading) in keys for heading in named.values()):
+        return None
+    given = {part: keys.index(_key(heading)) for part, heading in named.items()}
+    for layout in sorted(_OTHER_LAYOUTS, key=lambda layout: layout not in given):
+        columns, ties = dict(given), {}
+        for part in sorted(PARTS, key=lambda part: part not in (layout, "reply")):
+            if part not in columns and part not in _OTHER_LAYOUTS[layout]:
+                ties[part] = _best_positions(part, keys, taken=set(columns.values()))
+                columns |= dict.fromkeys([part], ties[part][0]) if ties[part] else {}
+        if _is_complete(layout, columns):
+            _refuse_ties(ties, headings)
+            return {
+                part: position for part, position in columns.items() if part not in _OTHER_LAYOUTS[layout]
+            }
+    return None
+
+
+def _key(heading: object) -> str:
+    """`Conversation ID`, `conversationId` and `Time (UTC)` compare by their letters."""
+    text = heading.partition("(")[0] or heading if isinstance(heading, str) else ""
+    return snake_case(text).replace("_", "") or text.strip()
+
+
+def _best_positions(part: str, keys: Sequence[str], taken: set[int]) -> list[int]:
+    free = [(position, key) for position, key in enumerate(keys) if position not in taken]
+    for rank in _RANKS[part]:
+        if found := [position for position, key in free if key in rank]:
+            return found
+    endings = {
+        "time": ("createdat", "timestamp", "timestamputc"),
+        "conversation": ("conversationid", "ticketid"),
+    }
+    return [position for position, key in free if key.endswith(endings.get(part, ()))]
+
+
+def _is_complete(layout: str, columns: Columns) -> bool:
+    if layout == "text":
+        return "text" in columns and any(part in columns for part in _WHO)
+    return layout in columns and (layout == "messages" or "reply" in columns)
+
+
+def _refuse_ties(ties: Mapping[str, list[int]], headings: Sequence[object]) -> None:
+    for part in _MUST_BE_CLEAR:
+        if len(positions := ties.get(part, [])) > 1:
+            names = [str(headings[position]).strip() for position in positions]
+            raise AmbiguousColumnsError(
+                f"the {part} could be in column {' or '.join(names)}; say which, like --columns {part}={names[0]}"
+            )

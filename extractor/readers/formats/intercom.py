@@ -1,0 +1,92 @@
+"""Intercom conversations and tickets, from any version of its API or a webhook."""
+
+from collections.abc import Iterator
+
+from extractor.errors import InputError
+from extractor.readers.content import placeholder
+from extractor.readers.conversation import assemble
+from extractor.readers.formats.base import JsonReader, JsonRecord
+from extractor.readers.markup import html_to_text
+from extractor.readers.options import ReadOptions
+from extractor.readers.outcomes import outcome_of_stars
+from extractor.readers.problems import Item
+from extractor.readers.speakers import PRIVATE_NOTE
+from extractor.readers.times import Dates
+from extractor.readers.values import Fields, as_fields, as_name, as_text, as_word, dig, first, objects
+from extractor.records import Message, Role
+
+_AUTHORS: dict[str, Role] = {
+    **dict.fromkeys(("user", "lead", "contact", "visitor"), "user"),
+    **dict.fromkeys(("admin", "bot", "team", "operator", "fin", "nobody_admin"), "assistant"),
+}
+_PART_LISTS = ("conversation_parts", "ticket_parts")
+
+
+class IntercomReader(JsonReader):
+    name = "intercom"
+
+    def __init__(self, options: ReadOptions) -> None:
+        super().__init__(options)
+        self._has_warned_of_missing_parts = False
+
+    def recognises(self, fields: Fields) -> bool:
+        fields = _conversation_in(fields)
+        has_opening = "author" in as_fields(first(fields, "source", "conversation_message"))
+        return has_opening or any(key in fields for key in _PART_LISTS)
+
+    def add(self, record: JsonRecord) -> Iterator[Item]:
+        fields = _conversation_in(record.fields)
+        opening = as_fields(first(fields, "source", "conversation_message"))
+        listing = first(fields, *_PART_LISTS)
+        parts = objects(listing) or objects(first(as_fields(listing), *_PART_LISTS))
+        total = dig(listing, "total_count")
+        if listing is None and not self._has_warned_of_missing_parts:
+            self._has_warned_of_missing_parts = True
+            yield record.origin.warning(
+                "a list of conversations holds only their first messages; retrieve each one by its id"
+            )
+        if isinstance(total, int) and total > len(parts):
+            yield record.origin.warning(
+                f"only {len(parts)} of this conversation's {total} parts are in the file"
+            )
+        parts = [{"created_at": fields.get("created_at"), **opening}, *parts]
+        contacts = objects(dig(fields, "contacts", "contacts") or fields.get("contacts"))
+        rating = dig(fields, "conversation_rating", "rating")
+        yield assemble(
+            [message for part in parts if (message := _message(part, record.dates))],
+            id=fields.get("id"),
+            user=contacts[0].get("id") if contacts else dig(fields, "user", "id"),
+            fallback_time=record.dates.parse(fields.get("created_at")),
+            outcome=outcome_of_stars(rating),
+            title=html_to_text(as_text(fields.get("title") or opening.get("subject"))),
+            status=fields.get("state"),
+            rating=rating,
+        )
+
+
+def _conversation_in(fields: Fields) -> Fields:
+    return as_fields(dig(fields, "data", "item") or fields.get("conversation")) or fields
+
+
+def _message(part: Fields, dates: Dates) -> Message | None:
+    """None for an event without words, such as an assignment."""
+    body = as_text(part.get("body"))
+    # With display_as=plaintext the body has no tags, and its line breaks count.
+    text = html_to_text(body) if "<" in body and ">" in body else body.strip()
+    files = [placeholder("file", file.get("name")) for file in objects(part.get("attachments"))]
+    if not (text := "\n".join(filter(None, [text, *files]))):
+        return None
+    role = _AUTHORS.get(as_word(dig(part, "author", "type")))
+    if as_word(part.get("part_type")).startswith(("note", "conversation_summary")):
+        role, text = "system", PRIVATE_NOTE + text
+    if role is None:
+        raise InputError(
+            "a part's author has no known type; expected user, lead, contact, admin, bot or team"
+        )
+    return Message(
+        role=role,
+        content=text,
+        name=as_name(dig(part, "author", "name")),
+        id=as_name(part.get("id")),
+        at=dates.parse(part.get("created_at")),
+    )

@@ -1,0 +1,56 @@
+"""Tables in JSON."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+from extractor.readers.formats.base import JsonReader, JsonRecord
+from extractor.readers.formats.columns import AmbiguousColumnsError, find_columns
+from extractor.readers.formats.table import Table
+from extractor.readers.options import ReadOptions
+from extractor.readers.problems import Item
+from extractor.readers.values import Fields
+
+
+class JsonRowReader(JsonReader):
+    """Flat JSON objects that name their conversation, as a database or a data frame exports them."""
+
+    name = "table"
+
+    def __init__(self, options: ReadOptions) -> None:
+        super().__init__(options)
+        self._table: Table | None = None
+        self._columns = lru_cache(maxsize=256)(lambda headings: find_columns(headings, options.columns))
+
+    def recognises(self, fields: Fields) -> bool:
+        try:
+            columns = self._columns(tuple(fields))
+        except AmbiguousColumnsError:
+            return True
+        if not columns:
+            return False
+        values = list(fields.values())
+        if any(isinstance(values[columns[part]], dict) for part in ("text", "speaker") if part in columns):
+            return False
+        is_grouped = "conversation" in columns or {"id", "reply_to"} <= columns.keys()
+        if "text" in columns:
+            return is_grouped or bool(self.options.columns)
+        return all(
+            isinstance(values[columns[part]], str)
+            for part in ("prompt", "reply", "messages")
+            if part in columns
+        )
+
+    def add(self, record: JsonRecord) -> Iterator[Item]:
+        self._table = self._table or Table(self.options, spreadsheet=False)
+        columns = self._columns(tuple(record.fields)) or {}
+        return self._table.add(record.origin, columns, list(record.fields.values()), has_other_columns=False)
+
+    def end_file(self) -> Iterator[Item]:
+        if self._table:
+            yield from self._table.conversations()
+        self.close()
+
+    def close(self) -> None:
+        if self._table:
+            self._table.close()
+        self._table = None

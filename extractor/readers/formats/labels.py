@@ -1,0 +1,122 @@
+"""Telling the `Name:` that starts a turn from the `Total:` inside one."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from extractor.readers.roles import role_named, role_within
+from extractor.readers.speakers import is_named_agent
+from extractor.readers.values import as_word, snake_case
+from extractor.records import Role
+
+_CLOCK = r"\d{1,2}(?::\d\d){1,2}(?:[.,]\d{1,9})?(?:\s?[AaPp]\.?[Mm]\.?)?"
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DATE = rf"\d{{1,4}}[./-]\d\d?[./-]\d{{1,4}}|\d\d?[ -]{_MONTH}[ -]\d{{4}}|{_MONTH} \d\d?,? \d{{4}}"
+_ZONE = r"(?:Z| ?[+-]\d\d:?\d\d| (?:UTC|GMT|[A-Z]{1,2}[SDE]S?T)\b)?"
+STAMP = rf"(?:{_DATE})(?:(?:T|,? (?:at )?){_CLOCK}{_ZONE})?|{_CLOCK}"
+_LABEL = re.compile(
+    rf"[\u200e\u200f]?(?P<indent>[ \t]*)(?P<heading>#{{1,4}} )?(?:[\[(]?(?P<before>{STAMP})[\])]?[ \t]*[-–|]?[ \t]*)?"
+    r"(?P<bold>\*\*|__)?\[?(?P<name>[^\W_][^:：,;\"{}\[\]()*\t!?]{0,39}?|\+[\d ()-]{6,20})\]?(?:\*\*)?"
+    rf"(?: ?\((?P<aside>[^():]{{1,30}})\))??(?: ?[\[(](?P<after>{STAMP})[\])])?(?:\*\*|__)?"
+    r"[ \t]?(?:[:：](?!//|\d\d\b)(?(bold)(?:\*\*|__)?)|(?(heading)$|(?!)))"
+)
+# Words that start a field or a remark within a turn more often than they name a speaker.
+_FIELD_WORDS = frozenset(
+    """id name number no email phone address date time subject status total summary note notes step option
+    example reason order ticket topic title duration rating tags type url price amount error warning tip ps
+    details description result output input thought action model contact team member lead manager support
+    answer question function observation""".split()  # noqa: SIM905
+)
+_DOUBTFUL_ROLES = (_FIELD_WORDS | {"a", "q"}) - {"manager", "support"}
+
+
+@dataclass(frozen=True)
+class Label:
+    line: int
+    name: str
+    role: Role | None
+    stamp: str | None
+    text_start: int
+    is_indented: bool
+
+    @property
+    def key(self) -> str:
+        return as_word(self.name)
+
+
+def speaker_labels(lines: Sequence[str], agents: Sequence[str]) -> list[Label]:
+    """The labels that start a turn. `Total: 12` and `Order number: 7` are part of one."""
+    labels = list(_candidate_labels(lines, agents))
+    if sum(not label.is_indented for label in labels if label.role) > 1:
+        labels = [label for label in labels if not label.is_indented]
+    stamped = [label for label in labels if label.stamp]
+    if len(stamped) > 1 and len(stamped) >= sum(1 for label in labels if label.role and not label.stamp):
+        return [label for label in labels if label.stamp or (label.role and label.line > stamped[0].line)]
+    labels = _without_field_roles(labels)
+    roles = {label.role for label in labels}
+    named = [label for label in labels if label.role or _is_name(label.name)]
+    counts = Counter(label.key for label in named)
+    # A name that stands between two turns of one other speaker is answering them.
+    answers = Counter(
+        label.key
+        for before, label, after in zip(named, named[1:], named[2:], strict=False)
+        if before.key == after.key != label.key
+    )
+    if {"user", "assistant"} <= roles:
+        return [x for x in named if x.role or (answers[x.key] > 1 and answers[x.key] * 2 >= counts[x.key])]
+    return [x for x in named if x.role or counts[x.key] > 1 or answers[x.key] or len(counts) <= 2]
+
+
+def _without_field_roles(labels: list[Label]) -> list[Label]:
+    """`Answer:` or `Model:` names a speaker only where the transcript has no plainer word for that role."""
+    keys = {label.key for label in labels}
+    plain = {label.role for label in labels if label.key not in _DOUBTFUL_ROLES}
+    doubtful = set(_DOUBTFUL_ROLES) - ({"a", "q"} if {"a", "q"} <= keys and "user" not in plain else set())
+
+    def is_field(label: Label) -> bool:
+        return label.key in doubtful and (
+            label.role in plain or label.role == "system" or label.key in ("a", "q")
+        )
+
+    return [replace(label, role=None) if is_field(label) else label for label in labels]
+
+
+def _candidate_labels(lines: Sequence[str], agents: Sequence[str]) -> Iterator[Label]:
+    fences = [number for number, line in enumerate(lines) if line.lstrip().startswith("```")]
+    # A fence before any speaker is around the whole transcript, not around code in a turn.
+    code = {
+        n for start, end in zip(fences[::2], fences[1::2], strict=False) for n in range(start, end) if start
+    }
+    for number, line in enumerate(lines):
+        found = (
+            None if number in code else _LABEL.match(line[:160].replace("\xa0", " ").replace("\u202f", " "))
+        )
+        if not found:
+            continue
+        name = found["name"].strip()
+        role = "assistant" if is_named_agent(agents, name) else _role_of(name, found["aside"])
+        if role or ":" in found[0] or "：" in found[0]:
+            yield Label(
+                number, name, role, found["before"] or found["after"], found.end(), bool(found["indent"])
+            )
+
+
+def _role_of(name: str, aside: str | None) -> Role | None:
+    if role := role_named(name):
+        return role
+    words = snake_case(name).split("_")
+    is_title = len(words) <= 3 and not (_FIELD_WORDS - {"support", "manager"}) & set(words)
+    is_title &= len(words) == 1 or _is_name(name) or role_named(words[-1]) is not None
+    return (role_within(name) if is_title else None) or role_within(aside or "")
+
+
+def _is_name(name: str) -> bool:
+    words = name.split()
+    is_capitalised = len(words) == 1 or not (words[0][0].islower() or words[-1][0].islower())
+    return (
+        len(words) <= 4
+        and is_capitalised
+        and not name.isdigit()
+        and _FIELD_WORDS.isdisjoint(as_word(name).split())
+    )

@@ -1,0 +1,124 @@
+"""Langfuse traces, observations and scores, from the API, the download button or a blob export."""
+
+from collections.abc import Iterable
+
+from extractor.readers.formats.base import JsonRecord
+from extractor.readers.formats.otel_attributes import exchange_in
+from extractor.readers.formats.spans import Span, SpanKind
+from extractor.readers.formats.traces import TraceReader
+from extractor.readers.problems import Item
+from extractor.readers.values import (
+    Fields,
+    as_fields,
+    as_name,
+    as_text,
+    as_word,
+    dig,
+    first,
+    objects,
+    snake_keys,
+    unwrap_json,
+)
+
+_KINDS: dict[str, SpanKind] = {
+    "generation": "model",
+    "tool": "tool",
+    **dict.fromkeys(
+        ("span", "event", "agent", "chain", "retriever", "evaluator", "embedding", "guardrail"), "other"
+    ),
+}
+_TRACE_ONLY_KEYS = ("observations", "html_path", "bookmarked", "project_id", "release", "environment")
+
+
+class LangfuseReader(TraceReader):
+    name = "langfuse"
+
+    def recognises(self, fields: Fields) -> bool:
+        fields = snake_keys(fields)
+        return _is_observation(fields) or _is_score(fields) or _is_trace(snake_keys(_trace_in(fields)))
+
+    def add(self, record: JsonRecord) -> Iterable[Item]:
+        fields = snake_keys(record.fields)
+        if _is_observation(fields):
+            self._add_observation(record, fields, None)
+        elif _is_score(fields):
+            self._add_score(record, fields, None)
+        else:
+            self._add_trace_record(record, fields)
+        return ()
+
+    def _add_trace_record(self, record: JsonRecord, fields: Fields) -> None:
+        trace = snake_keys(_trace_in(fields))
+        trace_id = as_name(trace.get("id")) or self.unique_id()
+        root = Span(
+            record.origin,
+            f"trace {trace_id}",
+            kind="root",
+            started=record.dates.parse(trace.get("timestamp")),
+            thread=as_name(trace.get("session_id")),
+            user=as_name(trace.get("user_id")),
+            inputs=trace.get("input"),
+            outputs=trace.get("output"),
+        )
+        self.spans.add(trace_id, root)
+        # A download lists them twice, and only the outer list has their inputs and outputs.
+        for observation in objects(fields.get("observations")) or objects(trace.get("observations")):
+            self._add_observation(record, snake_keys(observation), trace_id)
+        for score in objects(fields.get("scores")) or objects(trace.get("scores")):
+            self._add_score(record, snake_keys(score), trace_id)
+
+    def _add_observation(self, record: JsonRecord, fields: Fields, trace: str | None) -> None:
+        parent = as_name(fields.get("parent_observation_id"))
+        kind = _KINDS.get(as_word(fields.get("type")), "other")
+        kind = "root" if kind == "other" and not parent else kind
+        attributes = as_fields(unwrap_json(dig(unwrap_json(fields.get("metadata")), "attributes")))
+        sent, produced = exchange_in(attributes) if kind == "model" else (None, None)
+        failed = as_word(fields.get("level")) == "error"
+        span = Span(
+            record.origin,
+            as_name(fields.get("id")) or self.unique_id(),
+            kind=kind,
+            parent=parent,
+            name=as_name(attributes.get("gen_ai.tool.name") or fields.get("name")),
+            started=record.dates.parse(fields.get("start_time")),
+            ended=record.dates.parse(fields.get("end_time")),
+            thread=as_name(fields.get("session_id")),
+            user=as_name(fields.get("user_id")),
+            inputs=None if kind == "other" else fields.get("input") or sent,
+            outputs=None if kind == "other" else fields.get("output") or produced,
+            error=(as_text(fields.get("status_message")) or "error") if failed else None,
+            call_id=as_name(attributes.get("gen_ai.tool.call.id")),
+        )
+        self.spans.add(trace or as_name(fields.get("trace_id")) or span.id, span)
+
+    def _add_score(self, record: JsonRecord, fields: Fields, trace: str | None) -> None:
+        data_type, value = as_word(fields.get("data_type")), fields.get("value")
+        if data_type == "boolean" and value in (0, 1):
+            value = value == 1
+        elif data_type in ("boolean", "categorical"):
+            value = first(fields, "string_value", "value")
+        score = (as_text(fields.get("name")), value)
+        if trace := trace or as_name(fields.get("trace_id")):
+            self.spans.add(trace, Span(record.origin, f"trace {trace}", scores=[score]))
+        elif session := as_name(fields.get("session_id")):
+            self.thread_scores.add(session, score)
+
+
+def _trace_in(fields: Fields) -> Fields:
+    return as_fields(fields.get("trace")) or fields
+
+
+def _is_trace(fields: Fields) -> bool:
+    if "id" not in fields or "messages" in fields:
+        return False
+    has_body = "timestamp" in fields and ("input" in fields or "name" in fields)
+    return "observations" in fields or (has_body and any(key in fields for key in _TRACE_ONLY_KEYS))
+
+
+def _is_observation(fields: Fields) -> bool:
+    is_linked = "trace_id" in fields or "parent_observation_id" in fields
+    return is_linked and as_word(fields.get("type")) in _KINDS and "span_id" not in fields
+
+
+def _is_score(fields: Fields) -> bool:
+    return {"name", "data_type"} <= fields.keys() and ("trace_id" in fields or "session_id" in fields)

@@ -1,0 +1,106 @@
+"""LangSmith runs, as the API, the SDK and the ingest endpoint write them, and their feedback."""
+
+from collections.abc import Iterable, Iterator
+
+from extractor.readers.formats.base import JsonRecord
+from extractor.readers.formats.spans import Score, Span, SpanKind
+from extractor.readers.formats.traces import TraceReader
+from extractor.readers.options import ReadOptions
+from extractor.readers.problems import Item
+from extractor.readers.spool import Spool
+from extractor.readers.values import (
+    Fields,
+    as_fields,
+    as_name,
+    as_text,
+    as_word,
+    dig,
+    first,
+    objects,
+    unwrap_json,
+)
+
+_KINDS: dict[str, SpanKind] = {"llm": "model", "chat_model": "model", "tool": "tool"}
+_UUID_LENGTH = 36
+
+
+class LangSmithReader(TraceReader):
+    name = "langsmith"
+
+    def __init__(self, options: ReadOptions) -> None:
+        super().__init__(options)
+        self._trace_of_run = Spool[str]()
+
+    def recognises(self, fields: Fields) -> bool:
+        if "run_type" in fields or "dotted_order" in fields:
+            return True
+        is_patch = "trace_id" in fields and "outputs" in fields and "id" in fields
+        return is_patch or _is_feedback(fields)
+
+    def add(self, record: JsonRecord) -> Iterable[Item]:
+        if _is_feedback(record.fields):
+            self._add_feedback(record)
+        else:
+            self._add_run(record, record.fields, parent=None)
+        return ()
+
+    def close(self) -> None:
+        super().close()
+        self._trace_of_run.close()
+
+    def _add_feedback(self, record: JsonRecord) -> None:
+        fields = record.fields
+        run = as_name(fields["run_id"]) or ""
+        trace = as_name(fields.get("trace_id")) or self._trace_of_run.last(run) or run
+        score = (as_text(fields["key"]), first(fields, "score", "value"))
+        self.spans.add(trace, Span(record.origin, run, scores=[score]))
+
+    def _add_run(self, record: JsonRecord, run: Fields, parent: str | None) -> None:
+        run_id = as_name(first(run, "id", "run_id")) or self.unique_id()
+        parent = as_name(run.get("parent_run_id")) or parent
+        # A dotted order starts with the root run's time and id.
+        root = as_text(run.get("dotted_order")).partition(".")[0][-_UUID_LENGTH:]
+        trace = (
+            as_name(run.get("trace_id")) or root or self._trace_of_run.last(parent or "") or parent or run_id
+        )
+        self._trace_of_run.add(run_id, trace)
+        run_type = as_word(run.get("run_type"))
+        kind = _KINDS.get(run_type) or (None if not run_type else "other" if parent else "root")
+        metadata = as_fields(
+            dig(unwrap_json(run.get("extra")), "metadata") or first(run, "metadata", "custom_metadata")
+        )
+        outputs = None if kind == "other" else run.get("outputs")
+        span = Span(
+            record.origin,
+            run_id,
+            kind=kind,
+            parent=parent,
+            name=as_name(run.get("name")),
+            started=record.dates.parse(run.get("start_time")),
+            ended=record.dates.parse(run.get("end_time")),
+            # The run's own `session_id` is its project, not a conversation.
+            thread=as_name(
+                first(metadata, "thread_id", "session_id", "conversation_id") or run.get("thread_id")
+            ),
+            user=as_name(metadata.get("user_id")),
+            inputs=None if kind == "other" else run.get("inputs"),
+            outputs=outputs,
+            error=as_text(run.get("error")).strip().partition("\n")[0] or None,
+            call_id=as_name(dig(outputs, "output", "tool_call_id") or dig(run, "extra", "tool_call_id")),
+            scores=[] if parent else list(_scores(run)),
+        )
+        self.spans.add(trace, span)
+        for child in objects(run.get("child_runs")):
+            self._add_run(record, child, run_id)
+
+
+def _is_feedback(fields: Fields) -> bool:
+    return "run_id" in fields and "key" in fields and ("score" in fields or "value" in fields)
+
+
+def _scores(run: Fields) -> Iterator[Score]:
+    for name, statistics in as_fields(unwrap_json(run.get("feedback_stats"))).items():
+        labels = list(as_fields(dig(statistics, "values")))
+        average = dig(statistics, "avg")
+        if average is not None or len(labels) == 1:
+            yield name, labels[0] if average is None else average

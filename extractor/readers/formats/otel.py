@@ -1,0 +1,178 @@
+"""OpenTelemetry GenAI spans and log events: OTLP JSON, Tempo, Jaeger, and the SDKs' own dumps."""
+
+from collections.abc import Iterable
+from datetime import datetime
+
+from extractor.readers.formats.base import JsonRecord
+from extractor.readers.formats.otel_attributes import (
+    decode_attributes,
+    decode_value,
+    event_messages,
+    exchange_in,
+)
+from extractor.readers.formats.spans import Span, SpanKind
+from extractor.readers.formats.traces import UNNAMED, TraceReader
+from extractor.readers.problems import Item
+from extractor.readers.values import (
+    Fields,
+    as_name,
+    as_text,
+    as_word,
+    dig,
+    first,
+    objects,
+    snake_keys,
+    unwrap_json,
+)
+
+_CONTAINERS = (
+    *("resource_spans", "batches", "scope_spans", "instrumentation_library_spans", "spans"),
+    *("resource_logs", "scope_logs", "log_records"),
+)
+_OPERATION_KEYS = (
+    "gen_ai.operation.name",
+    "openinference.span.kind",
+    "traceloop.span.kind",
+    "ai.operationId",
+)
+_OPERATIONS: dict[str, SpanKind] = {
+    **dict.fromkeys(("execute_tool", "tool", "ai.toolcall"), "tool"),
+    **dict.fromkeys(("invoke_agent", "invoke_workflow", "agent", "workflow"), "root"),
+    **dict.fromkeys(("embeddings", "embedding", "retrieval", "retriever", "create_agent", "chain"), "other"),
+}
+_THREAD_KEYS = (
+    *("gen_ai.conversation.id", "session.id", "gen_ai.thread.id", "langfuse.session.id"),
+    *("traceloop.association.properties.session_id", "traceloop.association.properties.thread_id"),
+    "ai.telemetry.metadata.sessionId",
+)
+_USER_KEYS = ("user.id", "enduser.id", "langfuse.user.id", "traceloop.association.properties.user_id")
+_TOOL_OUTPUT_KEYS = (
+    *("gen_ai.tool.call.result", "tool_response", "gcp.vertex.agent.tool_response", "ai.toolCall.result"),
+    *("output.value", "traceloop.entity.output"),
+)
+
+
+class OtelReader(TraceReader):
+    name = "otel"
+
+    def recognises(self, fields: Fields) -> bool:
+        fields = snake_keys(fields)
+        if _own_id(fields, "span_id") or ("attributes" in fields and _own_id(fields, "trace_id")):
+            return any(
+                key in fields for key in ("attributes", "span_attributes", "name", "operation_name", "body")
+            )
+        if _event_name(fields).startswith("gen_ai."):
+            return True
+        return any(self.recognises(member) for key in _CONTAINERS for member in objects(fields.get(key))[:3])
+
+    def add(self, record: JsonRecord) -> Iterable[Item]:
+        self._add_within(record, snake_keys(record.fields))
+        return ()
+
+    def _add_within(self, record: JsonRecord, fields: Fields) -> None:
+        if not any(key in fields for key in _CONTAINERS):
+            span = (
+                self._log_record(record, fields)
+                if "body" in fields or _event_name(fields)
+                else self._span(record, fields)
+            )
+            self.spans.add(_own_id(fields, "trace_id") or f"{UNNAMED}{record.origin.file}", span)
+        for key in _CONTAINERS:
+            for member in objects(fields.get(key)):
+                self._add_within(record, snake_keys(member))
+
+    def _log_record(self, record: JsonRecord, fields: Fields) -> Span:
+        span = Span(record.origin, _own_id(fields, "span_id") or "")
+        attributes = decode_attributes(fields.get("attributes"))
+        _add_event(span, _event_name(fields), attributes, decode_value(fields.get("body")))
+        if span.events:
+            span.kind = "model"
+            span.started = _time(
+                record, first(fields, "time_unix_nano", "timestamp", "observed_time_unix_nano")
+            )
+        span.thread = as_name(first(attributes, *_THREAD_KEYS))
+        return span
+
+    def _span(self, record: JsonRecord, fields: Fields) -> Span:
+        attributes = decode_attributes(first(fields, "attributes", "span_attributes", "tags"))
+        parent = first(fields, "parent_span_id", "parent_id") or dig(fields, "parent_span_context", "spanId")
+        parent = parent or next((link.get("spanID") for link in objects(fields.get("references"))), None)
+        span = Span(
+            record.origin,
+            _own_id(fields, "span_id") or as_name(fields.get("id")) or self.unique_id(),
+            parent=as_name(parent),
+            name=as_name(
+                first(attributes, "gen_ai.tool.name", "tool.name", "ai.toolCall.name") or fields.get("name")
+            ),
+            started=_time(record, first(fields, "start_time_unix_nano", "start_time", "timestamp")),
+            ended=_time(record, first(fields, "end_time_unix_nano", "end_time")),
+            thread=as_name(first(attributes, *_THREAD_KEYS)),
+            user=as_name(first(attributes, *_USER_KEYS)),
+            error=_error(fields, attributes),
+            call_id=as_name(first(attributes, "gen_ai.tool.call.id", "tool_call.id", "ai.toolCall.id")),
+        )
+        # Logfire keeps the events in an attribute, and Jaeger calls them logs.
+        for event in objects(first(fields, "events", "logs")) + objects(
+            unwrap_json(attributes.get("events"))
+        ):
+            details = decode_attributes(first(event, "attributes", "fields")) or event
+            _add_event(span, as_text(first(details, "event.name", "event") or event.get("name")), details)
+        kind = _OPERATIONS.get(as_word(first(attributes, *_OPERATION_KEYS)))
+        span.inputs, span.outputs = exchange_in(attributes)
+        if kind == "tool":
+            span.kind, span.inputs, span.outputs = kind, None, first(attributes, *_TOOL_OUTPUT_KEYS)
+            return span
+        has_messages = span.inputs or span.outputs or span.events
+        is_model = kind is None and (
+            has_messages or as_word(attributes.get("openinference.span.kind")) == "llm"
+        )
+        span.kind = "model" if is_model else "root" if kind == "root" or not parent else None
+        if span.kind:
+            span.inputs = span.inputs or first(attributes, "input.value", "traceloop.entity.input")
+            outputs = first(attributes, "pydantic_ai.all_messages", "output.value", "traceloop.entity.output")
+            span.outputs = span.outputs or outputs
+        else:
+            span.inputs = span.outputs = None
+        return span
+
+
+def _own_id(fields: Fields, key: str) -> str | None:
+    context = first(fields, "context", "span_context")
+    found = fields.get(key) or fields.get(f"context_{key}")
+    return as_name(found or (snake_keys(context).get(key) if isinstance(context, dict) else None))
+
+
+def _event_name(fields: Fields) -> str:
+    return as_text(
+        fields.get("event_name") or dig(fields, "attributes", "event.name") or _listed_event_name(fields)
+    )
+
+
+def _listed_event_name(fields: Fields) -> object:
+    entries = objects(fields.get("attributes")) if "body" in fields else []
+    return next(
+        (decode_value(entry.get("value")) for entry in entries if entry.get("key") == "event.name"), None
+    )
+
+
+def _add_event(span: Span, name: str, attributes: Fields, body: object = None) -> None:
+    if name == "gen_ai.evaluation.result":
+        value = first(attributes, "gen_ai.evaluation.score.label", "gen_ai.evaluation.score.value")
+        span.scores.append((as_text(attributes.get("gen_ai.evaluation.name")), value))
+    else:
+        span.events += event_messages(name, attributes, body)
+
+
+def _time(record: JsonRecord, value: object) -> datetime | None:
+    match value:
+        case [int(seconds), int(nanoseconds)]:  # the JavaScript SDK
+            value = seconds * 10**9 + nanoseconds
+    return record.dates.parse(value)
+
+
+def _error(fields: Fields, attributes: Fields) -> str | None:
+    code = dig(fields, "status", "code") or dig(fields, "status", "status_code") or fields.get("status_code")
+    if code == 2 or as_word(code).endswith("error") or attributes.get("error.type"):
+        cause = dig(fields, "status", "message") or dig(fields, "status", "description")
+        return as_text(cause or attributes.get("error.type")) or "error"
+    return None

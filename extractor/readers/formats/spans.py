@@ -1,0 +1,216 @@
+"""The spans of one trace as one turn of a conversation, whichever product recorded them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, fields
+from datetime import UTC, datetime
+from typing import Literal
+
+from extractor.readers.content import plain_text
+from extractor.readers.conversation import is_blank
+from extractor.readers.formats.history import History
+from extractor.readers.messages import decode_with_dates, is_message
+from extractor.readers.payloads import request_messages, response_messages
+from extractor.readers.problems import Origin
+from extractor.readers.times import Dates
+from extractor.readers.values import as_fields, dig, unwrap_json
+from extractor.records import Message, Role
+
+SpanKind = Literal["model", "tool", "root", "other"]
+Score = tuple[str, object]
+
+LONG_AGO = datetime.min.replace(tzinfo=UTC)
+
+
+@dataclass
+class Span:
+    """What is known of a span. Records with the same id fill each other's gaps."""
+
+    origin: Origin
+    id: str
+    kind: SpanKind | None = None
+    parent: str | None = None
+    name: str | None = None
+    started: datetime | None = None
+    ended: datetime | None = None
+    thread: str | None = None
+    user: str | None = None
+    inputs: object = None
+    outputs: object = None
+    error: str | None = None
+    call_id: str | None = None
+    events: list[tuple[bool, object]] = field(default_factory=list)
+    """Messages that were logged one by one, each with whether it is an output."""
+    scores: list[Score] = field(default_factory=list)
+
+
+@dataclass
+class Turn:
+    """One trace: the history that it started from, and what it added."""
+
+    origin: Origin
+    trace: str
+    started: datetime | None
+    user: str | None
+    scores: list[Score]
+    sent: list[Message]
+    produced: list[Message]
+
+
+@dataclass
+class _Chain:
+    """Model calls that continue one another."""
+
+    sent: list[Message]
+    history: History = field(default_factory=History)
+
+
+def merge_spans(records: Iterable[Span]) -> dict[str, Span]:
+    spans: dict[str, Span] = {}
+    for record in records:
+        span = spans.setdefault(record.id, record)
+        if span is record:
+            continue
+        for name in (attribute.name for attribute in fields(Span) if attribute.name != "origin"):
+            if value := getattr(record, name):
+                setattr(span, name, getattr(span, name) + value if name in ("events", "scores") else value)
+    return spans
+
+
+def read_turn(trace: str, spans: dict[str, Span]) -> Turn:
+    ordered = sorted(spans.values(), key=lambda span: span.started or LONG_AGO)
+    roots = [span for span in ordered if span.kind == "root" and (span.inputs or span.outputs or span.events)]
+    asked, answered = next((pair for root in roots if any(pair := _exchange(root, strict=False))), ([], []))
+    calls = [span for span in ordered if span.kind == "model"]
+    # A model that a tool calls is that tool's business.
+    own_calls = [call for call in calls if not _is_inside_tool(call, spans)] or calls
+    chain = _main_chain(own_calls, asked)
+    if any(message.role == "user" for message in answered):
+        # A graph's final state is the conversation itself, across all of its agents.
+        system = chain.history.system if chain and answered[0].role != "system" else []
+        sent, messages = [], [*system, *_with_prompt_times(answered, roots[0])]
+    elif chain:
+        sent, messages = chain.sent, [*chain.history.system, *_as_typed(chain.history.messages, asked)]
+    else:
+        sent, messages = asked, [*asked, *answered]
+    messages = _with_tool_results(messages, [span for span in ordered if span.kind == "tool"])
+    last_prompt = max((i for i, message in enumerate(messages) if message.role == "user"), default=-1)
+    boundary = len(sent) if sent else last_prompt + 1
+    return Turn(
+        origin=ordered[0].origin,
+        trace=trace,
+        started=next((span.started for span in ordered if span.started), None),
+        user=next((span.user for span in ordered if span.user), None),
+        scores=[score for span in ordered for score in span.scores],
+        sent=messages[:boundary],
+        produced=messages[boundary:],
+    )
+
+
+def _is_inside_tool(span: Span, spans: dict[str, Span]) -> bool:
+    for _ in spans:  # Bounded, as parent links may form a loop.
+        if span.parent not in spans:
+            break
+        span = spans[span.parent]
+        if span.kind == "tool":
+            return True
+    return False
+
+
+def _exchange(span: Span, *, strict: bool = True) -> tuple[list[Message], list[Message]]:
+    sent = request_messages(span.inputs) or [item for is_output, item in span.events if not is_output]
+    produced = response_messages(span.outputs) or [item for is_output, item in span.events if is_output]
+    if not strict:  # An application's own arguments only sometimes look like messages.
+        sent, produced = (items if all(map(is_message, items)) else [] for items in (sent, produced))
+    return _decode(sent, span.started), _decode(produced, span.ended or span.started)
+
+
+def _decode(items: list[object], at: datetime | None) -> list[Message]:
+    def other_role(label: str) -> Role:
+        return "assistant"  # Multi-agent frameworks put an agent's name there.
+
+    messages = decode_with_dates(items, Dates(), other_role)
+    return [m if m.at else m.model_copy(update={"at": at}) for m in messages if not is_blank(m)]
+
+
+def _main_chain(calls: Sequence[Span], asked: Sequence[Message]) -> _Chain | None:
+    chains: list[_Chain] = []
+    for call in calls:
+        sent, produced = _exchange(call)
+        if not (sent or produced):
+            continue
+        chain = next((chain for chain in reversed(chains[-20:]) if chain.history.is_continued_by(sent)), None)
+        if chain is None:
+            chains.append(chain := _Chain(sent))
+        chain.history.add(sent, produced)
+    question = _last_prompt(asked)
+
+    def rank(chain: _Chain) -> tuple[bool, int]:
+        prompts = (message.content for message in chain.history.messages if message.role == "user")
+        return bool(question) and any(question in prompt for prompt in prompts), len(chain.history.messages)
+
+    # Among equals, the answer is the last one (guardrails and routers come first) that judges no other.
+    best = max(chains, key=rank, default=None)
+    tied = [chain for chain in chains if best and rank(chain) == rank(best)]
+    unjudging = [chain for chain in tied if not any(_quotes(chain, other) for other in tied)]
+    return unjudging[-1] if unjudging and question else best
+
+
+def _quotes(chain: _Chain, other: _Chain) -> bool:
+    """Whether `chain` was given `other`'s answer to judge or to title."""
+    answer = other.history.messages[-1].content if other.history.messages else ""
+    return (
+        chain is not other and len(answer) > 20 and any(answer in message.content for message in chain.sent)
+    )
+
+
+def _last_prompt(messages: Sequence[Message]) -> str:
+    return next((message.content.strip() for message in reversed(messages) if message.role == "user"), "")
+
+
+def _as_typed(messages: list[Message], asked: Sequence[Message]) -> list[Message]:
+    """Where a template wrapped the application's input, the person typed only that input."""
+    question, prompt = _last_prompt(asked), _last_prompt(messages)
+    # A word or two is more likely a parameter, such as a topic or a city, than something said.
+    if len(question.split()) < 3 or question not in prompt:
+        return messages
+    return [
+        m.model_copy(update={"content": question}) if m.role == "user" and m.content.strip() == prompt else m
+        for m in messages
+    ]
+
+
+def _with_prompt_times(state: list[Message], root: Span) -> list[Message]:
+    return [m.model_copy(update={"at": root.started or m.at}) if m.role == "user" else m for m in state]
+
+
+def _with_tool_results(messages: list[Message], tools: Sequence[Span]) -> list[Message]:
+    """Mark the results of failed tools, and add those that no later model call carried."""
+    failed = {tool.call_id for tool in tools if tool.error} - {None}
+    messages = [m.model_copy(update={"is_error": True}) if m.tool_call_id in failed else m for m in messages]
+    if not messages:
+        return messages
+    last = messages[-1]
+    waiting = [tool for tool in tools if not (last.at and tool.ended and tool.ended < last.at)]
+    for call in last.tool_calls:
+        matches = (t for t in waiting if (t.call_id == call.id if t.call_id else t.name == call.name))
+        if tool := next(matches, None):
+            waiting.remove(tool)
+            messages.append(
+                Message(
+                    role="tool",
+                    content=tool.error or _tool_output(tool.outputs),
+                    tool_call_id=call.id,
+                    name=call.name,
+                    is_error=bool(tool.error),
+                    at=tool.ended,
+                )
+            )
+    return messages
+
+
+def _tool_output(outputs: object) -> str:
+    value = unwrap_json(outputs)
+    value = value["output"] if as_fields(value).keys() == {"output"} else value
+    if is_message(value):
+        value = dig(value, "kwargs", "content") or dig(value, "content")
+    return plain_text(value)

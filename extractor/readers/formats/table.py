@@ -1,0 +1,179 @@
+"""Rows as conversations: grouped by a column or by reply-to links, in any order."""
+
+from collections.abc import Iterator, Sequence
+
+from extractor.errors import InputError
+from extractor.readers.content import plain_text
+from extractor.readers.conversation import assemble, is_blank
+from extractor.readers.formats.columns import Columns
+from extractor.readers.formats.plain_text import read_turns
+from extractor.readers.formats.rows import Row, clean_cell, in_order, moment_of
+from extractor.readers.markup import text_of
+from extractor.readers.messages import decode_with_dates
+from extractor.readers.options import ReadOptions
+from extractor.readers.outcomes import outcome_named
+from extractor.readers.problems import Item, Origin, reported
+from extractor.readers.roles import role_named, role_within
+from extractor.readers.speakers import GUESSED_ROLES, PRIVATE_NOTE, cast_speakers, is_named_agent
+from extractor.readers.spool import Spool
+from extractor.readers.times import Dates
+from extractor.readers.values import as_flag, first, unwrap_json
+from extractor.records import Message, Role
+
+_WHOLE_FILE = "\0"
+
+
+class Table:
+    """Collects one table's rows on disk, then yields its conversations."""
+
+    def __init__(self, options: ReadOptions, *, spreadsheet: bool = True) -> None:
+        self._agents = options.agents
+        self._dates = Dates(options.date_order, spreadsheet=spreadsheet)
+        self._rows = Spool[Row]()
+        self._linked_rows = Spool[Row]()
+        self._parents = Spool[str]()
+        self._appearances = Spool[str]()
+        self._previous_conversation: str | None = None
+        self._warned: set[str] = set()
+
+    def add(
+        self, origin: Origin, columns: Columns, values: Sequence[object], *, has_other_columns: bool
+    ) -> Iterator[Item]:
+        row = Row(origin, {part: clean_cell(part, values[position]) for part, position in columns.items()})
+        self._dates.learn([row.cells.get("date"), row.cells.get("time")])
+        key = row.name("conversation")
+        if key is None and "reply_to" in columns and "id" in columns:
+            if (own := row.name("id")) is None:
+                raise InputError("the row has no id, so replies cannot be linked to it; fill it in")
+            if (parent := row.name("reply_to")) and parent != "0":
+                self._parents.add(own, parent)
+            self._linked_rows.add(_WHOLE_FILE, row)
+            return
+        if key is None and "conversation" in columns:
+            if (key := self._previous_conversation) is None:
+                raise InputError("the row has no conversation id; fill it in, or remove the row")
+            yield from self._warn_once(origin, "rows without a conversation id were given the id above them")
+        elif key is None and "text" not in columns:
+            key = row.name("id") or f"{_WHOLE_FILE}{origin.line} {origin.item}"
+        elif key is None and has_other_columns:
+            cause = "the table was read as one conversation; if a column tells them apart, "
+            yield from self._warn_once(origin, cause + "name it with --columns conversation=HEADING")
+        self._previous_conversation = key
+        self._keep(key or _WHOLE_FILE, row)
+
+    def conversations(self) -> Iterator[Item]:
+        for row in self._linked_rows.each(_WHOLE_FILE):
+            self._keep(self._first_in_thread(row.name("id") or ""), row)
+        for key, row in self._rows.groups():
+            yield from reported(row.origin, self._conversation, key)
+
+    def close(self) -> None:
+        for spool in (self._rows, self._linked_rows, self._parents, self._appearances):
+            spool.close()
+
+    def _keep(self, key: str, row: Row) -> None:
+        self._rows.add(key, row)
+        if self._stated_role(row) is None and self._appearances.last(row.speaker) != key:
+            self._appearances.add(row.speaker, key)
+
+    def _first_in_thread(self, start: str) -> str:
+        path, current = {start: None}, start
+        while (parent := self._parents.last(current)) and parent != current:
+            if parent in path:  # A loop: cut it here, for every row that reaches it.
+                self._parents.add(current, current)
+                break
+            path[current := parent] = None
+        for step in list(path)[:-2]:  # Shortcuts keep a long thread from taking quadratic time.
+            self._parents.add(step, current)
+        return current
+
+    def _conversation(self, key: str) -> Iterator[Item]:
+        rows = self._rows.all(key)
+        for row in rows:
+            try:
+                row.at = self._dates.parse(
+                    moment_of(row.cells.get("date"), row.cells.get("time"), self._dates)
+                )
+            except InputError as error:
+                yield row.origin.problem(str(error))
+                return
+        rows = in_order(rows)
+        stated: dict[str, Role | None] = {}
+        for row in rows:
+            if "text" in row.cells and not row.is_private:
+                stated[row.speaker] = stated.get(row.speaker) or self._stated_role(row)
+        for row in rows:  # Only agents can write private notes.
+            if row.is_private and row.speaker in stated:
+                stated[row.speaker] = stated[row.speaker] or "assistant"
+        # In a help desk's table the requester writes first, however many tickets they have.
+        is_help_desk = "public" in rows[0].cells
+        casting = cast_speakers(
+            stated, self._agents, lambda name: not is_help_desk and self._is_regular(name, key)
+        )
+        if casting.is_guess:
+            yield from self._warn_once(rows[0].origin, GUESSED_ROLES)
+        items = []
+        for row in rows:
+            items += self._items(row, self._stated_role(row) or casting.roles.get(row.speaker))
+        messages = [message for message in decode_with_dates(items, self._dates) if not is_blank(message)]
+        last = {part: value for row in rows for part, value in row.cells.items() if value not in (None, "")}
+        yield assemble(
+            messages,
+            id=None if key.startswith(_WHOLE_FILE) else key,
+            user=last.get("user"),
+            scope=last.get("scope"),
+            fallback_time=rows[-1].at,
+            outcome=outcome_named(
+                flag if (flag := as_flag(last.get("outcome"))) is not None else last.get("outcome")
+            ),
+        )
+
+    def _stated_role(self, row: Row) -> Role | None:
+        cells, speaker, role = row.cells, row.name("speaker"), row.name("role")
+        if "text" not in cells:
+            return "user"
+        if is_named_agent(self._agents, speaker, role):
+            return "assistant"
+        if found := role_within(role or ""):
+            return found
+        if (from_user := as_flag(cells.get("from_user"))) is not None:
+            return "user" if from_user else "assistant"
+        if (from_agent := as_flag(cells.get("from_agent"))) is not None:
+            return "assistant" if from_agent else "user"
+        return role_within(speaker or "")
+
+    def _is_regular(self, speaker: str, key: str) -> bool:
+        return any(other != key for other in self._appearances.each(speaker))
+
+    def _items(self, row: Row, role: Role | None) -> list[object]:
+        cells = row.cells
+        if "messages" in cells:
+            listed = unwrap_json(cells["messages"])
+            if isinstance(listed, list):
+                return listed
+            turns, _ = read_turns(plain_text(cells["messages"]), self._agents, self._dates)
+            if not turns:
+                raise InputError("the cell holds neither a JSON list of messages nor lines like `Name: text`")
+            return list(turns)
+        if "prompt" in cells:
+            return [
+                Message(role="user", content=plain_text(cells["prompt"]), at=row.at),
+                Message(role="assistant", content=plain_text(cells["reply"]), at=row.at),
+            ]
+        text, speaker = text_of(plain_text(cells["text"])), row.name("speaker")
+        if not row.speaker and text and self._stated_role(row) is None and not row.is_private:
+            raise InputError(f"the row on line {row.origin.line} does not say who is speaking; fill that in")
+        return [
+            {
+                "role": "system" if row.is_private else role,
+                "content": PRIVATE_NOTE + text if row.is_private and text else text,
+                "name": None if speaker is None or role_named(speaker) else speaker,
+                "at": row.at,
+                **{part: first(cells, part) for part in ("id", "tool_calls", "tool_call_id")},
+            }
+        ]
+
+    def _warn_once(self, origin: Origin, cause: str) -> Iterator[Item]:
+        if cause not in self._warned:
+            self._warned.add(cause)
+            yield origin.warning(cause)

@@ -1,0 +1,207 @@
+"""Zendesk comments: pages of the API, tickets of the account export, audits and ticket events."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from extractor.readers.content import placeholder
+from extractor.readers.conversation import assemble
+from extractor.readers.formats.base import JsonReader, JsonRecord
+from extractor.readers.markup import html_to_text, text_of
+from extractor.readers.options import ReadOptions
+from extractor.readers.outcomes import outcome_named
+from extractor.readers.problems import Item, Origin, reported
+from extractor.readers.speakers import GUESSED_ROLES, PRIVATE_NOTE, cast_speakers, is_named_agent
+from extractor.readers.spool import Spool
+from extractor.readers.times import Dates
+from extractor.readers.values import (
+    Fields,
+    as_fields,
+    as_flag,
+    as_list,
+    as_name,
+    as_text,
+    as_word,
+    dig,
+    first,
+    objects,
+)
+from extractor.records import Message, Role
+
+_USER_ROLES: dict[str, Role] = {"end-user": "user", "agent": "assistant", "admin": "assistant"}
+_TICKET_IN_URL = re.compile(r"/tickets/(\d+)")
+_NO_ID = "\0"
+_AUTOMATION = "-1"
+_TICKET_KEYS = ("subject", "status", "satisfaction_rating", "collaborator_ids", "description", "created_at")
+
+
+@dataclass
+class _Part:
+    """What one record says about a ticket. Until roles are known, a comment's `name` is its author's id."""
+
+    origin: Origin
+    ticket: dict[str, object] = field(default_factory=dict)
+    comments: list[Message] = field(default_factory=list)
+
+
+class ZendeskReader(JsonReader):
+    name = "zendesk"
+
+    def __init__(self, options: ReadOptions) -> None:
+        super().__init__(options)
+        self._parts = Spool[_Part]()
+        self._people = Spool[tuple[Role, str | None]]()
+        self._warned: set[str] = set()
+
+    def recognises(self, fields: Fields) -> bool:
+        comments = objects(first(fields, "comments", "events", "child_events"))
+        is_event = "ticket_id" in fields and ("child_events" in fields or "events" in fields)
+        ticket = as_fields(fields.get("ticket")) or fields
+        return (
+            is_event
+            or any(map(_is_comment, [fields, *comments[:3]]))
+            or _is_ticket(ticket)
+            or _is_user(fields)
+        )
+
+    def add(self, record: JsonRecord) -> Iterable[Item]:
+        fields = record.fields
+        ticket = as_fields(fields.get("ticket")) or fields
+        for person in [
+            fields,
+            *objects(fields.get("users")),
+            *objects([ticket.get(key) for key in ("requester", "submitter", "assignee")]),
+        ]:
+            self._add_person(person)
+        comments = [fields] if _is_comment(fields) else _comments_in(fields) or _comments_in(ticket)
+        part = _Part(record.origin, comments=[_comment(comment, record) for comment in comments])
+        if _is_ticket(ticket):
+            part.ticket = {key: ticket[key] for key in _TICKET_KEYS if key in ticket}
+            part.ticket["requester"] = ticket.get("requester_id") or dig(ticket, "requester", "id")
+        if part.ticket or part.comments:
+            self._parts.add(_ticket_id(record, ticket, comments), part)
+        return ()
+
+    def finish(self) -> Iterator[Item]:
+        for key, part in self._parts.groups():
+            yield from reported(part.origin, self._conversation, key)
+
+    def close(self) -> None:
+        self._parts.close()
+        self._people.close()
+
+    def _add_person(self, person: Fields) -> None:
+        if (role := _USER_ROLES.get(as_word(person.get("role")))) and (key := as_name(person.get("id"))):
+            self._people.add(key, (role, as_name(person.get("name"))))
+
+    def _conversation(self, key: str) -> Iterator[Item]:
+        parts = self._parts.all(key)
+        ticket = {name: value for part in parts for name, value in part.ticket.items()}
+        requester = as_name(ticket.get("requester"))
+        listed = [comment for part in parts for comment in part.comments]
+        comments = list({comment.id or index: comment for index, comment in enumerate(listed)}.values())
+        if all(comment.at for comment in comments):
+            comments.sort(key=lambda comment: comment.at.timestamp() if comment.at else 0)
+        if not comments:
+            yield from self._warn_once(
+                parts[0].origin,
+                "tickets without comments were read as their description alone; export the comments too",
+            )
+            comments = [
+                Message(role="user", name=requester, content=text_of(as_text(ticket.get("description"))))
+            ]
+        authors = (comment.name or "" for comment in comments if comment.role == "user")
+        stated = {author: self._stated_role(author, ticket, comments) for author in dict.fromkeys(authors)}
+        casting = cast_speakers(stated, self.options.agents)
+        if casting.is_guess and not requester:
+            yield from self._warn_once(parts[0].origin, f"{GUESSED_ROLES}, or export with include=users")
+        score = dig(ticket, "satisfaction_rating", "score")
+        yield assemble(
+            [self._spoken(comment, casting.roles) for comment in comments if comment.content],
+            id=comments[0].id and f"comment-{comments[0].id}" if key.startswith(_NO_ID) else key,
+            user=requester or next((name for name, role in casting.roles.items() if role == "user"), None),
+            fallback_time=Dates().parse(ticket.get("created_at")),
+            outcome=outcome_named(as_word(score).removesuffix("_with_comment")),
+            title=ticket.get("subject"),
+            status=ticket.get("status"),
+        )
+
+    def _stated_role(self, author: str, ticket: Fields, comments: list[Message]) -> Role | None:
+        role, name = self._people.last(author) or (None, None)
+        requester = as_name(ticket.get("requester"))
+        if is_named_agent(self.options.agents, author, name):
+            return "assistant"
+        if author == requester or role:
+            return "user" if author == requester else role
+        if any(comment.role == "system" and comment.name == author for comment in comments):
+            return "assistant"  # Only agents can write private notes.
+        if author in map(as_name, as_list(ticket.get("collaborator_ids"))):
+            return "user"
+        return "assistant" if requester or author == _AUTOMATION else None
+
+    def _spoken(self, comment: Message, roles: dict[str, Role]) -> Message:
+        if comment.role == "system":
+            return comment.model_copy(update={"name": None, "content": PRIVATE_NOTE + comment.content})
+        _, name = self._people.last(comment.name or "") or (None, comment.name)
+        return Message(
+            role=roles[comment.name or ""], content=comment.content, name=name, id=comment.id, at=comment.at
+        )
+
+    def _warn_once(self, origin: Origin, cause: str) -> Iterator[Item]:
+        if cause not in self._warned:
+            self._warned.add(cause)
+            yield origin.warning(cause)
+
+
+def _is_comment(fields: Fields) -> bool:
+    has_body = any(key in fields for key in ("body", "html_body", "plain_body"))
+    return has_body and "author_id" in fields and any(key in fields for key in ("public", "html_body", "via"))
+
+
+def _is_ticket(fields: Fields) -> bool:
+    has_requester = "requester_id" in fields or isinstance(fields.get("requester"), dict)
+    return has_requester and any(key in fields for key in ("subject", "description", "comments"))
+
+
+def _is_user(fields: Fields) -> bool:
+    return (
+        as_word(fields.get("role")) in _USER_ROLES
+        and {"id", "name"} <= fields.keys()
+        and not {"content", "text", "body"} & fields.keys()
+    )
+
+
+def _comments_in(fields: Fields) -> list[Fields]:
+    events = objects(first(fields, "events", "child_events"))
+    shared = {
+        "author_id": first(fields, "author_id", "updater_id"),
+        "created_at": first(fields, "created_at", "timestamp"),
+    }
+    comments = [event for event in events if as_word(first(event, "event_type", "type")).endswith("comment")]
+    return objects(fields.get("comments")) or [{**shared, **comment} for comment in comments]
+
+
+def _comment(fields: Fields, record: JsonRecord) -> Message:
+    text = text_of(as_text(fields.get("body"))) or html_to_text(as_text(fields.get("html_body")))
+    text = text or as_text(fields.get("plain_body")).replace("&nbsp;", " ").strip()
+    files = [placeholder("file", file.get("file_name")) for file in objects(fields.get("attachments"))]
+    return Message(
+        role="system" if as_flag(fields.get("public")) is False else "user",
+        content="\n".join(filter(None, [text, *files])),
+        name=as_name(fields.get("author_id") or dig(fields, "author", "id")),
+        id=as_name(fields.get("id")),
+        at=record.dates.parse(fields.get("created_at")),
+    )
+
+
+def _ticket_id(record: JsonRecord, ticket: Fields, comments: list[Fields]) -> str:
+    """A page of comments names its ticket only in its links, if at all."""
+    fields = record.fields
+    stated = ticket.get("id") if _is_ticket(ticket) else fields.get("ticket_id")
+    if found := as_name(stated or (comments and comments[0].get("ticket_id")) or None):
+        return found
+    links = [fields.get("next_page"), fields.get("previous_page"), *as_fields(fields.get("links")).values()]
+    if in_link := _TICKET_IN_URL.search(" ".join(map(as_text, links))):
+        return in_link[1]
+    position = record.array if _is_comment(fields) else (record.origin.line, record.origin.item)
+    return f"{_NO_ID}{record.origin.file} {position}"

@@ -1,0 +1,117 @@
+"""Handing each JSON record to the reader that knows its shape."""
+
+from collections.abc import Iterator
+from typing import TextIO
+
+from extractor.errors import InputError
+from extractor.readers.formats.base import JsonReader, JsonRecord
+from extractor.readers.formats.chat import ChatReader, MessageListReader
+from extractor.readers.formats.chatgpt import ChatGptReader
+from extractor.readers.formats.claude_ai import ClaudeAiReader
+from extractor.readers.formats.claude_code import ClaudeCodeReader
+from extractor.readers.formats.codex import CodexReader
+from extractor.readers.formats.intercom import IntercomReader
+from extractor.readers.formats.json_rows import JsonRowReader
+from extractor.readers.formats.langfuse import LangfuseReader
+from extractor.readers.formats.langsmith import LangSmithReader
+from extractor.readers.formats.otel import OtelReader
+from extractor.readers.formats.zendesk import ZendeskReader
+from extractor.readers.json_stream import JsonStream
+from extractor.readers.messages import is_message
+from extractor.readers.options import ReadOptions, ReadProblem
+from extractor.readers.paging import MORE_PAGES, has_more_pages
+from extractor.readers.problems import Item, Origin, UnknownFormatError, reported
+from extractor.readers.times import Dates
+from extractor.readers.values import Fields, as_fields
+
+# From the most telling shape to the most general.
+_READERS: tuple[type[JsonReader], ...] = (
+    *(ChatGptReader, ClaudeAiReader, ClaudeCodeReader, CodexReader, LangSmithReader, LangfuseReader),
+    *(OtelReader, IntercomReader, ZendeskReader, ChatReader, JsonRowReader, MessageListReader),
+)
+JSON_FORMATS = frozenset(reader.name for reader in _READERS)
+_GIVE_UP_AFTER = 1000
+_UNKNOWN_RECORD = "the record is not a conversation in a known format; give it a list named messages"
+
+
+class JsonRecords:
+    """Reads the JSON files of one `read` call."""
+
+    def __init__(self, options: ReadOptions) -> None:
+        self._options = options
+        self._readers = [reader(options) for reader in _READERS if options.format in (None, reader.name)]
+
+    def read_file(self, name: str, text: TextIO) -> Iterator[Item]:
+        used: list[JsonReader] = []
+        try:
+            yield from self._read_records(name, text, used)
+        except InputError:
+            # What a reader holds of this file must not run into the next one.
+            yield from (item for reader in used for item in reader.end_file())
+            raise
+        yield from (item for reader in used for item in reader.end_file())
+
+    def _read_records(self, name: str, text: TextIO, used: list[JsonReader]) -> Iterator[Item]:
+        dates = Dates(self._options.date_order)
+        unknown: list[Origin] = []
+        first_keys: list[str] = []
+        for found in JsonStream(name, text, self._is_record):
+            if isinstance(found, ReadProblem):
+                yield found
+                continue
+            fields, origin = _as_record(found.value), found.origin
+            is_log = bool(used) and used[0].owns_file
+            if reader := used[0] if is_log and fields else self._reader_of(fields, used):
+                used += [] if reader in used else [reader]
+                yield from reported(origin, reader.add, JsonRecord(fields, origin, dates, found.array))
+            elif not found.is_wrapper:
+                unknown.append(origin)
+                first_keys = (
+                    first_keys or [key for key in fields if key.isidentifier() and len(key) < 40][:12]
+                )
+            if (reader or found.is_wrapper) and has_more_pages(fields):
+                yield origin.warning(MORE_PAGES)
+            if used and unknown:
+                # A log has many kinds of line that are no part of the conversation.
+                yield from (place.problem(_UNKNOWN_RECORD) for place in unknown if not used[0].owns_file)
+                unknown = []
+            if len(unknown) >= _GIVE_UP_AFTER:
+                break
+        if unknown:
+            raise UnknownFormatError(self._describe_unknown(first_keys))
+
+    def finish(self) -> Iterator[Item]:
+        for reader in self._readers:
+            yield from reader.finish()
+
+    def close(self) -> None:
+        for reader in self._readers:
+            reader.close()
+
+    def _reader_of(self, fields: Fields, used: list[JsonReader]) -> JsonReader | None:
+        try:
+            return next(
+                (reader for reader in (*used, *self._readers) if fields and reader.recognises(fields)), None
+            )
+        except (RecursionError, ValueError):
+            return None  # Nested past the limit; it is reported as a record that no reader knows.
+
+    def _is_record(self, value: object) -> bool:
+        reader = self._reader_of(as_fields(value), [])
+        return reader is not None and not isinstance(reader, MessageListReader)
+
+    def _describe_unknown(self, keys: list[str]) -> str:
+        fields = f" (its first record has the fields {', '.join(keys)})" if keys else ""
+        if self._options.format:
+            return f"it is JSON, but not in the format {self._options.format}{fields}; leave out --format"
+        return (
+            f"it is JSON in no known format{fields}; see docs/formats.md, or name its fields with --columns"
+        )
+
+
+def _as_record(value: object) -> Fields:
+    if not isinstance(value, list):
+        return as_fields(value)
+    if len(value) == 2 and isinstance(value[0], str):
+        return {"role": value[0], "content": value[1]} if is_message(value) else {}
+    return {"messages": value} if value and is_message(value[0]) else {}

@@ -1,0 +1,168 @@
+"""The records of a JSON file, one at a time: JSON Lines, joined values, an array, or arrays in a wrapper."""
+
+import re
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
+from typing import Any, TextIO
+
+from extractor.readers.json_cursor import BrokenJsonError, JsonCursor, OversizedJsonError
+from extractor.readers.limits import MAX_RECORD_CHARACTERS
+from extractor.readers.options import ReadProblem
+from extractor.readers.problems import Origin
+
+_WHOLE_OBJECT_CHARACTERS = 4 * 2**20
+_WRAPPER_DEPTH = 3
+_USUAL_WRAPPERS = frozenset({"conversations", "data", "runs", "spans", "traces", "tickets", "results"})
+# A ticket's comments do not name their ticket, so they stay with it.
+_NEVER_WRAPPERS = frozenset({"comments"})
+_FIRST_ITEM = re.compile(r"\[\s*(?=\{)")
+_ONE_RECORD_A_LINE = re.compile(r"\{[^\n]*\S[^\n]*\n\s*?^[{\[]", re.MULTILINE)
+
+
+@dataclass(frozen=True, slots=True)
+class JsonValue:
+    value: Any
+    origin: Origin
+    array: int = 0
+    """Which of the file's arrays held it; 0 for none."""
+    is_wrapper: bool = False
+    """What is left of an object whose records were yielded before it."""
+
+
+class JsonStream:
+    """`is_record` tells a record from a wrapper around records."""
+
+    def __init__(self, name: str, text: TextIO, is_record: Callable[[Any], bool]) -> None:
+        self._name, self._cursor, self._is_record = name, JsonCursor(text), is_record
+        self._arrays = 0
+        self._held_characters = 0
+        self._has_lost_place = False
+
+    def __iter__(self) -> Iterator[JsonValue | ReadProblem]:
+        cursor, is_first = self._cursor, True
+        while opener := cursor.next_character():
+            if opener == ",":
+                cursor.advance(1)
+                continue
+            origin, indent = Origin(self._name, cursor.line), cursor.indent or 0
+            try:
+                if opener == "{":
+                    yield from self._top_object(origin)
+                elif opener == "[" and is_first and not self._is_list_per_line():
+                    yield from self._array()
+                else:
+                    yield from self._top_value(origin)
+            except BrokenJsonError as error:
+                has_more = cursor.skip_lines(indent)
+                if error.is_cut_short and not (is_first or has_more) and cursor.line == origin.line:
+                    yield origin.warning("the last line is unfinished, as in a log still being written")
+                elif not self._has_lost_place:
+                    yield origin.problem(str(error))
+            is_first = False
+
+    def _is_list_per_line(self) -> bool:
+        return bool(re.match(r"\[[^\n]*[\]}\w][^\n]*\n\[", self._cursor.ahead(2**16)))
+
+    def _top_value(self, origin: Origin) -> Iterator[JsonValue | ReadProblem]:
+        """A later array is small as a rule, and is checked whole so that a broken one costs only its line."""
+        try:
+            value, size = self._cursor.peek(limit=_WHOLE_OBJECT_CHARACTERS)
+        except OversizedJsonError:
+            value, size = None, 0
+        if isinstance(value, list) or (not size and self._cursor.ahead(1) == "["):
+            yield from self._array()
+        else:
+            yield JsonValue(self._cursor.take(), origin)
+
+    def _top_object(self, origin: Origin) -> Iterator[JsonValue | ReadProblem]:
+        try:
+            value, size = self._cursor.peek(limit=_WHOLE_OBJECT_CHARACTERS)
+        except OversizedJsonError:
+            pass  # Walked below, in case it wraps many records.
+        except BrokenJsonError:
+            start = self._cursor.ahead(2**18)
+            if _ONE_RECORD_A_LINE.match(start) or not any(f'"{key}"' in start for key in _USUAL_WRAPPERS):
+                raise
+        else:
+            if self._is_record(value) or not self._wraps_records(value, _WRAPPER_DEPTH):
+                self._cursor.advance(size)
+                yield JsonValue(value, origin)
+                return
+        arrays_before, self._held_characters = self._arrays, 0
+        rest = yield from self._members(_WRAPPER_DEPTH)
+        yield JsonValue(rest, origin, is_wrapper=self._arrays > arrays_before)
+
+    def _wraps_records(self, value: Any, depth: int) -> bool:
+        if isinstance(value, list):
+            return bool(value) and isinstance(value[0], dict) and self._is_record(value[0])
+        return (
+            depth > 0
+            and isinstance(value, dict)
+            and any(self._wraps_records(member, depth - 1) for member in value.values())
+        )
+
+    def _members(self, depth: int) -> Generator[JsonValue | ReadProblem, None, dict[str, Any]]:
+        """Yield the records in this object's arrays, and return its other members."""
+        cursor = self._cursor
+        rest: dict[str, Any] = {}
+        cursor.advance(1)
+        while (character := cursor.next_character()) != "}":
+            if character == ",":
+                cursor.advance(1)
+                continue
+            key = cursor.take() if character == '"' else None
+            if key is None or cursor.next_character() != ":":
+                if not cursor.next_character():
+                    raise BrokenJsonError("the JSON stops before its end; export it again", is_cut_short=True)
+                raise BrokenJsonError(f"not valid JSON (line {cursor.line}); correct or remove it")
+            cursor.advance(1)
+            opener = cursor.next_character()
+            if opener == "[" and self._holds_records(key):
+                yield from self._array()
+            elif opener == "{" and depth > 1:
+                rest[key] = yield from self._members(depth - 1)
+            else:
+                rest[key], size = cursor.peek()
+                self._held_characters += size + len(key)
+                if self._held_characters > MAX_RECORD_CHARACTERS:
+                    raise OversizedJsonError
+                cursor.advance(size)
+        cursor.advance(1)
+        return rest
+
+    def _holds_records(self, key: str) -> bool:
+        found = _FIRST_ITEM.match(self._cursor.ahead())
+        if not found or key in _NEVER_WRAPPERS:
+            return False
+        try:
+            return self._is_record(self._cursor.peek(offset=found.end())[0])
+        except BrokenJsonError:
+            return key in _USUAL_WRAPPERS  # Reading the array reports the item.
+
+    def _array(self) -> Iterator[JsonValue | ReadProblem]:
+        cursor = self._cursor
+        self._arrays += 1
+        array, item = self._arrays, 0
+        cursor.advance(1)
+        while (character := cursor.next_character()) != "]":
+            if character == ",":
+                cursor.advance(1)
+                continue
+            if not character:
+                self._has_lost_place = True
+                cause = "the file ends before its JSON array does; export it again"
+                yield Origin(self._name, cursor.line).problem(cause)
+                return
+            item += 1
+            origin = Origin(self._name, cursor.line, item)
+            try:
+                value = cursor.take()
+            except BrokenJsonError as error:
+                if not cursor.skip_item():
+                    self._has_lost_place = True
+                    yield origin.problem(f"{error} (nothing after it was read)")
+                    return
+                yield origin.problem(str(error))
+            else:
+                yield JsonValue(value, origin, array)
+        cursor.advance(1)

@@ -1,0 +1,59 @@
+"""Where a record came from, and turning its errors into reports so that reading goes on."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import ParamSpec, TypeVar
+
+from pydantic import ValidationError
+
+from extractor.errors import InputError, describe_invalid
+from extractor.readers.options import ReadProblem
+from extractor.records import Transcript
+from extractor.records.base import MAX_NESTING
+
+Item = Transcript | ReadProblem
+
+TOO_DEEP = f"it is nested too deeply; the limit is {MAX_NESTING} levels"
+UNEXPECTED_SHAPE = "it does not have the shape that its format documents"
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+class UnknownFormatError(InputError):
+    """The file holds nothing that a reader knows. Inside a folder or an archive, that is only a warning."""
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    file: str
+    line: int | None = None
+    item: int | None = None
+    """The position in a JSON array, which may be all on one line."""
+
+    def problem(self, cause: str, *, is_warning: bool = False) -> ReadProblem:
+        place = f"{self.file}:{self.line}" if self.line else self.file
+        return ReadProblem(place, f"item {self.item}: {cause}" if self.item else cause, is_warning)
+
+    def warning(self, cause: str) -> ReadProblem:
+        return self.problem(cause, is_warning=True)
+
+
+def reported(
+    origin: Origin,
+    produce: Callable[_Arguments, Iterable[_Result]],
+    *args: _Arguments.args,
+    **kwargs: _Arguments.kwargs,
+) -> Iterator[_Result | ReadProblem]:
+    """What `produce` yields, and then a problem if the input made it fail."""
+    try:
+        yield from produce(*args, **kwargs)
+    except ValidationError as error:
+        yield origin.problem(describe_invalid(error))
+    except ValueError as error:
+        yield origin.problem(str(error))
+    except RecursionError:
+        yield origin.problem(TOO_DEEP)
+    except (TypeError, AttributeError, LookupError) as error:
+        # One odd record must not end a run over a million.
+        yield origin.problem(f"{UNEXPECTED_SHAPE} ({type(error).__name__}); check it against the source")

@@ -1,0 +1,176 @@
+"""One pass over the inputs: every file is read, skipped with a notice, or reported."""
+
+import sys
+import unicodedata
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO
+
+from extractor.errors import InputError
+from extractor.readers.detection import read_source
+from extractor.readers.formats.checkpointer import (
+    SQLITE_SIGNATURE,
+    is_postgres_url,
+    read_postgres,
+    read_sqlite,
+)
+from extractor.readers.json_records import JsonRecords
+from extractor.readers.options import ReadOptions, ReadProblem
+from extractor.readers.problems import Item, UnknownFormatError
+from extractor.readers.sources import Unpacker, describe_damage, files_in
+from extractor.records import Message, Transcript
+
+STANDARD_INPUT = "-"
+
+# A pipe or a server states no size; this gives it a share of the progress.
+_NOMINAL_BYTES = 2**20
+
+
+@dataclass
+class _Tally:
+    """What became of the files under one path."""
+
+    understood: int = 0
+    skipped: int = 0
+    examples: list[str] = field(default_factory=list)
+
+
+class Run:
+    def __init__(self, options: ReadOptions, on_progress: Callable[[float], None] | None) -> None:
+        self._options, self._on_progress = options, on_progress
+        self._json_records = JsonRecords(options)
+        self._total = self._finished = self._reported = 0.0
+
+    def read(self, inputs: Sequence[str]) -> Iterator[Item]:
+        is_silent = True
+        with closing(self._json_records):
+            for item in self._read_all(inputs):
+                is_silent = False
+                yield _composed(item) if isinstance(item, Transcript) else item
+        if is_silent and inputs:
+            place = "the input" if len(inputs) > 1 or is_postgres_url(inputs[0]) else inputs[0]
+            yield ReadProblem(place, "it holds no conversations", is_warning=True)
+
+    def _read_all(self, inputs: Sequence[str]) -> Iterator[Item]:
+        listings = [list(files_in(Path(name))) if _is_folder(name) else None for name in inputs]
+        for name, listing in zip(inputs, listings, strict=True):
+            self._total += sum(map(_size, [name] if listing is None else listing))
+        for name, listing in zip(inputs, listings, strict=True):
+            tally = _Tally()
+            for entry in [name] if listing is None else listing:
+                if isinstance(entry, ReadProblem):
+                    yield entry
+                else:
+                    yield from self._read_input(str(entry), tally, is_found=listing is not None)
+            if tally.skipped:
+                yield _skipped_files(name, tally)
+        yield from self._json_records.finish()
+        self._report(1.0)
+
+    def _read_input(self, name: str, tally: _Tally, *, is_found: bool) -> Iterator[Item]:
+        size, consumed, has_size = _size(name), 0, _is_file(name)
+
+        def at_fraction(fraction: float) -> None:
+            self._report((self._finished + size * min(fraction, 1)) / (self._total or 1))
+
+        def on_read(count: int) -> None:
+            nonlocal consumed
+            consumed += count
+            if has_size:
+                at_fraction(consumed / (size or 1))
+
+        try:
+            if is_postgres_url(name):
+                yield from read_postgres(name, at_fraction)
+            elif name == STANDARD_INPUT:
+                yield from self._read_stream("standard input", sys.stdin.buffer, on_read, tally, is_found)
+            elif _is_sqlite(Path(name)):
+                yield from _accounted(name, read_sqlite(Path(name), at_fraction), tally, is_found)
+            else:
+                with Path(name).open("rb") as stream:
+                    yield from self._read_stream(name, stream, on_read, tally, is_found)
+        except OSError as error:
+            yield ReadProblem(name, describe_damage(error))
+        at_fraction(1)
+        self._finished += size
+
+    def _read_stream(
+        self, name: str, stream: IO[bytes], on_read: Callable[[int], None], tally: _Tally, is_found: bool
+    ) -> Iterator[Item]:
+        with closing(Unpacker(on_read).sources(name, stream)) as sources:
+            for source in sources:
+                if isinstance(source, ReadProblem):
+                    yield source
+                else:
+                    items = read_source(source, self._options, self._json_records)
+                    yield from _accounted(source.name, items, tally, is_found or source.is_member)
+
+    def _report(self, fraction: float) -> None:
+        if self._on_progress and min(fraction, 1.0) > self._reported:
+            self._reported = min(fraction, 1.0)
+            self._on_progress(self._reported)
+
+
+def _accounted(name: str, items: Iterator[Item], tally: _Tally, is_found: bool) -> Iterator[Item]:
+    """An unknown file is a failure when it was asked for by name, and is skipped when it was only found."""
+    try:
+        yield from items
+    except UnknownFormatError as error:
+        if is_found:
+            tally.skipped += 1
+            tally.examples += [name] if len(tally.examples) < 5 else []
+            return
+        yield ReadProblem(name, str(error))
+    except InputError as error:
+        yield ReadProblem(name, str(error))
+    tally.understood += 1
+
+
+def _skipped_files(name: str, tally: _Tally) -> ReadProblem:
+    names = ", ".join(Path(example).name for example in tally.examples)
+    more = ", …" if tally.skipped > len(tally.examples) else ""
+    return ReadProblem(
+        name,
+        f"skipped {tally.skipped} of its files as not in a known format ({names}{more}); "
+        "read one by itself to see why",
+        is_warning=tally.understood > 0,
+    )
+
+
+def _is_folder(name: str) -> bool:
+    return name != STANDARD_INPUT and not is_postgres_url(name) and Path(name).is_dir()
+
+
+def _is_file(name: str) -> bool:
+    return name != STANDARD_INPUT and not is_postgres_url(name) and Path(name).is_file()
+
+
+def _is_sqlite(path: Path) -> bool:
+    if not path.is_file():  # Looking into a pipe would use up its start.
+        return False
+    with path.open("rb") as stream:
+        return stream.read(len(SQLITE_SIGNATURE)) == SQLITE_SIGNATURE
+
+
+def _size(entry: str | Path | ReadProblem) -> int:
+    if isinstance(entry, ReadProblem):
+        return 0
+    return Path(entry).stat().st_size if _is_file(str(entry)) else _NOMINAL_BYTES
+
+
+def _composed(transcript: Transcript) -> Transcript:
+    """With accents composed, a file that passed through a Mac is the same conversation, with the same hash."""
+
+    def compose(record: Message | dict[str, object]) -> dict[str, object]:
+        return {
+            key: unicodedata.normalize("NFC", value)
+            for key, value in (record if isinstance(record, dict) else vars(record)).items()
+            if isinstance(value, str) and not unicodedata.is_normalized("NFC", value)
+        }
+
+    messages = [m.model_copy(update=changes) if (changes := compose(m)) else m for m in transcript.messages]
+    return transcript.model_copy(
+        update={"messages": messages, "metadata": transcript.metadata | compose(transcript.metadata)}
+    )

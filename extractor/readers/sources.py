@@ -1,0 +1,201 @@
+"""Finding the files under a path, and opening gzip and zip archives within limits."""
+
+import gzip
+import io
+import lzma
+import os
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import IO, Any, cast
+
+from extractor.errors import InputError, TooLargeError
+from extractor.readers.limits import (
+    FREE_EXPANSION_BYTES,
+    MAX_ARCHIVE_DEPTH,
+    MAX_ARCHIVE_MEMBERS,
+    MAX_EXPANSION,
+    megabytes,
+)
+from extractor.readers.options import ReadProblem
+
+HEAD_BYTES = 256 * 2**10
+DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+
+# Ratings must be known before the conversations that they rate are handed over.
+_READ_FIRST = ("message_feedback.json",)
+
+
+@dataclass(frozen=True)
+class Source:
+    """One unpacked file, positioned at its start."""
+
+    name: str
+    stream: IO[bytes]
+    head: bytes
+    is_workbook: bool = False
+    is_member: bool = False
+    """It was found in a zip archive, not asked for by name."""
+
+
+def files_in(folder: Path) -> Iterator[Path | ReadProblem]:
+    """The visible files below `folder`, in a fixed order."""
+    errors: list[OSError] = []
+    for parent, folders, names in os.walk(folder, onerror=errors.append):
+        folders[:] = sorted(name for name in folders if not _is_hidden(name))
+        paths = (Path(parent, name) for name in sorted(names, key=_reading_order) if not _is_hidden(name))
+        yield from (path for path in paths if path.is_file())
+    for error in errors:
+        yield ReadProblem(str(error.filename), describe_damage(error))
+
+
+def describe_damage(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"it cannot be read: {error.strerror}"
+    return "the archive is damaged or cut short; download or export it again"
+
+
+def _is_hidden(name: str) -> bool:
+    """Dot files, the resource forks in a Mac's zip, and Office's lock files."""
+    return name.startswith((".", "~$")) or name == "__MACOSX"
+
+
+def _reading_order(name: str) -> tuple[bool, str]:
+    return not name.endswith(_READ_FIRST), name
+
+
+class _Tap(io.RawIOBase):
+    """Reports the bytes that pass. Damage ends the stream, so that what came before it is still read."""
+
+    def __init__(self, stream: IO[bytes], on_read: Callable[[int], None]) -> None:
+        self._stream, self._on_read = stream, on_read
+        self._read = getattr(stream, "read1", stream.read)
+        self._replay = memoryview(b"")
+        self.damage: Exception | None = None
+
+    def take_head(self) -> bytes:
+        head = bytearray()
+        while len(head) < HEAD_BYTES and (more := self.read(HEAD_BYTES - len(head))):
+            head += more
+        self._replay = memoryview(bytes(head))
+        return bytes(head)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data: bytes | memoryview = self._replay[: len(buffer)]
+        self._replay = self._replay[len(data) :]
+        if not data and not self.damage:
+            try:
+                data = self._read(len(buffer))
+            except DAMAGE as error:
+                self.damage = error
+            self._on_read(len(data))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+class Unpacker:
+    """Yields the files inside one input. All its layers share one allowance for expansion."""
+
+    def __init__(self, on_read: Callable[[int], None]) -> None:
+        self._on_read = on_read
+        self._packed = self._unpacked = 0
+
+    def sources(self, name: str, stream: IO[bytes]) -> Generator[Source | ReadProblem, None, None]:
+        yield from self._open(name, stream, self._count_packed, depth=0, is_member=False)
+
+    def _count_packed(self, size: int) -> None:
+        self._packed += size
+        self._on_read(size)
+
+    def _count_unpacked(self, size: int) -> None:
+        self._unpacked += size
+        if self._unpacked > max(FREE_EXPANSION_BYTES, self._packed * MAX_EXPANSION):
+            raise TooLargeError(
+                f"it unpacks to over {megabytes(FREE_EXPANSION_BYTES)} and more than {MAX_EXPANSION} times "
+                "its size; if you trust it, unpack it yourself"
+            )
+
+    def _open(
+        self, name: str, stream: IO[bytes], on_read: Callable[[int], None], *, depth: int, is_member: bool
+    ) -> Iterator[Source | ReadProblem]:
+        tap = _Tap(stream, on_read)
+        try:
+            head = tap.take_head()
+            buffered = io.BufferedReader(tap, 64 * 2**10)
+            is_gzip, is_zip = head.startswith(b"\x1f\x8b"), head.startswith((b"PK\x03\x04", b"PK\x05\x06"))
+            if (is_gzip or is_zip) and depth >= MAX_ARCHIVE_DEPTH:
+                raise TooLargeError(
+                    f"archives are nested more than {MAX_ARCHIVE_DEPTH} deep; unpack it first"
+                )
+            if is_gzip:
+                with gzip.GzipFile(fileobj=buffered) as inner:
+                    unpacked = cast(IO[bytes], inner)
+                    yield from self._open(
+                        name, unpacked, self._count_unpacked, depth=depth + 1, is_member=is_member
+                    )
+            elif is_zip:
+                with ExitStack() as stack:
+                    if depth or not stream.seekable():
+                        stream = stack.enter_context(tempfile.TemporaryFile())
+                        shutil.copyfileobj(buffered, stream)
+                    yield from self._open_zip(name, stream, head, depth, is_member)
+            elif head or not tap.damage:
+                yield Source(name, buffered, head, is_member=is_member)
+        except InputError as error:
+            yield ReadProblem(name, str(error))
+        except (*DAMAGE, ValueError, NotImplementedError) as error:
+            tap.damage = error
+        if tap.damage:
+            yield ReadProblem(name, describe_damage(tap.damage))
+
+    def _open_zip(
+        self, name: str, stream: IO[bytes], head: bytes, depth: int, is_member: bool
+    ) -> Iterator[Source | ReadProblem]:
+        if not depth:
+            self._packed = stream.seek(0, io.SEEK_END)
+        with zipfile.ZipFile(stream) as archive:
+            members = archive.infolist()
+            if len(members) > MAX_ARCHIVE_MEMBERS:
+                raise TooLargeError(f"it holds over {MAX_ARCHIVE_MEMBERS:,} files; unpack it first")
+            # zipfile never returns more than a member declares, so this refuses before any work is done.
+            self._count_unpacked(sum(member.file_size for member in members))
+            if "xl/workbook.xml" in archive.namelist():
+                yield Source(name, stream, head, is_workbook=True, is_member=is_member)
+                return
+            for member in sorted(members, key=lambda member: _reading_order(member.filename)):
+                parts = PurePosixPath(member.filename).parts
+                if parts and not member.is_dir() and not any(map(_is_hidden, parts)):
+                    yield from self._open_member(f"{name}/{member.filename}", archive, member, depth)
+
+    def _open_member(
+        self, name: str, archive: zipfile.ZipFile, member: zipfile.ZipInfo, depth: int
+    ) -> Iterator[Source | ReadProblem]:
+        if member.flag_bits & 1:
+            yield ReadProblem(name, "it is encrypted; unpack it with its password first")
+            return
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            # zipfile unpacks the other methods without a bound on memory.
+            yield ReadProblem(name, "it is not packed with zip's usual method, deflate; unpack it first")
+            return
+        try:
+            stream = archive.open(member)
+        except (*DAMAGE, ValueError, NotImplementedError) as error:
+            yield ReadProblem(name, describe_damage(error))
+            return
+        packed_share = 0 if depth else member.compress_size / max(member.file_size, 1)
+        with stream:
+            yield from self._open(
+                name,
+                stream,
+                lambda size: self._on_read(int(size * packed_share)),
+                depth=depth + 1,
+                is_member=True,
+            )
