@@ -33,7 +33,7 @@ def read_source(source: Source, options: ReadOptions, json_records: JsonRecords)
     items = _read_text(source.name, text, options, json_records)
     if text.guessed_encoding:
         yield Origin(source.name).warning(
-            f"it is not UTF-8 and was read as {text.guessed_encoding}; if its letters are wrong, save it as UTF-8"
+            f"it was read as {text.guessed_encoding}; if its letters are wrong, save it as UTF-8"
         )
     yield from items
 

@@ -43,6 +43,8 @@ def response_messages(payload: object, depth: int = 0) -> list[Any]:
         return found
     if depth >= _MAX_WRAPPING:
         return []
+    if any("toolName" in call or "function" in call for call in objects(value)):
+        return [{"role": "assistant", "tool_calls": value}]
     if as_list(value):
         return response_messages(value[0], depth + 1)
     fields = snake_keys(as_fields(value))
@@ -69,6 +71,6 @@ def _as_messages(value: object, role: Role) -> list[Any]:
 
 
 def _is_content_blocks(value: object) -> bool:
-    return any(
-        block.get("type") in ("text", "tool_use", "tool-call") for block in objects(value)[:3]
-    ) and not any("role" in block for block in objects(value))
+    blocks = objects(value)
+    has_block = any(block.get("type") in ("text", "tool_use", "tool-call") for block in blocks)
+    return has_block and not any("role" in block for block in blocks)

@@ -38,8 +38,9 @@ def read(
 
 
 def _require_path(name: str) -> None:
-    if "://" in name:  # The rest of a URL may hold a password.
-        raise InputError(f"{name.partition('://')[0]}:// cannot be read; give a file's path or a postgresql:// URL")
+    scheme, is_url, _ = name.partition("://")
+    if is_url:  # The rest of a URL may hold a password.
+        raise InputError(f"{scheme}:// cannot be read; give a file's path or a postgresql:// URL")
     try:
         Path(name or "\0").stat()
     except (FileNotFoundError, ValueError):

@@ -5,12 +5,14 @@ from extractor.records import Role
 
 _WORDS: dict[Role, str] = {
     "user": """user human customer client caller visitor end_user enduser requester lead contact guest
-        consumer buyer shopper member subscriber patient student learner passenger cust usr prompter inbound
-        incoming me you q question kunde kundin cliente klant utilisateur usuario benutzer nutzer 用户 客户""",
+        consumer buyer shopper member subscriber patient student learner passenger cust usr prompter
+        inbound incoming me you q question
+        kunde kundin cliente klant utilisateur usuario benutzer nutzer 用户 客户""",
     "assistant": """assistant ai agent bot chatbot model gpt chatgpt claude gemini bard bing copilot llm
         support operator admin staff expert advisor adviser representative rep csr teammate team helpdesk
-        supervisor manager specialist associate consultant receptionist tutor teacher wizard seller technician outbound outgoing a answer customer_service customer_support
-        customer_care agente assistent asistente berater conseiller mitarbeiter 助手 客服""",
+        supervisor manager specialist associate consultant receptionist tutor teacher wizard seller
+        technician doctor outbound outgoing a answer customer_service customer_support customer_care
+        agente assistent asistente berater conseiller mitarbeiter 助手 客服""",
     "tool": "tool function observation ipython tool_result tool_response function_response function_result",
     "system": "system action developer note internal_note private_note",
 }

@@ -161,7 +161,7 @@ def _size(entry: str | Path | ReadProblem) -> int:
 
 
 def _composed(transcript: Transcript) -> Transcript:
-    """With accents composed, a file that passed through a Mac is the same conversation, with the same hash."""
+    """With accents composed, a file that passed through a Mac gives the same conversation and hash."""
 
     def compose(record: Message | dict[str, object]) -> dict[str, object]:
         return {

@@ -113,7 +113,7 @@ def _conversation(session: _Session) -> Iterator[Item]:
     if messages:
         yield assemble(
             messages,
-            id=f"{session.id}/{session.agent}" if session.id and session.agent else session.id,
+            id=f"{session.id}:{session.agent}" if session.id and session.agent else session.id,
             folder=session.details.get("cwd"),
             branch=session.details.get("gitBranch"),
         )

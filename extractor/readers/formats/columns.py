@@ -63,7 +63,7 @@ _HEADINGS = {
         "instruction input customer user human",
     ),
     "reply": (
-        "assistant_message agent_message bot_message bot_response agent_response assistant_response agent_reply",
+        "assistant_message agent_message bot_message bot_response agent_response assistant_response",
         "answer response reply completion",
         "output agent assistant bot",
     ),
@@ -139,5 +139,6 @@ def _refuse_ties(ties: Mapping[str, list[int]], headings: Sequence[object]) -> N
         if len(positions := ties.get(part, [])) > 1:
             names = [str(headings[position]).strip() for position in positions]
             raise AmbiguousColumnsError(
-                f"the {part} could be in column {' or '.join(names)}; say which, like --columns {part}={names[0]}"
+                f"the {part} could be in column {' or '.join(names)}; "
+                f"say which, like --columns {part}={names[0]}"
             )

@@ -7,10 +7,10 @@ from extractor.records.base import digest
 
 
 def signature(message: Message) -> Hashable:
-    """What stays the same when an answer is sent back as history: not its id, reasoning or spacing."""
+    """What stays the same when a message is sent back as history: not its id, reasoning or spacing."""
     if message.tool_calls:
         return "calls", digest([(call.name, call.arguments) for call in message.tool_calls])
-    return message.role, hash("".join(message.content.split()))
+    return message.role, message.tool_call_id or hash("".join(message.content.split()))
 
 
 class History:
@@ -20,7 +20,7 @@ class History:
         self._signatures: list[Hashable] = []
 
     def is_continued_by(self, sent: Sequence[Message]) -> bool:
-        """Whether a call belongs here, and is not a judge, a router or a subagent with a prompt of its own."""
+        """Whether a call belongs here, and is not a judge or a router with a prompt of its own."""
         turns = _turns(sent)
         call_ids = {call.id for message in self.messages for call in message.tool_calls} - {None}
         if any(message.tool_call_id in call_ids for message in turns):
@@ -41,17 +41,21 @@ class History:
         turns = _turns(sent)
         signatures = [signature(message) for message in turns]
         known, matched = self._align(signatures)
-        is_unanswered = known == len(self.messages)
-        if is_new_turn and not is_unanswered and all(message.role == "user" for message in turns):
+        if is_new_turn and known < len(self.messages) and self._is_only_new_prompts(turns):
             # Leading user messages may be context that is sent with every turn.
             known, matched = len(self.messages), min(matched, max(len(turns) - 1, 0))
         elif matched and matched == len(turns) and produced:
-            self._drop_answer(known)
+            produced = self._take_up(known, produced)
         new = turns[matched:]
         if matched and new and self._is_reworded_answer(new[0], known):
             new = new[1:]
         self.messages += [*new, *produced]
         self._signatures += map(signature, [*new, *produced])
+
+    def _is_only_new_prompts(self, turns: Sequence[Message]) -> bool:
+        if any(message.role != "user" for message in turns):
+            return False
+        return not (turns and turns[-1].id and any(message.id == turns[-1].id for message in self.messages))
 
     def _align(self, signatures: Sequence[Hashable]) -> tuple[int, int]:
         """How far into the history, and into `signatures`, the two agree in order."""
@@ -68,10 +72,14 @@ class History:
                 known, matched = self._signatures.index(wanted, known) + 1, position
         return known, matched
 
-    def _drop_answer(self, known: int) -> None:
-        """The same input again is a retry, or one call that two instruments recorded: the last answer counts."""
+    def _take_up(self, known: int, produced: Sequence[Message]) -> Sequence[Message]:
+        """The same input again: a resumed run goes on from what is known, and a retry replaces the answer."""
+        repeated = self._signatures[known:]
+        if [signature(message) for message in produced[: len(repeated)]] == repeated:
+            return produced[len(repeated) :]
         if all(message.role == "assistant" for message in self.messages[known:]):
             del self.messages[known:], self._signatures[known:]
+        return produced
 
     def _is_reworded_answer(self, message: Message, known: int) -> bool:
         """Applications trim or decorate an answer before they put it in the history."""

@@ -15,11 +15,15 @@ _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = rf"\d{{1,4}}[./-]\d\d?[./-]\d{{1,4}}|\d\d?[ -]{_MONTH}[ -]\d{{4}}|{_MONTH} \d\d?,? \d{{4}}"
 _ZONE = r"(?:Z| ?[+-]\d\d:?\d\d| (?:UTC|GMT|[A-Z]{1,2}[SDE]S?T)\b)?"
 STAMP = rf"(?:{_DATE})(?:(?:T|,? (?:at )?){_CLOCK}{_ZONE})?|{_CLOCK}"
+_BOLD = r"(?:\*\*|__)"
+_NAME = r"[^\W_][^:：,;\"{}\[\]()*\t!?]{0,39}?|\+[\d ()-]{6,20}"
 _LABEL = re.compile(
-    rf"[\u200e\u200f]?(?P<indent>[ \t]*)(?P<heading>#{{1,4}} )?(?:[\[(]?(?P<before>{STAMP})[\])]?[ \t]*[-–|]?[ \t]*)?"
-    r"(?P<bold>\*\*|__)?\[?(?P<name>[^\W_][^:：,;\"{}\[\]()*\t!?]{0,39}?|\+[\d ()-]{6,20})\]?(?:\*\*)?"
-    rf"(?: ?\((?P<aside>[^():]{{1,30}})\))??(?: ?[\[(](?P<after>{STAMP})[\])])?(?:\*\*|__)?"
-    r"[ \t]?(?:[:：](?!//|\d\d\b)(?(bold)(?:\*\*|__)?)|(?(heading)$|(?!)))"
+    r"[\u200e\u200f]?(?P<indent>[ \t]*+)(?P<heading>#{1,4} )?"
+    rf"(?:[\[(]?(?P<before>{STAMP})[\])]?[ \t]*+[-–|]?[ \t]*+)?"
+    rf"(?P<bold>{_BOLD})?\[?(?P<name>{_NAME})\]?{_BOLD}?"
+    rf"(?: ?\((?P<aside>[^():]{{1,30}})\))??(?: ?[\[(](?P<after>{STAMP})[\])])?{_BOLD}?[ \t]?"
+    # A colon, but not that of a URL or a time; a Markdown heading needs none.
+    rf"(?:(?:(?<!\d)[:：]|[:：](?!\d))(?!//)(?(bold){_BOLD}?)|(?(heading)$|(?!)))"
 )
 # Words that start a field or a remark within a turn more often than they name a speaker.
 _FIELD_WORDS = frozenset(

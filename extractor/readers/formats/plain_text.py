@@ -17,7 +17,8 @@ from extractor.readers.times import Dates, is_time_alone
 from extractor.records import Message
 
 _NEW_CONVERSATION = re.compile(
-    r"[\s=#*-]*(?:conversation|chat|call|ticket|session|dialog(?:ue)?|transcript)(?: id)?[ :#]+[\w-]*\d[\w-]*[\s=#*:-]*",
+    r"[\s=#*-]*(?:conversation|chat|call|ticket|session|dialog(?:ue)?|transcript)"
+    r"(?: id)?[ :#]+[\w-]*\d[\w-]*[\s=#*:-]*",
     re.IGNORECASE,
 )
 _DATE_LINE = re.compile(

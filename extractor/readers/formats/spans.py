@@ -1,6 +1,6 @@
 """The spans of one trace as one turn of a conversation, whichever product recorded them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from typing import Literal
@@ -12,13 +12,14 @@ from extractor.readers.messages import decode_with_dates, is_message
 from extractor.readers.payloads import request_messages, response_messages
 from extractor.readers.problems import Origin
 from extractor.readers.times import Dates
-from extractor.readers.values import as_fields, dig, unwrap_json
+from extractor.readers.values import as_fields, as_text, dig, unwrap_json
 from extractor.records import Message, Role
 
 SpanKind = Literal["model", "tool", "root", "other"]
 Score = tuple[str, object]
 
 LONG_AGO = datetime.min.replace(tzinfo=UTC)
+_RESPONSE_ENVELOPE = frozenset({"generations", "choices", "candidates", "output", "content", "usage"})
 
 
 @dataclass
@@ -78,23 +79,20 @@ def merge_spans(records: Iterable[Span]) -> dict[str, Span]:
 
 def read_turn(trace: str, spans: dict[str, Span]) -> Turn:
     ordered = sorted(spans.values(), key=lambda span: span.started or LONG_AGO)
-    roots = [span for span in ordered if span.kind == "root" and (span.inputs or span.outputs or span.events)]
-    asked, answered = next((pair for root in roots if any(pair := _exchange(root, strict=False))), ([], []))
-    calls = [span for span in ordered if span.kind == "model"]
-    # A model that a tool calls is that tool's business.
-    own_calls = [call for call in calls if not _is_inside_tool(call, spans)] or calls
-    chain = _main_chain(own_calls, asked)
+    roots = (_application_exchange(span) for span in ordered if span.kind == "root")
+    asked, answered = next(filter(any, roots), ([], []))
+    chain = _main_chain(_own_calls(ordered, spans), asked)
+    system = chain.history.system if chain else []
     if any(message.role == "user" for message in answered):
         # A graph's final state is the conversation itself, across all of its agents.
-        system = chain.history.system if chain and answered[0].role != "system" else []
-        sent, messages = [], [*system, *_with_prompt_times(answered, roots[0])]
+        messages = answered if answered[0].role == "system" else [*system, *answered]
+        boundary = 1 + max(index for index, message in enumerate(messages) if message.role == "user")
     elif chain:
-        sent, messages = chain.sent, [*chain.history.system, *_as_typed(chain.history.messages, asked)]
+        messages = [*system, *_as_typed(chain.history.messages, asked)]
+        boundary = len(system) + sum(message.role != "system" for message in chain.sent)
     else:
-        sent, messages = asked, [*asked, *answered]
+        messages, boundary = [*asked, *answered], len(asked)
     messages = _with_tool_results(messages, [span for span in ordered if span.kind == "tool"])
-    last_prompt = max((i for i, message in enumerate(messages) if message.role == "user"), default=-1)
-    boundary = len(sent) if sent else last_prompt + 1
     return Turn(
         origin=ordered[0].origin,
         trace=trace,
@@ -106,22 +104,53 @@ def read_turn(trace: str, spans: dict[str, Span]) -> Turn:
     )
 
 
-def _is_inside_tool(span: Span, spans: dict[str, Span]) -> bool:
-    for _ in spans:  # Bounded, as parent links may form a loop.
-        if span.parent not in spans:
-            break
+def _own_calls(ordered: Sequence[Span], spans: dict[str, Span]) -> list[Span]:
+    """The agent's model calls, once each."""
+    calls = [span for span in ordered if span.kind == "model"]
+    # A model that a tool calls is that tool's business.
+    calls = [call for call in calls if all(up.kind != "tool" for up in _ancestors(call, spans))] or calls
+    # A framework and a provider's SDK may both record a call, the one inside the other.
+    recorded = (call for call in calls if call.events or (call.inputs and call.outputs))
+    wrappers = {up.id for call in recorded for up in _ancestors(call, spans)}
+    return [call for call in calls if call.id not in wrappers]
+
+
+def _ancestors(span: Span, spans: dict[str, Span]) -> Iterator[Span]:
+    seen = {span.id}
+    while span.parent in spans and span.parent not in seen:
         span = spans[span.parent]
-        if span.kind == "tool":
-            return True
-    return False
+        seen.add(span.id)
+        yield span
 
 
-def _exchange(span: Span, *, strict: bool = True) -> tuple[list[Message], list[Message]]:
-    sent = request_messages(span.inputs) or [item for is_output, item in span.events if not is_output]
-    produced = response_messages(span.outputs) or [item for is_output, item in span.events if is_output]
-    if not strict:  # An application's own arguments only sometimes look like messages.
-        sent, produced = (items if all(map(is_message, items)) else [] for items in (sent, produced))
-    return _decode(sent, span.started), _decode(produced, span.ended or span.started)
+def _recorded_items(span: Span) -> tuple[list[object], list[object]]:
+    return (
+        request_messages(span.inputs) or [item for is_output, item in span.events if not is_output],
+        response_messages(span.outputs) or [item for is_output, item in span.events if is_output],
+    )
+
+
+def _application_exchange(root: Span) -> tuple[list[Message], list[Message]]:
+    """An application's own arguments only sometimes look like messages."""
+    asked, answered = (items if all(map(is_message, items)) else [] for items in _recorded_items(root))
+    return _decode(asked, root.started), _decode(answered, root.ended or root.started)
+
+
+def _model_exchange(call: Span) -> tuple[list[Message], list[Message]]:
+    sent, produced = _recorded_items(call)
+    output = unwrap_json(call.outputs)
+    if not produced and output and _RESPONSE_ENVELOPE.isdisjoint(as_fields(output)):
+        produced = [("assistant", as_text(output))]  # structured output
+    # Langfuse lists the tools on offer as if they were messages.
+    sent = [
+        item for item in sent if not (dig(item, "role") == "tool" and _defines_tool(dig(item, "content")))
+    ]
+    return _decode(sent, call.started), _decode(produced, call.ended or call.started)
+
+
+def _defines_tool(content: object) -> bool:
+    definition = as_fields(dig(content, "function")) or as_fields(content)
+    return "name" in definition and ("parameters" in definition or "input_schema" in definition)
 
 
 def _decode(items: list[object], at: datetime | None) -> list[Message]:
@@ -135,7 +164,7 @@ def _decode(items: list[object], at: datetime | None) -> list[Message]:
 def _main_chain(calls: Sequence[Span], asked: Sequence[Message]) -> _Chain | None:
     chains: list[_Chain] = []
     for call in calls:
-        sent, produced = _exchange(call)
+        sent, produced = _model_exchange(call)
         if not (sent or produced):
             continue
         chain = next((chain for chain in reversed(chains[-20:]) if chain.history.is_continued_by(sent)), None)
@@ -179,10 +208,6 @@ def _as_typed(messages: list[Message], asked: Sequence[Message]) -> list[Message
     ]
 
 
-def _with_prompt_times(state: list[Message], root: Span) -> list[Message]:
-    return [m.model_copy(update={"at": root.started or m.at}) if m.role == "user" else m for m in state]
-
-
 def _with_tool_results(messages: list[Message], tools: Sequence[Span]) -> list[Message]:
     """Mark the results of failed tools, and add those that no later model call carried."""
     failed = {tool.call_id for tool in tools if tool.error} - {None}
@@ -198,7 +223,7 @@ def _with_tool_results(messages: list[Message], tools: Sequence[Span]) -> list[M
             messages.append(
                 Message(
                     role="tool",
-                    content=tool.error or _tool_output(tool.outputs),
+                    content=tool.error or _tool_output(tool),
                     tool_call_id=call.id,
                     name=call.name,
                     is_error=bool(tool.error),
@@ -208,8 +233,8 @@ def _with_tool_results(messages: list[Message], tools: Sequence[Span]) -> list[M
     return messages
 
 
-def _tool_output(outputs: object) -> str:
-    value = unwrap_json(outputs)
+def _tool_output(tool: Span) -> str:
+    value = unwrap_json(tool.outputs or next((item for is_output, item in tool.events if is_output), None))
     value = value["output"] if as_fields(value).keys() == {"output"} else value
     if is_message(value):
         value = dig(value, "kwargs", "content") or dig(value, "content")
