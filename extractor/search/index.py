@@ -1,107 +1,185 @@
-"""The recall index."""
+"""The recall index: the one entrance to embedding, indexing and ranking."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
-from sqlalchemy import Connection, delete, select
+from sqlalchemy import Connection, select
 
-from extractor.errors import SetupError
+from extractor.errors import InputError, SetupError
 from extractor.records import Filters, Message, StoredEpisode
-from extractor.search import onnx
-from extractor.storage import tables
+from extractor.search import query, rows
+from extractor.search.backend import Backend
+from extractor.search.embedder import Embedder, Vectors, unit
+from extractor.search.entries import Entry, prepare
+from extractor.search.folder import FolderBackend
+from extractor.search.onnx import DEFAULT_MODEL
+from extractor.search.postgres import PostgresBackend
+from extractor.search.ranking import POOL, Background, Match, Ranker
+from extractor.search.recent import Recent
+from extractor.search.reindex import Progress, Reindex
+from extractor.search.space import SETTING, Space, measure
+from extractor.search.words import excerpt
 from extractor.storage.database import Database
 from extractor.storage.index_tables import entries as table
 
 if TYPE_CHECKING:
     from langchain_core.embeddings import Embeddings
 
-
-@dataclass(frozen=True)
-class Match:
-    episode_id: str
-    score: float
-    why: str
+MAX_EMBEDDED_WORDS = 200
 
 
 class RecallIndex:
-    similar_above = 0.6
+    """Safe to share between threads. It sees what other processes write."""
 
     def __init__(self, database: Database, embeddings: "Embeddings | str | None") -> None:
         self._database = database
-        self._embeddings = embeddings
+        self._chosen = None if embeddings is None else Embedder(embeddings)
+        self._remembered: Embedder | None = None
+        self._last_space: Space | None = None
+        self._start_caches()
 
-    def embed(self, texts: Sequence[str]) -> NDArray[np.float32]:
-        given = self._embeddings
-        name = given if isinstance(given, str) else f"object:{type(given).__name__}" if given else None
-        settled = self._database.settle("embeddings", name or onnx.DEFAULT_MODEL)
-        if name not in (None, settled) or (name is None and settled.startswith("object:")):
-            raise SetupError(f"The db was indexed with {settled}. Use --app, or run `episodes reindex`.")
-        if given is None or isinstance(given, str):
-            found = np.array(list(onnx.load(settled).embed(list(texts), batch_size=1)), np.float32)
-        else:
-            found = np.array(given.embed_documents(list(texts)), np.float32)
-        return found / np.linalg.norm(found, axis=-1, keepdims=True).clip(1e-9)  # type: ignore[no-any-return]
+    def prepare(self, episodes: Sequence[StoredEpisode]) -> list[Entry]:
+        return self._prepare(episodes, self._settled_space()) if episodes else []
 
-    def prepare(self, episodes: Sequence[StoredEpisode]) -> Sequence[Any]:
-        vectors = self.embed([episode.situation[:600] for episode in episodes])
-        return [
-            {"episode_id": episode.id, "vector": vector.tobytes(), "record": episode.model_dump_json()}
-            for episode, vector in zip(episodes, vectors, strict=True)
-        ]
-
-    def write(self, connection: Connection, entries: Sequence[Any]) -> None:
-        if entries:
-            self.remove(connection, [entry["episode_id"] for entry in entries])
-            connection.execute(table.insert(), list(entries))
+    def write(self, connection: Connection, entries: Sequence[Entry]) -> None:
+        if not entries:
+            return
+        self._backend.guard(connection)
+        space = self._space(connection)
+        latest = list({entry.episode.id: entry for entry in entries}.values())
+        if space and any(entry.space.number != space.number for entry in latest):
+            # A reindex finished since `prepare`. That is rare enough to embed inside the transaction.
+            latest = self._prepare([entry.episode for entry in latest], space)
+        rows.remove(connection, self._backend, [entry.episode.id for entry in latest])
+        rows.insert(connection, [entry.row for entry in latest])
 
     def update(self, connection: Connection, episodes: Sequence[StoredEpisode]) -> None:
-        for episode in episodes:
-            row = table.update().where(table.c.episode_id == episode.id)
-            connection.execute(row.values(record=episode.model_dump_json()))
+        self._backend.guard(connection)
+        rows.update(connection, self._backend, episodes)
 
     def remove(self, connection: Connection, episode_ids: Sequence[str]) -> None:
-        connection.execute(delete(table).where(table.c.episode_id.in_(episode_ids)))
-
-    def vectors(self, episode_ids: Sequence[str]) -> dict[str, NDArray[np.float32]]:
-        with self._database.read() as connection:
-            rows = connection.execute(select(table).where(table.c.episode_id.in_(episode_ids)))
-            return {row.episode_id: np.frombuffer(row.vector, np.float32) for row in rows}
+        self._backend.guard(connection)
+        rows.remove(connection, self._backend, episode_ids)
 
     def search(self, messages: Sequence[Message], filters: Filters, limit: int) -> list[Match]:
-        with self._database.read() as connection:
-            rows = connection.execute(select(table)).all()
-        said = " ".join(message.content for message in messages if message.role == "user")
-        if not rows or not said.strip():
+        """The relevant episodes for the conversation so far, best first, with near-copies last."""
+        if filters.scope is None:
+            raise InputError("Recall searches one scope at a time. Name the scope.")
+        asked = query.read(messages)
+        if not asked.turns or limit < 1:
             return []
-        scores = (
-            np.array([np.frombuffer(row.vector, np.float32) for row in rows]) @ self.embed([said[-600:]])[0]
-        )
-        matches: list[Match] = []
-        for at in np.argsort(-scores):
-            if scores[at] < 0.3 or len(matches) == limit:
-                break
-            if filters.admit(StoredEpisode.model_validate_json(rows[at].record)):
-                score = min(float(scores[at]), 1.0)
-                matches.append(Match(rows[at].episode_id, score, f"Similarity {score:.2f}."))
-        return matches
+        if self._pid != os.getpid():
+            self._start_caches()
+        space, vectors = self._last_space, None
+        while True:
+            # Embedded outside the transaction, and so once more if the model turns out to have changed.
+            if space and self._fits(space):
+                vectors = space.checked(self._embedder(space).embed_turns([t.text for t in asked.turns]))
+            with self._database.read() as connection:
+                self._backend.begin_snapshot(connection)
+                current = self._space(connection)
+                if current is None:
+                    return []
+                self._embedder(current)
+                if current is space and vectors is not None:
+                    view = self._backend.view(connection, current, filters.scope)
+                    ranker = self._ranker(asked, vectors, view.background, current)
+                    return ranker.matches(view.candidates(ranker, filters, max(POOL, limit)), limit)
+            space, vectors = current, None
 
-    def reindex(
-        self, embeddings: "Embeddings | str", on_progress: Callable[[int, int], None] | None = None
-    ) -> int:
-        with self._database.write() as connection:
-            connection.execute(delete(tables.settings).where(tables.settings.c.name == "embeddings"))
-            records = connection.scalars(select(tables.episodes.c.record)).all()
-        self._embeddings = embeddings
-        entries = self.prepare([StoredEpisode.model_validate_json(record) for record in records])
-        with self._database.write() as connection:
-            self.write(connection, entries)
-        if on_progress:
-            on_progress(len(entries), len(entries))
-        return len(entries)
+    def embed(self, texts: Sequence[str]) -> Vectors:
+        """Unit vectors, comparable with `vectors`."""
+        space = self._settled_space()
+        if not texts:
+            return np.empty((0, space.dimensions), np.float32)
+        return space.checked(self._embedder(space).embed([excerpt(t, MAX_EMBEDDED_WORDS) for t in texts]))
+
+    def vectors(self, episode_ids: Sequence[str]) -> dict[str, Vectors]:
+        """The stored unit vectors of those episodes that exist. Loads no model."""
+        found: dict[str, Vectors] = {}
+        with self._database.read() as connection:
+            self._backend.begin_snapshot(connection)
+            if space := self._space(connection):
+                stored = select(table.c.episode_id, table.c.vector).where(table.c.space == space.number)
+                for batch in rows.batches(episode_ids):
+                    for row in connection.execute(stored.where(table.c.episode_id.in_(batch))):
+                        found[row.episode_id] = unit(np.frombuffer(row.vector, np.int8))
+        return found
+
+    @property
+    def similar_above(self) -> float:
+        """The cosine above which two situations are the same kind of case, for this db's model."""
+        return self._settled_space().similar_above
+
+    def reindex(self, embeddings: "Embeddings | str | None", on_progress: Progress | None = None) -> int:
+        """Embed every episode again, then switch. None keeps the model. Returns the number of episodes."""
+        embedder = Embedder(embeddings) if embeddings is not None else self._chosen
+        embedder = embedder or self._embedder(self._settled_space())
+
+        def adopt() -> None:
+            self._chosen = embedder if self._chosen or embedder.is_object else None
+
+        job = Reindex(self._database, self._backend, embedder)
+        return job.run(on_progress or (lambda done, total: None), adopt)
+
+    def _start_caches(self) -> None:
+        """Also after a fork, where a lock may be held by a thread that did not come along."""
+        self._backend: Backend = PostgresBackend() if self._database.is_postgres else FolderBackend()
+        self._rankers: Recent[tuple[Background, Ranker]] = Recent(32)
+        self._pid = os.getpid()
+
+    def _ranker(self, asked: query.Query, vectors: Vectors, background: Background, space: Space) -> Ranker:
+        # The same ranker for the same question lets a second search with other filters reuse the scan.
+        known = self._rankers.get(asked)
+        if known is None or known[0] is not background:
+            known = self._rankers.put(asked, (background, Ranker(asked, vectors, background, space)))
+        return known[1]
+
+    def _prepare(self, episodes: Sequence[StoredEpisode], space: Space) -> list[Entry]:
+        return prepare(episodes, self._embedder(space), space, self._database.is_postgres)
+
+    def _space(self, connection: Connection) -> Space | None:
+        stored = self._database.setting(connection, SETTING)
+        if stored is None:
+            return None
+        space = self._last_space
+        if space is None or space.number != stored["number"]:
+            space = self._last_space = Space.model_validate(stored)
+        return space
+
+    def _settled_space(self) -> Space:
+        with self._database.read() as connection:
+            if space := self._space(connection):
+                return space
+        first = measure(self._chosen or Embedder(DEFAULT_MODEL), 1)
+        return Space.model_validate(self._database.settle(SETTING, first.model_dump()))
+
+    def _fits(self, space: Space) -> bool:
+        return self._chosen.name == space.model if self._chosen else not space.is_object
+
+    def _embedder(self, space: Space) -> Embedder:
+        if not self._fits(space):
+            raise SetupError(self._mismatch(space))
+        embedder = self._chosen or self._remembered
+        if embedder is None or embedder.name != space.model:
+            embedder = self._remembered = Embedder(space.model)
+        return embedder
+
+    def _mismatch(self, space: Space) -> str:
+        has = f", and this process is set up with {self._chosen.name}" if self._chosen else ""
+        keep = (
+            "pass the same object as embeddings=, or on the command line --app package.module:memory"
+            if space.is_object
+            else "leave the embeddings setting out"
+        )
+        return (
+            f"The db at {self._database} is indexed with the embedding model {space.model}{has}. "
+            f"To keep it, {keep}. To change it, run `episodes reindex`."
+        )
 
 
 def open_index(database: Database, embeddings: "Embeddings | str | None") -> RecallIndex:
+    """`embeddings` is a LangChain object, a model's name, or None for what the db remembers. Does no I/O."""
     return RecallIndex(database, embeddings)

@@ -1,0 +1,159 @@
+"""A run of index rows in memory, laid out so that numpy can scan it quickly. It never changes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from extractor.records import Filters
+from extractor.search.embedder import Vectors, unit
+from extractor.search.entries import (
+    LABEL,
+    OUTCOMES,
+    SHEET_COLUMNS,
+    STATES,
+    Sheet,
+    key,
+    label_keys,
+    microseconds,
+)
+from extractor.search.ranking import PASSING_MENTION, Ranker, length_discount
+from extractor.storage.index_tables import entries
+
+FACETS = {
+    "seq": np.int64,
+    "draw": np.int64,
+    "user": np.int64,
+    "conversation": np.int64,
+    "occurred": np.int64,
+    "outcome": np.int8,
+    "state": np.int8,
+    "approved": np.bool_,
+}
+COLUMNS = (*SHEET_COLUMNS, entries.c.labels, *(entries.c[name] for name in FACETS))
+
+SHORTLIST = 1000
+"""How many of a block's rows get their exact cosine. The others are ruled out by one bit a dimension."""
+CHUNK = 4096
+
+Scores = NDArray[np.float32]
+
+
+class Block:
+    def __init__(self, rows: Sequence[Sequence[Any]], dimensions: int) -> None:
+        """`rows` have `COLUMNS`, in the order of `seq`."""
+        self.sheet = Sheet.of(rows, dimensions)
+        labels, *columns = list(zip(*rows, strict=True))[len(SHEET_COLUMNS) :]
+        self.facets: dict[str, NDArray[Any]] = {
+            name: np.array(column, kind) for (name, kind), column in zip(FACETS.items(), columns, strict=True)
+        }
+        self._labels = np.frombuffer(b"".join(labels), LABEL)
+        counts = [len(blob) // LABEL.itemsize for blob in labels]
+        self._label_rows = np.repeat(np.arange(len(rows), dtype=np.int32), counts)
+        self._discount = length_discount(self.sheet.lengths)
+        self._encode_vectors()
+        self._invert_terms()
+
+    def __len__(self) -> int:
+        return len(self.sheet)
+
+    def admitted(self, filters: Filters) -> NDArray[np.bool_]:
+        facets, admitted = self.facets, np.ones(len(self), bool)
+        if filters.user is not None:
+            admitted &= facets["user"] == key(filters.user)
+        for outcome in set(OUTCOMES).difference(filters.outcomes or OUTCOMES):
+            admitted &= facets["outcome"] != OUTCOMES.index(outcome)
+        for state in set(STATES).difference(filters.states or STATES):
+            admitted &= facets["state"] != STATES.index(state)
+        if filters.approved is not None:
+            admitted &= facets["approved"] == filters.approved
+        if filters.since is not None:
+            admitted &= facets["occurred"] >= microseconds(filters.since)
+        if filters.until is not None:
+            admitted &= facets["occurred"] < microseconds(filters.until)
+        if filters.conversation_id is not None:
+            admitted &= facets["conversation"] == key(filters.conversation_id)
+        if filters.exclude_conversation is not None:
+            admitted &= facets["conversation"] != key(filters.exclude_conversation)
+        for label in label_keys(filters.tags, filters.metadata):
+            has_label = np.zeros(len(self), bool)
+            has_label[self._label_rows[self._labels == label]] = True
+            admitted &= has_label
+        return admitted
+
+    def scan(self, ranker: Ranker) -> tuple[Scores, Scores]:
+        """For every row: the exact merit of its words, and an estimate of its whole merit."""
+        words = np.zeros(len(self), np.float32)
+        wanted = 2 * ranker.keys.astype(np.int64)[:, None] + np.arange(3)
+        bounds = self._list_starts[self._list_keys.searchsorted(wanted)].tolist()
+        for (start, middle, end), weight in zip(bounds, ranker.term_weights, strict=True):
+            np.add.at(words, self._holders[start:middle], weight * np.float32(PASSING_MENTION))
+            np.add.at(words, self._holders[middle:end], weight)
+        words *= self._discount
+        if len(self) <= SHORTLIST:
+            return words, words
+        return words, words + np.float32(ranker.cosine_weight) * self._estimate_cosines(ranker.direction)
+
+    def best(
+        self, ranker: Ranker, scanned: tuple[Scores, Scores], admitted: NDArray[np.bool_], count: int
+    ) -> tuple[NDArray[np.intp], Scores]:
+        """The `count` admitted rows of the highest merit, and those merits."""
+        words, estimates = scanned
+        rows = np.flatnonzero(admitted)
+        rows = rows[highest(estimates[rows], max(SHORTLIST, count))]
+        cosines = self.sheet.vectors[rows].astype(np.float32) @ ranker.direction * self._scales[rows]
+        merits = words[rows] + np.float32(ranker.cosine_weight) * cosines
+        kept = highest(merits, count)
+        return rows[kept], merits[kept]
+
+    def _encode_vectors(self) -> None:
+        # Signs are taken around the block's own centre: in a scope about one subject, most others are equal.
+        stored = self.sheet.vectors
+        self._centre = unit(stored[:: len(self) // CHUNK + 1]).mean(axis=0)
+        self._scales, self._radii, self._leans = np.empty((3, len(self)), np.float32)
+        codes = []
+        for start in range(0, len(self), CHUNK):
+            part = slice(start, start + CHUNK)
+            offsets = stored[part].astype(np.float32)
+            self._scales[part] = 1 / np.sqrt(np.einsum("ij,ij->i", offsets, offsets)).clip(1)
+            offsets *= self._scales[part, None]
+            offsets -= self._centre
+            self._radii[part] = np.sqrt(np.einsum("ij,ij->i", offsets, offsets))
+            self._leans[part] = np.einsum("ij,j->i", offsets, self._centre)
+            codes.append(_signs(offsets))
+        self._codes = np.ascontiguousarray(np.concatenate(codes).T)
+
+    def _estimate_cosines(self, direction: Vectors) -> Scores:
+        """Up to a constant: q·x = q·c + c·(x - c) + (q - c)·(x - c), with the last angle from the signs."""
+        offset = direction - self._centre
+        differing = np.zeros(len(self), np.uint16)
+        for column, signs in zip(self._codes, _signs(offset[None])[0], strict=True):
+            differing += np.bitwise_count(column ^ signs)
+        estimates = np.cos(differing * np.float32(np.pi / len(offset)))
+        estimates *= self._radii
+        estimates *= np.linalg.norm(offset)
+        estimates += self._leans
+        return np.asarray(estimates)
+
+    def _invert_terms(self) -> None:
+        """List the rows that hold each term: first those that mention it, then those that lead with it."""
+        sheet = self.sheet
+        rows = np.repeat(np.arange(len(self), dtype=np.int32), sheet.lengths)
+        is_leading = np.arange(len(rows)) < (sheet.starts[:-1] + sheet.leading)[rows]
+        packed = (2 * sheet.terms.astype(np.int64) + is_leading) << 31 | rows
+        packed.sort()
+        self._holders = (packed & (2**31 - 1)).astype(np.int32)
+        packed >>= 31
+        firsts = np.flatnonzero(np.diff(packed, prepend=packed[:1] - 1))
+        self._list_keys, self._list_starts = packed[firsts], np.append(firsts, len(packed))
+
+
+def highest(values: NDArray[Any], count: int) -> NDArray[np.intp]:
+    """The places of the `count` highest values, in no order."""
+    return np.arange(len(values)) if len(values) <= count else values.argpartition(-count)[-count:]
+
+
+def _signs(offsets: Vectors) -> NDArray[np.uint64]:
+    packed = np.packbits(offsets > 0, axis=1)
+    return np.pad(packed, ((0, 0), (0, -packed.shape[1] % 8))).view(np.uint64)

@@ -1,0 +1,159 @@
+"""The index of a db folder: SQLite keeps the rows, and each process mirrors the scopes that it searches."""
+
+import threading
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+from sqlalchemy import Connection, bindparam, delete, func, select
+
+from extractor.records import Filters
+from extractor.search.block import COLUMNS, Block, Scores, highest
+from extractor.search.entries import Sheet, key
+from extractor.search.ranking import SAMPLE, Background, Ranker
+from extractor.search.recent import Recent
+from extractor.search.space import Space
+from extractor.storage.index_tables import entries, removals
+
+BLOCK_ROWS = 131_072
+MIRRORED_SCOPES = 256
+KEPT_REMOVALS = 50_000
+
+_IN_SCOPE = (entries.c.space == bindparam("space"), entries.c.scope == bindparam("scope"))
+_STAMP = select(
+    select(func.coalesce(func.max(entries.c.seq), 0)).where(*_IN_SCOPE).scalar_subquery(),
+    select(func.coalesce(func.max(removals.c.seq), 0)).scalar_subquery(),
+)
+_ROWS_AFTER = (
+    select(*COLUMNS)
+    .where(*_IN_SCOPE, entries.c.seq > bindparam("after"))
+    .order_by(entries.c.seq)
+    .limit(bindparam("count"))
+)
+
+Part = tuple[Block, NDArray[np.bool_]]
+"""A block, and which of its rows still exist."""
+
+
+class Mirror:
+    """A scope at one moment. A change makes a new mirror that shares the blocks, so readers need no lock."""
+
+    def __init__(self, parts: Sequence[Part], dimensions: int) -> None:
+        self.parts = parts
+        self._dimensions = dimensions
+        self._scans: Recent[list[tuple[Scores, Scores]]] = Recent(4)
+
+    @cached_property
+    def background(self) -> Background:
+        rows = [np.flatnonzero(alive) for _, alive in self.parts]
+        draws = [~block.facets["draw"][alive] for block, alive in self.parts]
+        return Background.of(self._gather(rows, draws, SAMPLE))
+
+    def candidates(self, ranker: Ranker, filters: Filters, count: int) -> Sheet:
+        scans = self._scans.get(ranker)
+        if scans is None:
+            scans = self._scans.put(ranker, [block.scan(ranker) for block, _ in self.parts])
+        found = [
+            block.best(ranker, scan, alive & block.admitted(filters), count)
+            for (block, alive), scan in zip(self.parts, scans, strict=True)
+        ]
+        return self._gather([rows for rows, _ in found], [merits for _, merits in found], count)
+
+    def _gather(
+        self, rows: Sequence[NDArray[np.intp]], values: Sequence[NDArray[np.generic]], count: int
+    ) -> Sheet:
+        """Of each block's `rows`, those with the `count` highest `values` over all blocks."""
+        sheets, start = [], 0
+        kept = highest(np.concatenate(values), count) if values else np.arange(0)
+        for (block, _), offered in zip(self.parts, rows, strict=True):
+            mine = kept[(kept >= start) & (kept < start + len(offered))] - start
+            if len(mine):
+                sheets.append(block.sheet.take(offered[mine]))
+            start += len(offered)
+        return Sheet.join(sheets, self._dimensions)
+
+
+class _Follower:
+    """Keeps one scope's mirror up to date. Rows are never changed in place, and `seq` only counts up."""
+
+    def __init__(self, space: Space, scope: str) -> None:
+        self._place = {"space": space.number, "scope": key(scope)}
+        self._dimensions = space.dimensions
+        self._mirror = Mirror([], space.dimensions)
+        self._last_row = self._last_removal = 0
+        self._lock = threading.Lock()
+
+    def catch_up(self, connection: Connection) -> Mirror:
+        last_row, last_removal = connection.execute(_STAMP, self._place).one()
+        with self._lock:
+            if last_row < self._last_row and last_removal <= self._last_removal:
+                return self._mirror  # Another thread has seen a later moment.
+            parts = self._mirror.parts
+            if last_removal > self._last_removal and parts:
+                parts = self._without_removed(connection, parts)
+            if last_row > self._last_row or (last_row and not parts):
+                parts = self._with_new_rows(connection, parts)
+            if parts is not self._mirror.parts:
+                self._mirror = Mirror(parts, self._dimensions)
+            self._last_row = max(last_row, self._last_row)
+            self._last_removal = max(last_removal, self._last_removal)
+            return self._mirror
+
+    def _without_removed(self, connection: Connection, parts: Sequence[Part]) -> Sequence[Part]:
+        since = select(removals).where(removals.c.seq > self._last_removal).order_by(removals.c.seq)
+        notes = connection.execute(since).all()
+        if notes[0].seq > self._last_removal + 1:
+            return []  # The notes in between were pruned, so the scope is read again.
+        removed = np.array([note.entry for note in notes])
+        gone = [np.isin(block.facets["seq"], removed) for block, _ in parts]
+        if not any(rows.any() for rows in gone):
+            return parts
+        left = [(block, alive & ~rows) for (block, alive), rows in zip(parts, gone, strict=True)]
+        is_sparse = 2 * sum(int(alive.sum()) for _, alive in left) < sum(len(block) for block, _ in left)
+        return [] if is_sparse else left
+
+    def _with_new_rows(self, connection: Connection, parts: Sequence[Part]) -> Sequence[Part]:
+        kept = list(parts)
+        new = self._read_after(connection, kept)
+        # Blocks of a like size are merged: there stay few of them, and each row is read again only rarely.
+        size, before = sum(len(block) for block, _ in new), len(kept)
+        while kept and len(kept[-1][0]) <= size and size + len(kept[-1][0]) <= BLOCK_ROWS // 8:
+            size += len(kept.pop()[0])
+        return [*kept, *(new if len(kept) == before else self._read_after(connection, kept))]
+
+    def _read_after(self, connection: Connection, parts: Sequence[Part]) -> list[Part]:
+        read: list[Part] = []
+        while True:
+            last = read or parts
+            after = int(last[-1][0].facets["seq"][-1]) if last else 0
+            rows = connection.execute(_ROWS_AFTER, {**self._place, "after": after, "count": BLOCK_ROWS}).all()
+            if rows:
+                read.append((Block(rows, self._dimensions), np.ones(len(rows), bool)))
+            if len(rows) < BLOCK_ROWS:
+                return read
+
+
+class FolderBackend:
+    def __init__(self) -> None:
+        self._followers: Recent[tuple[int, _Follower]] = Recent(MIRRORED_SCOPES)
+        self._lock = threading.Lock()
+
+    def begin_snapshot(self, connection: Connection) -> None:
+        connection.exec_driver_sql("BEGIN")
+
+    def view(self, connection: Connection, space: Space, scope: str) -> Mirror:
+        with self._lock:
+            known = self._followers.get(scope)
+            if known is None or known[0] != space.number:
+                known = self._followers.put(scope, (space.number, _Follower(space, scope)))
+        return known[1].catch_up(connection)
+
+    def guard(self, connection: Connection, *, alone: bool = False) -> None:
+        """SQLite has one writer at a time."""
+
+    def note_removed(self, connection: Connection, seqs: Sequence[int]) -> None:
+        if seqs:
+            connection.execute(removals.insert(), [{"entry": seq} for seq in seqs])
+            newest = select(func.max(removals.c.seq)).scalar_subquery()
+            connection.execute(delete(removals).where(removals.c.seq <= newest - KEPT_REMOVALS))

@@ -1,0 +1,110 @@
+"""Episodes, conversations and small embedding models for the search tests."""
+
+import re
+import zlib
+from datetime import UTC, datetime
+
+import numpy as np
+from langchain_core.embeddings import Embeddings
+
+from extractor.records import Filters, Message, Step, StoredEpisode
+from extractor.search import open_index
+from extractor.storage.database import Database
+from extractor.storage.episodes import Episodes
+from extractor.storage.outbox import Outbox
+from extractor.storage.store import Store
+
+NOON = datetime(2026, 3, 10, 12, tzinfo=UTC)
+
+DESK = {
+    "parcel": ("My parcel was due on Monday and it still has not turned up.", "What is the tracking number?"),
+    "invoice": ("Could you resend the March invoice with our VAT number on it?", "Which billing address?"),
+    "printer": ("The office printer jams on every second page.", "Have you cleaned the paper rollers?"),
+    "locked": ("I am locked out after typing the wrong passcode.", "Shall I send a recovery link?"),
+    "allergy": ("Does the almond cake contain gluten? My son is coeliac.", "It is baked without flour."),
+}
+REWORDED = {
+    "parcel": "I'm still waiting for a delivery that should have come days ago",
+    "invoice": "Our accountant needs last month's bill again, showing the tax id",
+    "printer": "paper keeps getting stuck when I print",
+    "locked": "too many bad password attempts and now I can't get in",
+    "allergy": "is there any wheat in your desserts?",
+}
+UNRELATED = [
+    "What is the capital of Peru?",
+    "Write me a poem about the sea",
+    "I would like to book a table for four tonight",
+    "How do I reverse a linked list in Rust?",
+    "I want to cancel my gym membership",
+]
+
+
+class WordCounts(Embeddings):
+    """A quick model in which texts are as similar as their words. `lean` squeezes its cosines toward 1."""
+
+    def __init__(self, size=256, lean=0.0):
+        self.size, self.lean, self.embedded = size, lean, []
+
+    def embed_documents(self, texts):
+        self.embedded += texts
+        return [self.embed_query(text) for text in texts]
+
+    def embed_query(self, text):
+        vector = np.zeros(self.size)
+        for word in re.findall(r"\w+", text.lower()):
+            vector += np.random.default_rng(zlib.crc32(word.encode())).standard_normal(self.size)
+        return vector / max(np.linalg.norm(vector), 1) + self.lean / self.size**0.5
+
+
+def episode(name, said, reply="I have looked into it.", **fields):
+    defaults = {
+        "id": name,
+        "conversation_id": f"chat-{name}",
+        "scope": "default",
+        "content": {"observation": said, "action": reply, "result": "Settled."},
+        "user_turns": [said],
+        "steps": [Step(message=2, kind="reply", text=reply)],
+        "occurred_at": NOON,
+        "recorded_at": NOON,
+        "model": "verbatim",
+        "recipe": "test",
+    }
+    return StoredEpisode(**defaults | fields)
+
+
+def desk():
+    return [episode(name, *turns) for name, turns in DESK.items()]
+
+
+def chat(*turns):
+    """The user speaks first."""
+    return [Message(role=("user", "assistant")[at % 2], content=turn) for at, turn in enumerate(turns)]
+
+
+class Memory:
+    """A catalog with its index, as one process has them."""
+
+    def __init__(self, location, embeddings=None):
+        self.database = Database(location)
+        self.index = open_index(self.database, embeddings)
+        self.episodes = Episodes(self.database, self.index, Outbox(self.database, Store(self.database)), [])
+
+    def add(self, *episodes, entries=None):
+        entries = entries or self.index.prepare(episodes)
+        with self.database.write() as connection:
+            self.episodes.add(connection, episodes, entries)
+
+    def change(self, *episodes, reworded=False):
+        entries = self.index.prepare(episodes) if reworded else None
+        with self.database.write() as connection:
+            self.episodes.change(connection, episodes, entries)
+
+    def remove(self, *episodes):
+        with self.database.write() as connection:
+            self.episodes.remove(connection, episodes)
+
+    def search(self, asked, limit=10, **filters):
+        return self.index.search(chat(asked) if isinstance(asked, str) else asked, Filters(**filters), limit)
+
+    def find(self, asked, limit=10, **filters):
+        return [match.episode_id for match in self.search(asked, limit, **filters)]
