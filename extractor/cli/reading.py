@@ -95,7 +95,7 @@ def read_command(
     for item in read(paths, read_options(format, columns, agent, date_order)):
         if isinstance(item, ReadProblem):
             failures += not item.is_warning
-            typer.echo(_printable(str(item)), err=True)
+            typer.echo(str(item), err=True)
             continue
         if as_json:
             sys.stdout.buffer.write(_json_line(item))
@@ -139,13 +139,9 @@ def _table_row(
     """Fixed widths, so that rows can be printed as they are read."""
     import shutil
 
+    from extractor.readers.options import printable
     from extractor.records.base import shorten
 
     start = f"{shorten(identity, 20):<20}  {ended:<16}  {messages:>8}  {user:>4}  {calls:>5}  {outcome:<7}  "
     room = max(20, shutil.get_terminal_size((130, 24)).columns - len(start))
-    return _printable(start + shorten(text, room)).rstrip()
-
-
-def _printable(text: str) -> str:
-    """Input is data: its control characters must not reach the terminal."""
-    return "".join(letter if letter.isprintable() else " " for letter in text)
+    return printable(start + shorten(text, room)).rstrip()

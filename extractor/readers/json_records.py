@@ -89,10 +89,11 @@ class JsonRecords:
             reader.close()
 
     def _reader_of(self, fields: Fields, used: list[JsonReader]) -> JsonReader | None:
+        readers = (*used, *self._readers)
+        if "messages" in fields:  # Whatever else it has, such as the id of a trace.
+            readers = (*(reader for reader in readers if isinstance(reader, ChatReader)), *readers)
         try:
-            return next(
-                (reader for reader in (*used, *self._readers) if fields and reader.recognises(fields)), None
-            )
+            return next((reader for reader in readers if fields and reader.recognises(fields)), None)
         except (RecursionError, ValueError):
             return None  # Nested past the limit; it is reported as a record that no reader knows.
 

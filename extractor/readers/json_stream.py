@@ -16,7 +16,6 @@ _USUAL_WRAPPERS = frozenset({"conversations", "data", "runs", "spans", "traces",
 # A ticket's comments do not name their ticket, so they stay with it.
 _NEVER_WRAPPERS = frozenset({"comments"})
 _FIRST_ITEM = re.compile(r"\[\s*(?=\{)")
-_ONE_RECORD_A_LINE = re.compile(r"\{[^\n]*\S[^\n]*\n\s*?^[{\[]", re.MULTILINE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +47,7 @@ class JsonStream:
             try:
                 if opener == "{":
                     yield from self._top_object(origin)
-                elif opener == "[" and is_first and not self._is_list_per_line():
+                elif opener == "[" and is_first and not self._is_one_value_a_line():
                     yield from self._array()
                 else:
                     yield from self._top_value(origin)
@@ -60,11 +59,15 @@ class JsonStream:
                     yield origin.problem(str(error))
             is_first = False
 
-    def _is_list_per_line(self) -> bool:
-        return bool(re.match(r"\[[^\n]*[\]}\w][^\n]*\n\[", self._cursor.ahead(2**16)))
+    def _is_one_value_a_line(self) -> bool:
+        """Whether another value starts on the next line, so that this one cannot go on there."""
+        line, _, rest = self._cursor.ahead(2**18).partition("\n")
+        line = line.rstrip()
+        goes_on = len(line) == 1 or (line[0] == "[" and line[-1] in ",[")
+        return rest.lstrip("\n")[:1] in ("{", "[") and not goes_on
 
     def _top_value(self, origin: Origin) -> Iterator[JsonValue | ReadProblem]:
-        """A later array is small as a rule, and is checked whole so that a broken one costs only its line."""
+        """An array among other values is checked whole, so that a broken one costs only its own line."""
         try:
             value, size = self._cursor.peek(limit=_WHOLE_OBJECT_CHARACTERS)
         except OversizedJsonError:
@@ -81,7 +84,7 @@ class JsonStream:
             pass  # Walked below, in case it wraps many records.
         except BrokenJsonError:
             start = self._cursor.ahead(2**18)
-            if _ONE_RECORD_A_LINE.match(start) or not any(f'"{key}"' in start for key in _USUAL_WRAPPERS):
+            if self._is_one_value_a_line() or not any(f'"{key}"' in start for key in _USUAL_WRAPPERS):
                 raise
         else:
             if self._is_record(value) or not self._wraps_records(value, _WRAPPER_DEPTH):

@@ -40,7 +40,8 @@ def html_to_text(html: str) -> str:
 
 def text_of(body: str) -> str:
     """For a field that holds HTML in some exports and plain text in others."""
-    return html_to_text(body) if _LOOKS_LIKE_HTML.match(body) else body.strip()
+    is_html = _LOOKS_LIKE_HTML.match(body) and body.rstrip().endswith(">")
+    return html_to_text(body) if is_html else body.strip()
 
 
 class _TextCollector(HTMLParser):
@@ -76,7 +77,7 @@ class _TextCollector(HTMLParser):
 
     def handle_data(self, data: str) -> None:
         if not self._is_preformatted:
-            data = re.sub(r"[ \t\r]*\n[ \t\r\n]*|[ \t]+", " ", data)
+            data = re.sub(r"[ \t\r\n]+", " ", data)
             data = data.lstrip(" ") if self._is_at_line_start() else data
         if data and not self._is_invisible:
             self.pieces.append(data)

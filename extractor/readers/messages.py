@@ -31,6 +31,7 @@ from extractor.readers.values import (
     unwrap_json,
 )
 from extractor.records import Message, Role, ToolCall
+from extractor.records.base import storable
 
 OtherRole = Callable[[str], Role]
 
@@ -49,7 +50,11 @@ _BOOKKEEPING_ITEMS = frozenset(
         "mcp_approval_response",
     }
 )
-_LANGCHAIN_CLASS = re.compile(r"(human|ai|system|tool|function|chat|remove)message(?:chunk)?")
+_ATTRIBUTES = (
+    *("role", "type", "content", "id", "name"),
+    *("tool_calls", "tool_call_id", "status", "additional_kwargs"),
+)
+_LANGCHAIN_CLASS = re.compile(r"(human|ai|system|tool|function|chat)message(?:chunk)?")
 _CALL_TAG = re.compile(r"<tool_call>\s*(\{(?:(?!<tool_call>).)*?\})\s*</tool_call>", re.DOTALL)
 _THINK_TAG = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 
@@ -83,6 +88,8 @@ def decode_with_dates(items: object, dates: Dates, other_role: OtherRole | None 
 def is_message(item: object) -> bool:
     """Whether `item` has the shape of a message, for finding messages in a trace or an unknown file."""
     fields = _unwrap(item)
+    if "messages" in fields:
+        return False
     kind = as_word(fields.get("type"))
     if kind in _BOOKKEEPING_ITEMS or kind == "reasoning" or kind.endswith(("_call", *_RESULT_ITEMS)):
         return True
@@ -167,7 +174,7 @@ class _Decoder:
                 )
                 message_id = None
             for other in piece.results:
-                self._append(other.model_copy(update={"at": at, "id": message_id}))
+                self._append(other.model_copy(update={"at": at, "id": storable(message_id)}))
                 message_id = None
 
     def _unusual_role(self, fields: Fields) -> Role | None:
@@ -210,10 +217,16 @@ def _unwrap(item: object) -> Fields:
     if isinstance(item, tuple | list):
         return {"role": item[0], "content": item[1]} if len(item) == 2 and isinstance(item[0], str) else {}
     fields = as_fields(item)
+    fields = as_fields(fields["__lc_escaped__"]) if "__lc_escaped__" in fields else fields  # dumped twice
+    if "content" not in fields and hasattr(item, "content"):  # slots or properties
+        fields = {name: getattr(item, name) for name in _ATTRIBUTES if hasattr(item, name)}
     if "role" in fields:
         return fields
     if fields.get("type") == "constructor" and (path := as_list(fields.get("id"))):  # dumpd
-        return {**as_fields(fields.get("kwargs")), "type": path[-1]}
+        return {
+            **as_fields(fields.get("kwargs")),
+            "type": "remove" if path[-1] == "RemoveMessage" else path[-1],
+        }
     if "content" not in fields and "content" in (data := as_fields(fields.get("data"))):  # messages_to_dict
         return {**data, "type": fields.get("type")}
     if "role" in (inner := as_fields(fields.get("message"))):  # a completion's choice

@@ -30,4 +30,9 @@ class ReadProblem:
     is_warning: bool = False
 
     def __str__(self) -> str:
-        return f"{self.place}: {'warning: ' if self.is_warning else ''}{self.cause}"
+        return printable(f"{self.place}: {'warning: ' if self.is_warning else ''}{self.cause}")
+
+
+def printable(text: str) -> str:
+    """Input is data: its control characters must not reach a terminal or a log."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)

@@ -26,6 +26,7 @@ STANDARD_INPUT = "-"
 
 # A pipe or a server states no size; this gives it a share of the progress.
 _NOMINAL_BYTES = 2**20
+_PROGRESS_STEPS = 10_000
 
 
 @dataclass
@@ -108,9 +109,10 @@ class Run:
                     yield from _accounted(source.name, items, tally, is_found or source.is_member)
 
     def _report(self, fraction: float) -> None:
-        if self._on_progress and min(fraction, 1.0) > self._reported:
-            self._reported = min(fraction, 1.0)
-            self._on_progress(self._reported)
+        step = min(int(fraction * _PROGRESS_STEPS) / _PROGRESS_STEPS, 1.0)
+        if self._on_progress and step > self._reported:
+            self._reported = step
+            self._on_progress(step)
 
 
 def _accounted(name: str, items: Iterator[Item], tally: _Tally, is_found: bool) -> Iterator[Item]:

@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
-from extractor.errors import TooLargeError
+from extractor.errors import StorageError, TooLargeError
 from extractor.readers.limits import MAX_GROUP_BYTES, megabytes
 
 _Value = TypeVar("_Value")
@@ -29,7 +29,12 @@ class Spool(Generic[_Value]):
         return self._connection
 
     def add(self, key: str, value: _Value) -> None:
-        self._database.execute("INSERT INTO entries VALUES (?, ?)", (_encode(key), pickle.dumps(value)))
+        try:
+            self._database.execute("INSERT INTO entries VALUES (?, ?)", (_encode(key), pickle.dumps(value)))
+        except sqlite3.OperationalError as error:
+            raise StorageError(
+                f"the temporary file for grouping rows failed ({error}); free some space, or set TMPDIR"
+            ) from error
 
     def groups(self) -> Iterator[tuple[str, _Value]]:
         """Each key with its first value, in order of first appearance."""

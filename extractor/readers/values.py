@@ -1,6 +1,7 @@
 """Reading loosely typed JSON and SDK objects without trusting their shape."""
 
 import json
+import re
 import unicodedata
 from collections.abc import Mapping
 from functools import lru_cache
@@ -11,6 +12,8 @@ import orjson
 from extractor.records.base import storable
 
 Fields = Mapping[str, Any]
+
+_DECIMAL = re.compile(r"-?[0-9]{1,18}(?:\.[0-9]{1,18})?")
 
 
 def as_fields(value: object) -> Fields:
@@ -69,6 +72,13 @@ def as_flag(value: object) -> bool | None:
     if word in ("true", "t", "yes", "y", "1", "1.0", "wahr", "vrai", "verdadero"):
         return True
     return False if word in ("false", "f", "no", "n", "0", "0.0", "falsch", "faux", "falso") else None
+
+
+def as_number(value: object) -> object:
+    """A number that was written as text, as a number. Any other value is returned as it is."""
+    if isinstance(value, str) and _DECIMAL.fullmatch(value):
+        return float(value) if "." in value else int(value)
+    return value
 
 
 def as_text(value: object) -> str:

@@ -11,6 +11,8 @@ from extractor.readers.options import ReadOptions
 from extractor.readers.payloads import response_messages, system_prompt
 from extractor.readers.problems import Item, Origin, reported
 from extractor.readers.speakers import is_named_agent
+from extractor.readers.spool import Spool
+from extractor.readers.times import Dates
 from extractor.readers.values import (
     Fields,
     as_fields,
@@ -52,6 +54,7 @@ class ChatReader(JsonReader):
                 **fields,
                 "id": first(fields, *_ID_KEYS),
                 "user": first(fields, "user", "user_id"),
+                "metadata": unwrap_json(fields.get("metadata")),
                 "messages": _all_messages(fields),
             },
             record.dates,
@@ -69,27 +72,31 @@ class MessageListReader(JsonReader):
 
     def __init__(self, options: ReadOptions) -> None:
         super().__init__(options)
-        self._records: list[JsonRecord] = []
+        self._messages = Spool[Fields]()
+        self._first: JsonRecord | None = None
 
     def recognises(self, fields: Fields) -> bool:
         # Within a list of messages, an odd one must fail its conversation, not vanish from it.
         has_text = any(key in fields for key in ("content", "text", "value"))
-        return is_message(fields) or (has_text and (bool(self._records) or bool(self.options.agents)))
+        return is_message(fields) or (has_text and bool(self._first or self.options.agents))
 
     def add(self, record: JsonRecord) -> Iterator[Item]:
-        if self._records and self._records[0].array != record.array:
+        if self._first and self._first.array != record.array:
             yield from self.end_file()
-        self._records.append(record)
+        self._first = self._first or record
+        self._messages.add("", record.fields)
 
     def end_file(self) -> Iterator[Item]:
-        records, self._records = self._records, []
-        if records:
-            start = records[0].origin
-            yield from reported(Origin(start.file, start.line), self._conversation, records)
+        if start := self._first:
+            yield from reported(Origin(start.origin.file, start.origin.line), self._conversation, start.dates)
+        self.close()
 
-    def _conversation(self, records: list[JsonRecord]) -> Iterator[Item]:
-        messages = [record.fields for record in records]
-        yield decode_record({"messages": messages}, records[0].dates, _role_by_option(self.options))
+    def close(self) -> None:
+        self._messages.close()
+        self._first = None
+
+    def _conversation(self, dates: Dates) -> Iterator[Item]:
+        yield decode_record({"messages": self._messages.all("")}, dates, _role_by_option(self.options))
 
 
 def _role_by_option(options: ReadOptions) -> OtherRole | None:

@@ -48,6 +48,8 @@ class ChatGptReader(JsonReader):
             self._ratings[as_name(first(fields, "message_id", "id"))] = outcome_named(fields["rating"])
             return
         nodes = _final_branch(fields) if "mapping" in fields else objects(fields["linear_conversation"])
+        if _has_lost_link(fields, nodes):
+            yield record.origin.warning("a link between its messages is broken, so it may be incomplete")
         shown = [
             message for node in nodes if (message := _message(as_fields(node.get("message")), record.dates))
         ]
@@ -78,6 +80,12 @@ def _final_branch(conversation: Fields) -> list[Fields]:
         branch[current] = nodes[current]
         current = parents.get(current)
     return list(reversed(branch.values()))
+
+
+def _has_lost_link(conversation: Fields, branch: list[Fields]) -> bool:
+    nodes = as_fields(conversation.get("mapping"))
+    links = (conversation.get("current_node"), branch[0].get("parent") if branch else None)
+    return bool(nodes) and any(link and as_name(link) not in nodes for link in links)
 
 
 def _created(node: Fields) -> float:

@@ -18,7 +18,7 @@ from extractor.records import Message
 _LINE_TYPES = frozenset({"session_meta", "response_item", "event_msg", "turn_context", "compacted"})
 _EVENT_ROLES = {"user_message": "user", "agent_message": "assistant"}
 _ADDED_CONTEXT = re.compile(
-    r"<([a-z]+(?:[_ ][a-z]+)+|skill|INSTRUCTIONS)\b[^<>]*>.*</\1>\Z|# AGENTS\.md instructions"
+    r"<([a-z]+(?:[_ ][a-z]+){1,4}|skill|INSTRUCTIONS)\b[^<>]*>.*</\1>\Z|# AGENTS\.md instructions"
     r"|Another language model started to solve this problem|Warning: apply_patch was requested",
     re.DOTALL,
 )

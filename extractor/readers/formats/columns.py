@@ -8,16 +8,17 @@ from extractor.readers.values import snake_case
 # For each part, its usual headings from the surest to the least sure. Two in one rank are ambiguous.
 _HEADINGS = {
     "conversation": (
-        "conversation_id conv_id convo_id dialogue_id dialog_id conversation_uuid conversation_number",
-        "ticket_id ticket_number case_id case_number chat_id call_id interaction_id transcript_id",
+        "conversation_id conv_id convo_id dialogue_id dialog_id conversation_uuid",
+        "ticket_id case_id chat_id call_id interaction_id transcript_id",
         "thread_id thread_ts",
         "session_id",
+        "conversation_number ticket_number case_number",
         "conversation conv dialogue dialog ticket chat thread session case room_id contact_id",
     ),
     "text": (
         "text message content body utterance message_text message_content message_body utterance_text",
         "plain_body comment comment_body msg chat_message tweet_text sentence",
-        "html_body transcript line value tweet nachricht mensaje texto texte",
+        "html_body transcript line tweet nachricht mensaje texto texte",
     ),
     "role": (
         "role speaker_role sender_role author_role participant_role message_role",
@@ -35,7 +36,7 @@ _HEADINGS = {
     "from_user": ("inbound incoming is_inbound is_customer from_customer is_user from_user is_human",),
     "from_agent": ("outbound outgoing is_agent from_agent is_bot is_staff is_assistant",),
     "public": ("public is_public",),
-    "private": ("private is_private internal is_internal is_note",),
+    "private": ("private is_private internal is_internal is_note", "part_type visibility"),
     "time": (
         "timestamp sent_at message_time message_timestamp message_created_at",
         "created_at datetime date_time created create_time created_date creation_date created_time",
@@ -55,6 +56,7 @@ _HEADINGS = {
     "user": ("customer_id requester_id end_user_id client_id visitor_id",),
     "scope": ("scope",),
     "outcome": ("outcome", "resolved"),
+    "reasoning": ("reasoning reasoning_content",),
     "tool_calls": ("tool_calls",),
     "tool_call_id": ("tool_call_id",),
     "prompt": (

@@ -3,6 +3,7 @@
 import csv
 from collections import deque
 from collections.abc import Iterator
+from itertools import islice
 from typing import TextIO
 
 from extractor.errors import TooLargeError
@@ -14,6 +15,7 @@ from extractor.readers.formats.grid import (
     count_filled,
     read_grid,
 )
+from extractor.readers.formats.plain_text import looks_like_transcript
 from extractor.readers.limits import MAX_RECORD_CHARACTERS, megabytes
 from extractor.readers.options import ReadOptions, ReadProblem
 from extractor.readers.problems import Item, Origin
@@ -23,22 +25,31 @@ _DELIMITERS = ",;\t|"
 
 def find_delimiter(head: str, options: ReadOptions) -> str | None:
     """The delimiter that makes one of the first lines a header that we understand."""
-    for line in head.split("\n", HEADER_SEARCH_ROWS)[:HEADER_SEARCH_ROWS]:
+    lines = _first_lines(head)
+    for number, line in enumerate(lines, 1):
         for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
-            cells = _split(line[:20_000], delimiter)
-            try:
-                if len(cells) > 1 and find_columns(cells, options.columns):
-                    return delimiter
-            except AmbiguousColumnsError:
-                return delimiter
+            if _is_header(_split(line, delimiter), options):
+                # "Agent: We have phone, chat, or mail" is a sentence.
+                is_speech = looks_like_transcript("\n".join(lines[:number]), options.agents, surely=True)
+                return None if is_speech and options.format is None else delimiter
     return None
+
+
+def _first_lines(head: str) -> list[str]:
+    lines = (line[:20_000] for line in head.split("\n") if line.strip(f" {_DELIMITERS}"))
+    return list(islice(lines, HEADER_SEARCH_ROWS))
+
+
+def _is_header(cells: list[str], options: ReadOptions) -> bool:
+    try:
+        return count_filled(cells) > 1 and find_columns(cells, options.columns) is not None
+    except AmbiguousColumnsError:
+        return True
 
 
 def table_headings(head: str) -> list[str] | None:
     """The headings of text that is a table, though not one that we understand."""
-    lines = [
-        line[:20_000] for line in head.split("\n", HEADER_SEARCH_ROWS)[:HEADER_SEARCH_ROWS] if line.strip()
-    ]
+    lines = _first_lines(head)
     for number, line in enumerate(lines[:-1]):
         for delimiter in _DELIMITERS:
             cells = _split(line, delimiter)

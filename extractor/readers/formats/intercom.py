@@ -12,7 +12,17 @@ from extractor.readers.outcomes import outcome_of_stars
 from extractor.readers.problems import Item
 from extractor.readers.speakers import PRIVATE_NOTE
 from extractor.readers.times import Dates
-from extractor.readers.values import Fields, as_fields, as_name, as_text, as_word, dig, first, objects
+from extractor.readers.values import (
+    Fields,
+    as_fields,
+    as_name,
+    as_number,
+    as_text,
+    as_word,
+    dig,
+    first,
+    objects,
+)
 from extractor.records import Message, Role
 
 _AUTHORS: dict[str, Role] = {
@@ -51,7 +61,7 @@ class IntercomReader(JsonReader):
             )
         parts = [{"created_at": fields.get("created_at"), **opening}, *parts]
         contacts = objects(dig(fields, "contacts", "contacts") or fields.get("contacts"))
-        rating = dig(fields, "conversation_rating", "rating")
+        rating = as_number(dig(fields, "conversation_rating", "rating"))
         yield assemble(
             [message for part in parts if (message := _message(part, record.dates))],
             id=fields.get("id"),
@@ -59,7 +69,7 @@ class IntercomReader(JsonReader):
             fallback_time=record.dates.parse(fields.get("created_at")),
             outcome=outcome_of_stars(rating),
             title=html_to_text(as_text(fields.get("title") or opening.get("subject"))),
-            status=fields.get("state"),
+            status=as_word(fields.get("state")),
             rating=rating,
         )
 

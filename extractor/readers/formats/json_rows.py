@@ -6,6 +6,7 @@ from functools import lru_cache
 from extractor.readers.formats.base import JsonReader, JsonRecord
 from extractor.readers.formats.columns import AmbiguousColumnsError, find_columns
 from extractor.readers.formats.table import Table
+from extractor.readers.messages import CONTENT_KEYS
 from extractor.readers.options import ReadOptions
 from extractor.readers.problems import Item
 from extractor.readers.values import Fields
@@ -22,6 +23,7 @@ class JsonRowReader(JsonReader):
         self._columns = lru_cache(maxsize=256)(lambda headings: find_columns(headings, options.columns))
 
     def recognises(self, fields: Fields) -> bool:
+        fields = _with_text(fields)
         try:
             columns = self._columns(tuple(fields))
         except AmbiguousColumnsError:
@@ -42,8 +44,9 @@ class JsonRowReader(JsonReader):
 
     def add(self, record: JsonRecord) -> Iterator[Item]:
         self._table = self._table or Table(self.options, spreadsheet=False)
-        columns = self._columns(tuple(record.fields)) or {}
-        return self._table.add(record.origin, columns, list(record.fields.values()), has_other_columns=False)
+        fields = _with_text(record.fields)
+        columns = self._columns(tuple(fields)) or {}
+        return self._table.add(record.origin, columns, list(fields.values()), has_other_columns=False)
 
     def end_file(self) -> Iterator[Item]:
         if self._table:
@@ -54,3 +57,9 @@ class JsonRowReader(JsonReader):
         if self._table:
             self._table.close()
         self._table = None
+
+
+def _with_text(fields: Fields) -> Fields:
+    """A message that only calls a tool may leave its content out."""
+    has_text = any(key in fields for key in CONTENT_KEYS)
+    return {**fields, "content": None} if "tool_calls" in fields and not has_text else fields

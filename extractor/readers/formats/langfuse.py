@@ -11,6 +11,7 @@ from extractor.readers.values import (
     Fields,
     as_fields,
     as_name,
+    as_number,
     as_text,
     as_word,
     dig,
@@ -92,7 +93,7 @@ class LangfuseReader(TraceReader):
         self.spans.add(trace or as_name(fields.get("trace_id")) or span.id, span)
 
     def _add_score(self, record: JsonRecord, fields: Fields, trace: str | None) -> None:
-        data_type, value = as_word(fields.get("data_type")), fields.get("value")
+        data_type, value = as_word(fields.get("data_type")), as_number(fields.get("value"))
         if data_type == "boolean" and value in (0, 1):
             value = value == 1
         elif data_type in ("boolean", "categorical"):

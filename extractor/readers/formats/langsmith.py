@@ -12,6 +12,7 @@ from extractor.readers.values import (
     Fields,
     as_fields,
     as_name,
+    as_number,
     as_text,
     as_word,
     dig,
@@ -52,7 +53,7 @@ class LangSmithReader(TraceReader):
         fields = record.fields
         run = as_name(fields["run_id"]) or ""
         trace = as_name(fields.get("trace_id")) or self._trace_of_run.last(run) or run
-        score = (as_text(fields["key"]), first(fields, "score", "value"))
+        score = (as_text(fields["key"]), as_number(first(fields, "score", "value")))
         self.spans.add(trace, Span(record.origin, run, scores=[score]))
 
     def _add_run(self, record: JsonRecord, run: Fields, parent: str | None) -> None:
@@ -101,6 +102,6 @@ def _is_feedback(fields: Fields) -> bool:
 def _scores(run: Fields) -> Iterator[Score]:
     for name, statistics in as_fields(unwrap_json(run.get("feedback_stats"))).items():
         labels = list(as_fields(dig(statistics, "values")))
-        average = dig(statistics, "avg")
+        average = as_number(dig(statistics, "avg"))
         if average is not None or len(labels) == 1:
             yield name, labels[0] if average is None else average

@@ -27,7 +27,8 @@ _DATE_LINE = re.compile(
 _RULE = re.compile(r"\s*[-=_*]{3,}\s*")
 
 
-def looks_like_transcript(head: str, agents: Sequence[str]) -> bool:
+def looks_like_transcript(head: str, agents: Sequence[str], *, surely: bool = False) -> bool:
+    """With `surely`, names alone are not enough: the details above a table look like that too."""
     lines = head.split("\n")
     labels = speaker_labels(lines, agents)
     roles = {label.role for label in labels}
@@ -36,6 +37,8 @@ def looks_like_transcript(head: str, agents: Sequence[str]) -> bool:
     filled = sum(1 for line in lines if line.strip())
     speakers = {label.key for label in labels}
     has_role = bool(roles & {"user", "assistant"})
+    if surely:
+        return has_role and labels[-1].line == len(lines) - 1
     takes_turns = len(speakers) > 1 and (
         len(labels) > len(speakers) or has_role or len(labels) == filled == 2
     )
@@ -48,7 +51,9 @@ def read_plain_text(name: str, text: TextIO, options: ReadOptions) -> Iterator[I
         raise TooLargeError(
             f"a plain transcript is limited to {megabytes(MAX_RECORD_CHARACTERS)}; split the file"
         )
-    lines = content.split("\n")
+    lines = content.rstrip().split("\n")
+    if lines[0].startswith("```") and lines[-1] == "```":  # copied with its code fence
+        lines = ["", *lines[1:-1]]
     labels = speaker_labels(lines, options.agents)
     if not labels:
         raise UnknownFormatError("no line starts with a speaker; write turns like `Customer: text`")

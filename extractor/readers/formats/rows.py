@@ -12,7 +12,7 @@ from extractor.readers.values import as_flag, as_name, as_word
 _ID_PARTS = ("conversation", "id", "reply_to", "speaker", "user", "scope", "order")
 _FORMATTED_NUMBER = re.compile(r"\d+\.0+|\d{1,3}(?:[, \xa0\u202f]\d{3})+(?:\.0+)?")
 _ROUNDED_NUMBER = re.compile(r"\d[.,]\d{1,10}E\+\d\d")
-_NO_VALUE = frozenset({"null", "none", "nan", "n/a", "#n/a", "\\n"})
+_NO_VALUE = frozenset({"null", "none", "nan", "n/a", "#n/a", "-", "\\n"})
 
 
 @dataclass(slots=True)
@@ -30,7 +30,9 @@ class Row:
 
     @property
     def is_private(self) -> bool:
-        return as_flag(self.cells.get("public")) is False or bool(as_flag(self.cells.get("private")))
+        private = self.cells.get("private")
+        is_note = as_word(private).startswith(("note", "private", "internal"))
+        return is_note or bool(as_flag(private)) or as_flag(self.cells.get("public")) is False
 
 
 def clean_cell(part: str, value: object) -> object:

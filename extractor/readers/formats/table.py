@@ -17,7 +17,7 @@ from extractor.readers.roles import role_named, role_within
 from extractor.readers.speakers import GUESSED_ROLES, PRIVATE_NOTE, cast_speakers, is_named_agent
 from extractor.readers.spool import Spool
 from extractor.readers.times import Dates
-from extractor.readers.values import as_flag, first, unwrap_json
+from extractor.readers.values import as_flag, first, objects, unwrap_json
 from extractor.records import Message, Role
 
 _WHOLE_FILE = "\0"
@@ -41,6 +41,8 @@ class Table:
     ) -> Iterator[Item]:
         row = Row(origin, {part: clean_cell(part, values[position]) for part, position in columns.items()})
         self._dates.learn([row.cells.get("date"), row.cells.get("time")])
+        if row.cells.get("text") and not (row.speaker or row.is_private or self._stated_role(row)):
+            raise InputError("the row does not say who is speaking; fill that in")
         key = row.name("conversation")
         if key is None and "reply_to" in columns and "id" in columns:
             if (own := row.name("id")) is None:
@@ -161,15 +163,14 @@ class Table:
                 Message(role="assistant", content=plain_text(cells["reply"]), at=row.at),
             ]
         text, speaker = text_of(plain_text(cells["text"])), row.name("speaker")
-        if not row.speaker and text and self._stated_role(row) is None and not row.is_private:
-            raise InputError(f"the row on line {row.origin.line} does not say who is speaking; fill that in")
+        blocks = objects(cells["text"])
         return [
             {
                 "role": "system" if row.is_private else role,
-                "content": PRIVATE_NOTE + text if row.is_private and text else text,
+                "content": PRIVATE_NOTE + text if row.is_private and text else blocks or text,
                 "name": None if speaker is None or role_named(speaker) else speaker,
                 "at": row.at,
-                **{part: first(cells, part) for part in ("id", "tool_calls", "tool_call_id")},
+                **{part: first(cells, part) for part in ("id", "reasoning", "tool_calls", "tool_call_id")},
             }
         ]
 

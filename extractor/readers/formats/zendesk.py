@@ -54,15 +54,10 @@ class ZendeskReader(JsonReader):
         self._warned: set[str] = set()
 
     def recognises(self, fields: Fields) -> bool:
-        comments = objects(first(fields, "comments", "events", "child_events"))
+        has_comments = any("author_id" in comment for comment in _comments_in(fields)[:3])
         is_event = "ticket_id" in fields and ("child_events" in fields or "events" in fields)
         ticket = as_fields(fields.get("ticket")) or fields
-        return (
-            is_event
-            or any(map(_is_comment, [fields, *comments[:3]]))
-            or _is_ticket(ticket)
-            or _is_user(fields)
-        )
+        return is_event or has_comments or _is_comment(fields) or _is_ticket(ticket) or _is_user(fields)
 
     def add(self, record: JsonRecord) -> Iterable[Item]:
         fields = record.fields
@@ -123,7 +118,7 @@ class ZendeskReader(JsonReader):
             fallback_time=Dates().parse(ticket.get("created_at")),
             outcome=outcome_named(as_word(score).removesuffix("_with_comment")),
             title=ticket.get("subject"),
-            status=ticket.get("status"),
+            status=as_word(ticket.get("status")),
         )
 
     def _stated_role(self, author: str, ticket: Fields, comments: list[Message]) -> Role | None:

@@ -1,0 +1,163 @@
+import gzip
+import io
+import sys
+
+import pytest
+
+from extractor.errors import InputError
+from extractor.readers import ReadOptions, ReadProblem, read, register_reader, registry, sources
+from tests.readers.support import (
+    chat,
+    lines,
+    only_problem,
+    read_all,
+    read_clean,
+    read_one,
+    turns,
+    typed,
+    zipped,
+)
+
+
+def test_a_folder_is_walked_in_order_without_its_hidden_files(save, tmp_path):
+    for number, name in enumerate(["b/one", "a", ".episodes/two", ".hidden", "~$lock"]):
+        save(chat(number), name)
+    assert [conversation.id for conversation in read_clean(tmp_path)] == ["c1", "c0"]
+
+
+def test_other_files_in_an_archive_are_skipped_with_one_warning(save):
+    members = {"chats.gz": gzip.compress(lines(chat(1)).encode()), "user.json": '{"id": 1}', "a.pdf": "%PDF"}
+    conversations, (problem,) = read_all(save(zipped({**members, "__MACOSX/chats": "x"})))
+    assert [conversation.id for conversation in conversations] == ["c1"]
+    assert problem.is_warning
+    assert "skipped 2 of its files" in problem.cause
+
+
+def test_a_folder_with_nothing_readable_is_a_failure(save, tmp_path):
+    save("Just some prose.", "notes.txt")
+    assert not only_problem(tmp_path).is_warning
+
+
+def test_a_problem_in_an_archive_names_the_member(save):
+    path = save(zipped({"logs/a.jsonl": lines(chat(1)) + "oops\n"}))
+    assert only_problem(path).place == f"{path}/logs/a.jsonl:2"
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, lambda content: zipped({"a": content})])
+def test_standard_input_is_read_like_a_file(monkeypatch, pack):
+    class Pipe(io.BytesIO):
+        def seekable(self):
+            return False
+
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(Pipe(pack(lines(chat(1)).encode()))))
+    assert read_one("-").id == "c1"
+
+
+def test_a_gzip_that_is_cut_short_gives_what_it_has_and_says_so(save):
+    packed = gzip.compress(lines(*map(chat, range(3000))).encode())
+    conversations, problems = read_all(save(packed[: len(packed) // 2]))
+    assert len(conversations) > 1000
+    assert ["damaged or cut short" in problem.cause for problem in problems if not problem.is_warning] == [
+        True
+    ]
+
+
+@pytest.mark.parametrize("pack", [gzip.compress, lambda content: zipped({"a": content})])
+def test_an_archive_that_expands_too_far_is_refused(save, monkeypatch, pack):
+    monkeypatch.setattr(sources, "FREE_EXPANSION_BYTES", 2**20)
+    conversations, (problem,) = read_all(save(pack(b"[" + b" " * 2**23)), save(chat(1), "next"))
+    assert "more than 250 times" in problem.cause
+    assert len(conversations) == 1
+
+
+def test_archives_nested_too_deeply_are_refused(save):
+    content = lines(chat(1)).encode()
+    for _ in range(3):
+        content = zipped({"a": content})
+    assert read_one(save(content)).id == "c1"
+    assert "nested more than 3 deep" in only_problem(save(gzip.compress(content))).cause
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "is empty"),
+        (b"%PDF-1.7", "PDF"),
+        (b"\xd0\xcf\x11\xe0 old workbook", "save it as xlsx"),
+        (bytes(range(256)) * 9, "not text"),
+        (b"PK\x03\x04 and no more", "damaged"),
+        (b"# Notes\n\nNote: this is prose.\nAnd more of it.\n", "format is unknown"),
+        (b"name: app\nversion: 2\nport: 80\n", "format is unknown"),
+    ],
+)
+def test_a_file_that_is_no_conversation_gets_its_cause(save, content, cause):
+    problem = only_problem(save(content))
+    assert cause in problem.cause
+    assert not problem.is_warning
+
+
+def test_an_empty_list_is_not_passed_over_in_silence(save):
+    assert "no conversations" in only_problem(save("[]")).cause
+
+
+def test_a_windows_letter_far_into_a_file_is_still_read(save):
+    text = "Customer: " + "la " * 100_000 + "\nAgent: Déjà vu, 5 €.\n"
+    assert turns(read_one(save(text.encode("cp1252"))))[1] == ("assistant", "Déjà vu, 5 €.")
+
+
+def test_another_legacy_encoding_is_guessed_with_a_warning(save):
+    question = "Здравствуйте, моя посылка до сих пор не пришла, хотя её обещали доставить ещё в понедельник."
+    text = f"Customer: {question}\nAgent: Сейчас проверю, пожалуйста, подождите одну минуту.\n" * 3
+    (conversation,), (problem,) = read_all(save(text.encode("cp1251")))
+    assert typed(conversation)[0] == question
+    assert problem.is_warning
+
+
+@pytest.mark.parametrize(
+    ("path", "options", "cause"),
+    [
+        ("missing.jsonl", ReadOptions(), "no such file"),
+        ("mysql://me:secret@db/x", ReadOptions(), r"^mysql:// cannot"),
+        (".", ReadOptions(format="xml"), "choose one of chat"),
+        (".", ReadOptions(date_order="ymd"), "dmy or mdy"),
+        (".", ReadOptions(columns={"words": "Body"}), "the parts are conversation"),
+    ],
+)
+def test_a_wrong_call_raises_before_anything_is_read(path, options, cause):
+    with pytest.raises(InputError, match=cause):
+        read([path], options)
+
+
+def test_a_registered_reader_gets_decoded_text_and_is_detected(save, monkeypatch):
+    monkeypatch.setattr(registry, "_added", {})
+
+    def read_arrows(text, name):
+        yield {"messages": [("user" if line[0] == ">" else "assistant", line[2:].strip()) for line in text]}
+        yield {"messages": 1}
+        yield ReadProblem(f"{name}:9", "odd", is_warning=True)
+
+    register_reader("arrows", read_arrows, detect=lambda head: head.startswith("> "))
+    path = save(gzip.compress("> Café?\r\n< Yes.\r\n".encode("utf-16")))
+    (conversation,), problems = read_all(path)
+    assert turns(conversation) == [("user", "Café?"), ("assistant", "Yes.")]
+    assert list(map(str, problems)) == [
+        f"{path}: item 2: messages must be a list, not int",
+        f"{path}:9: warning: odd",
+    ]
+    assert len(read_all(save("< Hello\n"), format="arrows")[0]) == 1
+    with pytest.raises(InputError, match="built-in"):
+        register_reader("csv", read_arrows)
+
+
+def test_an_installed_package_can_add_a_reader(save, tmp_path, monkeypatch):
+    save("Name: shout\nVersion: 1\n", "site/shout-1.dist-info/METADATA")
+    save("[episode_extractor.readers]\nshout = shout_reader\n", "site/shout-1.dist-info/entry_points.txt")
+    plug_in = "lambda text, name: [{'messages': [('user', text.read().upper())]}]"
+    save(
+        f"from extractor.readers import register_reader\nregister_reader('shout', {plug_in})",
+        "site/shout_reader.py",
+    )
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.setattr(registry, "_added", {})
+    registry._import_installed_readers.cache_clear()
+    assert typed(read_one(save("hello"), format="shout")) == ["HELLO"]
