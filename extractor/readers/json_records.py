@@ -30,6 +30,7 @@ _READERS: tuple[type[JsonReader], ...] = (
     *(OtelReader, IntercomReader, ZendeskReader, ChatReader, JsonRowReader, MessageListReader),
 )
 JSON_FORMATS = frozenset(reader.name for reader in _READERS)
+_NATIVE_FIELDS = ("id", "scope", "user", "ended_at", "outcome", "metadata")
 _GIVE_UP_AFTER = 1000
 _UNKNOWN_RECORD = "the record is not a conversation in a known format; give it a list named messages"
 
@@ -60,16 +61,16 @@ class JsonRecords:
                 yield found
                 continue
             fields, origin = _as_record(found.value), found.origin
-            is_log = bool(used) and used[0].owns_file
-            if reader := used[0] if is_log and fields else self._reader_of(fields, used):
+            matches = list(self._matches(fields, used))
+            for reader, record in matches:
                 used += [] if reader in used else [reader]
-                yield from reported(origin, reader.add, JsonRecord(fields, origin, dates, found.array))
-            elif not found.is_wrapper:
+                yield from reported(origin, reader.add, JsonRecord(record, origin, dates, found.array))
+            if not (matches or found.is_wrapper):
                 unknown.append(origin)
                 first_keys = (
                     first_keys or [key for key in fields if key.isidentifier() and len(key) < 40][:12]
                 )
-            if (reader or found.is_wrapper) and has_more_pages(fields):
+            elif has_more_pages(fields):
                 yield origin.warning(MORE_PAGES)
             if used and unknown:
                 # A log has many kinds of line that are no part of the conversation.
@@ -87,6 +88,23 @@ class JsonRecords:
     def close(self) -> None:
         for reader in self._readers:
             reader.close()
+
+    def _matches(self, fields: Fields, used: list[JsonReader]) -> Iterator[tuple[JsonReader, Fields]]:
+        """The record with its reader, or else those that it holds under keys, which may be their ids."""
+        is_in_log = bool(fields and used) and used[0].owns_file
+        if reader := used[0] if is_in_log else self._reader_of(fields, used):
+            yield reader, fields
+            return
+        held = {key: record for key, value in fields.items() if self._is_record(record := _as_record(value))}
+        # The scope and user beside the messages still apply to them.
+        beside = {key: fields[key] for key in _NATIVE_FIELDS if key in fields and key not in held}
+        for key, record in held.items():
+            reader = self._reader_of(record, used)
+            if isinstance(reader, ChatReader):
+                own_id = {"id": None, "uuid": key} if len(held) > 1 else {}
+                yield reader, {**beside, **own_id, **record}
+            elif reader:
+                yield reader, record
 
     def _reader_of(self, fields: Fields, used: list[JsonReader]) -> JsonReader | None:
         readers = (*used, *self._readers)

@@ -12,6 +12,8 @@ from extractor.readers.problems import Origin
 
 _WHOLE_OBJECT_CHARACTERS = 4 * 2**20
 _WRAPPER_DEPTH = 3
+# One OTLP resource may hold all the spans of a file.
+_WRAPPERS_OF_WRAPPERS = frozenset({"resourceSpans", "scopeSpans", "batches", "instrumentationLibrarySpans"})
 _USUAL_WRAPPERS = frozenset({"conversations", "data", "runs", "spans", "traces", "tickets", "results"})
 # A ticket's comments do not name their ticket, so they stay with it.
 _NEVER_WRAPPERS = frozenset({"comments"})
@@ -46,7 +48,7 @@ class JsonStream:
             origin, indent = Origin(self._name, cursor.line), cursor.indent or 0
             try:
                 if opener == "{":
-                    yield from self._top_object(origin)
+                    yield from self._object(origin)
                 elif opener == "[" and is_first and not self._is_one_value_a_line():
                     yield from self._array()
                 else:
@@ -77,7 +79,7 @@ class JsonStream:
         else:
             yield JsonValue(self._cursor.take(), origin)
 
-    def _top_object(self, origin: Origin) -> Iterator[JsonValue | ReadProblem]:
+    def _object(self, origin: Origin) -> Iterator[JsonValue | ReadProblem]:
         try:
             value, size = self._cursor.peek(limit=_WHOLE_OBJECT_CHARACTERS)
         except OversizedJsonError:
@@ -120,7 +122,9 @@ class JsonStream:
                 raise BrokenJsonError(f"not valid JSON (line {cursor.line}); correct or remove it")
             cursor.advance(1)
             opener = cursor.next_character()
-            if opener == "[" and self._holds_records(key):
+            if opener == "[" and key in _WRAPPERS_OF_WRAPPERS:
+                yield from self._array(holds_wrappers=True)
+            elif opener == "[" and self._holds_records(key):
                 yield from self._array()
             elif opener == "{" and depth > 1:
                 rest[key] = yield from self._members(depth - 1)
@@ -142,7 +146,7 @@ class JsonStream:
         except BrokenJsonError:
             return key in _USUAL_WRAPPERS  # Reading the array reports the item.
 
-    def _array(self) -> Iterator[JsonValue | ReadProblem]:
+    def _array(self, *, holds_wrappers: bool = False) -> Iterator[JsonValue | ReadProblem]:
         cursor = self._cursor
         self._arrays += 1
         array, item = self._arrays, 0
@@ -159,13 +163,14 @@ class JsonStream:
             item += 1
             origin = Origin(self._name, cursor.line, item)
             try:
-                value = cursor.take()
+                if holds_wrappers and character == "{":
+                    yield from self._object(origin)
+                else:
+                    yield JsonValue(cursor.take(), origin, array)
             except BrokenJsonError as error:
                 if not cursor.skip_item():
                     self._has_lost_place = True
                     yield origin.problem(f"{error} (nothing after it was read)")
                     return
                 yield origin.problem(str(error))
-            else:
-                yield JsonValue(value, origin, array)
         cursor.advance(1)

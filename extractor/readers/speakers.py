@@ -7,16 +7,17 @@ from extractor.readers.values import as_word
 from extractor.records import Role
 
 PRIVATE_NOTE = "Private note: "
-GUESSED_ROLES = (
+_GUESSED_ROLES = (
     "the speakers' roles are not stated, so they were guessed; "
     "check them with `episodes read`, and name the agent with --agent"
 )
+_AGENT_NOT_FOUND = "none of this conversation's speakers is named by --agent, so all were read as users"
 
 
 @dataclass(frozen=True)
 class Casting:
     roles: dict[str, Role]
-    is_guess: bool
+    warning: str | None
 
 
 def is_named_agent(agents: Sequence[str], *labels: str | None) -> bool:
@@ -44,4 +45,6 @@ def cast_speakers(
         is_guess = not has_agent or len(unknown) > 1
     for speaker in unknown:
         roles[speaker] = "user" if speaker in users else "assistant"
-    return Casting(roles, is_guess)
+    if agents and len(unknown) > 1 and not has_agent:
+        return Casting(roles, _AGENT_NOT_FOUND)
+    return Casting(roles, _GUESSED_ROLES if is_guess else None)

@@ -50,6 +50,13 @@ def test_chatgpt_images_voice_and_files_become_text(save):
 def test_only_a_thumb_on_chatgpts_last_answer_is_an_outcome(save, tmp_path, rated, outcome):
     save([chatgpt_sample()], "conversations.json")
     save([{"id": rated, "conversation_id": "c-4471", "rating": "thumbsDown"}], "message_feedback.json")
+    compared = {
+        "conversation_id": "c-4471",
+        "input": {"messages": [("user", "a")]},
+        "output": {},
+        "create_time": 1,
+    }
+    save([compared], "model_comparisons.json")
     assert read_one(tmp_path).outcome == outcome
 
 

@@ -37,6 +37,7 @@ def ids(conversations):
         {"model": "m", "input": "Where is it?", "output": [{"type": "message", **ANSWER}]},
         {"inputs": {"messages": [ASK]}, "outputs": {"messages": [ASK, ANSWER]}},
         {"messages": [ASK, ANSWER], "output": "On its way.", "trace_id": "t", "span_id": "s", "name": "n"},
+        {"status": "ok", "result": {"messages": [ASK, ANSWER]}},
         {"thread_id": "t", "values": {"messages": [ASK, ANSWER]}},
         {"object": "list", "data": [{**ANSWER, "created_at": 1616682660}, {**ASK, "created_at": 1616682600}]},
         {
@@ -63,6 +64,15 @@ def test_messages_that_name_their_conversation_are_grouped_by_it(save, wrap):
     rows = [{"conversation_id": key, **message} for message in (ASK, call, ANSWER) for key in "ab"]
     conversations = read_clean(save(wrap(rows)))
     assert [(c.id, len(c.messages)) for c in conversations] == [("a", 3), ("b", 3)]
+
+
+def test_conversations_may_be_keyed_by_their_ids(save):
+    assert ids(read_clean(save({"a": [ASK], "b": {"messages": [ASK]}, "c": chat(3)}))) == ["a", "b", "c3"]
+
+
+def test_the_scope_beside_an_unusual_list_of_messages_is_kept(save):
+    conversation = read_one(save({"id": "c", "scope": "acme", "msgs": [ASK]}))
+    assert (conversation.id, conversation.scope) == ("c", "acme")
 
 
 def test_named_speakers_in_json_are_settled_by_the_agent_option(save):

@@ -17,6 +17,8 @@ from tests.readers.support import only_problem, read_all, read_clean, read_one, 
         "Ines (Customer): Hi\nSam (Agent) [00:00:09]: Hello\n",
         "25/03/2021, 14:30 - Ines: Hi\n25/03/2021, 14:31 - Customer Service: Hello\n",
         "[3/25/21, 2:30:01\u202fPM] Customer: Hi\n[3/25/21, 2:30:09\u202fPM] Agent 2: Hello\n",
+        "- Customer: Hi\n- Agent: Hello\n",
+        "You said:\nHi\nChatGPT said:\nHello\n",
         "  Q: Hi\n  A: Hello\n",
         "用户：Hi\n助手：Hello\n",
     ],
@@ -28,7 +30,7 @@ def test_usual_ways_to_label_a_turn_are_understood(save, text):
 def test_labels_inside_a_turn_do_not_start_another(save):
     body = (
         "Your details:\nCustomer ID: 7\nModel: X2\nTotal: 12\nColour: red\nColour: blue\nNote: soon\nA: one\n"
-        "https://shop.example/a\n    User: indented\n```\nUser: in code\n```\nSee you at 10:30"
+        "https://shop.example/a\n- User: listed\n```\nUser: in code\n```\nSee you at 10:30"
     )
     text = f"Customer: What do you have?\nAgent: {body}\nCustomer: Thanks\n"
     assert turns(read_one(save(text))) == [

@@ -87,6 +87,7 @@ def test_archives_nested_too_deeply_are_refused(save):
         (bytes(range(256)) * 9, "not text"),
         (b"PK\x03\x04 and no more", "damaged"),
         (b"# Notes\n\nNote: this is prose.\nAnd more of it.\n", "format is unknown"),
+        (b"p {\n  margin: 0;\n  color: red;\n}\na {\n  margin: 0;\n  color: red;\n}\n", "format is unknown"),
         (b"name: app\nversion: 2\nport: 80\n", "format is unknown"),
     ],
 )

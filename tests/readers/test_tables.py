@@ -145,10 +145,21 @@ def test_named_speakers_are_guessed_with_a_warning_that_the_option_settles(save)
     assert "--agent" in problem.cause
     assert [roles(conversation) for conversation in guessed] == [["assistant", "user"]] * 2
     assert read_clean(path, agents=["sam"]) == guessed
+    assert "none of this conversation's speakers" in only_problem(path, agents=["Pam"]).cause
 
 
 def test_the_one_named_speaker_beside_a_customer_is_the_agent(save):
     assert roles(read_one(save(HEADER + "1,Sam,Hello\n1,Customer,Hi\n"))) == ["assistant", "user"]
+
+
+def test_speakers_a_and_b_are_not_a_question_and_an_answer(save):
+    (conversation,), (problem,) = read_all(save(HEADER + "1,A,Hi\n1,B,Hello\n"))
+    assert (roles(conversation), problem.is_warning) == (["user", "assistant"], True)
+
+
+def test_columns_of_names_beside_a_transcript_are_not_messages(save):
+    text = 'ticket_id,user,agent,transcript\n1,Ines,Sam,"Customer: a\nAgent: b"\n'
+    assert turns(read_one(save(text))) == [("user", "a"), ("assistant", "b")]
 
 
 def test_private_rows_are_not_replies(save):

@@ -6,8 +6,19 @@ from langchain_core.load import dumpd
 from langchain_core.tracers.run_collector import RunCollectorCallbackHandler
 from langgraph.checkpoint.memory import InMemorySaver
 
+from extractor.readers import json_stream
 from tests.readers.agents import parcel_model, track
-from tests.readers.support import calls, lines, only_problem, read_clean, read_one, roles, turns, typed
+from tests.readers.support import (
+    calls,
+    lines,
+    only_problem,
+    read_all,
+    read_clean,
+    read_one,
+    roles,
+    turns,
+    typed,
+)
 
 CALL = {"role": "assistant", "tool_calls": [{"id": "k", "function": {"name": "track", "arguments": "{}"}}]}
 
@@ -280,6 +291,17 @@ JAEGER = {
 def test_every_generation_of_the_otel_conventions_is_read(save, export):
     conversation = read_one(save(export))
     assert (typed(conversation), calls(conversation)) == (["A"], [("track", {})])
+
+
+def test_the_spans_of_one_large_otlp_resource_are_streamed(save, monkeypatch):
+    monkeypatch.setattr(json_stream, "_WHOLE_OBJECT_CHARACTERS", 1000)
+    spans = [
+        span({**INDEXED, "padding": "x" * 9000}, context={"trace_id": n, "span_id": n}) for n in range(1, 99)
+    ]
+    export = {"resourceSpans": [{"resource": {}, "scopeSpans": [{"scope": {"name": "s"}, "spans": spans}]}]}
+    text = json.dumps(export).replace('"trace_id": 50', '"trace_id": oops')
+    conversations, (problem,) = read_all(save(text))
+    assert (len(conversations), problem.cause[:8]) == (97, "item 50:")
 
 
 def test_traces_without_content_say_how_to_record_it(save):

@@ -26,6 +26,8 @@ from extractor.readers.values import (
 from extractor.records import Message, Outcome, ToolCall
 
 _NOT_SHOWN = frozenset({"user_editable_context", "model_editable_context", "reasoning_recap"})
+# model_comparisons.json repeats pieces of the conversations.
+_COMPARISON_KEYS = frozenset({"conversation_id", "input", "output", "create_time"})
 # Private-use characters delimit citations and widgets; older exports use lenticular brackets.
 _ENTITY = re.compile('\ue200entity\ue202\\["[^"]*", ?"([^"]*)"[^\ue200\ue201]*\ue201')
 _CITATION = re.compile(" ?\ue200[^\ue200\ue201]*\ue201|[\ue200-\ue206]|【\\d+(?::\\d+)?†[^【】]*】")
@@ -40,10 +42,13 @@ class ChatGptReader(JsonReader):
 
     def recognises(self, fields: Fields) -> bool:
         is_rating = "conversation_id" in fields and as_word(fields.get("rating")).startswith("thumbs")
-        return isinstance(fields.get("mapping"), dict) or "linear_conversation" in fields or is_rating
+        is_conversation = isinstance(fields.get("mapping"), dict) or "linear_conversation" in fields
+        return is_conversation or is_rating or fields.keys() >= _COMPARISON_KEYS
 
     def add(self, record: JsonRecord) -> Iterator[Item]:
         fields = record.fields
+        if fields.keys() >= _COMPARISON_KEYS:
+            return
         if "mapping" not in fields and "linear_conversation" not in fields:
             self._ratings[as_name(first(fields, "message_id", "id"))] = outcome_named(fields["rating"])
             return

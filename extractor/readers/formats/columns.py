@@ -62,12 +62,12 @@ _HEADINGS = {
     "prompt": (
         "user_message customer_message user_input user_query user_text customer_query",
         "question prompt query",
-        "instruction input customer user human",
+        "instruction input user human",
     ),
     "reply": (
         "assistant_message agent_message bot_message bot_response agent_response assistant_response",
         "answer response reply completion",
-        "output agent assistant bot",
+        "output assistant bot",
     ),
     "messages": ("messages conversations", "transcript conversation dialogue dialog chat"),
 }
@@ -77,6 +77,7 @@ _RANKS = {
     for part, ranks in _HEADINGS.items()
 }
 _WHO = ("role", "speaker", "from_user", "from_agent")
+_SURE_SPEAKERS = frozenset[str]().union(*_RANKS["role"][:2], *_RANKS["speaker"][:2])
 _MUST_BE_CLEAR = ("conversation", "text")
 # A table has a row for each message, for each question and answer, or for each conversation.
 _OTHER_LAYOUTS = {
@@ -98,13 +99,13 @@ def find_columns(headings: Sequence[object], named: Mapping[str, str]) -> Column
     if not all(_key(heading) in keys for heading in named.values()):
         return None
     given = {part: keys.index(_key(heading)) for part, heading in named.items()}
-    for layout in sorted(_OTHER_LAYOUTS, key=lambda layout: layout not in given):
+    for layout in [layout for layout in _OTHER_LAYOUTS if layout in given] or _OTHER_LAYOUTS:
         columns, ties = dict(given), {}
         for part in sorted(PARTS, key=lambda part: part not in (layout, "reply")):
             if part not in columns and part not in _OTHER_LAYOUTS[layout]:
                 ties[part] = _best_positions(part, keys, taken=set(columns.values()))
                 columns |= dict.fromkeys([part], ties[part][0]) if ties[part] else {}
-        if _is_complete(layout, columns):
+        if _is_complete(layout, columns, keys, given):
             _refuse_ties(ties, headings)
             return {
                 part: position for part, position in columns.items() if part not in _OTHER_LAYOUTS[layout]
@@ -130,10 +131,17 @@ def _best_positions(part: str, keys: Sequence[str], taken: set[int]) -> list[int
     return [position for position, key in free if key.endswith(endings.get(part, ()))]
 
 
-def _is_complete(layout: str, columns: Columns) -> bool:
-    if layout == "text":
-        return "text" in columns and any(part in columns for part in _WHO)
-    return layout in columns and (layout == "messages" or "reply" in columns)
+def _is_complete(layout: str, columns: Columns, keys: Sequence[str], given: Columns) -> bool:
+    if layout not in columns:
+        return False
+    if layout == "prompt":
+        return "reply" in columns
+    is_per_message = not _SURE_SPEAKERS.isdisjoint(keys) or any(part in given for part in _WHO)
+    if layout == "messages":
+        return layout in given or not is_per_message
+    # Beside a mere `name` or `user`, a `transcript` is a whole conversation.
+    is_whole = keys[columns["text"]] == "transcript" and not (is_per_message or "text" in given)
+    return any(part in columns for part in _WHO) and not is_whole
 
 
 def _refuse_ties(ties: Mapping[str, list[int]], headings: Sequence[object]) -> None:

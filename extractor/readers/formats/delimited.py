@@ -15,7 +15,7 @@ from extractor.readers.formats.grid import (
     count_filled,
     read_grid,
 )
-from extractor.readers.formats.plain_text import looks_like_transcript
+from extractor.readers.formats.plain_text import ends_in_speech
 from extractor.readers.limits import MAX_RECORD_CHARACTERS, megabytes
 from extractor.readers.options import ReadOptions, ReadProblem
 from extractor.readers.problems import Item, Origin
@@ -30,8 +30,8 @@ def find_delimiter(head: str, options: ReadOptions) -> str | None:
         for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
             if _is_header(_split(line, delimiter), options):
                 # "Agent: We have phone, chat, or mail" is a sentence.
-                is_speech = looks_like_transcript("\n".join(lines[:number]), options.agents, surely=True)
-                return None if is_speech and options.format is None else delimiter
+                is_speech = options.format is None and ends_in_speech(lines[:number], options.agents)
+                return None if is_speech else delimiter
     return None
 
 

@@ -18,7 +18,7 @@ STAMP = rf"(?:{_DATE})(?:(?:T|,? (?:at )?){_CLOCK}{_ZONE})?|{_CLOCK}"
 _BOLD = r"(?:\*\*|__)"
 _NAME = r"[^\W_][^:：,;\"{}\[\]()*\t!?]{0,39}?|\+[\d ()-]{6,20}"
 _LABEL = re.compile(
-    r"[\u200e\u200f]?(?P<indent>[ \t]*+)(?P<heading>#{1,4} )?"
+    r"[\u200e\u200f]?(?P<indent>[ \t]*+(?:[-*•>] |\d{1,3}\. )?)(?P<heading>#{1,4} )?"
     rf"(?:[\[(]?(?P<before>{STAMP})[\])]?[ \t]*+[-–|]?[ \t]*+)?"
     rf"(?P<bold>{_BOLD})?\[?(?P<name>{_NAME})\]?{_BOLD}?"
     rf"(?: ?\((?P<aside>[^():]{{1,30}})\))??(?: ?[\[(](?P<after>{STAMP})[\])])?{_BOLD}?[ \t]?"
@@ -32,7 +32,8 @@ _FIELD_WORDS = frozenset(
     details description result output input thought action model contact team member lead manager support
     answer question function observation""".split()  # noqa: SIM905
 )
-_DOUBTFUL_ROLES = (_FIELD_WORDS | {"a", "q"}) - {"manager", "support"}
+_INITIALS: dict[str, Role] = {"q": "user", "a": "assistant"}
+_DOUBTFUL_ROLES = _FIELD_WORDS.union(_INITIALS) - {"manager", "support"}
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ def _without_field_roles(labels: list[Label]) -> list[Label]:
 
     def is_field(label: Label) -> bool:
         return label.key in doubtful and (
-            label.role in plain or label.role == "system" or label.key in ("a", "q")
+            label.role in plain or label.role == "system" or label.key in _INITIALS
         )
 
     return [replace(label, role=None) if is_field(label) else label for label in labels]
@@ -107,7 +108,7 @@ def _candidate_labels(lines: Sequence[str], agents: Sequence[str]) -> Iterator[L
 
 
 def _role_of(name: str, aside: str | None) -> Role | None:
-    if role := role_named(name):
+    if role := _INITIALS.get(name.lower()) or role_named(name.removesuffix(" said")):
         return role
     words = snake_case(name).split("_")
     is_title = len(words) <= 3 and not (_FIELD_WORDS - {"support", "manager"}) & set(words)

@@ -1,6 +1,7 @@
 """Transcripts of `Name: text` lines, with optional timestamps and turns that span several lines."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from typing import TextIO
@@ -12,7 +13,7 @@ from extractor.readers.limits import MAX_RECORD_CHARACTERS, megabytes
 from extractor.readers.options import ReadOptions
 from extractor.readers.problems import Item, Origin, UnknownFormatError, reported
 from extractor.readers.roles import role_named
-from extractor.readers.speakers import GUESSED_ROLES, cast_speakers
+from extractor.readers.speakers import cast_speakers
 from extractor.readers.times import Dates, is_time_alone
 from extractor.records import Message
 
@@ -24,25 +25,30 @@ _NEW_CONVERSATION = re.compile(
 _DATE_LINE = re.compile(
     rf"(?i:date|started|chat started|time)[^:\d]{{0,12}}:?\s*(?:[A-Z][a-z]+day,? )?({STAMP})"
 )
+_MAX_HEADING_LINES = 40
 _RULE = re.compile(r"\s*[-=_*]{3,}\s*")
 
 
-def looks_like_transcript(head: str, agents: Sequence[str], *, surely: bool = False) -> bool:
-    """With `surely`, names alone are not enough: the details above a table look like that too."""
-    lines = head.split("\n")
+def looks_like_transcript(head: str, agents: Sequence[str]) -> bool:
+    lines = [line for line in head.split("\n") if line.strip()]
     labels = speaker_labels(lines, agents)
-    roles = {label.role for label in labels}
-    if {"user", "assistant"} <= roles:
+    if not labels or labels[0].line > _MAX_HEADING_LINES or lines[0].lstrip().startswith("<"):
+        return False
+    sides = {label.role for label in labels} & {"user", "assistant"}
+    if len(sides) == 2 or (sides and len(labels) == len(lines)):
         return True
-    filled = sum(1 for line in lines if line.strip())
-    speakers = {label.key for label in labels}
-    has_role = bool(roles & {"user", "assistant"})
-    if surely:
-        return has_role and labels[-1].line == len(lines) - 1
-    takes_turns = len(speakers) > 1 and (
-        len(labels) > len(speakers) or has_role or len(labels) == filled == 2
-    )
-    return (takes_turns and len(labels) * 6 >= filled) or (has_role and len(labels) == filled)
+    # With names alone, speakers must take turns through much of the text, unlike the keys of YAML or CSS.
+    labels = [label for label in labels if label.stamp or not label.is_indented]
+    turns = Counter(label.key for label in labels)
+    takes_turns = len(turns) > 1 and (bool(sides) or len(labels) > len(turns) or len(lines) == 2)
+    return takes_turns and len(labels) * 6 >= len(lines)
+
+
+def ends_in_speech(lines: Sequence[str], agents: Sequence[str]) -> bool:
+    """Whether the last of these lines is something a user or an agent says."""
+    labels = speaker_labels(lines, agents)
+    sides = {label.role for label in labels} & {"user", "assistant"}
+    return len(sides) == 2 or (bool(sides) and labels[-1].line == len(lines) - 1)
 
 
 def read_plain_text(name: str, text: TextIO, options: ReadOptions) -> Iterator[Item]:
@@ -69,24 +75,20 @@ def read_plain_text(name: str, text: TextIO, options: ReadOptions) -> Iterator[I
 
 
 def _conversation(origin: Origin, lines: list[str], options: ReadOptions, dates: Dates) -> Iterator[Item]:
-    messages, is_guess = _turns(lines, options.agents, dates, origin.line or 1)
-    if is_guess:
-        yield origin.warning(GUESSED_ROLES)
+    messages, warning = read_turns(lines, options.agents, dates, origin.line or 1)
+    if warning:
+        yield origin.warning(warning)
     if messages:
         yield assemble(messages, id=None)
 
 
-def read_turns(text: str, agents: Sequence[str], dates: Dates) -> tuple[list[Message], bool]:
-    """The turns of one conversation, and whether their roles are a guess."""
-    return _turns(text.split("\n"), agents, dates, 1)
-
-
-def _turns(
-    lines: list[str], agents: Sequence[str], dates: Dates, first_line: int
-) -> tuple[list[Message], bool]:
+def read_turns(
+    lines: list[str], agents: Sequence[str], dates: Dates, first_line: int = 1
+) -> tuple[list[Message], str | None]:
+    """The turns of one conversation, and any doubt about their roles."""
     labels = speaker_labels(lines, agents)
     if not labels:
-        return [], False
+        return [], None
     casting = cast_speakers({label.key: label.role for label in labels}, agents)
     heading_dates = (
         found[1] for line in lines[: labels[0].line] if (found := _DATE_LINE.match(line.strip()))
@@ -108,7 +110,7 @@ def _turns(
         messages.append(
             Message(role=role, content=text, name=None if role_named(label.name) else label.name, at=latest)
         )
-    return messages, casting.is_guess
+    return messages, casting.warning
 
 
 def _time_of(stamp: str | None, latest: datetime | None, dates: Dates) -> datetime | None:

@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from datetime import datetime, time
+from datetime import datetime, time, timedelta
 
 from extractor.errors import InputError
 from extractor.readers.problems import Origin
@@ -48,15 +48,15 @@ def clean_cell(part: str, value: object) -> object:
     return text
 
 
-def moment_of(day: object, clock: object, dates: Dates) -> object:
+def moment_of(row: Row, dates: Dates) -> object:
     """One value from a time column, a date column, or the two together."""
-    if isinstance(clock, time):
-        clock = clock.isoformat()
-    if clock in (None, ""):
+    day, clock = row.cells.get("date"), row.cells.get("time")
+    clock = clock.isoformat() if isinstance(clock, time) else clock
+    if isinstance(clock, timedelta):  # an offset into a recording
         return day
-    if day in (None, "") or not is_time_alone(clock) or (midnight := dates.parse(day)) is None:
-        return clock if day in (None, "") or dates.parse(clock) else day
-    return f"{midnight.date()} {clock}"
+    if is_time_alone(clock) and (midnight := dates.parse(day)):
+        return f"{midnight.date()} {clock}"
+    return dates.parse(clock) or day
 
 
 def in_order(rows: list[Row]) -> list[Row]:

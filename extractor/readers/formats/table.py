@@ -14,7 +14,7 @@ from extractor.readers.options import ReadOptions
 from extractor.readers.outcomes import outcome_named
 from extractor.readers.problems import Item, Origin, reported
 from extractor.readers.roles import role_named, role_within
-from extractor.readers.speakers import GUESSED_ROLES, PRIVATE_NOTE, cast_speakers, is_named_agent
+from extractor.readers.speakers import PRIVATE_NOTE, Casting, cast_speakers, is_named_agent
 from extractor.readers.spool import Spool
 from extractor.readers.times import Dates
 from extractor.readers.values import as_flag, first, objects, unwrap_json
@@ -93,13 +93,34 @@ class Table:
         rows = self._rows.all(key)
         for row in rows:
             try:
-                row.at = self._dates.parse(
-                    moment_of(row.cells.get("date"), row.cells.get("time"), self._dates)
-                )
+                row.at = self._dates.parse(moment_of(row, self._dates))
             except InputError as error:
                 yield row.origin.problem(str(error))
                 return
         rows = in_order(rows)
+        casting = self._cast(rows, key)
+        items: list[object] = []
+        warning = casting.warning
+        for row in rows:
+            if "messages" in row.cells:
+                listed, warning = self._listed_in(row.cells["messages"])
+                items += listed
+            else:
+                items += _row_items(row, self._stated_role(row) or casting.roles.get(row.speaker))
+        if warning:
+            yield from self._warn_once(rows[0].origin, warning)
+        last = {part: value for row in rows for part, value in row.cells.items() if value not in (None, "")}
+        is_resolved = as_flag(last.get("outcome"))
+        yield assemble(
+            [message for message in decode_with_dates(items, self._dates) if not is_blank(message)],
+            id=None if key.startswith(_WHOLE_FILE) else key,
+            user=last.get("user"),
+            scope=last.get("scope"),
+            fallback_time=rows[-1].at,
+            outcome=outcome_named(last.get("outcome") if is_resolved is None else is_resolved),
+        )
+
+    def _cast(self, rows: list[Row], key: str) -> Casting:
         stated: dict[str, Role | None] = {}
         for row in rows:
             if "text" in row.cells and not row.is_private:
@@ -107,28 +128,9 @@ class Table:
         for row in rows:  # Only agents can write private notes.
             if row.is_private and row.speaker in stated:
                 stated[row.speaker] = stated[row.speaker] or "assistant"
-        # In a help desk's table the requester writes first, however many tickets they have.
-        is_help_desk = "public" in rows[0].cells
-        casting = cast_speakers(
-            stated, self._agents, lambda name: not is_help_desk and self._is_regular(name, key)
-        )
-        if casting.is_guess:
-            yield from self._warn_once(rows[0].origin, GUESSED_ROLES)
-        items = []
-        for row in rows:
-            items += self._items(row, self._stated_role(row) or casting.roles.get(row.speaker))
-        messages = [message for message in decode_with_dates(items, self._dates) if not is_blank(message)]
-        last = {part: value for row in rows for part, value in row.cells.items() if value not in (None, "")}
-        yield assemble(
-            messages,
-            id=None if key.startswith(_WHOLE_FILE) else key,
-            user=last.get("user"),
-            scope=last.get("scope"),
-            fallback_time=rows[-1].at,
-            outcome=outcome_named(
-                flag if (flag := as_flag(last.get("outcome"))) is not None else last.get("outcome")
-            ),
-        )
+        if "public" in rows[0].cells:  # A help desk's requester writes first, however many tickets they have.
+            return cast_speakers(stated, self._agents)
+        return cast_speakers(stated, self._agents, lambda speaker: self._is_regular(speaker, key))
 
     def _stated_role(self, row: Row) -> Role | None:
         cells, speaker, role = row.cells, row.name("speaker"), row.name("role")
@@ -147,34 +149,39 @@ class Table:
     def _is_regular(self, speaker: str, key: str) -> bool:
         return any(other != key for other in self._appearances.each(speaker))
 
-    def _items(self, row: Row, role: Role | None) -> list[object]:
-        cells = row.cells
-        if "messages" in cells:
-            listed = unwrap_json(cells["messages"])
-            if isinstance(listed, list):
-                return listed
-            turns, _ = read_turns(plain_text(cells["messages"]), self._agents, self._dates)
-            if not turns:
-                raise InputError("the cell holds neither a JSON list of messages nor lines like `Name: text`")
-            return list(turns)
-        if "prompt" in cells:
-            return [
-                Message(role="user", content=plain_text(cells["prompt"]), at=row.at),
-                Message(role="assistant", content=plain_text(cells["reply"]), at=row.at),
-            ]
-        text, speaker = text_of(plain_text(cells["text"])), row.name("speaker")
-        blocks = objects(cells["text"])
-        return [
-            {
-                "role": "system" if row.is_private else role,
-                "content": PRIVATE_NOTE + text if row.is_private and text else blocks or text,
-                "name": None if speaker is None or role_named(speaker) else speaker,
-                "at": row.at,
-                **{part: first(cells, part) for part in ("id", "reasoning", "tool_calls", "tool_call_id")},
-            }
-        ]
+    def _listed_in(self, cell: object) -> tuple[Sequence[object], str | None]:
+        """The messages of a cell that holds a whole conversation, and any doubt about their roles."""
+        listed = unwrap_json(cell)
+        if isinstance(listed, list):
+            return listed, None
+        turns, warning = read_turns(plain_text(cell).split("\n"), self._agents, self._dates)
+        if not turns:
+            raise InputError(
+                "the cell holds neither a JSON list of messages nor lines like `Name: text`; "
+                "if the table has a row for each message, name its columns with --columns"
+            )
+        return turns, warning
 
     def _warn_once(self, origin: Origin, cause: str) -> Iterator[Item]:
         if cause not in self._warned:
             self._warned.add(cause)
             yield origin.warning(cause)
+
+
+def _row_items(row: Row, role: Role | None) -> list[object]:
+    cells = row.cells
+    if "text" not in cells:
+        return [
+            Message(role="user", content=plain_text(cells.get("prompt")), at=row.at),
+            Message(role="assistant", content=plain_text(cells.get("reply")), at=row.at),
+        ]
+    text, speaker = text_of(plain_text(cells["text"])), row.name("speaker")
+    return [
+        {
+            "role": "system" if row.is_private else role,
+            "content": PRIVATE_NOTE + text if row.is_private and text else objects(cells["text"]) or text,
+            "name": None if speaker is None or role_named(speaker) else speaker,
+            "at": row.at,
+            **{part: first(cells, part) for part in ("id", "reasoning", "tool_calls", "tool_call_id")},
+        }
+    ]

@@ -8,10 +8,11 @@ from extractor.readers.content import placeholder
 from extractor.readers.conversation import assemble
 from extractor.readers.formats.base import JsonReader, JsonRecord
 from extractor.readers.markup import html_to_text, text_of
+from extractor.readers.messages import is_message
 from extractor.readers.options import ReadOptions
 from extractor.readers.outcomes import outcome_named
 from extractor.readers.problems import Item, Origin, reported
-from extractor.readers.speakers import GUESSED_ROLES, PRIVATE_NOTE, cast_speakers, is_named_agent
+from extractor.readers.speakers import PRIVATE_NOTE, cast_speakers, is_named_agent
 from extractor.readers.spool import Spool
 from extractor.readers.times import Dates
 from extractor.readers.values import (
@@ -108,8 +109,8 @@ class ZendeskReader(JsonReader):
         authors = (comment.name or "" for comment in comments if comment.role == "user")
         stated = {author: self._stated_role(author, ticket, comments) for author in dict.fromkeys(authors)}
         casting = cast_speakers(stated, self.options.agents)
-        if casting.is_guess and not requester:
-            yield from self._warn_once(parts[0].origin, f"{GUESSED_ROLES}, or export with include=users")
+        if casting.warning and not requester:
+            yield from self._warn_once(parts[0].origin, f"{casting.warning}; include=users exports the roles")
         score = dig(ticket, "satisfaction_rating", "score")
         yield assemble(
             [self._spoken(comment, casting.roles) for comment in comments if comment.content],
@@ -159,11 +160,8 @@ def _is_ticket(fields: Fields) -> bool:
 
 
 def _is_user(fields: Fields) -> bool:
-    return (
-        as_word(fields.get("role")) in _USER_ROLES
-        and {"id", "name"} <= fields.keys()
-        and not {"content", "text", "body"} & fields.keys()
-    )
+    has_role = as_word(fields.get("role")) in _USER_ROLES
+    return has_role and {"id", "name"} <= fields.keys() and not is_message(fields)
 
 
 def _comments_in(fields: Fields) -> list[Fields]:
