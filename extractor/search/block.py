@@ -93,17 +93,21 @@ class Block:
         words *= self._discount
         if len(self) <= SHORTLIST:
             return words, words
-        return words, words + np.float32(ranker.cosine_weight) * self._estimate_cosines(ranker.direction)
+        estimates = self._estimate_cosines(ranker.direction)
+        estimates *= ranker.cosine_weight
+        estimates += words
+        return words, estimates
 
     def best(
         self, ranker: Ranker, scanned: tuple[Scores, Scores], admitted: NDArray[np.bool_], count: int
     ) -> tuple[NDArray[np.intp], Scores]:
         """The `count` admitted rows of the highest merit, and those merits."""
         words, estimates = scanned
-        rows = np.flatnonzero(admitted)
-        rows = rows[highest(estimates[rows], max(SHORTLIST, count))]
-        cosines = self.sheet.vectors[rows].astype(np.float32) @ ranker.direction * self._scales[rows]
-        merits = words[rows] + np.float32(ranker.cosine_weight) * cosines
+        rows = _shortlist(estimates, admitted, max(SHORTLIST, count))
+        cosines = (
+            self.sheet.vectors.take(rows, axis=0).astype(np.float32) @ ranker.direction * self._scales[rows]
+        )
+        merits = (words[rows] + ranker.cosine_weight * cosines).astype(np.float32)
         kept = highest(merits, count)
         return rows[kept], merits[kept]
 
@@ -127,10 +131,11 @@ class Block:
     def _estimate_cosines(self, direction: Vectors) -> Scores:
         """Up to a constant: q·x = q·c + c·(x - c) + (q - c)·(x - c), with the last angle from the signs."""
         offset = direction - self._centre
-        differing = np.zeros(len(self), np.uint16)
+        differing, scratch = np.zeros(len(self), np.uint16), np.empty(len(self), np.uint64)
         for column, signs in zip(self._codes, _signs(offset[None])[0], strict=True):
-            differing += np.bitwise_count(column ^ signs)
-        estimates = np.cos(differing * np.float32(np.pi / len(offset)))
+            differing += np.bitwise_count(np.bitwise_xor(column, signs, out=scratch))
+        estimates = differing * np.float32(np.pi / len(offset))
+        np.cos(estimates, out=estimates)
         estimates *= self._radii
         estimates *= np.linalg.norm(offset)
         estimates += self._leans
@@ -154,6 +159,19 @@ def highest(values: NDArray[Any], count: int) -> NDArray[np.intp]:
     return np.arange(len(values)) if len(values) <= count else values.argpartition(-count)[-count:]
 
 
+def _shortlist(estimates: Scores, admitted: NDArray[np.bool_], count: int) -> NDArray[np.intp]:
+    """The `count` admitted rows with the highest estimates."""
+    # Every sixteenth row suggests a floor, which spares sorting through the whole block.
+    sampled, rank = estimates[::16][admitted[::16]], count // 12 + 1
+    floor = np.partition(sampled, -rank)[-rank] if len(sampled) > rank else -np.inf
+    rows = np.flatnonzero(admitted & (estimates >= floor))
+    if len(rows) < count:
+        rows = np.flatnonzero(admitted)
+    return rows[highest(estimates[rows], count)]
+
+
 def _signs(offsets: Vectors) -> NDArray[np.uint64]:
-    packed = np.packbits(offsets > 0, axis=1)
-    return np.pad(packed, ((0, 0), (0, -packed.shape[1] % 8))).view(np.uint64)
+    rows, dimensions = offsets.shape
+    signs = np.zeros((rows, dimensions + -dimensions % 64), bool)
+    np.greater(offsets, 0, out=signs[:, :dimensions])
+    return np.packbits(signs, axis=1).view(np.uint64)

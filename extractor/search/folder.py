@@ -87,7 +87,7 @@ class _Follower:
     def catch_up(self, connection: Connection) -> Mirror:
         last_row, last_removal = connection.execute(_STAMP, self._place).one()
         with self._lock:
-            if last_row < self._last_row and last_removal <= self._last_removal:
+            if last_removal < self._last_removal:
                 return self._mirror  # Another thread has seen a later moment.
             parts = self._mirror.parts
             if last_removal > self._last_removal and parts:
@@ -127,7 +127,11 @@ class _Follower:
         while True:
             last = read or parts
             after = int(last[-1][0].facets["seq"][-1]) if last else 0
-            rows = connection.execute(_ROWS_AFTER, {**self._place, "after": after, "count": BLOCK_ROWS}).all()
+            with connection.execute(
+                _ROWS_AFTER, {**self._place, "after": after, "count": BLOCK_ROWS}
+            ) as result:
+                # The driver's plain tuples: wrapping each in a Row would double a cold start.
+                rows = result.cursor.fetchall()
             if rows:
                 read.append((Block(rows, self._dimensions), np.ones(len(rows), bool)))
             if len(rows) < BLOCK_ROWS:

@@ -23,11 +23,14 @@ from extractor.search.space import SETTING, Space, measure
 from extractor.search.words import excerpt
 from extractor.storage.database import Database
 from extractor.storage.index_tables import entries as table
+from extractor.storage.tables import settings
 
 if TYPE_CHECKING:
     from langchain_core.embeddings import Embeddings
 
 MAX_EMBEDDED_WORDS = 200
+
+_SPACE_NUMBER = select(settings.c.value["number"].as_integer()).where(settings.c.name == SETTING)
 
 
 class RecallIndex:
@@ -82,8 +85,9 @@ class RecallIndex:
                 current = self._space(connection)
                 if current is None:
                     return []
-                self._embedder(current)
-                if current is space and vectors is not None:
+                if not self._fits(current):
+                    raise SetupError(self._mismatch(current))
+                if space and space.number == current.number and vectors is not None:
                     view = self._backend.view(connection, current, filters.scope)
                     ranker = self._ranker(asked, vectors, view.background, current)
                     return ranker.matches(view.candidates(ranker, filters, max(POOL, limit)), limit)
@@ -141,19 +145,18 @@ class RecallIndex:
         return prepare(episodes, self._embedder(space), space, self._database.is_postgres)
 
     def _space(self, connection: Connection) -> Space | None:
-        stored = self._database.setting(connection, SETTING)
-        if stored is None:
+        number, space = connection.scalar(_SPACE_NUMBER), self._last_space
+        if number is None:
             return None
-        space = self._last_space
-        if space is None or space.number != stored["number"]:
-            space = self._last_space = Space.model_validate(stored)
+        if space is None or space.number != number:
+            space = self._last_space = Space.model_validate(self._database.setting(connection, SETTING))
         return space
 
     def _settled_space(self) -> Space:
         with self._database.read() as connection:
             if space := self._space(connection):
                 return space
-        first = measure(self._chosen or Embedder(DEFAULT_MODEL), 1)
+        first = measure(self._chosen or Embedder(DEFAULT_MODEL))
         return Space.model_validate(self._database.settle(SETTING, first.model_dump()))
 
     def _fits(self, space: Space) -> bool:

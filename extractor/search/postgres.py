@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from sqlalchemy import ColumnElement, Connection, Float, Integer, Row, case, cast, func, literal, select
+from sqlalchemy import ColumnElement, Connection, Float, Integer, case, cast, func, literal, select
 from sqlalchemy.dialects.postgresql import ARRAY, BIT
 
 from extractor.records import Filters
@@ -33,6 +33,7 @@ SEARCHED_TERMS = 12
 CHANGE_LOCK = key("episodes:index")
 
 Conditions = list[ColumnElement[bool]]
+Rows = Sequence[Sequence[Any]]
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class PostgresView:
             rows = [*rows, *self._holding_rare_terms(ranker, admitted)]
         return Sheet.of(list({row[0]: row for row in rows}.values()), self.space.dimensions)
 
-    def _nearest(self, ranker: Ranker, admitted: Conditions, wanted: int) -> Sequence[Row[Any]]:
+    def _nearest(self, ranker: Ranker, admitted: Conditions, wanted: int) -> Rows:
         code = cast(literal(self.space.code(ranker.direction)), BIT(CODE_BITS))
         distance = entries.c.code.op("<~>", return_type=Float)(code)
         shortlist = select(*SHEET_COLUMNS).where(*admitted).limit(wanted)
@@ -71,8 +72,8 @@ class PostgresView:
         beyond = select(entries.c.seq).where(*admitted).offset(count).limit(1)
         return self.connection.scalar(beyond) is not None
 
-    def _holding_rare_terms(self, ranker: Ranker, admitted: Conditions) -> Sequence[Row[Any]]:
-        rare = [at for at in (-ranker.term_weights).argsort() if ranker.rarity[at] >= TELLING_RARITY]
+    def _holding_rare_terms(self, ranker: Ranker, admitted: Conditions) -> Rows:
+        rare = [at for at in ranker.heaviest_first if ranker.rarity[at] >= TELLING_RARITY]
         weights = {int(ranker.keys[at]): float(ranker.term_weights[at]) for at in rare[:SEARCHED_TERMS]}
         if not weights:
             return []
@@ -94,7 +95,8 @@ class PostgresBackend:
         connection.exec_driver_sql("SET LOCAL plan_cache_mode = force_custom_plan")
         in_scope = [entries.c.space == space.number, entries.c.scope == key(scope)]
         sample = select(entries.c.seq).where(*in_scope).order_by(entries.c.draw).limit(SAMPLE)
-        stamp = connection.execute(select(func.count(), func.sum(sample.subquery().c.seq))).one()
+        totals = select(func.count(), func.sum(sample.subquery().c.seq))
+        stamp = (space.number, *connection.execute(totals).one())
         known = self._backgrounds.get(scope)
         if known is None or known[0] != stamp:
             rows = connection.execute(sample.with_only_columns(*SHEET_COLUMNS)).all()

@@ -7,9 +7,10 @@ from extractor.records import Message
 from extractor.search.words import Term, excerpt, terms
 
 MAX_EMBEDDED_TURNS = 4
+MIN_EMBEDDED_SHARE = 0.15
 MAX_EMBEDDED_WORDS = 40
 MAX_MESSAGES = 200
-MAX_TERMS = 64
+MAX_TERMS = 48
 ERROR_CHARACTERS = 400
 
 FADE = 0.22
@@ -20,7 +21,7 @@ AGENT_WEIGHT = 0.7
 LATER_WORDS = 0.3
 """In "thanks for the refund, now about my login", the request comes last."""
 FULL_WEIGHT_TERMS = 16
-NEGLIGIBLE = 0.02
+NEGLIGIBLE = 0.03
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,9 @@ def read(messages: Sequence[Message]) -> Query:
         weight *= FADE ** (len(said) / (len(said) + 2) * (ANSWER if exchange.is_answer else 1.0))
 
     heaviest = sorted(weights, key=lambda key: -weights[key] * (1 + spellings[key].is_code))[:MAX_TERMS]
+    turns = sorted(turns, key=lambda turn: -turn.weight)[:MAX_EMBEDDED_TURNS]
     return Query(
-        turns=tuple(sorted(turns, key=lambda turn: -turn.weight)[:MAX_EMBEDDED_TURNS]),
+        turns=tuple(turn for turn in turns if turn.weight >= MIN_EMBEDDED_SHARE * turns[0].weight),
         terms=tuple((spellings[key], weights[key]) for key in heaviest),
         length=length,
     )

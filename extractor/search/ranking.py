@@ -13,7 +13,7 @@ from extractor.search.space import Space
 
 SAMPLE = 2000
 """A scope's statistics come from this many of its episodes, the same ones on both backends."""
-POOL = 128
+POOL = 100
 """How many of the best candidates are judged, at least."""
 
 # The order. `benchmarks/recall_quality.py` shows what a change to these does.
@@ -28,8 +28,8 @@ RARITY_PRIOR = 30
 BAR = (0.60, 1.33)
 WORDS_EVIDENCE = (0.30, 0.55)
 LENGTH_EVIDENCE = 0.16
-HANDFUL = 4
-FADED = 0.3
+HANDFUL = 3
+FADED = 0.25
 """A turn with less of the heaviest turn's weight cannot make an episode relevant."""
 MAX_USUAL_CLOSENESS = 0.45
 TELLING_RARITY = 2.0
@@ -94,6 +94,7 @@ class Ranker:
         self._telling = is_code & (focus >= 0.3) & (self.rarity >= TELLING_RARITY)
         self.term_weights = np.where(is_code, CODE_WEIGHT, 1).astype(np.float32) * self._importance
         self.term_weights *= WORDS_WEIGHT
+        self.heaviest_first = (-self.term_weights).argsort(kind="stable")
 
         turn_weights = np.array([turn.weight for turn in query.turns], np.float32)
         summed = turn_weights @ turn_vectors
@@ -111,35 +112,40 @@ class Ranker:
         self._words_evidence = float(np.interp(crowding, (0, 1), WORDS_EVIDENCE))
 
     def matches(self, candidates: Sheet, limit: int) -> list[Match]:
+        if not len(candidates):
+            return []
         vectors = unit(candidates.vectors)
         strengths = self._strengths(candidates)
         merits = self.cosine_weight * (vectors @ self.direction)
         merits += strengths @ self.term_weights * length_discount(candidates.lengths)
         scores = self._scores(merits)
-        best = np.lexsort((candidates.ids.argsort().argsort(), -scores))[: max(POOL, limit)]
+        ids = candidates.ids.tolist()
+        ranked = sorted(zip((-scores).tolist(), ids, range(len(ids)), strict=True))
+        best = np.array([row for *_, row in ranked[: max(POOL, limit)]], np.intp)
         cosines = vectors[best] @ self._turn_vectors.T
         held = strengths[best] > 0
         relevant = np.flatnonzero(self._relevant(cosines, held))
         rows = best[relevant]
+        order = self._distinct_first(vectors[rows], limit)
+        # A copy scores no more than the match before it, so that sorting by score keeps it behind.
+        capped = np.minimum.accumulate(scores[rows[[at for at, _ in order]]])
         return [
             Match(
-                episode_id=candidates.ids[rows[at]],
-                score=float(scores[rows[at]]),
+                episode_id=ids[rows[at]],
+                score=float(score),
                 why=self._why(cosines[relevant[at]], held[relevant[at]]),
-                copy_of=None if original is None else candidates.ids[rows[original]],
+                copy_of=None if original is None else ids[rows[original]],
             )
-            for at, original in self._distinct_first(vectors[rows], limit)
+            for (at, original), score in zip(order, capped, strict=True)
         ]
 
     def _strengths(self, sheet: Sheet) -> NDArray[np.float32]:
         """For each episode and each term of the query: 1, `PASSING_MENTION` or 0."""
         strengths = np.zeros((len(sheet), len(self.keys)), np.float32)
-        order = self.keys.argsort()
-        nearest = order[self.keys[order].searchsorted(sheet.terms).clip(max=len(order) - 1)]
-        places = np.flatnonzero(self.keys[nearest] == sheet.terms)
+        columns, places = np.divmod(np.flatnonzero(self.keys[:, None] == sheet.terms), len(sheet.terms))
         rows = sheet.starts.searchsorted(places, "right") - 1
         is_leading = places - sheet.starts[rows] < sheet.leading[rows]
-        strengths[rows, nearest[places]] = np.where(is_leading, 1, PASSING_MENTION)
+        strengths[rows, columns] = np.where(is_leading, 1, PASSING_MENTION)
         return strengths
 
     def _scores(self, merits: NDArray[np.float32]) -> NDArray[np.float64]:
@@ -173,6 +179,6 @@ class Ranker:
     def _why(self, cosines: NDArray[np.float32], held: NDArray[np.bool_]) -> str:
         closest = int(cosines.argmax())
         why = f"Closest to message {self._query.turns[closest].number} (similarity {cosines[closest]:.2f})"
-        heaviest = [at for at in (-self.term_weights).argsort(kind="stable") if held[at]][:4]
+        heaviest = self.heaviest_first[held[self.heaviest_first]][:4].tolist()
         words = ", ".join(self._query.terms[at][0].word for at in heaviest)
         return f"{why}; shares the words: {words}." if words else f"{why}; no words in common."

@@ -1,6 +1,6 @@
 """Moving a db to another embedding model while it is in use.
 
-The new rows are written beside the old ones under the next space number, and one setting makes the switch.
+The new rows are written beside the old ones under another space number, and one setting makes the switch.
 Other writers remove an episode's rows from every space, so a new row that exists is up to date.
 """
 
@@ -35,9 +35,8 @@ class Reindex:
             if not held:
                 raise SetupError(f"The db at {self._database} is being reindexed already. Wait for that run.")
             # Measured first: a model that cannot be loaded then changes nothing.
-            space = measure(self._embedder, 1)
+            space = measure(self._embedder)
             current = self._database.settle(SETTING, space.model_dump())["number"]
-            space = space.model_copy(update={"number": current + 1})
             self._sweep(keep=current)
             for passes in range(CATCH_UP_PASSES + 1):
                 self._copy_missing(space, on_progress)

@@ -1,5 +1,6 @@
 """What a db remembers of its embedding model, including what that model's cosines mean."""
 
+import secrets
 from functools import cache
 
 import numpy as np
@@ -32,14 +33,13 @@ PAIRS = (
     ("I deleted a folder by mistake", "Is there a way to restore lost files?"),
 )
 
-MIN_DEVIATIONS = 5
 SAME_KIND = 1.0
 NEAR_COPY = 0.9
 
 
 class Space(Record):
     number: int
-    """Counts up with each reindex, and marks the index rows that belong to this model."""
+    """Marks the index rows that belong to this model. Random, so no cache outlives a db that is replaced."""
     model: str
     is_object: bool
     dimensions: int
@@ -52,8 +52,8 @@ class Space(Record):
     def checked(self, vectors: Vectors) -> Vectors:
         if vectors.shape[1] != self.dimensions:
             raise SetupError(
-                f"The embedding model {self.model} gives {vectors.shape[1]} dimensions, and the db was indexed "
-                f"with {self.dimensions}. Set the model up as before, or run `episodes reindex`."
+                f"The embedding model {self.model} gives {vectors.shape[1]} dimensions, and the db was "
+                f"indexed with {self.dimensions}. Set the model up as before, or run `episodes reindex`."
             )
         return vectors
 
@@ -75,14 +75,16 @@ class Space(Record):
         return (bits.astype(np.uint8) + ord("0")).tobytes().decode().ljust(CODE_BITS, "0")
 
 
-def measure(embedder: Embedder, number: int) -> Space:
+def measure(embedder: Embedder) -> Space:
     vectors = _embed_pairs(embedder) if embedder.is_object else _embed_pairs_by_name(embedder.name)
     cosines = vectors[0::2] @ vectors[1::2].T
     unrelated = cosines[~np.eye(len(PAIRS), dtype=bool)]
-    # For a model that cannot tell a paraphrase from chance, only a cosine far above chance counts.
-    gap = max(cosines.diagonal().mean() - unrelated.mean(), MIN_DEVIATIONS * unrelated.std(), 0.01)
+    gap, chance = cosines.diagonal().mean() - unrelated.mean(), max(unrelated.std(), 0.002)
+    if gap < 2 * chance:
+        # The model cannot tell a paraphrase from chance, so only a cosine far above chance counts.
+        gap = 5 * chance
     return Space(
-        number=number,
+        number=secrets.randbits(31),
         model=embedder.name,
         is_object=embedder.is_object,
         dimensions=vectors.shape[1],

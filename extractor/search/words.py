@@ -6,7 +6,7 @@ import zlib
 from functools import lru_cache
 from typing import NamedTuple
 
-from py_rust_stemmers import SnowballStemmer
+from py_rust_stemmers import SnowballStemmer  # type: ignore[import-untyped]
 
 MAX_CHARACTERS = 4000
 MAX_WORD = 64

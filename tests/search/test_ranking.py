@@ -35,6 +35,7 @@ def test_near_copies_come_after_distinct_matches(memory):
     first, second, third = memory.search(DESK["parcel"][0], 3)
     assert (first.copy_of, second.copy_of, third.copy_of) == (None, None, first.episode_id)
     assert second.episode_id == "courier"
+    assert first.score > second.score >= third.score
 
 
 def test_a_short_answer_keeps_the_topic(memory):
@@ -88,7 +89,7 @@ def test_a_tools_error_finds_the_episode_that_met_it(memory):
 
 def test_an_episode_in_a_models_prose_is_found_by_the_users_words(memory):
     prose = {
-        "observation": "[NAME_1] reported that an expected shipment was overdue and asked for its whereabouts.",
+        "observation": "[NAME_1] reported that an expected shipment was overdue and asked where it was.",
         "thoughts": "I should check with the carrier before promising anything.",
         "action": "Opened a trace with the carrier.",
         "result": "A replacement was sent.",

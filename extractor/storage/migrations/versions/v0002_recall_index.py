@@ -63,7 +63,10 @@ def upgrade() -> None:
 
 
 def _enable_pgvector() -> None:
-    offered = "SELECT coalesce(installed_version, default_version) FROM pg_available_extensions WHERE name = 'vector'"
+    offered = (
+        "SELECT coalesce(installed_version, default_version) "
+        "FROM pg_available_extensions WHERE name = 'vector'"
+    )
     version = op.get_bind().scalar(sa.text(offered))
     if version is None or [int(part) for part in version.split(".")[:2]] < [0, 8]:
         raise SetupError(
