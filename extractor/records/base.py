@@ -3,12 +3,14 @@
 import hashlib
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import UTC, date, datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import orjson
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from extractor.errors import InputError, describe_invalid
 
 DEFAULT_SCOPE = "default"
 MAX_NESTING = 64
@@ -39,6 +41,15 @@ def shorten(text: str, limit: int) -> str:
     """One line of at most `limit` characters."""
     line = " ".join(text[: limit * 4].split())
     return line if len(line) <= limit and len(text) <= limit * 4 else line[: limit - 1].rstrip() + "…"
+
+
+def strings_in(value: object) -> Iterator[str]:
+    """Every text in JSON data, keys aside."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from strings_in(item)
 
 
 def _storable_text(value: object) -> object:
@@ -81,3 +92,22 @@ Moment = Annotated[datetime, AfterValidator(as_utc)]
 
 class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True, defer_build=True)
+
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def validated(model: type[Model], /, **values: object) -> Model:
+    """Build a record from a caller's arguments."""
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        raise InputError(describe_invalid(error)) from None
+
+
+class Link(Record):
+    """`source` and `target` are ids. A part of a task is `<episode id>#plan`, `#<step number>` or `#result`."""
+
+    source: Name
+    kind: Literal["caused_by", "corrects", "summarises", "derived_from", "part_of", "supersedes"]
+    target: Name

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from extractor.records.base import JsonObject, Moment, Name, Outcome, Record, Text
+from extractor.records.base import JsonObject, Link, Moment, Name, Outcome, Record, Text
 from extractor.records.transcript import Role
 
 EpisodeState = Literal["active", "flagged", "retired"]
@@ -29,6 +29,8 @@ class Step(Record):
     """The reply, or for an `action` of a recorded task, what was done."""
     tool: Text | None = None
     arguments: JsonObject = {}
+    result: Text | None = None
+    """What came of an `action`."""
     error: Text | None = None
     repeats: int = 1
 
@@ -37,6 +39,14 @@ class Quote(Record):
     message: int
     role: Role
     text: Text
+
+
+class Account(Record):
+    """How an episode was first said to have ended."""
+
+    outcome: Outcome
+    result: Text | None = None
+    avoid: Text | None = None
 
 
 class StoredEpisode(Record):
@@ -53,6 +63,8 @@ class StoredEpisode(Record):
     outcome_source: OutcomeSource = "none"
     outcome_reason: Text | None = None
     avoid: Text | None = None
+    overruled: Account | None = None
+    """Set when better evidence changed the outcome. It never reaches a prompt."""
     thoughts_source: Literal["recorded", "inferred"] | None = None
     first_message: int = 1
     last_message: int = 1
@@ -67,6 +79,7 @@ class StoredEpisode(Record):
     edited: bool = False
     usefulness: float = 0.0
     """From -1 to 1: how conversations went after this episode was shown."""
+    links: list[Link] = []
     tags: list[Text] = []
     metadata: JsonObject = {}
     occurred_at: Moment
@@ -79,3 +92,10 @@ class StoredEpisode(Record):
         """`observation`, else the schema's first text field."""
         texts = (value for value in self.content.values() if isinstance(value, str) and value)
         return str(self.content.get("observation") or next(texts, ""))
+
+
+class Hit(StoredEpisode):
+    """A recalled episode."""
+
+    score: float | None = None
+    why: str = ""

@@ -2,7 +2,8 @@
 
 from typing import Literal
 
-from extractor.records.base import Record
+from extractor.records.base import Moment, Record
+from extractor.records.conversation import Conversation
 from extractor.records.episode import StoredEpisode
 
 Status = Literal["stored", "skipped", "unchanged", "failed", "pending"]
@@ -32,3 +33,78 @@ class Report(Record):
     """Why it was skipped, failed or is still pending."""
     episodes: list[StoredEpisode] = []
     usage: Usage = Usage()
+
+
+class Summary(Record):
+    """A batch run. The five statuses add up to `conversations`."""
+
+    conversations: int = 0
+    stored: int = 0
+    skipped: int = 0
+    unchanged: int = 0
+    failed: int = 0
+    pending: int = 0
+    episodes: int = 0
+    flagged: int = 0
+    calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float = 0.0
+    stopped: str | None = None
+    """Why the run stopped calling the model, if it did."""
+
+    def including(self, report: Report) -> "Summary":
+        written = report.episodes if report.status == "stored" else []
+        added = {
+            "conversations": 1,
+            report.status: 1,
+            "episodes": len(written),
+            "flagged": sum(episode.state == "flagged" for episode in written),
+            **report.usage.model_dump(),
+        }
+        return self.model_copy(update={name: getattr(self, name) + more for name, more in added.items()})
+
+
+class Removed(Record):
+    conversations: int = 0
+    transcripts: int = 0
+    episodes: int = 0
+
+
+class MemoryStatus(Record):
+    """Conversations by status, episodes, the queue, and what all calls so far have cost."""
+
+    pending: int = 0
+    stored: int = 0
+    skipped: int = 0
+    failed: int = 0
+    episodes: int = 0
+    flagged: int = 0
+    retired: int = 0
+    oldest_pending: Moment | None = None
+    workers: int = 0
+    paused_until: Moment | None = None
+    unpublished: int = 0
+    """Changes that have not reached the LangGraph store yet."""
+    calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float = 0.0
+    failures: list[Conversation] = []
+    """The most recent failed conversations, with their causes."""
+
+
+class Preview(Record):
+    """A conversation's stored episodes beside those that a reprocess would write."""
+
+    conversation_id: str
+    scope: str
+    old: list[StoredEpisode]
+    new: list[StoredEpisode]
+
+
+class Imported(Record):
+    added: int = 0
+    skipped: int = 0
+    """Records that the db has already, or has forgotten."""
+    problems: list[str] = []

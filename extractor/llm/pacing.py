@@ -1,0 +1,105 @@
+"""Stay just under a provider's per-minute limits, learnt from its headers or given by the user."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from extractor.llm.meter import Meter
+
+# Seconds' worth of allowance left untouched, for our own estimates and for other clients' bursts.
+OWN_MARGIN = 0.5
+SHARED_MARGIN = 5.0
+
+
+@dataclass(eq=False)
+class Ticket:
+    sent_at: float
+    tokens: float
+    """What we believe the request took from the allowance."""
+
+
+class Pacer:
+    """Mirrors the provider's token bucket: its last reported level, refilled, less what we sent since."""
+
+    def __init__(self, requests_per_minute: int | None = None, tokens_per_minute: int | None = None) -> None:
+        self._given_limit = tokens_per_minute
+        self._reported_limit: int | None = None
+        self._gap = 60 / requests_per_minute if requests_per_minute else 0.0
+        self._level, self._level_at = 0.0, time.monotonic()
+        self._sent_since: deque[Ticket] = deque()
+        self._others_rate = 0.0
+        self._not_before = self._given_not_before = 0.0
+        self._answered = False
+        self._in_flight = 0
+        self._changed = threading.Condition()
+        self._line = threading.Lock()
+
+    @property
+    def token_limit(self) -> int | None:
+        return min(filter(None, (self._given_limit, self._reported_limit)), default=None)
+
+    def admit(self, needed: int, expected: float, meter: Meter) -> Ticket:
+        """Wait until `needed` tokens are free, then charge `expected`."""
+        # One waiter at a time, so that small requests cannot starve a large one.
+        with self._line, self._changed:
+            while (delay := self._delay(needed)) > 0:
+                meter.check()
+                self._changed.wait(min(delay, 0.1))
+            meter.check()
+            now = time.monotonic()
+            self._not_before = now + self._gap
+            if self._given_limit:
+                self._given_not_before = now + expected * 60 / self._given_limit
+            self._in_flight += 1
+            ticket = Ticket(now, expected)
+            if self._reported_limit:
+                self._sent_since.append(ticket)
+            return ticket
+
+    def settle(self, ticket: Ticket, used: int, headers: Mapping[str, str]) -> None:
+        with self._changed:
+            self._in_flight -= 1
+            if self._given_limit:
+                self._given_not_before += (used - ticket.tokens) * 60 / self._given_limit
+            ticket.tokens = used
+            limit, left = (headers.get(f"x-ratelimit-{name}-tokens", "") for name in ("limit", "remaining"))
+            if limit.isdigit() and left.isdigit() and int(limit) and ticket.sent_at > self._level_at:
+                self._observe(ticket, int(limit), int(left))
+            self._answered = self._answered or bool(used)
+            self._changed.notify_all()
+
+    def hold(self, seconds: float, requests_per_minute: int | None) -> None:
+        with self._changed:
+            self._not_before = max(self._not_before, time.monotonic() + seconds)
+            if requests_per_minute:
+                self._gap = max(self._gap, 61 / requests_per_minute)
+
+    def _observe(self, ticket: Ticket, limit: int, left: int) -> None:
+        ours = 0.0
+        while self._sent_since and self._sent_since[0].sent_at <= ticket.sent_at:
+            ours += self._sent_since.popleft().tokens
+        elapsed, rate = ticket.sent_at - self._level_at, limit / 60
+        if self._reported_limit:
+            # Whatever is missing from the bucket beyond our own use went to other clients of the key.
+            missing = min(limit, self._level + rate * elapsed - ours) - left
+            self._others_rate += (missing - self._others_rate * elapsed) / (elapsed + 3.0)
+        self._reported_limit, self._level, self._level_at = limit, left, ticket.sent_at
+
+    def _delay(self, needed: int) -> float:
+        if self._in_flight and not self._answered:
+            # One request finds out whether the key works and what the limits are.
+            return 0.1
+        now = time.monotonic()
+        delay = max(self._not_before, self._given_not_before) - now
+        if not (limit := self._reported_limit):
+            return delay
+        rate = limit / 60
+        others = min(max(self._others_rate, 0.0), 0.8 * rate)
+        level, at = self._level, self._level_at
+        for ticket in (*self._sent_since, Ticket(now, 0)):
+            level = min(limit, level + (rate - others) * (ticket.sent_at - at)) - ticket.tokens
+            at = ticket.sent_at
+        wanted = min(limit, needed + OWN_MARGIN * rate + SHARED_MARGIN * others)
+        return max(delay, (wanted - level) / rate)
