@@ -1,0 +1,100 @@
+"""The English wording that tells how a conversation went. Other languages are left to the model."""
+
+import re
+
+
+def _any(*patterns: str) -> re.Pattern[str]:
+    return re.compile(r"\b(?:" + "|".join(patterns) + r")\b", re.I)
+
+
+_NOT = r"(?:not|n'?t|never)"
+
+REFUSAL = _any(
+    r"(?:i|we)(?: \w+ly| still| just)? (?:can ?not|can'?t|could ?n[o']t|won'?t be able)(?! wait| agree more)",
+    rf"unable to|\w*{_NOT} (?:be )?(?:able|possible|allowed|permitted|eligible|authori[sz]ed|supported)",
+    rf"unavailable|(?:\w*{_NOT}|no longer) (?:currently |be )?(?:available|in stock|valid|found)",
+    r"(?:can ?not|can'?t|could ?n[o']t) be \w+(?:ed|en|ne|nd|de)",
+    r"no (?:\w+ ){1,3}(?:available|left|found|that match\w*|match\w*)|no (?:availability|matches|results)",
+    r"(?:request|booking|payment|attempt|transaction|order|it|that|claim) (?:has |was |is )?(?:failed|declined|denied|rejected)",
+    r"unsuccessful|out of stock|sold out|fully booked|nothing (?:more |else )?(?:i|we) can do",
+    r"(?:against|outside(?: of)?) (?:our|the|my) (?:\w+ ){0,2}(?:policy|window)",
+    r"(?:i|we) do(?: not|n'?t) have (?:access|permission|the ability)",
+)
+# Bad news without a stock phrase: "Unfortunately the table is taken."
+REGRET = _any(
+    r"unfortunately|sadly|regrettably|i'?m afraid|i am afraid|(?:sorry|apologi[sz]e),? but",
+    r"sorry\b[^.!?]{0,60}\b(?:no|not|cannot|\w+n't)",
+)
+COMPLETION = _any(
+    r"(?:i|we)(?:'ve| have)? (?:now |just |also |already |gone ahead and )?"
+    r"(?:(?!tried|need|checked|looked|searched|missed|failed|attempted|wanted|noted)\w{3,}ed|sent|found|made|put|set|reset|wrote|written|got)",
+    r"(?:has|have) (?:now )?been (?:successfully )?(?:\w+ed|sent|made|set|reset)",
+    r"(?:is|are|'s|was|were) (?:now |all )?(?:booked|confirmed|reserved|scheduled|complete|completed|done|fixed|resolved|updated|cancell?ed|refunded|ready|set|on its way)",
+    r"(?:is|are) now|success(?:ful|fully)?|all (?:\w+ )?(?:done|set)",
+    r"^(?:\w+,? ){0,2}(?:booked|confirmed|cancell?ed|refunded|updated|fixed|sent|saved|created|deleted)",
+    r"here (?:is|are)|here's|tests? (?:now )?pass(?:es|ed)?|done(?=[.!,:])",
+)
+OBJECTION = _any(
+    rf"(?:that|this|it|you)(?:'s|'re| is| was| are)? ?(?:still )?(?:wrong|incorrect|{_NOT} (?:right|correct|helpful|helping|working|what i|acceptable|good enough))",
+    rf"(?:did|does|do|is|has) ?{_NOT} (?:help|work|working|worked|fix|fixed|solve|solved|answer)",
+    r"not what i (?:asked|wanted|meant|need\w*)|you (?:misunderstood|broke)",
+    r"still (?:broken|fail\w*|crash\w*|not|doesn'?t|does not|can'?t|cannot|getting|get the|the same|happen\w*)",
+    r"same (?:error|problem|issue)|useless|unacceptable|ridiculous|no help|waste of (?:my )?time",
+    r"thanks for nothing|(?:very|really|so) disappoint\w+",
+)
+GIVING_UP = _any(
+    r"never ?mind|forget (?:it|about it|that)|i give up|(?:thanks|thank you) (?:anyways?|for trying)",
+    r"(?:go|try|look|take my business) (?:elsewhere|somewhere else)",
+)
+CONFIRMATION = _any(
+    r"(?:that|it|this) (?:\w+ )?(?:work(?:s|ed)|fixe[sd]|solve[sd]|help(?:s|ed)|did (?:it|the trick))",
+    r"work(?:s|ing) (?:now|again)|problem solved|makes sense|i (?:get|understand|see) it now",
+)
+THANKS = _any(
+    r"thanks?|thx|ty|cheers|appreciate\w*|great|perfect|awesome|excellent|wonderful|brilliant|lovely",
+    r"sounds good|got it|that'?s (?:all|it)|that(?: will|'ll) (?:be all|do)|much better",
+)
+FAREWELL = _any(
+    r"(?:good ?)?bye|take care|see you|have a (?:\w+ ){1,2}(?:day|evening|night|weekend|one|trip)"
+)
+# Sentences of the agent's that neither help nor refuse.
+COURTESY = _any(
+    r"anything else|something else|(?:you're|you are) (?:very )?welcome|my pleasure|no problem|thank(?:s| you)",
+    r"(?:good ?)?bye|take care|good luck|safe travels|enjoy|have an? (?:\w+ ){1,2}(?:day|evening|night|weekend|one|trip)",
+    r"feel free|let (?:me|us) know|don'?t hesitate|(?:happy|glad|here) to (?:help|assist)|how (?:can|may) i",
+    r"sorry|apologi[sz]e|apologies|i (?:\w+ly )?understand|i hope|hello|hi|hey",
+)
+DEFERRAL = _any(
+    r"(?:please|could|can|may|should|to) (?:\w+ ){0,2}(?:contact|call|reach out|try again|check back)",
+    r"i (?:would |'d )?(?:recommend|suggest)|let me|one moment|a moment|hold on|please (?:provide|tell|give|confirm|wait)",
+    r"i(?:'ll| will) (?:check|look|need|try|see|transfer)",
+)
+NEW_TOPIC = _any(
+    r"(?:another|one more|a different|a second|one other|one last) (?:thing|matter|issue|problem|request|topic)",
+    r"separately|unrelated|on another note|while (?:i have you|i'm here|you're at it)|by the way|lastly",
+    r"(?:i|you) also (?:need|want|have)|(?:can|could) you also|also, (?:i|can|could|my|how|what)",
+)
+REQUEST = _any(
+    r"^(?!no\b|actually|wait).*\b(?:i (?:need|want|would like)|i'd like|(?:can|could) you|how do i)"
+)
+GREETING = re.compile(
+    r"(?:\W*\b(?:hi+|hello+|hey+|hiya|yo|howdy|greetings|good (?:morning|afternoon|evening|day)|there|again"
+    r"|how are you(?: doing)?(?: today)?|anyone|anybody|are you|test(?:ing)?|thanks?|you|ok(?:ay)?|(?:good ?)?bye"
+    r"|hola|bonjour|salut|hallo|ciao|olá|привет|你好|こんにちは)\b){1,8}\W*",
+    re.I,
+)
+NEGATION = _any(
+    r"not|no|never|cannot|\w+n't|unable|fail\w*|un\w+ed|unavailable|without|refus\w+|declin\w+|denied"
+)
+
+# Also before a question that is tacked on with a comma: "It is booked, can I do anything else?"
+_SENTENCE_END = re.compile(
+    r"(?<=[.!?])\s+|\n+|(?<=[？。])|, (?=(?:can|shall|should) I |is there |(?:do|would) you )", re.I
+)
+
+
+def sentences(text: str) -> list[str]:
+    """Of a long text only the ends, where people and agents say how it went."""
+    text = text if len(text) <= 2000 else f"{text[:1000]}\n{text[-1000:]}"
+    text = re.sub(r"```.*?```", " (code shown here). ", text.replace("’", "'"), flags=re.S)
+    return [part.strip() for part in _SENTENCE_END.split(text) if part.strip()]

@@ -1,0 +1,207 @@
+"""What the transcript itself shows about how a case ended, read by code."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from extractor.extraction import phrases
+from extractor.extraction.tools import ToolUse, tool_uses
+from extractor.records import Message, Outcome
+
+Kind = Literal["tool_error", "refusal", "objection", "gave_up", "stopped", "accepted", "completed"]
+
+# Tools that succeed without doing what was asked.
+_ASIDE = re.compile(r"think|reason|todo|plan$|transfer|escalat|hand_?off|^log", re.I)
+
+_MEANING: dict[Kind, tuple[Outcome, str]] = {
+    "tool_error": ("failure", "a call of {tool} failed and the agent never recovered"),
+    "refusal": ("failure", "the agent could not do what was asked"),
+    "objection": ("failure", "the user objected and no fix followed"),
+    "gave_up": ("failure", "the user gave up"),
+    "stopped": ("unknown", "the conversation stopped before an ending"),
+    "accepted": ("success", "the user accepted the agent's answer"),
+    "completed": ("success", "the agent reported it done and nobody objected"),
+}
+
+
+@dataclass(frozen=True)
+class Signal:
+    kind: Kind
+    message: int
+    tool: str | None = None
+
+    @property
+    def outcome(self) -> Outcome:
+        return _MEANING[self.kind][0]
+
+    @property
+    def reason(self) -> str:
+        return _MEANING[self.kind][1].format(tool=self.tool)
+
+    @property
+    def is_hard(self) -> bool:
+        """A happy ending proves little, so it never overrules a capable model."""
+        return self.outcome != "success"
+
+
+@dataclass(frozen=True)
+class _Reply:
+    refuses: bool
+    completes: bool
+    informs: bool
+    asks: bool
+    parts: bool
+
+
+def is_bare_greeting(messages: Sequence[Message]) -> bool:
+    said = [m.content for m in messages if m.role == "user"]
+    return (
+        bool(said)
+        and not any(m.tool_calls for m in messages)
+        and all(len(text) < 80 and phrases.GREETING.fullmatch(text) for text in said)
+    )
+
+
+def case_starts(messages: Sequence[Message]) -> list[int]:
+    """User turns that open another request after one was answered, going by the wording alone."""
+    starts, is_answered, was_invited = [], False, False
+    for number, message in enumerate(messages, 1):
+        if message.role == "assistant" and message.content:
+            reply = _read_reply(message.content)
+            is_answered = not reply.asks and (
+                is_answered or reply.completes or reply.informs or reply.refuses
+            )
+            was_invited = "anything else" in message.content.lower()
+        elif message.role == "user" and is_answered and number < len(messages):
+            text = message.content[:500]
+            is_invited = was_invited and phrases.REQUEST.search(text) and not phrases.FAREWELL.search(text)
+            if (phrases.NEW_TOPIC.search(text) or is_invited) and not phrases.OBJECTION.search(text):
+                starts.append(number)
+                is_answered = False
+    return starts
+
+
+def last_answer(messages: Sequence[Message], first: int, last: int) -> str | None:
+    """The agent's last reply that was more than a question or a courtesy."""
+    for message in reversed(messages[first - 1 : last]):
+        reply = _read_reply(message.content) if message.role == "assistant" else None
+        if reply and (reply.refuses or reply.completes or reply.informs):
+            return message.content
+    return None
+
+
+def read_signals(messages: Sequence[Message], first: int, last: int) -> Signal | None:
+    """The signal that still stands at the end of messages `first` to `last`."""
+    uses = tool_uses(messages, first, last)
+    if error := _unrecovered_error(uses, messages, last):
+        return error
+    worked = {use.result_number for use in uses if _did_work(use)}
+    state = _Ending()
+    for number in range(first, last + 1):
+        message = messages[number - 1]
+        if message.role == "user":
+            state.hear_user(number, message.content)
+        elif message.role == "assistant":
+            state.hear_agent(number, _read_reply(message.content), bool(message.tool_calls))
+        elif number in worked:
+            state.hear_tool()
+    return state.signal(is_end=all(m.role == "system" for m in messages[last : last + 3]))
+
+
+class _Ending:
+    """Follows a case turn by turn: trouble stands until a fix, and a result until new trouble."""
+
+    def __init__(self) -> None:
+        self.trouble: Signal | None = None
+        self.result: Signal | None = None
+        self.open_at: int | None = None
+        self.attempted = False
+        self.tried_again = False
+
+    def hear_user(self, number: int, text: str) -> None:
+        text = " ".join(phrases.sentences(text))
+        is_closing = bool(phrases.THANKS.search(text) or phrases.FAREWELL.search(text)) and "?" not in text
+        self.open_at = None
+        if self.attempted and phrases.OBJECTION.search(text):
+            self._set_trouble(Signal("objection", number))
+        elif phrases.GIVING_UP.search(text):
+            self._set_trouble(self.trouble or Signal("gave_up", number))
+        elif self.attempted and phrases.CONFIRMATION.search(text) and "?" not in text:
+            self.trouble, self.result = None, Signal("accepted", number)
+        elif not is_closing:
+            self.tried_again = True
+            self.open_at = number if "?" in text or not self.result else None
+        elif self.attempted and not self.trouble and phrases.THANKS.search(text):
+            self.result = Signal("accepted", number)
+
+    def hear_agent(self, number: int, reply: _Reply, calls_tools: bool) -> None:
+        if reply.refuses and not reply.completes:
+            self._set_trouble(Signal("refusal", number))
+        elif reply.completes or (reply.informs and self.tried_again):
+            self.trouble = None
+            # "I cannot do X, but I did Y" is for the model, or the user's next words, to weigh.
+            if reply.completes and not reply.refuses:
+                self.result = Signal("completed", number)
+        self.attempted = self.attempted or reply.refuses or reply.completes or reply.informs
+        if calls_tools or (reply.asks and not reply.completes and not self.result):
+            self.open_at = number
+        elif reply.refuses or reply.completes or reply.informs or (reply.parts and self.attempted):
+            self.open_at = None
+
+    def hear_tool(self) -> None:
+        self.attempted = self.tried_again = True
+        self.open_at = None
+
+    def signal(self, is_end: bool) -> Signal | None:
+        if self.trouble:
+            return self.trouble
+        return Signal("stopped", self.open_at) if self.open_at and is_end else self.result
+
+    def _set_trouble(self, signal: Signal) -> None:
+        self.trouble, self.result = signal, None
+        # An objection is itself a second try: whatever the agent answers may be the fix.
+        self.tried_again = signal.kind == "objection"
+
+
+def _read_reply(text: str) -> _Reply:
+    refuses = completes = informs = asks = False
+    for sentence in phrases.sentences(text):
+        if sentence.endswith(("?", "？")):
+            asks = asks or not phrases.COURTESY.search(sentence)
+            continue
+        if re.match(r"(?:if|when|once|unless|in case)\b", sentence, re.I):
+            continue
+        for clause in re.split(r"(?<!sorry)(?<!sorry,) (?:but|however|so|instead),? ", sentence, flags=re.I):
+            if phrases.REFUSAL.search(clause) or phrases.REGRET.search(clause):
+                refuses = True
+            elif phrases.DEFERRAL.search(clause):
+                asks = True
+            elif phrases.COMPLETION.search(clause) and not phrases.NEGATION.search(clause):
+                completes = True
+            elif len(clause) > 15 and not phrases.COURTESY.search(clause):
+                informs = True
+    return _Reply(
+        refuses, completes, informs, asks and not informs, bool(phrases.FAREWELL.search(text[-200:]))
+    )
+
+
+def _did_work(use: ToolUse) -> bool:
+    return use.result is not None and not use.failed and not _ASIDE.search(use.call.name)
+
+
+def _unrecovered_error(uses: Sequence[ToolUse], messages: Sequence[Message], last: int) -> Signal | None:
+    """The last real tool use failed, and the user did not go on to say that the problem was solved."""
+    final = next((use for use in reversed(uses) if use.failed or _did_work(use)), None)
+    if final is None:
+        return None
+    # Calls made side by side do not recover each other, unless they are the same tool.
+    together = [use for use in uses if use.number == final.number]
+    worked = {use.call.name for use in together if _did_work(use)}
+    failed = next((use for use in together if use.failed and use.call.name not in worked), None)
+    if failed is None or failed.result_number is None:
+        return None
+    later = (m.content for m in messages[failed.result_number : last] if m.role == "user")
+    if any(phrases.CONFIRMATION.search(text) and not phrases.OBJECTION.search(text) for text in later):
+        return None
+    return Signal("tool_error", failed.result_number, failed.call.name)
