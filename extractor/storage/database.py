@@ -91,6 +91,11 @@ class Database:
         with self.reporting_failures(), self._lock(engine, name, wait) as held:
             yield held
 
+    def serialise(self, connection: Connection, key: str) -> None:
+        """Queue behind other transactions that named this hash. SQLite has one writer anyway."""
+        if self.is_postgres:
+            connection.execute(select(func.pg_advisory_xact_lock(int(key[:15], 16))))
+
     def insert(self, table: Table) -> sqlite.Insert | postgresql.Insert:
         """An insert that has the `on_conflict_*` methods."""
         return postgresql.insert(table) if self.is_postgres else sqlite.insert(table)

@@ -33,8 +33,7 @@ class Store:
         self._resources = ExitStack()
         self._opening = threading.RLock()
 
-    @property
-    def langgraph(self) -> "BaseStore":
+    def open(self) -> "BaseStore":
         with self._opening:
             if self._pid != os.getpid():
                 self._pid, self._opened, self._resources = os.getpid(), None, ExitStack()
@@ -66,7 +65,7 @@ class Store:
 
         place = namespace(collection, scope)
         with self._reporting_failures():
-            items: list[Any] = self.langgraph.batch([GetOp(place, record_id) for record_id in record_ids])
+            items: list[Any] = self.open().batch([GetOp(place, record_id) for record_id in record_ids])
         return [item.value for item in items if item is not None]
 
     def apply(self, changes: dict[tuple[str, str, str], dict[str, Any] | None]) -> None:
@@ -74,7 +73,7 @@ class Store:
         from langgraph.store.base import PutOp
 
         with self._reporting_failures():
-            self.langgraph.batch(
+            self.open().batch(
                 [
                     PutOp(namespace(collection, scope), record_id, value, index=["content"])
                     for (collection, scope, record_id), value in changes.items()

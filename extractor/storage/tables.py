@@ -131,6 +131,7 @@ usage = Table(
     Column("input_tokens", BigInteger, nullable=False),
     Column("output_tokens", BigInteger, nullable=False),
     Column("cost", Float, nullable=False),
+    Index("episode_usage_time", "at"),
 )
 
 # Which episode was shown in which conversation, and how that went.
@@ -139,6 +140,7 @@ uses = Table(
     metadata,
     Column("episode_id", Text, primary_key=True),
     Column("conversation_key", Text, primary_key=True),
+    Column("scope", Text, nullable=False),
     Column("conversation_id", Text),
     Column("user", Text),
     Column("shown_at", UtcTime, nullable=False),

@@ -94,10 +94,12 @@ def upgrade() -> None:
         sa.Column("cost", sa.Float(), nullable=False),
         sa.PrimaryKeyConstraint("seq"),
     )
+    op.create_index("episode_usage_time", "episode_usage", ["at"])
     op.create_table(
         "episode_uses",
         sa.Column("episode_id", sa.Text(), nullable=False),
         sa.Column("conversation_key", sa.Text(), nullable=False),
+        sa.Column("scope", sa.Text(), nullable=False),
         sa.Column("conversation_id", sa.Text(), nullable=True),
         sa.Column("user", sa.Text(), nullable=True),
         sa.Column("shown_at", sa.DateTime(), nullable=False),
