@@ -1,0 +1,106 @@
+"""Write a finished task's episode from its entries. No model is needed."""
+
+from collections.abc import Sequence
+
+from extractor.records import Step, StoredEpisode, utc_now
+from extractor.records.base import Link, digest, shorten
+from extractor.records.conversation import Conversation
+from extractor.records.knowledge import TaskEntry
+
+TASK = "task"
+CHECKPOINT_EVERY = 20
+
+
+def episode_id(key: str, task: str) -> str:
+    return digest(key, task)[:16]
+
+
+def checkpoint_text(entries: Sequence[TaskEntry]) -> str:
+    """Sum up the entries since the last checkpoint."""
+    steps = [entry for entry in entries if entry.kind == "step"]
+    notable = [shorten(step.text, 50) for step in steps if not step.routine]
+    named = notable if len(notable) <= 4 else [*notable[:2], "…", *notable[-2:]]
+    counts = f"{len(steps)} steps, {len(steps) - len(notable)} routine, {sum(e.kind == 'mistake' for e in entries)} with a mistake"
+    return f"{counts}: {'; '.join(named)}" if named else counts
+
+
+def task_episode(conversation: Conversation, task: str, everything: Sequence[TaskEntry]) -> StoredEpisode:
+    numbered = [(number, entry) for number, entry in enumerate(everything, 1) if entry.task == task]
+    entries = [entry for _, entry in numbered]
+    plan, result = entries[0], entries[-1]
+    steps, mistakes = _steps(numbered), [entry for entry in entries if entry.kind == "mistake"]
+    outcome = result.outcome or "unknown"
+    content = {
+        "observation": plan.text,
+        **({"thoughts": plan.result} if plan.result else {}),
+        "action": shorten("; ".join(step.text for step in steps), 1200) or "(no step was recorded)",
+        "result": result.text,
+    }
+    lessons = " ".join(f"{m.text.rstrip('.')}. {m.result or ''}".strip() for m in mistakes[-3:])
+    shown = {everything[step.message - 1].id for step in steps}
+    links: list[Link] = [link for e in entries if e.kind != "step" or e.id in shown for link in e.links]
+    return StoredEpisode(
+        id=episode_id(conversation.key, task),
+        conversation_id=conversation.id,
+        scope=conversation.scope,
+        user=conversation.user,
+        content=content,
+        outcome=outcome,
+        outcome_source="supplied",
+        avoid=lessons or f"It ended with: {result.text}" if outcome in ("failure", "partial") else None,
+        thoughts_source="recorded" if plan.result else None,
+        first_message=numbered[0][0],
+        last_message=numbered[-1][0],
+        user_turns=[shorten(plan.text, 500)],
+        steps=steps,
+        links=links,
+        occurred_at=result.at,
+        recorded_at=utc_now(),
+        model=TASK,
+        recipe=TASK,
+    )
+
+
+def _steps(numbered: Sequence[tuple[int, TaskEntry]]) -> list[Step]:
+    """A checkpoint stands for the steps before it, except those that went wrong; routine runs are folded."""
+    errors = {
+        link.target: entry.text for _, entry in numbered if entry.kind == "mistake" for link in entry.links
+    }
+    is_long = sum(entry.kind == "step" for _, entry in numbered) > CHECKPOINT_EVERY
+    covered = (
+        max((number for number, entry in numbered if entry.kind == "checkpoint"), default=0) if is_long else 0
+    )
+    steps: list[Step] = []
+    was_routine = False
+    for number, entry in numbered:
+        error = errors.get(entry.id)
+        if entry.kind not in ("step", "checkpoint") or (
+            entry.kind == "step" and number < covered and not error
+        ):
+            continue
+        is_routine = entry.routine and not error
+        if is_routine and was_routine:
+            text = (
+                steps[-1].text
+                if steps[-1].text == entry.text
+                else f"{steps[-1].text.removesuffix(_MORE)}{_MORE}"
+            )
+            steps[-1] = steps[-1].model_copy(
+                update={"repeats": steps[-1].repeats + 1, "text": text, "result": None}
+            )
+        else:
+            text = f"Checkpoint: {entry.text}" if entry.kind == "checkpoint" else entry.text
+            steps.append(
+                Step(
+                    message=number,
+                    kind="action",
+                    text=shorten(text, 400),
+                    result=entry.result and shorten(entry.result, 300),
+                    error=error,
+                )
+            )
+        was_routine = is_routine
+    return steps
+
+
+_MORE = " and other routine steps"
