@@ -1,0 +1,153 @@
+"""Run many conversations concurrently, in constant memory, accounting for each."""
+
+import functools
+import logging
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+
+from extractor.errors import ExtractorError, InputError, PausedError, SetupError
+from extractor.jobs.intake import Intake, Work, identified, key_of
+from extractor.jobs.process import Processor
+from extractor.jobs.threads import DaemonPool
+from extractor.llm.meter import CostCap, Meter
+from extractor.records import DEFAULT_SCOPE, Report, Transcript
+from extractor.records.report import Summary
+from extractor.storage.outbox import Outbox
+
+OnReport = Callable[[Report, Summary], None]
+
+GRACE_SECONDS = 5
+PUBLISH_EVERY = 25
+
+log = logging.getLogger(__name__)
+
+
+class RunStoppedError(SetupError):
+    """A set-up problem ended a batch. `summary` accounts for every conversation all the same."""
+
+    def __init__(self, summary: Summary) -> None:
+        super().__init__(summary.stopped)
+        self.summary = summary
+
+
+class Batch:
+    """One run. Once it stops calling the model, what is left is still accepted, as pending."""
+
+    def __init__(
+        self,
+        processor: Processor,
+        outbox: Outbox,
+        concurrency: int,
+        max_cost: float | None,
+        on_report: OnReport | None,
+    ) -> None:
+        self._processor, self._outbox = processor, outbox
+        self._concurrency, self._on_report = concurrency, on_report
+        self._cap = None if max_cost is None else CostCap(max_cost)
+        self._stop = threading.Event()
+        self._running: dict[Future[Report], tuple[Work, Meter]] = {}
+        self._halt: ExtractorError | None = None
+        self._summary = Summary()
+
+    def accepting(
+        self, items: Iterable[Transcript | Report], intake: Intake, recipe: str, restore: bool
+    ) -> Iterator[Work | Report]:
+        for item in items:
+            if isinstance(item, Report):
+                yield item
+                continue
+            item = identified(item)
+            # A file may hold a conversation twice; the second must see how the first ended.
+            key = key_of(item)
+            while any(work.conversation.key == key for work, _ in self._running.values()):
+                self._collect()
+            try:
+                yield intake.take(item, recipe, restore)
+            except InputError as error:
+                yield refused(item, error)
+
+    def run(self, items: Iterable[Work | Report]) -> Summary:
+        with DaemonPool(self._concurrency) as pool:
+            try:
+                for item in items:
+                    self._start(item, pool)
+                    # A few wait their turn, so that no thread idles while the next one is read.
+                    self._collect(timeout=None if len(self._running) > self._concurrency + 2 else 0)
+                while self._running:
+                    self._collect()
+            except KeyboardInterrupt:
+                self._halt = PausedError("Interrupted. Run the same command again to go on.")
+                self._wind_down()
+                raise
+            finally:
+                self._stop.set()
+        self._outbox.publish()
+        if isinstance(self._halt, SetupError):
+            raise RunStoppedError(self.summary)
+        return self.summary
+
+    @property
+    def summary(self) -> Summary:
+        return self._summary.model_copy(update={"stopped": self._halt and str(self._halt)})
+
+    def _start(self, item: Work | Report, pool: DaemonPool) -> None:
+        if isinstance(item, Report):
+            self._count(item)
+            return
+        meter = Meter(self._stop, self._cap)
+        if self._halt:
+            self._processor.put_back(item.conversation, str(self._halt), meter)
+            self._count_pending(item, meter)
+        else:
+            self._running[pool.submit(functools.partial(self._process, item, meter))] = item, meter
+
+    def _process(self, work: Work, meter: Meter) -> Report:
+        try:
+            return self._processor.process(work, meter)
+        except (SetupError, PausedError) as error:
+            self._halt = self._halt or error
+            self._stop.set()
+            raise
+
+    def _collect(self, timeout: float | None = None) -> None:
+        for future in wait(self._running, timeout, FIRST_COMPLETED).done:
+            work, meter = self._running.pop(future)
+            if isinstance(future.exception(), SetupError | PausedError):
+                self._count_pending(work, meter)
+            else:
+                self._count(future.result())
+
+    def _wind_down(self) -> None:
+        log.info("Stopping: calls under way get %d seconds to finish.", GRACE_SECONDS)
+        self._stop.set()
+        wait(self._running, GRACE_SECONDS)
+        self._collect(timeout=0)
+        for work, meter in self._running.values():
+            self._processor.put_back(work.conversation, "The run was stopped.", meter)
+            self._count_pending(work, meter)
+        self._outbox.publish()
+
+    def _count_pending(self, work: Work, meter: Meter) -> None:
+        conversation, reason = work.conversation, str(self._halt)
+        self._count(
+            Report(
+                conversation_id=conversation.id,
+                scope=conversation.scope,
+                status="pending",
+                reason=reason,
+                usage=meter.usage,
+            )
+        )
+
+    def _count(self, report: Report) -> None:
+        self._summary = self._summary.including(report)
+        if self._summary.conversations % PUBLISH_EVERY == 0 or self._concurrency == 1:
+            self._outbox.publish(wait=False)
+        if self._on_report:
+            self._on_report(report, self.summary)
+
+
+def refused(transcript: Transcript, error: InputError) -> Report:
+    scope = transcript.scope or DEFAULT_SCOPE
+    return Report(conversation_id=transcript.identity, scope=scope, status="failed", reason=str(error))
