@@ -1,0 +1,68 @@
+"""Episodic memory for LLM agents: finished conversations in, few-shot examples out."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from extractor.errors import (
+    ExtractorError,
+    InputError,
+    ModelError,
+    NotFoundError,
+    PausedError,
+    SetupError,
+    StorageError,
+    TooLargeError,
+)
+
+if TYPE_CHECKING:
+    from extractor.integrations import EpisodeExampleSelector, create_search_tool
+    from extractor.manager import EpisodeManager
+    from extractor.middleware import EpisodeMiddleware
+    from extractor.recall.result import Recall
+    from extractor.records import Episode, Message, Report, StoredEpisode, ToolCall, Transcript
+    from extractor.records.knowledge import Lesson, Preference
+    from extractor.records.report import Summary
+
+__all__ = [
+    "Episode",
+    "EpisodeExampleSelector",
+    "EpisodeManager",
+    "EpisodeMiddleware",
+    "ExtractorError",
+    "InputError",
+    "Lesson",
+    "Message",
+    "ModelError",
+    "NotFoundError",
+    "PausedError",
+    "Preference",
+    "Recall",
+    "Report",
+    "SetupError",
+    "StorageError",
+    "StoredEpisode",
+    "Summary",
+    "TooLargeError",
+    "ToolCall",
+    "Transcript",
+    "create_search_tool",
+]
+
+# Loaded when first named, so that `episodes --help` does not wait for LangChain.
+_HOMES = {
+    "EpisodeExampleSelector": "integrations",
+    "EpisodeManager": "manager",
+    "EpisodeMiddleware": "middleware",
+    "Lesson": "records.knowledge",
+    "Preference": "records.knowledge",
+    "Recall": "recall.result",
+    "Summary": "records.report",
+    "create_search_tool": "integrations",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'extractor' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"extractor.{_HOMES.get(name, 'records')}"), name)

@@ -1,0 +1,94 @@
+"""The `episodes` command. Modules here import the rest of the package only when a command runs."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from extractor.cli import correcting, extracting, learning, looking, moving, queueing, reading, recalling
+from extractor.cli.output import notice, show_log
+from extractor.errors import ExtractorError, PausedError, StorageError
+
+app = typer.Typer(
+    name="episodes",
+    help="Episodic memory for LLM agents: finished conversations in, few-shot examples out.",
+    no_args_is_help=True,
+    add_completion=False,
+    # Its tracebacks print local variables, which hold transcripts.
+    pretty_exceptions_enable=False,
+)
+
+_COMMANDS = {
+    "Remember": {
+        "read": reading.read_command,
+        "extract": extracting.extract,
+        "reprocess": extracting.reprocess,
+        "submit": queueing.submit,
+        "worker": queueing.worker,
+        "retry": queueing.retry,
+        "status": queueing.status,
+    },
+    "Recall and look": {
+        "recall": recalling.recall,
+        "list": looking.list_episodes,
+        "show": looking.show,
+        "review": looking.review,
+    },
+    "Correct": {
+        "approve": correcting.approve,
+        "edit": correcting.edit,
+        "retire": correcting.retire,
+        "restore": correcting.restore,
+        "set-outcome": correcting.set_outcome,
+        "feedback": correcting.feedback,
+        "forget": correcting.forget,
+        "prune": correcting.prune,
+    },
+    "Learn": {
+        "consolidate": learning.consolidate,
+        "lessons": learning.lessons,
+        "add-lesson": learning.add_lesson,
+        "preferences": learning.preferences,
+    },
+    "Move": {"export": moving.export, "import": moving.import_, "reindex": moving.reindex},
+}
+for _panel, _commands in _COMMANDS.items():
+    for _name, _command in _commands.items():
+        app.command(_name, rich_help_panel=_panel)(_command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"episodes {version('episode-extractor')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    show_log()
+
+
+def main() -> None:
+    """Exit 0: all well. 1: some input failed or is pending. 2: a wrong call or set-up."""
+    try:
+        app()
+    except ExtractorError as error:
+        notice(f"Error: {error}")
+        sys.exit(1 if isinstance(error, PausedError | StorageError) else 2)
+    finally:
+        _flush()
+
+
+def _flush() -> None:
+    try:
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # As after `| head`: the interpreter would complain again on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

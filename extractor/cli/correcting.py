@@ -1,0 +1,155 @@
+"""Commands that change or remove what is stored."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated, Any, cast
+
+import typer
+
+from extractor.cli import filters
+from extractor.cli.invocation import REDACTION, RETENTION, SCOPE, Invocation, command
+from extractor.cli.output import count, print_json, say
+from extractor.cli.views import print_episode
+from extractor.errors import InputError
+
+if TYPE_CHECKING:
+    from extractor.records import Outcome, StoredEpisode
+    from extractor.records.knowledge import Lesson
+    from extractor.records.report import Removed
+
+Ids = Annotated[list[str], typer.Argument(metavar="ID...", help="Episodes or lessons.")]
+EpisodeId = Annotated[str, typer.Argument(metavar="ID", help="An episode.")]
+_OUTCOMES = "success, partial, failure or unknown."
+
+
+@command()
+def approve(call: Invocation, ids: Ids) -> None:
+    """Approve episodes, which also clears a flag, or verify lessons."""
+    memory = call.memory()
+    for name in ids:
+        _done(
+            call,
+            "Approved",
+            memory.lessons.verify(name) if _is_lesson(name) else memory.update(name, approved=True),
+        )
+
+
+@command()
+def retire(call: Invocation, ids: Ids) -> None:
+    """Take episodes out of recall, reversibly, or withdraw lessons."""
+    memory = call.memory()
+    for name in ids:
+        _done(
+            call,
+            "Retired",
+            memory.lessons.withdraw(name) if _is_lesson(name) else memory.update(name, state="retired"),
+        )
+
+
+@command()
+def restore(call: Invocation, name: EpisodeId) -> None:
+    """Bring a retired episode back into recall."""
+    _done(call, "Restored", call.memory().update(name, state="active"))
+
+
+@command(REDACTION)
+def edit(
+    call: Invocation,
+    name: EpisodeId,
+    fields: Annotated[
+        list[str] | None, typer.Option("--set", help="field=text, such as result='Refunded.'")
+    ] = None,
+    outcome: Annotated[str | None, typer.Option(help=_OUTCOMES)] = None,
+    avoid: Annotated[str | None, typer.Option(help="What went wrong and what to do instead.")] = None,
+    tags: Annotated[list[str] | None, typer.Option("--tag", help="Replace the tags.")] = None,
+) -> None:
+    """Correct an episode. The change survives reprocessing."""
+    if not (fields or outcome or tags) and avoid is None:
+        raise InputError("Say what to change: --set, --outcome, --avoid or --tag.")
+    memory = call.memory()
+    before = memory.get(name).content
+    content: dict[str, Any] = {
+        field: text if isinstance(before.get(field, ""), str) else filters.as_value(text)
+        for field, text in filters.pairs(fields, "--set").items()
+    }
+    episode = memory.update(
+        name, content, outcome=cast("Outcome | None", outcome), avoid=avoid, tags=tags or None
+    )
+    print_json(episode) if call.as_json else print_episode(episode)
+
+
+@command(SCOPE, REDACTION)
+def set_outcome(
+    call: Invocation,
+    conversation: Annotated[str, typer.Argument(help="The conversation's id.")],
+    outcome: Annotated[str, typer.Argument(help=_OUTCOMES)],
+    reason: Annotated[str | None, typer.Option(help="Such as: the ticket was reopened.")] = None,
+) -> None:
+    """Report how a conversation really went."""
+    episodes = call.memory().set_outcome(
+        conversation, cast("Outcome", outcome), scope=call.scope, reason=reason
+    )
+    if call.as_json:
+        print_json({"episodes": [episode.model_dump(mode="json") for episode in episodes]})
+    else:
+        say(f"Conversation {conversation} is now {outcome} ({count(len(episodes), 'episode')}).")
+
+
+@command()
+def feedback(
+    call: Invocation,
+    name: EpisodeId,
+    helpful: Annotated[bool, typer.Option("--helpful/--unhelpful", help="Whether it helped.")] = True,
+    conversation: Annotated[str | None, typer.Option(help="The conversation it was shown in.")] = None,
+) -> None:
+    """Say whether a recalled episode helped."""
+    episode = call.memory().feedback(name, helpful, conversation_id=conversation)
+    print_json(episode) if call.as_json else say(
+        f"{name} is {episode.state}, usefulness {episode.usefulness:+.2f}."
+    )
+
+
+@command(SCOPE)
+def forget(
+    call: Invocation,
+    conversation: Annotated[str | None, typer.Option(help="A conversation's or task's id.")] = None,
+    user: Annotated[str | None, typer.Option(help="A user: in every scope, unless --scope is given.")] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
+) -> None:
+    """Erase a conversation, a user or a scope for good. A later import does not bring it back."""
+    from extractor.storage.forgetting import selection
+
+    # A scope from the environment finds a conversation, but never narrows a user or is erased itself.
+    scope = call.settings.scope if conversation else call.flags.get("scope")
+    chosen, memory = selection(conversation, user, scope), call.memory()
+    if not yes:
+        question = (
+            f"Erase {count(memory._parts.catalog.conversations.count(*chosen), 'conversation')} for good?"
+        )
+        if not sys.stdin.isatty():
+            raise InputError(f"{question} Add --yes to confirm.")
+        typer.confirm(question, abort=True, err=True)
+    _removed(call, memory.forget(conversation_id=conversation, user=user, scope=scope))
+
+
+@command(RETENTION)
+def prune(call: Invocation) -> None:
+    """Drop transcripts or conversations past their retention period, in every scope."""
+    transcripts, episodes = (
+        filters.period(text) for text in (call.settings.keep_transcripts, call.settings.keep_episodes)
+    )
+    if transcripts is None and episodes is None:
+        raise InputError("Give --keep-transcripts, --keep-episodes or both, such as 90d.")
+    _removed(call, call.memory().prune(keep_transcripts=transcripts, keep_episodes=episodes))
+
+
+def _is_lesson(name: str) -> bool:
+    return name.startswith("l-")
+
+
+def _done(call: Invocation, verb: str, record: "StoredEpisode | Lesson") -> None:
+    print_json(record) if call.as_json else say(f"{verb} {record.id}.")
+
+
+def _removed(call: Invocation, removed: "Removed") -> None:
+    counts = [count(number, name.removesuffix("s")) for name, number in removed]
+    print_json(removed) if call.as_json else say(f"Removed {', '.join(counts)}.")

@@ -1,0 +1,183 @@
+"""`extract` and `reprocess`."""
+
+import signal
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from extractor.cli import filters
+from extractor.cli.invocation import RECIPE, REDACTION, SCOPE, Invocation, command
+from extractor.cli.output import count, dollars, notice, print_json, print_table, say
+from extractor.cli.progress import Progress
+from extractor.cli.reading import (
+    AgentOption,
+    ColumnsOption,
+    DateOrderOption,
+    FormatOption,
+    Paths,
+    read_options,
+)
+
+if TYPE_CHECKING:
+    from extractor.arguments import Listing
+    from extractor.readers import ReadOptions, ReadProblem
+    from extractor.records import StoredEpisode, Transcript
+    from extractor.records.report import Preview, Summary
+
+MaxCost = Annotated[float | None, typer.Option(min=0, help="Stop before spending more dollars than this.")]
+Restore = Annotated[
+    bool, typer.Option("--restore-forgotten", help="Take back conversations that were forgotten.")
+]
+
+
+@command(SCOPE, RECIPE, REDACTION)
+def extract(
+    call: Invocation,
+    paths: Paths,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Estimate tokens and cost; call nothing.")
+    ] = False,
+    max_cost: MaxCost = None,
+    restore: Restore = False,
+    format: FormatOption = None,
+    columns: ColumnsOption = None,
+    agent: AgentOption = None,
+    date_order: DateOrderOption = None,
+) -> None:
+    """Extract episodes from chat logs now. Run it again to resume; what is done costs nothing."""
+    progress = Progress("Estimating" if dry_run else "Extracting")
+    items = read_with_progress(paths, read_options(format, columns, agent, date_order), progress)
+    if not dry_run:
+        call.fall_back_to_local()
+    memory = call.memory(create=not dry_run)
+    summary = _run(
+        call,
+        progress,
+        lambda: memory.extract_many(
+            items,
+            scope=call.scope,
+            restore=restore,
+            max_cost=max_cost,
+            dry_run=dry_run,
+            on_report=progress.on_report,
+        ),
+    )
+    if dry_run:
+        notice(f"An estimate for {memory._parts.setup.model.name}: nothing was sent or stored.")
+    if summary.calls and not summary.cost and memory._parts.setup.model.is_unpriced:
+        notice("No price is known for this model, so the cost shows as 0.")
+    finish(call, summary, pending_is_fine=dry_run)
+
+
+@command(SCOPE, RECIPE)
+def reprocess(
+    call: Invocation,
+    force: Annotated[bool, typer.Option("--force", help="Also those that this recipe wrote.")] = False,
+    preview: Annotated[
+        int | None, typer.Option(min=1, help="Show old beside new for this many; write nothing.")
+    ] = None,
+    max_cost: MaxCost = None,
+    since: filters.Since = None,
+    until: filters.Until = None,
+    outcomes: filters.Outcomes = None,
+    all_scopes: filters.AllScopes = False,
+) -> None:
+    """Extract stored transcripts again after a change of model, prompt or schema."""
+    from extractor import arguments
+
+    memory = call.memory()
+    where: Listing = {**filters.where(since, until, outcomes), "scope": None if all_scopes else call.scope}
+    total = memory._parts.runs.count_stale(arguments.to_filters(where, arguments.Listing), force)
+    if not total:
+        notice(
+            "Nothing to reprocess in this selection. --force takes current ones too; --all-scopes, other scopes."
+        )
+    if preview:
+        for pair in memory.preview(preview, force=force, **where):
+            print_json(pair) if call.as_json else _print_preview(pair)
+        return
+    progress = Progress("Reprocessing", total)
+    summary = _run(
+        call,
+        progress,
+        lambda: memory.reprocess(force=force, max_cost=max_cost, on_report=progress.on_report, **where),
+    )
+    finish(call, summary)
+
+
+def read_with_progress(
+    paths: list[str], options: "ReadOptions", progress: Progress
+) -> "Iterator[Transcript | ReadProblem]":
+    """The total is not known while streaming, so it is estimated from the bytes read."""
+    from extractor.readers import read
+
+    fraction = 0.0
+
+    def note(consumed: float) -> None:
+        nonlocal fraction
+        fraction = consumed
+
+    def counted(items: "Iterator[Transcript | ReadProblem]") -> "Iterator[Transcript | ReadProblem]":
+        number = 0
+        for number, item in enumerate(items, 1):
+            progress.total = round(number / fraction) if 0 < fraction < 1 else None
+            yield item
+        progress.total = number
+
+    return counted(read(paths, options, note))
+
+
+def finish(call: Invocation, summary: "Summary", *, pending_is_fine: bool = False) -> None:
+    _print_summary(call, summary)
+    if summary.stopped:
+        notice(f"Stopped: {summary.stopped}")
+    if summary.failed or summary.stopped or (summary.pending and not pending_is_fine):
+        raise typer.Exit(1)
+
+
+def _run(call: Invocation, progress: Progress, run: "Callable[[], Summary]") -> "Summary":
+    from extractor.jobs.batch import RunStoppedError
+    from extractor.records.report import Summary
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with progress:
+            return run()
+    except RunStoppedError as error:
+        _print_summary(call, error.summary)
+        raise
+    except KeyboardInterrupt:
+        stopped = "Interrupted. Nothing done is lost; run the same command again to go on."
+        return (progress.summary or Summary()).model_copy(update={"stopped": stopped})
+
+
+def _print_summary(call: Invocation, summary: "Summary") -> None:
+    if call.as_json:
+        print_json(summary)
+        return
+    statuses = ("stored", "unchanged", "skipped", "failed", "pending")
+    parts = [f"{getattr(summary, status):,} {status}" for status in statuses if getattr(summary, status)]
+    say(count(summary.conversations, "conversation") + (f": {', '.join(parts)}." if parts else "."))
+    if summary.episodes:
+        flagged = f", {summary.flagged} flagged (see `episodes review`)" if summary.flagged else ""
+        say(f"{count(summary.episodes, 'episode')} written{flagged}.")
+    if summary.calls:
+        tokens = f"{summary.input_tokens:,} tokens in, {summary.output_tokens:,} out"
+        say(f"{count(summary.calls, 'call')}: {tokens}, {dollars(summary.cost)}.")
+
+
+def _print_preview(pair: "Preview") -> None:
+    def column(episodes: "list[StoredEpisode]") -> str:
+        fields = [{"outcome": episode.outcome, **episode.content} for episode in episodes]
+        return (
+            "\n\n".join("\n".join(f"{name}: {value}" for name, value in each.items()) for each in fields)
+            or "(none)"
+        )
+
+    print_table(
+        ["CONVERSATION", "OLD", "NEW"],
+        [[pair.conversation_id, column(pair.old), column(pair.new)]],
+        wrap_from=1,
+    )
+    say()

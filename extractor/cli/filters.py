@@ -1,0 +1,90 @@
+"""Options that choose episodes, and the times and periods that people type."""
+
+import json
+import re
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Annotated, Any, cast
+
+import typer
+
+from extractor.errors import InputError
+
+if TYPE_CHECKING:
+    from extractor.arguments import Where
+
+_PANEL = "Filters"
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+
+Since = Annotated[
+    str | None, typer.Option(help="From this time on: yesterday, 7d or 2026-03-01.", rich_help_panel=_PANEL)
+]
+Until = Annotated[str | None, typer.Option(help="Before this time.", rich_help_panel=_PANEL)]
+Outcomes = Annotated[
+    list[str] | None,
+    typer.Option("--outcome", help="success, partial, failure or unknown.", rich_help_panel=_PANEL),
+]
+Tags = Annotated[list[str] | None, typer.Option("--tag", help="Must have this tag.", rich_help_panel=_PANEL)]
+Metadata = Annotated[
+    list[str] | None, typer.Option("--metadata", help="Must have this key=value.", rich_help_panel=_PANEL)
+]
+AllScopes = Annotated[
+    bool, typer.Option("--all-scopes", help="Every scope, not just one.", rich_help_panel=_PANEL)
+]
+
+
+def period(text: str | None) -> timedelta | None:
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"(\d{1,5}(?:\.\d+)?) ?([smhdw]?)", text.strip().lower())):
+        raise InputError(f"{text!r} is not a period. Write one like 90s, 10m, 12h, 7d or 4w.")
+    if not found[2] and float(found[1]):
+        raise InputError(f"{text!r} needs a unit: s, m, h, d or w.")
+    return timedelta(seconds=float(found[1]) * _SECONDS[found[2] or "s"])
+
+
+def moment(text: str | None) -> datetime | None:
+    """Days begin at local midnight."""
+    if text is None:
+        return None
+    now, word = datetime.now().astimezone(), text.strip().lower()
+    days = {"yesterday": -1, "today": 0, "tomorrow": 1}
+    if word in days:
+        return datetime.combine(now.date() + timedelta(days[word]), datetime.min.time()).astimezone()
+    try:
+        if word == "now" or re.fullmatch(r"[\d.]+ ?[smhdw]", word):
+            return now - (timedelta() if word == "now" else period(word) or timedelta())
+        return datetime.fromisoformat(text.strip()).astimezone()
+    except (ValueError, OverflowError):
+        raise InputError(
+            f"{text!r} is not a time. Write yesterday, today, 7d, 12h or 2026-03-01T09:00."
+        ) from None
+
+
+def pairs(entries: list[str] | None, flag: str) -> dict[str, str]:
+    if any("=" not in entry for entry in entries or ()):
+        raise InputError(f"{flag} takes key=value.")
+    return {key: value for key, _, value in (entry.partition("=") for entry in entries or ())}
+
+
+def as_value(text: str) -> Any:
+    """`3` and `true` are a number and a boolean; `"3"` is text."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def where(
+    since: str | None,
+    until: str | None,
+    outcomes: list[str] | None,
+    tags: list[str] | None = None,
+    metadata: list[str] | None = None,
+) -> "Where":
+    start, end = moment(since), moment(until)
+    if start and start == end:
+        end = start + timedelta(days=1)  # "From yesterday until yesterday" means that day.
+    values = {key: as_value(value) for key, value in pairs(metadata, "--metadata").items()}
+    return cast(
+        "Where", {"since": start, "until": end, "outcome": outcomes, "tags": tags, "metadata": values}
+    )

@@ -1,0 +1,137 @@
+"""The options that commands share, and the memory that they describe."""
+
+import functools
+import importlib
+import inspect
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from extractor.cli.output import notice
+from extractor.errors import SetupError
+
+if TYPE_CHECKING:
+    from extractor.manager import EpisodeManager
+
+
+def _setting(kind: Any, flag: str, text: str, panel: str | None = None) -> Any:
+    return Annotated[kind | None, typer.Option(flag, help=text, show_default=False, rich_help_panel=panel)]
+
+
+_MODEL = "Model"
+_EVERYWHERE = {
+    "db": _setting(str, "--db", "A folder or a postgresql:// URL. Default: .episodes"),
+    "app": _setting(str, "--app", "Use a manager configured in code: package.module:name."),
+}
+SCOPE = {"scope": _setting(str, "--scope", "The tenant or agent that the records belong to.")}
+EMBEDDING = {"embeddings": _setting(str, "--embeddings", "The embedding model of a new db.", _MODEL)}
+REDACTION = {
+    "redact": _setting(bool, "--redact/--no-redact", "Mask personal details. On by default.", _MODEL)
+}
+MODEL = {
+    "model": _setting(
+        str, "--model", "groq:..., openai:..., local, local:<GGUF or repo>, or verbatim.", _MODEL
+    ),
+    "rpm": _setting(int, "--rpm", "Requests a minute, if the provider does not report its limits.", _MODEL),
+    "tpm": _setting(int, "--tpm", "Tokens a minute, likewise.", _MODEL),
+}
+RECIPE = {
+    **MODEL,
+    "schema": _setting(str, "--schema", "episode, support, tutoring, coding, or a JSON Schema file.", _MODEL),
+    "instructions": _setting(str, "--instructions", "Added to the extraction prompt.", _MODEL),
+    "keep_system": _setting(bool, "--keep-system", "Send system prompts to the model too.", _MODEL),
+    "preferences": _setting(
+        bool, "--preferences", "Also find users' preferences, with a second call.", _MODEL
+    ),
+    "concurrency": _setting(int, "--concurrency", "Calls at once. Default: 16, or 1 for local.", _MODEL),
+    **EMBEDDING,
+}
+RETENTION = {
+    "keep_transcripts": _setting(str, "--keep-transcripts", "Drop transcripts older than this, such as 30d."),
+    "keep_episodes": _setting(str, "--keep-episodes", "Drop whole conversations older than this."),
+}
+_JSON = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+class Invocation:
+    """One run of a command."""
+
+    def __init__(self, flags: dict[str, Any], as_json: bool, cleanup: ExitStack) -> None:
+        from extractor.cli.settings import load_settings
+
+        self.flags, self.as_json, self._cleanup = flags, as_json, cleanup
+        self.settings = load_settings(flags)
+
+    @property
+    def scope(self) -> str:
+        return "default" if self.settings.scope is None else self.settings.scope
+
+    def memory(self, *, create: bool = False) -> "EpisodeManager":
+        """Without `create`, a folder that does not exist reads as empty and is not made."""
+        from extractor.manager import EpisodeManager
+
+        settings = self.settings
+        if settings.app:
+            return self._cleanup.enter_context(self._app(settings.app))
+        db = settings.db
+        if not create and "://" not in db and not Path(db).expanduser().exists():
+            notice(f"There is no memory at {db} yet.")
+            db = self._cleanup.enter_context(tempfile.TemporaryDirectory())
+        given = settings.model_dump(include={*RECIPE, *REDACTION})
+        return self._cleanup.enter_context(EpisodeManager(db=db, **given))
+
+    def fall_back_to_local(self) -> None:
+        if not (self.settings.model or self.settings.app or os.environ.get("GROQ_API_KEY")):
+            notice("GROQ_API_KEY is not set, so this uses the small local model (--model local).")
+            self.settings.model = "local"
+
+    def _app(self, name: str) -> "EpisodeManager":
+        from extractor.manager import EpisodeManager
+        from extractor.storage.database import Database
+
+        if clash := sorted(self.flags.keys() & {*RECIPE, *REDACTION} - {"concurrency"}):
+            raise SetupError(f"--app brings its own settings; leave out --{clash[0].replace('_', '-')}.")
+        module, _, attribute = name.partition(":")
+        sys.path.insert(0, str(Path.cwd()))
+        try:
+            memory = getattr(importlib.import_module(module), attribute or "memory")
+        except (ImportError, AttributeError, ValueError, TypeError) as error:
+            raise SetupError(f"Cannot load --app {name}: {error}.") from error
+        if not isinstance(memory, EpisodeManager):
+            raise SetupError(f"--app {name} is a {type(memory).__name__}, not an EpisodeManager.")
+        parts = memory._parts
+        if "db" in self.flags and str(Database(self.flags["db"])) != str(parts.catalog.database):
+            raise SetupError(f"--app {name} uses the db at {parts.catalog.database}; leave out --db.")
+        if self.settings.concurrency:
+            parts.runs.concurrency = parts.jobs.concurrency = self.settings.concurrency
+        return memory
+
+
+def command(*groups: dict[str, Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command the shared options; they reach it as its first argument, an `Invocation`."""
+    shared = {name: kind for group in (*groups, _EVERYWHERE) for name, kind in group.items()}
+
+    def decorate(function: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(function)
+        def run(as_json: bool, **given: Any) -> None:
+            flags = {name: value for name in shared if (value := given.pop(name)) is not None}
+            with ExitStack() as cleanup:
+                function(Invocation(flags, as_json, cleanup), **given)
+
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        parameters = list(inspect.signature(function).parameters.values())[1:]
+        parameters += [
+            inspect.Parameter(name, keyword, default=None, annotation=kind) for name, kind in shared.items()
+        ]
+        parameters.append(inspect.Parameter("as_json", keyword, default=False, annotation=_JSON))
+        vars(run)["__signature__"] = inspect.Signature(parameters)
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return decorate

@@ -1,0 +1,156 @@
+"""`list`, `show` and `review`."""
+
+import contextlib
+import itertools
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from extractor.cli import filters, views
+from extractor.cli.invocation import SCOPE, Invocation, command
+from extractor.cli.output import count, notice, print_json, print_table, say
+from extractor.errors import NotFoundError
+
+if TYPE_CHECKING:
+    from extractor.arguments import Listing
+    from extractor.manager import EpisodeManager
+
+TABLE_ROWS = 50
+
+
+@command(SCOPE)
+def list_episodes(
+    call: Invocation,
+    limit: Annotated[
+        int | None, typer.Option(min=0, help="At most this many. Default: 50, or all with --json.")
+    ] = None,
+    user: Annotated[str | None, typer.Option(help="Only this user's.", rich_help_panel="Filters")] = None,
+    state: Annotated[
+        str | None, typer.Option(help="active, flagged or retired.", rich_help_panel="Filters")
+    ] = None,
+    since: filters.Since = None,
+    until: filters.Until = None,
+    outcomes: filters.Outcomes = None,
+    tags: filters.Tags = None,
+    metadata: filters.Metadata = None,
+    all_scopes: filters.AllScopes = False,
+) -> None:
+    """List episodes, newest first."""
+    from extractor import arguments
+
+    memory, scope = call.memory(), None if all_scopes else call.scope
+    where = filters.where(since, until, outcomes, tags, metadata)
+    chosen = arguments.to_filters(
+        where, arguments.Where, scope=scope, user=user, states=(state,) if state else ()
+    )
+    episodes = memory._parts.catalog.episodes
+    if call.as_json:
+        for episode in itertools.islice(episodes.stream(chosen), limit):
+            print_json(episode)
+        return
+    page, total = episodes.page(chosen, TABLE_ROWS if limit is None else limit), episodes.count(chosen)
+    if page:
+        views.print_episodes(page)
+    elsewhere = 0 if total or all_scopes else memory.count(scope=None) - memory.count(scope=scope)
+    hint = f" Other scopes hold {elsewhere:,}: use --scope or --all-scopes." if elsewhere else ""
+    notice(f"{len(page):,} of {count(total, 'episode')}.{hint}")
+
+
+@command(SCOPE)
+def show(
+    call: Invocation,
+    name: Annotated[str, typer.Argument(metavar="ID", help="An episode, lesson, conversation or task.")],
+) -> None:
+    """Show one record in full, with its steps, evidence and links."""
+    memory = call.memory()
+    with contextlib.suppress(NotFoundError):
+        episode = memory.get(name)
+        return print_json(episode) if call.as_json else views.print_episode(episode)
+    with contextlib.suppress(NotFoundError):
+        lesson = memory.lessons.get(name)
+        return print_json(lesson) if call.as_json else views.print_lessons([lesson])
+    return _show_conversation(call, memory, name)
+
+
+@command(SCOPE)
+def review(
+    call: Invocation,
+    approved_only: Annotated[
+        bool | None,
+        typer.Option(
+            "--approved-only/--any", help="Set whether recall uses only what is approved.", show_default=False
+        ),
+    ] = None,
+) -> None:
+    """List what needs a person: flagged episodes and unverified lessons."""
+    memory = call.memory(create=approved_only is not None)
+    if approved_only is not None:
+        memory.approved_only = approved_only
+    where: Listing = {"scope": call.scope, "state": "flagged"}
+    flagged = memory.list(limit=None if call.as_json else TABLE_ROWS, **where)
+    lessons = [lesson for lesson in memory.lessons.list(scope=call.scope) if lesson.state == "hypothesis"]
+    if call.as_json:
+        records = {
+            "episodes": [e.model_dump(mode="json") for e in flagged],
+            "lessons": [x.model_dump(mode="json") for x in lessons],
+        }
+        print_json({**records, "approved_only": memory.approved_only})
+        return
+    if flagged:
+        print_table(
+            ["FLAGGED", "WHY", "SITUATION"],
+            [(e.id, e.state_reason, e.situation) for e in flagged],
+            wrap_from=1,
+        )
+        say()
+    views.print_lessons(lessons)
+    say(
+        f"{count(memory.count(**where), 'flagged episode')}, {count(len(lessons), 'unverified lesson')}. Use approve, edit or retire with an id."
+    )
+    say("Recall uses only what is approved." if memory.approved_only else "Recall uses every active episode.")
+
+
+def _show_conversation(call: Invocation, memory: "EpisodeManager", name: str) -> None:
+    from extractor.records.knowledge import TaskLog
+
+    scope = call.scope
+    if call.settings.scope is None and (scopes := memory._parts.catalog.conversations.scopes_with(name)):
+        if scope not in scopes and len(scopes) > 1:
+            raise NotFoundError(
+                f"{name} is in several scopes ({', '.join(scopes)}). Choose one with --scope."
+            )
+        scope = scope if scope in scopes else scopes[0]
+    try:
+        conversation = memory.conversation(name, scope=scope)
+    except NotFoundError:
+        raise NotFoundError(
+            f"There is no episode, lesson, conversation or task {name} in scope {scope}."
+        ) from None
+    source = memory.transcript(name, scope=scope)
+    episodes = sorted(
+        memory.list(scope=scope, conversation_id=name), key=lambda episode: episode.first_message
+    )
+    if call.as_json:
+        parts = {
+            "task" if isinstance(source, TaskLog) else "transcript": source and source.model_dump(mode="json")
+        }
+        print_json(
+            {
+                **conversation.model_dump(mode="json"),
+                **parts,
+                "episodes": [e.model_dump(mode="json") for e in episodes],
+            }
+        )
+        return
+    if isinstance(source, TaskLog):
+        views.print_task(source)
+    else:
+        say(
+            f"Conversation {name} in scope {scope}: {conversation.status}. {conversation.reason or ''}".strip()
+        )
+        for number, message in enumerate(source.messages if source else (), 1):
+            calls = [f"calls {tool.name}" for tool in message.tool_calls]
+            say(" ".join([f"[{number}] {message.role}:", *filter(None, [message.content[:600], *calls])]))
+    for episode in episodes:
+        say()
+        views.print_episode(episode)

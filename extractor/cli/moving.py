@@ -1,0 +1,55 @@
+"""`export`, `import` and `reindex`."""
+
+from typing import Annotated
+
+import typer
+
+from extractor.cli.invocation import EMBEDDING, SCOPE, Invocation, command
+from extractor.cli.output import count, notice, print_json, say
+from extractor.cli.progress import Progress
+
+
+@command(SCOPE)
+def export(
+    call: Invocation,
+    path: Annotated[str, typer.Argument(help="A .jsonl or .jsonl.gz file, or - for stdout.")] = "-",
+) -> None:
+    """Write the whole memory as JSON Lines, or one scope of it."""
+    records = call.memory().export_to(path, scope=call.flags.get("scope"))
+    if call.as_json and path != "-":
+        print_json({"records": records})
+    else:
+        notice(f"Exported {count(records, 'record')}.")
+
+
+@command(EMBEDDING)
+def import_(
+    call: Invocation, path: Annotated[str, typer.Argument(help="An export, or - for stdin.")]
+) -> None:
+    """Add an export to this db, with no model call. It also moves a folder to Postgres."""
+    memory = call.memory(create=True)
+    with Progress("Importing") as progress:
+        done = memory.import_from(path, on_record=progress.advance)
+    for problem in done.problems:
+        notice(problem)
+    if call.as_json:
+        print_json(done)
+    else:
+        say(
+            f"Added {count(done.added, 'record')}; {done.skipped:,} were there already or forgotten, {len(done.problems):,} unreadable."
+        )
+    if done.problems:
+        raise typer.Exit(1)
+
+
+@command()
+def reindex(
+    call: Invocation, embeddings: Annotated[str, typer.Argument(help="The new embedding model's name.")]
+) -> None:
+    """Change the embedding model. Recall keeps working until the switch."""
+    memory = call.memory()
+    with Progress("Embedding") as progress:
+        episodes = memory.reindex(embeddings, on_progress=progress.update)
+    print_json({"episodes": episodes}) if call.as_json else say(
+        f"Indexed {count(episodes, 'episode')} with {embeddings}."
+    )

@@ -1,0 +1,65 @@
+"""Results go to stdout, and progress and notices to stderr. Stored text is data, never terminal codes."""
+
+import logging
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+
+def printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() or letter == "\n" else " " for letter in text)
+
+
+def say(text: str = "") -> None:
+    print(printable(text))
+
+
+def notice(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def print_json(value: "BaseModel | dict[str, Any]") -> None:
+    import orjson
+
+    data = value if isinstance(value, dict) else value.model_dump(mode="json")
+    sys.stdout.buffer.write(orjson.dumps(data) + b"\n")
+
+
+def print_table(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], *, wrap_from: int | None = None
+) -> None:
+    """Columns from `wrap_from` on (the last, unless given) wrap; those before stay whole, as ids must."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False, header_style="bold", show_header=any(headings))
+    for position, heading in enumerate(headings):
+        table.add_column(heading, no_wrap=position < (wrap_from or len(headings) - 1), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 130).print(table)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def dollars(cost: float) -> str:
+    return f"${cost:.2f}" if cost >= 1 or cost == 0 else f"${cost:.4f}"
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        notice(record.getMessage())
+
+
+def show_log() -> None:
+    logger = logging.getLogger("extractor")
+    if not any(isinstance(handler, _Notices) for handler in logger.handlers):
+        logger.addHandler(_Notices())
+        logger.setLevel(logging.INFO)
+        logger.propagate = False

@@ -1,0 +1,131 @@
+"""`submit`, `worker`, `retry` and `status`."""
+
+import signal
+from typing import Annotated
+
+import typer
+
+from extractor.cli import filters
+from extractor.cli.extracting import Restore, finish, read_with_progress
+from extractor.cli.invocation import RECIPE, REDACTION, RETENTION, SCOPE, Invocation, command
+from extractor.cli.output import count, dollars, notice, print_json, print_table, say
+from extractor.cli.progress import Progress
+from extractor.cli.reading import (
+    AgentOption,
+    ColumnsOption,
+    DateOrderOption,
+    FormatOption,
+    Paths,
+    read_options,
+)
+from extractor.errors import InputError
+
+
+@command(SCOPE, REDACTION)
+def submit(
+    call: Invocation,
+    paths: Paths,
+    after: Annotated[
+        str | None, typer.Option(help="Wait until it has been quiet this long, such as 10m.")
+    ] = None,
+    restore: Restore = False,
+    format: FormatOption = None,
+    columns: ColumnsOption = None,
+    agent: AgentOption = None,
+    date_order: DateOrderOption = None,
+) -> None:
+    """Store conversations durably for a worker. No model is loaded."""
+    from extractor.arguments import to_transcripts
+    from extractor.jobs.batch import refused
+    from extractor.records.report import Report, Summary
+
+    wait, summary, progress = filters.period(after), Summary(), Progress("Submitting")
+    items = read_with_progress(paths, read_options(format, columns, agent, date_order), progress)
+    memory = call.memory(create=True)
+    with progress:
+        for item in to_transcripts(items, call.scope):
+            if not isinstance(item, Report):
+                try:
+                    item = memory.submit(item, after=wait, restore=restore)
+                except InputError as error:
+                    item = refused(item, error)
+            summary = summary.including(item)
+            progress.on_report(item, summary)
+    if summary.pending and not memory._parts.queue.workers():
+        notice("No worker is running. Start one with `episodes worker`.")
+    finish(call, summary, pending_is_fine=True)
+
+
+@command(RECIPE, RETENTION)
+def worker(
+    call: Invocation,
+    until_idle: Annotated[bool, typer.Option("--until-idle", help="Exit when nothing is due.")] = False,
+    consolidate: Annotated[
+        bool, typer.Option("--consolidate", help="Also write lessons, every ten minutes.")
+    ] = False,
+) -> None:
+    """Extract what is submitted. SIGTERM or Ctrl-C finishes or returns the jobs in hand."""
+    from extractor.records.report import Summary
+
+    memory, settings = call.memory(create=True), call.settings
+    keep = filters.period(settings.keep_transcripts), filters.period(settings.keep_episodes)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if until_idle:
+        memory._parts.setup.model.check()
+        try:
+            summary = memory.drain(due_only=True)
+        except KeyboardInterrupt:
+            summary = Summary(stopped="Interrupted. What was not done is still pending.")
+        else:
+            for chore in memory._parts.chores(consolidate, *keep):
+                chore()
+        waiting = memory.status().pending
+        finish(
+            call,
+            summary.model_copy(update={"pending": waiting, "conversations": summary.conversations + waiting}),
+        )
+        return
+    with memory.worker(consolidate=consolidate, keep_transcripts=keep[0], keep_episodes=keep[1]) as running:
+        try:
+            notice(f"Working on {memory._parts.catalog.database} with {memory._parts.setup.model.name}.")
+            running.wait()
+        except KeyboardInterrupt:
+            notice("Stopping.")
+    print_json(running.summary) if call.as_json else say(
+        f"Finished {count(running.summary.conversations, 'conversation')}."
+    )
+
+
+@command(SCOPE)
+def retry(call: Invocation) -> None:
+    """Queue failed conversations again, in every scope unless --scope is given."""
+    requeued = call.memory().retry(scope=call.settings.scope)
+    if call.as_json:
+        print_json({"requeued": requeued})
+    else:
+        say(f"Queued {count(requeued, 'conversation')} again." + " A worker will take them." * bool(requeued))
+
+
+@command(SCOPE)
+def status(call: Invocation) -> None:
+    """Show the counts, the queue, failures, tokens and cost, of every scope unless --scope is given."""
+    found = call.memory().status(scope=call.settings.scope)
+    if found.pending and not found.workers:
+        notice("No worker is alive, so pending conversations wait. Start one with `episodes worker`.")
+    if call.as_json:
+        print_json(found)
+        return
+    rows = {
+        "Conversations": f"{found.stored:,} stored, {found.skipped:,} skipped, {found.failed:,} failed, {found.pending:,} pending",
+        "Episodes": f"{found.episodes:,} ({found.flagged:,} flagged, {found.retired:,} retired)",
+        "Oldest pending": found.oldest_pending and f"submitted {found.oldest_pending:%Y-%m-%d %H:%M:%S} UTC",
+        "Workers": str(found.workers or "none alive"),
+        "Daily limit": found.paused_until and f"used up until {found.paused_until:%Y-%m-%d %H:%M} UTC",
+        "Unpublished": found.unpublished
+        and f"{count(found.unpublished, 'change')} not yet in the LangGraph store",
+        "Model use": f"{count(found.calls, 'call')}, {found.input_tokens:,} tokens in, {found.output_tokens:,} out, {dollars(found.cost)}",
+    }
+    print_table(["", ""], [row for row in rows.items() if row[1]])
+    if found.failures:
+        say("\nFailed (`episodes retry` queues them again):")
+        print_table(["SCOPE", "CONVERSATION", "CAUSE"], [(c.scope, c.id, c.reason) for c in found.failures])

@@ -1,0 +1,98 @@
+"""`recall`."""
+
+import functools
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from extractor.cli import filters
+from extractor.cli.invocation import EMBEDDING, SCOPE, Invocation, command
+from extractor.cli.output import notice, print_json, print_table, say
+from extractor.errors import InputError
+
+if TYPE_CHECKING:
+    from extractor.recall.result import Recall
+
+
+@command(SCOPE, EMBEDDING)
+def recall(
+    call: Invocation,
+    text: Annotated[str | None, typer.Argument(help="The situation.", show_default=False)] = None,
+    conversations: Annotated[
+        str | None, typer.Option(help="Recall for each conversation in this file.")
+    ] = None,
+    recent: Annotated[
+        bool, typer.Option("--recent", help="The most recent episodes, with no query.")
+    ] = False,
+    k: Annotated[int, typer.Option("-k", help="How many examples.")] = 2,
+    user: Annotated[str | None, typer.Option(help="Who the prompt is for.")] = None,
+    any_outcome: Annotated[
+        bool, typer.Option("--any-outcome", help="Rank failures together with the rest.")
+    ] = False,
+    proven_only: Annotated[
+        bool, typer.Option("--proven-only", help="Leave out unconfirmed examples.")
+    ] = False,
+    from_user: Annotated[
+        str | None, typer.Option(help="Only this user's episodes.", rich_help_panel="Filters")
+    ] = None,
+    since: filters.Since = None,
+    until: filters.Until = None,
+    outcomes: filters.Outcomes = None,
+    tags: filters.Tags = None,
+    metadata: filters.Metadata = None,
+) -> None:
+    """Find past episodes like a situation, and print the block for the prompt."""
+    from extractor.readers import ReadProblem, read
+
+    if (text is not None) + (conversations is not None) + recent != 1:
+        raise InputError("Give one of: a text, --conversations FILE, or --recent.")
+    where = filters.where(since, until, outcomes, tags, metadata)
+    ask = functools.partial(
+        call.memory().recall,
+        k=k,
+        any_outcome=any_outcome,
+        proven_only=proven_only,
+        from_user=from_user,
+        **where,
+    )
+    if conversations is None:
+        found = ask(text, scope=call.scope, user=user)
+        print_json(found.as_dict()) if call.as_json else _print_recall(found, with_prompt=True)
+        return
+    has_failed = False
+    for item in read([conversations]):
+        if isinstance(item, ReadProblem):
+            has_failed = has_failed or not item.is_warning
+            notice(str(item))
+            continue
+        found = ask(
+            item.messages,
+            scope=item.scope or call.scope,
+            user=item.user or user,
+            conversation_id=item.identity,
+            record=False,
+        )
+        if call.as_json:
+            print_json({"id": item.identity, **found.as_dict()})
+        else:
+            say(f"\n{item.identity}")
+            _print_recall(found, with_prompt=False)
+    if has_failed:
+        raise typer.Exit(1)
+
+
+def _print_recall(found: "Recall", *, with_prompt: bool) -> None:
+    if not found:
+        notice("Nothing similar is remembered.")
+        return
+    hits = [*found.episodes, *found.warnings]
+    rows = [
+        (hit.id, "" if hit.score is None else f"{hit.score:.2f}", hit.outcome, hit.situation[:160], hit.why)
+        for hit in hits
+    ]
+    if rows:
+        print_table(["ID", "SCORE", "OUTCOME", "SITUATION", "WHY"], rows, wrap_from=3)
+    if with_prompt:
+        say(f"\n{found.as_prompt()}")
+        if any(hit.user not in (None, found.user) for hit in hits):
+            notice("Other users' values are left out of the prompt; --user says who it is for.")

@@ -1,0 +1,337 @@
+"""The one public entrance. It hands each call to the part that does the work."""
+
+import builtins
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+from extractor import arguments
+from extractor.arguments import About, Conversations, Listing, Messages, Where, async_twin
+from extractor.errors import SetupError
+from extractor.extraction.pipeline import MetadataFns
+from extractor.extraction.schema import SchemaSource, load_schema
+from extractor.jobs.batch import OnReport
+from extractor.jobs.corrections import Edit
+from extractor.jobs.setup import Setup
+from extractor.jobs.status import read_status
+from extractor.jobs.worker import Worker
+from extractor.learning.tasks import Task
+from extractor.llm.model import Model
+from extractor.parts import Parts
+from extractor.privacy.redact import Redaction
+from extractor.recall.result import Recall
+from extractor.records import DEFAULT_SCOPE, Episode, EpisodeState, Outcome, Report, StoredEpisode, Transcript
+from extractor.records.conversation import Conversation
+from extractor.records.knowledge import Lesson, TaskLog
+from extractor.records.report import Imported, MemoryStatus, Preview, Removed, Summary
+from extractor.search import open_index
+from extractor.storage import forgetting, transfer
+from extractor.storage.catalog import Catalog
+from extractor.storage.database import Database
+from extractor.storage.store import Store
+
+if TYPE_CHECKING:
+    from langchain_core.embeddings import Embeddings
+    from langchain_core.language_models import BaseChatModel
+    from langgraph.store.base import BaseStore
+
+
+class EpisodeManager:
+    """An episodic memory. It is thread-safe, and opens its db and loads its models on first use.
+
+    Args:
+        model: A name such as `groq:openai/gpt-oss-120b` (the default), `local` or `verbatim`,
+            or a LangChain chat model.
+        schema: A Pydantic model, a preset (`support`, `tutoring`, `coding`) or a JSON Schema
+            file. None takes what the db was last used with.
+        instructions: Added to the extraction prompt.
+        db: A folder, or a `postgresql://` URL.
+        store: A LangGraph store to publish to, in place of the db's own.
+        embeddings: An ONNX model's name or LangChain `Embeddings`. None takes the db's.
+        redact: False turns redaction off; a function from text to text runs after the built-in rules.
+        keep_system: Send system messages to the model too.
+        metadata_fns: Each is called with an episode and its transcript, and fills that metadata key.
+        preferences: Also find users' preferences, with a second call for each conversation.
+        concurrency: Calls at once in batches and workers: 16, or 1 for a local model.
+        rpm: Requests a minute, for a provider that does not report its limits.
+        tpm: Tokens a minute, likewise.
+    """
+
+    def __init__(
+        self,
+        model: "str | BaseChatModel | None" = None,
+        *,
+        schema: SchemaSource | None = Episode,
+        instructions: str | None = None,
+        db: str | os.PathLike[str] = ".episodes",
+        store: "BaseStore | None" = None,
+        embeddings: "Embeddings | str | None" = None,
+        redact: Redaction = True,
+        keep_system: bool = False,
+        metadata_fns: MetadataFns | None = None,
+        preferences: bool = False,
+        concurrency: int | None = None,
+        rpm: int | None = None,
+        tpm: int | None = None,
+    ) -> None:
+        if any(limit is not None and limit < 1 for limit in (concurrency, rpm, tpm)):
+            raise SetupError("concurrency, rpm and tpm must be at least 1.")
+        database, language_model = Database(db), Model(model, rpm, tpm)
+        index = open_index(database, embeddings)
+        catalog = Catalog(database, Store(database, store), index)
+        loaded = None if schema is None else load_schema(schema)
+        setup = Setup(
+            catalog, language_model, loaded, instructions, keep_system, metadata_fns or {}, preferences
+        )
+        self._parts = Parts(setup, index, redact, concurrency or language_model.concurrency)
+        self.lessons = self._parts.lessons
+        self.preferences = self._parts.preferences
+        weakref.finalize(self, catalog.close)
+
+    # Remembering
+
+    def extract(
+        self, messages: Messages | Transcript, *, restore: bool = False, **about: Unpack[About]
+    ) -> Report:
+        """Extract one conversation now. `restore` takes back one that was forgotten."""
+        return self._parts.runs.one(arguments.to_transcript(messages, about), restore)
+
+    def extract_many(
+        self,
+        conversations: Conversations,
+        *,
+        scope: str = DEFAULT_SCOPE,
+        restore: bool = False,
+        max_cost: float | None = None,
+        dry_run: bool = False,
+        on_report: OnReport | None = None,
+    ) -> Summary:
+        """Stream native records, or what `read` yields. A record's own scope wins over `scope`."""
+        items, runs = arguments.to_transcripts(conversations, scope), self._parts.runs
+        return runs.estimate(items, on_report) if dry_run else runs.many(items, restore, max_cost, on_report)
+
+    def submit(
+        self,
+        messages: Messages | Transcript,
+        *,
+        after: timedelta | float | None = None,
+        append: bool = False,
+        restore: bool = False,
+        **about: Unpack[About],
+    ) -> Report:
+        """Store it durably for a worker, which waits until it has been quiet for `after`.
+
+        It replaces the stored transcript; with `append`, messages with new ids are added to it.
+        """
+        wait = arguments.to_period(after, "after") or timedelta()
+        return self._parts.intake.submit(arguments.to_transcript(messages, about), wait, append, restore)
+
+    def worker(
+        self,
+        *,
+        consolidate: bool = False,
+        keep_transcripts: timedelta | None = None,
+        keep_episodes: timedelta | None = None,
+    ) -> Worker:
+        """A background worker for `with`. Every ten minutes it also consolidates and prunes, if asked."""
+        return Worker(self._parts.jobs, self._parts.chores(consolidate, keep_transcripts, keep_episodes))
+
+    def drain(self, *, due_only: bool = False) -> Summary:
+        """Finish everything that is pending, now. `due_only` leaves those still waiting out `after`."""
+        return self._parts.jobs.drain(due_only=due_only)
+
+    def retry(self, *, scope: str | None = None) -> int:
+        """Queue failed conversations again, in every scope unless one is given."""
+        return self._parts.jobs.retry(scope)
+
+    def reprocess(
+        self,
+        *,
+        force: bool = False,
+        max_cost: float | None = None,
+        on_report: OnReport | None = None,
+        **where: Unpack[Listing],
+    ) -> Summary:
+        """Extract stored transcripts again with this manager's model, prompt and schema: only stale ones unless forced."""
+        return self._parts.runs.reprocess(arguments.to_filters(where, Listing), force, max_cost, on_report)
+
+    def preview(self, limit: int = 3, *, force: bool = False, **where: Unpack[Listing]) -> Iterator[Preview]:
+        """What `reprocess` would write for the first few conversations. No episode is changed."""
+        return self._parts.runs.preview(arguments.to_filters(where, Listing), force, limit)
+
+    def task(
+        self,
+        goal: str,
+        *,
+        task_id: str | None = None,
+        scope: str = DEFAULT_SCOPE,
+        user: str | None = None,
+        plan: str | None = None,
+        derived_from: Sequence[Lesson | str] | Lesson | str = (),
+    ) -> Task:
+        """Record work that is not a chat, step by step. `derived_from` names lessons that led to it."""
+        return self._parts.tasks.begin(
+            goal, task_id, scope, user, plan, arguments.to_lesson_ids(derived_from)
+        )
+
+    # Recalling
+
+    def recall(
+        self,
+        query: str | Messages | None = None,
+        *,
+        scope: str = DEFAULT_SCOPE,
+        user: str | None = None,
+        k: int = 2,
+        conversation_id: str | None = None,
+        proven_only: bool = False,
+        any_outcome: bool = False,
+        from_user: str | None = None,
+        record: bool = True,
+        **where: Unpack[Where],
+    ) -> Recall:
+        """Examples and warnings for a text or the messages so far; without a query, the most recent.
+
+        `user` is who the prompt is for, and `from_user` keeps only that user's episodes. With
+        `conversation_id`, its own episodes are left out, and the hits are recorded as shown in it
+        unless `record` is False.
+        """
+        named = arguments.to_ids(user=from_user, exclude_conversation=conversation_id)
+        filters = arguments.to_filters(where, Where, scope=DEFAULT_SCOPE if scope is None else scope, **named)
+        messages = None if query is None else arguments.to_messages(query)
+        viewer = arguments.to_ids(user=user)["user"]
+        return self._parts.recall(
+            messages, filters, k, viewer, proven_only=proven_only, any_outcome=any_outcome, record=record
+        )
+
+    def feedback(
+        self, episode_id: str, helpful: bool, *, conversation_id: str | None = None
+    ) -> StoredEpisode:
+        """Say whether a recalled episode helped. It outranks what the conversation's outcome implies."""
+        return self._parts.usefulness.feedback(episode_id, helpful, conversation_id)
+
+    @property
+    def approved_only(self) -> bool:
+        """Whether recall is limited to approved episodes and verified lessons. Kept in the db."""
+        return self._parts.recaller.approved_only
+
+    @approved_only.setter
+    def approved_only(self, is_on: bool) -> None:
+        self._parts.recaller.set_approved_only(is_on)
+
+    # Looking
+
+    def get(self, episode_id: str) -> StoredEpisode:
+        return self._parts.catalog.episodes.get(episode_id)
+
+    def list(
+        self, *, limit: int | None = None, offset: int = 0, **where: Unpack[Listing]
+    ) -> builtins.list[StoredEpisode]:
+        """Newest first, flagged and retired ones included."""
+        return self._parts.catalog.episodes.page(arguments.to_filters(where, Listing), limit, offset)
+
+    def count(self, **where: Unpack[Listing]) -> int:
+        return self._parts.catalog.episodes.count(arguments.to_filters(where, Listing))
+
+    def conversation(self, conversation_id: str, *, scope: str = DEFAULT_SCOPE) -> Conversation:
+        """Its status, and the reason for it."""
+        return self._parts.catalog.conversations.named(scope, conversation_id)
+
+    def transcript(self, conversation_id: str, *, scope: str = DEFAULT_SCOPE) -> Transcript | TaskLog | None:
+        """The redacted transcript, or a task's log. None once it has been pruned."""
+        return self._parts.source(self.conversation(conversation_id, scope=scope))
+
+    def status(self, *, scope: str | None = None) -> MemoryStatus:
+        """Of every scope unless one is given."""
+        return read_status(self._parts.catalog, self._parts.queue, scope)
+
+    @property
+    def store(self) -> "BaseStore":
+        """The LangGraph store that holds the active episodes."""
+        return self._parts.catalog.store.open()
+
+    # Correcting
+
+    def update(
+        self,
+        episode_id: str,
+        content: Mapping[str, Any] | None = None,
+        *,
+        outcome: Outcome | None = None,
+        avoid: str | None = None,
+        state: EpisodeState | None = None,
+        approved: bool | None = None,
+        tags: Sequence[str] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> StoredEpisode:
+        """Change the given fields. What a person edited or approved survives reprocessing."""
+        return self._parts.corrections.update(
+            episode_id, Edit(content, avoid, outcome, state, approved, tags, metadata)
+        )
+
+    def set_outcome(
+        self, conversation_id: str, outcome: Outcome, *, scope: str = DEFAULT_SCOPE, reason: str | None = None
+    ) -> builtins.list[StoredEpisode]:
+        """Report how it really went: a rating, a reopened ticket, a test result."""
+        return self._parts.corrections.set_outcome(scope, str(conversation_id), outcome, reason)
+
+    def delete(self, episode_id: str) -> None:
+        """Delete one episode. Its transcript stays, so a reprocess writes it again; `forget` is final."""
+        self._parts.corrections.delete(episode_id)
+
+    def forget(
+        self, *, conversation_id: str | None = None, user: str | None = None, scope: str | None = None
+    ) -> Removed:
+        """Erase a conversation, a user or a scope. `scope` narrows the other two; `user` alone spans all."""
+        return forgetting.forget(
+            self._parts.catalog, **arguments.to_ids(conversation_id=conversation_id, user=user, scope=scope)
+        )
+
+    def prune(
+        self, *, keep_transcripts: timedelta | None = None, keep_episodes: timedelta | None = None
+    ) -> Removed:
+        """Drop transcripts, or whole conversations, that happened longer ago than this."""
+        return self._parts.prune(keep_transcripts, keep_episodes)
+
+    # Moving
+
+    def export_to(self, path: str | os.PathLike[str], *, scope: str | None = None) -> int:
+        """Write everything as JSON Lines (`-` is standard output). Returns the number of records."""
+        return transfer.export_file(self._parts.catalog, path, scope)
+
+    def import_from(
+        self, path: str | os.PathLike[str], *, on_record: Callable[[], None] | None = None
+    ) -> Imported:
+        """Add an export's records. What the db has, or has forgotten, is skipped."""
+        return transfer.import_file(self._parts.catalog, path, on_record)
+
+    def reindex(
+        self, embeddings: "Embeddings | str", *, on_progress: Callable[[int, int], None] | None = None
+    ) -> int:
+        """Move the db to another embedding model. Recall uses the old one until the switch."""
+        return self._parts.index.reindex(embeddings, on_progress)
+
+    def close(self) -> None:
+        """Close connections. The next call opens them again."""
+        self._parts.catalog.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        self.close()
+
+    aextract = async_twin(extract)
+    asubmit = async_twin(submit)
+    adrain = async_twin(drain)
+    arecall = async_twin(recall)
+    afeedback = async_twin(feedback)
+    aget = async_twin(get)
+    alist = async_twin(list)
+    acount = async_twin(count)
+    aupdate = async_twin(update)
+    aset_outcome = async_twin(set_outcome)
+    adelete = async_twin(delete)
+    aforget = async_twin(forget)
