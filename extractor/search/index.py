@@ -10,7 +10,7 @@ from sqlalchemy import Connection, select
 from extractor.errors import InputError, SetupError
 from extractor.records import Filters, Message, StoredEpisode
 from extractor.search import query, rows
-from extractor.search.backend import Backend
+from extractor.search.backend import Backend, ScopeView
 from extractor.search.embedder import Embedder, Vectors, unit
 from extractor.search.entries import Entry, prepare
 from extractor.search.folder import FolderBackend
@@ -90,7 +90,7 @@ class RecallIndex:
                 if space and space.number == current.number and vectors is not None:
                     view = self._backend.view(connection, current, filters.scope)
                     ranker = self._ranker(asked, vectors, view.background, current)
-                    return ranker.matches(view.candidates(ranker, filters, max(POOL, limit)), limit)
+                    return _best_matches(view, ranker, filters, limit)
             space, vectors = current, None
 
     def embed(self, texts: Sequence[str]) -> Vectors:
@@ -181,6 +181,16 @@ class RecallIndex:
             f"The db at {self._database} is indexed with the embedding model {space.model}{has}. "
             f"To keep it, {keep}. To change it, run `episodes reindex`."
         )
+
+
+def _best_matches(view: ScopeView, ranker: Ranker, filters: Filters, limit: int) -> list[Match]:
+    # The first few candidates usually settle it. The whole pool is for when they are irrelevant or copies.
+    for count in (2 * limit, max(POOL, 2 * limit)):
+        candidates = view.candidates(ranker, filters, count)
+        matches = ranker.matches(candidates, limit)
+        if len(candidates) != count or (len(matches) == limit and matches[-1].copy_of is None):
+            break
+    return matches
 
 
 def open_index(database: Database, embeddings: "Embeddings | str | None") -> RecallIndex:

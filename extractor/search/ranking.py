@@ -13,7 +13,7 @@ from extractor.search.space import Space
 
 SAMPLE = 2000
 """A scope's statistics come from this many of its episodes, the same ones on both backends."""
-POOL = 100
+POOL = 300
 """How many of the best candidates are judged, at least."""
 
 # The order. `benchmarks/recall_quality.py` shows what a change to these does.
@@ -121,7 +121,7 @@ class Ranker:
         scores = self._scores(merits)
         ids = candidates.ids.tolist()
         ranked = sorted(zip((-scores).tolist(), ids, range(len(ids)), strict=True))
-        best = np.array([row for *_, row in ranked[: max(POOL, limit)]], np.intp)
+        best = np.array([row for *_, row in ranked[: max(POOL, 2 * limit)]], np.intp)
         cosines = vectors[best] @ self._turn_vectors.T
         held = strengths[best] > 0
         relevant = np.flatnonzero(self._relevant(cosines, held))
