@@ -19,7 +19,7 @@ from extractor.search.entries import (
     label_keys,
     microseconds,
 )
-from extractor.search.ranking import SAMPLE, TELLING_RARITY, Background, Ranker
+from extractor.search.ranking import SAMPLE, Background, Ranker
 from extractor.search.recent import Recent
 from extractor.search.space import Space
 from extractor.storage.index_tables import CODE_BITS, entries
@@ -29,7 +29,9 @@ SHORTLIST = 1000
 SCAN_ROWS = 20_000
 """Up to this many admitted episodes are scanned. HNSW filters afterwards, and would miss a small tenant."""
 WORD_SHORTLIST = 300
-SEARCHED_TERMS = 12
+SEARCHED_TERMS = 8
+SEARCHED_RARITY = 4.0
+"""About one episode in fifty. A commoner word is slow to look up, and the nearest codes have it too."""
 CHANGE_LOCK = key("episodes:index")
 
 Conditions = list[ColumnElement[bool]]
@@ -73,7 +75,7 @@ class PostgresView:
         return self.connection.scalar(beyond) is not None
 
     def _holding_rare_terms(self, ranker: Ranker, admitted: Conditions) -> Rows:
-        rare = [at for at in ranker.heaviest_first if ranker.rarity[at] >= TELLING_RARITY]
+        rare = [at for at in ranker.heaviest_first if ranker.rarity[at] >= SEARCHED_RARITY]
         weights = {int(ranker.keys[at]): float(ranker.term_weights[at]) for at in rare[:SEARCHED_TERMS]}
         if not weights:
             return []

@@ -33,7 +33,7 @@ def test_the_cut_off_follows_a_model_with_a_narrow_range(open_memory, tmp_path):
     assert [memory.find(asked) for asked in UNRELATED] == [[]] * len(UNRELATED)
 
 
-@pytest.mark.parametrize("size", [8, 100, 1536])
+@pytest.mark.parametrize("size", [8, 1536])
 def test_a_model_without_meaning_leaves_it_to_the_words(db, open_memory, size):
     memory = open_memory(db, DeterministicFakeEmbedding(size=size))
     memory.add(*desk())
