@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from itertools import pairwise
 
 from pydantic import ValidationError
 
@@ -11,6 +12,8 @@ from extractor.readers.outcomes import outcome_named
 from extractor.readers.times import Dates
 from extractor.readers.values import as_fields, as_name, first, objects
 from extractor.records import Message, Outcome, Transcript
+
+_TAKING_TURNS = {("user", "system"), ("system", "user")}
 
 
 def decode_conversation(record: Mapping[str, object]) -> Transcript:
@@ -81,6 +84,14 @@ def last_time(messages: Sequence[Message]) -> datetime | None:
 def is_blank(message: Message) -> bool:
     """An empty tool result still answers its call."""
     return message.role != "tool" and not (message.content.strip() or message.tool_calls or message.reasoning)
+
+
+def with_system_as_agent(messages: list[Message]) -> list[Message]:
+    """Dialogue corpora call the agent `system`. That is plain when it alone answers every user turn."""
+    roles = [message.role for message in messages]
+    if len(roles) < 4 or set(pairwise(roles)) != _TAKING_TURNS:
+        return messages
+    return [m.model_copy(update={"role": "assistant"}) if m.role == "system" else m for m in messages]
 
 
 def join_steps(messages: Sequence[Message]) -> list[Message]:

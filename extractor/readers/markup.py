@@ -26,13 +26,15 @@ _BLOCKS = frozenset(
         "h6",
     }
 )
+_REMARKS = re.compile(r"<!--.*?(?:-->|\Z)|<![^<>]*>", re.DOTALL)
+_NOT_A_TAG = re.compile(r"<(?![^<>]*>)")
 _INVISIBLE = frozenset({"script", "style", "title"})
 
 
 def html_to_text(html: str) -> str:
     parser = _TextCollector()
-    # Marked sections, as in Outlook's mail, make some Python versions' parser raise.
-    parser.feed(html.replace("<![", "<!-["))
+    # Older versions of the parser raise on Outlook's marked sections, and take quadratic time on open tags.
+    parser.feed(_NOT_A_TAG.sub("&lt;", _REMARKS.sub("", html)))
     parser.close()
     lines = (line.rstrip() for line in "".join(parser.pieces).replace("\xa0", " ").split("\n"))
     return re.sub(r"\n{3,}", "\n\n", "\n".join(lines)).strip()

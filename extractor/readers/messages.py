@@ -94,7 +94,8 @@ def is_message(item: object) -> bool:
     if kind in _BOOKKEEPING_ITEMS or kind == "reasoning" or kind.endswith(("_call", *_RESULT_ITEMS)):
         return True
     has_body = any(key in fields for key in (*CONTENT_KEYS, "tool_calls", "function_call"))
-    return has_body and (isinstance(fields.get("role"), str) or _role(fields) is not None)
+    is_labelled = isinstance(fields.get("role"), str) or {"from", "value"} <= fields.keys()
+    return has_body and (is_labelled or _role(fields) is not None)
 
 
 class _Decoder:
@@ -264,6 +265,8 @@ def _why_no_role(fields: Fields, item: object) -> str:
 
 def _pieces(role: Role, fields: Fields, extras: Fields) -> list[Content]:
     body = first(fields, *CONTENT_KEYS)
+    if body == [] and isinstance(fields.get("text"), str):
+        body = fields["text"]
     if body is None and not any(key in fields for key in (*CONTENT_KEYS, "tool_calls", "function_call")):
         fields = snake_keys(fields)
         body = first(fields, *CONTENT_KEYS)

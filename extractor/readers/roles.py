@@ -11,7 +11,7 @@ _WORDS: dict[Role, str] = {
     "assistant": """assistant ai agent bot chatbot model gpt chatgpt claude gemini bard bing copilot llm
         support operator admin staff expert advisor adviser representative rep csr teammate team helpdesk
         supervisor manager specialist associate consultant receptionist tutor teacher wizard seller
-        technician doctor outbound outgoing answer customer_service customer_support customer_care
+        technician doctor ivr outbound outgoing answer customer_service customer_support customer_care
         agente assistent asistente berater conseiller mitarbeiter 助手 客服""",
     "tool": "tool function observation ipython tool_result tool_response function_response function_result",
     "system": "system action developer note internal_note private_note",

@@ -17,7 +17,7 @@ quickly = settings(
 )
 
 WORDS = st.sampled_from(
-    "role content type text user assistant tool tool_calls function name arguments id messages parts data "  # noqa: SIM905
+    "role content type text user assistant tool tool_calls function name arguments id messages parts data "
     "tool_use tool_result reasoning function_call constructor kwargs from value at input output".split()
 )
 TEXTS = (

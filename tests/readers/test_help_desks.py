@@ -37,6 +37,10 @@ def test_html_becomes_readable_text():
     assert html_to_text(html) == "Hi there, you\ntwo\n- a < b\ntrack (https://shop.example/t) [image]\nx\n  y"
 
 
+def test_tags_that_never_close_are_text():
+    assert html_to_text("<a " * 50_000) == ("<a " * 50_000).strip()
+
+
 def test_zendesk_comments_alone_are_guessed_with_a_warning(save):
     path = save({"comments": [comment(2, 9), comment(1, 7, attachments=[{"file_name": "a.png"}])]})
     (conversation,), (problem,) = read_all(path)

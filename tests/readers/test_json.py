@@ -38,6 +38,9 @@ def ids(conversations):
         {"inputs": {"messages": [ASK]}, "outputs": {"messages": [ASK, ANSWER]}},
         {"messages": [ASK, ANSWER], "output": "On its way.", "trace_id": "t", "span_id": "s", "name": "n"},
         {"status": "ok", "result": {"messages": [ASK, ANSWER]}},
+        {"conversation": [{"assistant": "On its way.", "human": "Where is it?"}]},
+        {"conversations": [ASK], "chosen": ANSWER, "rejected": {**ANSWER, "content": "Other"}},
+        {"trace": {"id": "t"}, "observations": [{"type": "GENERATION", "input": [ASK], "output": ANSWER}]},
         {"thread_id": "t", "values": {"messages": [ASK, ANSWER]}},
         {"object": "list", "data": [{**ANSWER, "created_at": 1616682660}, {**ASK, "created_at": 1616682600}]},
         {

@@ -162,6 +162,11 @@ def test_columns_of_names_beside_a_transcript_are_not_messages(save):
     assert turns(read_one(save(text))) == [("user", "a"), ("assistant", "b")]
 
 
+def test_a_system_that_answers_every_turn_is_the_agent(save):
+    assert roles(read_one(save(HEADER + "1,USER,a\n1,SYSTEM,b\n" * 2))) == ["user", "assistant"] * 2
+    assert roles(read_one(save(HEADER + "1,USER,a\n1,SYSTEM,Chat ended\n"))) == ["user", "system"]
+
+
 def test_private_rows_are_not_replies(save):
     text = (
         "ticket_id,user_id,public,body\n1,7,TRUE,<p>Help &amp; quick</p>\n1,9,FALSE,Odd one\n1,9,TRUE,Done\n"

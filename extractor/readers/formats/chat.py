@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from extractor.errors import InputError
-from extractor.readers.conversation import decode_record
+from extractor.readers.conversation import decode_record, with_system_as_agent
 from extractor.readers.formats.base import JsonReader, JsonRecord
 from extractor.readers.messages import OtherRole, is_message
 from extractor.readers.options import ReadOptions
@@ -32,6 +32,7 @@ _LIST_KEYS = (
 _REQUEST_KEYS = ("request", "body", "request_body", "values", "inputs", "input", "chat")
 _RESPONSE_KEYS = ("response", "response_body", "output", "outputs", "completion", "preferred_output")
 _ID_KEYS = ("id", "conversation_id", "thread_id", "session_id", "chat_id", "dialogue_id", "custom_id", "uuid")
+_SIDES = ("human", "user", "assistant")
 _TIME_KEYS = ("updated_at", "created_at", "timestamp", "created")
 
 
@@ -49,17 +50,20 @@ class ChatReader(JsonReader):
 
     def add(self, record: JsonRecord) -> Iterator[Item]:
         fields = snake_keys(record.fields)
+        items = _all_messages(fields)
         transcript = decode_record(
             {
                 **fields,
                 "id": first(fields, *_ID_KEYS),
                 "user": first(fields, "user", "user_id"),
                 "metadata": unwrap_json(fields.get("metadata")),
-                "messages": _all_messages(fields),
+                "messages": items,
             },
             record.dates,
             _role_by_option(self.options),
         )
+        if items and "speaker" in as_fields(items[0]):
+            transcript = transcript.model_copy(update={"messages": with_system_as_agent(transcript.messages)})
         if transcript.ended_at is None and (own_time := first(fields, *_TIME_KEYS)):
             transcript = transcript.model_copy(update={"ended_at": record.dates.parse(own_time)})
         yield transcript
@@ -114,9 +118,16 @@ def _find_messages(fields: Fields) -> tuple[Fields, list[Any] | None]:
                 continue
             if len(items) == 1 and is_message(next(iter(as_list(items[0])), None)):  # a batch of one
                 items = items[0]
+            if key == "conversation" and items and all(map(_is_pair, items)):
+                items = [(side, pair[side]) for pair in items for side in _SIDES if side in pair]
+                return snake_keys(request), items
             if key == "messages" or any(map(is_message, items[:3])):
                 return snake_keys(request), items
     return fields, None
+
+
+def _is_pair(item: object) -> bool:
+    return isinstance(item, dict) and len(item.keys() & _SIDES) == 2
 
 
 def _is_exchange(fields: Fields) -> bool:
@@ -141,7 +152,7 @@ def _all_messages(fields: Fields) -> list[Any]:
         if times and isinstance(times[0], int) and isinstance(times[-1], int) and times[0] > times[-1]:
             items = items[::-1]
     replies = response_messages({key: fields[key] for key in ("choices",) if key in fields})
-    replies = replies or response_messages(first(fields, *_RESPONSE_KEYS))
+    replies = replies or response_messages(first(fields, *_RESPONSE_KEYS) or as_fields(fields.get("chosen")))
     return [*system_prompt(request), *_without_repeats(items, replies)]
 
 

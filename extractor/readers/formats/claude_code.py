@@ -61,7 +61,7 @@ class ClaudeCodeReader(JsonReader):
     def recognises(self, fields: Fields) -> bool:
         kind = as_word(fields.get("type"))
         if kind in ("user", "assistant"):
-            return "content" in as_fields(fields.get("message"))
+            return "content" in as_fields(fields.get("message")) or {"uuid", "sessionId"} <= fields.keys()
         is_start = kind == "system" and fields.get("subtype") == "init"
         return (
             is_start or _BOOKKEEPING.get(kind) in fields or ("parentUuid" in fields and "sessionId" in fields)
@@ -136,6 +136,7 @@ def _without_rewound(lines: dict[str, _Line]) -> Iterator[_Line]:
 def _messages(record: JsonRecord, *, is_typed: bool) -> list[Message]:
     fields = record.fields
     kind, message = as_word(fields.get("type")), as_fields(fields.get("message"))
+    message = {"content": fields["message"]} if isinstance(fields.get("message"), str) else message
     sender = dig(fields, "origin", "kind")
     if dig(fields, "attachment", "type") == "queued_command":  # typed while the agent was working
         queued = fields["attachment"]

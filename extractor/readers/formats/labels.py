@@ -30,7 +30,7 @@ _FIELD_WORDS = frozenset(
     """id name number no email phone address date time subject status total summary note notes step option
     example reason order ticket topic title duration rating tags type url price amount error warning tip ps
     details description result output input thought action model contact team member lead manager support
-    answer question function observation""".split()  # noqa: SIM905
+    answer question function observation""".split()
 )
 _INITIALS: dict[str, Role] = {"q": "user", "a": "assistant"}
 _DOUBTFUL_ROLES = _FIELD_WORDS.union(_INITIALS) - {"manager", "support"}
@@ -52,7 +52,7 @@ class Label:
 
 def speaker_labels(lines: Sequence[str], agents: Sequence[str]) -> list[Label]:
     """The labels that start a turn. `Total: 12` and `Order number: 7` are part of one."""
-    labels = list(_candidate_labels(lines, agents))
+    labels = _after_cast_list(list(_candidate_labels(lines, agents)), lines)
     if sum(not label.is_indented for label in labels if label.role) > 1:
         labels = [label for label in labels if not label.is_indented]
     stamped = [label for label in labels if label.stamp]
@@ -71,6 +71,22 @@ def speaker_labels(lines: Sequence[str], agents: Sequence[str]) -> list[Label]:
     if {"user", "assistant"} <= roles:
         return [x for x in named if x.role or (answers[x.key] > 1 and answers[x.key] * 2 >= counts[x.key])]
     return [x for x in named if x.role or counts[x.key] > 1 or answers[x.key] or len(counts) <= 2]
+
+
+def _after_cast_list(labels: list[Label], lines: Sequence[str]) -> list[Label]:
+    """`Agent: Sam Lee` in a heading introduces a speaker, and is not something that was said."""
+    if not labels:
+        return labels
+    end = next((n for n in range(labels[0].line, len(lines)) if not lines[n].strip()), len(lines))
+    heading, rest = [x for x in labels if x.line < end], [x for x in labels if x.line > end]
+    cast = {lines[x.line][x.text_start :].strip(): x.role for x in heading if x.role}
+    if len(rest) < 2 or not all(name.istitle() and name.replace(" ", "").isalpha() for name in cast):
+        return labels
+    roles = {as_word(alias): role for name, role in cast.items() for alias in (name, name.split()[0])}
+    has_fields = any(not label.role and not _is_name(label.name) for label in heading)
+    if cast and (has_fields or any(label.key in roles for label in rest)):
+        return [replace(label, role=label.role or roles.get(label.key)) for label in rest]
+    return labels
 
 
 def _without_field_roles(labels: list[Label]) -> list[Label]:

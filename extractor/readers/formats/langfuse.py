@@ -36,6 +36,8 @@ class LangfuseReader(TraceReader):
 
     def recognises(self, fields: Fields) -> bool:
         fields = snake_keys(fields)
+        if "trace" in fields and "observations" in fields:
+            return True
         return _is_observation(fields) or _is_score(fields) or _is_trace(snake_keys(_trace_in(fields)))
 
     def add(self, record: JsonRecord) -> Iterable[Item]:

@@ -25,13 +25,13 @@ _NEW_CONVERSATION = re.compile(
 _DATE_LINE = re.compile(
     rf"(?i:date|started|chat started|time)[^:\d]{{0,12}}:?\s*(?:[A-Z][a-z]+day,? )?({STAMP})"
 )
-_MAX_HEADING_LINES = 40
+_MAX_HEADING_LINES = 80
 _RULE = re.compile(r"\s*[-=_*]{3,}\s*")
 
 
 def looks_like_transcript(head: str, agents: Sequence[str]) -> bool:
+    labels = speaker_labels(head.split("\n"), agents)
     lines = [line for line in head.split("\n") if line.strip()]
-    labels = speaker_labels(lines, agents)
     if not labels or labels[0].line > _MAX_HEADING_LINES or lines[0].lstrip().startswith("<"):
         return False
     sides = {label.role for label in labels} & {"user", "assistant"}

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from extractor.errors import InputError
 from extractor.readers.content import plain_text
-from extractor.readers.conversation import assemble, is_blank
+from extractor.readers.conversation import assemble, is_blank, with_system_as_agent
 from extractor.readers.formats.columns import Columns
 from extractor.readers.formats.plain_text import read_turns
 from extractor.readers.formats.rows import Row, clean_cell, in_order, moment_of
@@ -111,8 +111,9 @@ class Table:
             yield from self._warn_once(rows[0].origin, warning)
         last = {part: value for row in rows for part, value in row.cells.items() if value not in (None, "")}
         is_resolved = as_flag(last.get("outcome"))
+        messages = [message for message in decode_with_dates(items, self._dates) if not is_blank(message)]
         yield assemble(
-            [message for message in decode_with_dates(items, self._dates) if not is_blank(message)],
+            messages if any(row.is_private for row in rows) else with_system_as_agent(messages),
             id=None if key.startswith(_WHOLE_FILE) else key,
             user=last.get("user"),
             scope=last.get("scope"),
