@@ -1,0 +1,107 @@
+"""`serve` and `mcp`."""
+
+import contextlib
+import os
+import shlex
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from extractor.cli import filters
+from extractor.cli.invocation import RECIPE, REDACTION, RETENTION, SCOPE, Invocation, command
+from extractor.cli.output import notice, print_json, say
+from extractor.errors import SetupError, needs_extra
+
+TOKENS_VARIABLE = "EPISODES_TOKENS"
+
+
+@command(RECIPE, REDACTION, RETENTION)
+def serve(
+    call: Invocation,
+    host: Annotated[str, typer.Option(help="Any address but loopback needs a token.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65_535, help="0 takes a free one.")] = 8321,
+    no_worker: Annotated[
+        bool, typer.Option("--no-worker", help="Leave extraction to `episodes worker`. Needs no model.")
+    ] = False,
+    secrets: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--token",
+            metavar="SECRET[:SCOPE]",
+            help="Require a token, which may be limited to a scope. Repeatable. "
+            f"{TOKENS_VARIABLE} takes the same, and keeps them out of `ps`.",
+        ),
+    ] = None,
+) -> None:
+    """Run the review page, the HTTP API and a worker."""
+    with needs_extra("web", "episodes serve"):
+        from extractor.web.app import create_app
+        from extractor.web.background import Background
+        from extractor.web.listening import listen, server_for, url_of
+        from extractor.web.tokens import Tokens
+
+    tokens, settings = Tokens(secrets or _tokens_from_environment()), call.settings
+    transcripts, episodes = filters.period(settings.keep_transcripts), filters.period(settings.keep_episodes)
+    if no_worker and call.flags.keys() & RETENTION.keys():
+        raise SetupError("The worker does the pruning. Leave out --no-worker, or use `episodes prune`.")
+    with listen(host, port, tokens) as listener:
+        memory, worker = call.memory(create=True), None
+        if not no_worker:
+            try:
+                memory._parts.setup.model.check()
+            except SetupError as error:
+                raise SetupError(f"{error} To serve without extracting, add --no-worker.") from error
+            worker = memory.worker(keep_transcripts=transcripts, keep_episodes=episodes)
+        # A db that cannot be opened is reported now, not by the first request.
+        memory._parts.catalog.store.open()
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        with Background(worker) as background, contextlib.suppress(KeyboardInterrupt):
+            server = server_for(create_app(memory, tokens, background))
+            doing = f"extracting with {memory._parts.setup.model.name}" if worker else "without a worker"
+            notice(f"Serving {memory._parts.catalog.database}, {doing}. Ctrl-C stops it.")
+            print_json({"url": url_of(listener)}) if call.as_json else say(url_of(listener))
+            sys.stdout.flush()
+            server.run([listener])
+
+
+@command(SCOPE, RECIPE, REDACTION)
+def mcp(
+    call: Invocation,
+    user: Annotated[
+        str | None, typer.Option(help="Whose conversations these are, and who recall is for.")
+    ] = None,
+) -> None:
+    """Give an MCP client recall, submit and feedback over stdio, fixed to one scope."""
+    with needs_extra("mcp", "episodes mcp"):
+        from extractor.mcp import create_server
+
+    # Stdout is the protocol's, and an --app module may print as it loads.
+    with contextlib.redirect_stdout(sys.stderr):
+        memory, worker = call.memory(create=True), None
+    try:
+        memory._parts.setup.model.check()
+    except SetupError as error:
+        if call.settings.model:
+            raise
+        notice(f"{error} Until then, submitted conversations wait for `episodes worker`.")
+    else:
+        memory._parts.setup.check()
+        worker = memory.worker()
+    server = create_server(memory, call.scope, user, worker)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            server.run("stdio")
+    finally:
+        if worker:
+            worker.stop()
+
+
+def _tokens_from_environment() -> list[str]:
+    try:
+        return shlex.split(os.environ.get(TOKENS_VARIABLE, ""))
+    except ValueError as error:
+        raise SetupError(
+            f"{TOKENS_VARIABLE} cannot be read ({error}). Separate tokens with spaces."
+        ) from error

@@ -1,0 +1,147 @@
+"""Read-only questions about a scope's episodes as a whole, for the review page and the HTTP API."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, timedelta
+from typing import Any, Self
+
+import orjson
+from sqlalchemy import ColumnElement, func, or_, select, tuple_, union
+
+from extractor.errors import InputError
+from extractor.records import Filters, Outcome, StoredEpisode
+from extractor.records.base import strings_in
+from extractor.records.conversation import conversation_key
+from extractor.storage.database import Database
+from extractor.storage.episodes import conditions
+from extractor.storage.learning_tables import lessons
+from extractor.storage.tables import conversations, episodes
+
+MAX_SEARCH_WORDS = 12
+_LARGEST_BATCH = 5_000
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+_SEARCHED = ("id", "conversation_id", "user", "content", "avoid", "user_turns", "tags", "metadata")
+_SEARCHED_IN_STEPS = ("text", "tool", "arguments", "result", "error")
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """A place between two episodes. Unlike an offset, it stays put while episodes arrive."""
+
+    occurred_at: datetime
+    episode_id: str
+    towards_newer: bool = False
+
+    def __str__(self) -> str:
+        return f"{'on'[self.towards_newer]}{(self.occurred_at - _EPOCH) // _MICROSECOND}.{self.episode_id}"
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        time, _, episode_id = text[1:].partition(".")
+        try:
+            return cls(_EPOCH + int(time) * _MICROSECOND, episode_id, bool("on".index(text[0])))
+        except (ValueError, OverflowError, IndexError):
+            raise InputError("cursor: pass on what an earlier page gave, unchanged.") from None
+
+
+@dataclass(frozen=True)
+class Page:
+    episodes: list[StoredEpisode]
+    newer: Cursor | None
+    older: Cursor | None
+
+
+class Overview:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def scopes(self, limit: int) -> list[str]:
+        named = union(select(conversations.c.scope).distinct(), select(lessons.c.scope))
+        with self._database.read() as connection:
+            return list(connection.scalars(named.order_by("scope").limit(limit)))
+
+    def outcomes_by_day(self, scope: str) -> dict[tuple[date, Outcome], int]:
+        day = func.date(episodes.c.occurred_at)
+        query = select(day, episodes.c.outcome, func.count()).where(episodes.c.scope == scope)
+        with self._database.read() as connection:
+            rows = connection.execute(query.group_by(day, episodes.c.outcome))
+            return {(date.fromisoformat(str(when)), outcome): count for when, outcome, count in rows}
+
+    def by_usefulness(self, scope: str, *, best: bool, limit: int) -> list[StoredEpisode]:
+        score = episodes.c.usefulness
+        query = select(episodes.c.record).where(episodes.c.scope == scope, score > 0 if best else score < 0)
+        with self._database.read() as connection:
+            records = connection.scalars(query.order_by(score.desc() if best else score).limit(limit))
+            return [StoredEpisode.model_validate_json(record) for record in records]
+
+    def awaiting_review(self, scope: str) -> int:
+        """Flagged episodes and unverified lessons."""
+        counts = [
+            select(func.count()).where(table.c.scope == scope, table.c.state == state)
+            for table, state in ((episodes, "flagged"), (lessons, "hypothesis"))
+        ]
+        with self._database.read() as connection:
+            return sum(connection.scalar(count) or 0 for count in counts)
+
+    def page(self, filters: Filters, search: str, cursor: Cursor | None, limit: int) -> Page:
+        """Newest first. It reads the records and not the recall index, so it finds every state."""
+        words = search.split()
+        if len(words) > MAX_SEARCH_WORDS:
+            raise InputError(f"search: use at most {MAX_SEARCH_WORDS} words.")
+        where = [*self._narrowed(filters), *map(self._may_contain, words)]
+        wanted = [word.lower() for word in words]
+        matches = (record for record in self._scan(where, cursor, limit + 1) if _contains(record, wanted))
+        found = [StoredEpisode.model_validate_json(r) for r in itertools.islice(matches, limit + 1)]
+        shown, has_newer, has_older = found[:limit], cursor is not None, len(found) > limit
+        if cursor and cursor.towards_newer:
+            shown, has_newer, has_older = shown[::-1], has_older, True
+        return Page(
+            shown,
+            Cursor(shown[0].occurred_at, shown[0].id, towards_newer=True) if shown and has_newer else None,
+            Cursor(shown[-1].occurred_at, shown[-1].id) if shown and has_older else None,
+        )
+
+    def _narrowed(self, filters: Filters) -> list[ColumnElement[bool]]:
+        if filters.scope and filters.conversation_id:
+            # The key implies the scope, and without the scope SQLite takes the key's index.
+            key = conversation_key(filters.scope, filters.conversation_id)
+            return [
+                episodes.c.conversation_key == key,
+                *conditions(filters.model_copy(update={"scope": None})),
+            ]
+        return conditions(filters)
+
+    def _may_contain(self, word: str) -> ColumnElement[bool]:
+        """A quick test on the JSON text, which its keys pass too; `_contains` has the last word."""
+        # Both databases are made to ignore the case of ASCII only, which is several times faster.
+        forms = {word} if word.isascii() else {word, word.lower(), word.capitalize(), word.upper()}
+        record = episodes.c.record
+        test = record.collate("C").icontains if self._database.is_postgres else record.contains
+        return or_(*(test(orjson.dumps(form).decode()[1:-1], autoescape=True) for form in sorted(forms)))
+
+    def _scan(self, where: Sequence[ColumnElement[bool]], cursor: Cursor | None, size: int) -> Iterator[str]:
+        place = (episodes.c.occurred_at, episodes.c.id)
+        is_rising = bool(cursor and cursor.towards_newer)
+        query = select(*place, episodes.c.record).where(*where)
+        query = query.order_by(*(column if is_rising else column.desc() for column in place))
+        last = (cursor.occurred_at, cursor.episode_id) if cursor else None
+        while True:
+            beyond = [] if last is None else [tuple_(*place) > last if is_rising else tuple_(*place) < last]
+            with self._database.read() as connection:
+                rows = connection.execute(query.where(*beyond).limit(size)).all()
+            yield from (row.record for row in rows)
+            if len(rows) < size:
+                return
+            last, size = (rows[-1].occurred_at, rows[-1].id), min(size * 4, _LARGEST_BATCH)
+
+
+def _contains(record: str, words: Sequence[str]) -> bool:
+    if not words:
+        return True
+    fields: dict[str, Any] = orjson.loads(record)
+    values = [fields.get(name) for name in _SEARCHED]
+    values += [value for step in fields["steps"] for name in _SEARCHED_IN_STEPS if (value := step.get(name))]
+    text = "\n".join(strings_in(values)).lower()
+    return all(word in text for word in words)

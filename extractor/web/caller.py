@@ -1,0 +1,56 @@
+"""Who is asking, and what they may reach. Every route gets its scope and its records from here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, TypeVar
+
+from fastapi import Depends, HTTPException, Request
+
+from extractor.errors import NotFoundError
+from extractor.manager import EpisodeManager
+from extractor.records import DEFAULT_SCOPE, StoredEpisode
+from extractor.records.knowledge import Lesson
+from extractor.storage.overview import Overview
+
+Scoped = TypeVar("Scoped", StoredEpisode, Lesson)
+
+
+@dataclass(frozen=True)
+class Caller:
+    memory: EpisodeManager
+    limit: str | None
+    """The one scope that their token opens; None for all."""
+
+    @property
+    def overview(self) -> Overview:
+        return Overview(self.memory._parts.catalog.database)
+
+    def scope(self, asked: str | None) -> str:
+        if self.limit is not None and asked not in (None, self.limit):
+            raise HTTPException(403, f"scope: this token is limited to the scope {self.limit}.")
+        return asked or self.limit or DEFAULT_SCOPE
+
+    def episode(self, episode_id: str) -> StoredEpisode:
+        return self._own("episode", self.memory.get, episode_id)
+
+    def lesson(self, lesson_id: str) -> Lesson:
+        return self._own("lesson", self.memory.lessons.get, lesson_id)
+
+    def _own(self, kind: str, get: Callable[[str], Scoped], name: str) -> Scoped:
+        """Another scope's record looks exactly like one that does not exist."""
+        missing = NotFoundError(f"There is no {kind} {name}.")
+        try:
+            found = get(name)
+        except NotFoundError:
+            raise missing from None
+        if self.limit not in (None, found.scope):
+            raise missing
+        return found
+
+
+async def _admitted(request: Request) -> Caller:
+    caller: Caller = request.state.caller
+    return caller
+
+
+Admitted = Annotated[Caller, Depends(_admitted)]

@@ -1,0 +1,115 @@
+"""What every request passes before it reaches a route: Host, origin, token and size."""
+
+import ipaddress
+import logging
+import traceback
+from urllib.parse import urlencode, urlsplit
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import RedirectResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from extractor.manager import EpisodeManager
+from extractor.records import utc_now
+from extractor.web.caller import Caller
+from extractor.web.failures import MAX_BODY_BYTES, TOO_LARGE, is_api, refusal
+from extractor.web.tokens import COOKIE, Token, Tokens
+
+_PUBLIC = ("/healthz", "/openapi.json", "/sign-in", "/sign-out")
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    # Under no-referrer, browsers send `Origin: null` with the page's own forms.
+    "Referrer-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+}
+
+log = logging.getLogger(__name__)
+
+
+class Guard:
+    """A route is private unless it is listed here, and its body is not read before the token is."""
+
+    def __init__(self, app: ASGIApp, memory: EpisodeManager, tokens: Tokens) -> None:
+        self._app, self._memory, self._tokens = app, memory, tokens
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        request, has_started = Request(scope), False
+
+        async def send_with_headers(message: Message) -> None:
+            nonlocal has_started
+            if message["type"] == "http.response.start":
+                has_started = True
+                # Transcripts stay out of the browser's disk cache, where `forget` cannot reach.
+                caching = "no-cache" if scope["path"].startswith("/static/") else "no-store"
+                MutableHeaders(scope=message).update(_HEADERS | {"Cache-Control": caching})
+            await send(message)
+
+        try:
+            await (self._refusal(request) or self._app)(scope, receive, send_with_headers)
+        except ClientDisconnect:
+            log.debug("A client left before its request was complete.")
+        except Exception as error:  # noqa: BLE001 - the server would log its message, which may quote a transcript
+            frames = "".join(traceback.format_tb(error.__traceback__, limit=-8))
+            log.error("A request failed with %s at:\n%s", type(error).__name__, frames)
+            if not has_started:
+                failure = refusal(request, 500, "The server failed. Its log says where.")
+                await failure(scope, receive, send_with_headers)
+        return None
+
+    def _refusal(self, request: Request) -> Response | None:
+        headers, path = request.headers, request.scope["path"]
+        # A site can point its own name at 127.0.0.1. That gains it nothing where a token is needed.
+        if not self._tokens and not _names_loopback(headers.get("host", "")):
+            return refusal(request, 403, "Host: without a token, the server answers only as localhost.")
+        if _is_from_another_site(request.method, headers):
+            return refusal(request, 403, "Origin: other websites cannot use this server.")
+        if path not in _PUBLIC and not path.startswith("/static/"):
+            token = self._token(request)
+            if self._tokens and token is None:
+                return _ask_for_token(request)
+            request.state.caller = Caller(self._memory, token.scope if token else None)
+        length = headers.get("content-length", "")
+        if length.isdecimal() and int(length) > MAX_BODY_BYTES:
+            return refusal(request, 413, TOO_LARGE)
+        return None
+
+    def _token(self, request: Request) -> Token | None:
+        kind, _, secret = request.headers.get("authorization", "").partition(" ")
+        if kind.lower() == "bearer":
+            return self._tokens.with_secret(secret.strip())
+        if is_api(request):
+            return None
+        return self._tokens.with_session(request.cookies.get(COOKIE, ""), utc_now())
+
+
+def _ask_for_token(request: Request) -> Response:
+    if is_api(request):
+        detail = "Authorization: send a valid token as `Authorization: Bearer SECRET`."
+        return refusal(request, 401, detail, {"WWW-Authenticate": "Bearer"})
+    query = request.scope["query_string"].decode("latin-1")
+    back = request.scope["path"] + (f"?{query}" if query else "") if request.method == "GET" else "/"
+    return RedirectResponse(f"/sign-in?{urlencode({'back': back})}", 303)
+
+
+def _names_loopback(host: str) -> bool:
+    try:
+        name = urlsplit(f"//{host}").hostname or ""
+        return "@" not in host and (name == "localhost" or ipaddress.ip_address(name).is_loopback)
+    except ValueError:
+        return False
+
+
+def _is_from_another_site(method: str, headers: Headers) -> bool:
+    """Following a link here is fine. Programs send neither header, and pages cannot forge them."""
+    if site := headers.get("sec-fetch-site"):
+        is_link = method == "GET" and headers.get("sec-fetch-dest") == "document"
+        return site not in ("same-origin", "none") and not is_link
+    origin = headers.get("origin")
+    return origin is not None and origin.partition("://")[2].lower() != headers.get("host", "-").lower()

@@ -1,0 +1,1 @@
+"""The review page: one module for each screen."""

@@ -1,0 +1,45 @@
+"""Exchange a token for a cookie."""
+
+from fastapi import APIRouter, Request, Response
+from starlette.responses import RedirectResponse
+
+from extractor.records import utc_now
+from extractor.web.pages.frame import Fields, local
+from extractor.web.rendering import render
+from extractor.web.tokens import COOKIE, SESSION, Tokens
+
+router = APIRouter()
+
+
+@router.get("/sign-in")
+async def ask(request: Request, back: str = "/") -> Response:
+    if not request.app.state.tokens:
+        return RedirectResponse("/", 303)
+    return render("sign_in.html", back=back, is_refused=False)
+
+
+@router.post("/sign-in")
+async def sign_in(request: Request, fields: Fields) -> Response:
+    tokens: Tokens = request.app.state.tokens
+    back = local(fields.get("back"), "/")
+    token = tokens.with_secret(fields.get("token", "").strip())
+    if token is None:
+        return render("sign_in.html", 403, back=back, is_refused=True)
+    response = RedirectResponse(back, 303)
+    response.set_cookie(
+        COOKIE,
+        token.session(utc_now()),
+        max_age=int(SESSION.total_seconds()),
+        httponly=True,
+        # Lax lets a link to an episode open signed in. No GET changes anything.
+        samesite="lax",
+        secure=request.scope["scheme"] == "https" or request.headers.get("origin", "").startswith("https:"),
+    )
+    return response
+
+
+@router.post("/sign-out")
+async def sign_out() -> Response:
+    response = RedirectResponse("/sign-in", 303)
+    response.delete_cookie(COOKIE, httponly=True)
+    return response

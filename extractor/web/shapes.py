@@ -1,0 +1,164 @@
+"""What the HTTP API takes and gives. Fields can be added here, but never renamed or removed."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation
+
+from extractor.recall.recaller import MAX_K
+from extractor.recall.result import MAX_TOKENS
+from extractor.records import EpisodeState, Outcome, StoredEpisode
+from extractor.records.base import JsonObject, Moment, Name, Text
+from extractor.records.episode import Hit
+from extractor.records.knowledge import Lesson, Preference
+
+Scope = Annotated[Name | None, Field(description="Omitted, it is the token's scope, else `default`.")]
+
+
+class Strict(BaseModel):
+    """A misspelt `scope` or `user` must not pass for an omitted one."""
+
+    model_config = ConfigDict(extra="forbid")
+
+
+class ChatMessage(BaseModel):
+    """An OpenAI-style message. Anthropic and serialised LangChain messages are read too."""
+
+    model_config = ConfigDict(extra="allow")
+
+    role: Literal["user", "assistant", "tool", "system"]
+    content: str | list[dict[str, Any]] | None
+    tool_calls: list[dict[str, Any]] | None = None
+    tool_call_id: str | None = None
+
+
+class NativeRecord(BaseModel):
+    """One conversation: a line of the native JSON Lines format."""
+
+    # The native reader checks the values, so that files and the API accept the same records.
+    messages: SkipValidation[list[ChatMessage]] = Field(
+        examples=[
+            [
+                {"role": "user", "content": "My parcel is late."},
+                {"role": "assistant", "content": "It comes today."},
+            ]
+        ]
+    )
+    id: SkipValidation[str | None] = Field(None, description="Omitted, it is a hash of the content.")
+    scope: SkipValidation[Scope] = None
+    user: SkipValidation[str | None] = None
+    ended_at: SkipValidation[datetime | None] = None
+    outcome: SkipValidation[Outcome | None] = None
+    metadata: SkipValidation[dict[str, Any] | None] = None
+
+
+class Submission(Strict):
+    after: float = Field(
+        0, ge=0, le=31_536_000, description="Extract it once it has been quiet this many seconds."
+    )
+
+
+class Accepted(BaseModel):
+    id: str
+    scope: str
+    status: Literal["pending", "unchanged", "skipped"]
+    reason: str | None
+
+
+class InScope(Strict):
+    scope: Scope = None
+
+
+class ConversationStatus(BaseModel):
+    id: str
+    scope: str
+    user: str | None
+    status: Literal["pending", "stored", "skipped", "failed"]
+    reason: str | None = Field(description="Why it was skipped, failed or is still pending.")
+    outcome: Outcome | None = Field(description="The outcome that was supplied, if any.")
+    occurred_at: datetime
+    submitted_at: datetime
+    episodes: list[StoredEpisode]
+
+
+class OutcomeReport(InScope):
+    outcome: Outcome
+    reason: Text | None = Field(None, max_length=2000, examples=["The ticket was reopened."])
+
+
+class Feedback(Strict):
+    helpful: bool
+    conversation_id: Name | None = Field(None, description="Where it was shown. With it, repeats count once.")
+
+
+class Narrowing(InScope):
+    outcome: list[Outcome] = Field([], description="Any of these.")
+    tags: list[Text] = Field([], max_length=50, description="All of these.")
+    since: Moment | None = Field(None, description="Inclusive, by when it happened.")
+    until: Moment | None = Field(None, description="Exclusive.")
+
+
+class RecallRequest(Narrowing):
+    query: SkipValidation[str | list[ChatMessage] | None] = Field(
+        None, description="A text, or the messages so far. Omitted, the most recent episodes."
+    )
+    user: Name | None = Field(None, description="Who the prompt is for.")
+    conversation_id: Name | None = Field(
+        None,
+        description="The current conversation. Its own episodes are left out, and hits count as shown in it.",
+    )
+    k: int = Field(2, ge=0, le=MAX_K, description="How many examples.")
+    proven_only: bool = Field(False, description="Leave out examples whose outcome is unknown.")
+    any_outcome: bool = Field(False, description="Rank all outcomes together in `episodes`.")
+    metadata: JsonObject = Field({}, description="All of these entries.")
+    max_tokens: int = Field(MAX_TOKENS, ge=0, le=100_000, description="The budget for `prompt`.")
+
+
+class Recalled(BaseModel):
+    prompt: str = Field(
+        description="Append it to the system prompt. Only here are other users' values withheld."
+    )
+    episodes: list[Hit]
+    warnings: list[Hit]
+    lessons: list[Lesson]
+    preferences: list[Preference]
+
+
+class EpisodeQuery(Narrowing):
+    search: Text = Field("", max_length=500, description="Words that must all occur.")
+    user: Name | None = None
+    conversation_id: Name | None = None
+    state: list[EpisodeState] = Field([], description="Any of these.")
+    approved: bool | None = None
+    limit: int = Field(50, ge=1, le=500)
+    cursor: Text | None = Field(None, max_length=600, description="The last page's `next_cursor`.")
+
+
+class EpisodeList(BaseModel):
+    episodes: list[StoredEpisode]
+    next_cursor: str | None = Field(description="Null on the last page.")
+
+
+class LessonQuery(InScope):
+    search: Text = Field("", max_length=500, description="Only those that share a word or its meaning.")
+
+
+class LessonList(BaseModel):
+    lessons: list[Lesson]
+
+
+class Forgetting(Strict):
+    """A conversation, a user or a whole scope. `scope` also narrows the other two."""
+
+    conversation_id: Name | None = None
+    user: Name | None = Field(None, description="Without `scope`, in every scope that the token opens.")
+    scope: Name | None = None
+
+
+class Health(BaseModel):
+    database: Literal["ok", "failing"]
+    worker: Literal["running", "halted", "off"] = Field(description="This process's own worker.")
+
+
+class Failure(BaseModel):
+    detail: str = Field(description="What is wrong, beginning with the field where there is one.")
