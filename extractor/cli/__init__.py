@@ -6,7 +6,17 @@ from typing import Annotated
 
 import typer
 
-from extractor.cli import correcting, extracting, learning, looking, moving, queueing, reading, recalling
+from extractor.cli import (
+    correcting,
+    extracting,
+    learning,
+    looking,
+    moving,
+    queueing,
+    reading,
+    recalling,
+    serving,
+)
 from extractor.cli.output import notice, show_log
 from extractor.errors import ExtractorError, PausedError, StorageError
 
@@ -51,6 +61,7 @@ _COMMANDS = {
         "add-lesson": learning.add_lesson,
         "preferences": learning.preferences,
     },
+    "Serve": {"serve": serving.serve, "mcp": serving.mcp},
     "Move": {"export": moving.export, "import": moving.import_, "reindex": moving.reindex},
 }
 for _panel, _commands in _COMMANDS.items():
