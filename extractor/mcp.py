@@ -26,7 +26,8 @@ _INSTRUCTIONS = (
 _NOTHING = "Nothing similar is in memory."
 
 ConversationId = Annotated[
-    Name | None, Field(description="Your id for the current conversation. Use the same one in every tool.")
+    Name | None,
+    Field(description="An id that no other conversation has, such as a UUID. Use the same in every tool."),
 ]
 
 
@@ -91,7 +92,7 @@ class _Tools:
             Outcome | None, Field(description="Only if it is known how it really ended.")
         ] = None,
     ) -> Submitted:
-        """Store a finished conversation so that its episodes can be recalled. Repeating it is harmless."""
+        """Store a finished conversation for later recall. It replaces an earlier one with the same id."""
         report = self._memory.submit(
             messages, conversation_id=conversation_id, scope=self._scope, user=self._user, outcome=outcome
         )
@@ -160,8 +161,6 @@ def create_server(
     )
     tools = _Tools(memory, scope, user, worker)
     for tool in (tools.recall, tools.submit_conversation, tools.give_feedback):
-        hints = ToolAnnotations(
-            read_only_hint=tool == tools.recall, destructive_hint=False, open_world_hint=False
-        )
+        hints = ToolAnnotations(read_only_hint=tool == tools.recall, open_world_hint=False)
         server.add_tool(tool, annotations=hints)
     return server

@@ -1,16 +1,17 @@
 """Read-only questions about a scope's episodes as a whole, for the review page and the HTTP API."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta
 from typing import Any, Self
 
 import orjson
-from sqlalchemy import ColumnElement, func, or_, select, tuple_, union
+from sqlalchemy import ColumnElement, Text, func, or_, select, tuple_, union
 
 from extractor.errors import InputError
-from extractor.records import Filters, Outcome, StoredEpisode
+from extractor.records import Episode, Filters, Outcome, Quote, Step, StoredEpisode
 from extractor.records.base import strings_in
 from extractor.records.conversation import conversation_key
 from extractor.storage.database import Database
@@ -24,6 +25,8 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _SEARCHED = ("id", "conversation_id", "user", "content", "avoid", "user_turns", "tags", "metadata")
 _SEARCHED_IN_STEPS = ("text", "tool", "arguments", "result", "error")
+_KEYS = sorted({name for model in (StoredEpisode, Episode, Step, Quote) for name in model.model_fields})
+_MOST_KEYS_REMOVED = 4
 
 
 @dataclass(frozen=True)
@@ -63,11 +66,14 @@ class Overview:
             return list(connection.scalars(named.order_by("scope").limit(limit)))
 
     def outcomes_by_day(self, scope: str) -> dict[tuple[date, Outcome], int]:
-        day = func.date(episodes.c.occurred_at)
-        query = select(day, episodes.c.outcome, func.count()).where(episodes.c.scope == scope)
+        # Grouped by state too, so that SQLite reads the outcome index and never a record.
+        group = (episodes.c.state, episodes.c.outcome, func.date(episodes.c.occurred_at))
+        query = select(*group, func.count()).where(episodes.c.scope == scope).group_by(*group)
+        counts: Counter[tuple[date, Outcome]] = Counter()
         with self._database.read() as connection:
-            rows = connection.execute(query.group_by(day, episodes.c.outcome))
-            return {(date.fromisoformat(str(when)), outcome): count for when, outcome, count in rows}
+            for _, outcome, day, count in connection.execute(query):
+                counts[date.fromisoformat(str(day)), outcome] += count
+        return counts
 
     def by_usefulness(self, scope: str, *, best: bool, limit: int) -> list[StoredEpisode]:
         score = episodes.c.usefulness
@@ -114,10 +120,14 @@ class Overview:
         return conditions(filters)
 
     def _may_contain(self, word: str) -> ColumnElement[bool]:
-        """A quick test on the JSON text, which its keys pass too; `_contains` has the last word."""
+        """A quick test on the JSON text, which passes too much; `_contains` has the last word."""
         # Both databases are made to ignore the case of ASCII only, which is several times faster.
         forms = {word} if word.isascii() else {word, word.lower(), word.capitalize(), word.upper()}
-        record = episodes.c.record
+        record: ColumnElement[str] = episodes.c.record
+        # Every record has the key "error". A word that is part of many keys is so short that it soon matches.
+        keys = [key for key in _KEYS if word.lower() in key]
+        for key in keys if len(keys) <= _MOST_KEYS_REMOVED else ():
+            record = func.replace(record, f'"{key}":', "", type_=Text)
         test = record.collate("C").icontains if self._database.is_postgres else record.contains
         return or_(*(test(orjson.dumps(form).decode()[1:-1], autoescape=True) for form in sorted(forms)))
 

@@ -19,7 +19,7 @@ MAX_SCOPES = 200
 # Chosen by key, so that a link cannot put its own words on the page.
 _NOTICES = {
     "approved": "Approved.",
-    "edited": "Saved. Recall uses the new text from now on.",
+    "edited": "Saved.",
     "corrected": "Outcome corrected.",
     "retired": "Retired. It is out of recall until you restore it.",
     "restored": "Restored. It can be recalled again.",

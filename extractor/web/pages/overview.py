@@ -9,7 +9,8 @@ from extractor.web.pages.frame import Framed, go
 from extractor.web.rendering import link
 
 RANKED = 5
-_FIRST_POST = """{"scope": %s, "messages": [
+_FIRST_POST = """{
+  "scope": %s, "messages": [
     {"role": "user", "content": "My parcel is late."},
     {"role": "assistant", "content": "I traced it. It arrives today."}]}"""
 

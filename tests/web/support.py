@@ -1,0 +1,49 @@
+"""Tokens and records that the web tests share."""
+
+import html
+import re
+from datetime import UTC, datetime, timedelta
+
+from sqlalchemy import insert
+
+from extractor.records import StoredEpisode
+from extractor.storage import tables
+from extractor.storage.episodes import _row
+
+EVERYTHING = "opens-every-scope-0123"
+ONLY_ACME = "opens-only-acme-456789"
+START = datetime(2026, 3, 2, tzinfo=UTC)
+
+
+def remember(memory, messages, **about):
+    (episode,) = memory.extract(messages, **about).episodes
+    return episode
+
+
+def bare_episode(number, text="A parcel was late.", **changes):
+    """Three share each moment, so that paging has ties to get right."""
+    values = {
+        "id": f"e{number:04}",
+        "conversation_id": f"c{number}",
+        "scope": "default",
+        "content": {"observation": text, "result": "It was settled."},
+        "occurred_at": START + timedelta(hours=number // 3),
+        "recorded_at": START,
+        "model": "scripted",
+        "recipe": "test",
+    }
+    return StoredEpisode(**values | changes)
+
+
+def insert_bare(memory, episodes):
+    """Into the catalog alone: listing needs no embeddings."""
+    with memory._parts.catalog.database.write() as connection:
+        connection.execute(insert(tables.episodes), [_row(episode) for episode in episodes])
+
+
+def words_on(response):
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", response.text)).split())
+
+
+def form_value(response, name):
+    return html.unescape(re.search(rf'name="{name}" value="([^"]*)"', response.text)[1])

@@ -1,0 +1,186 @@
+import json
+import re
+from datetime import timedelta
+
+import httpx
+import pytest
+from fastapi.routing import iter_route_contexts
+
+from extractor import SetupError
+from extractor.records import utc_now
+from extractor.testing import ScriptedModel
+from extractor.web.failures import MAX_BODY_BYTES
+from extractor.web.tokens import COOKIE, SESSION, Token, Tokens
+from tests.samples import PARCEL, chat
+from tests.web.support import EVERYTHING, ONLY_ACME, remember
+
+RIVAL_CHAT = chat("My zeppelin parcel is late.", "I have sent another zeppelin.", "Great, thank you.")
+
+
+def routes_of(client):
+    """Every method and path that the app has, the page's too."""
+    found = iter_route_contexts(client.app.routes)
+    return [
+        (method, route.path_format) for route in found for method in route.methods or () if method != "HEAD"
+    ]
+
+
+def test_every_route_but_the_public_ones_needs_a_token(folder_memory, connect):
+    for token in ("", "not-the-secret-at-all", f"{ONLY_ACME}:acme"):
+        client, answered = connect(folder_memory, token), set()
+        for method, path in routes_of(client):
+            response = client.request(method, path.replace("{id}", "x"), follow_redirects=False)
+            if response.status_code != 401 and not response.headers.get("location", "").startswith(
+                "/sign-in?"
+            ):
+                answered.add(path)
+        assert answered == {"/healthz", "/openapi.json", "/sign-in", "/sign-out"}
+
+
+def test_a_limited_token_reaches_nothing_of_another_scope_by_any_route(make, connect, tmp_path):
+    memory = make()
+    theirs = remember(memory, RIVAL_CHAT, conversation_id="c", scope="rival", user="ann")
+    remember(memory, RIVAL_CHAT, conversation_id="c", user="ann")
+    lesson = memory.lessons.add("A zeppelin is late", do="Send another.", source="us", scope="rival")
+    make(ScriptedModel("no JSON")).extract(RIVAL_CHAT, conversation_id="zeppelin", scope="rival")
+    memory.export_to(tmp_path / "before")
+    client = connect(memory, ONLY_ACME)
+    bodies = {
+        "/v1/conversations": {"id": "new", "messages": PARCEL},
+        "/v1/conversations/{id}/outcome": {"outcome": "failure"},
+        "/v1/recall": {"query": "my parcel is late", "user": "ann"},
+        "/v1/forget": {"user": "ann"},
+    }
+    form = {"situation": "my parcel is late", "is_on": "true", "outcome": "failure", "tags": "x"}
+
+    for method, template in routes_of(client):
+        name = "c" if "conversations" in template else lesson.id if "lessons" in template else theirs.id
+        path = template.replace("{id}", name)
+        for scope in ({}, {"scope": "rival"}):
+            if method == "POST" and path.startswith("/v1/"):
+                body = bodies[template] | scope if template in bodies else {"helpful": False}
+                response = client.post(path, json=body)
+            else:
+                response = client.request(method, path, params=scope, data=form if method == "POST" else None)
+            assert not re.search("zeppelin|rival", response.text, re.IGNORECASE), (method, path)
+            assert response.status_code in ((403, 404) if "{id}" in template else (200, 202, 403)), (
+                method,
+                path,
+            )
+
+    assert client.post("/v1/forget", json={"conversation_id": "c"}).json()["conversations"] == 0
+    assert client.post("/v1/forget", json={"scope": "rival"}).status_code == 403
+    metrics = client.get("/metrics").text
+    assert re.findall(r"^episodes_(?:conv|rec|model|http).* (?!0\.0$).*", metrics, re.MULTILINE) == [
+        'episodes_conversations{status="pending"} 1.0'
+    ]
+    assert memory.conversation("new", scope="acme").status == "pending"
+    memory.export_to(tmp_path / "after")
+    before, after = ((tmp_path / name).read_text().splitlines()[1:] for name in ("before", "after"))
+    assert set(before) <= set(after)
+    assert not memory.approved_only
+
+
+def test_another_scope_s_episode_looks_like_one_that_does_not_exist(folder_memory, connect):
+    theirs = remember(folder_memory, PARCEL, scope="rival")
+    limited = connect(folder_memory, ONLY_ACME)
+    assert connect(folder_memory, EVERYTHING).get(f"/v1/episodes/{theirs.id}").status_code == 200
+    hidden = limited.get(f"/v1/episodes/{theirs.id}")
+    folder_memory.delete(theirs.id)
+    assert (hidden.status_code, hidden.text) == (404, limited.get(f"/v1/episodes/{theirs.id}").text)
+
+
+def test_an_empty_forget_does_not_erase_the_token_s_own_scope(folder_memory, connect):
+    folder_memory.submit(PARCEL, scope="acme")
+    client = connect(folder_memory, ONLY_ACME)
+    assert client.post("/v1/forget", json={}).status_code == 422
+    assert client.post("/v1/forget", json={"scope": "acme"}).json()["conversations"] == 1
+
+
+def test_signing_in_sets_a_cookie_that_opens_the_page_only(folder_memory, connect):
+    client = connect(folder_memory, "")
+    assert client.post("/sign-in", data={"token": "wrong"}).status_code == 403
+    response = client.post("/sign-in", data={"token": ONLY_ACME, "back": "/review"})
+    cookie = response.history[0].headers["set-cookie"]
+    assert (response.status_code, response.url.path) == (200, "/review")
+    assert "HttpOnly" in cookie and "SameSite=lax" in cookie and ONLY_ACME not in cookie
+    assert client.get("/?scope=rival").status_code == 403
+    assert client.get("/v1/episodes").status_code == 401
+    client.post("/sign-out")
+    assert client.get("/").url.path == "/sign-in"
+
+
+@pytest.mark.parametrize("back", ["//elsewhere.test", "/\\elsewhere.test", "https://elsewhere.test", "/\t/x"])
+def test_signing_in_never_leads_to_another_site(folder_memory, connect, back):
+    form = {"token": EVERYTHING, "back": back}
+    assert (
+        connect(folder_memory, "").post("/sign-in", data=form, follow_redirects=False).headers["location"]
+        == "/"
+    )
+
+
+def test_an_old_altered_or_foreign_cookie_is_refused(folder_memory, connect):
+    client, token, now = connect(folder_memory, ""), Token(EVERYTHING, None), utc_now()
+    cookies = {
+        token.session(now): 200,
+        token.session(now - SESSION - timedelta(seconds=1)): 303,
+        "9" + token.session(now): 303,
+        Token("a-token-that-was-removed", None).session(now): 303,
+        EVERYTHING: 303,
+    }
+    for cookie, status in cookies.items():
+        response = client.get("/", headers={"Cookie": f"{COOKIE}={cookie}"}, follow_redirects=False)
+        assert response.status_code == status
+
+
+@pytest.mark.parametrize("entries", [["tiny-secret"], [f"{EVERYTHING}:"], [EVERYTHING, f"{EVERYTHING}:acme"]])
+def test_a_weak_or_ambiguous_token_is_refused_without_being_printed(entries):
+    with pytest.raises(SetupError) as raised:
+        Tokens(entries)
+    assert entries[0][:11] not in str(raised.value)
+
+
+def test_other_websites_can_link_here_and_do_nothing_else(folder_memory, connect):
+    client = connect(folder_memory)
+
+    def status(method, **headers):
+        named = {name.replace("_", "-"): value for name, value in headers.items()}
+        path = "/review/approved-only" if method == "POST" else "/v1/episodes"
+        return client.request(method, path, data={"is_on": "true"}, headers=named).status_code
+
+    for origin in ("http://elsewhere.test", "http://localhost:3000", "null"):
+        assert status("POST", origin=origin) == status("GET", origin=origin) == 403
+    for site in ("cross-site", "same-site"):
+        assert status("POST", sec_fetch_site=site, sec_fetch_dest="document") == 403
+        assert status("GET", sec_fetch_site=site, sec_fetch_dest="script") == 403
+        assert status("GET", sec_fetch_site=site, sec_fetch_dest="document") == 200
+    for host in ("elsewhere.test", "localhost.elsewhere.test", "127.0.0.1.elsewhere.test", "[oops"):
+        assert status("POST", host=host, origin=f"http://{host}") == status("GET", host=host) == 403
+    assert not folder_memory.approved_only
+    assert status("GET", host="[::1]:8321") == status("POST", origin="http://localhost") == 200
+    assert folder_memory.approved_only
+
+
+def test_with_a_token_the_server_answers_under_any_name(folder_memory, connect):
+    assert connect(folder_memory, EVERYTHING).get("/v1/episodes", headers={"Host": "memory.test"}).is_success
+
+
+def test_every_response_forbids_foreign_and_inline_code(folder_memory, connect):
+    client = connect(folder_memory)
+    for path in ("/", "/nowhere", "/static/page.js", "/v1/episodes"):
+        policy = client.get(path).headers["Content-Security-Policy"]
+        assert "default-src 'none'" in policy and "frame-ancestors 'none'" in policy
+        assert "unsafe" not in policy and "http" not in policy
+
+
+def test_the_body_limit_holds_with_and_without_a_declared_length(folder_memory, serve):
+    body = json.dumps({"messages": PARCEL}).encode().ljust(MAX_BODY_BYTES)
+    with httpx.Client(
+        base_url=serve(folder_memory), headers={"Content-Type": "application/json"}, timeout=60
+    ) as client:
+        for content in (body + b" ", iter([body, b" "])):
+            response = client.post("/v1/conversations", content=content)
+            assert response.status_code == 413
+            assert "10,000,000 bytes" in response.json()["detail"]
+        assert folder_memory.status().pending == 0
+        assert client.post("/v1/conversations", content=iter([body])).status_code == 202
