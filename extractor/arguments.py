@@ -62,7 +62,8 @@ def async_twin(
 
     @functools.wraps(method)
     async def twin(owner: Owner, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return await asyncio.to_thread(getattr(owner, method.__name__), *args, **kwargs)
+        bound: Callable[..., Result] = getattr(owner, method.__name__)
+        return await asyncio.to_thread(bound, *args, **kwargs)
 
     twin.__name__ = f"a{method.__name__}"
     return twin
@@ -71,7 +72,8 @@ def async_twin(
 def check_keywords(given: Mapping[str, object], allowed: Any) -> None:
     if unknown := given.keys() - allowed.__optional_keys__:
         raise TypeError(
-            f"Unexpected argument {min(unknown)!r}; choose from {', '.join(sorted(allowed.__optional_keys__))}."
+            f"Unexpected argument {min(unknown)!r}; choose from "
+            f"{', '.join(sorted(allowed.__optional_keys__))}."
         )
 
 

@@ -154,7 +154,7 @@ class EpisodeManager:
         on_report: OnReport | None = None,
         **where: Unpack[Listing],
     ) -> Summary:
-        """Extract stored transcripts again with this manager's model, prompt and schema: only stale ones unless forced."""
+        """Extract stored transcripts again with this manager's recipe: stale ones, or all with `force`."""
         return self._parts.runs.reprocess(arguments.to_filters(where, Listing), force, max_cost, on_report)
 
     def preview(self, limit: int = 3, *, force: bool = False, **where: Unpack[Listing]) -> Iterator[Preview]:
@@ -251,6 +251,11 @@ class EpisodeManager:
     def store(self) -> "BaseStore":
         """The LangGraph store that holds the active episodes."""
         return self._parts.catalog.store.open()
+
+    @property
+    def chat_model(self) -> "BaseChatModel":
+        """The LangChain chat model that writes the episodes, loaded now if need be."""
+        return self._parts.setup.model.chat
 
     # Correcting
 

@@ -6,6 +6,7 @@ from datetime import timedelta
 
 from extractor.arguments import to_period
 from extractor.errors import InputError
+from extractor.extraction.compact import elide
 from extractor.jobs.corrections import Corrections
 from extractor.jobs.intake import Intake
 from extractor.jobs.process import Processor
@@ -74,7 +75,7 @@ class Parts:
         # An embedding model may be a remote service too, and stored text has placeholders anyway.
         redactor = Redactor(self._redaction)
         messages = [
-            m.model_copy(update={"content": redactor.text(m.content[:4000])})
+            m.model_copy(update={"content": redactor.text(elide(m.content, 4000))})
             for m in messages
             if m.role != "system"
         ]

@@ -1,9 +1,17 @@
+import json
+import logging
 import os
+import signal
+import sys
 import uuid
+from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import settings
 from sqlalchemy import make_url
+
+from tests.provider import Provider
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -38,3 +46,58 @@ def postgres_url():
 def db(request, tmp_path):
     """The location of an empty db, once for each backend."""
     return str(tmp_path / "db") if request.param == "folder" else request.getfixturevalue("postgres_url")
+
+
+@pytest.fixture
+def make(tmp_path):
+    """Makes managers, by default with a scripted model on one folder, and closes them afterwards."""
+    from extractor import EpisodeManager
+    from extractor.testing import ScriptedModel
+
+    with ExitStack() as cleanup:
+
+        def make(model=None, **options):
+            manager = EpisodeManager(model or ScriptedModel(), **{"db": tmp_path / "db", **options})
+            return cleanup.enter_context(manager)
+
+        yield make
+
+
+@pytest.fixture
+def memory(db, make):
+    """A manager with a scripted model, once on each backend."""
+    return make(db=db)
+
+
+@pytest.fixture
+def groq(monkeypatch):
+    """The real Groq SDK talks to this."""
+    with Provider() as provider:
+        for name, value in provider.environment.items():
+            monkeypatch.setenv(name, value)
+        yield provider
+
+
+@pytest.fixture
+def episodes(monkeypatch, capfd, tmp_path):
+    """Runs the command line in this process, in an empty folder."""
+    from extractor.cli import main
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    logger, on_term = logging.getLogger("extractor"), signal.getsignal(signal.SIGTERM)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["episodes", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        out, err = capfd.readouterr()
+        lines = [json.loads(line) for line in out.splitlines()] if "--json" in arguments else []
+        return SimpleNamespace(
+            code=exit.value.code, out=out, err=err, lines=lines, json=lines[0] if lines else None
+        )
+
+    yield run
+    signal.signal(signal.SIGTERM, on_term)
+    logger.handlers, logger.propagate = [], True
+    logger.setLevel(logging.NOTSET)

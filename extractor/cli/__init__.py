@@ -8,6 +8,7 @@ import typer
 
 from extractor.cli import (
     correcting,
+    evaluating,
     extracting,
     learning,
     looking,
@@ -60,6 +61,7 @@ _COMMANDS = {
         "lessons": learning.lessons,
         "add-lesson": learning.add_lesson,
         "preferences": learning.preferences,
+        "eval": evaluating.evaluate,
     },
     "Serve": {"serve": serving.serve, "mcp": serving.mcp},
     "Move": {"export": moving.export, "import": moving.import_, "reindex": moving.reindex},

@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
@@ -87,11 +87,14 @@ def reprocess(
     from extractor import arguments
 
     memory = call.memory()
-    where: Listing = {**filters.where(since, until, outcomes), "scope": None if all_scopes else call.scope}
+    where = cast(
+        "Listing", {**filters.where(since, until, outcomes), "scope": None if all_scopes else call.scope}
+    )
     total = memory._parts.runs.count_stale(arguments.to_filters(where, arguments.Listing), force)
     if not total:
         notice(
-            "Nothing to reprocess in this selection. --force takes current ones too; --all-scopes, other scopes."
+            "Nothing to reprocess in this selection. --force takes current ones too; "
+            "--all-scopes, other scopes."
         )
     if preview:
         for pair in memory.preview(preview, force=force, **where):

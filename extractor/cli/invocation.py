@@ -72,6 +72,10 @@ class Invocation:
     def scope(self) -> str:
         return "default" if self.settings.scope is None else self.settings.scope
 
+    @property
+    def manager_options(self) -> dict[str, Any]:
+        return self.settings.model_dump(include={*RECIPE, *REDACTION})
+
     def memory(self, *, create: bool = False) -> "EpisodeManager":
         """Without `create`, a folder that does not exist reads as empty and is not made."""
         from extractor.manager import EpisodeManager
@@ -83,8 +87,7 @@ class Invocation:
         if not create and "://" not in db and not Path(db).expanduser().exists():
             notice(f"There is no memory at {db} yet.")
             db = self._cleanup.enter_context(tempfile.TemporaryDirectory())
-        given = settings.model_dump(include={*RECIPE, *REDACTION})
-        return self._cleanup.enter_context(EpisodeManager(db=db, **given))
+        return self._cleanup.enter_context(EpisodeManager(db=db, **self.manager_options))
 
     def fall_back_to_local(self) -> None:
         if not (self.settings.model or self.settings.app or os.environ.get("GROQ_API_KEY")):

@@ -30,7 +30,8 @@ def consolidate(
     else:
         print_lessons(done.written)
         say(
-            f"{count(done.groups, 'group')}: {len(done.written)} written, {done.unchanged} unchanged, {len(done.failures)} failed."
+            f"{count(done.groups, 'group')}: {len(done.written)} written, {done.unchanged} "
+            f"unchanged, {len(done.failures)} failed."
         )
     if done.failures:
         raise typer.Exit(1)

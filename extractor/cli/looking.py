@@ -105,7 +105,8 @@ def review(
         say()
     views.print_lessons(lessons)
     say(
-        f"{count(memory.count(**where), 'flagged episode')}, {count(len(lessons), 'unverified lesson')}. Use approve, edit or retire with an id."
+        f"{count(memory.count(**where), 'flagged episode')}, "
+        f"{count(len(lessons), 'unverified lesson')}. Use approve, edit or retire with an id."
     )
     say("Recall uses only what is approved." if memory.approved_only else "Recall uses every active episode.")
 
@@ -146,7 +147,9 @@ def _show_conversation(call: Invocation, memory: "EpisodeManager", name: str) ->
         views.print_task(source)
     else:
         say(
-            f"Conversation {name} in scope {scope}: {conversation.status}. {conversation.reason or ''}".strip()
+            (
+                f"Conversation {name} in scope {scope}: {conversation.status}. {conversation.reason or ''}"
+            ).strip()
         )
         for number, message in enumerate(source.messages if source else (), 1):
             calls = [f"calls {tool.name}" for tool in message.tool_calls]

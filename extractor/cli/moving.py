@@ -36,7 +36,8 @@ def import_(
         print_json(done)
     else:
         say(
-            f"Added {count(done.added, 'record')}; {done.skipped:,} were there already or forgotten, {len(done.problems):,} unreadable."
+            f"Added {count(done.added, 'record')}; {done.skipped:,} were there already or "
+            f"forgotten, {len(done.problems):,} unreadable."
         )
     if done.problems:
         raise typer.Exit(1)

@@ -21,7 +21,7 @@ class Progress:
         self.total = total
         self.summary: Summary | None = None
         self._label, self._done = label, 0
-        self._started = self._logged = time.monotonic()
+        self._started = self._updated = self._logged = time.monotonic()
         self._bar = progress.Progress(
             progress.SpinnerColumn(),
             progress.BarColumn(bar_width=20),
@@ -45,8 +45,14 @@ class Progress:
     def advance(self) -> None:
         self.update(self._done + 1, self.total)
 
+    def update_stage(self, label: str, done: int, total: int) -> None:
+        if label != self._label:
+            self._label, self._started = label, self._updated
+        self.update(done, total)
+
     def update(self, done: int, total: int | None) -> None:
-        self._done, now = done, time.monotonic()
+        now = self._updated = time.monotonic()
+        self._done = done
         rate = done / max(now - self._started, 1e-6)
         parts = [f"{self._label} {done:,}" + (f" of {total:,}" if total else "")]
         parts.append(f"{rate:.1f}/s" if rate >= 1 or not rate else f"{1 / rate:.0f} s each")

@@ -1,7 +1,8 @@
 """`submit`, `worker`, `retry` and `status`."""
 
 import signal
-from typing import Annotated
+from datetime import timedelta
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -20,6 +21,10 @@ from extractor.cli.reading import (
 )
 from extractor.errors import InputError
 
+if TYPE_CHECKING:
+    from extractor.manager import EpisodeManager
+    from extractor.records import Report, Transcript
+
 
 @command(SCOPE, REDACTION)
 def submit(
@@ -36,7 +41,6 @@ def submit(
 ) -> None:
     """Store conversations durably for a worker. No model is loaded."""
     from extractor.arguments import to_transcripts
-    from extractor.jobs.batch import refused
     from extractor.records.report import Report, Summary
 
     wait, summary, progress = filters.period(after), Summary(), Progress("Submitting")
@@ -44,16 +48,23 @@ def submit(
     memory = call.memory(create=True)
     with progress:
         for item in to_transcripts(items, call.scope):
-            if not isinstance(item, Report):
-                try:
-                    item = memory.submit(item, after=wait, restore=restore)
-                except InputError as error:
-                    item = refused(item, error)
-            summary = summary.including(item)
-            progress.on_report(item, summary)
+            report = item if isinstance(item, Report) else _submit(memory, item, wait, restore)
+            summary = summary.including(report)
+            progress.on_report(report, summary)
     if summary.pending and not memory._parts.queue.workers():
         notice("No worker is running. Start one with `episodes worker`.")
     finish(call, summary, pending_is_fine=True)
+
+
+def _submit(
+    memory: "EpisodeManager", transcript: "Transcript", wait: timedelta | None, restore: bool
+) -> "Report":
+    from extractor.jobs.batch import refused
+
+    try:
+        return memory.submit(transcript, after=wait, restore=restore)
+    except InputError as error:
+        return refused(transcript, error)
 
 
 @command(RECIPE, RETENTION)
@@ -116,14 +127,20 @@ def status(call: Invocation) -> None:
         print_json(found)
         return
     rows = {
-        "Conversations": f"{found.stored:,} stored, {found.skipped:,} skipped, {found.failed:,} failed, {found.pending:,} pending",
+        "Conversations": (
+            f"{found.stored:,} stored, {found.skipped:,} skipped, {found.failed:,} failed, "
+            f"{found.pending:,} pending"
+        ),
         "Episodes": f"{found.episodes:,} ({found.flagged:,} flagged, {found.retired:,} retired)",
         "Oldest pending": found.oldest_pending and f"submitted {found.oldest_pending:%Y-%m-%d %H:%M:%S} UTC",
         "Workers": str(found.workers or "none alive"),
         "Daily limit": found.paused_until and f"used up until {found.paused_until:%Y-%m-%d %H:%M} UTC",
         "Unpublished": found.unpublished
         and f"{count(found.unpublished, 'change')} not yet in the LangGraph store",
-        "Model use": f"{count(found.calls, 'call')}, {found.input_tokens:,} tokens in, {found.output_tokens:,} out, {dollars(found.cost)}",
+        "Model use": (
+            f"{count(found.calls, 'call')}, {found.input_tokens:,} tokens in, {found.output_tokens:,} "
+            f"out, {dollars(found.cost)}"
+        ),
     }
     print_table(["", ""], [row for row in rows.items() if row[1]])
     if found.failures:

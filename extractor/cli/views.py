@@ -38,7 +38,9 @@ def print_episode(episode: "StoredEpisode") -> None:
         fields["thoughts"] += " (inferred)"
     rows = {
         "episode": e.id,
-        "from": f"conversation {e.conversation_id}, messages {e.first_message}-{e.last_message}, scope {e.scope}"
+        "from": (
+            f"conversation {e.conversation_id}, messages {e.first_message}-{e.last_message}, scope {e.scope}"
+        )
         + (f", user {e.user}" if e.user else ""),
         "happened": f"{e.occurred_at:%Y-%m-%d %H:%M} UTC",
         "written": f"{e.recorded_at:%Y-%m-%d %H:%M} UTC by {e.model}"

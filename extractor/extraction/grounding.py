@@ -15,7 +15,8 @@ _WORD = re.compile(r"[A-Za-z0-9]+(?:[_-][A-Za-z0-9]+)*")
 # A number with its unit, or a range, rather than an id: 2pm, 13th-16th, 3-day.
 _MEASURE = re.compile(r"\d+[a-z]{0,5}(?:-(?:\d+[a-z]{0,5}|[a-z]+))*|[a-z]{3,}(?:-[a-z]+)*-\d{1,2}", re.I)
 _OWN_NUMBERING = re.compile(
-    r"\b(?:messages?|steps?|turns?) \d+(?:(?:-|–|, | to | and )\d+)*|\[\d+\]|(?:^|(?<=[\s(]))\d\d?\)|(?:^|(?<=[.:;\n] ))\d\. ",
+    r"\b(?:messages?|steps?|turns?) \d+(?:(?:-|–|, | to | and )\d+)*|\[\d+\]|(?:^"
+    r"|(?<=[\s(]))\d\d?\)|(?:^|(?<=[.:;\n] ))\d\. ",
     re.I,
 )
 _SPELLED = (

@@ -28,7 +28,7 @@ def judge(
     reason: str | None,
     trust_model: bool,
 ) -> StoredEpisode:
-    """The order of trust: supplied, then hard signals, then the model. A weak model comes after any signal."""
+    """The order of trust: supplied, hard signals, the model. A weak model comes after any signal."""
     if supplied:
         kind = signal.kind if signal and signal.is_hard else None
         return with_outcome(episode, supplied, "supplied", reason, kind)

@@ -15,7 +15,8 @@ REFUSAL = _any(
     rf"unavailable|(?:\w*{_NOT}|no longer) (?:currently |be )?(?:available|in stock|valid|found)",
     r"(?:can ?not|can'?t|could ?n[o']t) be \w+(?:ed|en|ne|nd|de)",
     r"no (?:\w+ ){1,3}(?:available|left|found|that match\w*|match\w*)|no (?:availability|matches|results)",
-    r"(?:request|booking|payment|attempt|transaction|order|it|that|claim) (?:has |was |is )?(?:failed|declined|denied|rejected)",
+    r"(?:request|booking|payment|attempt|transaction|order|it|that|claim) (?:has |was "
+    r"|is )?(?:failed|declined|denied|rejected)",
     r"unsuccessful|out of stock|sold out|fully booked|nothing (?:more |else )?(?:i|we) can do",
     r"(?:against|outside(?: of)?) (?:our|the|my) (?:\w+ ){0,2}(?:policy|window)",
     r"(?:i|we) do(?: not|n'?t) have (?:access|permission|the ability)",
@@ -29,16 +30,19 @@ COMPLETION = _any(
     r"(?:i|we)(?:'ve| have)? (?:now |just |also |already |gone ahead and )?"
     r"(?:(?!tried|need|checked|looked|searched|missed|failed|attempted|wanted|noted)\w{3,}ed|sent|found|made|put|set|reset|wrote|written|got)",
     r"(?:has|have) (?:now )?been (?:successfully )?(?:\w+ed|sent|made|set|reset)",
-    r"(?:is|are|'s|was|were) (?:now |all )?(?:booked|confirmed|reserved|scheduled|complete|completed|done|fixed|resolved|updated|cancell?ed|refunded|ready|set|on its way)",
+    r"(?:is|are|'s|was|were) (?:now |all )?(?:booked|confirmed|reserved|scheduled|complete"
+    r"|completed|done|fixed|resolved|updated|cancell?ed|refunded|ready|set|on its way)",
     r"(?:is|are) now|success(?:ful|fully)?|all (?:\w+ )?(?:done|set)",
     r"^(?:\w+,? ){0,2}(?:booked|confirmed|cancell?ed|refunded|updated|fixed|sent|saved|created|deleted)",
     r"here (?:is|are)|here's|tests? (?:now )?pass(?:es|ed)?|done(?=[.!,:])",
 )
 OBJECTION = _any(
-    rf"(?:that|this|it|you)(?:'s|'re| is| was| are)? ?(?:still )?(?:wrong|incorrect|{_NOT} (?:right|correct|helpful|helping|working|what i|acceptable|good enough))",
+    r"(?:that|this|it|you)(?:'s|'re| is| was| are)? ?(?:still )?(?:wrong|incorrect"
+    rf"|{_NOT} (?:right|correct|helpful|helping|working|what i|acceptable|good enough))",
     rf"(?:did|does|do|is|has) ?{_NOT} (?:help|work|working|worked|fix|fixed|solve|solved|answer)",
     r"not what i (?:asked|wanted|meant|need\w*)|you (?:misunderstood|broke)",
-    r"still (?:broken|fail\w*|crash\w*|not|doesn'?t|does not|can'?t|cannot|getting|get the|the same|happen\w*)",
+    r"still (?:broken|fail\w*|crash\w*|not|doesn'?t|does not|can'?t|cannot|getting|get the"
+    r"|the same|happen\w*)",
     r"same (?:error|problem|issue)|useless|unacceptable|ridiculous|no help|waste of (?:my )?time",
     r"thanks for nothing|(?:very|really|so) disappoint\w+",
 )
@@ -59,18 +63,22 @@ FAREWELL = _any(
 )
 # Sentences of the agent's that neither help nor refuse.
 COURTESY = _any(
-    r"anything else|something else|(?:you're|you are) (?:very )?welcome|my pleasure|no problem|thank(?:s| you)",
-    r"(?:good ?)?bye|take care|good luck|safe travels|enjoy|have an? (?:\w+ ){1,2}(?:day|evening|night|weekend|one|trip)",
+    r"anything else|something else|(?:you're|you are) (?:very )?welcome|my pleasure|no problem"
+    r"|thank(?:s| you)",
+    r"(?:good ?)?bye|take care|good luck|safe travels|enjoy|have an? (?:\w+ ){1,2}(?:day|evening"
+    r"|night|weekend|one|trip)",
     r"feel free|let (?:me|us) know|don'?t hesitate|(?:happy|glad|here) to (?:help|assist)|how (?:can|may) i",
     r"sorry|apologi[sz]e|apologies|i (?:\w+ly )?understand|i hope|hello|hi|hey",
 )
 DEFERRAL = _any(
     r"(?:please|could|can|may|should|to) (?:\w+ ){0,2}(?:contact|call|reach out|try again|check back)",
-    r"i (?:would |'d )?(?:recommend|suggest)|let me|one moment|a moment|hold on|please (?:provide|tell|give|confirm|wait)",
+    r"i (?:would |'d )?(?:recommend|suggest)|let me|one moment|a moment|hold on|please (?:provide"
+    r"|tell|give|confirm|wait)",
     r"i(?:'ll| will) (?:check|look|need|try|see|transfer)",
 )
 NEW_TOPIC = _any(
-    r"(?:another|one more|a different|a second|one other|one last) (?:thing|matter|issue|problem|request|topic)",
+    r"(?:another|one more|a different|a second|one other|one last) (?:thing|matter|issue|problem"
+    r"|request|topic)",
     r"separately|unrelated|on another note|while (?:i have you|i'm here|you're at it)|by the way|lastly",
     r"(?:i|you) also (?:need|want|have)|(?:can|could) you also|also, (?:i|can|could|my|how|what)",
 )
@@ -79,7 +87,8 @@ REQUEST = _any(
 )
 GREETING = re.compile(
     r"(?:\W*\b(?:hi+|hello+|hey+|hiya|yo|howdy|greetings|good (?:morning|afternoon|evening|day)|there|again"
-    r"|how are you(?: doing)?(?: today)?|anyone|anybody|are you|test(?:ing)?|thanks?|you|ok(?:ay)?|(?:good ?)?bye"
+    r"|how are you(?: doing)?(?: today)?|anyone|anybody|are you|test(?:ing)?|thanks?|you"
+    r"|ok(?:ay)?|(?:good ?)?bye"
     r"|hola|bonjour|salut|hallo|ciao|olá|привет|你好|こんにちは)\b){1,8}\W*",
     re.I,
 )

@@ -79,11 +79,14 @@ class Intake:
         if stored is None:
             return self.cleaned(raw)
         known, redactor = {message.id for message in stored.messages if message.id}, Redactor(self._redaction)
-        if not known or not known <= {message.id for message in raw.messages}:
-            # With the whole history at hand the numbering repeats by itself.
-            redactor.continue_after(stored.model_dump_json())
         clean = self.cleaned(raw, redactor)
-        new = [message for message in clean.messages if message.id not in known]
+        repeated = _repeated(stored.messages, clean.messages)
+        if not repeated and not (known and known <= {message.id for message in raw.messages}):
+            # Only with the whole history at hand do placeholders get the same numbers again.
+            redactor = Redactor(self._redaction)
+            redactor.continue_after(stored.model_dump_json())
+            clean = self.cleaned(raw, redactor)
+        new = [message for message in clean.messages[repeated:] if message.id not in known]
         if not new and not raw.outcome:
             return stored
         # A name that a new tool result labels may have been typed in an earlier turn.
@@ -151,6 +154,25 @@ def identified(raw: Transcript) -> Transcript:
 
 def key_of(transcript: Transcript) -> str:
     return conversation_key(transcript.scope or DEFAULT_SCOPE, transcript.identity)
+
+
+def _repeated(stored: list[Message], incoming: list[Message]) -> int:
+    """How many incoming messages say all the stored ones again, as from a client that resends its history."""
+
+    def said(message: Message) -> tuple[object, ...]:
+        return message.role, message.content, [call.name for call in message.tool_calls]
+
+    if list(map(said, stored)) == list(map(said, incoming[: len(stored)])):
+        return len(stored)
+    # Such a client often keeps only the text, without tool calls and results.
+    old, new = (
+        [at for at, m in enumerate(turns) if m.role in ("user", "assistant") and m.content]
+        for turns in (stored, incoming)
+    )
+    is_prefix = 1 < len(old) <= len(new) and all(
+        stored[a].content == incoming[b].content for a, b in zip(old, new, strict=False)
+    )
+    return new[len(old) - 1] + 1 if is_prefix else 0
 
 
 def _report(transcript: Transcript, status: Status, reason: str | None = None) -> Report:

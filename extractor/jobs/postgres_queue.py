@@ -7,6 +7,7 @@ import logging
 import threading
 import time
 from datetime import datetime
+from typing import Any
 
 from sqlalchemy import Connection, inspect, text
 
@@ -40,7 +41,8 @@ _WITHOUT_A_JOB = text("""
     ORDER BY c.due_at LIMIT 2000
 """)
 _ALIVE = text(
-    "SELECT count(*) FROM procrastinate_workers WHERE last_heartbeat > now() - make_interval(secs => :seconds)"
+    "SELECT count(*) FROM procrastinate_workers WHERE last_heartbeat > now() - "
+    "make_interval(secs => :seconds)"
 )
 
 log = logging.getLogger(__name__)
@@ -132,7 +134,8 @@ class PostgresQueue:
         raw = connection.connection.driver_connection
         try:
             deferrer = self._sender.configure_task(TASK, queue=QUEUE, connection=raw, schedule_at=schedule_at)
-            deferrer.batch_defer(*({"key": key} for key in keys))
+            jobs: list[dict[str, Any]] = [{"key": key} for key in keys]
+            deferrer.batch_defer(*jobs)
         except ConnectorException as error:
             raise StorageError(
                 f"The job could not be queued at {self._database}; nothing was accepted."

@@ -20,7 +20,7 @@ class Plan:
 
 
 def plan_replacement(old: list[StoredEpisode], new: list[StoredEpisode]) -> Plan:
-    """A replacement inherits its predecessor's id and history; text that a person edited or approved stays."""
+    """A replacement inherits its predecessor's id and history; what a person vouched for stays."""
     plan, unmatched = Plan(), list(old)
     for episode in new:
         before = max(unmatched, key=lambda candidate: _overlap(candidate, episode), default=None)

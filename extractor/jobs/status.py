@@ -1,5 +1,7 @@
 """Count what a db holds and what it has cost."""
 
+from typing import Any
+
 from sqlalchemy import func, select
 
 from extractor.jobs.process import paused_until
@@ -31,8 +33,8 @@ def read_status(catalog: Catalog, queue: Queue, scope: str | None) -> MemoryStat
         for name in ("calls", "input_tokens", "output_tokens", "cost")
     ]
     with catalog.database.read() as connection:
-        states = {state: count for state, count in connection.execute(by_state)}
-        counts = {status: count for status, count in connection.execute(by_status)}
+        states = {row[0]: row[1] for row in connection.execute(by_state)}
+        counts: dict[str, Any] = {row[0]: row[1] for row in connection.execute(by_status)}
         counts |= connection.execute(select(*sums).where(*calls)).one()._asdict()
         counts["oldest_pending"] = connection.scalar(oldest)
         counts["unpublished"] = connection.scalar(select(func.count()).select_from(outbox).where(*changes))

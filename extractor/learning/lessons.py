@@ -37,7 +37,7 @@ class Lessons:
         min_support: int = MIN_SUPPORT,
         on_group: Callable[[], None] | None = None,
     ) -> Consolidation:
-        """Write a lesson for each group of similar episodes that changed. `scope=None` takes each scope in turn."""
+        """Write a lesson for each changed group of similar episodes. `scope=None` takes every scope."""
         return self._consolidator.run(scope, min_support, on_group, Meter())
 
     def list(

@@ -12,10 +12,10 @@ from extractor.extraction.grounding import Facts
 from extractor.extraction.signals import is_bare_greeting
 from extractor.extraction.windows import take_window
 from extractor.learning.preference_store import PreferenceStore
+from extractor.llm.answers import list_answer
 from extractor.llm.failures import UnusableReplyError
 from extractor.llm.meter import Meter
 from extractor.llm.model import Model
-from extractor.llm.answers import list_answer
 from extractor.prompt_files import prompt
 from extractor.records import Transcript, utc_now
 from extractor.records.base import digest, shorten
@@ -30,11 +30,13 @@ ALWAYS = "always"
 TRIES = 3
 
 _EVERYWHERE = re.compile(
-    r"(?:in )?(?:always|all|any|every|general|global|none|n/a)\w*(?: (?:cases|contexts?|conversations|situations|time|tasks?|responses|requests))?|",
+    r"(?:in )?(?:always|all|any|every|general|global|none|n/a)\w*(?: (?:cases|contexts?"
+    r"|conversations|situations|time|tasks?|responses|requests))?|",
     re.I,
 )
 _SAID_IN_GENERAL = re.compile(
-    r"\b(?:always|never|from now on|in (?:the )?future|going forward|in general|every time|whenever|everywhere)\b",
+    r"\b(?:always|never|from now on|in (?:the )?future|going forward|in general|every time"
+    r"|whenever|everywhere)\b",
     re.I,
 )
 

@@ -20,7 +20,10 @@ def checkpoint_text(entries: Sequence[TaskEntry]) -> str:
     steps = [entry for entry in entries if entry.kind == "step"]
     notable = [shorten(step.text, 50) for step in steps if not step.routine]
     named = notable if len(notable) <= 4 else [*notable[:2], "…", *notable[-2:]]
-    counts = f"{len(steps)} steps, {len(steps) - len(notable)} routine, {sum(e.kind == 'mistake' for e in entries)} with a mistake"
+    counts = (
+        f"{len(steps)} steps, {len(steps) - len(notable)} routine, "
+        f"{sum(e.kind == 'mistake' for e in entries)} with a mistake"
+    )
     return f"{counts}: {'; '.join(named)}" if named else counts
 
 

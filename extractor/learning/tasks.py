@@ -64,7 +64,8 @@ class Tasks:
             known = catalog.conversations.lock(connection, conversation.key)
             if known and (known.recipe != TASK or known.user != conversation.user):
                 raise InputError(
-                    f"The id {conversation.id} belongs to a conversation or to another user's task in scope {scope}."
+                    f"The id {conversation.id} belongs to a conversation or to another user's "
+                    f"task in scope {scope}."
                 )
             if not known and tombstones.forbids(connection, conversation.key, scope, user, None):
                 raise InputError(f"The task {conversation.id} was forgotten. Give this one another id.")

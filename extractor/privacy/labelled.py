@@ -30,7 +30,8 @@ _LOOKS_LIKE_A_NAME = re.compile(r"[^\W\d_a-z][^\W\d_]+(?:[ '’.-]{1,2}[^\W\d_]+
 # Too coarse to point at a person, and often the place of travel as well.
 _COARSE = re.compile(r"city|town|state|province|region|country(?:code)?|type|id|kind")
 _LABELLED_TEXT = re.compile(
-    r"""(?im)(?:^|[{,;(|])[ \t-]{0,8}["']?([a-z][a-z _]{1,22}\d?)["']?[ ]?[:=][ ]?(?:"([^"\n]{2,160})"|'([^'\n]{2,160})'|([^\s"'{\[][^\n;|]{1,160}))"""
+    r"""(?im)(?:^|[{,;(|])[ \t-]{0,8}["']?([a-z][a-z _]{1,22}\d?)["']?[ ]?[:=][ ]?"""
+    r"""(?:"([^"\n]{2,160})"|'([^'\n]{2,160})'|([^\s"'{\[][^\n;|]{1,160}))"""
 )
 
 
@@ -121,7 +122,7 @@ def _in_text(text: str, context: str, depth: int) -> Iterator[tuple[str, str]]:
         value = match[2] or match[3] or re.split(r", [\w ]{2,20}[:=]", match[4])[0]
         at = match.end() if match[4] is None else match.start(4) + len(value)
         # Unquoted and in lower case, it is a variable or a type in source code.
-        if match[4] is None or re.match(r"[A-Z\d][^()\[\]=]*$", value) and value not in ("None", "Any"):
+        if match[4] is None or (re.match(r"[A-Z\d][^()\[\]=]*$", value) and value not in ("None", "Any")):
             fields.append((match[1], value.strip().rstrip(".,}")))
     siblings = dict(fields)
     for key, value in fields:

@@ -75,7 +75,10 @@ def _pattern(kind: str, regex: str, needs: str, length: Callable[[str], int] = l
 _START, _END = r"(?<![\w#$€£./-])", r"(?![\w-]|[.,]\d)"
 _NUMBER = r"\d\d\d|\d\d[ .]\d\d"
 _CUE = r"""(?:[ _]?(?:number|no\.?|num|#))?(?: is| was| on| at)?["']?\s{0,2}[:=]?\s{0,2}["']?"""
-_KEY_PREFIXES = r"gsk_|sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|hf_|lsv2_|npm_|whsec_|xai-|AIza|SG\.|pypi-"
+_KEY_PREFIXES = (
+    r"gsk_|sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|hf_|lsv2_|npm_|whsec_"
+    r"|xai-|AIza|SG\.|pypi-"
+)
 
 # In order: a card number must not be taken for a phone number, nor a key's tail for a card.
 PATTERNS = [
@@ -94,7 +97,9 @@ PATTERNS = [
     _pattern("KEY", r"://[^\s/:@]{1,100}:(?P<value>[^\s/@\[]{1,200})@", "://"),
     _pattern(
         "KEY",
-        r"""(?i)(?:bearer |(?:api[ _-]?key|secret(?:[ _-]?(?:access[ _-]?)?key)?|token)(?: is |["']?\s?[:=]\s?)["']?)(?P<value>[\w+/=~-][\w.+/=~-]{14,}[\w=])""",
+        r"""(?i)(?:bearer |(?:api[ _-]?key|secret(?:[ _-]?(?:access[ _-]?)?key)?|token)"""
+        r"""(?: is """
+        r"""|["']?\s?[:=]\s?)["']?)(?P<value>[\w+/=~-][\w.+/=~-]{14,}[\w=])""",
         "earer|[kK]ey|KEY|ecret|SECRET|oken|TOKEN",
         _secret,
     ),
@@ -114,14 +119,17 @@ PATTERNS = [
     _pattern("CARD", rf"{_START}[2-6]\d{{3}}(?:[ -]?\d){{9,19}}(?!\w)", r"\d{4}", _card),
     _pattern(
         "NATIONAL_ID",
-        r"(?i)(?<![a-z])(?:ssn|social[ _]security|national[ _](?:id|insurance)|passport|tax[ _]id|nino|aadhaar|cpf|dni|bsn|pesel"
-        rf"|driver'?s[ _]licen[cs]e){_CUE}(?P<value>[A-Z]{{0,3}} ?\d(?:[ .-]?\d){{4,14}}(?:[A-Z]\w{{0,3}}| (?-i:[A-D]))?)\b",
+        r"(?i)(?<![a-z])(?:ssn|social[ _]security|national[ _](?:id|insurance)|passport|tax[ _]id"
+        r"|nino|aadhaar|cpf|dni|bsn|pesel"
+        rf"|driver'?s[ _]licen[cs]e){_CUE}"
+        r"(?P<value>[A-Z]{0,3} ?\d(?:[ .-]?\d){4,14}(?:[A-Z]\w{0,3}| (?-i:[A-D]))?)\b",
         r"\d\d",
         _national_id,
     ),
     _pattern(
         "NATIONAL_ID",
-        rf"{_START}(?:\d{{3}}-\d\d-\d{{4}}|\d{{3}} \d\d \d{{4}}|[A-Z]{{2}} ?\d\d ?\d\d ?\d\d ?[A-D]|\d{{3}}\.\d{{3}}\.\d{{3}}-\d\d){_END}",
+        rf"{_START}(?:\d{{3}}-\d\d-\d{{4}}|\d{{3}} \d\d \d{{4}}"
+        rf"|[A-Z]{{2}} ?\d\d ?\d\d ?\d\d ?[A-D]|\d{{3}}\.\d{{3}}\.\d{{3}}-\d\d){_END}",
         _NUMBER,
     ),
     _pattern(
@@ -135,7 +143,8 @@ PATTERNS = [
     _pattern("PHONE", rf"{_START}\(?0\d{{1,4}}\)?(?:[ .-]\d{{2,8}}){{1,5}}{_END}", _NUMBER, _national_phone),
     _pattern(
         "PHONE",
-        r"(?i)(?<![a-z])(?:(?:tele|cell)?phone|mobile|cell|tel\.?|fax|whatsapp|(?:call|text|reach|ring) me(?: back)?|my number)"
+        r"(?i)(?<![a-z])(?:(?:tele|cell)?phone|mobile|cell|tel\.?|fax|whatsapp|(?:call|text|reach"
+        r"|ring) me(?: back)?|my number)"
         rf"{_CUE}(?P<value>\(?\d(?:[ .()-]{{0,2}}\d){{6,14}})(?!\d)",
         _NUMBER,
         _phone,

@@ -18,7 +18,8 @@ _PLACEHOLDER = re.compile(r"\[(EMAIL|PHONE|CARD|IBAN|NATIONAL_ID|KEY|NAME|ADDRES
 _MONTH_IN_A_DATE = re.compile(r"(?:April|May|June|August) (?:\d|I\b|we\b)")
 # Names that are also everyday words are masked only with their capital.
 _EVERYDAY = frozenset(
-    "art bell best bill black brown case chase cook day dawn early frank grace grant gray green hall hill hope "
+    "art bell best bill black brown case chase cook day dawn early frank grace grant gray green "
+    "hall hill hope "
     "hunt king lane long love mark may new page park pat price read rich rob rose sue summer ward white will "
     "wood young an do he so van de la le user customer guest test".split()
 )

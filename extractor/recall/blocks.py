@@ -23,8 +23,10 @@ class Block:
     response: list[tuple[str, str]]
 
 
-def episode_block(episode: StoredEpisode, viewer: str | None, max_steps: int, length: int) -> Block | None:
-    """None when nothing of it may be shown to this viewer."""
+def episode_block(
+    episode: StoredEpisode, viewer: str | None, max_steps: int, length: int, *, for_template: bool = False
+) -> Block | None:
+    """None when nothing of it may be shown to this viewer. A template needs every field by its name."""
     is_foreign = episode.user is not None and episode.user != viewer
     is_warning = episode.outcome in ("failure", "partial")
     steps = [] if is_warning else _steps(episode.steps, is_foreign, max_steps, length)
@@ -36,11 +38,11 @@ def episode_block(episode: StoredEpisode, viewer: str | None, max_steps: int, le
             "result": fields.get("result", ""),
             "avoid": episode.avoid or "",
         }
-    elif episode.model in _QUOTED and steps:
+    elif episode.model in _QUOTED and steps and not for_template:
         fields.pop("action", None)
         if episode.model == "verbatim":
             fields.pop("result", None)
-    if episode.thoughts_source == "inferred":
+    if episode.thoughts_source == "inferred" and not for_template:
         fields = {
             ("inferred_thoughts" if name == "thoughts" else name): text for name, text in fields.items()
         }

@@ -28,10 +28,10 @@ def as_xml(blocks: Sequence[Block]) -> str:
 def as_text(blocks: Sequence[Block]) -> str:
     paragraphs = []
     for block in blocks:
-        lines = [f"- {_tag(name)}: {_plain(text)}" for name, text in block.situation + block.response]
+        lines = [f"- {_tag(name)}: {plain_text(text)}" for name, text in block.situation + block.response]
         paragraphs.append(
             "\n".join(
-                [f"\n{block.kind.capitalize()} ({_plain(', '.join(block.attributes.values()))})", *lines]
+                [f"\n{block.kind.capitalize()} ({plain_text(', '.join(block.attributes.values()))})", *lines]
             )
         )
     return _wrapped(_TEXT, prompt("frame"), *paragraphs)
@@ -52,7 +52,7 @@ def as_messages(blocks: Sequence[Block]) -> "list[BaseMessage]":
 
 
 def without_injected(message: Message) -> Message | None:
-    """Remove what we put into a prompt, so that a log of it is not learnt again. None if that is all it was."""
+    """Remove what we put into a prompt, so that it is not learnt again. None if that was all of it."""
     text = message.content
     for opening, closing in (_XML, _TEXT):
         kept, rest = [], text
@@ -87,5 +87,5 @@ def _tag(name: str) -> str:
     return f"field_{tag}" if is_taken or not tag[:1].isalpha() else tag
 
 
-def _plain(text: str) -> str:
+def plain_text(text: str) -> str:
     return re.sub("={3,}", "=", _CONTROL.sub(" ", text)).replace("<", "‹")

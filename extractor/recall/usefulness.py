@@ -69,7 +69,9 @@ class Usefulness:
                 shown_at=utc_now(),
                 **verdict,
             )
-            connection.execute(row.on_conflict_do_update(["episode_id", "conversation_key"], set_=verdict))
+            connection.execute(
+                row.on_conflict_do_update(index_elements=["episode_id", "conversation_key"], set_=verdict)
+            )
             self._recount(connection, [episode_id])
         self._catalog.outbox.publish()
         return self._catalog.episodes.get(episode_id)
@@ -99,7 +101,7 @@ class Usefulness:
                 .where(uses.c.episode_id == episode.id)
                 .group_by(uses.c.helped)
             )
-            counts = {helped: count for helped, count in connection.execute(tally)}
+            counts = {row[0]: row[1] for row in connection.execute(tally)}
             good, bad = counts.get(True, 0), counts.get(False, 0)
             values: dict[str, object] = {
                 "usefulness": (usefulness := (good - bad) / (good + bad + PRIOR_USES))

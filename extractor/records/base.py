@@ -106,7 +106,7 @@ def validated(model: type[Model], /, **values: object) -> Model:
 
 
 class Link(Record):
-    """`source` and `target` are ids. A part of a task is `<episode id>#plan`, `#<step number>` or `#result`."""
+    """Both ends are ids. A part of a task is `<task id>#plan`, `#<step number>` or `#result`."""
 
     source: Name
     kind: Literal["caused_by", "corrects", "summarises", "derived_from", "part_of", "supersedes"]

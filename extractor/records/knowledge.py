@@ -46,7 +46,10 @@ class Lesson(Record):
             return f"source: {self.source}"
         if self.origin == "task":
             return "from one mistake"
-        return f"{'succeeded' if self.side == 'success' else 'failed'} in {self.cases_for} of {self.cases} similar cases"
+        return (
+            f"{'succeeded' if self.side == 'success' else 'failed'} in {self.cases_for} of "
+            f"{self.cases} similar cases"
+        )
 
 
 class Preference(Record):

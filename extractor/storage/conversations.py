@@ -22,7 +22,9 @@ class Conversations:
     def __init__(self, database: Database) -> None:
         self._database = database
         upsert = database.insert(transcripts)
-        self._put_transcript = upsert.on_conflict_do_update(["key"], set_={"record": upsert.excluded.record})
+        self._put_transcript = upsert.on_conflict_do_update(
+            index_elements=["key"], set_={"record": upsert.excluded.record}
+        )
 
     def get(self, connection: Connection, key: str) -> Conversation | None:
         row = connection.execute(_GET, {"key": key}).first()

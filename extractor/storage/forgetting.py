@@ -80,7 +80,8 @@ def scrub(database: Database) -> None:
             connection.execute("VACUUM")
             if connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
                 raise StorageError(
-                    f"The records are deleted, but a long read keeps old bytes in {path}-wal. Forget again later."
+                    f"The records are deleted, but a long read keeps old bytes in {path}-wal. "
+                    "Forget again later."
                 )
 
 

@@ -23,7 +23,7 @@ def of_owner(scope: str | None, user: str | None) -> str:
 def leave(database: Database, connection: Connection, mark: str, at: datetime | None = None) -> None:
     when = {"forgotten_at": at or utc_now()}
     row = database.insert(tombstones).values(digest=mark, **when)
-    connection.execute(row.on_conflict_do_update(["digest"], set_=when))
+    connection.execute(row.on_conflict_do_update(index_elements=["digest"], set_=when))
 
 
 def lift(connection: Connection, key: str) -> None:

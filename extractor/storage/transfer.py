@@ -138,14 +138,16 @@ def _adopt_header(catalog: Catalog, line: bytes, place: str) -> None:
         ) from None
     if version > FORMAT:
         raise SetupError(
-            f"{place} has export format {version}; this version reads up to {FORMAT}. Upgrade episode-extractor."
+            f"{place} has export format {version}; this version reads up to {FORMAT}. Upgrade "
+            "episode-extractor."
         )
     for name in _SETTINGS:
         if name in settings:
             settled = catalog.database.settle(name, settings[name])
             if name == "schema" and settled["shape"] != settings[name]["shape"]:
                 raise SetupError(
-                    f"{place} holds {settings[name]['name']} episodes and this db {settled['name']} ones. Import into a new db."
+                    f"{place} holds {settings[name]['name']} episodes and this db "
+                    f"{settled['name']} ones. Import into a new db."
                 )
 
 
@@ -186,7 +188,7 @@ def _import_conversation(catalog: Catalog, entry: _Entry) -> bool:
 
 def _import_row(catalog: Catalog, table: Table, fields: dict[str, Any]) -> bool:
     columns = [column for column in table.c if column.name != "seq"]
-    row = {}
+    row: dict[str, Any] = {}
     for column in columns:
         value, is_time = fields.get(column.name), isinstance(column.type, tables.UtcTime)
         kind: Any = datetime if is_time else column.type.python_type

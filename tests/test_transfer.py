@@ -1,0 +1,70 @@
+import json
+
+import pytest
+
+from extractor import InputError, SetupError
+from extractor.testing import ScriptedModel
+from tests.samples import PARCEL, PASSWORD, REFUSED, SUPPORT
+
+
+def fill(memory):
+    (episode,) = memory.extract(PARCEL, conversation_id="kept", user="u1", metadata={"tier": 2}).episodes
+    memory.extract(REFUSED, conversation_id="refused", scope="other")
+    memory.extract(PASSWORD, conversation_id="gone")
+    memory.forget(conversation_id="gone")
+    memory.submit(PASSWORD, conversation_id="waiting")
+    memory.update(episode.id, {"result": "Edited by a person."})
+    memory.feedback(episode.id, True, conversation_id="later")
+    memory.lessons.add("A parcel is late", do="Resend it", source="the handbook")
+    memory.preferences.add("u1", subject="tone", context="always", value="brief")
+    with memory.task("Fix the login page", task_id="t1") as task:
+        task.mistake(task.step("Deploy"), "Deployed untested", lesson="Test first")
+        task.finish("Fixed")
+
+
+def test_an_export_moves_everything_to_either_backend(db, make, tmp_path):
+    source, target = make(db=tmp_path / "source"), make(ScriptedModel(), db=db)
+    fill(source)
+    count = source.export_to(tmp_path / "first.jsonl")
+
+    assert target.import_from(tmp_path / "first.jsonl").added == count
+    target.export_to(tmp_path / "second.jsonl")
+    first, second = (
+        sorted((tmp_path / name).read_text().splitlines()) for name in ("first.jsonl", "second.jsonl")
+    )
+    assert first == second
+    assert target.chat_model.requests == []
+    assert target.recall("my parcel is late").episodes[0].content["result"] == "Edited by a person."
+    assert target.extract(PASSWORD, conversation_id="gone").status == "skipped"
+    assert target.import_from(tmp_path / "first.jsonl").added == 0
+    assert target.drain().stored == 1
+
+
+def test_an_old_export_does_not_bring_back_a_forgotten_user(make, tmp_path):
+    memory = make()
+    fill(memory)
+    memory.export_to(tmp_path / "old.jsonl.gz")
+    memory.forget(user="u1")
+
+    assert memory.import_from(tmp_path / "old.jsonl.gz").added == 0
+    assert memory.count(user="u1") == 0 and memory.preferences.list("u1") == []
+
+
+def test_a_broken_line_is_named_and_the_rest_is_imported(make, tmp_path):
+    source, path = make(db=tmp_path / "source"), tmp_path / "export.jsonl"
+    source.extract(PARCEL)
+    source.export_to(path)
+    header, *rest = path.read_text().splitlines()
+    path.write_text("\n".join([header, "{oops", '{"type": "conversation"}', *rest]))
+
+    done = (memory := make()).import_from(path)
+    assert [problem.split(": ")[0] for problem in done.problems] == [f"{path}:2", f"{path}:3"]
+    assert memory.count() == 1
+
+
+def test_other_files_are_refused(make, tmp_path):
+    (tmp_path / "newer.jsonl").write_text(json.dumps({"type": "header", "format": 99, "settings": {}}))
+    with pytest.raises(SetupError, match="format 99"):
+        make().import_from(tmp_path / "newer.jsonl")
+    with pytest.raises(InputError, match="episodes extract"):
+        make().import_from(SUPPORT)
