@@ -7,7 +7,9 @@ import sys
 import pytest
 from mcp import Client, StdioServerParameters
 
+from extractor import SetupError
 from extractor.mcp import create_server
+from tests.provider import MODEL, refusal
 from tests.samples import PARCEL, PASSWORD, chat, start, tool_use, wait_for
 
 PRIVATE = "my-private-words"
@@ -117,6 +119,19 @@ def test_a_bad_call_names_its_field_and_echoes_nothing(make, caplog, arguments, 
     refused = call(create_server(make(), "default"), "submit_conversation", **arguments)
     assert refused.is_error and field in refused.content[0].text
     assert PRIVATE not in refused.model_dump_json() + caplog.text
+
+
+def test_a_submitter_is_told_once_the_worker_has_halted(make, groq):
+    groq.script = lambda number, request: refusal(401, "invalid_api_key")
+    memory = make(MODEL)
+    memory.submit(PARCEL)
+    with pytest.raises(SetupError), memory.worker() as worker:
+        worker.wait()
+        submitted = call(
+            create_server(memory, "default", worker=worker), "submit_conversation", messages=PASSWORD
+        )
+    assert "the worker halted" in submitted.structured_content["note"]
+    assert memory.status().pending == 2
 
 
 def test_a_named_model_that_cannot_run_is_an_error(episodes):

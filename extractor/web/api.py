@@ -125,6 +125,9 @@ def forget(caller: Admitted, what: shapes.Forgetting) -> Removed:
     """Erase for good, with everything derived. A later post does not bring it back."""
     # Checked before the token's scope is filled in, or an empty body would erase that scope.
     selection(what.conversation_id, what.user, what.scope)
+    # A client's unset variable drops `user` from the body, and what is left names a whole tenant.
+    if what.whole_scope == bool(what.conversation_id or what.user):
+        raise InputError("whole_scope: give either a conversation_id, a user, or whole_scope: true.")
     scope = caller.scope(what.scope) if what.scope else caller.limit
     return caller.memory.forget(conversation_id=what.conversation_id, user=what.user, scope=scope)
 

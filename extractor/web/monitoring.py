@@ -12,7 +12,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from prometheus_client.registry import Collector
 from sqlalchemy import select
-from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from extractor.errors import StorageError
@@ -21,6 +20,8 @@ from extractor.records.report import MemoryStatus
 from extractor.web.api import BEARER, FAILURES
 from extractor.web.caller import Admitted
 from extractor.web.shapes import Health
+
+_PLAIN_TEXT = {"content": {"text/plain": {"schema": {"type": "string"}}}}
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,9 @@ def health(request: Request, response: Response) -> Health:
     return found
 
 
-@router.get("/metrics", response_class=PlainTextResponse, dependencies=[BEARER], responses=FAILURES)
+@router.get(
+    "/metrics", response_class=Response, dependencies=[BEARER], responses={200: _PLAIN_TEXT, **FAILURES}
+)
 def metrics(caller: Admitted, request: Request) -> Response:
     """Of every scope, or of the token's own."""
     state = request.app.state

@@ -153,6 +153,7 @@ class Forgetting(Strict):
     conversation_id: Name | None = None
     user: Name | None = Field(None, description="Without `scope`, in every scope that the token opens.")
     scope: Name | None = None
+    whole_scope: bool = Field(False, description="Must be true to erase `scope` itself.")
 
 
 class Health(BaseModel):

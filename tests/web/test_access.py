@@ -69,7 +69,7 @@ def test_a_limited_token_reaches_nothing_of_another_scope_by_any_route(make, con
             )
 
     assert client.post("/v1/forget", json={"conversation_id": "c"}).json()["conversations"] == 0
-    assert client.post("/v1/forget", json={"scope": "rival"}).status_code == 403
+    assert client.post("/v1/forget", json={"scope": "rival", "whole_scope": True}).status_code == 403
     metrics = client.get("/metrics").text
     assert re.findall(r"^episodes_(?:conv|rec|model|http).* (?!0\.0$).*", metrics, re.MULTILINE) == [
         'episodes_conversations{status="pending"} 1.0'
@@ -90,11 +90,13 @@ def test_another_scope_s_episode_looks_like_one_that_does_not_exist(folder_memor
     assert (hidden.status_code, hidden.text) == (404, limited.get(f"/v1/episodes/{theirs.id}").text)
 
 
-def test_an_empty_forget_does_not_erase_the_token_s_own_scope(folder_memory, connect):
+def test_a_whole_scope_is_erased_only_when_that_is_spelt_out(folder_memory, connect):
     folder_memory.submit(PARCEL, scope="acme")
     client = connect(folder_memory, ONLY_ACME)
-    assert client.post("/v1/forget", json={}).status_code == 422
-    assert client.post("/v1/forget", json={"scope": "acme"}).json()["conversations"] == 1
+    whole = {"scope": "acme", "whole_scope": True}
+    for unclear in ({}, {"whole_scope": True}, {"scope": "acme", "user": None}, whole | {"user": "ann"}):
+        assert client.post("/v1/forget", json=unclear).status_code == 422
+    assert client.post("/v1/forget", json=whole).json()["conversations"] == 1
 
 
 def test_signing_in_sets_a_cookie_that_opens_the_page_only(folder_memory, connect):
