@@ -8,7 +8,7 @@ from datetime import UTC, date, datetime, timedelta
 from typing import Any, Self
 
 import orjson
-from sqlalchemy import ColumnElement, Text, func, or_, select, tuple_, union
+from sqlalchemy import ColumnElement, Text, and_, false, func, or_, select, tuple_, union
 
 from extractor.errors import InputError
 from extractor.records import Episode, Filters, Outcome, Quote, Step, StoredEpisode
@@ -96,7 +96,10 @@ class Overview:
         words = search.split()
         if len(words) > MAX_SEARCH_WORDS:
             raise InputError(f"search: use at most {MAX_SEARCH_WORDS} words.")
-        where = [*self._narrowed(filters), *map(self._may_contain, words)]
+        where = self._narrowed(filters)
+        if words:
+            # Postgres takes a bare LIKE for rare, and would read every record and not stop at a full page.
+            where.append(func.coalesce(and_(*map(self._may_contain, words)), false()))
         wanted = [word.lower() for word in words]
         matches = (record for record in self._scan(where, cursor, limit + 1) if _contains(record, wanted))
         found = [StoredEpisode.model_validate_json(r) for r in itertools.islice(matches, limit + 1)]
