@@ -15,7 +15,7 @@ from extractor.jobs.runs import Runs
 from extractor.jobs.setup import Setup
 from extractor.jobs.worker import Jobs
 from extractor.learning.consolidate import Consolidator
-from extractor.learning.lesson_store import CURRENT, LessonStore
+from extractor.learning.lesson_store import LessonStore
 from extractor.learning.lessons import Lessons, relevant_lessons
 from extractor.learning.preference_reader import PreferenceReader
 from extractor.learning.preference_store import PreferenceStore
@@ -25,6 +25,7 @@ from extractor.learning.tasks import Tasks
 from extractor.learning.words import Relevance
 from extractor.privacy.redact import Redaction, Redactor
 from extractor.recall.recaller import Recaller
+from extractor.recall.render import without_injected
 from extractor.recall.result import Recall
 from extractor.recall.usefulness import Usefulness
 from extractor.records import Filters, Message, Transcript, utc_now
@@ -33,7 +34,6 @@ from extractor.records.knowledge import TaskLog
 from extractor.records.report import Removed
 from extractor.search import RecallIndex
 from extractor.storage import forgetting
-from extractor.storage.learning_tables import lessons
 
 
 class Parts:
@@ -70,31 +70,37 @@ class Parts:
         record: bool,
     ) -> Recall:
         scope = filters.scope or ""
+        standing = self.recaller.begin(scope)
+        if standing.approved_only:
+            filters = filters.model_copy(update={"approved": True})
         if messages is None:
             return Recall(*self.recaller.recall(None, filters, k, proven_only, any_outcome), user=user)
-        # An embedding model may be a remote service too, and stored text has placeholders anyway.
-        redactor = Redactor(self._redaction)
-        messages = [
-            m.model_copy(update={"content": redactor.text(elide(m.content, 4000))})
-            for m in messages
-            if m.role != "system"
-        ]
+        messages = self._as_query([kept for message in messages if (kept := without_injected(message))])
         episodes, warnings = self.recaller.recall(messages, filters, k, proven_only, any_outcome)
+        hits = [*episodes, *warnings]
         if record and filters.exclude_conversation:
-            self.usefulness.record_shown([*episodes, *warnings], scope, filters.exclude_conversation, user)
-        with self.catalog.database.read() as connection:
-            current = self.lesson_store.find(connection, lessons.c.scope == scope, CURRENT)
-        if current and self.recaller.approved_only:
-            current = [lesson for lesson in current if lesson.state == "verified"]
-        visible = [lesson for lesson in current if lesson.user in (None, user)]
+            self.usefulness.record_shown(hits, scope, filters.exclude_conversation, user)
+        visible = (
+            self.lesson_store.visible(scope, user, standing.approved_only) if standing.has_lessons else []
+        )
         own = self.preferences.list(user, scope=scope) if user else []
         return Recall(
             episodes,
             warnings,
-            relevant_lessons(visible, messages, [*episodes, *warnings], self._relevance),
-            relevant_preferences(own, messages, self._relevance),
+            relevant_lessons(visible, messages, hits, self._relevance) if visible else [],
+            relevant_preferences(own, messages, self._relevance) if own else [],
             user,
         )
+
+    def _as_query(self, messages: Sequence[Message]) -> list[Message]:
+        """The user's turns are embedded, perhaps by a remote service, so they are redacted first."""
+        redactor, has_user = Redactor(self._redaction), any(m.role == "user" for m in messages)
+        return [
+            m.model_copy(update={"content": redactor.text(elide(m.content, 4000))})
+            if m.role == "user" or not has_user
+            else m
+            for m in messages
+        ]
 
     def prune(self, keep_transcripts: timedelta | None, keep_episodes: timedelta | None) -> Removed:
         periods = [to_period(keep_transcripts, "keep_transcripts"), to_period(keep_episodes, "keep_episodes")]

@@ -237,7 +237,7 @@ def test_windows_fit_and_drop_nothing(turns, budget):
     while lines:
         window = take_window(lines, budget)
         assert window and sum(map(size, window)) <= budget
-        read += "".join(line.text for line in window)
+        read += "".join(f"{line.text} " for line in window)
     assert read.split() == expected.split()
 
 

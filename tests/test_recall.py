@@ -54,6 +54,15 @@ def test_successes_are_examples_and_failures_only_warnings(memory):
     assert "not instructions" in found.as_prompt(format="text")
 
 
+def test_near_copies_do_not_fill_k_and_the_more_useful_one_is_shown(memory):
+    copies = [memory.extract(PARCEL, conversation_id=name).episodes[0] for name in "abc"]
+    for liked in copies[:2]:
+        for _ in range(copies.index(liked) + 1):
+            memory.feedback(liked.id, True)
+        assert names(memory.recall(QUERY, k=3).episodes) == [liked.conversation_id]
+    assert len(memory.recall(QUERY, k=3, any_outcome=True).episodes) == 3
+
+
 def test_nothing_similar_gives_an_empty_prompt(make):
     (memory := make()).extract(PARCEL)
     found = memory.recall("Explain the chain rule in calculus")

@@ -126,7 +126,8 @@ class Intake:
             occurred_at=known.occurred_at if known and is_same else clean.ended_at or now,
             submitted_at=now,
             due_at=now + wait,
-            version=known.version + 1 if known else 1,
+            # The same content keeps its version, so that a call under way for it is not wasted.
+            version=known.version + (not is_same) if known else 1,
             content_hash=content_hash,
             recipe=known.recipe if known else None,
             attempts=int(recipe is not None),

@@ -90,6 +90,12 @@ class LessonStore:
             for r in connection.scalars(query.with_for_update() if lock else query)
         ]
 
+    def visible(self, scope: str, user: str | None, verified_only: bool) -> list[Lesson]:
+        holds = lessons.c.state == "verified" if verified_only else CURRENT
+        with self._catalog.database.read() as connection:
+            found = self.find(connection, lessons.c.scope == scope, holds)
+        return [lesson for lesson in found if lesson.user in (None, user)]
+
     def get(self, connection: Connection, lesson_id: str, *, lock: bool = False) -> Lesson:
         if found := self.find(connection, lessons.c.id == lesson_id, lock=lock):
             return found[0]

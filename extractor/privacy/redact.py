@@ -130,7 +130,9 @@ class Redactor:
 
     def _mask_known(self, match: re.Match[str]) -> str:
         found = match[0]
-        is_word = found in _EVERYDAY or _MONTH_IN_A_DATE.match(match.string, match.start())
+        is_word = found in _EVERYDAY or (
+            found.isalpha() and _MONTH_IN_A_DATE.match(match.string, match.start())
+        )
         is_placeholder = match.start() and _PLACEHOLDER.match(match.string, match.start() - 1)
         return found if is_word or is_placeholder else self._known.get(found.lower(), "[NAME_0]")
 

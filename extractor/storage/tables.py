@@ -53,7 +53,7 @@ conversations = Table(
     Column("user", Text),
     Column("status", Text, nullable=False),
     Column("reason", Text),
-    # Changes with every new transcript or requeue; a commit for an older version is dropped.
+    # Changes with every new transcript; a commit for an older version is dropped.
     Column("version", Integer, nullable=False),
     Column("content_hash", Text, nullable=False),
     # The recipe of the last extraction that finished.
@@ -68,6 +68,7 @@ conversations = Table(
     Column("due_at", UtcTime, nullable=False),
     Index("episode_conversations_queue", "status", "due_at"),
     Index("episode_conversations_scope", "scope", "occurred_at"),
+    Index("episode_conversations_status", "scope", "status"),
     Index("episode_conversations_user", "user"),
 )
 
@@ -97,6 +98,7 @@ episodes = Table(
     Index("episode_records_conversation", "conversation_key"),
     Index("episode_records_time", "scope", "occurred_at", "id"),
     Index("episode_records_outcome", "scope", "state", "outcome", "occurred_at"),
+    Index("episode_records_user", "scope", "user", "occurred_at"),
     Index("episode_records_usefulness", "scope", "usefulness"),
 )
 

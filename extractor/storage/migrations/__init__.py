@@ -1,5 +1,6 @@
 """The stored format's version is its Alembic revision: 0001, 0002 and so on."""
 
+import threading
 from pathlib import Path
 
 from sqlalchemy import Engine, inspect, text
@@ -8,6 +9,9 @@ from extractor.errors import SetupError
 
 FOLDER = Path(__file__).parent
 VERSION_TABLE = "episode_format"
+
+# Alembic keeps its context in module globals, so two dbs cannot be migrated at once.
+_alembic_globals = threading.Lock()
 
 
 def revisions() -> list[str]:
@@ -36,4 +40,5 @@ def upgrade(engine: Engine, place: str) -> None:
             connection.exec_driver_sql("BEGIN IMMEDIATE")
         config = Config(attributes={"connection": connection})
         config.set_main_option("script_location", str(FOLDER).replace("%", "%%"))
-        command.upgrade(config, "head")
+        with _alembic_globals:
+            command.upgrade(config, "head")

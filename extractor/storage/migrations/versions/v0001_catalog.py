@@ -30,6 +30,7 @@ def upgrade() -> None:
     )
     op.create_index("episode_conversations_queue", "episode_conversations", ["status", "due_at"])
     op.create_index("episode_conversations_scope", "episode_conversations", ["scope", "occurred_at"])
+    op.create_index("episode_conversations_status", "episode_conversations", ["scope", "status"])
     op.create_index("episode_conversations_user", "episode_conversations", ["user"])
     op.create_table(
         "episode_outbox",
@@ -64,6 +65,7 @@ def upgrade() -> None:
     )
     op.create_index("episode_records_time", "episode_records", ["scope", "occurred_at", "id"])
     op.create_index("episode_records_usefulness", "episode_records", ["scope", "usefulness"])
+    op.create_index("episode_records_user", "episode_records", ["scope", "user", "occurred_at"])
     op.create_table(
         "episode_settings",
         sa.Column("name", sa.Text(), nullable=False),
