@@ -30,9 +30,10 @@ CONCURRENCY = 16
 ROUNDS = 3
 
 
-def rate(run, logs):
+def per_second(logs, work):
+    """Only `work` is timed, so that building a client or shutting one down counts against nobody."""
     started = time.perf_counter()
-    run(logs)
+    work()
     return len(logs) / (time.perf_counter() - started)
 
 
@@ -49,13 +50,11 @@ def reflection_executor(memory, logs):
         ChatGroq(model=MODEL[5:]), schemas=[Episode], namespace=("episodes", "{thread_id}"), store=store
     )
     with ReflectionExecutor(manager, store=store) as executor:
-        jobs = [
-            executor.submit({"messages": log["messages"]}, {"configurable": {"thread_id": log["id"]}})
-            for log in logs
-        ]
-        for job in jobs:
-            job.result()
+        configs = [{"configurable": {"thread_id": log["id"]}} for log in logs]
+        inputs = [{"messages": log["messages"]} for log in logs]
+        rate = per_second(logs, lambda: [job.result() for job in list(map(executor.submit, inputs, configs))])
     assert len(store.search(("episodes",), limit=len(logs))) == len(logs)
+    return rate
 
 
 def concurrent_recipe(memory, logs):
@@ -69,17 +68,23 @@ def concurrent_recipe(memory, logs):
         store.put(("episodes",), found.id, {"kind": "Episode", "content": found.content.model_dump()})
 
     with ThreadPoolExecutor(CONCURRENCY) as pool:
-        list(pool.map(one, logs))
+        return per_second(logs, lambda: list(pool.map(one, logs)))
 
 
 def ours(memory, logs):
-    assert memory.extract_many(logs).stored == len(logs)
+    def work():
+        assert memory.extract_many(logs).stored == len(logs)
+
+    return per_second(logs, work)
 
 
 def ours_in_background(memory, logs):
-    for log in logs:
-        memory.submit(log["messages"], conversation_id=log["id"])
-    assert memory.drain().stored == len(logs)
+    def work():
+        for log in logs:
+            memory.submit(log["messages"], conversation_id=log["id"])
+        assert memory.drain().stored == len(logs)
+
+    return per_second(logs, work)
 
 
 def milliseconds(action, items):
@@ -162,9 +167,7 @@ def main():
             for round_ in range(ROUNDS + 1):  # Interleaved; the first round only warms up.
                 for runner, count in runners.items():
                     logs = list(chats(count if round_ else 4, start := start + options.count))
-                    rates[runner.__name__].append(
-                        rate(lambda logs, runner=runner: runner(memory, logs), logs)
-                    )
+                    rates[runner.__name__].append(runner(memory, logs))
         result = {name: round(statistics.median(values[1:]), 1) for name, values in rates.items()}
         for name in ("reflection_executor", "concurrent_recipe"):
             result[f"times_{name}"] = round(result["ours"] / result[name], 2)

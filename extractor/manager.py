@@ -2,7 +2,6 @@
 
 import builtins
 import os
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self, Unpack
@@ -88,7 +87,6 @@ class EpisodeManager:
         self._parts = Parts(setup, index, redact, concurrency or language_model.concurrency)
         self.lessons = self._parts.lessons
         self.preferences = self._parts.preferences
-        weakref.finalize(self, catalog.close)
 
     # Remembering
 

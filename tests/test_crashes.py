@@ -84,6 +84,23 @@ def test_sigterm_finishes_or_returns_the_jobs_in_hand(db, make, groq):
     assert not any(memory.conversation(record["id"]).crashes for record in records(12))
 
 
+def test_a_manager_made_before_a_fork_serves_parent_and_children(db, make):
+    script = f"""
+import os, sys
+from extractor import EpisodeManager
+memory = EpisodeManager("verbatim", db={db!r})
+memory.extract({PARCEL!r})
+for name in "ab":
+    if not os.fork():
+        memory.extract({PASSWORD!r}, conversation_id=name)
+        sys.exit(not memory.recall("my parcel is late"))
+assert [os.wait()[1] for _ in "ab"] == [0, 0] and memory.recall("I forgot my password")
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=90)
+    assert done.returncode == 0, done.stderr
+    assert make(db=db).count() == 3
+
+
 def test_several_processes_can_submit_to_one_new_folder(make, tmp_path):
     logs = [write_lines(tmp_path / f"{n}.jsonl", records(20)) for n in range(3)]
     running = [start("submit", log, "--db", tmp_path / "db", "--scope", log.stem) for log in logs]

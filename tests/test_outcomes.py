@@ -24,6 +24,16 @@ CASES = {
             "Thanks.",
         ),
     ),
+    "a reason after a refusal": (
+        "failure",
+        chat(
+            "Close my account.",
+            "I cannot do that.",
+            "Why not?",
+            "The account has an open balance.",
+            "Thanks.",
+        ),
+    ),
     "an objection": (
         "failure",
         chat(

@@ -175,7 +175,7 @@ def test_it_works_from_threads_and_inside_a_running_loop(memory):
         return await memory.acount(), len(await memory.alist())
 
     assert asyncio.run(use()) == (1, 1)
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(16) as pool:
         list(pool.map(lambda record: memory.extract(record["messages"], scope="t"), records(16)))
     assert len(memory.store.search(("episodes", "t"), limit=99)) == 16
 

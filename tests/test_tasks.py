@@ -108,7 +108,10 @@ def test_tasks_are_redacted_private_and_forgotten_like_conversations(memory, tmp
         running.step("Go on")
 
 
-def test_a_task_cannot_take_a_conversations_id(memory):
+def test_a_task_and_a_conversation_cannot_share_an_id(memory):
     memory.submit(PARCEL, conversation_id="c1")
     with pytest.raises(InputError, match="belongs to a conversation"):
         memory.task("Anything", task_id="c1")
+    memory.task("Anything", task_id="t1")
+    with pytest.raises(InputError, match="belongs to a recorded task"):
+        memory.submit(PARCEL, conversation_id="t1")

@@ -19,7 +19,7 @@ from extractor.cli import (
     serving,
 )
 from extractor.cli.output import notice, show_log
-from extractor.errors import ExtractorError, PausedError, StorageError
+from extractor.errors import ExtractorError, ModelError, StorageError
 
 app = typer.Typer(
     name="episodes",
@@ -94,7 +94,7 @@ def main() -> None:
         app()
     except ExtractorError as error:
         notice(f"Error: {error}")
-        sys.exit(1 if isinstance(error, PausedError | StorageError) else 2)
+        sys.exit(1 if isinstance(error, ModelError | StorageError) else 2)
     finally:
         _flush()
 

@@ -51,7 +51,7 @@ def answer_model(schema: Schema, is_small: bool) -> type[BaseModel]:
         if schema.fields.keys() == _OPENINGS.keys():
             for name, opening in _OPENINGS.items():
                 properties[name] = {"type": "string", "pattern": f"^{opening}{_REST}$"}
-            properties["avoid"] = {"type": "string", "pattern": f"^(Next time, {_REST})?$"}
+            properties["avoid"] = {"type": "string", "pattern": f"^(Next time, the agent should {_REST})?$"}
     optional = fields.keys() - set(schema.definition.get("required", ()))
     required = [name for name in properties if name not in optional]
     episodes = {

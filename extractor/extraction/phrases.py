@@ -29,7 +29,7 @@ REGRET = _any(
 COMPLETION = _any(
     r"(?:i|we)(?:'ve| have)? (?:now |just |also |already |gone ahead and )?"
     r"(?:(?!tried|need|checked|looked|searched|missed|failed|attempted|wanted|noted)\w{3,}ed|sent|found|made|put|set|reset|wrote|written|got)",
-    r"(?:has|have) (?:now )?been (?:successfully )?(?:\w+ed|sent|made|set|reset)",
+    r"(?:has|have) (?:now )?been (?:\w+ly )?(?:\w+ed|sent|made|set|reset)",
     r"(?:is|are|'s|was|were) (?:now |all )?(?:booked|confirmed|reserved|scheduled|complete"
     r"|completed|done|fixed|resolved|updated|cancell?ed|refunded|ready|set|on its way)",
     r"(?:is|are) now|success(?:ful|fully)?|all (?:\w+ )?(?:done|set)",
@@ -58,6 +58,8 @@ THANKS = _any(
     r"thanks?|thx|ty|cheers|appreciate\w*|great|perfect|awesome|excellent|wonderful|brilliant|lovely",
     r"sounds good|got it|that'?s (?:all|it)|that(?: will|'ll) (?:be all|do)|much better",
 )
+# After a refusal this asks for the reason, and a reason is not a fix.
+WHY = re.compile(r"(?:\w+\W+){0,2}(?:why|how come)\b(?!.*\b(?:try|again|instead|about)\b)", re.I)
 FAREWELL = _any(
     r"(?:good ?)?bye|take care|see you|have a (?:\w+ ){1,2}(?:day|evening|night|weekend|one|trip)"
 )
@@ -69,6 +71,7 @@ COURTESY = _any(
     r"|night|weekend|one|trip)",
     r"feel free|let (?:me|us) know|don'?t hesitate|(?:happy|glad|here) to (?:help|assist)|how (?:can|may) i",
     r"sorry|apologi[sz]e|apologies|i (?:\w+ly )?understand|i hope|hello|hi|hey",
+    r"unfortunate|too bad|a (?:shame|pity)|that makes sense|frustrat\w+|disappoint\w+",
 )
 DEFERRAL = _any(
     r"(?:please|could|can|may|should|to) (?:\w+ ){0,2}(?:contact|call|reach out|try again|check back)",

@@ -130,7 +130,7 @@ class _Ending:
         elif self.attempted and phrases.CONFIRMATION.search(text) and "?" not in text:
             self.trouble, self.result = None, Signal("accepted", number)
         elif not is_closing:
-            self.tried_again = True
+            self.tried_again = self.tried_again or not phrases.WHY.match(text)
             self.open_at = number if "?" in text or not self.result else None
         elif self.attempted and not self.trouble and phrases.THANKS.search(text):
             self.result = Signal("accepted", number)

@@ -8,6 +8,7 @@ from sqlalchemy import Connection
 
 from extractor.errors import InputError, TooLargeError
 from extractor.jobs.queue import Queue
+from extractor.learning.task_episode import TASK
 from extractor.privacy.redact import Redaction, Redactor
 from extractor.recall.render import without_injected
 from extractor.records import DEFAULT_SCOPE, Message, Report, Status, StoredEpisode, Transcript, utc_now
@@ -106,6 +107,8 @@ class Intake:
     ) -> Work | Report:
         key, now, conversations = key_of(clean), utc_now(), self._catalog.conversations
         known = conversations.lock(connection, key)
+        if known and known.recipe == TASK:
+            raise InputError(f"The id {known.id} belongs to a recorded task in scope {known.scope}.")
         if restore:
             tombstones.lift(connection, key)
         elif not known and _is_forgotten(connection, clean):

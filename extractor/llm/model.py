@@ -21,6 +21,7 @@ from extractor.llm.failures import (
 from extractor.llm.meter import Meter
 from extractor.llm.pacing import Pacer
 from extractor.llm.prices import estimate_tokens, price
+from extractor.prompt_files import prompt
 from extractor.records import Usage
 
 if TYPE_CHECKING:
@@ -163,7 +164,9 @@ class Model:
             try:
                 bound = chat.bind_tools(tools, tool_choice="any")
             except NotImplementedError:
-                raise SetupError(f"{self.name} cannot call tools, which extraction needs.") from None
+                schema = json.dumps(tools[0]["function"]["parameters"])
+                asked = f"{messages[-1].text}\n\n{prompt('json_only', schema=schema)}"
+                return chat.invoke([*messages[:-1], ("user", asked)])
             return bound.invoke(list(messages), **limit)
         return chat.invoke(list(messages), **options, **limit)
 

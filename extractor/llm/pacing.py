@@ -93,7 +93,7 @@ class Pacer:
             return 0.1
         now = time.monotonic()
         delay = max(self._not_before, self._given_not_before) - now
-        if not (limit := self._reported_limit):
+        if not (limit := self._reported_limit) or needed > limit:
             return delay
         rate = limit / 60
         others = min(max(self._others_rate, 0.0), 0.8 * rate)

@@ -94,7 +94,7 @@ def _arguments(reply: AIMessage) -> dict[str, Any]:
                     merged[name] = merged[name] + value
         return merged
     try:
-        arguments = json.loads(reply.text)
+        arguments = json.loads(reply.text.strip().removeprefix("```json").strip("`"))
     except ValueError:
         raise UnusableReplyError("the reply was not JSON") from None
     if not isinstance(arguments, dict):

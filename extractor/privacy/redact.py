@@ -15,6 +15,7 @@ from extractor.records.base import storable
 Redaction = bool | Callable[[str], str]
 
 _PLACEHOLDER = re.compile(r"\[(EMAIL|PHONE|CARD|IBAN|NATIONAL_ID|KEY|NAME|ADDRESS|BIRTH_DATE)_(\d+)\]")
+_WORD = re.compile(r"[^\W_]+")
 _MONTH_IN_A_DATE = re.compile(r"(?:April|May|June|August) (?:\d|I\b|we\b)")
 # Names that are also everyday words are masked only with their capital.
 _EVERYDAY = frozenset(
@@ -34,7 +35,7 @@ class Redactor:
         self._numbers: Counter[str] = Counter()
         self._placeholders: dict[tuple[str, str], str] = {}
         self._known: dict[str, str] = {}
-        self._known_regex: re.Pattern[str] | None = None
+        self._lengths: dict[str, set[int]] = {}
 
     @property
     def has_learnt(self) -> bool:
@@ -59,10 +60,10 @@ class Redactor:
                 forms = spellings(kind, value)
                 placeholder = self._known.get(value.lower()) or self._placeholder(kind, value)
                 for form in forms:
-                    self._known.setdefault(form.lower(), placeholder)
-        if self._known:
-            choices = "|".join(map(re.escape, sorted(self._known, key=len, reverse=True)))
-            self._known_regex = re.compile(rf"(?<![^\W_])(?:{choices})(?![^\W_])", re.I)
+                    if word := _WORD.search(form):
+                        form = form[word.start() :]
+                        self._known.setdefault(form.lower(), placeholder)
+                        self._lengths.setdefault(word[0].lower(), set()).add(len(form))
 
     def messages(self, messages: Sequence[Message]) -> list[Message]:
         return [self._message(message) for message in messages] if self._is_on else list(messages)
@@ -90,8 +91,8 @@ class Redactor:
         for pattern in PATTERNS:
             if pattern.needs.search(lead + text):
                 text = self._apply(pattern, lead, text)
-        if self._known_regex:
-            text = self._known_regex.sub(self._mask_known, text)
+        if self._known:
+            text = self._mask_known(text)
         return self._run_custom(text) if self._custom else text
 
     def _message(self, message: Message) -> Message:
@@ -128,13 +129,25 @@ class Redactor:
                 done = end
         return "".join([*pieces, whole[done:]])
 
-    def _mask_known(self, match: re.Match[str]) -> str:
-        found = match[0]
-        is_word = found in _EVERYDAY or (
-            found.isalpha() and _MONTH_IN_A_DATE.match(match.string, match.start())
-        )
-        is_placeholder = match.start() and _PLACEHOLDER.match(match.string, match.start() - 1)
-        return found if is_word or is_placeholder else self._known.get(found.lower(), "[NAME_0]")
+    def _mask_known(self, text: str) -> str:
+        """Looked up by first word: one regex of every value crawls on a result that lists thousands."""
+        pieces, done = [], 0
+        for word in _WORD.finditer(text):
+            start = word.start()
+            if start < done or word[0].lower() not in self._lengths:
+                continue
+            if start and (placeholder := _PLACEHOLDER.match(text, start - 1)):
+                pieces.append(text[done : placeholder.end()])
+                done = placeholder.end()
+                continue
+            for length in sorted(self._lengths[word[0].lower()], reverse=True):
+                found = text[start : start + length]
+                is_everyday = found in _EVERYDAY or (found.isalpha() and _MONTH_IN_A_DATE.match(text, start))
+                if found.lower() in self._known and not is_everyday and not _WORD.match(text, start + length):
+                    pieces += [text[done:start], self._known[found.lower()]]
+                    done = start + length
+                    break
+        return "".join([*pieces, text[done:]])
 
     def _placeholder(self, kind: str, value: str) -> str:
         identity = kind, same_value(kind, value)

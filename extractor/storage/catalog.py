@@ -1,5 +1,8 @@
 """The parts of one db, wired together."""
 
+import atexit
+import weakref
+
 from sqlalchemy import Connection, insert
 
 from extractor.records import Usage, utc_now
@@ -21,6 +24,7 @@ class Catalog:
         self.conversations = Conversations(database)
         self.derived: list[Derived] = []
         self.episodes = Episodes(database, index, self.outbox, self.derived)
+        _catalogs.add(self)
 
     def record_usage(self, connection: Connection, scope: str, model: str, usage: Usage) -> None:
         if usage.calls:
@@ -31,3 +35,12 @@ class Catalog:
     def close(self) -> None:
         self.store.close()
         self.database.close()
+
+
+_catalogs: weakref.WeakSet[Catalog] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    for catalog in list(_catalogs):
+        catalog.close()

@@ -45,6 +45,7 @@ class Database:
         self._opening = threading.Lock()
         # SQLite's busy handler sleeps in steps; threads queue far better on a lock.
         self._writing = threading.Lock()
+        self._turns: dict[str, threading.Lock] = {}
 
     def __str__(self) -> str:
         return self.url.set(query={}).render_as_string(hide_password=True) if self.url else str(self.folder)
@@ -61,8 +62,7 @@ class Database:
 
     @property
     def engine(self) -> Engine:
-        if self._pid != os.getpid():
-            self._leave_parent()
+        self._leave_parent()
         with self._opening:
             if self._engine is None:
                 with self.reporting_failures():
@@ -88,8 +88,16 @@ class Database:
     def lock(self, name: str, *, wait: bool = True) -> Iterator[bool]:
         """Exclude other threads and processes; yields whether it is held. A crash frees it."""
         engine = self.engine
-        with self.reporting_failures(), self._lock(engine, name, wait) as held:
-            yield held
+        # Threads queue here first; waiting on Postgres, they would take every pooled connection.
+        turn = self._turns.setdefault(name, threading.Lock())
+        if not turn.acquire(blocking=wait):
+            yield False
+            return
+        try:
+            with self.reporting_failures(), self._lock(engine, name, wait) as held:
+                yield held
+        finally:
+            turn.release()
 
     def serialise(self, connection: Connection, key: str) -> None:
         """Queue behind other transactions that named this hash. SQLite has one writer anyway."""
@@ -117,6 +125,7 @@ class Database:
             return self.setting(connection, name)
 
     def close(self) -> None:
+        self._leave_parent()
         with self._opening:
             if self._engine is not None:
                 self._engine.dispose()
@@ -202,9 +211,12 @@ class Database:
 
     def _leave_parent(self) -> None:
         """After a fork, as under gunicorn, the parent's connections and locks are not ours."""
+        if self._pid == os.getpid():
+            return
         if self._engine is not None:
             self._engine.dispose(close=False)
         self._pid, self._opening, self._writing = os.getpid(), threading.Lock(), threading.Lock()
+        self._turns = {}
 
 
 def _postgres_url(text: str) -> URL:

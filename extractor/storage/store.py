@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 EPISODES = "episodes"
 
+_inherited: list[ExitStack] = []
+
 
 def namespace(collection: str, scope: str) -> tuple[str, str]:
     """Labels refuse dots, so all but plain characters become `~` and the hex of each UTF-8 byte."""
@@ -34,9 +36,8 @@ class Store:
         self._opening = threading.RLock()
 
     def open(self) -> "BaseStore":
+        self._leave_parent()
         with self._opening:
-            if self._pid != os.getpid():
-                self._pid, self._opened, self._resources = os.getpid(), None, ExitStack()
             if self._opened is None:
                 self._opened = self._open()
             return self._opened
@@ -81,9 +82,17 @@ class Store:
             )
 
     def close(self) -> None:
+        self._leave_parent()
         with self._opening:
             self._resources.close()
             self._opened = None
+
+    def _leave_parent(self) -> None:
+        if self._pid != os.getpid():
+            # Kept alive: collecting them would close the connections that the parent still uses.
+            _inherited.append(self._resources)
+            self._pid, self._opened = os.getpid(), None
+            self._resources, self._opening = ExitStack(), threading.RLock()
 
     @contextmanager
     def _reporting_failures(self) -> Iterator[None]:
@@ -113,19 +122,31 @@ class Store:
         assert self._database.folder
         path = self._database.folder / "store.sqlite"
         connection = sqlite3.connect(path, timeout=BUSY_SECONDS, check_same_thread=False)
-        self._resources.callback(connection.close)
-        tune_sqlite(connection)
         store = SqliteStore(connection)
+
+        @self._resources.callback
+        def close_between_batches() -> None:
+            with store.lock:
+                connection.close()
+
+        tune_sqlite(connection)
         store.setup()
         return store
 
     def _open_postgres(self) -> "BaseStore":
         with needs_extra("postgres", "A Postgres db"):
             from langgraph.store.postgres import PostgresStore
+            from psycopg.rows import dict_row
+            from psycopg_pool import ConnectionPool
 
-        opening = PostgresStore.from_conn_string(
-            self._database.conninfo, pool_config={"min_size": 1, "max_size": 3}
+        pool: ConnectionPool[Any] = ConnectionPool(
+            self._database.conninfo,
+            min_size=1,
+            max_size=3,
+            open=False,
+            check=ConnectionPool.check_connection,
+            kwargs={"autocommit": True, "prepare_threshold": 0, "row_factory": dict_row},
         )
-        store = self._resources.enter_context(opening)
+        store = PostgresStore(self._resources.enter_context(pool))
         store.setup()
         return store

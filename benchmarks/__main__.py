@@ -1,0 +1,47 @@
+"""Run the benchmarks behind docs/benchmarks.md in turn: `make bench DATA=folder ONLY="name ..."`."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+
+
+def commands(data, scratch):
+    postgres = ["--postgres", url] if (url := os.environ.get("TEST_POSTGRES_URL")) else []
+    replay = ["--model", "local", "--memory-model", "verbatim", "-k", "1", "--work", scratch]
+    synthetic = {
+        "throughput": ["-m", "benchmarks.throughput", *postgres],
+        "batch_memory": ["-m", "benchmarks.batch_memory"],
+        "recall_speed": ["benchmarks/recall_speed.py"],
+        "read_memory": ["benchmarks/read_memory.py"],
+        "http_posts": ["benchmarks/http_load.py", "posts"],
+        "http_pages": ["benchmarks/http_load.py", "pages"],
+    }
+    labelled = {
+        "tokens": ["-m", "benchmarks.tokens", data],
+        "recall_quality": ["benchmarks/recall_quality.py", data],
+        "outcomes": ["-m", "benchmarks.outcomes", data],
+        "replay": ["-m", "extractor", "eval", f"{data}/star-memory.jsonl.gz", *replay],
+    }
+    return synthetic | (labelled if data else {})
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="only these")
+    parser.add_argument(
+        "--data", help="the folder of labelled conversations; without it, those that need it are left out"
+    )
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        known = commands(options.data, scratch)
+        if unknown := set(options.names) - set(known):
+            parser.error(f"{min(unknown)} is not one of {', '.join(known)}; some need DATA")
+        for name in options.names or known:
+            print(f"\n== {name}", flush=True)
+            subprocess.run([sys.executable, *known[name]], check=True)
+
+
+if __name__ == "__main__":
+    main()
