@@ -9,7 +9,18 @@ import tempfile
 
 def commands(data, scratch):
     postgres = ["--postgres", url] if (url := os.environ.get("TEST_POSTGRES_URL")) else []
-    replay = ["--model", "local", "--memory-model", "verbatim", "-k", "1", "--work", scratch]
+    replay = [
+        "--model",
+        "local",
+        "--memory-model",
+        "verbatim",
+        "-k",
+        "1",
+        "--style",
+        "text",
+        "--work",
+        scratch,
+    ]
     synthetic = {
         "throughput": ["-m", "benchmarks.throughput", *postgres],
         "batch_memory": ["-m", "benchmarks.batch_memory"],

@@ -21,8 +21,8 @@ if os.environ.get("GROQ_API_KEY"):
     model = "groq:openai/gpt-oss-120b"
     console.print(f"GROQ_API_KEY is set, so this uses {model}.")
 else:
-    model = os.environ.get("EPISODES_MODEL", "local")
-    console.print(f"GROQ_API_KEY is not set, so this uses a small model on this machine ({model}).")
+    model = "local"
+    console.print("GROQ_API_KEY is not set, so this uses a small model on this machine: SmolLM2-1.7B.")
 
 with tempfile.TemporaryDirectory() as folder, EpisodeManager(model, db=folder) as memory:
     chat_model = memory.chat_model
@@ -47,10 +47,14 @@ with tempfile.TemporaryDirectory() as folder, EpisodeManager(model, db=folder) a
 
     console.rule("2. A new complaint recalls the similar ones")
     found = memory.recall(COMPLAINT, k=1)
-    console.print(f"Customer: {COMPLAINT}\n\n{found.as_prompt()}")
+    # Shown XML, a small model answers in XML.
+    block = found.as_prompt(format="xml" if model.startswith("groq") else "text")
+    console.print(f"Customer: {COMPLAINT}\n\n{block}")
 
     console.rule("3. The model answers with that block in its prompt")
-    system = f"You are a shop's support agent. Answer in two or three sentences.\n\n{found.as_prompt()}"
+    system = (
+        f"{block}\n\nYou are a shop's support agent. In two sentences, tell the customer what you will do."
+    )
     with console.status("Answering"):
         answer = chat_model.invoke([("system", system), ("user", COMPLAINT)])
     console.print(f"Agent: {answer.text}")

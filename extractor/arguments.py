@@ -111,7 +111,13 @@ def to_transcripts(conversations: Conversations, scope: str) -> Iterator[Transcr
         except InputError as error:
             yield Report(conversation_id=f"item {number}", scope=scope, status="failed", reason=str(error))
         else:
-            yield transcript if transcript.scope else transcript.model_copy(update={"scope": scope})
+            within = transcript.scope or scope
+            if transcript.messages:
+                yield transcript.model_copy(update={"scope": within})
+            else:  # Exports often hold chats that were opened and never used.
+                yield Report(
+                    conversation_id=transcript.identity, scope=within, status="skipped", reason="It is empty."
+                )
 
 
 def to_filters(where: Where, allowed: Any, **fixed: object) -> Filters:

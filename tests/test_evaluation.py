@@ -31,7 +31,7 @@ def copy_the_example(_, request):
     return shown[1] if shown else "<b>Tell me more.</b>"
 
 
-@pytest.mark.parametrize("style", ["prompt", "messages"])
+@pytest.mark.parametrize("style", ["xml", "messages"])
 def test_a_model_that_follows_examples_gains_from_recalled_ones(episodes, groq, log, tmp_path, style):
     groq.script = copy_the_example
     arguments = ["eval", log, "--memory-model", "verbatim", "--turns", 24, "--style", style]

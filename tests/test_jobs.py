@@ -168,8 +168,8 @@ def test_a_batch_accounts_for_every_conversation(memory):
         7,
         2,
         2,
-        1,
         2,
+        1,
         2,
     )
     assert all(report.reason for report in reports if report.status in ("skipped", "failed"))

@@ -38,9 +38,7 @@ def evaluate(
     test_share: Annotated[float, typer.Option(help="The part of the logs kept out of the memory.")] = 0.3,
     k: Annotated[int, typer.Option("-k", help="How many examples.")] = 2,
     max_steps: Annotated[int, typer.Option(help="Steps shown for each example.")] = 12,
-    style: Annotated[
-        str, typer.Option(help="Examples in the system prompt (prompt), or as messages.")
-    ] = "prompt",
+    style: Annotated[str, typer.Option(help="How examples are shown: xml, text or messages.")] = "xml",
     seed: Annotated[int, typer.Option(help="Chooses the turns and the random episodes.")] = 0,
     labels: Annotated[
         Path | None, typer.Option(help="Known outcomes, JSON or CSV: also score the judgements.")
@@ -87,11 +85,14 @@ def evaluate(
     with ExitStack() as cleanup:
 
         def open_memory(model: str | None, db: Path) -> EpisodeManager:
-            given = call.manager_options | ({"model": model} if model else {})
+            given = call.manager_options
+            given["model"] = model or given["model"]
             return cleanup.enter_context(EpisodeManager(db=db, **given))
 
         logs = [item for item in items if not isinstance(item, ReadProblem)]
-        evaluator = Evaluator(logs, settings, open_memory, memory_model, labels and read_labels(labels), work)
+        evaluator = Evaluator(
+            logs, settings, open_memory, memory_model, read_labels(labels) if labels else None, work
+        )
         cost = evaluator.estimate()
         notice(
             f"Estimate: {count(cost.calls, 'call')}, {cost.input_tokens + cost.output_tokens:,} "

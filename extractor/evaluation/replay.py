@@ -41,10 +41,12 @@ class Replayer:
     def request(self, turn: Turn, found: Recall) -> list[BaseMessage]:
         own = [elide(m.content, self._model.largest_request) for m in turn.before if m.role == "system"]
         system = "\n\n".join([*own[:1], self._task])
-        examples: list[BaseMessage] = []
-        if self._settings.style == "messages":
-            examples = found.as_messages(max_steps=self._settings.max_steps)
-        block = examples.pop(0).text if examples else found.as_prompt(max_steps=self._settings.max_steps)
+        style, steps = self._settings.style, self._settings.max_steps
+        if style == "messages":
+            examples = found.as_messages(max_steps=steps)
+            block = examples.pop(0).text if examples else ""
+        else:
+            examples, block = [], found.as_prompt(max_steps=steps, format=style)
         return [SystemMessage(f"{system}\n\n{block}".strip()), *examples, *self._history(turn.before)]
 
     def is_answered(self, request: Sequence[BaseMessage]) -> bool:

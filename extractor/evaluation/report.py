@@ -28,7 +28,7 @@ def description(found: Evaluation) -> str:
 
 def score_rows(found: Evaluation) -> list[tuple[str, ...]]:
     added = {str(arm): f"{tokens:.0f}" for arm, tokens in found.tokens_added.items()}
-    rows = []
+    rows: list[tuple[str, ...]] = []
     for name, interval in found.intervals.items():
         form = ".3f" if name in ARMS else "+.3f"
         rows.append(

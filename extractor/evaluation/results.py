@@ -19,7 +19,7 @@ class Settings(Record):
     group_by: str | None = None
     k: int = Field(default=2, ge=1)
     max_steps: int = Field(default=MAX_STEPS, ge=0)
-    style: Literal["prompt", "messages"] = "prompt"
+    style: Literal["xml", "text", "messages"] = "xml"
     seed: int = 0
 
 

@@ -96,7 +96,7 @@ class Pipeline:
         messages, first, last = transcript.messages, draft.first, draft.last
         # Models like to end a span at the good news, so signals are read up to the next case.
         signal = read_signals(messages, first, max(last, next_start - 1))
-        thoughts = "recorded" if facts.recorded_reasoning(messages, first, last) else "inferred"
+        is_recorded = facts.recorded_reasoning(messages, first, last)
         if signal and signal.outcome == "failure":
             last = max(last, signal.message)
         episode = StoredEpisode(
@@ -109,7 +109,11 @@ class Pipeline:
             outcome=draft.outcome or "unknown",
             outcome_source="model" if draft.outcome else "none",
             avoid=draft.avoid,
-            thoughts_source=thoughts if "thoughts" in draft.content else None,
+            thoughts_source=None
+            if "thoughts" not in draft.content
+            else "recorded"
+            if is_recorded
+            else "inferred",
             first_message=first,
             last_message=last,
             user_turns=facts.user_turns(messages, first, last),
