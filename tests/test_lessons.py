@@ -64,6 +64,13 @@ def test_too_few_conversations_give_no_lesson(writer, learner):
     assert learner.lessons.consolidate().groups == 0 and not learner.chat_model.requests
 
 
+def test_a_group_without_failures_gives_nothing_to_avoid(writer, learner):
+    for number in range(3):
+        late_parcel(writer, number)
+    (lesson,) = learner.lessons.consolidate().written
+    assert (lesson.do, lesson.avoid) == (LESSON["do"], "")
+
+
 def test_an_unchanged_group_costs_no_call_and_a_changed_one_supersedes(cases, writer, learner):
     (old,) = learner.lessons.consolidate().written
     assert (learner.lessons.consolidate().unchanged, len(learner.chat_model.requests)) == (1, 1)

@@ -171,6 +171,8 @@ class Consolidator:
                 problem = str(error)
                 continue
             fields = {name: shorten(text, 400) for name, text in answers[0].content} if answers else {}
+            # With no case on one side, whatever the model says of that side is invented.
+            fields |= {name: "" for name, side in zip(("do", "avoid"), sides, strict=True) if not side}
             is_whole = fields.get("applies_when") and (fields["do"] or fields["avoid"])
             if not (
                 problem := facts.flaw(fields, had_example=False) or ("" if is_whole else "a field was empty")

@@ -21,6 +21,8 @@ from extractor.llm.strict import strict_schema
 
 # LangMem's own repair loop loses valid results and hides errors, so callers retry instead.
 _NO_REPAIR: RunnableConfig = {"configurable": {"max_attempts": 1}}
+# LangMem's opening line. A small model has no tool to call, and writes it into the episode instead.
+_TOOL_REQUEST = "Call the provided tool based on the conversation below:\n\n"
 _job: contextvars.ContextVar[tuple[Meter, int | None, str]] = contextvars.ContextVar("job")
 
 
@@ -74,8 +76,8 @@ class StructuredModel(BaseChatModel):
         **bound: Any,
     ) -> ChatResult:
         meter, room, note = _job.get()
-        if note:
-            messages = [*messages[:-1], HumanMessage(f"{messages[-1].text}\n\n{note}")]
+        asked = messages[-1].text.removeprefix(_TOOL_REQUEST) if self.model.is_local else messages[-1].text
+        messages = [*messages[:-1], HumanMessage(f"{asked}\n\n{note}" if note else asked)]
         reply = self.model.call(messages, meter, room, **bound["request"])
         call = {"name": bound["tool_name"], "args": _arguments(reply), "id": "answer"}
         return ChatResult(generations=[ChatGeneration(message=AIMessage("", tool_calls=[call]))])
