@@ -224,6 +224,16 @@ def test_reprocess_takes_only_stale_conversations_and_keeps_what_people_did(db, 
     assert new.reprocess(force=True).stored == 3
 
 
+def test_an_approved_episode_takes_a_new_outcome_and_does_not_hide_later_turns(make):
+    memory = make()
+    approved = memory.update(memory.extract(PARCEL[:2], conversation_id="c1").episodes[0].id, approved=True)
+
+    (rated,) = memory.extract(PARCEL, conversation_id="c1", outcome="failure").episodes
+    assert (rated.id, rated.outcome, rated.approved) == (approved.id, "failure", True)
+    grown = memory.extract(PARCEL + PASSWORD, conversation_id="c1").episodes
+    assert sorted(episode.last_message for episode in grown) == [2, 6]
+
+
 def test_reprocess_moves_a_db_to_another_schema(make):
     (old := make()).extract(REFUSED)
     make(ScriptedModel(written(category="delivery", sentiment="negative")), schema="support").reprocess()

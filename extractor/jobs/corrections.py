@@ -108,7 +108,11 @@ class Corrections:
             values |= {"content": self._valid(episode, redactor.value(storable(changed))), "edited": True}
             values |= {"overruled": None} if "result" in changed else {}
         if edit.avoid is not None and (edit.avoid or None) != given_avoid:
-            values |= {"avoid": redactor.text(storable(edit.avoid)) or None, "edited": True}
+            values |= {
+                "avoid": redactor.text(storable(edit.avoid)) or None,
+                "edited": True,
+                "overruled": None,
+            }
         if isinstance(edit.tags, str):
             raise InputError("tags must be a list of strings.")
         if edit.tags is not None and list(edit.tags) != episode.tags:

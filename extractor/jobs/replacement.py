@@ -24,16 +24,22 @@ def plan_replacement(old: list[StoredEpisode], new: list[StoredEpisode]) -> Plan
     plan, unmatched = Plan(), list(old)
     for episode in new:
         before = max(unmatched, key=lambda candidate: _overlap(candidate, episode), default=None)
-        if before is None or _overlap(before, episode) < 0.5:
+        if before is None or _overlap(before, episode) < 0.5 or _has_outgrown(episode, before):
             if any(episode.id == other.id for other in old):
                 episode = episode.model_copy(update={"id": digest(episode.id, episode.recorded_at)[:16]})
             plan.added.append(episode)
             continue
         unmatched.remove(before)
-        if _is_vouched_for(before):
-            plan.kept.append(before)
-        else:
+        if not _is_vouched_for(before):
             plan.changed.append(_inheriting(episode, before))
+        elif (
+            episode.outcome_source == "supplied"
+            and before.outcome_source != "person"
+            and episode.outcome != before.outcome
+        ):
+            plan.changed.append(with_outcome(before, episode.outcome, "supplied", episode.outcome_reason))
+        else:
+            plan.kept.append(before)
     plan.kept += filter(_is_vouched_for, unmatched)
     plan.removed = [episode for episode in unmatched if not _is_vouched_for(episode)]
     return plan
@@ -41,6 +47,12 @@ def plan_replacement(old: list[StoredEpisode], new: list[StoredEpisode]) -> Plan
 
 def _is_vouched_for(episode: StoredEpisode) -> bool:
     return episode.edited or episode.approved
+
+
+def _has_outgrown(episode: StoredEpisode, before: StoredEpisode) -> bool:
+    """The chat went on far past a vouched-for episode, which must not hide the rest."""
+    more = episode.last_message - before.last_message
+    return _is_vouched_for(before) and more > before.last_message - before.first_message + 1
 
 
 def _overlap(one: StoredEpisode, other: StoredEpisode) -> float:

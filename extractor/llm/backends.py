@@ -4,7 +4,7 @@ import importlib
 import os
 import threading
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from extractor.errors import SetupError, needs_extra
 
@@ -41,8 +41,21 @@ def check(name: str) -> None:
             'EpisodeManager("local") in code, --model local on the command line.'
         )
     if is_local(name):
+        import_llama_cpp()
+
+
+def import_llama_cpp() -> Any:
+    # OpenMP reads this as it loads. Its default wait spins so long that one busy core stalls all threads.
+    is_ours = "GOMP_SPINCOUNT" not in os.environ
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    try:
         with needs_extra("local", "The local model"):
-            importlib.import_module("xllamacpp")
+            return importlib.import_module("xllamacpp")
+    except ImportError as error:
+        raise SetupError(f"llama.cpp cannot be loaded: {error}. On Debian, install libgomp1.") from error
+    finally:
+        if is_ours:
+            os.environ.pop("GOMP_SPINCOUNT", None)
 
 
 def load(name: str) -> "BaseChatModel":

@@ -12,7 +12,8 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage, convert_to_openai_messages
 from langchain_core.outputs import ChatGeneration, ChatResult
 
-from extractor.errors import ModelError, SetupError, needs_extra
+from extractor.errors import ModelError, SetupError
+from extractor.llm.backends import import_llama_cpp
 from extractor.llm.failures import RequestTooLargeError
 
 CONTEXT_TOKENS = 4096
@@ -61,9 +62,7 @@ class LocalChatModel(BaseChatModel):
 
 @functools.cache
 def _server(path: Path) -> Any:
-    with needs_extra("local", "The local model"):
-        import xllamacpp
-
+    xllamacpp = import_llama_cpp()
     settings = xllamacpp.CommonParams()
     settings.model.path = str(path)
     settings.n_ctx = CONTEXT_TOKENS
