@@ -9,18 +9,7 @@ import tempfile
 
 def commands(data, scratch):
     postgres = ["--postgres", url] if (url := os.environ.get("TEST_POSTGRES_URL")) else []
-    replay = [
-        "--model",
-        "local",
-        "--memory-model",
-        "verbatim",
-        "-k",
-        "1",
-        "--style",
-        "text",
-        "--work",
-        scratch,
-    ]
+    replay = ["--model", "local", "--memory-model", "verbatim", "-k", "1", "--style", "text", "--turns", "32"]
     synthetic = {
         "throughput": ["-m", "benchmarks.throughput", *postgres],
         "batch_memory": ["-m", "benchmarks.batch_memory"],
@@ -33,7 +22,7 @@ def commands(data, scratch):
         "tokens": ["-m", "benchmarks.tokens", data],
         "recall_quality": ["benchmarks/recall_quality.py", data],
         "outcomes": ["-m", "benchmarks.outcomes", data],
-        "replay": ["-m", "extractor", "eval", f"{data}/star-memory.jsonl.gz", *replay],
+        "replay": ["-m", "extractor", "eval", f"{data}/star-memory.jsonl.gz", *replay, "--work", scratch],
     }
     return synthetic | (labelled if data else {})
 
