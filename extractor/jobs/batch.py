@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 from extractor.errors import ExtractorError, InputError, PausedError, SetupError
-from extractor.jobs.intake import Intake, Work, identified, key_of
-from extractor.jobs.process import Processor
+from extractor.jobs.intake import Intake, Work, identified, key_of, transcript_report
+from extractor.jobs.process import Processor, conversation_report
 from extractor.jobs.threads import DaemonPool
 from extractor.llm.meter import CostCap, Meter
-from extractor.records import DEFAULT_SCOPE, Report, Transcript
+from extractor.records import Report, Transcript
 from extractor.records.report import Summary
 from extractor.storage.outbox import Outbox
 
@@ -129,16 +129,7 @@ class Batch:
         self._outbox.publish()
 
     def _count_pending(self, work: Work, meter: Meter) -> None:
-        conversation, reason = work.conversation, str(self._halt)
-        self._count(
-            Report(
-                conversation_id=conversation.id,
-                scope=conversation.scope,
-                status="pending",
-                reason=reason,
-                usage=meter.usage,
-            )
-        )
+        self._count(conversation_report(work.conversation, "pending", str(self._halt), meter))
 
     def _count(self, report: Report) -> None:
         self._summary = self._summary.including(report)
@@ -149,5 +140,4 @@ class Batch:
 
 
 def refused(transcript: Transcript, error: InputError) -> Report:
-    scope = transcript.scope or DEFAULT_SCOPE
-    return Report(conversation_id=transcript.identity, scope=scope, status="failed", reason=str(error))
+    return transcript_report(transcript, "failed", str(error))

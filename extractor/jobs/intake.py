@@ -44,7 +44,7 @@ class Intake:
             if isinstance(accepted, Report):
                 return accepted
             self._queue.enqueue(connection, accepted.conversation)
-        return _report(raw, "pending")
+        return transcript_report(raw, "pending")
 
     def take(self, raw: Transcript, recipe: str, restore: bool) -> Work | Report:
         """Store it for the caller to extract now; a report if there is nothing to do."""
@@ -60,9 +60,11 @@ class Intake:
         clean = self.cleaned(identified(raw))
         with self._catalog.database.read() as connection:
             if _is_forgotten(connection, clean):
-                return _report(clean, "skipped", _FORGOTTEN)
+                return transcript_report(clean, "skipped", _FORGOTTEN)
             known = self._catalog.conversations.get(connection, key_of(clean))
-        return _report(clean, "unchanged") if _is_done(known, _content_hash(clean), recipe) else clean
+        return (
+            transcript_report(clean, "unchanged") if _is_done(known, _content_hash(clean), recipe) else clean
+        )
 
     def cleaned(self, raw: Transcript, redactor: Redactor | None = None) -> Transcript:
         _check_size(raw)
@@ -112,11 +114,13 @@ class Intake:
         if restore:
             tombstones.lift(connection, key)
         elif not known and _is_forgotten(connection, clean):
-            return _report(clean, "skipped", _FORGOTTEN)
+            return transcript_report(clean, "skipped", _FORGOTTEN)
         content_hash = _content_hash(clean)
         if known and _is_done(known, content_hash, recipe):
             episodes = self._catalog.episodes.of_conversation(connection, key)
-            return _report(clean, "unchanged", known.reason).model_copy(update={"episodes": episodes})
+            return transcript_report(clean, "unchanged", known.reason).model_copy(
+                update={"episodes": episodes}
+            )
         is_same = known is not None and known.content_hash == content_hash
         # An outcome that was supplied afterwards outlives a transcript that says nothing new about it.
         kept = known if known and (is_same or not clean.outcome) else None
@@ -179,7 +183,7 @@ def _repeated(stored: list[Message], incoming: list[Message]) -> int:
     return new[len(old) - 1] + 1 if is_prefix else 0
 
 
-def _report(transcript: Transcript, status: Status, reason: str | None = None) -> Report:
+def transcript_report(transcript: Transcript, status: Status, reason: str | None = None) -> Report:
     scope = transcript.scope or DEFAULT_SCOPE
     return Report(conversation_id=transcript.identity, scope=scope, status=status, reason=reason)
 

@@ -77,7 +77,7 @@ class Processor:
         )
         with self._catalog.database.write() as connection:
             if not self._settle(connection, seen, meter):
-                return _report(seen, "skipped", _OVERTAKEN, meter)
+                return conversation_report(seen, "skipped", _OVERTAKEN, meter)
             self._catalog.conversations.change(
                 connection,
                 seen.key,
@@ -87,7 +87,7 @@ class Processor:
                 crashes=0,
                 due_at=utc_now() + wait,
             )
-        return _report(seen, status, cause, meter)
+        return conversation_report(seen, status, cause, meter)
 
     def _commit(
         self, seen: Conversation, extraction: Extraction, stated: list[Preference], meter: Meter
@@ -107,7 +107,7 @@ class Processor:
                 current = catalog.conversations.lock_if_current(connection, seen)
                 if current is None:
                     self._settle(connection, seen, meter)
-                    return _report(seen, "skipped", _OVERTAKEN, meter)
+                    return conversation_report(seen, "skipped", _OVERTAKEN, meter)
                 found = catalog.episodes.of_conversation(connection, seen.key)
                 if found == old and (current.outcome, current.outcome_reason) == (
                     seen.outcome,
@@ -147,7 +147,9 @@ class Processor:
         catalog.conversations.change(connection, conversation.key, **done)
         catalog.record_usage(connection, conversation.scope, self._setup.model.name, meter.usage)
         self._usefulness.learn_from(connection, conversation, episodes)
-        return _report(conversation, status, reason, meter).model_copy(update={"episodes": episodes})
+        return conversation_report(conversation, status, reason, meter).model_copy(
+            update={"episodes": episodes}
+        )
 
     def _settle(self, connection: Connection, seen: Conversation, meter: Meter) -> Conversation | None:
         """Book what the calls cost, whatever became of the conversation."""
@@ -166,7 +168,9 @@ def paused_until(database: Database, model: str | None = None) -> datetime | Non
 _OVERTAKEN = "It was replaced or forgotten while it was being extracted."
 
 
-def _report(conversation: Conversation, status: Status, reason: str | None, meter: Meter) -> Report:
+def conversation_report(
+    conversation: Conversation, status: Status, reason: str | None, meter: Meter
+) -> Report:
     return Report(
         conversation_id=conversation.id,
         scope=conversation.scope,

@@ -8,8 +8,8 @@ from sqlalchemy import ColumnElement, exists, or_
 
 from extractor.errors import InputError, PausedError
 from extractor.jobs.batch import Batch, OnReport, refused
-from extractor.jobs.intake import Intake, Work
-from extractor.jobs.process import Processor
+from extractor.jobs.intake import Intake, Work, transcript_report
+from extractor.jobs.process import Processor, conversation_report
 from extractor.jobs.setup import Setup
 from extractor.llm.meter import Meter
 from extractor.records import Filters, Report, StoredEpisode, Transcript
@@ -32,14 +32,7 @@ class Runs:
             report = taken if isinstance(taken, Report) else self.processor.process(taken, meter)
         except PausedError as pause:
             assert isinstance(taken, Work)
-            conversation = taken.conversation
-            report = Report(
-                conversation_id=conversation.id,
-                scope=conversation.scope,
-                status="pending",
-                reason=str(pause),
-                usage=meter.usage,
-            )
+            report = conversation_report(taken.conversation, "pending", str(pause), meter)
         self.catalog.outbox.publish()
         return report
 
@@ -64,9 +57,7 @@ class Runs:
                 seen = refused(item, error)
             if isinstance(seen, Transcript):
                 usage = pipeline.estimate(seen)
-                seen = Report(
-                    conversation_id=seen.identity, scope=seen.scope or "", status="pending", usage=usage
-                )
+                seen = transcript_report(seen, "pending").model_copy(update={"usage": usage})
             summary = summary.including(seen)
             if on_report:
                 on_report(seen, summary)
