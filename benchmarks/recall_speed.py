@@ -33,7 +33,7 @@ from unittest.mock import patch
 import numpy as np
 
 from extractor.records import Step, StoredEpisode, utc_now
-from extractor.search import block, entries, open_index
+from extractor.search import RecallIndex, block, entries
 from extractor.search.embedder import Embedder, unit
 from extractor.search.onnx import DEFAULT_MODEL
 from extractor.search.space import SETTING, measure
@@ -128,7 +128,7 @@ class Ours:
     def fill(self):
         """Only the index and the store, which are what recall reads."""
         with closing(Database(self.folder / "db")) as database, closing(Store(database)) as store:
-            index, vectors, now = open_index(database, None), Prepared(), utc_now()
+            index, vectors, now = RecallIndex(database, None), Prepared(), utc_now()
             space = measure(vectors.model)
             database.settle(SETTING, space.model_dump())
             for ids, requests, replies, vectors.batch in Corpus(self.folder).batches(self.size):

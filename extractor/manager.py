@@ -25,7 +25,7 @@ from extractor.records import DEFAULT_SCOPE, Episode, EpisodeState, Outcome, Rep
 from extractor.records.conversation import Conversation
 from extractor.records.knowledge import Lesson, TaskLog
 from extractor.records.report import Imported, MemoryStatus, Preview, Removed, Summary
-from extractor.search import open_index
+from extractor.search import RecallIndex
 from extractor.storage import forgetting, transfer
 from extractor.storage.catalog import Catalog
 from extractor.storage.database import Database
@@ -78,7 +78,7 @@ class EpisodeManager:
         if any(limit is not None and limit < 1 for limit in (concurrency, rpm, tpm)):
             raise SetupError("concurrency, rpm and tpm must be at least 1.")
         database, language_model = Database(db), Model(model, rpm, tpm)
-        index = open_index(database, embeddings)
+        index = RecallIndex(database, embeddings)
         catalog = Catalog(database, Store(database, store), index)
         loaded = None if schema is None else load_schema(schema)
         setup = Setup(

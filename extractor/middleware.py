@@ -5,7 +5,6 @@ import atexit
 import logging
 import threading
 import uuid
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future, wait
 from datetime import timedelta
@@ -25,6 +24,7 @@ from extractor.manager import EpisodeManager
 from extractor.recall.render import Format
 from extractor.recall.result import MAX_TOKENS
 from extractor.records import DEFAULT_SCOPE
+from extractor.search.recent import Recent
 
 # A turn that is still running has not gone quiet, however short `after` is.
 MID_TURN_WAIT = timedelta(minutes=10)
@@ -73,21 +73,17 @@ class EpisodeMiddleware(AgentMiddleware[_State, Any]):
         # One writer keeps a conversation's turns in order.
         self._readers, self._writer = DaemonPool(8), DaemonPool(1)
         self._backlog = threading.Semaphore(REMEMBERED)
-        self._lock = threading.Lock()
-        self._prompts: OrderedDict[tuple[object, ...], tuple[object, str]] = OrderedDict()
-        self._continued: OrderedDict[tuple[object, ...], str] = OrderedDict()
+        self._prompts: Recent[tuple[object, str] | None] = Recent(REMEMBERED)
+        self._continued: Recent[str] = Recent(REMEMBERED)
 
     def before_agent(self, state: _State, runtime: Runtime[Any]) -> dict[str, Any] | None:
         """Recorded first, since summarisation may drop the input before the first model call."""
         if not (owner := self._owner(runtime)):
             return None
-        with self._lock:
-            # Without a thread id, a history that holds one of our replies continues that conversation.
-            earlier = (
-                self._continued.get((*owner, m.id)) for m in reversed(state["messages"]) if m.type == "ai"
-            )
-            conversation = _thread(runtime) or next(filter(None, earlier), None) or f"run-{uuid.uuid4().hex}"
-            self._prompts.pop((*owner, conversation), None)
+        # Without a thread id, a history that holds one of our replies continues that conversation.
+        earlier = (self._continued.get((*owner, m.id)) for m in reversed(state["messages"]) if m.type == "ai")
+        conversation = _thread(runtime) or next(filter(None, earlier), None) or f"run-{uuid.uuid4().hex}"
+        self._prompts.put((*owner, conversation), None)
         self._record(state["messages"], conversation, owner, max(self._after, MID_TURN_WAIT))
         return {"episode_conversation": conversation}
 
@@ -111,7 +107,7 @@ class EpisodeMiddleware(AgentMiddleware[_State, Any]):
         if not conversation or not owner:
             return
         if not _thread(runtime) and state["messages"]:
-            self._remember(self._continued, (*owner, state["messages"][-1].id), conversation)
+            self._continued.put((*owner, state["messages"][-1].id), conversation)
         recording = self._record(state["messages"], conversation, owner, self._after)
         if recording and wait([recording], self._timeout).not_done:
             log.warning("Recording conversation %s is slow; it goes on in the background.", conversation)
@@ -165,7 +161,7 @@ class EpisodeMiddleware(AgentMiddleware[_State, Any]):
             recalling.cancel()
             log.warning("Recall took over %g s, so this turn goes on without memory.", self._timeout)
         block = "" if is_late else recalling.result() or ""
-        self._remember(self._prompts, key, (turn, block))
+        self._prompts.put(key, (turn, block))
         return block
 
     def _record(
@@ -217,15 +213,6 @@ class EpisodeMiddleware(AgentMiddleware[_State, Any]):
 
         owner: tuple[str, str | None] | None = _logged("Finding the scope and user", resolve)
         return owner
-
-    def _remember(
-        self, cache: OrderedDict[tuple[object, ...], Any], key: tuple[object, ...], value: object
-    ) -> None:
-        with self._lock:
-            cache[key] = value
-            cache.move_to_end(key)
-            if len(cache) > REMEMBERED:
-                cache.popitem(last=False)
 
 
 def _thread(runtime: Runtime[Any]) -> str | None:

@@ -6,7 +6,6 @@ from datetime import timedelta
 
 from extractor.arguments import to_period
 from extractor.errors import InputError
-from extractor.extraction.compact import elide
 from extractor.jobs.corrections import Corrections
 from extractor.jobs.intake import Intake
 from extractor.jobs.process import Processor
@@ -34,6 +33,7 @@ from extractor.records.knowledge import TaskLog
 from extractor.records.report import Removed
 from extractor.search import RecallIndex
 from extractor.storage import forgetting
+from extractor.text import elide
 
 
 class Parts:

@@ -7,9 +7,10 @@ import typer
 
 from extractor.cli import filters
 from extractor.cli.invocation import REDACTION, RETENTION, SCOPE, Invocation, command
-from extractor.cli.output import count, print_json, say
+from extractor.cli.output import print_json, say
 from extractor.cli.views import print_episode
 from extractor.errors import InputError
+from extractor.text import count
 
 if TYPE_CHECKING:
     from extractor.records import Outcome, StoredEpisode

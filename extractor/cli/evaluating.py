@@ -8,7 +8,7 @@ import typer
 
 from extractor.cli.extracting import MaxCost
 from extractor.cli.invocation import RECIPE, REDACTION, Invocation, command
-from extractor.cli.output import count, dollars, notice, print_json, print_table, say
+from extractor.cli.output import notice, print_json, print_table, say
 from extractor.cli.progress import Progress
 from extractor.cli.reading import (
     AgentOption,
@@ -19,6 +19,7 @@ from extractor.cli.reading import (
     read_options,
 )
 from extractor.errors import InputError, SetupError
+from extractor.text import count, dollars
 
 if TYPE_CHECKING:
     from extractor.evaluation.results import Evaluation

@@ -8,7 +8,7 @@ import typer
 
 from extractor.cli import filters
 from extractor.cli.invocation import RECIPE, REDACTION, SCOPE, Invocation, command
-from extractor.cli.output import count, dollars, notice, print_json, print_table, say
+from extractor.cli.output import notice, print_json, print_table, say
 from extractor.cli.progress import Progress
 from extractor.cli.reading import (
     AgentOption,
@@ -18,6 +18,7 @@ from extractor.cli.reading import (
     Paths,
     read_options,
 )
+from extractor.text import count, dollars
 
 if TYPE_CHECKING:
     from extractor.arguments import Listing

@@ -6,9 +6,10 @@ import typer
 
 from extractor.cli import filters
 from extractor.cli.invocation import MODEL, REDACTION, SCOPE, Invocation, command
-from extractor.cli.output import count, notice, print_json, print_table, say
+from extractor.cli.output import notice, print_json, print_table, say
 from extractor.cli.progress import Progress
 from extractor.cli.views import print_lessons
+from extractor.text import count
 
 Past = Annotated[bool, typer.Option("--all", help="Also those that no longer hold.")]
 

@@ -8,8 +8,9 @@ import typer
 
 from extractor.cli import filters, views
 from extractor.cli.invocation import SCOPE, Invocation, command
-from extractor.cli.output import count, notice, print_json, print_table, say
+from extractor.cli.output import notice, print_json, print_table, say
 from extractor.errors import NotFoundError
+from extractor.text import count
 
 if TYPE_CHECKING:
     from extractor.arguments import Listing

@@ -5,8 +5,9 @@ from typing import Annotated
 import typer
 
 from extractor.cli.invocation import EMBEDDING, SCOPE, Invocation, command
-from extractor.cli.output import count, notice, print_json, say
+from extractor.cli.output import notice, print_json, say
 from extractor.cli.progress import Progress
+from extractor.text import count
 
 
 @command(SCOPE)

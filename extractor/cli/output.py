@@ -5,20 +5,18 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from extractor.text import printable
+
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
 
-def printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() or letter == "\n" else " " for letter in text)
-
-
 def say(text: str = "") -> None:
-    print(printable(text))
+    print(_printable_lines(text))
 
 
 def notice(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
+    print(_printable_lines(text), file=sys.stderr, flush=True)
 
 
 def print_json(value: "BaseModel | dict[str, Any]") -> None:
@@ -40,16 +38,12 @@ def print_table(
     for position, heading in enumerate(headings):
         table.add_column(heading, no_wrap=position < (wrap_from or len(headings) - 1), overflow="fold")
     for row in rows:
-        table.add_row(*(Text(printable(str(cell))) for cell in row))
+        table.add_row(*(Text(_printable_lines(str(cell))) for cell in row))
     Console(width=None if sys.stdout.isatty() else 130).print(table)
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def dollars(cost: float) -> str:
-    return f"${cost:.2f}" if cost >= 1 or cost == 0 else f"${cost:.4f}"
+def _printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
 
 
 class _Notices(logging.Handler):

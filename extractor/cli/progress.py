@@ -5,7 +5,8 @@ import time
 from datetime import timedelta
 from typing import TYPE_CHECKING, Self
 
-from extractor.cli.output import dollars, notice
+from extractor.cli.output import notice
+from extractor.text import dollars
 
 if TYPE_CHECKING:
     from extractor.records.report import Report, Summary

@@ -9,7 +9,7 @@ import typer
 from extractor.cli import filters
 from extractor.cli.extracting import Restore, finish, read_with_progress
 from extractor.cli.invocation import RECIPE, REDACTION, RETENTION, SCOPE, Invocation, command
-from extractor.cli.output import count, dollars, notice, print_json, print_table, say
+from extractor.cli.output import notice, print_json, print_table, say
 from extractor.cli.progress import Progress
 from extractor.cli.reading import (
     AgentOption,
@@ -20,6 +20,7 @@ from extractor.cli.reading import (
     read_options,
 )
 from extractor.errors import InputError
+from extractor.text import count, dollars
 
 if TYPE_CHECKING:
     from extractor.manager import EpisodeManager

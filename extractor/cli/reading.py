@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from extractor.text import count, printable, shorten
+
 if TYPE_CHECKING:
     from extractor.readers import ReadOptions
     from extractor.records import Transcript
@@ -106,7 +108,7 @@ def read_command(
         conversations += 1
     sys.stdout.flush()
     if not as_json:
-        read_count = f"{conversations} conversation{'s' * (conversations != 1)}"
+        read_count = count(conversations, "conversation")
         typer.echo(f"{read_count}, {failures} not read" if failures else read_count, err=True)
     if failures:
         raise typer.Exit(1)
@@ -138,9 +140,6 @@ def _table_row(
 ) -> str:
     """Fixed widths, so that rows can be printed as they are read."""
     import shutil
-
-    from extractor.readers.options import printable
-    from extractor.records.base import shorten
 
     start = f"{shorten(identity, 20):<20}  {ended:<16}  {messages:>8}  {user:>4}  {calls:>5}  {outcome:<7}  "
     room = max(20, shutil.get_terminal_size((130, 24)).columns - len(start))

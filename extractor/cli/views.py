@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from extractor.cli.output import print_table, say
+from extractor.text import shorten
 
 if TYPE_CHECKING:
     from extractor.records import Step, StoredEpisode
@@ -13,8 +14,6 @@ if TYPE_CHECKING:
 
 
 def print_episodes(episodes: "Iterable[StoredEpisode]") -> None:
-    from extractor.records.base import shorten
-
     rows = [
         (
             episode.id,

@@ -9,7 +9,6 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, System
 
 from extractor.evaluation.results import Move, Settings
 from extractor.evaluation.sampling import Turn
-from extractor.extraction.compact import elide
 from extractor.llm.meter import Meter
 from extractor.llm.model import Model
 from extractor.llm.prices import estimate_tokens
@@ -17,6 +16,7 @@ from extractor.prompt_files import prompt
 from extractor.recall.result import Recall
 from extractor.records import Message, Transcript
 from extractor.records.base import digest
+from extractor.text import elide
 
 
 class Replayer:

@@ -20,9 +20,10 @@ from extractor.llm.prices import estimate_tokens, price
 from extractor.manager import EpisodeManager
 from extractor.recall.result import Recall
 from extractor.records import DEFAULT_SCOPE, Transcript, Usage
-from extractor.records.base import digest, shorten
+from extractor.records.base import digest
 from extractor.records.episode import Hit
 from extractor.records.report import Summary
+from extractor.text import shorten
 
 OpenMemory = Callable[[str | None, Path], EpisodeManager]
 OnProgress = Callable[[str, int, int], None]

@@ -4,10 +4,10 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from extractor.extraction.tools import is_error
 from extractor.records import Message, Role
+from extractor.text import elide, unquoted
 
 
 @dataclass(frozen=True)
@@ -49,23 +49,6 @@ def one_line(text: str) -> str:
     return re.sub(r"<(?=\s?/?\s?conversation)", "&lt;", " ".join(text.split()), flags=re.I)
 
 
-def elide(text: str, limit: int) -> str:
-    """Keep both ends: results and logs tend to start with what they are and end with the verdict."""
-    if len(text) <= limit + 30:
-        return text
-    head = limit * 2 // 3
-    return f"{text[:head]} …(shortened)… {text[head - limit :]}"
-
-
-def plain(value: Any, limit: int) -> str:
-    """JSON without its quotes, which cost tokens and end a small model's constrained string early."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {plain(item, limit)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(plain(item, limit) for item in value) + "]"
-    return elide(value, limit) if isinstance(value, str) else json.dumps(value)
-
-
 def _text(message: Message, allowance: Allowance) -> str:
     if message.role == "tool":
         failed = is_error(message)
@@ -78,7 +61,9 @@ def _text(message: Message, allowance: Allowance) -> str:
         return message.content
     parts = [f"(thinking: {elide(message.reasoning, allowance.reasoning)})"] if message.reasoning else []
     parts.append(elide(" ".join(message.content.replace("**", "").split()), allowance.reply))
-    parts += [f"calls {c.name}({plain(c.arguments, allowance.argument)[1:-1]})" for c in message.tool_calls]
+    parts += [
+        f"calls {c.name}({unquoted(c.arguments, allowance.argument)[1:-1]})" for c in message.tool_calls
+    ]
     return " ".join(parts)
 
 
@@ -86,6 +71,6 @@ def _plain_result(content: str, limit: int) -> str:
     if content[:1] not in ("{", "["):
         return content
     try:
-        return plain(json.loads(content), limit)
+        return unquoted(json.loads(content), limit)
     except (ValueError, RecursionError):
         return content

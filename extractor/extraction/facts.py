@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from extractor.extraction.compact import elide
 from extractor.extraction.tools import tool_uses
 from extractor.records import Message, Quote, Step
-from extractor.records.base import shorten
+from extractor.text import elide, shorten
 
 MAX_STEPS = 200
 MAX_USER_TURNS = 40

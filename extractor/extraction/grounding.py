@@ -3,9 +3,8 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from extractor.extraction.compact import plain
 from extractor.records import Message
-from extractor.records.base import strings_in
+from extractor.text import strings_in, unquoted
 
 # The subjects of prompts/example.md; a test keeps the two in step.
 EXAMPLE_WORDS = ("telescope", "wobbly", "tripod", "clamp", "which part moves")
@@ -35,7 +34,7 @@ class Facts:
         parts = []
         for message in messages:
             parts += [message.content, message.reasoning or "", message.name or ""]
-            parts += [f"{call.name} {plain(call.arguments, 10**9)}" for call in message.tool_calls]
+            parts += [f"{call.name} {unquoted(call.arguments)}" for call in message.tool_calls]
         self._text = "\n".join([*parts, allowed]).lower()
         self._numbers: set[str] | None = None
         self._squeezed: str | None = None

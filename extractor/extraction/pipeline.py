@@ -17,8 +17,9 @@ from extractor.llm.meter import Meter
 from extractor.llm.model import Model
 from extractor.prompt_files import prompt
 from extractor.records import Message, StoredEpisode, Transcript, Usage, utc_now
-from extractor.records.base import digest, shorten, storable
+from extractor.records.base import digest, storable
 from extractor.records.conversation import Conversation
+from extractor.text import shorten
 
 MetadataFns = Mapping[str, Callable[[StoredEpisode, Transcript], object]]
 

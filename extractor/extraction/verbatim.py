@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from extractor.extraction import facts, phrases
 from extractor.extraction.draft import Draft
 from extractor.records import Message
-from extractor.records.base import shorten
+from extractor.text import shorten
 
 
 def verbatim_draft(messages: Sequence[Message]) -> Draft:

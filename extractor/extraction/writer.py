@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from extractor.errors import InputError, ModelError
-from extractor.extraction.compact import ROOMY, TIGHT, Line, compact, elide, one_line, plain
+from extractor.extraction.compact import ROOMY, TIGHT, Line, compact, one_line
 from extractor.extraction.draft import Draft, answer_model, read_draft, without_repeats
 from extractor.extraction.grounding import Facts
 from extractor.extraction.schema import Schema
@@ -20,6 +20,7 @@ from extractor.llm.model import Model
 from extractor.llm.prices import estimate_tokens, price
 from extractor.prompt_files import prompt
 from extractor.records import Episode, Message, Usage
+from extractor.text import elide, unquoted
 
 if TYPE_CHECKING:
     from langchain_core.runnables import Runnable
@@ -179,7 +180,7 @@ def _sound(drafts: list[Draft]) -> int:
 
 def _continuation(carried: Draft, lines: dict[int, Line]) -> list[str]:
     """The last episode so far, so that a case that crosses the seam stays one episode."""
-    so_far = elide(one_line(plain(carried.content, 250)), 900)
+    so_far = elide(one_line(unquoted(carried.content, 250)), 900)
     note = prompt("continuation", first=carried.first, last=carried.last, episode=so_far)
     opening = lines.get(carried.first)
     return [str(Line(opening.number, opening.role, elide(opening.text, 250))), note] if opening else [note]

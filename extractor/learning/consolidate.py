@@ -19,12 +19,13 @@ from extractor.privacy.redact import Redaction, Redactor
 from extractor.prompt_files import prompt
 from extractor.recall.blocks import without_values
 from extractor.records import Message, StoredEpisode, utc_now
-from extractor.records.base import Link, digest, shorten
+from extractor.records.base import Link, digest
 from extractor.records.knowledge import Consolidation, Lesson
 from extractor.search import RecallIndex
 from extractor.storage.catalog import Catalog
 from extractor.storage.learning_tables import lessons
 from extractor.storage.tables import episodes
+from extractor.text import shorten
 
 if TYPE_CHECKING:
     from langchain_core.runnables import Runnable

@@ -8,11 +8,11 @@ from sqlalchemy import ColumnElement, Connection, Select, delete, select, update
 from extractor.errors import NotFoundError
 from extractor.learning.words import words
 from extractor.records import Record, StoredEpisode
-from extractor.records.base import strings_in
 from extractor.records.knowledge import Lesson
 from extractor.storage import tombstones
 from extractor.storage.catalog import Catalog
 from extractor.storage.learning_tables import evidence, lessons
+from extractor.text import strings_in
 
 LESSONS = "lessons"
 CURRENT = lessons.c.state.in_(("hypothesis", "verified"))

@@ -18,10 +18,11 @@ from extractor.llm.meter import Meter
 from extractor.llm.model import Model
 from extractor.prompt_files import prompt
 from extractor.records import Transcript, utc_now
-from extractor.records.base import digest, shorten
+from extractor.records.base import digest
 from extractor.records.conversation import Conversation
 from extractor.records.knowledge import Preference
 from extractor.storage.database import Database
+from extractor.text import shorten
 
 if TYPE_CHECKING:
     from langchain_core.runnables import Runnable

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from extractor.records import Step, StoredEpisode, utc_now
-from extractor.records.base import Link, digest, shorten
+from extractor.records.base import Link, digest
 from extractor.records.conversation import Conversation
 from extractor.records.knowledge import TaskEntry
+from extractor.text import shorten
 
 TASK = "task"
 CHECKPOINT_EVERY = 20

@@ -11,17 +11,17 @@ from typing import Any, Self
 from sqlalchemy import Connection
 
 from extractor.errors import ExtractorError, InputError, NotFoundError
-from extractor.extraction.compact import elide
 from extractor.learning.lesson_store import LessonStore
 from extractor.learning.task_episode import CHECKPOINT_EVERY, TASK, checkpoint_text, episode_id, task_episode
 from extractor.learning.task_store import TaskStore
 from extractor.privacy.redact import Redaction, Redactor
 from extractor.records import Outcome, StoredEpisode, utc_now
-from extractor.records.base import Link, digest, shorten, storable, validated
+from extractor.records.base import Link, digest, storable, validated
 from extractor.records.conversation import Conversation
 from extractor.records.knowledge import Lesson, TaskEntry
 from extractor.storage import tombstones
 from extractor.storage.catalog import Catalog
+from extractor.text import elide, shorten
 
 MAX_TEXT = 10_000
 _UNFINISHED = "The task has not finished."

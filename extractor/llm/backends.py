@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from extractor.errors import SetupError, needs_extra
+from extractor.text import first_line
 
 if TYPE_CHECKING:
     import httpx
@@ -73,7 +74,7 @@ def load(name: str) -> "BaseChatModel":
     try:
         return init_chat_model(name, temperature=0, timeout=TIMEOUT_SECONDS, max_retries=0)
     except Exception as error:  # Each provider raises its own type for a missing key.
-        cause = str(error).strip().split("\n")[0][:300]
+        cause = first_line(error)
         raise SetupError(
             f"Cannot load the model {name}: {cause} Names look like {DEFAULT_MODEL}, local or verbatim."
         ) from error

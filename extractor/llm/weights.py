@@ -7,6 +7,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from extractor.errors import SetupError, needs_extra
+from extractor.text import first_line
 
 DEFAULT_REPO = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
@@ -29,7 +30,7 @@ def gguf_path(source: str) -> Path:
             return _converted(source)
         return _published(f"{owner}/{name}", file)
     except (OSError, httpx2.HTTPError, HFValidationError) as error:
-        cause = str(error).strip().split("\n")[0]
+        cause = first_line(error)
         raise SetupError(f"Cannot get the local model {source}: {cause}") from error
 
 

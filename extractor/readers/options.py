@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from extractor.readers.times import DateOrder
+from extractor.text import printable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,8 +32,3 @@ class ReadProblem:
 
     def __str__(self) -> str:
         return printable(f"{self.place}: {'warning: ' if self.is_warning else ''}{self.cause}")
-
-
-def printable(text: str) -> str:
-    """Input is data: its control characters must not reach a terminal or a log."""
-    return "".join(letter if letter.isprintable() else " " for letter in text)

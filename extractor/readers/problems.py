@@ -39,6 +39,18 @@ class Origin:
         return self.problem(cause, is_warning=True)
 
 
+class Warnings:
+    """Gives each warning once, however many records would repeat it."""
+
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+
+    def once(self, origin: Origin, cause: str) -> Iterator[ReadProblem]:
+        if cause not in self._given:
+            self._given.add(cause)
+            yield origin.warning(cause)
+
+
 def reported(
     origin: Origin,
     produce: Callable[_Arguments, Iterable[_Result]],

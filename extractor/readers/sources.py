@@ -73,7 +73,7 @@ class _Tap(io.RawIOBase):
     """Reports the bytes that pass. Damage ends the stream, so that what came before it is still read."""
 
     def __init__(self, stream: IO[bytes], on_read: Callable[[int], None]) -> None:
-        self._stream, self._on_read = stream, on_read
+        self._on_read = on_read
         self._read = getattr(stream, "read1", stream.read)
         self._replay = memoryview(b"")
         self.damage: Exception | None = None

@@ -2,11 +2,10 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any
 
 from extractor.records import Step, StoredEpisode
-from extractor.records.base import shorten, strings_in
 from extractor.records.knowledge import Lesson, Preference
+from extractor.text import shorten, strings_in, unquoted
 
 # Episodes that no model wrote: all their text is somebody's own words.
 _QUOTED = ("verbatim", "task")
@@ -30,7 +29,7 @@ def episode_block(
     is_foreign = episode.user is not None and episode.user != viewer
     is_warning = episode.outcome in ("failure", "partial")
     steps = [] if is_warning else _steps(episode.steps, is_foreign, max_steps, length)
-    fields = {name: _as_text(value) for name, value in episode.content.items() if value and name != "avoid"}
+    fields = {name: unquoted(value) for name, value in episode.content.items() if value and name != "avoid"}
     if is_warning:
         # Neither the reasoning nor the steps: an agent copies what it is shown.
         fields = {
@@ -97,7 +96,7 @@ def _step(step: Step, is_foreign: bool, length: int) -> tuple[str, str]:
     text = shorten(step.text, length // 2)
     if step.kind == "tool":
         arguments = [
-            name if is_foreign else f"{name}={_as_text(value)}" for name, value in step.arguments.items()
+            name if is_foreign else f"{name}={unquoted(value)}" for name, value in step.arguments.items()
         ]
         text = f"{shorten(step.tool or '', 80)}({shorten(', '.join(arguments), length // 2)})"
     elif step.result:
@@ -115,9 +114,3 @@ def without_values(text: str, episode: StoredEpisode) -> str:
     for value in sorted(values, key=len, reverse=True):
         text = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", "…", text)
     return _VALUE.sub("…", text)
-
-
-def _as_text(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_as_text(item)}" for key, item in value.items()) + "}"
-    return "[" + ", ".join(map(_as_text, value)) + "]" if isinstance(value, list) else str(value)

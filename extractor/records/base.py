@@ -3,8 +3,8 @@
 import hashlib
 import math
 import re
-from collections.abc import Iterator, Mapping
-from datetime import UTC, date, datetime
+from collections.abc import Mapping
+from datetime import UTC, date, datetime, timedelta
 from typing import Annotated, Any, Literal, TypeVar
 
 import orjson
@@ -14,6 +14,7 @@ from extractor.errors import InputError, describe_invalid
 
 DEFAULT_SCOPE = "default"
 MAX_NESTING = 64
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 Outcome = Literal["success", "partial", "failure", "unknown"]
 
@@ -32,24 +33,13 @@ def as_utc(moment: datetime) -> datetime:
         raise ValueError("the time is out of range") from error
 
 
+def microseconds(moment: datetime) -> int:
+    return (moment - EPOCH) // timedelta(microseconds=1)
+
+
 def digest(*parts: object) -> str:
     """A stable 128-bit hash of JSON values."""
     return hashlib.sha256(orjson.dumps(parts, option=orjson.OPT_SORT_KEYS)).hexdigest()[:32]
-
-
-def shorten(text: str, limit: int) -> str:
-    """One line of at most `limit` characters."""
-    line = " ".join(text[: limit * 4].split())
-    return line if len(line) <= limit and len(text) <= limit * 4 else line[: limit - 1].rstrip() + "…"
-
-
-def strings_in(value: object) -> Iterator[str]:
-    """Every text in JSON data, keys aside."""
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from strings_in(item)
 
 
 def _storable_text(value: object) -> object:

@@ -7,17 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from extractor.records import Filters
+from extractor.records.base import microseconds
 from extractor.search.embedder import Vectors, unit
-from extractor.search.entries import (
-    LABEL,
-    OUTCOMES,
-    SHEET_COLUMNS,
-    STATES,
-    Sheet,
-    key,
-    label_keys,
-    microseconds,
-)
+from extractor.search.entries import LABEL, OUTCOMES, SHEET_COLUMNS, STATES, Sheet, key, label_keys
 from extractor.search.ranking import PASSING_MENTION, Ranker, length_discount
 from extractor.storage.index_tables import entries
 

@@ -1,20 +1,21 @@
 """An episode as a row of the index, and many such rows as arrays."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from extractor.records import EpisodeState, Outcome, StoredEpisode
+from extractor.records.base import microseconds
 from extractor.records.filters import labels
 from extractor.search.embedder import Embedder, Vectors
 from extractor.search.space import Space
 from extractor.search.words import excerpt, terms
 from extractor.storage.index_tables import entries
+from extractor.text import strings_in
 
 # Stored by their place, so new ones go at the end.
 OUTCOMES: tuple[Outcome, ...] = ("success", "partial", "failure", "unknown")
@@ -24,7 +25,6 @@ SITUATION_WORDS = 40
 EMBEDDED_WORDS = 32
 OWN_WORDS = 16
 MAX_TERMS = 256
-EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 TERM = np.dtype("<i4")
 LABEL = np.dtype("<i8")
@@ -35,10 +35,6 @@ def key(name: str | None) -> int:
     if name is None:
         return 0
     return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), signed=True)
-
-
-def microseconds(moment: datetime) -> int:
-    return (moment - EPOCH) // timedelta(microseconds=1)
 
 
 def label_keys(tags: tuple[str, ...] | list[str], metadata: dict[str, object]) -> list[int]:
@@ -110,7 +106,7 @@ def _term_keys(episode: StoredEpisode, text: str) -> tuple[list[int], int]:
     others = [
         *(f"{step.tool or ''} {step.error or ''}" for step in episode.steps if step.tool or step.error),
         *episode.user_turns,
-        *_texts_in(list(episode.content.values())),
+        *strings_in(episode.content),
         episode.avoid or "",
         *(step.text for step in episode.steps),
     ]
@@ -119,14 +115,6 @@ def _term_keys(episode: StoredEpisode, text: str) -> tuple[list[int], int]:
     leading = dict.fromkeys(term.key for term in (*terms(text), *codes))
     keys = list(leading | dict.fromkeys(term.key for term in rest))[:MAX_TERMS]
     return keys, min(len(leading), MAX_TERMS)
-
-
-def _texts_in(value: object) -> Iterable[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts_in(item)
 
 
 SHEET_COLUMNS = (entries.c.episode_id, entries.c.vector, entries.c.terms, entries.c.leading)

@@ -37,6 +37,7 @@ class RecallIndex:
     """Safe to share between threads. It sees what other processes write."""
 
     def __init__(self, database: Database, embeddings: "Embeddings | str | None") -> None:
+        """None takes the model that the db remembers. Does no I/O."""
         self._database = database
         self._chosen = None if embeddings is None else Embedder(embeddings)
         self._remembered: Embedder | None = None
@@ -191,8 +192,3 @@ def _best_matches(view: ScopeView, ranker: Ranker, filters: Filters, limit: int)
         if len(candidates) != count or (len(matches) == limit and matches[-1].copy_of is None):
             break
     return matches
-
-
-def open_index(database: Database, embeddings: "Embeddings | str | None") -> RecallIndex:
-    """`embeddings` is a LangChain object, a model's name, or None for what the db remembers. Does no I/O."""
-    return RecallIndex(database, embeddings)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from extractor.errors import SetupError
+from extractor.text import first_line
 
 if TYPE_CHECKING:
     from fastembed import TextEmbedding
@@ -28,7 +29,7 @@ def load(name: str) -> "TextEmbedding":
             except SetupError:
                 raise
             except Exception as error:  # The hub, fastembed and onnxruntime share no base class.
-                cause = str(error).strip().split("\n")[0][:200]
+                cause = first_line(error)
                 raise SetupError(
                     f"Cannot load the embedding model {name} ({type(error).__name__}: {cause}). "
                     "Check the name, and that the model hub can be reached for the first download."

@@ -9,16 +9,8 @@ from sqlalchemy import ColumnElement, Connection, Float, Integer, case, cast, fu
 from sqlalchemy.dialects.postgresql import ARRAY, BIT
 
 from extractor.records import Filters
-from extractor.search.entries import (
-    LABEL,
-    OUTCOMES,
-    SHEET_COLUMNS,
-    STATES,
-    Sheet,
-    key,
-    label_keys,
-    microseconds,
-)
+from extractor.records.base import microseconds
+from extractor.search.entries import LABEL, OUTCOMES, SHEET_COLUMNS, STATES, Sheet, key, label_keys
 from extractor.search.ranking import SAMPLE, Background, Ranker
 from extractor.search.recent import Recent
 from extractor.search.space import Space

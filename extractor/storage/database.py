@@ -19,6 +19,7 @@ from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from extractor.errors import SetupError, StorageError, needs_extra
 from extractor.storage import migrations
 from extractor.storage.tables import settings
+from extractor.text import first_line
 
 BUSY_SECONDS = 30
 
@@ -136,8 +137,7 @@ class Database:
         try:
             yield
         except (DBAPIError, sqlite3.Error, PoolTimeoutError) as error:
-            # Later lines of a driver's message may quote the row.
-            cause = str(getattr(error, "orig", error)).strip().split("\n")[0]
+            cause = first_line(getattr(error, "orig", error))
             raise StorageError(
                 f"The database at {self} failed: {cause}. What was accepted is kept; "
                 "fix the cause and run again."

@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import UTC, date, datetime, timedelta
+from datetime import date, datetime, timedelta
 from typing import Any, Self
 
 import orjson
@@ -12,17 +12,16 @@ from sqlalchemy import ColumnElement, Text, and_, false, func, or_, select, tupl
 
 from extractor.errors import InputError
 from extractor.records import Episode, Filters, Outcome, Quote, Step, StoredEpisode
-from extractor.records.base import strings_in
+from extractor.records.base import EPOCH, microseconds
 from extractor.records.conversation import conversation_key
 from extractor.storage.database import Database
 from extractor.storage.episodes import conditions
 from extractor.storage.learning_tables import lessons
 from extractor.storage.tables import conversations, episodes
+from extractor.text import strings_in
 
 MAX_SEARCH_WORDS = 12
 _LARGEST_BATCH = 5_000
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MICROSECOND = timedelta(microseconds=1)
 _SEARCHED = ("id", "conversation_id", "user", "content", "avoid", "user_turns", "tags", "metadata")
 _SEARCHED_IN_STEPS = ("text", "tool", "arguments", "result", "error")
 _KEYS = sorted({name for model in (StoredEpisode, Episode, Step, Quote) for name in model.model_fields})
@@ -38,13 +37,13 @@ class Cursor:
     towards_newer: bool = False
 
     def __str__(self) -> str:
-        return f"{'on'[self.towards_newer]}{(self.occurred_at - _EPOCH) // _MICROSECOND}.{self.episode_id}"
+        return f"{'on'[self.towards_newer]}{microseconds(self.occurred_at)}.{self.episode_id}"
 
     @classmethod
     def parse(cls, text: str) -> Self:
         time, _, episode_id = text[1:].partition(".")
         try:
-            return cls(_EPOCH + int(time) * _MICROSECOND, episode_id, bool("on".index(text[0])))
+            return cls(EPOCH + timedelta(microseconds=int(time)), episode_id, bool("on".index(text[0])))
         except (ValueError, OverflowError, IndexError):
             raise InputError("cursor: pass on what an earlier page gave, unchanged.") from None
 

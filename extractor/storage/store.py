@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from extractor.errors import ExtractorError, SetupError, StorageError, needs_extra
 from extractor.records import StoredEpisode
 from extractor.storage.database import BUSY_SECONDS, Database, tune_sqlite
+from extractor.text import first_line
 
 if TYPE_CHECKING:
     from langgraph.store.base import BaseStore
@@ -103,7 +104,7 @@ class Store:
         except Exception as error:  # A user's store may raise anything.
             # A SQLite connection stays broken after a failed commit, so the next call opens a new one.
             self.close()
-            cause = str(error).strip().split("\n")[0][:200]
+            cause = first_line(error)
             raise StorageError(
                 f"The LangGraph store failed ({type(error).__name__}: {cause}). "
                 "The catalog keeps the changes and publishes them on the next run."

@@ -11,7 +11,8 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 
 from extractor.errors import ExtractorError, InputError, NotFoundError, TooLargeError
-from extractor.records.base import shorten, storable
+from extractor.records.base import storable
+from extractor.text import shorten
 from extractor.web.rendering import render
 
 MAX_BODY_BYTES = 10_000_000

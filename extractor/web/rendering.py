@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from starlette.responses import HTMLResponse
 
 from extractor.records import DEFAULT_SCOPE, utc_now
-from extractor.records.base import shorten
+from extractor.text import count, dollars, shorten
 
 
 def render(template: str, status: int = 200, /, **values: object) -> HTMLResponse:
@@ -25,15 +25,11 @@ def as_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def _ago(moment: datetime) -> str:
     seconds = int((utc_now() - moment).total_seconds())
     for unit, length in (("day", 86_400), ("hour", 3600), ("minute", 60)):
         if seconds >= length:
-            return f"{counted(seconds // length, unit)} ago"
+            return f"{count(seconds // length, unit)} ago"
     return "just now"
 
 
@@ -49,13 +45,13 @@ _templates.globals["link"] = link
 _templates.filters.update(
     ago=_ago,
     as_text=as_text,
-    counted=counted,
+    counted=count,
     shorten=shorten,
     shell=shlex.quote,
     scope_flag=lambda scope: "" if scope == DEFAULT_SCOPE else f" --scope {shlex.quote(scope)}",
     number="{:,}".format,
     signed=lambda score: f"{score:+.2f}".replace("-", "−"),
-    dollars=lambda cost: f"${cost:,.2f}" if cost >= 0.1 or cost == 0 else f"${cost:.4f}",
+    dollars=dollars,
     day=lambda moment: f"{moment.day} {moment:%b %Y}",
     minute=lambda moment: f"{moment.day} {moment:%b %Y, %H:%M} UTC",
     label=lambda name: name.replace("_", " ").capitalize(),

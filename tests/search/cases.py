@@ -8,7 +8,7 @@ import numpy as np
 from langchain_core.embeddings import Embeddings
 
 from extractor.records import Filters, Message, Step, StoredEpisode
-from extractor.search import open_index
+from extractor.search import RecallIndex
 from extractor.storage.database import Database
 from extractor.storage.episodes import Episodes
 from extractor.storage.outbox import Outbox
@@ -86,7 +86,7 @@ class Memory:
 
     def __init__(self, location, embeddings=None):
         self.database = Database(location)
-        self.index = open_index(self.database, embeddings)
+        self.index = RecallIndex(self.database, embeddings)
         self.episodes = Episodes(self.database, self.index, Outbox(self.database, Store(self.database)), [])
 
     def add(self, *episodes, entries=None):

@@ -9,7 +9,7 @@ from extractor.readers.formats.base import JsonReader, JsonRecord
 from extractor.readers.markup import html_to_text
 from extractor.readers.options import ReadOptions
 from extractor.readers.outcomes import outcome_of_stars
-from extractor.readers.problems import Item
+from extractor.readers.problems import Item, Warnings
 from extractor.readers.speakers import PRIVATE_NOTE
 from extractor.readers.times import Dates
 from extractor.readers.values import (
@@ -37,7 +37,7 @@ class IntercomReader(JsonReader):
 
     def __init__(self, options: ReadOptions) -> None:
         super().__init__(options)
-        self._has_warned_of_missing_parts = False
+        self._warnings = Warnings()
 
     def recognises(self, fields: Fields) -> bool:
         fields = _conversation_in(fields)
@@ -50,10 +50,10 @@ class IntercomReader(JsonReader):
         listing = first(fields, *_PART_LISTS)
         parts = objects(listing) or objects(first(as_fields(listing), *_PART_LISTS))
         total = dig(listing, "total_count")
-        if listing is None and not self._has_warned_of_missing_parts:
-            self._has_warned_of_missing_parts = True
-            yield record.origin.warning(
-                "a list of conversations holds only their first messages; retrieve each one by its id"
+        if listing is None:
+            yield from self._warnings.once(
+                record.origin,
+                "a list of conversations holds only their first messages; retrieve each one by its id",
             )
         if isinstance(total, int) and total > len(parts):
             yield record.origin.warning(

@@ -12,7 +12,7 @@ from extractor.readers.markup import text_of
 from extractor.readers.messages import decode_with_dates
 from extractor.readers.options import ReadOptions
 from extractor.readers.outcomes import outcome_named
-from extractor.readers.problems import Item, Origin, reported
+from extractor.readers.problems import Item, Origin, Warnings, reported
 from extractor.readers.roles import role_named, role_within
 from extractor.readers.speakers import PRIVATE_NOTE, Casting, cast_speakers, is_named_agent
 from extractor.readers.spool import Spool
@@ -34,7 +34,7 @@ class Table:
         self._parents = Spool[str]()
         self._appearances = Spool[str]()
         self._previous_conversation: str | None = None
-        self._warned: set[str] = set()
+        self._warnings = Warnings()
 
     def add(
         self, origin: Origin, columns: Columns, values: Sequence[object], *, has_other_columns: bool
@@ -54,12 +54,14 @@ class Table:
         if key is None and "conversation" in columns:
             if (key := self._previous_conversation) is None:
                 raise InputError("the row has no conversation id; fill it in, or remove the row")
-            yield from self._warn_once(origin, "rows without a conversation id were given the id above them")
+            yield from self._warnings.once(
+                origin, "rows without a conversation id were given the id above them"
+            )
         elif key is None and "text" not in columns:
             key = row.name("id") or f"{_WHOLE_FILE}{origin.line} {origin.item}"
         elif key is None and has_other_columns:
             cause = "the table was read as one conversation; if a column tells them apart, "
-            yield from self._warn_once(origin, cause + "name it with --columns conversation=HEADING")
+            yield from self._warnings.once(origin, cause + "name it with --columns conversation=HEADING")
         self._previous_conversation = key
         self._keep(key or _WHOLE_FILE, row)
 
@@ -108,7 +110,7 @@ class Table:
             else:
                 items += _row_items(row, self._stated_role(row) or casting.roles.get(row.speaker))
         if warning:
-            yield from self._warn_once(rows[0].origin, warning)
+            yield from self._warnings.once(rows[0].origin, warning)
         last = {part: value for row in rows for part, value in row.cells.items() if value not in (None, "")}
         is_resolved = as_flag(last.get("outcome"))
         messages = [message for message in decode_with_dates(items, self._dates) if not is_blank(message)]
@@ -162,11 +164,6 @@ class Table:
                 "if the table has a row for each message, name its columns with --columns"
             )
         return turns, warning
-
-    def _warn_once(self, origin: Origin, cause: str) -> Iterator[Item]:
-        if cause not in self._warned:
-            self._warned.add(cause)
-            yield origin.warning(cause)
 
 
 def _row_items(row: Row, role: Role | None) -> list[object]:

@@ -11,7 +11,7 @@ from extractor.readers.markup import html_to_text, text_of
 from extractor.readers.messages import is_message
 from extractor.readers.options import ReadOptions
 from extractor.readers.outcomes import outcome_named
-from extractor.readers.problems import Item, Origin, reported
+from extractor.readers.problems import Item, Origin, Warnings, reported
 from extractor.readers.speakers import PRIVATE_NOTE, cast_speakers, is_named_agent
 from extractor.readers.spool import Spool
 from extractor.readers.times import Dates
@@ -52,7 +52,7 @@ class ZendeskReader(JsonReader):
         super().__init__(options)
         self._parts = Spool[_Part]()
         self._people = Spool[tuple[Role, str | None]]()
-        self._warned: set[str] = set()
+        self._warnings = Warnings()
 
     def recognises(self, fields: Fields) -> bool:
         has_comments = any("author_id" in comment for comment in _comments_in(fields)[:3])
@@ -99,7 +99,7 @@ class ZendeskReader(JsonReader):
         if all(comment.at for comment in comments):
             comments.sort(key=lambda comment: comment.at.timestamp() if comment.at else 0)
         if not comments:
-            yield from self._warn_once(
+            yield from self._warnings.once(
                 parts[0].origin,
                 "tickets without comments were read as their description alone; export the comments too",
             )
@@ -110,7 +110,9 @@ class ZendeskReader(JsonReader):
         stated = {author: self._stated_role(author, ticket, comments) for author in dict.fromkeys(authors)}
         casting = cast_speakers(stated, self.options.agents)
         if casting.warning and not requester:
-            yield from self._warn_once(parts[0].origin, f"{casting.warning}; include=users exports the roles")
+            yield from self._warnings.once(
+                parts[0].origin, f"{casting.warning}; include=users exports the roles"
+            )
         score = dig(ticket, "satisfaction_rating", "score")
         yield assemble(
             [self._spoken(comment, casting.roles) for comment in comments if comment.content],
@@ -142,11 +144,6 @@ class ZendeskReader(JsonReader):
         return Message(
             role=roles[comment.name or ""], content=comment.content, name=name, id=comment.id, at=comment.at
         )
-
-    def _warn_once(self, origin: Origin, cause: str) -> Iterator[Item]:
-        if cause not in self._warned:
-            self._warned.add(cause)
-            yield origin.warning(cause)
 
 
 def _is_comment(fields: Fields) -> bool:
