@@ -8,7 +8,9 @@ from datetime import datetime, timedelta
 from typing import Any, Concatenate, ParamSpec, TypedDict, TypeVar
 
 from extractor.errors import InputError
-from extractor.readers import ReadProblem, decode_conversation, decode_messages
+from extractor.readers import ReadProblem
+from extractor.readers.conversation import decode_conversation
+from extractor.readers.messages import decode_messages
 from extractor.records import EpisodeState, Filters, Message, Outcome, Report, Transcript
 from extractor.records.base import storable, validated
 from extractor.records.knowledge import Lesson
@@ -125,6 +127,7 @@ def to_filters(where: Where, allowed: Any, **fixed: object) -> Filters:
     given: dict[str, Any] = {
         name: value for name, value in where.items() if value is not None or name == "scope"
     }
+    given |= to_ids(**{name: given[name] for name in ("user", "conversation_id") if name in given})
     for name, plural in (("outcome", "outcomes"), ("state", "states"), ("tags", "tags")):
         if name in given:
             value = given.pop(name)

@@ -8,7 +8,7 @@ from langchain.tools import ToolRuntime
 from langchain_core.example_selectors import BaseExampleSelector
 from langchain_core.tools import BaseTool, StructuredTool
 
-from extractor.errors import ExtractorError, InputError
+from extractor.errors import ExtractorError, InputError, ModelError
 from extractor.manager import EpisodeManager
 from extractor.prompt_files import prompt
 from extractor.recall.blocks import episode_block
@@ -45,7 +45,7 @@ class EpisodeExampleSelector(BaseExampleSelector):
         turns = [("user", example["input"]), ("assistant", example["output"])]
         report = self._memory.extract(turns, scope=self._scope, user=self._user, outcome="success")
         if report.status in ("failed", "pending"):
-            raise ExtractorError(f"The example is {report.status}: {report.reason}")
+            raise ModelError(f"The example is {report.status}: {report.reason}")
 
     def select_examples(self, input_variables: dict[str, Any]) -> list[dict[str, str]]:
         if self._input_key and self._input_key not in input_variables:

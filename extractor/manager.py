@@ -2,7 +2,7 @@
 
 import builtins
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -91,24 +91,28 @@ class EpisodeManager:
     # Remembering
 
     def extract(
-        self, messages: Messages | Transcript, *, restore: bool = False, **about: Unpack[About]
+        self, messages: Messages | Transcript, *, restore_forgotten: bool = False, **about: Unpack[About]
     ) -> Report:
-        """Extract one conversation now. `restore` takes back one that was forgotten."""
-        return self._parts.runs.one(arguments.to_transcript(messages, about), restore)
+        """Extract one conversation now. `restore_forgotten` takes back one that was forgotten."""
+        return self._parts.runs.one(arguments.to_transcript(messages, about), restore_forgotten)
 
     def extract_many(
         self,
         conversations: Conversations,
         *,
         scope: str = DEFAULT_SCOPE,
-        restore: bool = False,
+        restore_forgotten: bool = False,
         max_cost: float | None = None,
         dry_run: bool = False,
         on_report: OnReport | None = None,
     ) -> Summary:
         """Stream native records, or what `read` yields. A record's own scope wins over `scope`."""
         items, runs = arguments.to_transcripts(conversations, scope), self._parts.runs
-        return runs.estimate(items, on_report) if dry_run else runs.many(items, restore, max_cost, on_report)
+        return (
+            runs.estimate(items, on_report)
+            if dry_run
+            else runs.many(items, restore_forgotten, max_cost, on_report)
+        )
 
     def submit(
         self,
@@ -116,7 +120,7 @@ class EpisodeManager:
         *,
         after: timedelta | float | None = None,
         append: bool = False,
-        restore: bool = False,
+        restore_forgotten: bool = False,
         **about: Unpack[About],
     ) -> Report:
         """Store it durably for a worker, which waits until it has been quiet for `after`.
@@ -124,7 +128,9 @@ class EpisodeManager:
         It replaces the stored transcript; with `append`, messages with new ids are added to it.
         """
         wait = arguments.to_period(after, "after") or timedelta()
-        return self._parts.intake.submit(arguments.to_transcript(messages, about), wait, append, restore)
+        return self._parts.intake.submit(
+            arguments.to_transcript(messages, about), wait, append, restore_forgotten
+        )
 
     def worker(
         self,
@@ -170,9 +176,8 @@ class EpisodeManager:
         derived_from: Sequence[Lesson | str] | Lesson | str = (),
     ) -> Task:
         """Record work that is not a chat, step by step. `derived_from` names lessons that led to it."""
-        return self._parts.tasks.begin(
-            goal, task_id, scope, user, plan, arguments.to_lesson_ids(derived_from)
-        )
+        named, sources = arguments.to_ids(task_id=task_id, user=user), arguments.to_lesson_ids(derived_from)
+        return self._parts.tasks.begin(goal, named["task_id"], scope, named["user"], plan, sources)
 
     # Recalling
 
@@ -208,7 +213,8 @@ class EpisodeManager:
         self, episode_id: str, helpful: bool, *, conversation_id: str | None = None
     ) -> StoredEpisode:
         """Say whether a recalled episode helped. It outranks what the conversation's outcome implies."""
-        return self._parts.usefulness.feedback(episode_id, helpful, conversation_id)
+        named = arguments.to_ids(conversation_id=conversation_id)
+        return self._parts.usefulness.feedback(episode_id, helpful, **named)
 
     @property
     def approved_only(self) -> bool:
@@ -304,17 +310,13 @@ class EpisodeManager:
         """Write everything as JSON Lines (`-` is standard output). Returns the number of records."""
         return transfer.export_file(self._parts.catalog, path, scope)
 
-    def import_from(
-        self, path: str | os.PathLike[str], *, on_record: Callable[[], None] | None = None
-    ) -> Imported:
+    def import_from(self, path: str | os.PathLike[str]) -> Imported:
         """Add an export's records. What the db has, or has forgotten, is skipped."""
-        return transfer.import_file(self._parts.catalog, path, on_record)
+        return transfer.import_file(self._parts.catalog, path)
 
-    def reindex(
-        self, embeddings: "Embeddings | str", *, on_progress: Callable[[int, int], None] | None = None
-    ) -> int:
+    def reindex(self, embeddings: "Embeddings | str") -> int:
         """Move the db to another embedding model. Recall uses the old one until the switch."""
-        return self._parts.index.reindex(embeddings, on_progress)
+        return self._parts.index.reindex(embeddings)
 
     def close(self) -> None:
         """Close connections. The next call opens them again."""

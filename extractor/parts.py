@@ -43,8 +43,8 @@ class Parts:
         self.lesson_store, self.task_store = LessonStore(catalog), TaskStore(catalog)
         preference_store, self._relevance = PreferenceStore(catalog), Relevance(index)
         catalog.derived += [self.task_store, self.lesson_store, preference_store]
-        consolidator = Consolidator(catalog, index, self.lesson_store, model, redaction)
-        self.lessons = Lessons(catalog, self.lesson_store, consolidator, self._relevance, redaction)
+        self.consolidator = Consolidator(catalog, index, self.lesson_store, model, redaction)
+        self.lessons = Lessons(catalog, self.lesson_store, self.consolidator, self._relevance, redaction)
         self.preferences = Preferences(catalog, preference_store, redaction)
         self.tasks = Tasks(catalog, self.task_store, self.lesson_store, redaction)
         self.usefulness, self.recaller = Usefulness(catalog), Recaller(catalog, index)

@@ -13,6 +13,7 @@ from extractor.jobs.worker import Worker
 from extractor.learning.lessons import Lessons
 from extractor.learning.preferences import Preferences
 from extractor.learning.tasks import Task
+from extractor.records import base, conversation, episode, knowledge, report
 from tests.samples import ROOT
 
 NOTICE = "Made from the code by `make reference`."
@@ -24,17 +25,13 @@ CLASSES = {
     "memory.task(...)": Task,
     "memory.worker()": Worker,
 }
-RECORDS = [
-    "Episode",
-    "StoredEpisode",
-    "Report",
-    "Summary",
-    "Transcript",
-    "Message",
-    "ToolCall",
-    "Lesson",
-    "Preference",
+RECORDS = "Episode StoredEpisode Report Summary Transcript Message ToolCall Lesson Preference".split()
+RETURNED = [
+    *(episode.Hit, episode.Step, episode.Quote, base.Link, report.Usage, conversation.Conversation),
+    *(report.MemoryStatus, report.Preview, report.Removed, report.Imported),
+    *(knowledge.Consolidation, knowledge.TaskLog, knowledge.TaskEntry),
 ]
+BOOKKEEPING = {"version", "content_hash", "crashes"}
 
 
 def _option(parameter):
@@ -87,6 +84,13 @@ def _described(name, cls):
     return [f"`{name}{_signature(cls.__init__)}`", "", re.sub(r"(?m)^    (\w+):", r"- `\1`:", doc)]
 
 
+def _returned(record):
+    is_hit = record is episode.Hit
+    left_out = episode.StoredEpisode.model_fields if is_hit else BOOKKEEPING
+    fields = ", ".join(name for name in record.model_fields if name not in left_out)
+    return f"| {record.__name__} | {'those of `StoredEpisode`, ' * is_hit}{fields} |"
+
+
 def api_page():
     lines = [
         "# Python API",
@@ -122,6 +126,8 @@ def api_page():
     ]
     lines += ["", "## Records", "", "| Record | Fields |", "|---|---|"]
     lines += [f"| `{name}` | {', '.join(getattr(extractor, name).model_fields)} |" for name in RECORDS]
+    lines += ["", "These are only ever returned, so read their fields and do not import them:"]
+    lines += ["", "| Record | Fields |", "|---|---|", *map(_returned, RETURNED)]
     lines += ["", "## Errors", "", "```text", extractor.errors.__doc__.split("\n\n")[1].rstrip(), "```"]
     return "\n".join(lines) + "\n"
 

@@ -104,6 +104,16 @@ def test_reprocess_previews_and_retry_requeues(episodes, groq):
     assert "late-parcel" in episodes("status").out and episodes("retry", "--json").json == {"requeued": 1}
 
 
+def test_a_missing_key_does_not_replace_what_a_hosted_model_wrote(episodes, groq, monkeypatch):
+    episodes("extract", SUPPORT)
+    before = episodes("list", "--json").lines
+    monkeypatch.delenv("GROQ_API_KEY")
+
+    again = episodes("extract", SUPPORT, "--json")
+    assert again.json["unchanged"] == 5 and "is kept" in again.err
+    assert episodes("list", "--json").lines == before
+
+
 def test_review_actions(episodes):
     episodes("extract", SUPPORT, "--model", "verbatim")
     name = episodes("recall", COMPLAINT, "--json").json["episodes"][0]["id"]

@@ -14,7 +14,7 @@ from extractor.extraction.grounding import EXAMPLE_WORDS, Facts
 from extractor.extraction.signals import case_starts
 from extractor.extraction.windows import size, take_window
 from extractor.prompt_files import prompt
-from extractor.readers import decode_messages
+from extractor.readers.messages import decode_messages
 from extractor.testing import ScriptedModel
 from tests.provider import MODEL
 from tests.samples import PARCEL, chat, tool_use, written

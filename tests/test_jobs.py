@@ -224,6 +224,17 @@ def test_reprocess_takes_only_stale_conversations_and_keeps_what_people_did(db, 
     assert new.reprocess(force=True).stored == 3
 
 
+def test_reprocess_keeps_to_every_filter(make):
+    memory = make()
+    memory.extract(PARCEL, conversation_id=1, user=7, metadata={"tags": ["vip"], "tier": 2})
+    (other,) = memory.extract(PASSWORD, conversation_id=2).episodes
+    memory.update(other.id, state="retired")
+
+    for where in ({"tags": ["vip"]}, {"metadata": {"tier": 2}}, {"state": "active"}, {"user": 7}):
+        assert [pair.conversation_id for pair in memory.preview(force=True, **where)] == ["1"]
+    assert memory.reprocess(force=True, approved=True).conversations == 0
+
+
 def test_an_approved_episode_takes_a_new_outcome_and_does_not_hide_later_turns(make):
     memory = make()
     approved = memory.update(memory.extract(PARCEL[:2], conversation_id="c1").episodes[0].id, approved=True)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from extractor import InputError
 from extractor.privacy.redact import Redactor
-from extractor.readers import decode_messages
+from extractor.readers.messages import decode_messages
 from extractor.testing import ScriptedModel
 from tests.samples import PARCEL, PASSWORD, chat, on_disk, records, tool_use, written
 
@@ -154,7 +154,7 @@ def test_what_is_forgotten_stays_out_of_the_next_import(memory, what, left):
     assert memory.extract_many(logs).skipped == 3 - len(left)
     assert {f"{e.scope}/{e.conversation_id}" for e in memory.list(scope=None)} == left
     assert len(memory.store.search(("episodes",))) == len(left)
-    assert memory.extract_many(logs, restore=True).stored == 3 - len(left)
+    assert memory.extract_many(logs, restore_forgotten=True).stored == 3 - len(left)
 
 
 def test_a_forgotten_user_can_come_back_but_their_older_logs_cannot(make):

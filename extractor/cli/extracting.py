@@ -49,16 +49,18 @@ def extract(
     """Extract episodes from chat logs now. Run it again to resume; what is done costs nothing."""
     progress = Progress("Estimating" if dry_run else "Extracting")
     items = read_with_progress(paths, read_options(format, columns, agent, date_order), progress)
-    if not dry_run:
-        call.fall_back_to_local()
+    has_fallen_back = not dry_run and call.fall_back_to_local()
     memory = call.memory(create=not dry_run)
+    if has_fallen_back and (better := memory._parts.catalog.hosted_model()):
+        notice(f"What {better} has written here is kept; --model local would replace it.")
+        memory._parts.runs.keeps_stale = True
     summary = _run(
         call,
         progress,
         lambda: memory.extract_many(
             items,
             scope=call.scope,
-            restore=restore,
+            restore_forgotten=restore,
             max_cost=max_cost,
             dry_run=dry_run,
             on_report=progress.on_report,
@@ -82,6 +84,8 @@ def reprocess(
     since: filters.Since = None,
     until: filters.Until = None,
     outcomes: filters.Outcomes = None,
+    tags: filters.Tags = None,
+    metadata: filters.Metadata = None,
     all_scopes: filters.AllScopes = False,
 ) -> None:
     """Extract stored transcripts again after a change of model, prompt or schema."""
@@ -89,7 +93,11 @@ def reprocess(
 
     memory = call.memory()
     where = cast(
-        "Listing", {**filters.where(since, until, outcomes), "scope": None if all_scopes else call.scope}
+        "Listing",
+        {
+            **filters.where(since, until, outcomes, tags, metadata),
+            "scope": None if all_scopes else call.scope,
+        },
     )
     total = memory._parts.runs.count_stale(arguments.to_filters(where, arguments.Listing), force)
     if not total:

@@ -78,8 +78,8 @@ def where(
     since: str | None,
     until: str | None,
     outcomes: list[str] | None,
-    tags: list[str] | None = None,
-    metadata: list[str] | None = None,
+    tags: list[str] | None,
+    metadata: list[str] | None,
 ) -> "Where":
     start, end = moment(since), moment(until)
     if start and start == end:

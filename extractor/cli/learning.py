@@ -21,9 +21,9 @@ def consolidate(
     all_scopes: filters.AllScopes = False,
 ) -> None:
     """Write a lesson for each group of similar episodes. Unchanged groups cost no call."""
-    lessons, scope = call.memory().lessons, None if all_scopes else call.scope
+    consolidator, scope = call.memory()._parts.consolidator, None if all_scopes else call.scope
     with Progress("Groups") as progress:
-        done = lessons.consolidate(scope=scope, min_support=min_support, on_group=progress.advance)
+        done = consolidator.run(scope, min_support, progress.advance)
     for failure in done.failures:
         notice(failure)
     if call.as_json:

@@ -63,7 +63,7 @@ def _submit(
     from extractor.jobs.batch import refused
 
     try:
-        return memory.submit(transcript, after=wait, restore=restore)
+        return memory.submit(transcript, after=wait, restore_forgotten=restore)
     except InputError as error:
         return refused(transcript, error)
 

@@ -51,7 +51,7 @@ class Batch:
         self._summary = Summary()
 
     def accepting(
-        self, items: Iterable[Transcript | Report], intake: Intake, recipe: str, restore: bool
+        self, items: Iterable[Transcript | Report], intake: Intake, recipe: str | None, restore: bool
     ) -> Iterator[Work | Report]:
         for item in items:
             if isinstance(item, Report):

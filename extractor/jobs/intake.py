@@ -40,17 +40,17 @@ class Intake:
         self._queue.prepare()
         with self._catalog.database.write() as connection:
             clean = clean or self._appended(connection, raw)
-            accepted = self._accept(connection, clean, None, after, restore)
+            accepted = self._accept(connection, clean, None, after, restore, attempts=0)
             if isinstance(accepted, Report):
                 return accepted
             self._queue.enqueue(connection, accepted.conversation)
         return transcript_report(raw, "pending")
 
-    def take(self, raw: Transcript, recipe: str, restore: bool) -> Work | Report:
+    def take(self, raw: Transcript, recipe: str | None, restore: bool) -> Work | Report:
         """Store it for the caller to extract now; a report if there is nothing to do."""
         clean = self.cleaned(identified(raw))
         with self._catalog.database.write() as connection:
-            accepted = self._accept(connection, clean, recipe, LEASE, restore)
+            accepted = self._accept(connection, clean, recipe, LEASE, restore, attempts=1)
         if isinstance(accepted, Report) and accepted.episodes:
             self._republish(accepted.episodes)
         return accepted
@@ -105,7 +105,13 @@ class Intake:
         return merged
 
     def _accept(
-        self, connection: Connection, clean: Transcript, recipe: str | None, wait: timedelta, restore: bool
+        self,
+        connection: Connection,
+        clean: Transcript,
+        recipe: str | None,
+        wait: timedelta,
+        restore: bool,
+        attempts: int,
     ) -> Work | Report:
         key, now, conversations = key_of(clean), utc_now(), self._catalog.conversations
         known = conversations.lock(connection, key)
@@ -137,7 +143,7 @@ class Intake:
             version=known.version + (not is_same) if known else 1,
             content_hash=content_hash,
             recipe=known.recipe if known else None,
-            attempts=int(recipe is not None),
+            attempts=attempts,
         )
         conversations.save(connection, conversation, is_new=known is None)
         conversations.put_transcript(connection, key, clean)
@@ -195,7 +201,7 @@ def _is_forgotten(connection: Connection, clean: Transcript) -> bool:
 
 
 def _is_done(known: Conversation | None, content_hash: str, recipe: str | None) -> bool:
-    """`recipe` is None for a submit, which does not know what the worker will use."""
+    """With `recipe` None any will do, as for a submit, which does not know what the worker will use."""
     is_finished = known is not None and known.status in ("stored", "skipped")
     return bool(
         known and is_finished and known.content_hash == content_hash and recipe in (None, known.recipe)

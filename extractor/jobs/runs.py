@@ -15,6 +15,7 @@ from extractor.llm.meter import Meter
 from extractor.records import Filters, Report, StoredEpisode, Transcript
 from extractor.records.report import Preview, Summary
 from extractor.storage.catalog import Catalog
+from extractor.storage.episodes import conditions
 from extractor.storage.tables import conversations, episodes, transcripts
 
 
@@ -25,6 +26,8 @@ class Runs:
     intake: Intake
     processor: Processor
     concurrency: int
+    keeps_stale: bool = False
+    """In `many`, a stored conversation counts as unchanged whatever recipe wrote it."""
 
     def one(self, transcript: Transcript, restore: bool) -> Report:
         taken, meter = self.intake.take(transcript, self.setup.check().recipe, restore), Meter()
@@ -44,7 +47,8 @@ class Runs:
         on_report: OnReport | None,
     ) -> Summary:
         batch = Batch(self.processor, self.catalog.outbox, self.concurrency, max_cost, on_report)
-        return batch.run(batch.accepting(items, self.intake, self.setup.check().recipe, restore))
+        recipe = self.setup.check().recipe
+        return batch.run(batch.accepting(items, self.intake, None if self.keeps_stale else recipe, restore))
 
     def estimate(self, items: Iterable[Transcript | Report], on_report: OnReport | None) -> Summary:
         """What `many` would send and cost; those it would extract count as pending."""
@@ -116,10 +120,8 @@ class Runs:
             where.append(column.occurred_at >= filters.since)
         if filters.until:
             where.append(column.occurred_at < filters.until)
-        if filters.outcomes:
-            where.append(
-                exists().where(
-                    episodes.c.conversation_key == column.key, episodes.c.outcome.in_(filters.outcomes)
-                )
-            )
+        # The other filters are about episodes; a failed conversation has none, and passes without them.
+        own = filters.model_dump(include={"outcomes", "states", "approved", "tags", "metadata"})
+        if wanted := conditions(Filters(scope=None, **own)):
+            where.append(exists().where(episodes.c.conversation_key == column.key, *wanted))
         return where

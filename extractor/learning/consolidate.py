@@ -56,7 +56,7 @@ class Consolidator:
         self._model, self._redaction = model, redaction
 
     def run(
-        self, scope: str | None, min_support: int, on_group: Callable[[], None] | None, meter: Meter
+        self, scope: str | None, min_support: int, on_group: Callable[[], None] | None = None
     ) -> Consolidation:
         if min_support < 2:
             raise InputError("A lesson needs at least 2 conversations; one case is an episode.")
@@ -71,7 +71,7 @@ class Consolidator:
                 is_known = connection.scalar(select(lessons.c.id).where(lessons.c.group_hash == _hash(cases)))
             if not cases or (outline := _outline(cases, min_support)).cases_for < min_support:
                 continue
-            groups, unchanged, own = groups + 1, unchanged + bool(is_known), Meter(meter.stop)
+            groups, unchanged, own = groups + 1, unchanged + bool(is_known), Meter()
             try:
                 written += [] if is_known else self._consolidate(outline, cases, members, own)
             except PausedError:

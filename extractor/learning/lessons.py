@@ -1,13 +1,12 @@
 """`memory.lessons`: claims that go beyond one episode."""
 
 import builtins
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from extractor.errors import InputError
 from extractor.learning.consolidate import MIN_SUPPORT, Consolidator
 from extractor.learning.lesson_store import CURRENT, LessonStore, lesson_text
 from extractor.learning.words import Relevance, recent_requests, words
-from extractor.llm.meter import Meter
 from extractor.privacy.redact import Redaction, Redactor
 from extractor.records import DEFAULT_SCOPE, Message, StoredEpisode, utc_now
 from extractor.records.base import digest, storable, validated
@@ -31,14 +30,10 @@ class Lessons:
         self._relevance, self._redaction = relevance, redaction
 
     def consolidate(
-        self,
-        *,
-        scope: str | None = DEFAULT_SCOPE,
-        min_support: int = MIN_SUPPORT,
-        on_group: Callable[[], None] | None = None,
+        self, *, scope: str | None = DEFAULT_SCOPE, min_support: int = MIN_SUPPORT
     ) -> Consolidation:
         """Write a lesson for each changed group of similar episodes. `scope=None` takes every scope."""
-        return self._consolidator.run(scope, min_support, on_group, Meter())
+        return self._consolidator.run(scope, min_support)
 
     def list(
         self, about: str | None = None, *, scope: str = DEFAULT_SCOPE, include_past: bool = False

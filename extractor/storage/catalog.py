@@ -3,7 +3,7 @@
 import atexit
 import weakref
 
-from sqlalchemy import Connection, insert
+from sqlalchemy import Connection, insert, select
 
 from extractor.records import Usage, utc_now
 from extractor.records.base import digest
@@ -31,6 +31,13 @@ class Catalog:
             # The scope is hashed, so that totals outlive a forgotten scope without naming it.
             row = {"at": utc_now(), "scope_digest": digest(scope), "model": model, **usage.model_dump()}
             connection.execute(insert(tables.usage), row)
+
+    def hosted_model(self) -> str | None:
+        """A model other than a local one that has been called for this db."""
+        model = tables.usage.c.model
+        with self.database.read() as connection:
+            found: str | None = connection.scalar(select(model).where(~model.startswith("local")).limit(1))
+        return found
 
     def close(self) -> None:
         self.store.close()

@@ -55,7 +55,7 @@ def export_file(catalog: Catalog, path: str | os.PathLike[str], scope: str | Non
 
 
 def import_file(
-    catalog: Catalog, path: str | os.PathLike[str], on_line: Callable[[], None] | None
+    catalog: Catalog, path: str | os.PathLike[str], on_line: Callable[[], None] | None = None
 ) -> Imported:
     if path == "-":
         return _import_lines(catalog, sys.stdin.buffer, "standard input", on_line)

@@ -7,7 +7,8 @@ from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from fastapi.security import HTTPBearer
 
 from extractor.errors import InputError
-from extractor.readers import decode_conversation, decode_messages
+from extractor.readers.conversation import decode_conversation
+from extractor.readers.messages import decode_messages
 from extractor.records import Filters, StoredEpisode
 from extractor.records.base import Name, storable
 from extractor.records.report import Removed

@@ -19,7 +19,8 @@ from langchain_core.messages import (
 
 import extractor.readers
 from extractor.errors import InputError
-from extractor.readers import decode_conversation, decode_messages
+from extractor.readers.conversation import decode_conversation
+from extractor.readers.messages import decode_messages
 from extractor.records import Message, ToolCall
 from tests.readers.support import ANSWER, ASK
 
