@@ -94,6 +94,19 @@ def test_submit_and_a_worker_configured_in_code(episodes, tmp_path):
     assert (done.code, done.json["stored"]) == (0, 5)
 
 
+def test_a_conversation_that_waits_for_quiet_is_explained_and_can_be_drained(episodes):
+    episodes("submit", SUPPORT, "--after", "10m")
+    idle = episodes("worker", "--model", "verbatim", "--until-idle", "--json")
+    assert (idle.code, idle.json["pending"]) == (1, 5) and "--drain" in idle.err
+    drained = episodes("worker", "--model", "verbatim", "--drain", "--json")
+    assert (drained.code, drained.json["stored"]) == (0, 5)
+
+
+def test_reprocess_says_what_other_scopes_hold(episodes):
+    episodes("extract", SUPPORT, "--model", "verbatim", "--scope", "shop")
+    assert "Other scopes hold 5 more" in episodes("reprocess", "--model", "verbatim", "--force").err
+
+
 def test_reprocess_previews_and_retry_requeues(episodes, groq):
     episodes("extract", SUPPORT, "--model", "verbatim")
     assert "OLD" in episodes("reprocess", "--preview", 1).out

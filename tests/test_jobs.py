@@ -224,6 +224,16 @@ def test_reprocess_takes_only_stale_conversations_and_keeps_what_people_did(db, 
     assert new.reprocess(force=True).stored == 3
 
 
+def test_an_id_that_two_conversations_of_one_run_share_is_reported(make, caplog):
+    memory = make()
+    memory.extract(REFUSED, conversation_id="1")
+    memory.extract_many([{"id": "1", "messages": PARCEL}] * 2)
+    assert not caplog.records
+
+    memory.extract_many([{"id": "2", "messages": PARCEL}, {"id": "2", "messages": PASSWORD}])
+    assert "The id 2 comes again" in caplog.text and len(caplog.records) == 1
+
+
 def test_reprocess_keeps_to_every_filter(make):
     memory = make()
     memory.extract(PARCEL, conversation_id=1, user=7, metadata={"tags": ["vip"], "tier": 2})

@@ -109,7 +109,7 @@ def test_without_a_key_extraction_names_both_ways_out_and_recall_works(make, mon
     monkeypatch.setenv("OPENAI_API_KEY", "other")
     memory = make(MODEL)
     for attempt in (lambda: memory.extract(PARCEL), memory.worker().start):
-        with pytest.raises(SetupError, match=r"GROQ_API_KEY.*--model local"):
+        with pytest.raises(SetupError, match=r"GROQ_API_KEY.*--model local on the command line.$"):
             attempt()
     assert memory.recall("my parcel is late").episodes
 

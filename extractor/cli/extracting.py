@@ -99,12 +99,11 @@ def reprocess(
             "scope": None if all_scopes else call.scope,
         },
     )
-    total = memory._parts.runs.count_stale(arguments.to_filters(where, arguments.Listing), force)
-    if not total:
-        notice(
-            "Nothing to reprocess in this selection. --force takes current ones too; "
-            "--all-scopes, other scopes."
-        )
+    chosen, runs = arguments.to_filters(where, arguments.Listing), memory._parts.runs
+    if not (total := runs.count_stale(chosen, force)):
+        notice("Nothing to reprocess in this selection." + " --force takes current ones too." * (not force))
+    if elsewhere := runs.count_stale(chosen.model_copy(update={"scope": None}), force) - total:
+        notice(f"Other scopes hold {elsewhere:,} more: use --scope or --all-scopes.")
     if preview:
         for pair in memory.preview(preview, force=force, **where):
             print_json(pair) if call.as_json else _print_preview(pair)

@@ -72,6 +72,9 @@ def _submit(
 def worker(
     call: Invocation,
     until_idle: Annotated[bool, typer.Option("--until-idle", help="Exit when nothing is due.")] = False,
+    drain: Annotated[
+        bool, typer.Option("--drain", help="Exit when nothing is pending, without waiting for quiet.")
+    ] = False,
     consolidate: Annotated[
         bool, typer.Option("--consolidate", help="Also write lessons, every ten minutes.")
     ] = False,
@@ -82,16 +85,17 @@ def worker(
     memory, settings = call.memory(create=True), call.settings
     keep = filters.period(settings.keep_transcripts), filters.period(settings.keep_episodes)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    if until_idle:
+    if until_idle or drain:
         memory._parts.setup.model.check()
         try:
-            summary = memory.drain(due_only=True)
+            summary = memory.drain(due_only=not drain)
         except KeyboardInterrupt:
             summary = Summary(stopped="Interrupted. What was not done is still pending.")
         else:
             for chore in memory._parts.chores(consolidate, *keep):
                 chore()
-        waiting = memory.status().pending
+        if (waiting := memory.status().pending) and not (drain or summary.stopped):
+            notice("What is pending waits for its conversation to go quiet; --drain extracts it now.")
         finish(
             call,
             summary.model_copy(update={"pending": waiting, "conversations": summary.conversations + waiting}),

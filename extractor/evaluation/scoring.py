@@ -7,6 +7,7 @@ import numpy as np
 
 from extractor.evaluation.results import ARMS, Interval, Judgements, Move, TurnResult
 from extractor.search import RecallIndex
+from extractor.text import count
 
 RESAMPLES = 4000
 FEWEST_CONVERSATIONS = 20
@@ -80,7 +81,7 @@ def _verdict(intervals: Mapping[str, Interval], conversations: int) -> str:
     over_none, over_random = intervals["recalled_minus_none"], intervals["recalled_minus_random"]
     if conversations < FEWEST_CONVERSATIONS:
         return (
-            f"The sample is too small to tell: {conversations} conversations, and it takes "
+            f"The sample is too small to tell: {count(conversations, 'conversation')}, and it takes "
             f"{FEWEST_CONVERSATIONS} or more."
         )
     if over_none.high < 0:

@@ -11,7 +11,7 @@ from extractor.jobs.intake import Intake, Work, identified, key_of, transcript_r
 from extractor.jobs.process import Processor, conversation_report
 from extractor.jobs.threads import DaemonPool
 from extractor.llm.meter import CostCap, Meter
-from extractor.records import Report, Transcript
+from extractor.records import Report, Transcript, utc_now
 from extractor.records.report import Summary
 from extractor.storage.outbox import Outbox
 
@@ -19,6 +19,10 @@ OnReport = Callable[[Report, Summary], None]
 
 GRACE_SECONDS = 5
 PUBLISH_EVERY = 25
+_REPEATED_ID = (
+    "The id %s comes again with other contents, which replace the earlier ones. "
+    "If these are two conversations, give them their own ids or scopes."
+)
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +57,7 @@ class Batch:
     def accepting(
         self, items: Iterable[Transcript | Report], intake: Intake, recipe: str | None, restore: bool
     ) -> Iterator[Work | Report]:
+        started = utc_now()
         for item in items:
             if isinstance(item, Report):
                 yield item
@@ -63,9 +68,12 @@ class Batch:
             while any(work.conversation.key == key for work, _ in self._running.values()):
                 self._collect()
             try:
-                yield intake.take(item, recipe, restore)
+                taken = intake.take(item, recipe, restore)
             except InputError as error:
-                yield refused(item, error)
+                taken = refused(item, error)
+            if isinstance(taken, Work) and taken.replaced and taken.replaced.submitted_at >= started:
+                log.warning(_REPEATED_ID, item.id)
+            yield taken
 
     def run(self, items: Iterable[Work | Report]) -> Summary:
         with DaemonPool(self._concurrency) as pool:

@@ -27,6 +27,8 @@ LEASE = timedelta(minutes=15)
 class Work:
     conversation: Conversation
     transcript: Transcript
+    replaced: Conversation | None = None
+    """What stood under its id, if that said something else."""
 
 
 class Intake:
@@ -147,7 +149,7 @@ class Intake:
         )
         conversations.save(connection, conversation, is_new=known is None)
         conversations.put_transcript(connection, key, clean)
-        return Work(conversation, clean)
+        return Work(conversation, clean, None if is_same else known)
 
     def _republish(self, episodes: list[StoredEpisode]) -> None:
         """Put back what the store has lost, as an `InMemoryStore` does at every restart."""

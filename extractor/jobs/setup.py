@@ -38,8 +38,8 @@ class Setup:
         if remembered["shape"] != schema.shape:
             raise SetupError(
                 f"The db at {database} holds {remembered['name']} episodes, and this run would write "
-                f"{schema.name} ones with other fields. Use the db's schema (--app for one in code), "
-                "or move the db to the new one with `episodes reprocess`."
+                f"{schema.name} ones with other fields. To use the db's, pass schema=None or leave "
+                "--schema out (--app for a class in code). To change it, run `episodes reprocess`."
             )
         return self.pipeline
 

@@ -14,6 +14,7 @@ from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import BaseModel
 
+from extractor.errors import ExtractorError
 from extractor.llm.failures import OutOfRoomError, UnusableReplyError
 from extractor.llm.meter import Meter
 from extractor.llm.model import Model
@@ -43,7 +44,12 @@ def run_langmem(
         _job.set((meter, room, note))
         return chain.invoke(inputs, _NO_REPAIR)
 
-    return contextvars.Context().run(run)
+    try:
+        return contextvars.Context().run(run)
+    except ExtractorError as error:
+        # LangGraph's note on its own task would be the last line of the caller's traceback.
+        vars(error).pop("__notes__", None)
+        raise
 
 
 class StructuredModel(BaseChatModel):
