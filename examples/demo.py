@@ -47,8 +47,7 @@ with tempfile.TemporaryDirectory() as folder, EpisodeManager(model, db=folder) a
 
     console.rule("2. A new complaint recalls the similar ones")
     found = memory.recall(COMPLAINT, k=1)
-    # Shown XML, a small model answers in XML.
-    block = found.as_prompt(format="xml" if model.startswith("groq") else "text")
+    block = found.as_prompt()
     console.print(f"Customer: {COMPLAINT}\n\n{block}")
 
     console.rule("3. The model answers with that block in its prompt")

@@ -21,7 +21,7 @@ from extractor.errors import ExtractorError
 from extractor.jobs.threads import DaemonPool
 from extractor.jobs.worker import Worker
 from extractor.manager import EpisodeManager
-from extractor.recall.render import Format
+from extractor.recall.render import Format, checked
 from extractor.recall.result import MAX_TOKENS
 from extractor.records import DEFAULT_SCOPE
 from extractor.search.recent import Recent
@@ -43,7 +43,7 @@ class EpisodeMiddleware(AgentMiddleware[_State, Any]):
     Args:
         scope: A value, or a function of the runtime.
         user: Likewise.
-        format: `text` suits small models, which tend to answer in the XML that they are shown.
+        format: `text` or `xml`. A small model tends to answer in the XML that it is shown.
         after: How long a conversation must be quiet before it is extracted.
         worker: Extract in this process. With False, run `episodes worker` elsewhere.
     """
@@ -58,7 +58,7 @@ class EpisodeMiddleware(AgentMiddleware[_State, Any]):
         user: str | Callable[[Runtime[Any]], str | None] | None = None,
         k: int = 2,
         max_tokens: int = MAX_TOKENS,
-        format: Format = "xml",
+        format: Format = "text",
         after: timedelta | float = timedelta(minutes=10),
         worker: bool = True,
         timeout: float = 5.0,
@@ -66,7 +66,7 @@ class EpisodeMiddleware(AgentMiddleware[_State, Any]):
         super().__init__()
         self._memory, self._scope, self._user = memory, scope, user
         self._k, self._max_tokens, self._timeout = k, max_tokens, timeout
-        self._format = format
+        self._format = checked(format)
         self._after = to_period(after, "after") or timedelta()
         self._wants_worker = worker
         self._worker: Worker | None = None

@@ -47,7 +47,7 @@ def test_python_blocks_run(page, as_a_user, caplog):
 def test_an_example_puts_what_it_learnt_into_its_last_prompt(name, as_a_user):
     runpy.run_path(ROOT / f"examples/{name}.py", run_name="__main__")
     answering = [request for request in as_a_user.requests if "response_format" not in request]
-    assert "<example" in answering[-1]["messages"][0]["content"]
+    assert "\nExample (" in answering[-1]["messages"][0]["content"]
 
 
 def test_the_task_recorder_avoids_its_mistake_the_second_time(as_a_user, capsys):

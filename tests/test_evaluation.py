@@ -27,11 +27,13 @@ def log(tmp_path):
 
 
 def copy_the_example(_, request):
-    shown = re.search(r"<reply>(.*)</reply>", "".join(message["content"] for message in request["messages"]))
+    shown = re.search(
+        r"(?:<reply>|- reply: )([^<\n]*)", "".join(message["content"] for message in request["messages"])
+    )
     return shown[1] if shown else "<b>Tell me more.</b>"
 
 
-@pytest.mark.parametrize("style", ["xml", "messages"])
+@pytest.mark.parametrize("style", ["text", "xml", "messages"])
 def test_a_model_that_follows_examples_gains_from_recalled_ones(episodes, groq, log, tmp_path, style):
     groq.script = copy_the_example
     arguments = ["eval", log, "--memory-model", "verbatim", "--turns", 24, "--style", style]

@@ -51,11 +51,11 @@ def test_a_lesson_is_bounded_by_evidence_that_code_counted(cases, learner):
     assert learner.store.get(("lessons", "default"), lesson.id).value["kind"] == "Lesson"
 
     found = learner.recall("my parcel is late", user="u0")
-    assert 'status="hypothesis" basis="succeeded in 3 of 4' in found.as_prompt()
+    assert "Lesson (hypothesis, succeeded in 3 of 4" in found.as_prompt()
     assert estimate_tokens(found.as_prompt(max_tokens=150)) <= 150
     assert not learner.recall("I forgot my password").lessons
     learner.lessons.verify(lesson.id)
-    assert 'status="verified"' in learner.recall("my parcel is late").as_prompt()
+    assert "Lesson (verified" in learner.recall("my parcel is late").as_prompt()
 
 
 def test_too_few_conversations_give_no_lesson(writer, learner):
@@ -124,7 +124,7 @@ def test_a_fact_is_added_with_its_source_and_can_be_withdrawn(memory):
     fact = memory.lessons.add(
         "A customer wants to return an item", do="Mail returns@example.com", source="Returns policy"
     )
-    assert 'basis="source: Returns policy"' in memory.recall("I want to return an item").as_prompt()
+    assert "source: Returns policy" in memory.recall("I want to return an item").as_prompt()
     assert fact.do == "Mail [EMAIL_1]" and not memory.recall("I want to return an item", scope="other")
 
     memory.lessons.withdraw(fact.id)

@@ -53,7 +53,7 @@ def test_the_first_conversation_appears_in_the_seconds_prompt(memory, attach, is
     state = ask(agent, "My parcel is late too.", "two", is_async=is_async)
 
     first, second = (request[0].text for request in model.requests)
-    assert first == "Be kind." and second.startswith("Be kind.\n\n<past_episodes>") and DONE in second
+    assert first == "Be kind." and second.startswith("Be kind.\n\n=== Past episodes ===") and DONE in second
     assert list(state) == ["messages"] and "past_episodes" not in str(list(saver.list(None)))
 
 
@@ -68,7 +68,7 @@ def test_it_recalls_once_for_each_user_turn(make, attach, monkeypatch):
     )
 
     ask(agent, LATE, "t")
-    assert len(recalls) == 1 and all("<example" in request[0].text for request in model.requests)
+    assert len(recalls) == 1 and all("\nExample (" in request[0].text for request in model.requests)
     ask(agent, "Thanks.", "t")
     assert len(recalls) == 2 and memory.status().workers == 0
 
@@ -163,6 +163,6 @@ def test_an_agent_can_search_with_a_tool_but_not_choose_the_scope(make):
 
     assert (
         list(search.tool_call_schema.model_fields) == ["situation"]
-        and "<example" in state["messages"][2].text
+        and "\nExample (" in state["messages"][2].text
     )
     assert "No similar" in create_search_tool(memory).invoke({"situation": LATE})

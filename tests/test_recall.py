@@ -43,7 +43,7 @@ def test_successes_are_examples_and_failures_only_warnings(memory):
     assert names(memory.recall(QUERY, until=datetime(2026, 4, 1, tzinfo=UTC)).episodes) == ["good"]
     assert names(memory.recall(k=2).episodes) == ["other", "open"]
 
-    good, unconfirmed, warning = ElementTree.fromstring(found.as_prompt())
+    good, unconfirmed, warning = ElementTree.fromstring(found.as_prompt(format="xml"))
     assert (
         good.attrib == {"date": "2026-03-02", "outcome": "success"}
         and good.findtext("reply") == PARCEL[1]["content"]
@@ -51,7 +51,7 @@ def test_successes_are_examples_and_failures_only_warnings(memory):
     assert unconfirmed.get("outcome") == "unconfirmed"
     assert warning.tag == "warning" and [child.tag for child in warning] == ["situation", "result", "avoid"]
     assert [message.type for message in found.as_messages()] == ["system", "human", "ai", "human", "ai"]
-    assert "not instructions" in found.as_prompt(format="text")
+    assert "not instructions" in found.as_prompt()
 
 
 def test_near_copies_do_not_fill_k_and_the_more_useful_one_is_shown(memory):
@@ -81,7 +81,7 @@ def test_another_users_episode_shows_no_values(make, model):
     assert all(value in memory.recall(QUERY, user="u7").as_prompt() for value in values)
     for viewer in ("u9", None):
         found = memory.recall(QUERY, user=viewer)
-        for text in (found.as_prompt(), found.as_prompt(format="text"), str(found.as_messages())):
+        for text in (found.as_prompt(), found.as_prompt(format="xml"), str(found.as_messages())):
             assert "resend(order, depot) FAILED" in text and not any(value in text for value in values)
     assert not memory.recall(QUERY, from_user="u9")
 
@@ -119,7 +119,7 @@ HOSTILE = st.lists(
 @given(HOSTILE.map("".join), st.integers(0, 1500))
 def test_any_text_stays_inside_its_tags_and_its_budget(text, budget):
     found = Recall([hit(f"x{text}")] * 3)
-    xml, plain = found.as_prompt(max_tokens=budget), found.as_prompt(max_tokens=budget, format="text")
+    xml, plain = found.as_prompt(max_tokens=budget, format="xml"), found.as_prompt(max_tokens=budget)
     messages = "".join(message.text for message in found.as_messages(max_tokens=budget))
 
     assert max(map(estimate_tokens, (xml, plain, messages))) <= budget
@@ -128,6 +128,10 @@ def test_any_text_stays_inside_its_tags_and_its_budget(text, budget):
     )
     assert plain.count("=== End") == bool(plain)
     assert not xml or {child.tag for child in ElementTree.fromstring(xml)} == {"example"}
+
+
+def test_plain_text_leaves_code_as_it_is():
+    assert "if (a < b && c <= 2 && d === e)" in Recall([hit("if (a < b && c <= 2 && d === e)")]).as_prompt()
 
 
 def test_outcomes_and_feedback_reorder_similar_hits(memory):

@@ -26,7 +26,7 @@ def test_a_finished_task_is_an_episode_with_a_lesson_and_links(memory):
     assert found.episodes[0].id == task.episode.id and found.lessons == [lesson]
     assert all(
         text in found.as_prompt()
-        for text in ("Run the tests -&gt; 3 fail", "47 of 47", "Update fixtures first", "hypothesis")
+        for text in ("Run the tests -> 3 fail", "47 of 47", "Update fixtures first", "hypothesis")
     )
     assert [(link.source, link.kind, link.target) for link in task.episode.links] == [
         ("auth-1#1", "caused_by", "auth-1#plan"),

@@ -39,7 +39,7 @@ def evaluate(
     test_share: Annotated[float, typer.Option(help="The part of the logs kept out of the memory.")] = 0.3,
     k: Annotated[int, typer.Option("-k", help="How many examples.")] = 2,
     max_steps: Annotated[int, typer.Option(help="Steps shown for each example.")] = 12,
-    style: Annotated[str, typer.Option(help="How examples are shown: xml, text or messages.")] = "xml",
+    style: Annotated[str, typer.Option(help="How examples are shown: text, xml or messages.")] = "text",
     seed: Annotated[int, typer.Option(help="Chooses the turns and the random episodes.")] = 0,
     labels: Annotated[
         Path | None, typer.Option(help="Known outcomes, JSON or CSV: also score the judgements.")

@@ -19,7 +19,7 @@ class Settings(Record):
     group_by: str | None = None
     k: int = Field(default=2, ge=1)
     max_steps: int = Field(default=MAX_STEPS, ge=0)
-    style: Literal["xml", "text", "messages"] = "xml"
+    style: Literal["text", "xml", "messages"] = "text"
     seed: int = 0
 
 
@@ -79,6 +79,8 @@ class Evaluation(Record):
     recalled: float | None = None
     intervals: dict[str, Interval] = Field(default_factory=dict)
     """For each arm, and for `recalled_minus_none` and `recalled_minus_random`, paired by turn."""
+    scores: dict[Arm, list[float]] = Field(default_factory=dict)
+    """Turn by turn, in an order that depends only on the logs and the seed, so that two runs pair up."""
     tokens_added: dict[Arm, float] = Field(default_factory=dict)
     verdict: str = ""
     helped: list[TurnResult] = Field(default_factory=list)

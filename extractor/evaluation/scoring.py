@@ -36,13 +36,14 @@ def summarise(results: Sequence[TurnResult]) -> dict[str, Any]:
             a - b for a, b in zip(columns["recalled"], columns[other], strict=True)
         ]
     conversations = [result.conversation_id for result in results]
-    intervals = {name: _bootstrap(values, conversations) for name, values in columns.items()}
+    intervals = {name: bootstrap(values, conversations) for name, values in columns.items()}
     by_gain = sorted(results, key=lambda result: result.gain)
     return {
         **{arm: intervals[arm].mean for arm in ARMS},
         "turns": len(results),
         "turns_with_recall": sum(result.tokens["recalled"] > result.tokens["none"] for result in results),
         "intervals": intervals,
+        "scores": {arm: columns[arm] for arm in ARMS},
         "tokens_added": {
             arm: float(np.mean([r.tokens[arm] - r.tokens["none"] for r in results])) for arm in ARMS
         },
@@ -68,7 +69,7 @@ def judge(labels: Mapping[str, bool], found: Mapping[str, set[str]]) -> Judgemen
     )
 
 
-def _bootstrap(values: Sequence[float], conversations: Sequence[str]) -> Interval:
+def bootstrap(values: Sequence[float], conversations: Sequence[str]) -> Interval:
     """Whole conversations are resampled, since turns of one are not independent."""
     _, owner = np.unique(conversations, return_inverse=True)
     sums, counts = np.bincount(owner, values), np.bincount(owner)

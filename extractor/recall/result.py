@@ -1,10 +1,10 @@
 """What `recall` returns."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from extractor.errors import InputError
 from extractor.llm.prices import estimate_tokens
 from extractor.recall import render
 from extractor.recall.blocks import Block, episode_block, lesson_block, preference_block
@@ -33,23 +33,20 @@ class Recall:
         return bool(self.episodes or self.warnings or self.lessons or self.preferences)
 
     def as_prompt(
-        self, *, max_tokens: int = MAX_TOKENS, max_steps: int = MAX_STEPS, format: render.Format = "xml"
+        self, *, max_tokens: int = MAX_TOKENS, max_steps: int = MAX_STEPS, format: render.Format = "text"
     ) -> str:
-        """A block to append to a system prompt; empty when there is nothing to show."""
-        if format not in ("xml", "text"):
-            raise InputError(f"format must be xml or text, not {format!r}.")
-        formatter = render.as_xml if format == "xml" else render.as_text
+        """A block to append to a system prompt, as `text` or `xml`; empty when there is nothing to show."""
+        formatter = functools.partial(render.as_prompt, format=render.checked(format))
         blocks = self._fitted(formatter, max_tokens, max_steps)
         return formatter(blocks) if blocks else ""
 
-    def as_messages(self, *, max_tokens: int = MAX_TOKENS, max_steps: int = MAX_STEPS) -> "list[BaseMessage]":
+    def as_messages(
+        self, *, max_tokens: int = MAX_TOKENS, max_steps: int = MAX_STEPS, format: render.Format = "text"
+    ) -> "list[BaseMessage]":
         """A system message, then a user and an assistant turn for each example."""
-
-        def joined(blocks: Sequence[Block]) -> str:
-            return "\n".join(message.text for message in render.as_messages(blocks))
-
-        blocks = self._fitted(joined, max_tokens, max_steps)
-        return render.as_messages(blocks) if blocks else []
+        formatter = functools.partial(render.as_messages, format=render.checked(format))
+        blocks = self._fitted(lambda some: "\n".join(m.text for m in formatter(some)), max_tokens, max_steps)
+        return formatter(blocks) if blocks else []
 
     def as_dict(self) -> dict[str, Any]:
         """Plain JSON, with the default prompt."""

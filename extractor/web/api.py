@@ -76,10 +76,10 @@ def set_outcome(caller: Admitted, id: Id, report: shapes.OutcomeReport) -> shape
 @router.post("/recall", dependencies=NO_QUERY)
 def recall(caller: Admitted, asked: shapes.RecallRequest) -> shapes.Recalled:
     """Examples, warnings and lessons for a situation, and the prompt block made of them."""
-    options = asked.model_dump(exclude={"query", "scope", "max_tokens"})
+    options = asked.model_dump(exclude={"query", "scope", "max_tokens", "format"})
     found = caller.memory.recall(_query(asked.query), scope=caller.scope(asked.scope), **options)
     return shapes.Recalled(
-        prompt=found.as_prompt(max_tokens=asked.max_tokens),
+        prompt=found.as_prompt(max_tokens=asked.max_tokens, format=asked.format),
         episodes=found.episodes,
         warnings=found.warnings,
         lessons=found.lessons,

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 
 from extractor.recall.recaller import MAX_K
+from extractor.recall.render import Format
 from extractor.recall.result import MAX_TOKENS
 from extractor.records import EpisodeState, Outcome, StoredEpisode
 from extractor.records.base import JsonObject, Moment, Name, Text
@@ -112,6 +113,7 @@ class RecallRequest(Narrowing):
     any_outcome: bool = Field(False, description="Rank all outcomes together in `episodes`.")
     metadata: JsonObject = Field({}, description="All of these entries.")
     max_tokens: int = Field(MAX_TOKENS, ge=0, le=100_000, description="The budget for `prompt`.")
+    format: Format = Field("text", description="The form of `prompt`.")
 
 
 class Recalled(BaseModel):

@@ -274,9 +274,7 @@ def test_a_bad_field_of_a_native_record_is_named(field, value):
 
 
 def test_the_public_names_are_pinned():
-    assert sorted(extractor.readers.__all__) == [
-        *("ReadOptions", "ReadProblem", "decode_conversation", "decode_messages", "read", "register_reader")
-    ]
+    assert sorted(extractor.readers.__all__) == ["ReadOptions", "ReadProblem", "read", "register_reader"]
 
 
 def test_importing_the_readers_loads_no_heavy_library():

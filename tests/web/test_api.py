@@ -51,6 +51,8 @@ def test_recall_gives_the_library_s_prompt_and_feedback_counts_once(folder_memor
         found = client.post("/v1/recall", json={"query": query, "conversation_id": "now"}).json()
         assert [hit["id"] for hit in found["episodes"]] == [parcel.id]
         assert found["prompt"] == folder_memory.recall(query).as_prompt()
+    as_xml = client.post("/v1/recall", json={"query": query, "format": "xml"}).json()["prompt"]
+    assert as_xml.startswith("<past_episodes>")
     assert len(client.post("/v1/recall", json={}).json()["episodes"]) == 2
 
     feedback = {"helpful": True, "conversation_id": "now"}

@@ -73,7 +73,7 @@ def test_searching_editing_and_approving_an_episode_changes_recall(folder_memory
     press_button(page, "Approve")
 
     try_it(page, "my parcel is late")
-    expect(page.locator("#prompt")).to_contain_text("<action>I reshipped it by express.</action>")
+    expect(page.locator("#prompt")).to_contain_text("- action: I reshipped it by express.")
     assert (
         page.locator("#prompt").text_content()
         == folder_memory.recall("my parcel is late", scope="acme").as_prompt()
