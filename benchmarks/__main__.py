@@ -4,12 +4,10 @@ import argparse
 import os
 import subprocess
 import sys
-import tempfile
 
 
-def commands(data, scratch):
+def commands(data):
     postgres = ["--postgres", url] if (url := os.environ.get("TEST_POSTGRES_URL")) else []
-    replay = ["--model", "local", "--memory-model", "verbatim", "-k", "1", "--style", "text", "--turns", "32"]
     synthetic = {
         "throughput": ["-m", "benchmarks.throughput", *postgres],
         "batch_memory": ["-m", "benchmarks.batch_memory"],
@@ -22,7 +20,9 @@ def commands(data, scratch):
         "tokens": ["-m", "benchmarks.tokens", data],
         "recall_quality": ["benchmarks/recall_quality.py", data],
         "outcomes": ["-m", "benchmarks.outcomes", data],
-        "replay": ["-m", "extractor", "eval", f"{data}/star-memory.jsonl.gz", *replay, "--work", scratch],
+        "replay": ["-m", "benchmarks.replay", data, "defaults"],
+        "replay_settings": ["-m", "benchmarks.replay", data, "settings"],
+        "replay_writers": ["-m", "benchmarks.replay", data, "writers"],
     }
     return synthetic | (labelled if data else {})
 
@@ -34,13 +34,12 @@ def main():
         "--data", help="the folder of labelled conversations; without it, those that need it are left out"
     )
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        known = commands(options.data, scratch)
-        if unknown := set(options.names) - set(known):
-            parser.error(f"{min(unknown)} is not one of {', '.join(known)}; some need DATA")
-        for name in options.names or known:
-            print(f"\n== {name}", flush=True)
-            subprocess.run([sys.executable, *known[name]], check=True)
+    known = commands(options.data)
+    if unknown := set(options.names) - set(known):
+        parser.error(f"{min(unknown)} is not one of {', '.join(known)}; some need DATA")
+    for name in options.names or known:
+        print(f"\n== {name}", flush=True)
+        subprocess.run([sys.executable, *known[name]], check=True)
 
 
 if __name__ == "__main__":
