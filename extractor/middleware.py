@@ -43,7 +43,7 @@ class EpisodeMiddleware(AgentMiddleware[_State, Any]):
     Args:
         scope: A value, or a function of the runtime.
         user: Likewise.
-        format: `text` or `xml`. A small model tends to answer in the XML that it is shown.
+        format: `text` or `xml`. A small model sometimes copies the markup of `xml` into its answer.
         after: How long a conversation must be quiet before it is extracted.
         worker: Extract in this process. With False, run `episodes worker` elsewhere.
     """
