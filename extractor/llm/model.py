@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 OUTAGE_TRIES = 4
 RATE_LIMIT_TRIES = 20
+STOPPING_SECONDS = 2.0
 # Models read more than this, but what they write about it gets vaguer.
 LARGEST_REQUEST = 32_000
 LARGEST_LOCAL_REQUEST = 3_500
@@ -145,9 +146,12 @@ class Model:
             usage = self._usage(reply, tokens)
             used = usage.input_tokens + usage.output_tokens
         except Exception as error:  # noqa: BLE001 - every provider has its own error types
-            headers = headers_of(error)
+            headers, failure = headers_of(error), interpret(error, self.name)
+            if isinstance(failure, SetupError):
+                # The run needs a moment to stop, and the calls in line would all be refused meanwhile.
+                self._pacer.hold(STOPPING_SECONDS, None)
             # Not chained: a traceback would print the provider's echo of the transcript.
-            raise interpret(error, self.name) from None
+            raise failure from None
         finally:
             self._pacer.settle(ticket, used, backends.take_headers() or headers or {})
         meter.add(usage)
