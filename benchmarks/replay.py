@@ -39,6 +39,12 @@ def show(name, interval):
     print(f"  {name:<24}{interval['mean']:+.3f} ({interval['low']:+.3f} to {interval['high']:+.3f})")
 
 
+def compare(name, one, other):
+    """On the turns that both runs have; each turn is from a conversation of its own."""
+    gains = [a - b for a, b in zip(one["scores"]["recalled"], other["scores"]["recalled"], strict=False)]
+    show(name, bootstrap(gains, [str(turn) for turn in range(len(gains))]).model_dump())
+
+
 def report(title, found):
     added = ", ".join(f"{arm} {tokens:.0f}" for arm, tokens in found["tokens_added"].items())
     print(f"{title}: {found['turns']} turns, {found['turns_with_recall']} with recall; tokens added: {added}")
@@ -61,9 +67,11 @@ def tuning_logs(data):
 
 
 def settings(data, work):
+    first = None
     for turns, flags in SETTINGS:
         found = evaluate(tuning_logs(data), work, f"--memory-model verbatim --turns {turns} {flags}")
         report(flags, found)
+        compare("minus_the_first_row", found, first := first or found)
 
 
 def writers(data, work):
@@ -71,15 +79,14 @@ def writers(data, work):
     tuning = tuning_logs(data)
     memory, tested = lines(data / "star-outcomes.jsonl.gz"), tuning[round(0.7 * len(tuning)) :]
     logs = memory + tested
-    scores = []
+    runs = []
     for writer in ("verbatim", "local"):
         found = evaluate(
             logs, work, f"--memory-model {writer} --test-share {len(tested) / len(logs)} --turns 20 -k 1"
         )
         report(f"Written by {writer}", found)
-        scores.append(found["scores"]["recalled"])
-    gains = [written - verbatim for verbatim, written in zip(*scores, strict=True)]
-    show("local_minus_verbatim", bootstrap(gains, [str(turn) for turn in range(len(gains))]).model_dump())
+        runs.append(found)
+    compare("local_minus_verbatim", *runs[::-1])
 
 
 if __name__ == "__main__":
