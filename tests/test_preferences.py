@@ -2,6 +2,7 @@ from datetime import UTC, datetime
 
 import pytest
 
+from extractor import InputError
 from extractor.testing import ScriptedModel
 from tests.samples import chat, on_disk, written
 
@@ -82,3 +83,10 @@ def test_preferences_are_forgotten_with_their_conversation_or_user(learn, tmp_pa
 
     memory.forget(user="u1")
     assert memory.store.search(("preferences",)) == [] and not on_disk(tmp_path, "ahoy")
+
+
+def test_a_user_may_be_a_number_but_not_missing(make):
+    preferences, said = make().preferences, {"subject": "tone", "context": "always", "value": "brief"}
+    assert [preferences.add(7, **said)] == preferences.list(7) == preferences.list("7")
+    with pytest.raises(InputError, match="need a user"):
+        preferences.add(None, **said)

@@ -120,7 +120,7 @@ class Runs:
             where.append(column.occurred_at >= filters.since)
         if filters.until:
             where.append(column.occurred_at < filters.until)
-        # The other filters are about episodes; a failed conversation has none, and passes without them.
+        # Only when an episode filter is given, or a conversation without episodes would never be chosen.
         own = filters.model_dump(include={"outcomes", "states", "approved", "tags", "metadata"})
         if wanted := conditions(Filters(scope=None, **own)):
             where.append(exists().where(episodes.c.conversation_key == column.key, *wanted))

@@ -26,7 +26,7 @@ class Preferences:
     ) -> builtins.list[Preference]:
         """Oldest first."""
         with self._catalog.database.read() as connection:
-            found = self._store.of_user(connection, scope, str(user))
+            found = self._store.of_user(connection, scope, _as_id(user))
         return [preference for preference in found if include_past or preference.state == "current"]
 
     def add(
@@ -39,9 +39,9 @@ class Preferences:
         texts = Redactor(self._redaction).value(
             storable({"subject": subject, "context": context, "value": value})
         )
-        identity = f"p-{digest(storable([scope, str(user)]), texts, now)[:14]}"
+        identity = f"p-{digest(storable([scope, _as_id(user)]), texts, now)[:14]}"
         preference = validated(
-            Preference, id=identity, scope=scope, user=str(user), stated_at=now, recorded_at=now, **texts
+            Preference, id=identity, scope=scope, user=_as_id(user), stated_at=now, recorded_at=now, **texts
         )
         self._catalog.store.check_owner()
         with self._catalog.database.write() as connection:
@@ -56,6 +56,13 @@ class Preferences:
                 raise NotFoundError(f"There is no preference {preference_id} in {self._catalog.database}.")
             self._store.remove(connection, found)
         self._catalog.outbox.publish()
+
+
+def _as_id(user: str) -> str:
+    """An integer or a UUID will do, but a missing user must not become the user "None"."""
+    if user is None:
+        raise InputError("Preferences need a user.")
+    return str(user)
 
 
 def relevant_preferences(
