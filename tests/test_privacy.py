@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from extractor import InputError
 from extractor.privacy.redact import Redactor
 from extractor.readers.messages import decode_messages
+from extractor.records import Message
 from extractor.testing import ScriptedModel
 from tests.samples import PARCEL, PASSWORD, chat, on_disk, records, tool_use, written
 
@@ -183,3 +184,21 @@ def test_retention_drops_old_transcripts_and_then_old_episodes(memory):
     assert (removed.conversations, removed.transcripts, removed.episodes) == (1, 2, 1)
     assert memory.transcript("middle") is None and memory.transcript("new").messages
     assert memory.reprocess(force=True).stored == 1 and memory.count() == 2
+
+
+def test_a_remembered_value_gets_its_old_placeholder():
+    redactor = Redactor()
+    redactor.remember("[EMAIL_2]", "kim@example.com")
+    redactor.remember("[NAME_1]", "Odile Marsh")
+    assert redactor.text("Odile: Kim@example.com, lee@example.com") == "[NAME_1]: [EMAIL_2], [EMAIL_3]"
+
+
+def test_masking_learnt_values_runs_no_other_rule():
+    seen = []
+    redactor = Redactor(lambda text: seen.append(text) or text)
+    redactor.learn([Message(role="tool", name="get_user", content='{"first_name": "Odile"}')])
+    stored = [Message(role="user", content="Odile here"), Message(role="user", content="kim@example.com")]
+    masked = redactor.mask_learnt(stored)
+    assert masked[0].content == "[NAME_1] here"
+    assert masked[1] is stored[1]
+    assert seen == []

@@ -14,7 +14,10 @@ from extractor.records.base import storable
 
 Redaction = bool | Callable[[str], str]
 
-_PLACEHOLDER = re.compile(r"\[(EMAIL|PHONE|CARD|IBAN|NATIONAL_ID|KEY|NAME|ADDRESS|BIRTH_DATE)_(\d+)\]")
+PLACEHOLDER = re.compile(r"\[([A-Z][A-Z0-9_]{0,39})_([0-9]{1,9})\]")
+"""Any numbered placeholder, such as `[EMAIL_1]`. The groups are its kind and its number."""
+
+_LABELLED_KINDS = ("NAME", "ADDRESS", "BIRTH_DATE")
 _WORD = re.compile(r"[^\W_]+")
 _MONTH_IN_A_DATE = re.compile(r"(?:April|May|June|August) (?:\d|I\b|we\b)")
 # Names that are also everyday words are masked only with their capital.
@@ -43,7 +46,7 @@ class Redactor:
 
     def continue_after(self, redacted: str) -> None:
         """Number new placeholders past those in earlier text, whose values are gone."""
-        for kind, number in _PLACEHOLDER.findall(redacted):
+        for kind, number in PLACEHOLDER.findall(redacted):
             self._numbers[kind] = max(self._numbers[kind], int(number))
 
     def learn(self, messages: Iterable[Message], metadata: object = None) -> None:
@@ -57,13 +60,36 @@ class Redactor:
                 sources.append((message.content, message.name or ""))
         for data, context in [*sources, (metadata, "")]:
             for kind, value in labelled_values(data, context):
-                forms = spellings(kind, value)
-                placeholder = self._known.get(value.lower()) or self._placeholder(kind, value)
-                for form in forms:
-                    if word := _WORD.search(form):
-                        form = form[word.start() :]
-                        self._known.setdefault(form.lower(), placeholder)
-                        self._lengths.setdefault(word[0].lower(), set()).add(len(form))
+                self._know(kind, value, self._known.get(value.lower()) or self._placeholder(kind, value))
+
+    def remember(self, placeholder: str, value: str) -> None:
+        """Give `value` the placeholder that it had in an earlier turn. Call this before `learn`."""
+        match = PLACEHOLDER.fullmatch(placeholder)
+        if match is None:
+            raise ValueError("Expected a numbered placeholder, such as [EMAIL_1].")
+        kind = match[1]
+        self.continue_after(placeholder)
+        self._placeholders.setdefault((kind, same_value(kind, value)), placeholder)
+        if kind in _LABELLED_KINDS:
+            self._know(kind, value, placeholder)
+
+    def mask_learnt(self, messages: Sequence[Message]) -> list[Message]:
+        """Mask newly labelled values in messages that are redacted already.
+
+        No other rule runs, nor the user's function. An unchanged message is returned as the same object.
+        """
+        if not self._known:
+            return list(messages)
+        masker = _LearntOnly(self)
+        masked = masker.messages(messages)
+        return [old if new == old else new for old, new in zip(messages, masked, strict=True)]
+
+    def _know(self, kind: str, value: str, placeholder: str) -> None:
+        for form in spellings(kind, value):
+            if word := _WORD.search(form):
+                form = form[word.start() :]
+                self._known.setdefault(form.lower(), placeholder)
+                self._lengths.setdefault(word[0].lower(), set()).add(len(form))
 
     def messages(self, messages: Sequence[Message]) -> list[Message]:
         return [self._message(message) for message in messages] if self._is_on else list(messages)
@@ -136,7 +162,7 @@ class Redactor:
             start = word.start()
             if start < done or word[0].lower() not in self._lengths:
                 continue
-            if start and (placeholder := _PLACEHOLDER.match(text, start - 1)):
+            if start and (placeholder := PLACEHOLDER.match(text, start - 1)):
                 pieces.append(text[done : placeholder.end()])
                 done = placeholder.end()
                 continue
@@ -167,3 +193,15 @@ class Redactor:
         if not isinstance(result, str):
             raise InputError(f"The redact function must return text, not {type(result).__name__}.")
         return result
+
+
+class _LearntOnly(Redactor):
+    """Walks messages as a redactor does, but masks only what another redactor has learnt."""
+
+    def __init__(self, source: Redactor) -> None:
+        super().__init__()
+        self._known = source._known
+        self._lengths = source._lengths
+
+    def text(self, text: str, key: str = "") -> str:
+        return self._mask_known(text)
