@@ -9,8 +9,6 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 from extractor import arguments
 from extractor.arguments import About, Conversations, Listing, Messages, Where, async_twin
 from extractor.errors import SetupError
-from extractor.extraction.pipeline import MetadataFns
-from extractor.extraction.schema import SchemaSource, load_schema
 from extractor.jobs.batch import OnReport
 from extractor.jobs.corrections import Edit
 from extractor.jobs.setup import Setup
@@ -19,6 +17,8 @@ from extractor.jobs.worker import Worker
 from extractor.learning.tasks import Task
 from extractor.llm.model import Model
 from extractor.parts import Parts
+from extractor.pipeline.extract.recipe import MetadataFns
+from extractor.pipeline.extract.schema import SchemaSource, load_schema
 from extractor.privacy.redact import Redaction
 from extractor.recall.result import Recall
 from extractor.records import DEFAULT_SCOPE, Episode, EpisodeState, Outcome, Report, StoredEpisode, Transcript
@@ -84,7 +84,7 @@ class EpisodeManager:
         setup = Setup(
             catalog, language_model, loaded, instructions, keep_system, metadata_fns or {}, preferences
         )
-        self._parts = Parts(setup, index, redact, concurrency or language_model.concurrency)
+        self._parts = Parts(setup, index, redact, concurrency or language_model.profile.concurrency)
         self.lessons = self._parts.lessons
         self.preferences = self._parts.preferences
 

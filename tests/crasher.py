@@ -5,7 +5,7 @@ import signal
 import sys
 
 from extractor import EpisodeManager
-from extractor.extraction.pipeline import Pipeline
+from extractor.jobs import process
 from extractor.jobs.intake import Intake
 from extractor.storage.conversations import Conversations
 from extractor.storage.episodes import Episodes
@@ -15,8 +15,8 @@ from tests.samples import PARCEL
 STEPS = {
     "while accepting": (Conversations, "put_transcript", "after"),
     "after accepting": (Intake, "submit", "after"),
-    "during the model call": (Pipeline, "run", "before"),
-    "after the model call": (Pipeline, "run", "after"),
+    "during the model call": (process, "draft_episodes", "before"),
+    "after the model call": (process, "draft_episodes", "after"),
     "inside the commit": (Episodes, "add", "after"),
     "before publishing": (Store, "apply", "before"),
     "before the outbox is cleared": (Store, "apply", "after"),

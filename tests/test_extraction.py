@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from extractor import Message, SetupError, TooLargeError
-from extractor.extraction.compact import Line
-from extractor.extraction.grounding import EXAMPLE_WORDS, Facts
-from extractor.extraction.signals import case_starts
-from extractor.extraction.windows import size, take_window
 from extractor.prompt_files import prompt
 from extractor.readers.messages import decode_messages
 from extractor.testing import ScriptedModel
+from extractor.transcripts.compact import Line
+from extractor.transcripts.grounding import EXAMPLE_WORDS, Facts
+from extractor.transcripts.signals import case_starts
+from extractor.transcripts.windows import size, take_window
 from tests.provider import MODEL
 from tests.samples import PARCEL, chat, tool_use, written
 

@@ -10,8 +10,8 @@ from langchain_core.language_models import FakeListChatModel
 
 from extractor import SetupError
 from extractor.llm.failures import seconds
+from extractor.llm.local.weights import gguf_path
 from extractor.llm.meter import Meter
-from extractor.llm.weights import gguf_path
 from extractor.records import utc_now
 from tests.provider import MODEL, refusal, tokens_in
 from tests.samples import PARCEL, chat, on_disk, records, written

@@ -36,7 +36,7 @@ class Replayer:
         self._task = "\n\n".join(
             [prompt("replay"), *([prompt("replay_tools", tools=listed)] if tools else [])]
         )
-        self.room = (160 if tools else 48) if model.is_local else model.output_room
+        self.room = (160 if tools else 48) if model.profile.is_small else model.output_room
 
     def request(self, turn: Turn, found: Recall) -> list[BaseMessage]:
         own = [elide(m.content, self._model.largest_request) for m in turn.before if m.role == "system"]

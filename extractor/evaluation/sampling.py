@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from extractor.errors import InputError
-from extractor.extraction.signals import read_signals
 from extractor.records import Message, Transcript
+from extractor.transcripts.signals import read_signals
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from extractor.errors import InputError, NotFoundError
-from extractor.extraction.outcome import with_outcome
 from extractor.jobs.setup import Setup
+from extractor.pipeline.judge.outcome import with_outcome
 from extractor.privacy.redact import Redaction, Redactor
 from extractor.recall.usefulness import Usefulness
 from extractor.records import EpisodeState, Outcome, StoredEpisode

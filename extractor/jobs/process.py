@@ -10,14 +10,16 @@ from typing import Any
 from sqlalchemy import Connection
 
 from extractor.errors import ExtractorError, InputError, PausedError, SetupError, StorageError
-from extractor.extraction.outcome import with_outcome
-from extractor.extraction.pipeline import Extraction
 from extractor.jobs.intake import Work
 from extractor.jobs.replacement import Plan, plan_replacement
 from extractor.jobs.setup import Setup
 from extractor.learning.preference_reader import PreferenceReader
+from extractor.llm.direct import direct
 from extractor.llm.failures import UnusableReplyError
 from extractor.llm.meter import Meter
+from extractor.pipeline.extract.drafter import draft_episodes
+from extractor.pipeline.judge.episodes import judge_drafts
+from extractor.pipeline.judge.outcome import with_outcome
 from extractor.recall.usefulness import Usefulness
 from extractor.records import Report, Status, StoredEpisode, utc_now
 from extractor.records.conversation import Conversation
@@ -42,9 +44,11 @@ class Processor:
         """Raises only what is not this conversation's fault, and then leaves it pending."""
         conversation = work.conversation
         try:
-            extraction = self._setup.checked_pipeline().run(conversation, work.transcript, meter)
+            recipe = self._setup.checked_pipeline()
+            drafts = draft_episodes(recipe, conversation, work.transcript, direct(recipe.model, meter))
+            episodes = judge_drafts(recipe, conversation, work.transcript, drafts.items)
             stated = self._preferences.read(conversation, work.transcript, meter) if self._preferences else []
-            return self._commit(conversation, extraction, stated, meter)
+            return self._commit(conversation, episodes, drafts.reason, stated, meter)
         except StorageError:
             raise
         except (SetupError, PausedError, KeyboardInterrupt) as error:
@@ -90,10 +94,15 @@ class Processor:
         return conversation_report(seen, status, cause, meter)
 
     def _commit(
-        self, seen: Conversation, extraction: Extraction, stated: list[Preference], meter: Meter
+        self,
+        seen: Conversation,
+        new: list[StoredEpisode],
+        reason: str | None,
+        stated: list[Preference],
+        meter: Meter,
     ) -> Report:
         """Embedding is too slow for a transaction, so plan outside one and check inside that it holds."""
-        catalog, new = self._catalog, extraction.episodes
+        catalog = self._catalog
         old: list[StoredEpisode] = []
         if seen.recipe:
             with catalog.database.read() as connection:
@@ -115,7 +124,7 @@ class Processor:
                 ):
                     if self._preferences:
                         self._preferences.store.replace(connection, seen.key, stated)
-                    return self._swap(connection, current, plan, entries, extraction.reason, meter)
+                    return self._swap(connection, current, plan, entries, reason, meter)
             seen, old = current, found
             if current.outcome:
                 new = [
@@ -140,7 +149,7 @@ class Processor:
         done = {
             "status": status,
             "reason": reason,
-            "recipe": self._setup.pipeline.recipe,
+            "recipe": self._setup.pipeline.id,
             "attempts": 0,
             "crashes": 0,
         }

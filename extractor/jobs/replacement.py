@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from extractor.extraction.outcome import with_outcome
+from extractor.pipeline.judge.outcome import with_outcome
 from extractor.records import StoredEpisode
 from extractor.records.base import digest
 

@@ -11,8 +11,11 @@ from extractor.jobs.batch import Batch, OnReport, refused
 from extractor.jobs.intake import Intake, Work, transcript_report
 from extractor.jobs.process import Processor, conversation_report
 from extractor.jobs.setup import Setup
+from extractor.llm.direct import direct
 from extractor.llm.meter import Meter
-from extractor.records import Filters, Report, StoredEpisode, Transcript
+from extractor.pipeline.extract.drafter import draft_episodes, estimate_drafting
+from extractor.pipeline.judge.episodes import judge_drafts
+from extractor.records import Filters, Report, Transcript
 from extractor.records.report import Preview, Summary
 from extractor.storage.catalog import Catalog
 from extractor.storage.episodes import conditions
@@ -30,7 +33,7 @@ class Runs:
     """In `many`, a stored conversation counts as unchanged whatever recipe wrote it."""
 
     def one(self, transcript: Transcript, restore: bool) -> Report:
-        taken, meter = self.intake.take(transcript, self.setup.check().recipe, restore), Meter()
+        taken, meter = self.intake.take(transcript, self.setup.check().id, restore), Meter()
         try:
             report = taken if isinstance(taken, Report) else self.processor.process(taken, meter)
         except PausedError as pause:
@@ -47,7 +50,7 @@ class Runs:
         on_report: OnReport | None,
     ) -> Summary:
         batch = Batch(self.processor, self.catalog.outbox, self.concurrency, max_cost, on_report)
-        recipe = self.setup.check().recipe
+        recipe = self.setup.check().id
         return batch.run(batch.accepting(items, self.intake, None if self.keeps_stale else recipe, restore))
 
     def estimate(self, items: Iterable[Transcript | Report], on_report: OnReport | None) -> Summary:
@@ -55,12 +58,12 @@ class Runs:
         pipeline, summary = self.setup.pipeline, Summary()
         for item in items:
             try:
-                seen = item if isinstance(item, Report) else self.intake.peek(item, pipeline.recipe)
+                seen = item if isinstance(item, Report) else self.intake.peek(item, pipeline.id)
             except InputError as error:
                 assert isinstance(item, Transcript)
                 seen = refused(item, error)
             if isinstance(seen, Transcript):
-                usage = pipeline.estimate(seen)
+                usage = estimate_drafting(pipeline, seen)
                 seen = transcript_report(seen, "pending").model_copy(update={"usage": usage})
             summary = summary.including(seen)
             if on_report:
@@ -82,9 +85,9 @@ class Runs:
         for work in itertools.islice(chosen, limit):
             conversation, meter = work.conversation, Meter()
             try:
-                new: list[StoredEpisode] = self.setup.pipeline.run(
-                    conversation, work.transcript, meter
-                ).episodes
+                recipe = self.setup.pipeline
+                drafts = draft_episodes(recipe, conversation, work.transcript, direct(recipe.model, meter))
+                new = judge_drafts(recipe, conversation, work.transcript, drafts.items)
             finally:
                 with self.catalog.database.write() as connection:
                     self.catalog.record_usage(
@@ -114,7 +117,7 @@ class Runs:
         where += [name == value for name, value in equal if value]
         if not force:
             where.append(
-                or_(column.status == "failed", column.recipe.is_distinct_from(self.setup.pipeline.recipe))
+                or_(column.status == "failed", column.recipe.is_distinct_from(self.setup.pipeline.id))
             )
         if filters.since:
             where.append(column.occurred_at >= filters.since)

@@ -4,10 +4,9 @@ import functools
 from dataclasses import dataclass
 
 from extractor.errors import SetupError
-from extractor.extraction.pipeline import MetadataFns, Pipeline
-from extractor.extraction.schema import Schema, load_schema, recall_schema
 from extractor.llm.model import Model
-from extractor.prompt_files import prompt_text
+from extractor.pipeline.extract.recipe import MetadataFns, Recipe
+from extractor.pipeline.extract.schema import Schema, load_schema, recall_schema
 from extractor.records import Episode
 from extractor.storage.catalog import Catalog
 
@@ -24,14 +23,13 @@ class Setup:
     reads_preferences: bool
 
     @functools.cached_property
-    def pipeline(self) -> Pipeline:
+    def pipeline(self) -> Recipe:
         schema = self.schema or self._remembered() or load_schema(Episode)
-        if self.model.is_verbatim and schema.fields.keys() != Episode.model_fields.keys():
-            raise SetupError(f"verbatim cannot fill the schema {schema.name}. Use a language model.")
-        also = prompt_text("preferences") if self.reads_preferences else ""
-        return Pipeline(self.model, schema, self.instructions, self.keep_system, self.metadata_fns, also)
+        return Recipe(
+            self.model, schema, self.instructions, self.keep_system, self.metadata_fns, self.reads_preferences
+        )
 
-    def checked_pipeline(self) -> Pipeline:
+    def checked_pipeline(self) -> Recipe:
         """Checked for each conversation, since another process may reprocess with a new schema."""
         database, schema = self.catalog.database, self.pipeline.schema
         remembered = database.settle("schema", schema.remembered())
@@ -43,7 +41,7 @@ class Setup:
             )
         return self.pipeline
 
-    def check(self) -> Pipeline:
+    def check(self) -> Recipe:
         self.catalog.store.check_owner()
         return self.checked_pipeline()
 

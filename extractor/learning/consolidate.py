@@ -8,8 +8,6 @@ from pydantic import BaseModel, ConfigDict, Field
 from sqlalchemy import select
 
 from extractor.errors import InputError, ModelError, PausedError
-from extractor.extraction.compact import one_line
-from extractor.extraction.grounding import Facts
 from extractor.learning.lesson_store import LessonStore, counted, episode_words, lesson_text
 from extractor.learning.words import words
 from extractor.llm.failures import UnusableReplyError
@@ -26,6 +24,8 @@ from extractor.storage.catalog import Catalog
 from extractor.storage.learning_tables import lessons
 from extractor.storage.tables import episodes
 from extractor.text import shorten
+from extractor.transcripts.compact import one_line
+from extractor.transcripts.grounding import Facts
 
 if TYPE_CHECKING:
     from langchain_core.runnables import Runnable
@@ -153,7 +153,7 @@ class Consolidator:
     def _write(self, cases: Sequence[StoredEpisode], meter: Meter) -> dict[str, str]:
         from langchain_core.messages import HumanMessage
 
-        from extractor.llm.structured import run_langmem
+        from extractor.llm.langmem_adapter import run_langmem
 
         newest = sorted(cases, key=lambda case: case.occurred_at, reverse=True)
         sides = [
@@ -186,7 +186,7 @@ class Consolidator:
     def _manager(self) -> "Runnable[Any, Any]":
         import langmem
 
-        from extractor.llm.structured import StructuredModel
+        from extractor.llm.langmem_adapter import StructuredModel
 
         manager: Runnable[Any, Any] = langmem.create_memory_manager(
             StructuredModel(model=self._model), schemas=[WrittenLesson], instructions=prompt("lesson")

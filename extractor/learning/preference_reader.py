@@ -3,19 +3,16 @@
 import functools
 import re
 from collections import deque
-from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ValidationError
 
-from extractor.extraction.compact import TIGHT, Line, compact, one_line
-from extractor.extraction.grounding import Facts
-from extractor.extraction.signals import is_bare_greeting
-from extractor.extraction.windows import take_window
 from extractor.learning.preference_store import PreferenceStore
 from extractor.llm.answers import list_answer
+from extractor.llm.direct import direct
 from extractor.llm.failures import UnusableReplyError
 from extractor.llm.meter import Meter
 from extractor.llm.model import Model
+from extractor.llm.request import Request
 from extractor.prompt_files import prompt
 from extractor.records import Transcript, utc_now
 from extractor.records.base import digest
@@ -23,9 +20,10 @@ from extractor.records.conversation import Conversation
 from extractor.records.knowledge import Preference
 from extractor.storage.database import Database
 from extractor.text import shorten
-
-if TYPE_CHECKING:
-    from langchain_core.runnables import Runnable
+from extractor.transcripts.compact import TIGHT, Line, compact, one_line
+from extractor.transcripts.grounding import Facts
+from extractor.transcripts.signals import is_bare_greeting
+from extractor.transcripts.windows import take_window
 
 ALWAYS = "always"
 TRIES = 3
@@ -83,17 +81,10 @@ class PreferenceReader:
         return list(found.values())
 
     def _ask(self, window: list[Line], note: str, meter: Meter) -> list[_Found]:
-        from langchain_core.messages import HumanMessage
-
-        from extractor.llm.structured import run_langmem
-
-        inputs = {
-            "system": prompt("preferences"),
-            "messages": [HumanMessage("\n".join(map(str, window)) + "\n")],
-        }
+        request = Request(prompt("preferences"), "\n".join(map(str, window)), self._answer, note)
         for _ in range(TRIES):
             try:
-                items = run_langmem(self._extractor, inputs, meter, note=note).preferences
+                items = direct(self._model, meter)(request).get("preferences")
                 if isinstance(items, list):
                     return [_Found.model_validate(item) for item in items]
             except (UnusableReplyError, ValidationError):
@@ -101,15 +92,13 @@ class PreferenceReader:
         raise UnusableReplyError(f"{self._model.name} gave no usable list of preferences in {TRIES} tries.")
 
     @functools.cached_property
-    def _extractor(self) -> "Runnable[Any, Any]":
-        from extractor.llm.structured import thread_extractor
-
+    def _answer(self) -> type[BaseModel]:
         items = {
             "type": "array",
             "items": _Found.model_json_schema(),
-            **({"maxItems": 3} if self._model.is_local else {}),
+            **({"maxItems": 3} if self._model.profile.is_small else {}),
         }
-        return thread_extractor(self._model, list_answer("preferences", items))
+        return list_answer("preferences", items)
 
 
 def _preference(item: _Found, conversation: Conversation, transcript: Transcript) -> Preference:

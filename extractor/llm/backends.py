@@ -1,21 +1,20 @@
 """Load the chat model that a name stands for."""
 
-import importlib
 import os
 import threading
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from extractor.errors import SetupError, needs_extra
+from extractor.errors import SetupError
+from extractor.llm.local.library import import_llama_cpp
+from extractor.llm.local.profile import local_profile
+from extractor.llm.profile import DEFAULT_MODEL, LOCAL, VERBATIM, Profile
 from extractor.text import first_line
 
 if TYPE_CHECKING:
     import httpx
     from langchain_core.language_models import BaseChatModel
 
-DEFAULT_MODEL = "groq:openai/gpt-oss-120b"
-VERBATIM = "verbatim"
-LOCAL = "local"
 TIMEOUT_SECONDS = 90
 
 _seen = threading.local()
@@ -30,8 +29,15 @@ def name_of(model: "str | BaseChatModel | None") -> str:
     return ":".join(filter(None, (described.get("ls_provider"), described.get("ls_model_name"))))
 
 
-def is_local(name: str) -> bool:
-    return name.partition(":")[0] == LOCAL
+def profile_of(name: str) -> Profile:
+    provider, _, model = name.partition(":")
+    if name == VERBATIM:
+        return Profile(writes_prose=False, is_trusted=False, concurrency=2)
+    if provider == LOCAL:
+        return local_profile(model)
+    if provider == "groq":
+        return Profile(decodes_json_schema="gpt-oss" in model, takes_output_limit=True)
+    return Profile()
 
 
 def check(name: str) -> None:
@@ -41,32 +47,17 @@ def check(name: str) -> None:
             f"{name} needs a key. Set GROQ_API_KEY, or run without one: "
             'EpisodeManager("local") in code, --model local on the command line.'
         )
-    if is_local(name):
+    if name.partition(":")[0] == LOCAL:
         import_llama_cpp()
-
-
-def import_llama_cpp() -> Any:
-    # OpenMP reads this as it loads. Its default wait spins so long that one busy core stalls all threads.
-    is_ours = "GOMP_SPINCOUNT" not in os.environ
-    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
-    try:
-        with needs_extra("local", "The local model"):
-            return importlib.import_module("xllamacpp")
-    except ImportError as error:
-        raise SetupError(f"llama.cpp cannot be loaded: {error}. On Debian, install libgomp1.") from error
-    finally:
-        if is_ours:
-            os.environ.pop("GOMP_SPINCOUNT", None)
 
 
 def load(name: str) -> "BaseChatModel":
     check(name)
     provider, _, rest = name.partition(":")
     if provider == LOCAL:
-        from extractor.llm.local import LocalChatModel
-        from extractor.llm.weights import DEFAULT_REPO, gguf_path
+        from extractor.llm.local.chat import load_local
 
-        return LocalChatModel(path=gguf_path(rest or DEFAULT_REPO))
+        return load_local(rest)
     if provider == "groq":
         return _groq(rest)
     from langchain.chat_models import init_chat_model

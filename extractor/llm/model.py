@@ -31,9 +31,6 @@ if TYPE_CHECKING:
 OUTAGE_TRIES = 4
 RATE_LIMIT_TRIES = 20
 STOPPING_SECONDS = 2.0
-# Models read more than this, but what they write about it gets vaguer.
-LARGEST_REQUEST = 32_000
-LARGEST_LOCAL_REQUEST = 3_500
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +42,7 @@ class Model:
         self, model: "str | BaseChatModel | None", rpm: int | None = None, tpm: int | None = None
     ) -> None:
         self.name = backends.name_of(model)
+        self.profile = backends.profile_of(self.name)
         self._chat = None if model is None or isinstance(model, str) else model
         self._is_ours = self._chat is None
         self._loading = threading.Lock()
@@ -53,47 +51,26 @@ class Model:
         self._tokens_per_estimate = 1.0
 
     @property
-    def is_verbatim(self) -> bool:
-        return self.name == backends.VERBATIM
-
-    @property
-    def is_local(self) -> bool:
-        return backends.is_local(self.name)
-
-    @property
-    def is_groq(self) -> bool:
-        return self.name.startswith("groq:")
-
-    @property
     def is_unpriced(self) -> bool:
         return price(self.name, 0, 0) is None
 
     @property
-    def decodes_json_schema(self) -> bool:
-        return self.is_local or (self.is_groq and "gpt-oss" in self.name)
-
-    @property
-    def concurrency(self) -> int:
-        return 1 if self.is_local else 2 if self.is_verbatim else 16
-
-    @property
     def output_room(self) -> int:
         """The first output allowance to try. It counts toward Groq's per-minute limit."""
-        return 512 if self.is_local else min(2_000, self.largest_request // 3)
+        return min(self.profile.output_room, self.largest_request // 3)
 
     @property
     def largest_request(self) -> int:
         """In tokens, input and output together. It shrinks once a per-minute limit is known."""
         profile = getattr(self._chat, "profile", None) or {}
-        largest = LARGEST_LOCAL_REQUEST if self.is_local else LARGEST_REQUEST
         limits = (profile.get("max_input_tokens"), self._pacer.token_limit)
-        return min([largest, *(int(limit * 0.9) for limit in limits if limit)])
+        return min([self.profile.largest_request, *(int(limit * 0.9) for limit in limits if limit)])
 
     @property
     def chat(self) -> "BaseChatModel":
         with self._loading:
             if self._chat is None:
-                if self.is_verbatim:
+                if not self.profile.writes_prose:
                     raise SetupError(
                         "This needs a language model, and verbatim is none. Name one with --model."
                     )
@@ -162,7 +139,7 @@ class Model:
     ) -> "AIMessage":
         # Other providers spell the allowance in their own ways, and a user's model keeps its own.
         limit: dict[str, Any] = (
-            {"max_tokens": room} if self._is_ours and (self.is_groq or self.is_local) else {}
+            {"max_tokens": room} if self._is_ours and self.profile.takes_output_limit else {}
         )
         if tools := options.get("tools"):
             try:

@@ -1,10 +1,10 @@
 """Decide an episode's outcome, and keep its `result` and `avoid` in line with the decision."""
 
-from extractor.extraction import phrases
-from extractor.extraction.signals import Kind, Signal
-from extractor.llm.backends import VERBATIM, is_local
+from extractor.llm.backends import profile_of
 from extractor.records import Outcome, OutcomeSource, StoredEpisode
 from extractor.records.episode import Account
+from extractor.transcripts import phrases
+from extractor.transcripts.signals import Kind, Signal
 
 _RESULT: dict[Outcome, str] = {
     "success": "The request was met",
@@ -58,7 +58,9 @@ def with_outcome(
         if _contradicts(written, outcome, episode.model):
             verdict = f"{_RESULT[outcome]}: {reason.rstrip('.')}." if reason else f"{_RESULT[outcome]}."
             content["result"] = (
-                f"{verdict} It ended: {written.result}" if episode.model == VERBATIM else verdict
+                f"{verdict} It ended: {written.result}"
+                if not profile_of(episode.model).writes_prose
+                else verdict
             )
     avoid = None
     if outcome in ("failure", "partial"):
@@ -81,14 +83,15 @@ def with_outcome(
 
 
 def _contradicts(written: Account, outcome: Outcome, model: str) -> bool:
-    if model == VERBATIM:
+    profile = profile_of(model)
+    if not profile.writes_prose:
         return outcome in ("failure", "partial")
     if (written.outcome == "success") != (outcome == "success"):
         return True
     text = written.result or ""
     is_negative = bool(phrases.NEGATION.search(text) or phrases.REFUSAL.search(text))
     if outcome == "success":
-        return is_local(model) and bool(phrases.REFUSAL.search(text)) and not phrases.COMPLETION.search(text)
+        return profile.is_small and bool(phrases.REFUSAL.search(text)) and not phrases.COMPLETION.search(text)
     # A small model writes a happy ending under any label, in ever new words.
-    sounds_done = is_local(model) or bool(phrases.COMPLETION.search(text) or phrases.THANKS.search(text))
+    sounds_done = profile.is_small or bool(phrases.COMPLETION.search(text) or phrases.THANKS.search(text))
     return outcome == "failure" and sounds_done and not is_negative

@@ -5,9 +5,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from extractor.extraction.tools import is_error
 from extractor.records import Message, Role
 from extractor.text import elide, unquoted
+from extractor.transcripts.tools import is_error
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,9 @@ from langchain_core.messages import AIMessage, BaseMessage, convert_to_openai_me
 from langchain_core.outputs import ChatGeneration, ChatResult
 
 from extractor.errors import ModelError, SetupError
-from extractor.llm.backends import import_llama_cpp
 from extractor.llm.failures import RequestTooLargeError
+from extractor.llm.local.library import import_llama_cpp
+from extractor.llm.local.weights import DEFAULT_REPO, gguf_path
 
 CONTEXT_TOKENS = 4096
 
@@ -58,6 +59,11 @@ class LocalChatModel(BaseChatModel):
             },
         )
         return ChatResult(generations=[ChatGeneration(message=message)])
+
+
+def load_local(source: str) -> LocalChatModel:
+    """`source` is what follows `local:` in the model's name."""
+    return LocalChatModel(path=gguf_path(source or DEFAULT_REPO))
 
 
 @functools.cache

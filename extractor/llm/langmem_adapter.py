@@ -1,6 +1,7 @@
 """The chat model that LangMem talks to: its tool call becomes JSON-schema decoding where that exists."""
 
 import contextvars
+import functools
 import json
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from extractor.errors import ExtractorError
 from extractor.llm.failures import OutOfRoomError, UnusableReplyError
 from extractor.llm.meter import Meter
 from extractor.llm.model import Model
+from extractor.llm.request import Request
 from extractor.llm.strict import strict_schema
 
 # LangMem's own repair loop loses valid results and hides errors, so callers retry instead.
@@ -27,7 +29,14 @@ _TOOL_REQUEST = "Call the provided tool based on the conversation below:\n\n"
 _job: contextvars.ContextVar[tuple[Meter, int | None, str]] = contextvars.ContextVar("job")
 
 
-def thread_extractor(model: Model, answer: type[BaseModel]) -> Runnable[Any, Any]:
+def send_now(model: Model, meter: Meter, request: Request) -> dict[str, Any]:
+    inputs = {"system": request.system, "messages": [HumanMessage(f"{request.text}\n")]}
+    chain = _thread_extractor(model, request.answer)
+    return dict(run_langmem(chain, inputs, meter, request.room, request.note))
+
+
+@functools.lru_cache(maxsize=16)
+def _thread_extractor(model: Model, answer: type[BaseModel]) -> Runnable[Any, Any]:
     """LangMem reads its instructions as a template, so ours go in as the input `system`."""
     chain: Runnable[Any, Any] = langmem.create_thread_extractor(
         StructuredModel(model=model), schema=answer, instructions="{system}"
@@ -66,8 +75,8 @@ class StructuredModel(BaseChatModel):
     ) -> Runnable[LanguageModelInput, AIMessage]:
         tool = convert_to_openai_tool(tools[0]) if not isinstance(tools[0], dict) else tools[0]
         name, schema = tool["function"]["name"], tool["function"]["parameters"]
-        strict = strict_schema(schema) if self.model.decodes_json_schema else None
-        if strict is None and not self.model.is_local:
+        strict = strict_schema(schema) if self.model.profile.decodes_json_schema else None
+        if strict is None and self.model.profile.has_tools:
             return self.bind(tool_name=name, request={"tools": [tool]})
         described = {"name": name, "strict": True, "schema": strict or schema}
         return self.bind(
@@ -82,7 +91,9 @@ class StructuredModel(BaseChatModel):
         **bound: Any,
     ) -> ChatResult:
         meter, room, note = _job.get()
-        asked = messages[-1].text.removeprefix(_TOOL_REQUEST) if self.model.is_local else messages[-1].text
+        asked = str(messages[-1].text)
+        if not self.model.profile.has_tools:
+            asked = asked.removeprefix(_TOOL_REQUEST)
         messages = [*messages[:-1], HumanMessage(f"{asked}\n\n{note}" if note else asked)]
         reply = self.model.call(messages, meter, room, **bound["request"])
         call = {"name": bound["tool_name"], "args": _arguments(reply), "id": "answer"}

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from extractor.extraction import phrases
-from extractor.extraction.tools import ToolUse, tool_uses
 from extractor.records import Message, Outcome
+from extractor.transcripts import phrases
+from extractor.transcripts.tools import ToolUse, tool_uses
 
 Kind = Literal["tool_error", "refusal", "objection", "gave_up", "stopped", "accepted", "completed"]
 

@@ -57,7 +57,7 @@ def _converted(repo: str) -> Path:
             from huggingface_hub import snapshot_download
 
             with needs_extra("local", "The local model"):
-                from extractor.llm.convert import SOURCE_FILES, convert
+                from extractor.llm.local.convert import SOURCE_FILES, convert
 
             log.info("Downloading %s (first run only).", repo)
             source = snapshot_download(repo, allow_patterns=SOURCE_FILES)

@@ -2,8 +2,8 @@
 
 from collections import deque
 
-from extractor.extraction.compact import Line
 from extractor.llm.prices import estimate_tokens
+from extractor.transcripts.compact import Line
 
 
 def size(line: Line) -> int:

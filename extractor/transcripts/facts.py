@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from extractor.extraction.tools import tool_uses
 from extractor.records import Message, Quote, Step
 from extractor.text import elide, shorten
+from extractor.transcripts.tools import tool_uses
 
 MAX_STEPS = 200
 MAX_USER_TURNS = 40

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from extractor.extraction import facts, phrases
-from extractor.extraction.draft import Draft
+from extractor.pipeline.extract.draft import Draft
 from extractor.records import Message
 from extractor.text import shorten
+from extractor.transcripts import facts, phrases
 
 
 def verbatim_draft(messages: Sequence[Message]) -> Draft:

@@ -1,0 +1,1 @@
+"""The stages that a conversation passes, in order: accept, extract, judge, commit."""

@@ -1,0 +1,127 @@
+"""Draft a conversation's episodes: a request for each window of it, asked again while the reply is bad."""
+
+import json
+from collections import deque
+
+from extractor.errors import ModelError
+from extractor.llm.failures import OutOfRoomError, RequestTooLargeError, UnusableReplyError
+from extractor.llm.prices import estimate_tokens, price
+from extractor.llm.request import Send
+from extractor.pipeline.extract.draft import Draft, Drafts
+from extractor.pipeline.extract.recipe import Recipe
+from extractor.pipeline.extract.replies import Reading, ReplyReader, join_across_windows
+from extractor.pipeline.extract.requests import SMALLEST_WINDOW, RequestMaker, continuation
+from extractor.pipeline.extract.verbatim import verbatim_draft
+from extractor.records import Message, Transcript, Usage
+from extractor.records.conversation import Conversation
+from extractor.transcripts.compact import Line
+from extractor.transcripts.grounding import Facts
+from extractor.transcripts.signals import is_bare_greeting
+from extractor.transcripts.windows import size, take_window
+
+REPLY_TRIES = 3
+
+
+def draft_episodes(recipe: Recipe, conversation: Conversation, transcript: Transcript, send: Send) -> Drafts:
+    """`send` decides how the requests travel."""
+    messages = transcript.messages
+    if reason := _nothing_to_learn(messages):
+        return Drafts(reason=reason)
+    requests = recipe.requests
+    if requests is None:
+        return Drafts([verbatim_draft(messages)])
+    facts = Facts(messages, f"{json.dumps(recipe.schema.definition)} {recipe.instructions or ''}")
+    drafter = _Drafter(recipe, requests, ReplyReader(recipe.schema, facts, requests.has_example), send)
+    drafts: list[Draft] = []
+    for part in requests.parts(messages):
+        drafts += drafter.draft(part, requests.hint(conversation, messages, part[0].number, part[-1].number))
+    if not drafts:
+        return Drafts(reason="The model found nothing worth keeping.")
+    return Drafts(drafts, " ".join(drafter.losses) or None)
+
+
+def estimate_drafting(recipe: Recipe, transcript: Transcript) -> Usage:
+    """What `draft_episodes` would use if every first reply were good."""
+    usage = Usage()
+    requests = recipe.requests
+    if requests is None or _nothing_to_learn(transcript.messages):
+        return usage
+    written = 60 * len(recipe.schema.fields) + 100
+    for lines in requests.parts(transcript.messages):
+        while lines:
+            read = requests.fixed_tokens + 50 + sum(map(size, take_window(lines, requests.window_tokens)))
+            cost = price(recipe.model.name, read, written) or 0.0
+            usage += Usage(calls=1, input_tokens=read, output_tokens=written, cost=cost)
+    return usage
+
+
+class _Drafter:
+    def __init__(self, recipe: Recipe, requests: RequestMaker, reader: ReplyReader, send: Send) -> None:
+        self._model = recipe.model
+        self._requests = requests
+        self._reader = reader
+        self._send = send
+        self.losses: list[str] = []
+
+    def draft(self, lines: deque[Line], hint: str) -> list[Draft]:
+        drafts: list[Draft] = []
+        by_number = {line.number: line for line in lines}
+        ceiling = float("inf")
+        while lines:
+            window = take_window(lines, int(min(ceiling, self._requests.window_tokens)))
+            earlier = continuation(drafts[-1], by_number) if drafts else []
+            text = "\n".join([*earlier, *map(str, window)])
+            first = drafts[-1].first if drafts else window[0].number
+            try:
+                reading = self._ask(text, "" if lines else hint, first, window[-1].number)
+            except (RequestTooLargeError, OutOfRoomError) as error:
+                lines.extendleft(reversed(window))
+                # A refusal may have taught us the real limit; otherwise halve.
+                used = sum(map(size, window))
+                ceiling = used // 2 if self._requests.window_tokens >= used else ceiling
+                if ceiling < SMALLEST_WINDOW:
+                    raise ModelError(f"Even a small part of the conversation failed: {error}") from None
+                continue
+            self.losses += [f"One episode was unusable: {fault}." for fault in reading.invalid]
+            join_across_windows(drafts, reading.drafts, window)
+        return drafts
+
+    def _ask(self, text: str, hint: str, first: int, last: int) -> Reading:
+        """An unusable reply is asked for again. A flawed one gets one more try, and the better is kept."""
+        room = self._model.output_room
+        problem = ""
+        best: Reading | None = None
+        for _ in range(REPLY_TRIES):
+            try:
+                reply = self._send(self._requests.request(text, hint, problem, room))
+                reading = self._reader.read(reply, first, last)
+            except UnusableReplyError as error:
+                if best:
+                    return best
+                problem = str(error)
+                if isinstance(error, OutOfRoomError):
+                    room = self._more_room(room, text, error)
+                continue
+            if best:
+                return reading if reading.drafts and reading.sound >= best.sound else best
+            if not reading.faults:
+                return reading
+            best = reading
+            problem = reading.faults[0]
+        if best:
+            return best
+        raise UnusableReplyError(
+            f"{self._model.name} gave no usable answer in {REPLY_TRIES} tries: {problem}."
+        )
+
+    def _more_room(self, room: int, text: str, error: OutOfRoomError) -> int:
+        most = self._model.largest_request - self._requests.fixed_tokens - estimate_tokens(text) - 100
+        if most <= room:
+            raise error
+        return min(room * 2, most)
+
+
+def _nothing_to_learn(messages: list[Message]) -> str | None:
+    if not any(m.role == "assistant" and (m.content.strip() or m.tool_calls) for m in messages):
+        return "The agent never answered."
+    return "It is only a greeting." if is_bare_greeting(messages) else None

@@ -1,0 +1,127 @@
+"""Read the model's replies into drafts."""
+
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from extractor.errors import InputError
+from extractor.llm.failures import UnusableReplyError
+from extractor.pipeline.extract.draft import Draft
+from extractor.pipeline.extract.schema import Schema
+from extractor.records import Outcome
+from extractor.transcripts.compact import Line
+from extractor.transcripts.grounding import Facts
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What one reply held."""
+
+    drafts: list[Draft]
+    invalid: list[str]
+    """What was wrong with each episode that could not be read."""
+
+    @property
+    def faults(self) -> list[str]:
+        return self.invalid + [draft.flaw for draft in self.drafts if draft.flaw]
+
+    @property
+    def sound(self) -> int:
+        return sum(draft.flaw is None for draft in self.drafts)
+
+
+@dataclass(frozen=True)
+class ReplyReader:
+    """Reads the replies about one conversation."""
+
+    schema: Schema
+    facts: Facts
+    had_example: bool
+
+    def read(self, reply: dict[str, Any], first: int, last: int) -> Reading:
+        """Raises UnusableReplyError when nothing in the reply can be kept."""
+        items = reply.get("episodes")
+        if not isinstance(items, list):
+            raise UnusableReplyError("the reply had no list of episodes")
+        drafts = []
+        invalid = []
+        for item in items:
+            try:
+                draft = _read_draft(item, self.schema, first, last)
+            except InputError as error:
+                invalid.append(str(error))
+                continue
+            avoid = draft.avoid if draft.outcome != "success" else None
+            draft.flaw = self.facts.flaw([draft.content, avoid], self.had_example)
+            drafts.append(draft)
+        if invalid and not drafts:
+            raise UnusableReplyError(invalid[0])
+        return Reading(_without_repeats(drafts), invalid)
+
+
+def join_across_windows(earlier: list[Draft], drafts: list[Draft], window: list[Line]) -> None:
+    """Add a window's drafts to the earlier ones, keeping a case that crosses the seam as one."""
+    start, end = window[0].number, window[-1].number
+    if earlier and drafts:
+        carried, head = earlier[-1], drafts[0]
+        # Only a user turn can begin a new case.
+        new_turn = next(
+            (line.number for line in window if line.role == "user" and line.number > carried.last), end + 1
+        )
+        if head.first < new_turn and (head.first <= carried.last or carried.last >= start - 1):
+            head.first, head.last = carried.first, max(head.last, carried.last)
+            head.evidence += carried.evidence
+            earlier.pop()
+    earlier += drafts
+
+
+def _read_draft(item: object, schema: Schema, first: int, last: int) -> Draft:
+    """Message numbers are pulled into the window; anything else that is wrong raises InputError."""
+    if not isinstance(item, dict):
+        raise InputError("an episode was not an object")
+    required = schema.definition.get("required", ())
+    given = {
+        name: item[name]
+        for name in schema.fields
+        if item.get(name) is not None or (name in item and name in required)
+    }
+    content = schema.validate(given)
+    empty = [name for name, value in content.items() if isinstance(value, str) and not value.strip()]
+    if blank := [name for name in empty if name in required and name != "avoid"]:
+        raise InputError(f"{', '.join(blank)} was empty")
+    if not any(content.values()):
+        raise InputError("every field was empty")
+    if item.get("outcome") not in get_args(Outcome):
+        raise InputError(f"outcome was not one of {', '.join(get_args(Outcome))}")
+    start = min(max(_number(item.get("first_message"), first), first), last)
+    end = min(max(_number(item.get("last_message"), last), start), last)
+    cited = item.get("evidence")
+    avoid = item.get("avoid")
+    return Draft(
+        start,
+        end,
+        content,
+        item["outcome"],
+        avoid.strip() or None if isinstance(avoid, str) else None,
+        [number for number in cited if isinstance(number, int)] if isinstance(cited, list) else [],
+    )
+
+
+def _without_repeats(drafts: list[Draft]) -> list[Draft]:
+    """Two requests may share their messages, but then they are not described alike."""
+    kept: list[Draft] = []
+    for draft in sorted(drafts, key=lambda d: d.first):
+        twin = next((k for k in kept if draft.first <= k.last and _alike(k, draft)), None)
+        if twin:
+            twin.last = max(twin.last, draft.last)
+        else:
+            kept.append(draft)
+    return kept
+
+
+def _alike(one: Draft, other: Draft) -> bool:
+    a, b = (set(str(list(draft.content.values())).lower().split()) for draft in (one, other))
+    return len(a & b) >= 0.8 * len(a | b)
+
+
+def _number(value: object, default: int) -> int:
+    return int(value) if isinstance(value, int) or (isinstance(value, str) and value.isdecimal()) else default
