@@ -1,7 +1,9 @@
 """The native record, and the one place where readers put a `Transcript` together."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import lru_cache
 from itertools import pairwise
 
 from pydantic import ValidationError
@@ -9,9 +11,13 @@ from pydantic import ValidationError
 from extractor.errors import InputError, describe_invalid
 from extractor.readers.messages import TIME_KEYS, OtherRole, decode_with_dates
 from extractor.readers.outcomes import outcome_named
+from extractor.readers.owners import owner_warnings, stated_user
 from extractor.readers.times import Dates
 from extractor.readers.values import as_fields, as_name, first, objects
 from extractor.records import Message, Outcome, Transcript
+from extractor.text import printable
+
+log = logging.getLogger(__name__)
 
 _TAKING_TURNS = {("user", "system"), ("system", "user")}
 
@@ -19,11 +25,20 @@ _TAKING_TURNS = {("user", "system"), ("system", "user")}
 def decode_conversation(record: Mapping[str, object]) -> Transcript:
     """Decode `{id?, messages, scope?, user?, ended_at?, outcome?, metadata?}`.
 
-    Raises `InputError` naming the field or message that cannot be used.
+    `user` may also be spelt `user_id`, `userId` or `customer_id`. Another field that looks like an owner or
+    a tenant is logged once. Raises `InputError` naming the field or message that cannot be used.
     """
     if not isinstance(record, Mapping):
         raise InputError(f"a conversation must be an object with messages, not {type(record).__name__}")
-    return decode_record(record, Dates())
+    transcript = decode_record(record, Dates())
+    for warning in owner_warnings(record):
+        _log_once(warning)
+    return transcript
+
+
+@lru_cache(maxsize=256)
+def _log_once(warning: str) -> None:
+    log.warning("%s", printable(warning))
 
 
 def decode_record(
@@ -44,9 +59,9 @@ def decode_record(
     try:
         return Transcript(
             messages=messages,
-            id=_name(record, "id"),
-            scope=_name(record, "scope"),
-            user=_name(record, "user"),
+            id=_name("id", record.get("id")),
+            scope=_name("scope", record.get("scope")),
+            user=_name("user", stated_user(record)),
             ended_at=ended_at or last_time(messages),
             outcome=_outcome(record.get("outcome")),
             metadata=dict(metadata),
@@ -119,8 +134,7 @@ def join_steps(messages: Sequence[Message]) -> list[Message]:
     return decode_with_dates(joined, Dates())
 
 
-def _name(record: Mapping[str, object], key: str) -> str | None:
-    value = record.get(key)
+def _name(key: str, value: object) -> str | None:
     if isinstance(value, Mapping):
         value = first(as_fields(value), "id", "$oid") or value
     # Dropping an odd scope or user would file the conversation where others can see it.

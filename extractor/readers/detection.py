@@ -12,7 +12,8 @@ from extractor.readers.formats.plain_text import looks_like_transcript, read_pla
 from extractor.readers.formats.workbook import read_workbook
 from extractor.readers.json_records import JSON_FORMATS, JsonRecords
 from extractor.readers.options import ReadOptions
-from extractor.readers.problems import Item, Origin, UnknownFormatError, reported
+from extractor.readers.owners import owner_warnings
+from extractor.readers.problems import Item, Origin, UnknownFormatError, Warnings, reported
 from extractor.readers.registry import AddedReader, added_readers
 from extractor.readers.sources import Source
 from extractor.readers.times import Dates
@@ -66,9 +67,12 @@ def _read_text(name: str, text: Text, options: ReadOptions, json_records: JsonRe
 
 def _read_added(reader: AddedReader, name: str, text: Text, options: ReadOptions) -> Iterator[Item]:
     dates = Dates(options.date_order)
+    warnings = Warnings()
 
     def decoded(record: Mapping[str, object]) -> Iterator[Item]:
         yield decode_record(record, dates)
+        for warning in owner_warnings(record):
+            yield from warnings.once(Origin(name), warning)
 
     for number, item in enumerate(reader.read(text.stream, name), 1):
         if isinstance(item, Mapping):

@@ -19,10 +19,11 @@ from extractor.readers.formats.zendesk import ZendeskReader
 from extractor.readers.json_stream import JsonStream
 from extractor.readers.messages import is_message
 from extractor.readers.options import ReadOptions, ReadProblem
+from extractor.readers.owners import USER_FIELDS, unread_owners
 from extractor.readers.paging import MORE_PAGES, has_more_pages
 from extractor.readers.problems import Item, Origin, UnknownFormatError, reported
 from extractor.readers.times import Dates
-from extractor.readers.values import Fields, as_fields
+from extractor.readers.values import Fields, as_fields, snake_case
 
 # From the most telling shape to the most general.
 _READERS: tuple[type[JsonReader], ...] = (
@@ -30,7 +31,7 @@ _READERS: tuple[type[JsonReader], ...] = (
     *(OtelReader, IntercomReader, ZendeskReader, ChatReader, JsonRowReader, MessageListReader),
 )
 JSON_FORMATS = frozenset(reader.name for reader in _READERS)
-_NATIVE_FIELDS = ("id", "scope", "user", "ended_at", "outcome", "metadata")
+_NATIVE_FIELDS = ("id", "scope", "ended_at", "outcome", "metadata", *USER_FIELDS)
 _GIVE_UP_AFTER = 1000
 _UNKNOWN_RECORD = "the record is not a conversation in a known format; give it a list named messages"
 
@@ -72,6 +73,11 @@ class JsonRecords:
                 )
             elif has_more_pages(fields):
                 yield origin.warning(MORE_PAGES)
+            if found.is_wrapper and any(isinstance(reader, ChatReader) for reader in used):
+                remedy = "put it in each conversation, as {part}"
+                yield from map(
+                    origin.warning, unread_owners(fields, has_user=False, has_scope=False, remedy=remedy)
+                )
             if used and unknown:
                 # A log has many kinds of line that are no part of the conversation.
                 yield from (place.problem(_UNKNOWN_RECORD) for place in unknown if not used[0].owns_file)
@@ -97,7 +103,7 @@ class JsonRecords:
             return
         held = {key: record for key, value in fields.items() if self._is_record(record := _as_record(value))}
         # The scope and user beside the messages still apply to them.
-        beside = {key: fields[key] for key in _NATIVE_FIELDS if key in fields and key not in held}
+        beside = {key: fields[key] for key in fields if key not in held and snake_case(key) in _NATIVE_FIELDS}
         for key, record in held.items():
             reader = self._reader_of(record, used)
             if isinstance(reader, ChatReader):

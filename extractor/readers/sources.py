@@ -9,7 +9,7 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, cast
@@ -20,6 +20,7 @@ from extractor.readers.limits import (
     MAX_ARCHIVE_DEPTH,
     MAX_ARCHIVE_MEMBERS,
     MAX_EXPANSION,
+    MAX_GROUP_BYTES,
     megabytes,
 )
 from extractor.readers.options import ReadProblem
@@ -52,6 +53,19 @@ def files_in(folder: Path) -> Iterator[Path | ReadProblem]:
         yield from (path for path in paths if path.is_file())
     for error in errors:
         yield ReadProblem(str(error.filename), describe_damage(error))
+
+
+def bounded_lines(path: str | os.PathLike[str]) -> Iterator[bytes]:
+    """The lines of a plain or packed file. Raises `InputError` if it is damaged or passes a limit."""
+    name = os.fspath(path)
+    with Path(name).open("rb") as stream, closing(Unpacker(lambda size: None).sources(name, stream)) as found:
+        for source in found:
+            if isinstance(source, ReadProblem):
+                raise InputError(str(source))
+            while line := source.stream.readline(MAX_GROUP_BYTES + 1):
+                if len(line) > MAX_GROUP_BYTES:
+                    raise TooLargeError(f"a line is over the limit of {megabytes(MAX_GROUP_BYTES)}")
+                yield line
 
 
 def describe_damage(error: Exception) -> str:

@@ -70,6 +70,27 @@ def test_an_archive_that_expands_too_far_is_refused(save, monkeypatch, pack):
     assert len(conversations) == 1
 
 
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_bounded_lines_gives_a_plain_or_packed_files_lines(save, pack):
+    assert list(sources.bounded_lines(save(pack(b"one\ntwo")))) == [b"one\n", b"two"]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (gzip.compress(b"a\n" * 2**20), "more than 250 times"),
+        (b"a" * 2**17, "a line is over the limit"),
+        (gzip.compress(b"one\ntwo\n")[:-9], "damaged or cut short"),
+    ],
+    ids=["expansion", "long line", "damage"],
+)
+def test_bounded_lines_raises_at_a_limit_or_at_damage(save, monkeypatch, content, cause):
+    monkeypatch.setattr(sources, "FREE_EXPANSION_BYTES", 2**16)
+    monkeypatch.setattr(sources, "MAX_GROUP_BYTES", 2**16)
+    with pytest.raises(InputError, match=cause):
+        list(sources.bounded_lines(save(content)))
+
+
 def test_archives_nested_too_deeply_are_refused(save):
     content = lines(chat(1)).encode()
     for _ in range(3):

@@ -159,7 +159,7 @@ def test_speakers_a_and_b_are_not_a_question_and_an_answer(save):
 
 def test_columns_of_names_beside_a_transcript_are_not_messages(save):
     text = 'ticket_id,user,agent,transcript\n1,Ines,Sam,"Customer: a\nAgent: b"\n'
-    assert turns(read_one(save(text))) == [("user", "a"), ("assistant", "b")]
+    assert turns(read_all(save(text))[0][0]) == [("user", "a"), ("assistant", "b")]
 
 
 def test_a_system_that_answers_every_turn_is_the_agent(save):

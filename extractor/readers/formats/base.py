@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from extractor.readers.options import ReadOptions
-from extractor.readers.problems import Item, Origin
+from extractor.readers.problems import Item, Origin, Warnings
 from extractor.readers.times import Dates
 from extractor.readers.values import Fields
 
@@ -28,6 +28,7 @@ class JsonReader:
 
     def __init__(self, options: ReadOptions) -> None:
         self.options = options
+        self.warnings = Warnings()
 
     def recognises(self, fields: Fields) -> bool:
         raise NotImplementedError

@@ -8,6 +8,7 @@ from extractor.readers.conversation import decode_record, with_system_as_agent
 from extractor.readers.formats.base import JsonReader, JsonRecord
 from extractor.readers.messages import OtherRole, is_message
 from extractor.readers.options import ReadOptions
+from extractor.readers.owners import owner_warnings, stated_user
 from extractor.readers.payloads import response_messages, system_prompt
 from extractor.readers.problems import Item, Origin, reported
 from extractor.readers.speakers import is_named_agent
@@ -51,17 +52,17 @@ class ChatReader(JsonReader):
     def add(self, record: JsonRecord) -> Iterator[Item]:
         fields = snake_keys(record.fields)
         items = _all_messages(fields)
-        transcript = decode_record(
-            {
-                **fields,
-                "id": first(fields, *_ID_KEYS),
-                "user": first(fields, "user", "user_id"),
-                "metadata": unwrap_json(fields.get("metadata")),
-                "messages": items,
-            },
-            record.dates,
-            _role_by_option(self.options),
-        )
+        request, _ = _find_messages(fields)
+        native = {
+            **fields,
+            "id": first(fields, *_ID_KEYS),
+            "user": stated_user({**request, **fields}),
+            "metadata": unwrap_json(fields.get("metadata")),
+            "messages": items,
+        }
+        transcript = decode_record(native, record.dates, _role_by_option(self.options))
+        for warning in owner_warnings(native):
+            yield from self.warnings.once(record.origin, warning)
         if items and "speaker" in as_fields(items[0]):
             transcript = transcript.model_copy(update={"messages": with_system_as_agent(transcript.messages)})
         if transcript.ended_at is None and (own_time := first(fields, *_TIME_KEYS)):

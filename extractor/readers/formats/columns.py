@@ -113,6 +113,10 @@ def find_columns(headings: Sequence[object], named: Mapping[str, str]) -> Column
     return None
 
 
+def position_of(name: str, headings: Sequence[object]) -> int | None:
+    return next((position for position, heading in enumerate(headings) if _key(heading) == _key(name)), None)
+
+
 def _key(heading: object) -> str:
     """`Conversation ID`, `conversationId` and `Time (UTC)` compare by their letters."""
     text = heading.partition("(")[0] or heading if isinstance(heading, str) else ""

@@ -61,7 +61,9 @@ def _add_row(table: Table, row: NumberedRow, header: Sequence[object], columns: 
             "put quotes around text that holds the separator or a line break"
         )
     padded = [*cells, *[None] * (len(header) - len(cells))]
-    yield from table.add(origin, columns, padded, has_other_columns=count_filled(header) > len(columns))
+    yield from table.add(
+        origin, columns, header, padded, has_other_columns=count_filled(header) > len(columns)
+    )
 
 
 def unknown_columns(headings: Sequence[object] | None, options: ReadOptions) -> InputError:

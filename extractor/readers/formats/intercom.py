@@ -7,9 +7,8 @@ from extractor.readers.content import placeholder
 from extractor.readers.conversation import assemble
 from extractor.readers.formats.base import JsonReader, JsonRecord
 from extractor.readers.markup import html_to_text
-from extractor.readers.options import ReadOptions
 from extractor.readers.outcomes import outcome_of_stars
-from extractor.readers.problems import Item, Warnings
+from extractor.readers.problems import Item
 from extractor.readers.speakers import PRIVATE_NOTE
 from extractor.readers.times import Dates
 from extractor.readers.values import (
@@ -35,10 +34,6 @@ _PART_LISTS = ("conversation_parts", "ticket_parts")
 class IntercomReader(JsonReader):
     name = "intercom"
 
-    def __init__(self, options: ReadOptions) -> None:
-        super().__init__(options)
-        self._warnings = Warnings()
-
     def recognises(self, fields: Fields) -> bool:
         fields = _conversation_in(fields)
         has_opening = "author" in as_fields(first(fields, "source", "conversation_message"))
@@ -51,7 +46,7 @@ class IntercomReader(JsonReader):
         parts = objects(listing) or objects(first(as_fields(listing), *_PART_LISTS))
         total = dig(listing, "total_count")
         if listing is None:
-            yield from self._warnings.once(
+            yield from self.warnings.once(
                 record.origin,
                 "a list of conversations holds only their first messages; retrieve each one by its id",
             )

@@ -46,7 +46,9 @@ class JsonRowReader(JsonReader):
         self._table = self._table or Table(self.options, spreadsheet=False)
         fields = _with_text(record.fields)
         columns = self._columns(tuple(fields)) or {}
-        return self._table.add(record.origin, columns, list(fields.values()), has_other_columns=False)
+        return self._table.add(
+            record.origin, columns, list(fields), list(fields.values()), has_other_columns=False
+        )
 
     def end_file(self) -> Iterator[Item]:
         if self._table:

@@ -20,6 +20,8 @@ class Row:
     origin: Origin
     cells: dict[str, object]
     at: datetime | None = None
+    user_id: str | None = None
+    """The conversation's owner if a user wrote this row; an agent's row may hold the agent's id."""
 
     def name(self, part: str) -> str | None:
         return as_name(self.cells.get(part))

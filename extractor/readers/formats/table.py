@@ -5,19 +5,20 @@ from collections.abc import Iterator, Sequence
 from extractor.errors import InputError
 from extractor.readers.content import plain_text
 from extractor.readers.conversation import assemble, is_blank, with_system_as_agent
-from extractor.readers.formats.columns import Columns
+from extractor.readers.formats.columns import Columns, position_of
 from extractor.readers.formats.plain_text import read_turns
 from extractor.readers.formats.rows import Row, clean_cell, in_order, moment_of
 from extractor.readers.markup import text_of
 from extractor.readers.messages import decode_with_dates
 from extractor.readers.options import ReadOptions
 from extractor.readers.outcomes import outcome_named
+from extractor.readers.owners import unread_owners
 from extractor.readers.problems import Item, Origin, Warnings, reported
 from extractor.readers.roles import role_named, role_within
 from extractor.readers.speakers import PRIVATE_NOTE, Casting, cast_speakers, is_named_agent
 from extractor.readers.spool import Spool
 from extractor.readers.times import Dates
-from extractor.readers.values import as_flag, first, objects, unwrap_json
+from extractor.readers.values import as_flag, as_name, first, objects, unwrap_json
 from extractor.records import Message, Role
 
 _WHOLE_FILE = "\0"
@@ -35,11 +36,23 @@ class Table:
         self._appearances = Spool[str]()
         self._previous_conversation: str | None = None
         self._warnings = Warnings()
+        self._headings: Sequence[object] = ()
+        self._user_id_position: int | None = None
 
     def add(
-        self, origin: Origin, columns: Columns, values: Sequence[object], *, has_other_columns: bool
+        self,
+        origin: Origin,
+        columns: Columns,
+        headings: Sequence[object],
+        values: Sequence[object],
+        *,
+        has_other_columns: bool,
     ) -> Iterator[Item]:
         row = Row(origin, {part: clean_cell(part, values[position]) for part, position in columns.items()})
+        if headings != self._headings:
+            yield from self._take_headings(origin, columns, headings, values)
+        if self._user_id_position is not None:
+            row.user_id = as_name(clean_cell("user", values[self._user_id_position]))
         self._dates.learn([row.cells.get("date"), row.cells.get("time")])
         if row.cells.get("text") and not (row.speaker or row.is_private or self._stated_role(row)):
             raise InputError("the row does not say who is speaking; fill that in")
@@ -75,6 +88,21 @@ class Table:
         for spool in (self._rows, self._linked_rows, self._parents, self._appearances):
             spool.close()
 
+    def _take_headings(
+        self, origin: Origin, columns: Columns, headings: Sequence[object], values: Sequence[object]
+    ) -> Iterator[Item]:
+        """Find the `user_id` column, which may also be the speaker's, and warn of others like it."""
+        self._headings = headings
+        self._user_id_position = position_of("user_id", headings)
+        unused = {str(name): values[n] for n, name in enumerate(headings) if n not in columns.values()}
+        for warning in unread_owners(
+            unused,
+            has_user="user" in columns or self._user_id_position is not None,
+            has_scope="scope" in columns,
+            remedy="add --columns {part}={name}",
+        ):
+            yield from self._warnings.once(origin, warning)
+
     def _keep(self, key: str, row: Row) -> None:
         self._rows.add(key, row)
         if self._stated_role(row) is None and self._appearances.last(row.speaker) != key:
@@ -103,12 +131,16 @@ class Table:
         casting = self._cast(rows, key)
         items: list[object] = []
         warning = casting.warning
+        user_id = None
         for row in rows:
+            role = self._stated_role(row) or casting.roles.get(row.speaker)
+            if role == "user" and not role_named(row.user_id or ""):
+                user_id = user_id or row.user_id
             if "messages" in row.cells:
                 listed, warning = self._listed_in(row.cells["messages"])
                 items += listed
             else:
-                items += _row_items(row, self._stated_role(row) or casting.roles.get(row.speaker))
+                items += _row_items(row, role)
         if warning:
             yield from self._warnings.once(rows[0].origin, warning)
         last = {part: value for row in rows for part, value in row.cells.items() if value not in (None, "")}
@@ -117,7 +149,7 @@ class Table:
         yield assemble(
             messages if any(row.is_private for row in rows) else with_system_as_agent(messages),
             id=None if key.startswith(_WHOLE_FILE) else key,
-            user=last.get("user"),
+            user=last.get("user", user_id),
             scope=last.get("scope"),
             fallback_time=rows[-1].at,
             outcome=outcome_named(last.get("outcome") if is_resolved is None else is_resolved),

@@ -11,7 +11,7 @@ from extractor.readers.markup import html_to_text, text_of
 from extractor.readers.messages import is_message
 from extractor.readers.options import ReadOptions
 from extractor.readers.outcomes import outcome_named
-from extractor.readers.problems import Item, Origin, Warnings, reported
+from extractor.readers.problems import Item, Origin, reported
 from extractor.readers.speakers import PRIVATE_NOTE, cast_speakers, is_named_agent
 from extractor.readers.spool import Spool
 from extractor.readers.times import Dates
@@ -52,7 +52,6 @@ class ZendeskReader(JsonReader):
         super().__init__(options)
         self._parts = Spool[_Part]()
         self._people = Spool[tuple[Role, str | None]]()
-        self._warnings = Warnings()
 
     def recognises(self, fields: Fields) -> bool:
         has_comments = any("author_id" in comment for comment in _comments_in(fields)[:3])
@@ -99,7 +98,7 @@ class ZendeskReader(JsonReader):
         if all(comment.at for comment in comments):
             comments.sort(key=lambda comment: comment.at.timestamp() if comment.at else 0)
         if not comments:
-            yield from self._warnings.once(
+            yield from self.warnings.once(
                 parts[0].origin,
                 "tickets without comments were read as their description alone; export the comments too",
             )
@@ -110,7 +109,7 @@ class ZendeskReader(JsonReader):
         stated = {author: self._stated_role(author, ticket, comments) for author in dict.fromkeys(authors)}
         casting = cast_speakers(stated, self.options.agents)
         if casting.warning and not requester:
-            yield from self._warnings.once(
+            yield from self.warnings.once(
                 parts[0].origin, f"{casting.warning}; include=users exports the roles"
             )
         score = dig(ticket, "satisfaction_rating", "score")
