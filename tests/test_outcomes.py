@@ -99,7 +99,7 @@ def test_hard_signals_overrule_the_model(make, name):
         expected,
         "model" if expected == "success" else "signal",
     )
-    assert (episode.content["result"] == written()["result"]) == (expected == "success")
+    assert (episode.content["result"] == written()["result"]) == (expected != "failure")
     assert bool(episode.avoid) == (expected == "failure")
 
 

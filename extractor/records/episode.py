@@ -9,6 +9,8 @@ from extractor.records.transcript import Role
 
 EpisodeState = Literal["active", "flagged", "retired"]
 OutcomeSource = Literal["person", "supplied", "signal", "model", "none"]
+Conduct = Literal["sound", "mistaken"]
+Purpose = Literal["example", "limit", "warning"]
 
 
 class Episode(BaseModel):
@@ -36,6 +38,8 @@ class Step(Record):
 
 
 class Quote(Record):
+    """The exact beginning of a message that shows the request or the outcome."""
+
     message: int
     role: Role
     text: Text
@@ -47,6 +51,14 @@ class Account(Record):
     outcome: Outcome
     result: Text | None = None
     avoid: Text | None = None
+    takeaway: Text | None = None
+    conduct: Conduct | None = None
+
+    def is_contradicted_by(self, outcome: Outcome) -> bool:
+        """A sound refusal that is reported as a success was still told truly."""
+        if outcome == "success":
+            return self.outcome in ("failure", "partial") and self.conduct != "sound"
+        return outcome != "unknown" and self.outcome in ("success", "unknown")
 
 
 class StoredEpisode(Record):
@@ -59,9 +71,18 @@ class StoredEpisode(Record):
     kind: Text = "Episode"
     """The name of the schema that `content` follows."""
     content: JsonObject
+    takeaway: Text | None = None
+    """The step or rule that decided the case, in one or two sentences that fit the next such case."""
     outcome: Outcome = "unknown"
+    """What the user got."""
     outcome_source: OutcomeSource = "none"
     outcome_reason: Text | None = None
+    conduct: Conduct | None = None
+    """Whether the agent acted rightly, whatever the user got. None when nobody judged it."""
+    unaided_outcome: Outcome | None = None
+    """The model's own verdict, given without knowing a supplied outcome."""
+    told_outcome: Outcome | None = None
+    """The supplied outcome that the model knew when it wrote this episode."""
     avoid: Text | None = None
     overruled: Account | None = None
     """Set when better evidence changed the outcome. It never reaches a prompt."""
@@ -77,6 +98,8 @@ class StoredEpisode(Record):
     state_reason: Text | None = None
     approved: bool = False
     edited: bool = False
+    edited_fields: list[Text] = []
+    """What a person wrote: fields of `content`, `avoid`, `takeaway`, `steps`, `tags` or `metadata`."""
     usefulness: float = 0.0
     """From -1 to 1: how conversations went after this episode was shown."""
     links: list[Link] = []
@@ -92,6 +115,18 @@ class StoredEpisode(Record):
         """`observation`, else the schema's first text field."""
         texts = (value for value in self.content.values() if isinstance(value, str) and value)
         return str(self.content.get("observation") or next(texts, ""))
+
+    @property
+    def purpose(self) -> Purpose:
+        """An example to follow, a limit that the agent was right to keep, or a warning."""
+        if self.outcome in ("failure", "partial"):
+            return "limit" if self.conduct == "sound" and not self.avoid else "warning"
+        return "warning" if self.conduct == "mistaken" else "example"
+
+    @property
+    def is_contradicted(self) -> bool:
+        """Whether the prose was written for another outcome, so that only the steps can be believed."""
+        return self.overruled is not None and self.overruled.is_contradicted_by(self.outcome)
 
 
 class Hit(StoredEpisode):

@@ -43,7 +43,8 @@ def _episode(
         kind=recipe.schema.name if recipe.requests else "Episode",
         content=draft.content,
         outcome=draft.outcome or "unknown",
-        outcome_source="model" if draft.outcome else "none",
+        outcome_source="supplied" if conversation.outcome else "model" if draft.outcome else "none",
+        told_outcome=conversation.outcome if recipe.requests else None,
         avoid=draft.avoid,
         thoughts_source=None
         if "thoughts" not in draft.content

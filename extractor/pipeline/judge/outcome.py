@@ -3,9 +3,10 @@
 from extractor.llm.backends import profile_of
 from extractor.records import Outcome, OutcomeSource, StoredEpisode
 from extractor.records.episode import Account
-from extractor.transcripts import phrases
 from extractor.transcripts.signals import Kind, Signal
 
+# They copy what was said or recorded, so asking them again would change nothing.
+_QUOTING_WRITERS = ("verbatim", "task")
 _RESULT: dict[Outcome, str] = {
     "success": "The request was met",
     "partial": "The request was only partly met",
@@ -17,7 +18,7 @@ _INSTEAD: dict[Kind | None, str] = {
     "refusal": "Check what is possible early, and offer the closest alternative before closing.",
     "objection": "Confirm what the user needs and change the approach instead of repeating it.",
     "gave_up": "Ask only for what is needed and reach a concrete offer sooner.",
-    None: "Do not repeat these steps as they are; confirm the result with the user before closing.",
+    None: "Do not handle it the same way; confirm the result with the user before closing.",
 }
 
 
@@ -47,51 +48,85 @@ def with_outcome(
     reason: str | None,
     kind: Kind | None = None,
 ) -> StoredEpisode:
-    """What was first written is kept in `overruled`, and returns if a later outcome agrees with it."""
-    result = episode.content.get("result")
-    written = episode.overruled or Account(
-        outcome=episode.outcome, result=result if isinstance(result, str) else None, avoid=episode.avoid
-    )
-    content = dict(episode.content)
-    if written.result is not None:
-        content["result"] = written.result
-        if _contradicts(written, outcome, episode.model):
-            verdict = f"{_RESULT[outcome]}: {reason.rstrip('.')}." if reason else f"{_RESULT[outcome]}."
-            content["result"] = (
-                f"{verdict} It ended: {written.result}"
-                if not profile_of(episode.model).writes_prose
-                else verdict
-            )
-    avoid = None
-    if outcome in ("failure", "partial"):
-        cause = reason or _RESULT[outcome]
-        avoid = written.avoid if written.outcome in ("failure", "partial") else None
-        avoid = avoid or f"{cause[0].upper()}{cause[1:].rstrip('.')}. {_INSTEAD.get(kind, _INSTEAD[None])}"
-    if isinstance(content.get("avoid"), str) and avoid:
-        content["avoid"] = avoid
-    is_changed = written.outcome != outcome or content.get("result", written.result) != written.result
+    """What was first written is kept in `overruled`, and returns if a later outcome agrees with it.
+
+    What a person wrote is never changed.
+    """
+    written = episode.overruled or _account_of(episode)
+    account = written.model_copy(update={"outcome": outcome})
+    if written.is_contradicted_by(outcome):
+        is_quoted = not profile_of(episode.model).writes_prose
+        account = _stand_in(written, outcome, reason, kind, is_quoted)
+    elif outcome in ("failure", "partial") and not written.avoid and written.conduct != "sound":
+        account = account.model_copy(update={"avoid": _general_advice(outcome, reason, kind)})
+    elif source == "person" and outcome == "success" and written.conduct == "mistaken":
+        account = account.model_copy(update={"conduct": None})
+    edited = _edited_fields(episode)
+    texts = {"result": account.result, "avoid": account.avoid, "takeaway": account.takeaway}
+    texts = {name: text for name, text in texts.items() if name not in edited}
+    content = {
+        name: texts[name] or "" if name in texts and isinstance(value, str) else value
+        for name, value in episode.content.items()
+    }
+    is_own_verdict = episode.outcome_source == "model"
     return episode.model_copy(
         update={
             "content": content,
             "outcome": outcome,
             "outcome_source": source,
             "outcome_reason": reason,
-            "avoid": avoid,
-            "overruled": written if is_changed else None,
+            "conduct": account.conduct,
+            "avoid": texts.get("avoid", episode.avoid),
+            "takeaway": texts.get("takeaway", episode.takeaway),
+            "overruled": None if account == written else written,
+            "unaided_outcome": episode.outcome if is_own_verdict else episode.unaided_outcome,
+            "edited_fields": edited,
         }
     )
 
 
-def _contradicts(written: Account, outcome: Outcome, model: str) -> bool:
-    profile = profile_of(model)
-    if not profile.writes_prose:
-        return outcome in ("failure", "partial")
-    if (written.outcome == "success") != (outcome == "success"):
-        return True
-    text = written.result or ""
-    is_negative = bool(phrases.NEGATION.search(text) or phrases.REFUSAL.search(text))
-    if outcome == "success":
-        return profile.is_small and bool(phrases.REFUSAL.search(text)) and not phrases.COMPLETION.search(text)
-    # A small model writes a happy ending under any label, in ever new words.
-    sounds_done = profile.is_small or bool(phrases.COMPLETION.search(text) or phrases.THANKS.search(text))
-    return outcome == "failure" and sounds_done and not is_negative
+def needs_rewriting(episode: StoredEpisode) -> bool:
+    """Whether a supplied outcome contradicts a model's account, and the model has not been told yet."""
+    is_vouched_for = episode.edited or episode.approved
+    return (
+        episode.outcome_source == "supplied"
+        and episode.is_contradicted
+        and episode.told_outcome != episode.outcome
+        and episode.model not in _QUOTING_WRITERS
+        and not is_vouched_for
+    )
+
+
+def _account_of(episode: StoredEpisode) -> Account:
+    texts = {name: value for name, value in episode.content.items() if isinstance(value, str)}
+    return Account(
+        outcome=episode.outcome,
+        result=texts.get("result"),
+        avoid=episode.avoid or texts.get("avoid") or None,
+        takeaway=episode.takeaway,
+        conduct=episode.conduct,
+    )
+
+
+def _stand_in(
+    written: Account, outcome: Outcome, reason: str | None, kind: Kind | None, is_quoted: bool
+) -> Account:
+    """What code can say in place of an account that turned out to be wrong."""
+    result = f"{_RESULT[outcome]}: {reason.rstrip('.')}." if reason else f"{_RESULT[outcome]}."
+    if is_quoted:
+        result = written.result or "" if outcome == "success" else f"{result} It ended: {written.result}"
+    avoid = None if outcome == "success" else _general_advice(outcome, reason, kind)
+    return Account(outcome=outcome, result=result, avoid=avoid)
+
+
+def _general_advice(outcome: Outcome, reason: str | None, kind: Kind | None) -> str:
+    cause = reason or _RESULT[outcome]
+    return f"{cause[0].upper()}{cause[1:].rstrip('.')}. {_INSTEAD.get(kind, _INSTEAD[None])}"
+
+
+def _edited_fields(episode: StoredEpisode) -> list[str]:
+    """The first release noted only that an episode was edited, so any of its texts may be a person's."""
+    if not episode.edited or episode.edited_fields or episode.overruled:
+        return episode.edited_fields
+    texts = {"result": episode.content.get("result"), "avoid": episode.avoid}
+    return [name for name, text in texts.items() if text]
