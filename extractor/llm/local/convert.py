@@ -1,7 +1,8 @@
-"""Turn SmolLM2's safetensors into a quantised GGUF file, without torch."""
+"""Turn the safetensors of SmolLM2 or SmolLM3 into a quantised GGUF file, without torch."""
 
 import json
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +12,31 @@ from numpy.typing import NDArray
 
 from extractor.errors import SetupError
 
-SOURCE_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
+SOURCE_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "model*.safetensors"]
+
+# The hub's name for a kind of network -> llama.cpp's names for it and for the way it splits words.
+_FAMILIES = {"llama": (gguf.MODEL_ARCH.LLAMA, "smollm"), "smollm3": (gguf.MODEL_ARCH.SMOLLM3, "smaug-bpe")}
+# SmolLM3's own template needs extensions of Jinja, and puts today's date in front of every prompt.
+_CHAT_WITHOUT_THINKING = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.role == 'system' %}Reasoning Mode: /no_think\n\n{% endif %}"
+    "{% if message.role == 'assistant' %}<think>\n\n</think>\n{% endif %}"
+    "{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n\n</think>\n{% endif %}"
+)
 
 
 def convert(source: Path, target: Path) -> None:
     config = json.loads((source / "config.json").read_text(encoding="utf-8"))
-    writer = gguf.GGUFWriter(target, "llama")
+    architecture, word_splitter = _FAMILIES[config["model_type"]]
+    writer = gguf.GGUFWriter(target, gguf.MODEL_ARCH_NAMES[architecture], use_temp_file=True)
+    writer.add_tokenizer_pre(word_splitter)
     _describe_network(writer, config)
     _describe_tokenizer(writer, source, config)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    for name, weights in _tensors(source / "model.safetensors"):
+    shards = sorted(source.glob("model*.safetensors"))
+    for name, weights in chain.from_iterable(map(_tensors, shards)):
         new_name = names.get_name(name, try_suffixes=(".weight",))
         if new_name is None:
             raise SetupError(f"Cannot convert {source}: the tensor {name} is not part of a Llama model.")
@@ -70,11 +85,10 @@ def _describe_network(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
 def _describe_tokenizer(writer: gguf.GGUFWriter, source: Path, config: dict[str, Any]) -> None:
     tokenizer = json.loads((source / "tokenizer.json").read_text(encoding="utf-8"))
     chat = json.loads((source / "tokenizer_config.json").read_text(encoding="utf-8"))
-    vocabulary = tokenizer["model"]["vocab"]
+    special = {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
+    vocabulary = tokenizer["model"]["vocab"] | special
     tokens = sorted(vocabulary, key=vocabulary.get)
-    special = {token["content"] for token in tokenizer["added_tokens"]}
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
     writer.add_token_list(tokens)
     writer.add_token_types(
         [gguf.TokenType.CONTROL if t in special else gguf.TokenType.NORMAL for t in tokens]
@@ -83,4 +97,4 @@ def _describe_tokenizer(writer: gguf.GGUFWriter, source: Path, config: dict[str,
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_add_bos_token(False)
-    writer.add_chat_template(chat["chat_template"])
+    writer.add_chat_template(chat.get("chat_template", _CHAT_WITHOUT_THINKING))
