@@ -18,13 +18,13 @@ from langgraph.runtime import Runtime
 
 from extractor.arguments import to_period
 from extractor.errors import ExtractorError
-from extractor.jobs.threads import DaemonPool
 from extractor.jobs.worker import Worker
 from extractor.manager import EpisodeManager
 from extractor.recall.render import Format, checked
 from extractor.recall.result import MAX_TOKENS
+from extractor.recent import Recent
 from extractor.records import DEFAULT_SCOPE
-from extractor.search.recent import Recent
+from extractor.threads import DaemonPool
 
 # A turn that is still running has not gone quiet, however short `after` is.
 MID_TURN_WAIT = timedelta(minutes=10)

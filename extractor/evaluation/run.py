@@ -14,7 +14,6 @@ from extractor.evaluation import scoring
 from extractor.evaluation.replay import Replayer, actual_move
 from extractor.evaluation.results import ARMS, Arm, Evaluation, Judgements, Settings, TurnResult
 from extractor.evaluation.sampling import Turn, sample_turns, split
-from extractor.jobs.threads import DaemonPool
 from extractor.llm.meter import CostCap, Meter
 from extractor.llm.prices import estimate_tokens, price
 from extractor.manager import EpisodeManager
@@ -24,6 +23,7 @@ from extractor.records.base import digest
 from extractor.records.episode import Hit
 from extractor.records.report import Summary
 from extractor.text import shorten
+from extractor.threads import DaemonPool
 
 OpenMemory = Callable[[str | None, Path], EpisodeManager]
 OnProgress = Callable[[str, int, int], None]

@@ -9,11 +9,11 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from extractor.errors import ExtractorError, InputError, PausedError, SetupError
 from extractor.jobs.intake import Intake, Work, identified, key_of, transcript_report
 from extractor.jobs.process import Processor, conversation_report
-from extractor.jobs.threads import DaemonPool
 from extractor.llm.meter import CostCap, Meter
 from extractor.records import Report, Transcript, utc_now
 from extractor.records.report import Summary
 from extractor.storage.outbox import Outbox
+from extractor.threads import DaemonPool
 
 OnReport = Callable[[Report, Summary], None]
 

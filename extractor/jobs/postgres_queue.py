@@ -13,10 +13,10 @@ from sqlalchemy import Connection, inspect, text
 
 from extractor.errors import StorageError, needs_extra
 from extractor.jobs.queue import POLL_SECONDS, Shift
-from extractor.jobs.threads import DaemonPool
 from extractor.records import utc_now
 from extractor.records.conversation import Conversation
 from extractor.storage.database import Database
+from extractor.threads import DaemonPool
 
 with needs_extra("postgres", "A Postgres db"):
     import procrastinate

@@ -9,11 +9,11 @@ from typing import Protocol
 
 from sqlalchemy import Connection, select
 
-from extractor.jobs.threads import DaemonPool
 from extractor.records import utc_now
 from extractor.records.conversation import Conversation
 from extractor.storage.database import Database
 from extractor.storage.tables import conversations
+from extractor.threads import DaemonPool
 
 POLL_SECONDS = 0.2
 

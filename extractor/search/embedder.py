@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from extractor.errors import ExtractorError, ModelError
+from extractor.recent import Recent
 from extractor.search import onnx
-from extractor.search.recent import Recent
 
 if TYPE_CHECKING:
     from langchain_core.embeddings import Embeddings

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 from sqlalchemy import Connection, bindparam, delete, func, select
 
+from extractor.recent import Recent
 from extractor.records import Filters
 from extractor.search.block import COLUMNS, Block, Scores, highest
 from extractor.search.entries import Sheet, key
 from extractor.search.ranking import SAMPLE, Background, Ranker
-from extractor.search.recent import Recent
 from extractor.search.space import Space
 from extractor.storage.index_tables import entries, removals
 

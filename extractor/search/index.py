@@ -8,6 +8,7 @@ import numpy as np
 from sqlalchemy import Connection, select
 
 from extractor.errors import InputError, SetupError
+from extractor.recent import Recent
 from extractor.records import Filters, Message, StoredEpisode
 from extractor.search import query, rows
 from extractor.search.backend import Backend, ScopeView
@@ -17,7 +18,6 @@ from extractor.search.folder import FolderBackend
 from extractor.search.onnx import DEFAULT_MODEL
 from extractor.search.postgres import PostgresBackend
 from extractor.search.ranking import POOL, Background, Match, Ranker
-from extractor.search.recent import Recent
 from extractor.search.reindex import Progress, Reindex
 from extractor.search.space import SETTING, Space, measure
 from extractor.search.words import excerpt

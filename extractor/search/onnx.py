@@ -2,11 +2,11 @@
 
 import json
 import os
-import threading
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from extractor.errors import SetupError
+from extractor.forking import ForkSafeLock
 from extractor.text import first_line
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ WEIGHTS = ("onnx/model_quantized.onnx", "onnx/model.onnx", "model.onnx")
 SETTINGS = ["config.json", "tokenizer*.json", "special_tokens_map.json", "1_Pooling/config.json"]
 
 _loaded: dict[str, "TextEmbedding"] = {}
-_loading = threading.Lock()
+_loading = ForkSafeLock()
 
 
 def load(name: str) -> "TextEmbedding":

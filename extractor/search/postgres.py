@@ -8,11 +8,11 @@ import numpy as np
 from sqlalchemy import ColumnElement, Connection, Float, Integer, case, cast, func, literal, select
 from sqlalchemy.dialects.postgresql import ARRAY, BIT
 
+from extractor.recent import Recent
 from extractor.records import Filters
 from extractor.records.base import microseconds
 from extractor.search.entries import LABEL, OUTCOMES, SHEET_COLUMNS, STATES, Sheet, key, label_keys
 from extractor.search.ranking import SAMPLE, Background, Ranker
-from extractor.search.recent import Recent
 from extractor.search.space import Space
 from extractor.storage.index_tables import CODE_BITS, entries
 

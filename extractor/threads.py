@@ -6,12 +6,21 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
+from extractor.forking import renew_after_fork
+
 Result = TypeVar("Result")
 
 
 class DaemonPool:
+    """Starts its threads as work arrives, and ends them on leaving `with`. A forked child starts its own."""
+
     def __init__(self, size: int) -> None:
-        self._size, self._started = size, 0
+        self._size = size
+        self.after_fork()
+        renew_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._started = 0
         self._starting = threading.Lock()
         self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
 
