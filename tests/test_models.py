@@ -1,20 +1,18 @@
 """The real Groq SDK against a loopback server, and one real local model."""
 
-import json
 import logging
 import threading
 from datetime import timedelta
 
 import pytest
-from langchain_core.language_models import FakeListChatModel
 
 from extractor import SetupError
-from extractor.llm.failures import seconds
+from extractor.llm.diagnosis import seconds
 from extractor.llm.local.weights import gguf_path
 from extractor.llm.meter import Meter
 from extractor.records import utc_now
 from tests.provider import MODEL, refusal, tokens_in
-from tests.samples import PARCEL, chat, on_disk, records, written
+from tests.samples import PARCEL, chat, on_disk, records
 
 SMALLEST = "local:HuggingFaceTB/SmolLM2-135M-Instruct"
 LONG = chat(
@@ -151,12 +149,6 @@ def test_given_limits_space_the_calls(monkeypatch, limits, wait):
 @pytest.mark.parametrize(("text", "expected"), [("577ms", 0.577), ("1m26.4s", 86.4), ("7", 7), ("", 0)])
 def test_waits_are_read(text, expected):
     assert seconds(text) == pytest.approx(expected)
-
-
-def test_a_chat_model_without_tool_calling_is_asked_for_json(make):
-    answer = json.dumps({"episodes": [written(outcome="success")]})
-    model = FakeListChatModel(responses=[f"```json\n{answer}\n```"])
-    assert make(model).extract(PARCEL).episodes[0].content == written()
 
 
 def test_a_missing_gguf_and_an_unknown_model_are_set_up_errors(make):

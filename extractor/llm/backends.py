@@ -1,23 +1,42 @@
-"""Load the chat model that a name stands for."""
+"""Load the chat model that a name stands for, and say what it can do. Every provider's quirk is here."""
 
 import os
-import threading
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from extractor.errors import SetupError
+from extractor.llm.calls import note_response
 from extractor.llm.local.library import import_llama_cpp
 from extractor.llm.local.profile import local_profile
 from extractor.llm.profile import DEFAULT_MODEL, LOCAL, VERBATIM, Profile
 from extractor.text import first_line
 
 if TYPE_CHECKING:
-    import httpx
     from langchain_core.language_models import BaseChatModel
+    from langchain_core.messages import AIMessage, BaseMessage
 
-TIMEOUT_SECONDS = 90
+OLLAMA_CONTEXT = 16_384
 
-_seen = threading.local()
+# These models think before they write, and that comes out of the output allowance.
+_REASONING = Profile(output_room=4_000, deadline=180)
+_PROFILES = {
+    "groq": Profile(takes_output_limit=True, deadline=90),
+    "openai": _REASONING,
+    "anthropic": _REASONING,
+    # A quarter of its context is spare, because it cuts what does not fit without a word.
+    "ollama": Profile(
+        decodes_json_schema=True,
+        hides_json_schema=True,
+        largest_request=OLLAMA_CONTEXT * 3 // 4,
+        concurrency=2,
+        deadline=900,
+    ),
+}
+_OTHER = Profile(deadline=600)
+# LangChain's profiles miss that these cannot be made to call a tool.
+_UNFORCED = ("anthropic:claude-fable-5-1",)
+_OUTPUT_LIMITS = ("max_tokens", "max_output_tokens", "max_completion_tokens", "num_predict", "max_new_tokens")
 
 
 def name_of(model: "str | BaseChatModel | None") -> str:
@@ -30,14 +49,33 @@ def name_of(model: "str | BaseChatModel | None") -> str:
 
 
 def profile_of(name: str) -> Profile:
+    """What the name alone tells."""
     provider, _, model = name.partition(":")
     if name == VERBATIM:
         return Profile(writes_prose=False, is_trusted=False, concurrency=2)
     if provider == LOCAL:
         return local_profile(model)
-    if provider == "groq":
-        return Profile(decodes_json_schema="gpt-oss" in model, takes_output_limit=True)
-    return Profile()
+    profile = _PROFILES.get(provider, _OTHER)
+    return replace(profile, decodes_json_schema=True) if _is_gpt_oss_on_groq(name) else profile
+
+
+def refined(profile: Profile, chat: "BaseChatModel") -> Profile:
+    """Add what LangChain knows of the loaded model."""
+    known = _known(chat)
+    name = name_of(chat)
+    has_schemas = name.startswith(("openai:", "anthropic:")) and bool(known.get("structured_output"))
+    thinks = (getattr(chat, "thinking", None) or {}).get("type") in ("enabled", "adaptive")
+    return replace(
+        profile,
+        decodes_json_schema=profile.decodes_json_schema or has_schemas,
+        forces_tools=known.get("tool_choice") is not False and not thinks and not name.startswith(_UNFORCED),
+    )
+
+
+def token_limits(chat: "BaseChatModel | None") -> tuple[int | None, int | None]:
+    """The most that the model reads and the most that it writes, where LangChain knows."""
+    known = _known(chat)
+    return getattr(chat, "num_ctx", None) or known.get("max_input_tokens"), known.get("max_output_tokens")
 
 
 def check(name: str) -> None:
@@ -51,45 +89,108 @@ def check(name: str) -> None:
         import_llama_cpp()
 
 
-def load(name: str) -> "BaseChatModel":
+def load(name: str, may_set_temperature: bool = True) -> "BaseChatModel":
     check(name)
     provider, _, rest = name.partition(":")
     if provider == LOCAL:
         from extractor.llm.local.chat import load_local
 
         return load_local(rest)
-    if provider == "groq":
-        return _groq(rest)
     from langchain.chat_models import init_chat_model
 
     try:
-        return init_chat_model(name, temperature=0, timeout=TIMEOUT_SECONDS, max_retries=0)
+        options = _client_options(name)
+        chat: BaseChatModel = init_chat_model(name, **options)
+        # Only a loaded model has the profile that says which settings it takes.
+        settings = _sampling(chat, may_set_temperature)
+        return init_chat_model(name, **options, **settings) if settings else chat
     except Exception as error:  # Each provider raises its own type for a missing key.
-        cause = first_line(error)
-        raise SetupError(
-            f"Cannot load the model {name}: {cause} Names look like {DEFAULT_MODEL}, local or verbatim."
-        ) from error
+        raise SetupError(f"Cannot load the model {name}: {_load_failure(error, name)}") from error
 
 
-def take_headers() -> Mapping[str, str]:
-    """The headers of the reply that this thread just had from Groq; LangChain drops them."""
-    headers: Mapping[str, str] = vars(_seen).pop("headers", {})
-    return headers
+def for_one_call(chat: "BaseChatModel", output_limit: int | None) -> "BaseChatModel":
+    """The model itself, or a copy with the settings that this call needs. Copies share its client."""
+    from langchain_core.globals import get_llm_cache
+
+    fields = getattr(type(chat), "model_fields", {})
+    changes: dict[str, Any] = {}
+    if output_limit and (setting := next((name for name in _OUTPUT_LIMITS if name in fields), None)):
+        changes[setting] = output_limit
+    if "num_ctx" in fields and getattr(chat, "num_ctx", None) is None:
+        changes["num_ctx"] = OLLAMA_CONTEXT
+    if get_llm_cache() is not None and chat.cache is None:
+        # Some clients leave the model's name out of the cache key, and `forget` cannot reach a cache.
+        changes["cache"] = False
+    return chat.model_copy(update=changes) if changes else chat
 
 
-def _groq(model: str) -> "BaseChatModel":
-    import httpx
-    from langchain_groq import ChatGroq
+def invoke(chat: "BaseChatModel", messages: list["BaseMessage"], options: dict[str, Any]) -> "AIMessage":
+    from langchain_core.messages import AIMessage
 
-    def remember(response: "httpx.Response") -> None:
-        _seen.headers = response.headers
+    try:
+        return chat.invoke(messages, **options)
+    except Exception as error:
+        if type(error).__name__ != "LengthFinishReasonError":
+            raise
+        # OpenAI's client raises for JSON that was cut off, but that reply is billed like any other.
+        used = vars(error)["completion"].usage
+    counts = {"input_tokens": used.prompt_tokens, "output_tokens": used.completion_tokens}
+    usage = counts | {"total_tokens": used.total_tokens}
+    return AIMessage("", response_metadata={"finish_reason": "length"}, usage_metadata=usage)
 
-    limits = httpx.Limits(max_connections=None, max_keepalive_connections=64)
-    return ChatGroq(
-        model=model,
-        temperature=0,
-        timeout=TIMEOUT_SECONDS,
-        max_retries=0,
-        reasoning_effort="low" if "gpt-oss" in model else None,
-        http_client=httpx.Client(event_hooks={"response": [remember]}, limits=limits),
-    )
+
+def _known(chat: "BaseChatModel | None") -> dict[str, Any]:
+    return dict(getattr(chat, "profile", None) or {})
+
+
+def _is_gpt_oss_on_groq(name: str) -> bool:
+    return name.startswith("groq:") and "gpt-oss" in name
+
+
+def _client_options(name: str) -> dict[str, Any]:
+    """An HTTP client of our own shows us the headers. LangChain's is also shared across a fork."""
+    provider = name.partition(":")[0]
+    timeout = profile_of(name).deadline
+    hooks = {"response": [note_response]}
+    options: dict[str, Any] = {"timeout": timeout, "max_retries": 0}
+    if provider == "ollama":
+        return {"num_ctx": OLLAMA_CONTEXT, "sync_client_kwargs": {"timeout": timeout, "event_hooks": hooks}}
+    if provider == "groq":
+        import httpx
+
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=64)
+        options["http_client"] = httpx.Client(event_hooks=hooks, limits=limits)
+    elif provider in ("openai", "anthropic"):
+        import_module(f"langchain_{provider}")
+        options["http_client"] = import_module(provider).DefaultHttpxClient(event_hooks=hooks)
+    return options
+
+
+def _sampling(chat: "BaseChatModel", may_set_temperature: bool) -> dict[str, Any]:
+    """Ask for the likeliest words and little thinking, where the model lets us."""
+    known = _known(chat)
+    name = name_of(chat)
+    settings: dict[str, Any] = {}
+    takes_temperature = known.get("temperature") is not False
+    if name.startswith(("openai:gpt-", "openai:o", "anthropic:")):
+        # A model that LangChain does not know is a new one, and new ones refuse a temperature.
+        takes_temperature = known.get("temperature") is True
+    if name.startswith("openai:") and known.get("reasoning_output"):
+        takes_temperature = False
+        if "low" in known.get("reasoning_effort_levels", ()):
+            settings["reasoning_effort"] = "low"
+    if _is_gpt_oss_on_groq(name):
+        settings["reasoning_effort"] = "low"
+    if takes_temperature and may_set_temperature:
+        settings["temperature"] = 0
+    return settings
+
+
+def _load_failure(error: Exception, name: str) -> str:
+    if isinstance(error, ImportError) and "socks" in str(error).lower():
+        return "a SOCKS proxy is set, and that needs one more package. Run: pip install socksio"
+    if isinstance(error, ModuleNotFoundError) and str(error.name).startswith("langchain_"):
+        return f"its client is not installed. Run: pip install {str(error.name).replace('_', '-')}"
+    if ":" in name and not isinstance(error, ValueError):
+        return first_line(error)
+    return f"{first_line(error)} Names look like {DEFAULT_MODEL}, local or verbatim."

@@ -1,7 +1,9 @@
 """The usual way for a request to travel: one call, now."""
 
+import functools
 from typing import Any
 
+from extractor.llm.asking import ask
 from extractor.llm.meter import Meter
 from extractor.llm.model import Model
 from extractor.llm.request import Request, Send
@@ -10,8 +12,8 @@ from extractor.llm.request import Request, Send
 def direct(model: Model, meter: Meter) -> Send:
     def send(request: Request) -> dict[str, Any]:
         # Importing LangMem takes over a second, which `verbatim` should not pay.
-        from extractor.llm.langmem_adapter import send_now
+        from extractor.llm.langmem_adapter import write_with_langmem
 
-        return send_now(model, meter, request)
+        return write_with_langmem(model, request, functools.partial(ask, meter=meter))
 
     return send

@@ -1,12 +1,16 @@
 """What one job's calls have used, and the two things that may stop them: a cost cap and a shutdown."""
 
+import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import datetime, timedelta
 
 from extractor.errors import PausedError
-from extractor.records import Usage
+from extractor.records import Usage, utc_now
+
+log = logging.getLogger(__name__)
 
 
 class StoppedError(PausedError):
@@ -18,14 +22,14 @@ class CostCap:
 
     def __init__(self, dollars: float) -> None:
         self._dollars = dollars
-        self._spent = 0.0
+        self.spent = 0.0
         self._set_aside: list[float] = []
         self._changed = threading.Condition()
 
     @contextmanager
     def setting_aside(self, at_most: float) -> Iterator[None]:
         with self._changed:
-            while self._spent + sum(self._set_aside) + at_most > self._dollars:
+            while self.spent + sum(self._set_aside) + at_most > self._dollars:
                 if not self._set_aside:
                     raise PausedError(f"Another call could pass the cost cap of ${self._dollars:g}.")
                 self._changed.wait()
@@ -39,14 +43,18 @@ class CostCap:
 
     def spend(self, dollars: float) -> None:
         with self._changed:
-            self._spent += dollars
+            self.spent += dollars
 
 
 @dataclass
 class Meter:
+    """It travels with every call of one job."""
+
     stop: threading.Event = field(default_factory=threading.Event)
     cap: CostCap | None = None
     usage: Usage = field(default_factory=Usage)
+    on_wait: Callable[[str, datetime], None] | None = None
+    """Is told the cause and the time of the next try whenever a call has to be repeated."""
 
     def add(self, usage: Usage) -> None:
         self.usage += usage
@@ -56,6 +64,11 @@ class Meter:
     def check(self) -> None:
         if self.stop.is_set():
             raise StoppedError("The run was stopped.")
+
+    def announce_wait(self, cause: Exception, seconds: float) -> None:
+        log.debug("%s Trying again in %.1f seconds.", cause, seconds)
+        if self.on_wait:
+            self.on_wait(str(cause), utc_now() + timedelta(seconds=seconds))
 
     def sleep(self, seconds: float) -> None:
         self.stop.wait(seconds)

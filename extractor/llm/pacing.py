@@ -1,5 +1,6 @@
 """Stay just under a provider's per-minute limits, learnt from its headers or given by the user."""
 
+import math
 import threading
 import time
 from collections import deque
@@ -11,10 +12,14 @@ from extractor.llm.meter import Meter
 # Seconds' worth of allowance left untouched, for our own estimates and for other clients' bursts.
 OWN_MARGIN = 0.5
 SHARED_MARGIN = 5.0
+# How long the others wait for the first reply, which tells whether the key works and what the limits are.
+FIRST_REPLY_SECONDS = 5.0
 
 
 @dataclass(eq=False)
 class Ticket:
+    """One admitted request."""
+
     sent_at: float
     tokens: float
     """What we believe the request took from the allowance."""
@@ -27,10 +32,13 @@ class Pacer:
         self._given_limit = tokens_per_minute
         self._reported_limit: int | None = None
         self._gap = 60 / requests_per_minute if requests_per_minute else 0.0
-        self._level, self._level_at = 0.0, time.monotonic()
+        self._level = 0.0
+        self._level_at = time.monotonic()
         self._sent_since: deque[Ticket] = deque()
         self._others_rate = 0.0
-        self._not_before = self._given_not_before = 0.0
+        self._last_sent_at = -math.inf
+        self._held_until = 0.0
+        self._given_not_before = 0.0
         self._answered = False
         self._in_flight = 0
         self._changed = threading.Condition()
@@ -49,7 +57,7 @@ class Pacer:
                 self._changed.wait(min(delay, 0.1))
             meter.check()
             now = time.monotonic()
-            self._not_before = now + self._gap
+            self._last_sent_at = now
             if self._given_limit:
                 self._given_not_before = now + expected * 60 / self._given_limit
             self._in_flight += 1
@@ -72,32 +80,39 @@ class Pacer:
 
     def hold(self, seconds: float, requests_per_minute: int | None) -> None:
         with self._changed:
-            self._not_before = max(self._not_before, time.monotonic() + seconds)
+            self._held_until = max(self._held_until, time.monotonic() + seconds)
             if requests_per_minute:
                 self._gap = max(self._gap, 61 / requests_per_minute)
+
+    def release(self) -> None:
+        with self._changed:
+            self._held_until = 0.0
 
     def _observe(self, ticket: Ticket, limit: int, left: int) -> None:
         ours = 0.0
         while self._sent_since and self._sent_since[0].sent_at <= ticket.sent_at:
             ours += self._sent_since.popleft().tokens
-        elapsed, rate = ticket.sent_at - self._level_at, limit / 60
+        elapsed = ticket.sent_at - self._level_at
+        rate = limit / 60
         if self._reported_limit:
             # Whatever is missing from the bucket beyond our own use went to other clients of the key.
             missing = min(limit, self._level + rate * elapsed - ours) - left
             self._others_rate += (missing - self._others_rate * elapsed) / (elapsed + 3.0)
-        self._reported_limit, self._level, self._level_at = limit, left, ticket.sent_at
+        self._reported_limit = limit
+        self._level = left
+        self._level_at = ticket.sent_at
 
     def _delay(self, needed: int) -> float:
-        if self._in_flight and not self._answered:
-            # One request finds out whether the key works and what the limits are.
-            return 0.1
         now = time.monotonic()
-        delay = max(self._not_before, self._given_not_before) - now
+        awaits_first_reply = self._in_flight and not self._answered
+        gap = max(self._gap, FIRST_REPLY_SECONDS) if awaits_first_reply else self._gap
+        delay = max(self._last_sent_at + gap, self._held_until, self._given_not_before) - now
         if not (limit := self._reported_limit) or needed > limit:
             return delay
         rate = limit / 60
         others = min(max(self._others_rate, 0.0), 0.8 * rate)
-        level, at = self._level, self._level_at
+        level = self._level
+        at = self._level_at
         for ticket in (*self._sent_since, Ticket(now, 0)):
             level = min(limit, level + (rate - others) * (ticket.sent_at - at)) - ticket.tokens
             at = ticket.sent_at

@@ -3,6 +3,11 @@
 import functools
 import math
 
+from extractor.errors import SetupError
+
+# How far a provider's count of input tokens may be above our estimate.
+ESTIMATE_MARGIN = 1.3
+
 
 def estimate_tokens(text: str) -> int:
     # Bytes, not characters: other scripts take more tokens for each character.
@@ -20,6 +25,13 @@ def price(model: str, input_tokens: int, output_tokens: int, cached_tokens: int 
 
     usage = Usage(input_tokens=input_tokens, output_tokens=output_tokens, cache_read_tokens=cached_tokens)
     return float(calc_price(usage, name, provider_id=provider).total_price)
+
+
+def most_it_could_cost(model: str, estimated_input: int, output_limit: int) -> float:
+    most = price(model, int(estimated_input * ESTIMATE_MARGIN), output_limit)
+    if most is None:
+        raise SetupError(f"No price is known for {model}, so a cost cap cannot be kept.")
+    return most
 
 
 @functools.cache

@@ -18,9 +18,16 @@ class Profile:
     is_trusted: bool = True
     """Its judgement of an outcome stands."""
     has_tools: bool = True
+    forces_tools: bool = True
+    """It can be told that it must call a tool."""
     decodes_json_schema: bool = False
+    hides_json_schema: bool = False
+    """The schema constrains what it writes but is not shown to it, so the prompt has to."""
     takes_output_limit: bool = False
+    """Each call may carry `max_tokens`. Other models get the limit through a setting of their own."""
     largest_request: int = 32_000
     """In tokens. Models read more than this, but what they write about it gets vaguer."""
     output_room: int = 2_000
     concurrency: int = 16
+    deadline: float | None = None
+    """The seconds that one call may take in all. None is for a model that runs in this process."""

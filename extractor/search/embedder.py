@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from extractor.errors import ExtractorError, ModelError
+from extractor.errors import ExtractorError, ModelError, SetupError
 from extractor.recent import Recent
 from extractor.search import onnx
 
@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 Vectors = NDArray[np.float32]
 
 NAMING_ATTRIBUTES = ("model", "model_name", "model_id", "dimensions", "size")
+REMEMBERED_TURNS = 1024
+
+
+class EmbedderError(SetupError):
+    """The embedding model does not work, so nothing that a language model writes could be stored."""
 
 
 def unit(vectors: NDArray[np.generic]) -> Vectors:
@@ -26,18 +31,65 @@ def unit(vectors: NDArray[np.generic]) -> Vectors:
 
 
 class Embedder:
+    """Turns texts into unit vectors, in as few requests as the model allows."""
+
     def __init__(self, embeddings: "Embeddings | str") -> None:
         self._object = None if isinstance(embeddings, str) else embeddings
         self.name = _name_of(embeddings)
-        self._turns: Recent[Vectors] = Recent(1024)
+        self._worked_last = False
+        self._most_accepted = 1
+        self._most_at_once: int | None = None
+        self._turns: Recent[Vectors] = Recent(REMEMBERED_TURNS)
 
     @property
     def is_object(self) -> bool:
         return self._object is not None
 
+    def check(self) -> None:
+        """Raise EmbedderError if the model is broken. It asks only at first and after a failure."""
+        if not self._worked_last:
+            try:
+                self.embed(["Is anyone there?"])
+            except ModelError as error:
+                raise EmbedderError(str(error)) from error
+
     def embed(self, texts: Sequence[str]) -> Vectors:
-        """Unit vectors. Queries and episodes are both what a user said, so they are embedded alike."""
-        texts = [text or "-" for text in texts]  # Hosted models refuse an empty text.
+        """Queries and episodes are both what a user said, so they are embedded alike."""
+        waiting = [text or "-" for text in texts]  # Hosted models refuse an empty text.
+        parts = []
+        while waiting:
+            part = waiting[: self._most_at_once]
+            try:
+                parts.append(self._request(part))
+            except ModelError:
+                if len(part) <= self._most_accepted:
+                    raise
+                # Some services take only a few texts a request. If one text fails too, it is not that.
+                self._request(part[:1])
+                self._most_at_once = max(len(part) // 2, self._most_accepted)
+            else:
+                self._most_accepted = max(self._most_accepted, len(part))
+                del waiting[: len(part)]
+        return np.concatenate(parts)
+
+    def embed_turns(self, texts: Sequence[str]) -> Vectors:
+        """As `embed`, but a turn is embedded once, however often its conversation is searched."""
+        known = {text: vector for text in texts if (vector := self._turns.get(text)) is not None}
+        if new := [text for text in dict.fromkeys(texts) if text not in known]:
+            for text, vector in zip(new, self.embed(new), strict=True):
+                known[text] = self._turns.put(text, vector)
+        return np.array([known[text] for text in texts])
+
+    def _request(self, texts: list[str]) -> Vectors:
+        try:
+            vectors = self._vectors(texts)
+        except ExtractorError:
+            self._worked_last = False
+            raise
+        self._worked_last = True
+        return vectors
+
+    def _vectors(self, texts: list[str]) -> Vectors:
         try:
             if self._object is not None:
                 found = np.array(self._object.embed_documents(texts), np.float32)
@@ -57,14 +109,6 @@ class Embedder:
                 "Check its embed_documents method."
             )
         return unit(found)
-
-    def embed_turns(self, texts: Sequence[str]) -> Vectors:
-        """As `embed`, but a turn is embedded once, however often its conversation is searched."""
-        known = {text: vector for text in texts if (vector := self._turns.get(text)) is not None}
-        if new := [text for text in texts if text not in known]:
-            for text, vector in zip(new, self.embed(new), strict=True):
-                known[text] = self._turns.put(text, vector)
-        return np.array([known[text] for text in texts])
 
 
 def _name_of(embeddings: "Embeddings | str") -> str:

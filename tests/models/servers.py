@@ -1,0 +1,107 @@
+"""Loopback servers for the OpenAI, Anthropic and Ollama clients. Each refuses what its provider does."""
+
+import json
+
+from tests.provider import Provider, answer, refusal, strict_mode_objection, text_answer, tokens_in
+
+
+class OpenAI(Provider):
+    @property
+    def environment(self):
+        url = f"{self.url}/v1"
+        return {"OPENAI_BASE_URL": url, "OPENAI_API_BASE": url, "OPENAI_API_KEY": "test"}
+
+    def objection(self, request):
+        reasons = not request["model"].startswith("gpt-4")
+        if reasons and "temperature" in request:
+            message = "Unsupported value: 'temperature' does not support 0 with this model."
+            return refusal(400, "unsupported_value", message, param="temperature")
+        if reasons and "max_tokens" in request:
+            return refusal(400, "unsupported_parameter", "Use 'max_completion_tokens'.", param="max_tokens")
+        if request["model"].startswith("gpt-5.6") and request.get("tools"):
+            return refusal(400, None, "Function tools with reasoning are not supported. Use /v1/responses.")
+        if objection := strict_mode_objection(request):
+            return refusal(400, None, f"The schema is not valid: {objection}.", param="response_format")
+        return None
+
+
+class Anthropic(Provider):
+    @property
+    def environment(self):
+        return {"ANTHROPIC_BASE_URL": self.url, "ANTHROPIC_API_URL": self.url, "ANTHROPIC_API_KEY": "test"}
+
+    def objection(self, request):
+        model = request["model"]
+        is_forced = request.get("tool_choice", {}).get("type") in ("any", "tool")
+        if "max_tokens" not in request:
+            return refusal(400, message="max_tokens: Field required")
+        if "temperature" in request and "-4-5" not in model:
+            return refusal(400, message="`temperature` is deprecated for this model.")
+        if is_forced and model in ("claude-sonnet-5-6", "claude-fable-5-1"):
+            return refusal(
+                400, message='tool_choice: type "tool" and "any" are not supported for this model.'
+            )
+        if "format" in request.get("output_config", {}) and model == "claude-haiku-5-5":
+            return refusal(400, message="output_config.format is not supported for this model.")
+        return None
+
+    def reply(self, request, text, used):
+        if tools := request.get("tools"):
+            given = json.loads(answer(tools[0]["input_schema"], request))
+            block = {"type": "tool_use", "id": "call", "name": tools[0]["name"], "input": given}
+        else:
+            form = request.get("output_config", {}).get("format")
+            block = {
+                "type": "text",
+                "text": answer(form["schema"], request) if form else text_answer(request),
+            }
+        return {
+            "id": "reply",
+            "type": "message",
+            "role": "assistant",
+            "model": request["model"],
+            "content": [{"type": "thinking", "thinking": "One case.", "signature": "s"}, block],
+            "stop_reason": "tool_use" if tools else "end_turn",
+            "usage": {"input_tokens": used["prompt_tokens"], "output_tokens": used["completion_tokens"]},
+        }
+
+
+class Ollama(Provider):
+    """`cut` counts the requests that the real server would have shortened without saying so."""
+
+    cut = 0
+
+    @property
+    def environment(self):
+        return {"OLLAMA_HOST": self.url}
+
+    def objection(self, request):
+        if request["model"] == "absent":
+            return 404, {"error": "model 'absent' not found"}, {}
+        if request["model"] == "gemma3" and request.get("tools"):
+            return 400, {"error": "gemma3 does not support tools"}, {}
+        options = request["options"]
+        self.cut += tokens_in(request) + options.get("num_predict", 0) > options.get("num_ctx", 4096)
+        return None
+
+    def reply(self, request, text, used):
+        if tools := request.get("tools"):
+            tool = tools[0]["function"]
+            arguments = json.loads(answer(tool["parameters"], request))
+            message = {
+                "content": "",
+                "tool_calls": [{"function": {"name": tool["name"], "arguments": arguments}}],
+            }
+        else:
+            message = {"content": f"<think>One {{case}}.</think>\n{text_answer(request)}"}
+        return {
+            "model": request["model"],
+            "message": {"role": "assistant", **message},
+            "done": True,
+            "done_reason": "stop",
+            "prompt_eval_count": used["prompt_tokens"],
+            "eval_count": used["completion_tokens"],
+        }
+
+
+SERVERS = {"groq": Provider, "openai": OpenAI, "anthropic": Anthropic, "ollama": Ollama}
