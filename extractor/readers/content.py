@@ -24,7 +24,15 @@ _TEXT = frozenset(
     {"text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal", "user_prompt"}
 )
 _REASONING = frozenset({"thinking", "reasoning", "reasoning_content", "redacted_thinking"})
-_CALLS = ("tool_use", "tool_call", "function_call", "tool_call_chunk", "web_search_call", "mcp_call")
+_CALLS = (
+    "tool_use",
+    "tool_call",
+    "toolcall",
+    "function_call",
+    "tool_call_chunk",
+    "web_search_call",
+    "mcp_call",
+)
 _RESULTS = ("tool_result", "tool_call_response", "function_response", "tool_return", "function_call_output")
 _NOT_SPOKEN = frozenset({"step_start", "cache_point", "token_budget", "source", "source_url", "flag"})
 # Gemini and Bedrock name a block by its only key, not by a type.
@@ -41,13 +49,25 @@ _MEDIA = {
 }
 
 
+# The OpenAI Agents SDK marks a failed tool only by the words that it sends in place of the result.
+_FAILURE_OPENINGS = (
+    "An error occurred while running the tool",
+    "An error occurred while parsing tool arguments",
+)
+_FAILED_OUTPUTS = ("error-text", "error-json", "execution-denied")
+
+
 @dataclass(slots=True)
 class Content:
+    """The blocks of a message, sorted by what they are."""
+
     texts: list[str] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
     """Tool results and system prompts, which some APIs put inside another role's message."""
+    unknown: list[tuple[str, object]] = field(default_factory=list)
+    """The blocks that only a placeholder stands for, each with its type."""
 
     @property
     def text(self) -> str:
@@ -65,7 +85,7 @@ def split_content(value: object) -> list[Content]:
     pieces = [Content()]
     for block in value if isinstance(value, list | tuple) else [value]:
         kind, fields = _classify(block)
-        if pieces[-1].results and not kind.endswith(_RESULTS):
+        if pieces[-1].results and not kind.endswith((*_RESULTS, "tool_error")):
             pieces.append(Content())
         _add_block(pieces[-1], kind, fields, block)
     return pieces
@@ -94,7 +114,7 @@ def decode_call(value: object) -> ToolCall:
     inner = as_fields(fields.get("function")) or as_fields(fields.get("custom")) or fields
     arguments = first(inner, "arguments", "args", "input", "parameters", "action")
     return ToolCall(
-        name=as_name(first(inner, "name", "tool_name", "toolName"))
+        name=as_name(first(inner, "name", "tool_name", "toolName", "function_name"))
         or as_word(fields.get("type")).removesuffix("_call")
         or "tool",
         arguments=decode_arguments(arguments),
@@ -113,18 +133,45 @@ def decode_arguments(value: object) -> dict[str, object]:
 
 def decode_result(fields: Fields) -> Message:
     output = first(fields, "content", "output", "result", "response", "tools")
+    is_failure = dig(output, "type") in _FAILED_OUTPUTS  # Vercel's AI SDK
+    text = plain_text(first(as_fields(output), "value", "reason", "type") if is_failure else output)
     return Message(
         role="tool",
-        content=plain_text(output),
+        content=text,
         tool_call_id=as_name(first(fields, "tool_use_id", "tool_call_id", "call_id", "id")),
         name=as_name(first(fields, "name", "tool_name")),
-        is_error=is_marked_error(fields),
+        is_error=is_failure or has_failed(fields, text),
     )
 
 
-def is_marked_error(fields: Fields) -> bool:
-    flag = first(fields, "is_error", "isError")
-    return (flag is not None and bool(as_flag(flag))) or as_word(fields.get("status")) in ("error", "failed")
+def has_failed(result: Fields, text: str = "") -> bool:
+    """Whether the source marks a tool's result as an error."""
+    flag = first(result, "is_error", "isError")
+    is_flagged = (flag is not None and bool(as_flag(flag))) or result.get("successful") is False
+    return (
+        is_flagged
+        or as_word(result.get("status")) in ("error", "failed")
+        or text.startswith(_FAILURE_OPENINGS)
+    )
+
+
+def plain_gemini_parts(parts: object) -> list[object]:
+    """Gemini's parts, with a tool's `{"output": ...}` as its result and `{"error": ...}` as a failure."""
+    return [_plain_gemini_part(part) for part in as_list(parts)]
+
+
+def _plain_gemini_part(part: object) -> object:
+    result = as_fields(first(as_fields(part), "functionResponse", "function_response"))
+    response = as_fields(result.get("response"))
+    if not response:
+        return part
+    is_wrapped = response.keys() in ({"output"}, {"error"}, {"result"})
+    return {
+        **result,
+        "type": "function_response",
+        "response": next(iter(response.values())) if is_wrapped else response,
+        "is_error": bool(response.get("error")) or response.get("status") == "error",
+    }
 
 
 def reasoning_text(fields: Fields) -> str:
@@ -187,10 +234,14 @@ def _add_block(content: Content, kind: str, fields: Fields, block: object) -> No
         content.results.append(Message(role="system", content=as_text(fields.get("content"))))
     elif kind == "retry_prompt":
         content.results.append(decode_result({**fields, "is_error": True}))
-    elif kind.startswith("tool_") and "tool_call_id" in fields:  # a Vercel AI SDK call, with its result
-        content.calls.append(decode_call({"name": kind.removeprefix("tool_"), **fields}))
-        if "output" in fields:
-            content.results.append(decode_result(fields))
+    elif kind == "tool_invocation" and "tool_invocation" in fields:
+        _add_vercel_tool(content, snake_keys(as_fields(fields["tool_invocation"])))
+    elif kind == "tool_error" and "tool_name" in fields:
+        content.results.append(decode_result({**fields, "output": fields.get("error"), "is_error": True}))
+    elif kind in ("tool_approval_request", "tool_approval_response"):
+        pass  # These name a call that the message also holds.
+    elif (kind.startswith("tool_") or kind == "dynamic_tool") and "tool_call_id" in fields:
+        _add_vercel_tool(content, {"name": fields.get("tool_name") or kind.removeprefix("tool_"), **fields})
     elif kind in _MEDIA:
         content.texts.append(_attachment(kind, fields))
     elif not kind:
@@ -198,6 +249,17 @@ def _add_block(content: Content, kind: str, fields: Fields, block: object) -> No
     elif kind not in _NOT_SPOKEN:
         text = first(fields, "text", "content")
         content.texts.append(text if isinstance(text, str) else placeholder(kind[:40]))
+        content.unknown += [] if isinstance(text, str) else [(kind, block)]
+
+
+def _add_vercel_tool(content: Content, part: Fields) -> None:
+    """In a message of Vercel's AI SDK, one part holds a call and, once it has run, its result."""
+    content.calls.append(decode_call(part))
+    if part.get("state") in ("output-error", "output-denied"):
+        cause = part.get("error_text") or dig(part, "approval", "reason") or part["state"]
+        content.results.append(decode_result({**part, "output": cause, "is_error": True}))
+    elif "output" in part or "result" in part:
+        content.results.append(decode_result(part))
 
 
 def _attachment(kind: str, fields: Fields) -> str:

@@ -9,7 +9,8 @@ from itertools import pairwise
 from pydantic import ValidationError
 
 from extractor.errors import InputError, describe_invalid
-from extractor.readers.messages import TIME_KEYS, OtherRole, decode_with_dates
+from extractor.readers.envelopes import TIME_KEYS
+from extractor.readers.messages import MessageDecoder
 from extractor.readers.outcomes import outcome_named
 from extractor.readers.owners import owner_warnings, stated_user
 from extractor.readers.times import Dates
@@ -41,14 +42,16 @@ def _log_once(warning: str) -> None:
     log.warning("%s", printable(warning))
 
 
-def decode_record(
-    record: Mapping[str, object], dates: Dates, other_role: OtherRole | None = None
-) -> Transcript:
+def decode_record(record: Mapping[str, object], dates: Dates) -> Transcript:
     if record.get("messages") is None:
         raise InputError("the conversation has no messages; put them in a list named messages")
     dates.learn(first(item, *TIME_KEYS) for item in objects(record["messages"]))
     dates.learn([record.get("ended_at")])
-    messages = decode_with_dates(record["messages"], dates, other_role)
+    return with_messages(record, MessageDecoder(dates).decode(record["messages"]), dates)
+
+
+def with_messages(record: Mapping[str, object], messages: list[Message], dates: Dates) -> Transcript:
+    """A native record whose messages have been decoded."""
     try:
         ended_at = dates.parse(record.get("ended_at"))
     except InputError as error:
@@ -80,7 +83,7 @@ def assemble(
     outcome: Outcome | None = None,
     **metadata: object,
 ) -> Transcript:
-    """A conversation ends with its last message: a record's own update time also moves on a rename."""
+    """The conversation ends at its last message. `fallback_time` is second best: a rename moves it too."""
     return Transcript(
         messages=messages,
         id=as_name(id),
@@ -107,31 +110,6 @@ def with_system_as_agent(messages: list[Message]) -> list[Message]:
     if len(roles) < 4 or set(pairwise(roles)) != _TAKING_TURNS:
         return messages
     return [m.model_copy(update={"role": "assistant"}) if m.role == "system" else m for m in messages]
-
-
-def join_steps(messages: Sequence[Message]) -> list[Message]:
-    """Rejoin an assistant turn that a log wrote in pieces: its reasoning, then its text, then its calls."""
-    joined: list[Message] = []
-    for message in messages:
-        before = joined[-1] if joined else None
-        if is_blank(message):
-            continue
-        if (
-            before is None
-            or not (before.role == message.role == "assistant")
-            or (message.content and (before.content or before.tool_calls))
-        ):
-            joined.append(message)
-            continue
-        joined[-1] = before.model_copy(
-            update={
-                "content": before.content or message.content,
-                "reasoning": "\n".join(filter(None, (before.reasoning, message.reasoning))) or None,
-                "tool_calls": [*before.tool_calls, *message.tool_calls],
-                "at": message.at or before.at,
-            }
-        )
-    return decode_with_dates(joined, Dates())
 
 
 def _name(key: str, value: object) -> str | None:

@@ -1,39 +1,68 @@
 """Handing each JSON record to the reader that knows its shape."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import TextIO
 
 from extractor.errors import InputError
+from extractor.readers.accounting import holds_speech, unknown_kind
+from extractor.readers.envelopes import is_message
 from extractor.readers.formats.base import JsonReader, JsonRecord
 from extractor.readers.formats.chat import ChatReader, MessageListReader
 from extractor.readers.formats.chatgpt import ChatGptReader
 from extractor.readers.formats.claude_ai import ClaudeAiReader
 from extractor.readers.formats.claude_code import ClaudeCodeReader
+from extractor.readers.formats.cli_logs import CopilotCliReader, GeminiCliReader
 from extractor.readers.formats.codex import CodexReader
+from extractor.readers.formats.dialects import AdkReader, AtifReader, VapiReader
 from extractor.readers.formats.intercom import IntercomReader
 from extractor.readers.formats.json_rows import JsonRowReader
 from extractor.readers.formats.langfuse import LangfuseReader
 from extractor.readers.formats.langsmith import LangSmithReader
 from extractor.readers.formats.otel import OtelReader
+from extractor.readers.formats.sessions import SessionReader
+from extractor.readers.formats.slack import SlackReader
 from extractor.readers.formats.zendesk import ZendeskReader
 from extractor.readers.json_stream import JsonStream
-from extractor.readers.messages import is_message
 from extractor.readers.options import ReadOptions, ReadProblem
 from extractor.readers.owners import USER_FIELDS, unread_owners
 from extractor.readers.paging import MORE_PAGES, has_more_pages
-from extractor.readers.problems import Item, Origin, UnknownFormatError, reported
+from extractor.readers.problems import Doubt, Item, Origin, UnknownFormatError, reported
 from extractor.readers.times import Dates
 from extractor.readers.values import Fields, as_fields, snake_case
 
 # From the most telling shape to the most general.
 _READERS: tuple[type[JsonReader], ...] = (
-    *(ChatGptReader, ClaudeAiReader, ClaudeCodeReader, CodexReader, LangSmithReader, LangfuseReader),
-    *(OtelReader, IntercomReader, ZendeskReader, ChatReader, JsonRowReader, MessageListReader),
+    *(ChatGptReader, ClaudeAiReader, ClaudeCodeReader, CodexReader, GeminiCliReader, CopilotCliReader),
+    *(AtifReader, AdkReader, VapiReader, LangSmithReader, LangfuseReader, OtelReader),
+    *(IntercomReader, ZendeskReader, SlackReader, ChatReader, JsonRowReader, MessageListReader),
 )
 JSON_FORMATS = frozenset(reader.name for reader in _READERS)
 _NATIVE_FIELDS = ("id", "scope", "ended_at", "outcome", "metadata", *USER_FIELDS)
 _GIVE_UP_AFTER = 1000
 _UNKNOWN_RECORD = "the record is not a conversation in a known format; give it a list named messages"
+
+
+@dataclass(frozen=True)
+class _UnknownRecord:
+    """The little that is kept of a record until it is known whether its file has a format at all."""
+
+    origin: Origin
+    keys: list[str]
+    kind: str
+    holds_speech: bool
+
+    @classmethod
+    def of(cls, fields: Fields, origin: Origin) -> "_UnknownRecord":
+        keys = [key for key in fields if key.isidentifier() and len(key) < 40][:12]
+        kind = fields.get("type")
+        return cls(origin, keys, kind[:100] if isinstance(kind, str) else "", holds_speech(fields))
+
+    def reported_beside(self, reader: JsonReader) -> Iterator[Item]:
+        if not isinstance(reader, SessionReader):
+            yield self.origin.problem(_UNKNOWN_RECORD)
+        elif self.holds_speech and not reader.is_bookkeeping(self.kind):
+            yield Doubt(self.origin, unknown_kind("log entry", self.kind))
 
 
 class JsonRecords:
@@ -49,43 +78,37 @@ class JsonRecords:
             yield from self._read_records(name, text, used)
         except InputError:
             # What a reader holds of this file must not run into the next one.
-            yield from (item for reader in used for item in reader.end_file())
+            yield from (item for reader in used for item in reader.end_file(name))
             raise
-        yield from (item for reader in used for item in reader.end_file())
+        yield from (item for reader in used for item in reader.end_file(name))
 
     def _read_records(self, name: str, text: TextIO, used: list[JsonReader]) -> Iterator[Item]:
         dates = Dates(self._options.date_order)
-        unknown: list[Origin] = []
-        first_keys: list[str] = []
+        unknown: list[_UnknownRecord] = []
         for found in JsonStream(name, text, self._is_record):
             if isinstance(found, ReadProblem):
                 yield found
                 continue
-            fields, origin = _as_record(found.value), found.origin
+            fields = _as_record(found.value)
             matches = list(self._matches(fields, used))
-            for reader, record in matches:
+            for reader, held in matches:
                 used += [] if reader in used else [reader]
-                yield from reported(origin, reader.add, JsonRecord(record, origin, dates, found.array))
+                record = JsonRecord(held, found.origin, dates, found.array)
+                yield from reported(found.origin, reader.add, record)
+                yield from record.doubts
             if not (matches or found.is_wrapper):
-                unknown.append(origin)
-                first_keys = (
-                    first_keys or [key for key in fields if key.isidentifier() and len(key) < 40][:12]
-                )
+                unknown.append(_UnknownRecord.of(fields, found.origin))
             elif has_more_pages(fields):
-                yield origin.warning(MORE_PAGES)
+                yield found.origin.warning(MORE_PAGES)
             if found.is_wrapper and any(isinstance(reader, ChatReader) for reader in used):
-                remedy = "put it in each conversation, as {part}"
-                yield from map(
-                    origin.warning, unread_owners(fields, has_user=False, has_scope=False, remedy=remedy)
-                )
-            if used and unknown:
-                # A log has many kinds of line that are no part of the conversation.
-                yield from (place.problem(_UNKNOWN_RECORD) for place in unknown if not used[0].owns_file)
+                yield from _owners_beside(fields, found.origin)
+            if used:
+                yield from (item for stranger in unknown for item in stranger.reported_beside(used[0]))
                 unknown = []
             if len(unknown) >= _GIVE_UP_AFTER:
                 break
         if unknown:
-            raise UnknownFormatError(self._describe_unknown(first_keys))
+            raise UnknownFormatError(self._describe_unknown(next((u.keys for u in unknown if u.keys), [])))
 
     def finish(self) -> Iterator[Item]:
         for reader in self._readers:
@@ -97,7 +120,7 @@ class JsonRecords:
 
     def _matches(self, fields: Fields, used: list[JsonReader]) -> Iterator[tuple[JsonReader, Fields]]:
         """The record with its reader, or else those that it holds under keys, which may be their ids."""
-        is_in_log = bool(fields and used) and used[0].owns_file
+        is_in_log = bool(fields and used) and isinstance(used[0], SessionReader)
         if reader := used[0] if is_in_log else self._reader_of(fields, used):
             yield reader, fields
             return
@@ -114,15 +137,18 @@ class JsonRecords:
 
     def _reader_of(self, fields: Fields, used: list[JsonReader]) -> JsonReader | None:
         readers = (*used, *self._readers)
-        if "messages" in fields:  # Whatever else it has, such as the id of a trace.
-            readers = (*(reader for reader in readers if isinstance(reader, ChatReader)), *readers)
+        if "messages" in fields:  # It is a conversation even if it also has the fields of a span.
+            readers = (*(reader for reader in self._readers if reader.takes_messages), *readers)
         try:
             return next((reader for reader in readers if fields and reader.recognises(fields)), None)
         except (RecursionError, ValueError):
             return None  # Nested past the limit; it is reported as a record that no reader knows.
 
     def _is_record(self, value: object) -> bool:
-        reader = self._reader_of(as_fields(value), [])
+        fields = as_fields(value)
+        if {"action", "observation"} <= fields.keys():  # A step of SWE-agent repeats the run's messages.
+            return False
+        reader = self._reader_of(fields, [])
         return reader is not None and not isinstance(reader, MessageListReader)
 
     def _describe_unknown(self, keys: list[str]) -> str:
@@ -132,6 +158,12 @@ class JsonRecords:
         return (
             f"it is JSON in no known format{fields}; see docs/formats.md, or name its fields with --columns"
         )
+
+
+def _owners_beside(wrapper: Fields, origin: Origin) -> Iterator[ReadProblem]:
+    """The wrapper's own fields come too late to apply to the conversations that were streamed out of it."""
+    remedy = "put it in each conversation, as {part}"
+    return map(origin.warning, unread_owners(wrapper, has_user=False, has_scope=False, remedy=remedy))
 
 
 def _as_record(value: object) -> Fields:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from extractor.readers.content import plain_text
-from extractor.readers.messages import is_message
+from extractor.readers.envelopes import is_message
 from extractor.readers.values import Fields, as_fields, as_list, dig, first, objects, snake_keys, unwrap_json
 from extractor.records import Role
 

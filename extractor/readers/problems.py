@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec
 
 from pydantic import ValidationError
 
@@ -11,13 +11,10 @@ from extractor.readers.options import ReadProblem
 from extractor.records import Transcript
 from extractor.records.base import MAX_NESTING
 
-Item = Transcript | ReadProblem
-
 TOO_DEEP = f"it is nested too deeply; the limit is {MAX_NESTING} levels"
 UNEXPECTED_SHAPE = "it does not have the shape that its format documents"
 
 _Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
 
 
 class UnknownFormatError(InputError):
@@ -26,17 +23,52 @@ class UnknownFormatError(InputError):
 
 @dataclass(frozen=True, slots=True)
 class Origin:
+    """A place in the input."""
+
     file: str
     line: int | None = None
     item: int | None = None
     """The position in a JSON array, which may be all on one line."""
+    message: int | None = None
+    """The position in the record's list of messages."""
+
+    def __str__(self) -> str:
+        return " ".join([self._place, *self._positions])
 
     def problem(self, cause: str, *, is_warning: bool = False) -> ReadProblem:
-        place = f"{self.file}:{self.line}" if self.line else self.file
-        return ReadProblem(place, f"item {self.item}: {cause}" if self.item else cause, is_warning)
+        return ReadProblem(self._place, ": ".join([*self._positions, cause]), is_warning)
 
     def warning(self, cause: str) -> ReadProblem:
         return self.problem(cause, is_warning=True)
+
+    @property
+    def _place(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file
+
+    @property
+    def _positions(self) -> list[str]:
+        positions = {"item": self.item, "message": self.message}
+        return [f"{noun} {number}" for noun, number in positions.items() if number]
+
+
+@dataclass(frozen=True, slots=True)
+class Doubt:
+    """Something that a reader guessed or left out. Those with one cause become one warning."""
+
+    origin: Origin
+    cause: str
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    """A conversation, with where it starts."""
+
+    origin: Origin
+    transcript: Transcript
+
+
+Item = Transcript | Found | ReadProblem | Doubt
+"""What readers yield. `reported` turns each `Transcript` into a `Found`."""
 
 
 class Warnings:
@@ -53,13 +85,14 @@ class Warnings:
 
 def reported(
     origin: Origin,
-    produce: Callable[_Arguments, Iterable[_Result]],
+    produce: Callable[_Arguments, Iterable[Item]],
     *args: _Arguments.args,
     **kwargs: _Arguments.kwargs,
-) -> Iterator[_Result | ReadProblem]:
+) -> Iterator[Item]:
     """What `produce` yields, and then a problem if the input made it fail."""
     try:
-        yield from produce(*args, **kwargs)
+        for item in produce(*args, **kwargs):
+            yield Found(origin, item) if isinstance(item, Transcript) else item
     except ValidationError as error:
         yield origin.problem(describe_invalid(error))
     except ValueError as error:

@@ -12,18 +12,35 @@ from extractor.records import Transcript
 ReadFunction = Callable[[TextIO, str], Iterable[Transcript | ReadProblem | Mapping[str, object]]]
 
 ENTRY_POINT_GROUP = "episode_extractor.readers"
+# Programs may have a reader of their own under one of these names. It is used in place of the built-in one.
+_REPLACEABLE = (
+    "gemini-cli",
+    "copilot-cli",
+    "qwen-code",
+    "swe-agent",
+    "atif",
+    "adk",
+    "vapi",
+    "slack",
+    "whatsapp",
+)
 BUILT_IN = (
     *("chat", "chatgpt", "claude-ai", "claude-code", "codex", "langsmith", "langfuse", "otel"),
-    *("zendesk", "intercom", "table", "text", "langgraph"),
+    *("zendesk", "intercom", "table", "text", "langgraph", *_REPLACEABLE),
 )
 _ALIASES = {
     **dict.fromkeys(("native", "openai", "anthropic", "langchain", "sharegpt"), "chat"),
     **dict.fromkeys(("csv", "tsv", "xlsx"), "table"),
+    "qwen-code": "claude-code",
+    "swe-agent": "chat",
+    "whatsapp": "text",
 }
 
 
 @dataclass(frozen=True)
 class AddedReader:
+    """What was passed to `register_reader`."""
+
     read: ReadFunction
     detect: Callable[[str], bool] | None
 
@@ -38,7 +55,7 @@ def register_reader(name: str, read: ReadFunction, *, detect: Callable[[str], bo
     `ReadProblem`s. `detect(head)` gets the file's first part and is asked before the built-in readers;
     without it, the reader runs only when the format is named.
     """
-    if name.lower() in BUILT_IN or name.lower() in _ALIASES:
+    if name.lower() in {*BUILT_IN, *_ALIASES}.difference(_REPLACEABLE):
         raise InputError(f"{name} is a built-in format; register the reader under another name")
     _added[name.lower()] = AddedReader(read, detect)
 
@@ -49,7 +66,9 @@ def added_readers() -> Mapping[str, AddedReader]:
 
 
 def format_named(name: str) -> str:
-    key = name.lower().replace("_", "-") if name.lower() not in added_readers() else name.lower()
+    if name.lower() in added_readers():
+        return name.lower()
+    key = name.lower().replace("_", "-")
     key = _ALIASES.get(key, key)
     if key not in BUILT_IN and key not in _added:
         raise InputError(f"there is no format {name!r}; choose one of {', '.join([*BUILT_IN, *_added])}")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from extractor.errors import InputError
+from extractor.readers.accounting import Ledger
 from extractor.readers.detection import read_source
 from extractor.readers.formats.checkpointer import (
     SQLITE_SIGNATURE,
@@ -18,7 +19,7 @@ from extractor.readers.formats.checkpointer import (
 )
 from extractor.readers.json_records import JsonRecords
 from extractor.readers.options import ReadOptions, ReadProblem
-from extractor.readers.problems import Item, UnknownFormatError
+from extractor.readers.problems import Doubt, Found, Item, UnknownFormatError
 from extractor.readers.sources import Unpacker, describe_damage, files_in
 from extractor.records import Message, Transcript
 
@@ -39,17 +40,30 @@ class _Tally:
 
 
 class Run:
-    def __init__(self, options: ReadOptions, on_progress: Callable[[float], None] | None) -> None:
-        self._options, self._on_progress = options, on_progress
-        self._json_records = JsonRecords(options)
-        self._total = self._finished = self._reported = 0.0
+    """The state of one `read` call: its readers, and how far it has come."""
 
-    def read(self, inputs: Sequence[str]) -> Iterator[Item]:
+    def __init__(self, options: ReadOptions, on_progress: Callable[[float], None] | None) -> None:
+        self._options = options
+        self._on_progress = on_progress
+        self._json_records = JsonRecords(options)
+        self._total_bytes = 0
+        self._finished_bytes = 0
+        self._reported_fraction = 0.0
+
+    def read(self, inputs: Sequence[str]) -> Iterator[Transcript | ReadProblem]:
+        ledger = Ledger()
         is_silent = True
         with closing(self._json_records):
             for item in self._read_all(inputs):
+                if isinstance(item, Doubt):
+                    ledger.note(item)
+                    continue
+                if isinstance(item, Found):
+                    ledger.inspect(item)
+                    item = item.transcript
                 is_silent = False
                 yield _composed(item) if isinstance(item, Transcript) else item
+        yield from ledger.warnings()
         if is_silent and inputs:
             place = "the input" if len(inputs) > 1 or is_postgres_url(inputs[0]) else inputs[0]
             yield ReadProblem(place, "it holds no conversations", is_warning=True)
@@ -57,7 +71,7 @@ class Run:
     def _read_all(self, inputs: Sequence[str]) -> Iterator[Item]:
         listings = [list(files_in(Path(name))) if _is_folder(name) else None for name in inputs]
         for name, listing in zip(inputs, listings, strict=True):
-            self._total += sum(map(_size, [name] if listing is None else listing))
+            self._total_bytes += sum(map(_size, [name] if listing is None else listing))
         for name, listing in zip(inputs, listings, strict=True):
             tally = _Tally()
             for entry in [name] if listing is None else listing:
@@ -71,10 +85,13 @@ class Run:
         self._report(1.0)
 
     def _read_input(self, name: str, tally: _Tally, *, is_found: bool) -> Iterator[Item]:
-        size, consumed, has_size = _size(name), 0, _is_file(name)
+        """`is_found` is true for a file that was found in a folder, and not asked for by name."""
+        size = _size(name)
+        has_size = _is_file(name)
+        consumed = 0
 
         def at_fraction(fraction: float) -> None:
-            self._report((self._finished + size * min(fraction, 1)) / (self._total or 1))
+            self._report((self._finished_bytes + size * min(fraction, 1)) / (self._total_bytes or 1))
 
         def on_read(count: int) -> None:
             nonlocal consumed
@@ -95,7 +112,7 @@ class Run:
         except OSError as error:
             yield ReadProblem(name, describe_damage(error))
         at_fraction(1)
-        self._finished += size
+        self._finished_bytes += size
 
     def _read_stream(
         self, name: str, stream: IO[bytes], on_read: Callable[[int], None], tally: _Tally, is_found: bool
@@ -110,8 +127,8 @@ class Run:
 
     def _report(self, fraction: float) -> None:
         step = min(int(fraction * _PROGRESS_STEPS) / _PROGRESS_STEPS, 1.0)
-        if self._on_progress and step > self._reported:
-            self._reported = step
+        if self._on_progress and step > self._reported_fraction:
+            self._reported_fraction = step
             self._on_progress(step)
 
 

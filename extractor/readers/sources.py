@@ -39,6 +39,8 @@ class Source:
     name: str
     stream: IO[bytes]
     head: bytes
+    count_expansion: Callable[[int], None]
+    """Takes a size that the file stands for beyond its bytes. Raises `TooLargeError` past the limit."""
     is_workbook: bool = False
     is_member: bool = False
     """It was found in a zip archive, not asked for by name."""
@@ -120,7 +122,8 @@ class Unpacker:
 
     def __init__(self, on_read: Callable[[int], None]) -> None:
         self._on_read = on_read
-        self._packed = self._unpacked = 0
+        self._packed = 0
+        self._unpacked = 0
 
     def sources(self, name: str, stream: IO[bytes]) -> Generator[Source | ReadProblem, None, None]:
         yield from self._open(name, stream, self._count_packed, depth=0, is_member=False)
@@ -134,7 +137,7 @@ class Unpacker:
         if self._unpacked > max(FREE_EXPANSION_BYTES, self._packed * MAX_EXPANSION):
             raise TooLargeError(
                 f"it unpacks to over {megabytes(FREE_EXPANSION_BYTES)} and more than {MAX_EXPANSION} times "
-                "its size; if you trust it, unpack it yourself"
+                "its size; if you trust it, unpack it yourself (or save a workbook as CSV)"
             )
 
     def _open(
@@ -144,7 +147,8 @@ class Unpacker:
         try:
             head = tap.take_head()
             buffered = io.BufferedReader(tap, 64 * 2**10)
-            is_gzip, is_zip = head.startswith(b"\x1f\x8b"), head.startswith((b"PK\x03\x04", b"PK\x05\x06"))
+            is_gzip = head.startswith(b"\x1f\x8b")
+            is_zip = head.startswith((b"PK\x03\x04", b"PK\x05\x06"))
             if (is_gzip or is_zip) and depth >= MAX_ARCHIVE_DEPTH:
                 raise TooLargeError(
                     f"archives are nested more than {MAX_ARCHIVE_DEPTH} deep; unpack it first"
@@ -162,7 +166,7 @@ class Unpacker:
                         shutil.copyfileobj(buffered, stream)
                     yield from self._open_zip(name, stream, head, depth, is_member)
             elif head or not tap.damage:
-                yield Source(name, buffered, head, is_member=is_member)
+                yield Source(name, buffered, head, self._count_unpacked, is_member=is_member)
         except InputError as error:
             yield ReadProblem(name, str(error))
         except (*DAMAGE, ValueError, NotImplementedError) as error:
@@ -182,7 +186,7 @@ class Unpacker:
             # zipfile never returns more than a member declares, so this refuses before any work is done.
             self._count_unpacked(sum(member.file_size for member in members))
             if "xl/workbook.xml" in archive.namelist():
-                yield Source(name, stream, head, is_workbook=True, is_member=is_member)
+                yield Source(name, stream, head, self._count_unpacked, is_workbook=True, is_member=is_member)
                 return
             for member in sorted(members, key=lambda member: _reading_order(member.filename)):
                 parts = PurePosixPath(member.filename).parts

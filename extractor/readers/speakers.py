@@ -7,7 +7,7 @@ from extractor.readers.values import as_word
 from extractor.records import Role
 
 PRIVATE_NOTE = "Private note: "
-_GUESSED_ROLES = (
+GUESSED_ROLES = (
     "the speakers' roles are not stated, so they were guessed; "
     "check them with `episodes read`, and name the agent with --agent"
 )
@@ -16,6 +16,8 @@ _AGENT_NOT_FOUND = "none of this conversation's speakers is named by --agent, so
 
 @dataclass(frozen=True)
 class Casting:
+    """The role of each speaker, and a warning if that is a guess."""
+
     roles: dict[str, Role]
     warning: str | None
 
@@ -35,11 +37,13 @@ def cast_speakers(
     """
     roles = {speaker: role for speaker, role in stated.items() if role}
     unknown = [speaker for speaker in stated if speaker not in roles]
-    has_user, has_agent = "user" in roles.values(), "assistant" in roles.values()
+    has_agent = "assistant" in roles.values()
     if agents or not unknown:
-        users, is_guess = unknown, False
-    elif has_user:
-        users, is_guess = [], has_agent or len(unknown) > 1
+        users = unknown
+        is_guess = False
+    elif "user" in roles.values():
+        users = []
+        is_guess = has_agent or len(unknown) > 1
     else:
         users = [next((speaker for speaker in unknown if not is_regular(speaker)), unknown[0])]
         is_guess = not has_agent or len(unknown) > 1
@@ -47,4 +51,4 @@ def cast_speakers(
         roles[speaker] = "user" if speaker in users else "assistant"
     if agents and len(unknown) > 1 and not has_agent:
         return Casting(roles, _AGENT_NOT_FOUND)
-    return Casting(roles, _GUESSED_ROLES if is_guess else None)
+    return Casting(roles, GUESSED_ROLES if is_guess else None)

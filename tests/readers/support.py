@@ -8,6 +8,7 @@ from pathlib import Path
 import openpyxl
 
 from extractor.readers import ReadOptions, ReadProblem, read
+from extractor.readers.accounting import NO_AGENT_TURN
 
 SAMPLES = Path(__file__).parents[2] / "fixtures" / "formats"
 SAMPLE_NAMES = sorted(path.name for path in SAMPLES.iterdir())
@@ -17,15 +18,15 @@ ANSWER = {"role": "assistant", "content": "On its way."}
 
 
 def read_all(*paths, **options):
-    """The conversations, and the problems."""
+    """The conversations and the problems. Many inputs have no agent turn, so that warning is left out."""
     items = list(read(paths, ReadOptions(**options)))
-    problems = [item for item in items if isinstance(item, ReadProblem)]
+    problems = [item for item in items if isinstance(item, ReadProblem) and NO_AGENT_TURN not in item.cause]
     return [item for item in items if not isinstance(item, ReadProblem)], problems
 
 
 def read_clean(*paths, **options):
     conversations, problems = read_all(*paths, **options)
-    assert problems == []
+    assert problems == [], problems
     return conversations
 
 
@@ -53,6 +54,12 @@ def roles(conversation):
 
 def calls(conversation):
     return [(call.name, call.arguments) for message in conversation.messages for call in message.tool_calls]
+
+
+def results(conversation):
+    return [
+        (message.content, message.is_error) for message in conversation.messages if message.role == "tool"
+    ]
 
 
 def lines(*records):

@@ -82,7 +82,7 @@ def test_named_speakers_in_json_are_settled_by_the_agent_option(save):
     path = save(
         {"messages": [{"role": "Ines", "content": "Where is it?"}, {"role": "Sam", "content": "On its way."}]}
     )
-    assert "unknown role" in only_problem(path).cause
+    assert "--agent" in only_problem(path).cause
     assert turns(read_one(path, agents=["sam"])) == EXCHANGE
 
 
@@ -96,7 +96,7 @@ def test_named_speakers_in_json_are_settled_by_the_agent_option(save):
         "42",
         '{"id": "x"}',
         '{"messages": 3}',
-        '{"messages": [{"role": "?", "content": "a"}]}',
+        '{"messages": [{"content": "a"}]}',
         '{"messages": ' + "[" * 5000 + "]" * 5000 + "}",
         '{"messages": [], "n": ' + "9" * 5000 + "}",
     ],

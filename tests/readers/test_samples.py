@@ -15,10 +15,18 @@ SPOKEN = [
     ("user", "Thanks, that helps."),
     ("assistant", "You're welcome."),
 ]
-WITHOUT_TOOLS = {"intercom.json", "zendesk.jsonl", "table.csv", "transcript.txt"}
+WITHOUT_TOOLS = {
+    "intercom.json",
+    "zendesk.jsonl",
+    "slack.json",
+    "table.csv",
+    "transcript.txt",
+    "whatsapp.txt",
+}
 WITHOUT_TIME = {"anthropic.json", "openai_responses.json", "sharegpt.json"}
-WITHOUT_ID = {"anthropic.json", "openai_responses.json", "transcript.txt"}
+WITHOUT_ID = {"anthropic.json", "openai_responses.json", "transcript.txt", "whatsapp.txt"}
 WITH_REASONING = {"anthropic", "openai_responses", "chatgpt", "claude_ai", "claude_code", "codex"}
+WITH_REASONING |= {"gemini_cli", "qwen_code", "copilot_cli", "atif", "adk"}
 WITH_OUTCOME = {"native", "langsmith", "langfuse", "zendesk", "intercom"}
 
 WAYS_TO_SAVE = {
@@ -47,7 +55,7 @@ def test_each_sample_gives_what_its_format_records(name):
     assert conversation.ended_at == (
         None if name in WITHOUT_TIME else datetime(2021, 3, 25, 14, 35, tzinfo=UTC)
     )
-    assert conversation.id in ({None} if name in WITHOUT_ID else {"c-4471", "4471"})
+    assert conversation.id in ({None} if name in WITHOUT_ID else {"c-4471", "4471", "1616682600.000000"})
     assert conversation.outcome == ("success" if kind in WITH_OUTCOME else None)
     reasoning = [message.reasoning for message in conversation.messages if message.reasoning]
     assert reasoning == (["I should look the parcel up."] if kind in WITH_REASONING else [])

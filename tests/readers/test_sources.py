@@ -1,6 +1,7 @@
 import gzip
 import io
 import sys
+import zipfile
 
 import pytest
 
@@ -15,6 +16,7 @@ from tests.readers.support import (
     read_one,
     turns,
     typed,
+    workbook,
     zipped,
 )
 
@@ -169,6 +171,53 @@ def test_a_registered_reader_gets_decoded_text_and_is_detected(save, monkeypatch
     assert len(read_all(save("< Hello\n"), format="arrows")[0]) == 1
     with pytest.raises(InputError, match="built-in"):
         register_reader("csv", read_arrows)
+
+
+def test_a_registered_reader_that_raises_costs_only_its_file(save, monkeypatch):
+    monkeypatch.setattr(registry, "_added", {})
+
+    def read_arrows(text, name):
+        yield chat(1)
+        raise KeyError("secret")
+
+    register_reader("arrows", read_arrows, detect=lambda head: head.startswith("> "))
+    conversations, (problem,) = read_all(save("> Hi", "a"), save(chat(2), "b"))
+    assert [conversation.id for conversation in conversations] == ["c1", "c2"]
+    assert not problem.is_warning
+    assert "the reader arrows stopped" in problem.cause
+    assert "KeyError at test_sources.py:" in problem.cause
+    assert "secret" not in problem.cause
+
+
+def test_a_registered_reader_whose_detection_raises_is_passed_over(save, monkeypatch):
+    monkeypatch.setattr(registry, "_added", {})
+    register_reader("arrows", lambda text, name: [], detect=lambda head: head[10**6])
+    (conversation,), (problem,) = read_all(save(chat(1)))
+    assert conversation.id == "c1"
+    assert "IndexError" in problem.cause
+
+
+def test_a_programs_own_reader_may_keep_a_name_that_is_also_built_in(save, monkeypatch):
+    monkeypatch.setattr(registry, "_added", {})
+    register_reader("whatsapp", lambda text, name: [chat(1)])
+    assert read_one(save("anything"), format="WhatsApp").id == "c1"
+
+
+def test_a_workbook_whose_shared_texts_expand_too_far_is_refused(save, monkeypatch):
+    monkeypatch.setattr(sources, "FREE_EXPANSION_BYTES", 2**20)
+    rows = [["chat_id", "role", "text"], *([number, "user", 1e9] for number in range(1, 300))]
+    with zipfile.ZipFile(io.BytesIO(workbook(rows))) as book:
+        parts = {name: book.read(name).decode() for name in book.namelist()}
+    sheet = "xl/worksheets/sheet2.xml"
+    parts[sheet] = parts[sheet].replace('t="n"><v>1000000000<', 't="s"><v>0<')
+    main = "http://schemas.openxmlformats.org/spreadsheetml/2006/main"
+    parts["xl/sharedStrings.xml"] = f'<sst xmlns="{main}"><si><t>{"a" * 30_000}</t></si></sst>'
+    kind = "application/vnd.openxmlformats-officedocument.spreadsheetml.sharedStrings+xml"
+    listed = f'<Override PartName="/xl/sharedStrings.xml" ContentType="{kind}"/></Types>'
+    parts["[Content_Types].xml"] = parts["[Content_Types].xml"].replace("</Types>", listed)
+    conversations, (problem,) = read_all(save(zipped(parts)))
+    assert conversations == []
+    assert "more than 250 times" in problem.cause
 
 
 def test_an_installed_package_can_add_a_reader(save, tmp_path, monkeypatch):

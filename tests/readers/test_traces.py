@@ -86,7 +86,10 @@ def test_guardrails_judges_and_prompt_templates_are_not_the_conversation(save):
         run(2, f"s:Help u:Context:_none._{question}", f"a:{answer}", trace="x"),
         run(3, f"s:Judge u:{question}_{answer}", "a:good", trace="x"),
     ]
-    assert script_of(read_one(save([root, *runs]))) == f"s:Help u:{question} a:{answer}"
+    (conversation,), (problem,) = read_all(save([root, *runs]))
+    assert script_of(conversation) == f"s:Help u:{question} a:{answer}"
+    assert problem.cause.startswith("item 2: a model call with a prompt of its own")
+    assert problem.cause.endswith("item 4)")
 
 
 def test_a_model_inside_a_tool_is_left_out_and_the_last_result_is_kept(save):

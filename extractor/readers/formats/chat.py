@@ -1,19 +1,20 @@
 """Records that hold their messages: native, OpenAI, Anthropic, Gemini, LangChain and ShareGPT."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from extractor.errors import InputError
-from extractor.readers.conversation import decode_record, with_system_as_agent
+from extractor.readers.conversation import with_messages, with_system_as_agent
+from extractor.readers.envelopes import is_message
 from extractor.readers.formats.base import JsonReader, JsonRecord
-from extractor.readers.messages import OtherRole, is_message
+from extractor.readers.formats.shell_runs import is_shell_run, with_shell_calls
+from extractor.readers.formats.trees import last_branch
 from extractor.readers.options import ReadOptions
 from extractor.readers.owners import owner_warnings, stated_user
 from extractor.readers.payloads import response_messages, system_prompt
 from extractor.readers.problems import Item, Origin, reported
-from extractor.readers.speakers import is_named_agent
+from extractor.readers.repeats import without_repeated_calls
 from extractor.readers.spool import Spool
-from extractor.readers.times import Dates
 from extractor.readers.values import (
     Fields,
     as_fields,
@@ -24,11 +25,12 @@ from extractor.readers.values import (
     snake_keys,
     unwrap_json,
 )
+from extractor.records import Transcript
 
 _LIST_KEYS = (
     *("messages", "conversations", "conversation", "turns", "dialogue", "dialog", "chat", "transcript"),
     *("contents", "input", "prompt", "items", "data", "history", "chat_history", "utterances", "trajectory"),
-    *("traj", "chosen"),
+    *("traj", "chosen", "messages_tree", "transcript_with_tool_calls"),
 )
 _REQUEST_KEYS = ("request", "body", "request_body", "values", "inputs", "input", "chat")
 _RESPONSE_KEYS = ("response", "response_body", "output", "outputs", "completion", "preferred_output")
@@ -38,7 +40,10 @@ _TIME_KEYS = ("updated_at", "created_at", "timestamp", "created")
 
 
 class ChatReader(JsonReader):
+    """Finds the list of messages under its usual names, and the response beside a request."""
+
     name = "chat"
+    takes_messages = True
 
     def recognises(self, fields: Fields) -> bool:
         fields = snake_keys(fields)
@@ -46,8 +51,8 @@ class ChatReader(JsonReader):
         if items is None:
             return "messages" in fields or _is_exchange(fields)
         # Messages of several conversations in one list are the rows of a table.
-        owners = {as_name(first(item, "conversation_id", "thread_id")) for item in objects(items)}
-        return len(owners - {None}) <= 1 or any(key in request for key in _ID_KEYS)
+        ids = {as_name(first(item, "conversation_id", "thread_id")) for item in objects(items)}
+        return len(ids - {None}) <= 1 or any(key in request for key in _ID_KEYS)
 
     def add(self, record: JsonRecord) -> Iterator[Item]:
         fields = snake_keys(record.fields)
@@ -60,7 +65,7 @@ class ChatReader(JsonReader):
             "metadata": unwrap_json(fields.get("metadata")),
             "messages": items,
         }
-        transcript = decode_record(native, record.dates, _role_by_option(self.options))
+        transcript = conversation_in(native, record, self.options.agents)
         for warning in owner_warnings(native):
             yield from self.warnings.once(record.origin, warning)
         if items and "speaker" in as_fields(items[0]):
@@ -81,33 +86,38 @@ class MessageListReader(JsonReader):
         self._first: JsonRecord | None = None
 
     def recognises(self, fields: Fields) -> bool:
-        # Within a list of messages, an odd one must fail its conversation, not vanish from it.
+        # Once a list has begun, an item with an odd role stays in it, where it gets a warning.
         has_text = any(key in fields for key in ("content", "text", "value"))
         return is_message(fields) or (has_text and bool(self._first or self.options.agents))
 
     def add(self, record: JsonRecord) -> Iterator[Item]:
         if self._first and self._first.array != record.array:
-            yield from self.end_file()
+            yield from self.end_file(record.origin.file)
         self._first = self._first or record
         self._messages.add("", record.fields)
 
-    def end_file(self) -> Iterator[Item]:
-        if start := self._first:
-            yield from reported(Origin(start.origin.file, start.origin.line), self._conversation, start.dates)
+    def end_file(self, name: str) -> Iterator[Item]:
+        if self._first:
+            whole = JsonRecord({}, Origin(name, self._first.origin.line), self._first.dates)
+            yield from reported(whole.origin, self._conversation, whole)
+            yield from whole.doubts
         self.close()
 
     def close(self) -> None:
         self._messages.close()
         self._first = None
 
-    def _conversation(self, dates: Dates) -> Iterator[Item]:
-        yield decode_record({"messages": self._messages.all("")}, dates, _role_by_option(self.options))
+    def _conversation(self, whole: JsonRecord) -> Iterator[Item]:
+        yield conversation_in({"messages": self._messages.all("")}, whole, self.options.agents)
 
 
-def _role_by_option(options: ReadOptions) -> OtherRole | None:
-    if not options.agents:
-        return None
-    return lambda label: "assistant" if is_named_agent(options.agents, label) else "user"
+def conversation_in(native: Fields, record: JsonRecord, agents: Sequence[str]) -> Transcript:
+    """Decode a native record from a file. What is guessed or left out is noted on `record`."""
+    items = last_branch(native["messages"], native)
+    if is_shell_run(native, items):
+        items = with_shell_calls(items)
+    record.dates.learn([native.get("ended_at")])
+    return with_messages(native, without_repeated_calls(record.decode(items, agents)), record.dates)
 
 
 def _find_messages(fields: Fields) -> tuple[Fields, list[Any] | None]:

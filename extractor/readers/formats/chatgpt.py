@@ -4,14 +4,15 @@ import re
 from collections.abc import Iterator
 
 from extractor.errors import InputError
+from extractor.readers.accounting import holds_speech, unknown_kind
 from extractor.readers.content import decode_arguments, placeholder
-from extractor.readers.conversation import assemble, join_steps
+from extractor.readers.conversation import assemble
 from extractor.readers.formats.base import JsonReader, JsonRecord
 from extractor.readers.options import ReadOptions
 from extractor.readers.outcomes import outcome_named
 from extractor.readers.problems import Item
+from extractor.readers.repeats import join_steps
 from extractor.readers.roles import role_named
-from extractor.readers.times import Dates
 from extractor.readers.values import (
     Fields,
     as_fields,
@@ -34,6 +35,8 @@ _CITATION = re.compile(" ?\ue200[^\ue200\ue201]*\ue201|[\ue200-\ue206]|【\\d+(?
 
 
 class ChatGptReader(JsonReader):
+    """Reads conversations.json, and the thumbs in message_feedback.json as outcomes."""
+
     name = "chatgpt"
 
     def __init__(self, options: ReadOptions) -> None:
@@ -55,9 +58,7 @@ class ChatGptReader(JsonReader):
         nodes = _final_branch(fields) if "mapping" in fields else objects(fields["linear_conversation"])
         if _has_lost_link(fields, nodes):
             yield record.origin.warning("a link between its messages is broken, so it may be incomplete")
-        shown = [
-            message for node in nodes if (message := _message(as_fields(node.get("message")), record.dates))
-        ]
+        shown = [message for node in nodes if (message := _message(as_fields(node.get("message")), record))]
         # A rating of an earlier answer says nothing about how the conversation ended.
         is_answered = shown and shown[-1].role == "assistant" and shown[-1].id
         yield assemble(
@@ -98,17 +99,23 @@ def _created(node: Fields) -> float:
     return created if isinstance(created, int | float) else 0
 
 
-def _message(fields: Fields, dates: Dates) -> Message | None:
-    content, metadata = as_fields(fields.get("content")), as_fields(fields.get("metadata"))
+def _message(fields: Fields, record: JsonRecord) -> Message | None:
+    content = as_fields(fields.get("content"))
+    metadata = as_fields(fields.get("metadata"))
     kind = as_word(content.get("content_type"))
     is_hidden = metadata.get("is_visually_hidden_from_conversation") or metadata.get("is_user_system_message")
     if not fields or is_hidden or kind in _NOT_SHOWN:
         return None
     role = role_named(as_word(dig(fields, "author", "role") or fields.get("role")))
     if role is None:
-        raise InputError("a message's author has no known role; expected user, assistant, tool or system")
+        record.doubt("a message's author has no known role, so the message was kept as a system note")
+        role = "system"
     text = _text(content) if content else as_text(fields.get("content"))
-    message = Message(role=role, id=as_name(fields.get("id")), at=dates.parse(fields.get("create_time")))
+    if not text and kind != "thoughts" and holds_speech(content):
+        record.doubt(unknown_kind("message", kind))
+    message = Message(
+        role=role, id=as_name(fields.get("id")), at=record.dates.parse(fields.get("create_time"))
+    )
     recipient = as_name(fields.get("recipient")) or "all"
     if kind == "thoughts":
         thoughts = (

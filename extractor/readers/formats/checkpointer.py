@@ -3,6 +3,7 @@
 import json
 import re
 import sqlite3
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from extractor.errors import InputError, needs_extra
 from extractor.readers.conversation import assemble
-from extractor.readers.messages import decode_messages
+from extractor.readers.listed import decode_listed
 from extractor.readers.problems import Item, Origin, UnknownFormatError, reported
 from extractor.readers.times import Dates
 from extractor.readers.values import as_fields, as_list, as_word, dig, first
@@ -116,29 +117,30 @@ class _DataOnly:
 def _conversations(
     name: str, saver: "BaseCheckpointSaver[str]", threads: list[str], on_progress: Callable[[float], None]
 ) -> Iterator[Item]:
-    left_out = {"are still running, were interrupted or failed": 0, "have no `messages` in their state": 0}
-    unfinished, without_messages = left_out
+    left_out: Counter[str] = Counter()
 
-    def conversation(thread: str) -> Iterator[Item]:
+    def conversation(thread: str, origin: Origin) -> Iterator[Item]:
         latest = saver.get_tuple({"configurable": {"thread_id": thread, "checkpoint_ns": ""}})
         if latest is None or not _is_finished(latest):
-            left_out[unfinished] += 1
+            left_out["are still running, were interrupted or failed"] += 1
         elif not (messages := _messages(saver, latest)):
-            left_out[without_messages] += 1
+            left_out["have no `messages` in their state"] += 1
         else:
+            decoded, doubts = decode_listed(messages, Dates(), origin)
+            yield from doubts
             yield assemble(
-                decode_messages(messages),
+                decoded,
                 id=thread,
                 user=first(latest.metadata, "user_id", "langgraph_auth_user_id"),
                 fallback_time=Dates().parse(latest.checkpoint["ts"]),
             )
 
     for done, thread in enumerate(threads, 1):
-        yield from reported(Origin(f"{name} (thread {thread})"), conversation, thread)
+        origin = Origin(f"{name} (thread {thread})")
+        yield from reported(origin, conversation, thread, origin)
         on_progress(done / len(threads))
     for reason, count in left_out.items():
-        if count:
-            yield Origin(name).warning(f"left out {count} of {len(threads)} threads that {reason}")
+        yield Origin(name).warning(f"left out {count} of {len(threads)} threads that {reason}")
 
 
 def _is_finished(latest: "CheckpointTuple") -> bool:
@@ -163,7 +165,8 @@ def _replay(updates: Iterable[object]) -> list[Any]:
     messages: dict[object, Any] = {}
     for update in updates:
         if "__overwrite__" in as_fields(update):
-            messages, update = {}, dig(update, "__overwrite__")
+            messages = {}
+            update = dig(update, "__overwrite__")
         is_pair = len(as_list(update)) == 2 and isinstance(as_list(update)[0], str)
         for message in update if isinstance(update, list) and not is_pair else [update]:
             key = dig(message, "id") if isinstance(dig(message, "id"), str) else object()

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from extractor.readers.conversation import assemble, is_blank
 from extractor.readers.formats.base import JsonReader, JsonRecord
-from extractor.readers.messages import decode_with_dates
 from extractor.readers.problems import Item
 from extractor.readers.values import Fields, as_name, dig, first, objects
 
 
 class ClaudeAiReader(JsonReader):
+    """Each record is a conversation, with its messages in `chat_messages`."""
+
     name = "claude-ai"
 
     def recognises(self, fields: Fields) -> bool:
@@ -20,7 +21,7 @@ class ClaudeAiReader(JsonReader):
         branch = _final_branch(
             objects(fields["chat_messages"]), as_name(fields.get("current_leaf_message_uuid"))
         )
-        messages = decode_with_dates(map(_as_api_message, branch), record.dates)
+        messages = record.decode([_as_api_message(message) for message in branch])
         yield assemble(
             [message for message in messages if not is_blank(message)],
             id=first(fields, "uuid", "id"),
@@ -50,11 +51,10 @@ def _as_api_message(message: Fields) -> Fields:
     # `text` repeats the blocks, with a notice in place of each tool call.
     has_blocks = any(block.get("type") != "text" or block.get("text") for block in blocks)
     files = objects(message.get("attachments")) + objects(message.get("files") or message.get("files_v2"))
+    text = first(message, "text") or (not blocks and message.get("content")) or ""
     return {
         "role": first(message, "sender", "role"),
-        "content": blocks
-        if has_blocks
-        else first(message, "text") or (not blocks and message.get("content")) or "",
+        "content": blocks if has_blocks else text,
         "id": message.get("uuid"),
         "at": message.get("created_at"),
         "attachments": list({as_name(file.get("file_name")): file for file in files}.values()),

@@ -1,18 +1,22 @@
-"""Claude Code's session logs, and the output of `claude -p --output-format stream-json`."""
+"""The logs of Claude Code and Qwen Code, and the output of `claude -p --output-format stream-json`."""
 
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from extractor.readers.conversation import assemble, join_steps
-from extractor.readers.formats.base import JsonReader, JsonRecord
-from extractor.readers.messages import decode_with_dates
+from extractor.readers.content import plain_gemini_parts
+from extractor.readers.conversation import assemble
+from extractor.readers.formats.base import JsonRecord
+from extractor.readers.formats.sessions import Session, SessionReader
 from extractor.readers.options import ReadOptions
-from extractor.readers.problems import Item, Origin, reported
+from extractor.readers.problems import Origin
+from extractor.readers.repeats import join_steps
+from extractor.readers.roles import role_named
 from extractor.readers.values import Fields, as_fields, as_name, as_text, as_word, dig, first
 from extractor.records import Message
 
-_BOOKKEEPING = {"summary": "leafUuid", "file-history-snapshot": "snapshot", "queue-operation": "operation"}
+# A log may open with one of these kinds of line, each known by a field of its own.
+_OPENING_LINES = {"summary": "leafUuid", "file-history-snapshot": "snapshot", "queue-operation": "operation"}
 _ADDED_CONTEXT = re.compile(
     r"<(system-reminder|ide_\w+|local-command-\w+|bash-\w+|task-notification|teammate-message|[\w-]+-hook)\b[^<>]*>"
     r".*?(?:</\1>|\Z)",
@@ -24,15 +28,20 @@ _NOTICES = (
     "This session is being continued from a previous conversation",
 )
 _COMMAND = re.compile(r"<command-(name|args)>([^<]*(?:<(?!/?command-)[^<]*)*)</command-\1>")
+# Commands for the program itself. Others are known by the `<local-command-stdout>` that follows them.
 _SETTINGS_COMMANDS = frozenset(
-    {"/clear", "/compact", "/config", "/context", "/cost", "/exit", "/help", "/login", "/model", "/resume"}
+    """/clear /compact /config /context /cost /exit /help /login /logout /model /resume /mcp /status /usage
+    /permissions /hooks /agents /plugin /doctor /ide /theme /memory /export /rename /rewind /branch""".split()
 )
+_LOCAL_OUTPUT = ("<local-command-stdout>", "<local-command-stderr>")
 
 
 @dataclass
 class _Line:
     parent: str | None
     messages: list[Message]
+    reply: str | None = None
+    """The id of the model's reply, which may be logged over several lines."""
 
     @property
     def is_prompt(self) -> bool:
@@ -41,82 +50,124 @@ class _Line:
 
 
 @dataclass
-class _Session:
+class _Log:
     origin: Origin
     id: str | None = None
     agent: str | None = None
     """Set for a subagent, whose prompts were written by the main agent."""
+    forked_from: str | None = None
     details: dict[str, object] = field(default_factory=dict)
     lines: dict[str, _Line] = field(default_factory=dict)
 
 
-class ClaudeCodeReader(JsonReader):
+class ClaudeCodeReader(SessionReader):
+    """Each line names the line before it, so the log is a tree in which a rewind starts a new branch."""
+
     name = "claude-code"
-    owns_file = True
+    bookkeeping = (
+        *_OPENING_LINES,
+        *(
+            "system",
+            "progress",
+            "attachment",
+            "result",
+            "stream_event",
+            "last-prompt",
+            "*-title",
+            "*_summary",
+        ),
+    )
 
     def __init__(self, options: ReadOptions) -> None:
         super().__init__(options)
-        self._sessions: dict[tuple[str | None, str | None], _Session] = {}
+        self._logs: dict[tuple[str | None, str | None], _Log] = {}
 
     def recognises(self, fields: Fields) -> bool:
         kind = as_word(fields.get("type"))
         if kind in ("user", "assistant"):
-            return "content" in as_fields(fields.get("message")) or {"uuid", "sessionId"} <= fields.keys()
+            message = as_fields(fields.get("message"))
+            return "content" in message or "parts" in message or {"uuid", "sessionId"} <= fields.keys()
         is_start = kind == "system" and fields.get("subtype") == "init"
-        return (
-            is_start or _BOOKKEEPING.get(kind) in fields or ("parentUuid" in fields and "sessionId" in fields)
-        )
+        return is_start or _OPENING_LINES.get(kind) in fields or {"parentUuid", "sessionId"} <= fields.keys()
 
-    def add(self, record: JsonRecord) -> Iterable[Item]:
+    def take(self, record: JsonRecord) -> bool:
         fields = record.fields
         uuid = as_name(fields.get("uuid"))
         if not uuid and "message" not in fields:
-            return ()
-        parent = as_name(first(fields, "parentUuid", "logicalParentUuid"))
-        session = self._session(record, parent)
-        session.details |= {key: fields[key] for key in ("cwd", "gitBranch") if key in fields}
-        key = uuid or f"line {len(session.lines)}"
-        try:
-            session.lines[key] = _Line(parent, _messages(record, is_typed=session.agent is None))
-        finally:
-            session.lines.setdefault(key, _Line(parent, []))  # A broken line still links its neighbours.
-        return ()
+            return False
+        line = _Line(as_name(first(fields, "parentUuid", "logicalParentUuid")), [])
+        line.reply = as_name(dig(fields, "message", "id"))
+        log = self._log_for(record, line.parent)
+        log.details |= {key: fields[key] for key in ("cwd", "gitBranch") if key in fields}
+        log.forked_from = as_name(dig(fields, "forkedFrom", "sessionId")) or log.forked_from
+        key = uuid or f"line {len(log.lines)}"
+        earlier = log.lines.setdefault(key, line)  # Even a broken line links its neighbours.
+        if (messages := _messages(record, is_typed=log.agent is None)) is None:
+            return False
+        # Qwen Code writes the parts of one message on several lines with the same id.
+        goes_on = "parts" in as_fields(fields.get("message")) and messages != earlier.messages
+        line.messages = [*earlier.messages, *messages] if goes_on else messages
+        log.lines[key] = line
+        if line.parent in log.lines and any(m.content.startswith(_LOCAL_OUTPUT) for m in messages):
+            _mark_as_local_command(log.lines[line.parent])
+        return True
 
-    def end_file(self) -> Iterator[Item]:
-        sessions, self._sessions = list(self._sessions.values()), {}
+    def end_sessions(self) -> Iterator[Session]:
+        logs = list(self._logs.values())
+        self._logs = {}
         # Within a main session, a subagent's work is already there as a tool result.
-        for session in [session for session in sessions if session.agent is None] or sessions:
-            yield from reported(session.origin, _conversation, session)
+        for log in [log for log in logs if log.agent is None] or logs:
+            transcript = assemble(
+                join_steps(list(_said_once(_without_rewound(log.lines)))),
+                id=f"{log.id}:{log.agent}" if log.id and log.agent else log.id,
+                folder=log.details.get("cwd"),
+                branch=log.details.get("gitBranch"),
+            )
+            yield Session(log.origin, transcript, log.forked_from)
 
-    def _session(self, record: JsonRecord, parent: str | None) -> _Session:
+    def _log_for(self, record: JsonRecord, parent: str | None) -> _Log:
         fields = record.fields
         session_id = as_name(first(fields, "sessionId", "session_id"))
         is_subagent = fields.get("isSidechain") or fields.get("parent_tool_use_id")
         agent = (as_name(fields.get("agentId")) or "subagent") if is_subagent else None
-        session = self._sessions.get((session_id, agent))
-        if session is None:
+        log = self._logs.get((session_id, agent))
+        if log is None:
             # A resumed session goes on from the old one's lines under a new id.
-            earlier = (
-                s
-                for s in self._sessions.values()
-                if s.agent == agent and (parent in s.lines or not session_id)
-            )
-            session = next(earlier, None) or self._sessions.setdefault(
-                (session_id, agent), _Session(record.origin, agent=agent)
-            )
-        session.id = session_id or session.id
-        return session
+            alike = (other for other in self._logs.values() if other.agent == agent)
+            log = next((other for other in alike if parent in other.lines or not session_id), None)
+        if log is None:
+            log = self._logs[session_id, agent] = _Log(record.origin, agent=agent)
+        if session_id and log.id and log.id != session_id:
+            log.forked_from = log.id
+        log.id = session_id or log.id
+        return log
 
 
-def _conversation(session: _Session) -> Iterator[Item]:
-    messages = join_steps([message for line in _without_rewound(session.lines) for message in line.messages])
-    if messages:
-        yield assemble(
-            messages,
-            id=f"{session.id}:{session.agent}" if session.id and session.agent else session.id,
-            folder=session.details.get("cwd"),
-            branch=session.details.get("gitBranch"),
-        )
+def _mark_as_local_command(line: _Line) -> None:
+    line.messages = [
+        message.model_copy(update={"role": "system"})
+        if message.content.startswith("/") and message.role == "user"
+        else message
+        for message in line.messages
+    ]
+
+
+def _said_once(lines: Iterable[_Line]) -> Iterator[Message]:
+    """Some versions log a reply again, from its start, each time that it grows by a block."""
+    seen: set[tuple[str, object]] = set()
+    for line in lines:
+        for message in line.messages:
+            if line.reply and message.role == "assistant":
+                repeated = {
+                    part: empty
+                    for part, empty in (("content", ""), ("reasoning", None))
+                    if (line.reply, getattr(message, part)) in seen
+                }
+                seen |= {(line.reply, message.content), (line.reply, message.reasoning)}
+                message = message.model_copy(update=repeated)
+            yield message
+        if any(message.role != "assistant" for message in line.messages):
+            seen.clear()
 
 
 def _without_rewound(lines: dict[str, _Line]) -> Iterator[_Line]:
@@ -133,27 +184,47 @@ def _without_rewound(lines: dict[str, _Line]) -> Iterator[_Line]:
             yield line
 
 
-def _messages(record: JsonRecord, *, is_typed: bool) -> list[Message]:
+def _messages(record: JsonRecord, *, is_typed: bool) -> list[Message] | None:
+    """None for a line that holds no message of a known role."""
     fields = record.fields
-    kind, message = as_word(fields.get("type")), as_fields(fields.get("message"))
-    message = {"content": fields["message"]} if isinstance(fields.get("message"), str) else message
+    role = as_word(fields.get("type"))
+    message = (
+        {"content": fields["message"]}
+        if isinstance(fields.get("message"), str)
+        else as_fields(fields.get("message"))
+    )
     sender = dig(fields, "origin", "kind")
     if dig(fields, "attachment", "type") == "queued_command":  # typed while the agent was working
         queued = fields["attachment"]
-        kind, message, sender = "user", {"content": queued.get("prompt")}, dig(queued, "origin", "kind")
+        role = "user"
+        message = {"content": queued.get("prompt")}
+        sender = dig(queued, "origin", "kind")
         is_typed &= queued.get("commandMode") in (None, "prompt")
-    elif kind == "system" and "<local-command-" in as_text(fields.get("content")):
-        kind, message = "user", fields
-    elif not message or kind in ("system", "progress"):
-        return []
+    elif role == "system" and "<local-command-" in as_text(fields.get("content")):
+        role = "user"
+        message = fields
+    elif (
+        not message or role in ("system", "progress") or not role_named(role or as_text(message.get("role")))
+    ):
+        return None
     if fields.get("isApiErrorMessage") or message.get("model") == "<synthetic>":
-        kind = "system"
-    content = message.get("content") or ""
-    item = {"role": kind or message.get("role"), "content": content, "id": fields.get("uuid")}
-    messages = decode_with_dates([{**item, "at": fields.get("timestamp")}], record.dates)
-    is_added = any(fields.get(flag) for flag in ("isMeta", "isCompactSummary", "isSynthetic"))
-    is_typed &= not is_added and sender in (None, "human")
-    return [part for message in messages for part in _separate_typed(message, is_typed)]
+        role = "system"
+    item = {
+        "role": role or message.get("role"),
+        "content": message.get("content") or plain_gemini_parts(message.get("parts")) or "",
+        "id": fields.get("uuid"),
+        "at": fields.get("timestamp"),
+    }
+    is_typed &= sender in (None, "human") and not _is_added(fields)
+    return [part for decoded in record.decode([item]) for part in _separate_typed(decoded, is_typed)]
+
+
+def _is_added(line: Fields) -> bool:
+    """Whether the program wrote this user line."""
+    if "parts" in as_fields(line.get("message")):  # Qwen Code
+        is_typed_kind = line.get("subtype") in (None, "mid_turn_user_message")
+        return not is_typed_kind or line.get("provenance") not in (None, "real_user")
+    return any(line.get(flag) for flag in ("isMeta", "isCompactSummary", "isSynthetic"))
 
 
 def _separate_typed(message: Message, is_typed: bool) -> Iterator[Message]:
@@ -167,7 +238,8 @@ def _separate_typed(message: Message, is_typed: bool) -> Iterator[Message]:
         typed = f"{command.get('name', '')} {command.get('args', '')}".strip()
         is_typed &= command.get("name") not in _SETTINGS_COMMANDS
     if not is_typed or typed.startswith(_NOTICES):
-        added, typed = f"{added}\n{typed}".strip(), ""
+        added = f"{added}\n{typed}".strip()
+        typed = ""
     if added:
         yield message.model_copy(
             update={"role": "system", "content": added, "id": None if typed else message.id}

@@ -2,17 +2,29 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from extractor.readers.content import placeholder, split_content
-from extractor.readers.conversation import assemble, join_steps
-from extractor.readers.formats.base import JsonReader, JsonRecord
-from extractor.readers.messages import decode_with_dates, is_message
+from extractor.readers.conversation import assemble
+from extractor.readers.envelopes import is_message
+from extractor.readers.formats.base import JsonRecord
+from extractor.readers.formats.sessions import Session, SessionReader
 from extractor.readers.options import ReadOptions
-from extractor.readers.problems import Item, Origin, reported
+from extractor.readers.problems import Origin
+from extractor.readers.repeats import join_steps
 from extractor.readers.times import Dates
-from extractor.readers.values import Fields, as_fields, as_list, as_text, as_word, dig, first, unwrap_json
+from extractor.readers.values import (
+    Fields,
+    as_fields,
+    as_list,
+    as_name,
+    as_text,
+    as_word,
+    dig,
+    first,
+    unwrap_json,
+)
 from extractor.records import Message
 
 _LINE_TYPES = frozenset({"session_meta", "response_item", "event_msg", "turn_context", "compacted"})
@@ -45,37 +57,76 @@ class _Rollout:
         return False
 
 
-class CodexReader(JsonReader):
+class CodexReader(SessionReader):
+    """A header starts each session. Most of its turns are logged both as an event and as a response item."""
+
     name = "codex"
-    owns_file = True
+    bookkeeping = (
+        *("turn_context", "turn.*", "item.started", "item.updated", "error", "world_state"),
+        *("*_begin", "*_end", "*_delta", "*_request", "*/task_*", "*/turn_*", "*/item_*", "*/thread_*"),
+        *(
+            "*/agent_reasoning_*",
+            "*_review_mode",
+            "*/plan_update",
+            "*error",
+            "*/warning",
+            "*/background_event",
+        ),
+        *("*/token_count", "*/ghost_snapshot", "*/context_compacted", "*/raw_response_item", "*/todo_list"),
+    )
 
     def __init__(self, options: ReadOptions) -> None:
         super().__init__(options)
-        self._rollout: _Rollout | None = None
+        self._rollouts: list[_Rollout] = []
 
     def recognises(self, fields: Fields) -> bool:
         return (as_word(fields.get("type")) in _LINE_TYPES and "payload" in fields) or _is_bare_header(fields)
 
-    def add(self, record: JsonRecord) -> Iterator[Item]:
-        kind, payload = as_word(record.fields.get("type")), as_fields(record.fields.get("payload"))
-        meta = payload if kind == "session_meta" else record.fields if _is_bare_header(record.fields) else {}
-        meta = as_fields(meta.get("meta")) or meta
-        # A fork repeats its parent's header at once; a header after messages starts another log.
-        if meta and self._rollout and self._rollout.messages and _id(meta) != _id(self._rollout.meta):
-            yield from self.end_file()
-        rollout = self._rollout = self._rollout or _Rollout(record.origin, meta)
-        if kind == "event_msg" and payload.get("type") == "thread_rolled_back":
-            _roll_back(rollout.messages, payload.get("num_turns"))
-        elif not meta:
-            timed = [
-                {**item, "at": record.fields.get("timestamp")} for item in _items(record.fields, rollout)
-            ]
-            rollout.messages += decode_with_dates(timed, record.dates)
+    def kind_of(self, line: Fields) -> str:
+        inner = dig(line, "payload", "type") or (
+            line.get("type") == "item.completed" and dig(line, "item", "type")
+        )
+        return "/".join(as_text(kind) for kind in (line.get("type"), inner) if kind)
 
-    def end_file(self) -> Iterator[Item]:
-        rollout, self._rollout = self._rollout, None
-        if rollout and rollout.messages:
-            yield from reported(rollout.origin, _conversation, rollout)
+    def take(self, record: JsonRecord) -> bool:
+        line = record.fields
+        header = _header_in(line)
+        rollout = self._rollout_for(record, header)
+        if header:
+            return True
+        if self.kind_of(line) == "event_msg/thread_rolled_back":
+            _roll_back(rollout.messages, dig(line, "payload", "num_turns"))
+            return True
+        if (items := _items(line, rollout)) is None:
+            return False
+        rollout.messages += record.decode([{**item, "at": line.get("timestamp")} for item in items])
+        return True
+
+    def end_sessions(self) -> Iterator[Session]:
+        rollouts = self._rollouts
+        self._rollouts = []
+        for rollout in rollouts:
+            transcript = assemble(
+                join_steps(rollout.messages),
+                id=_id(rollout.meta),
+                fallback_time=Dates().parse(rollout.meta.get("timestamp")),
+                folder=rollout.meta.get("cwd"),
+                branch=dig(rollout.meta, "git", "branch"),
+            )
+            yield Session(rollout.origin, transcript, as_name(rollout.meta.get("forked_from_id")))
+
+    def _rollout_for(self, record: JsonRecord, header: Fields) -> _Rollout:
+        current = self._rollouts[-1] if self._rollouts else None
+        # A fork repeats its parent's header at once; a header after messages starts another log.
+        if current is None or (header and current.messages and _id(header) != _id(current.meta)):
+            self._rollouts.append(_Rollout(record.origin, header))
+        return self._rollouts[-1]
+
+
+def _header_in(line: Fields) -> Fields:
+    if as_word(line.get("type")) == "session_meta":
+        return as_fields(dig(line, "payload", "meta")) or as_fields(line.get("payload"))
+    return line if _is_bare_header(line) else {}
 
 
 def _is_bare_header(fields: Fields) -> bool:
@@ -89,49 +140,42 @@ def _id(meta: Fields) -> object:
     return first(meta, "id", "thread_id", "session_id")
 
 
-def _conversation(rollout: _Rollout) -> Iterator[Item]:
-    yield assemble(
-        join_steps(rollout.messages),
-        id=_id(rollout.meta),
-        fallback_time=Dates().parse(rollout.meta.get("timestamp")),
-        folder=rollout.meta.get("cwd"),
-        branch=dig(rollout.meta, "git", "branch"),
-    )
-
-
 def _roll_back(messages: list[Message], turns: object) -> None:
     prompts = [index for index, message in enumerate(messages) if message.role == "user"]
     if isinstance(turns, int) and turns > 0 and prompts:
         del messages[prompts[-min(turns, len(prompts))] :]
 
 
-def _items(line: Fields, rollout: _Rollout) -> Iterator[Fields]:
-    """One line as items of the Responses API."""
-    kind, payload = as_word(line.get("type")), as_fields(line.get("payload"))
+def _items(line: Fields, rollout: _Rollout) -> Iterable[Fields] | None:
+    """One line as items of the Responses API, or None if it is of no kind that is read."""
+    kind = as_word(line.get("type"))
+    payload = as_fields(line.get("payload"))
     if kind == "compacted":
-        yield {"role": "system", "content": as_text(payload.get("message"))}
-    elif kind == "event_msg":
-        yield from _event(payload, rollout)
-    elif kind == "item.completed":
-        yield from _exec_item(as_fields(line.get("item")))
-    elif is_message(item := payload if kind == "response_item" else line):
-        yield from _response_item(item, rollout)
+        return [{"role": "system", "content": as_text(payload.get("message"))}]
+    if kind == "event_msg":
+        return _event(payload, rollout)
+    if kind == "item.completed":
+        return list(_exec_item(as_fields(line.get("item")))) or None
+    item = payload if kind == "response_item" else line
+    return _response_item(item, rollout) if is_message(item) else None
 
 
-def _event(event: Fields, rollout: _Rollout) -> Iterator[Fields]:
+def _event(event: Fields, rollout: _Rollout) -> Iterable[Fields] | None:
     kind = as_word(event.get("type"))
     if role := _EVENT_ROLES.get(kind):
         images = as_list(event.get("images")) + as_list(event.get("local_images"))
         texts = [as_text(event.get("message")), *(placeholder("image") for _ in images)]
-        yield from _turn("event", role, texts, rollout)
-    elif kind == "agent_reasoning":
-        yield from _thought("event", as_text(event.get("text")), rollout)
-    elif kind == "turn_aborted":
-        yield {"role": "system", "content": "The turn was interrupted."}
+        return _turn("event", role, texts, rollout)
+    if kind == "agent_reasoning":
+        return _thought("event", as_text(event.get("text")), rollout)
+    if kind == "turn_aborted":
+        return [{"role": "system", "content": "The turn was interrupted."}]
+    return None
 
 
 def _response_item(item: Fields, rollout: _Rollout) -> Iterator[Fields]:
-    kind, role = as_word(item.get("type")), as_word(item.get("role"))
+    kind = as_word(item.get("type"))
+    role = as_word(item.get("role"))
     if role in ("user", "assistant"):
         texts = [text for piece in split_content(item.get("content")) for text in piece.texts]
         yield from _turn("item", role, texts, rollout)

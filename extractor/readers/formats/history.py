@@ -14,6 +14,8 @@ def signature(message: Message) -> Hashable:
 
 
 class History:
+    """The messages of a series of model calls, each kept once."""
+
     def __init__(self) -> None:
         self.system: list[Message] = []
         self.messages: list[Message] = []
@@ -43,14 +45,18 @@ class History:
         known, matched = self._align(signatures)
         if is_new_turn and known < len(self.messages) and self._is_only_new_prompts(turns):
             # Leading user messages may be context that is sent with every turn.
-            known, matched = len(self.messages), min(matched, max(len(turns) - 1, 0))
+            known = len(self.messages)
+            matched = min(matched, max(len(turns) - 1, 0))
         elif matched and matched == len(turns) and produced:
             produced = self._take_up(known, produced)
         new = turns[matched:]
+        # Parallel calls may come back with each result after its own call, between messages already known.
+        present = set(self._signatures)
+        results = [m for m in turns[:matched] if m.tool_call_id and signature(m) not in present]
         if matched and new and self._is_reworded_answer(new[0], known):
             new = new[1:]
-        self.messages += [*new, *produced]
-        self._signatures += map(signature, [*new, *produced])
+        self.messages += [*results, *new, *produced]
+        self._signatures += map(signature, [*results, *new, *produced])
 
     def _is_only_new_prompts(self, turns: Sequence[Message]) -> bool:
         if any(message.role != "user" for message in turns):
@@ -69,7 +75,8 @@ class History:
         present = set(self._signatures)
         for position, wanted in enumerate(signatures, 1):
             if wanted in present and wanted in self._signatures[known:]:
-                known, matched = self._signatures.index(wanted, known) + 1, position
+                known = self._signatures.index(wanted, known) + 1
+                matched = position
         return known, matched
 
     def _take_up(self, known: int, produced: Sequence[Message]) -> Sequence[Message]:

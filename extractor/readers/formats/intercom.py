@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from extractor.errors import InputError
 from extractor.readers.content import placeholder
 from extractor.readers.conversation import assemble
 from extractor.readers.formats.base import JsonReader, JsonRecord
@@ -10,7 +9,6 @@ from extractor.readers.markup import html_to_text
 from extractor.readers.outcomes import outcome_of_stars
 from extractor.readers.problems import Item
 from extractor.readers.speakers import PRIVATE_NOTE
-from extractor.readers.times import Dates
 from extractor.readers.values import (
     Fields,
     as_fields,
@@ -32,6 +30,8 @@ _PART_LISTS = ("conversation_parts", "ticket_parts")
 
 
 class IntercomReader(JsonReader):
+    """Each record is a conversation: its opening message, and then its parts."""
+
     name = "intercom"
 
     def recognises(self, fields: Fields) -> bool:
@@ -58,7 +58,7 @@ class IntercomReader(JsonReader):
         contacts = objects(dig(fields, "contacts", "contacts") or fields.get("contacts"))
         rating = as_number(dig(fields, "conversation_rating", "rating"))
         yield assemble(
-            [message for part in parts if (message := _message(part, record.dates))],
+            [message for part in parts if (message := _message(part, record))],
             id=fields.get("id"),
             user=contacts[0].get("id") if contacts else dig(fields, "user", "id"),
             fallback_time=record.dates.parse(fields.get("created_at")),
@@ -73,7 +73,7 @@ def _conversation_in(fields: Fields) -> Fields:
     return as_fields(dig(fields, "data", "item") or fields.get("conversation")) or fields
 
 
-def _message(part: Fields, dates: Dates) -> Message | None:
+def _message(part: Fields, record: JsonRecord) -> Message | None:
     """None for an event without words, such as an assignment."""
     body = as_text(part.get("body"))
     # With display_as=plaintext the body has no tags, and its line breaks count.
@@ -83,15 +83,15 @@ def _message(part: Fields, dates: Dates) -> Message | None:
         return None
     role = _AUTHORS.get(as_word(dig(part, "author", "type")))
     if as_word(part.get("part_type")).startswith(("note", "conversation_summary")):
-        role, text = "system", PRIVATE_NOTE + text
+        role = "system"
+        text = PRIVATE_NOTE + text
     if role is None:
-        raise InputError(
-            "a part's author has no known type; expected user, lead, contact, admin, bot or team"
-        )
+        record.doubt("a part's author is of no known type, so the part was kept as a system note")
+        role = "system"
     return Message(
         role=role,
         content=text,
         name=as_name(dig(part, "author", "name")),
         id=as_name(part.get("id")),
-        at=dates.parse(part.get("created_at")),
+        at=record.dates.parse(part.get("created_at")),
     )

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from functools import lru_cache
 
+from extractor.readers.envelopes import CONTENT_KEYS
 from extractor.readers.formats.base import JsonReader, JsonRecord
 from extractor.readers.formats.columns import AmbiguousColumnsError, find_columns
 from extractor.readers.formats.table import Table
-from extractor.readers.messages import CONTENT_KEYS
 from extractor.readers.options import ReadOptions
 from extractor.readers.problems import Item
 from extractor.readers.values import Fields
@@ -50,7 +50,7 @@ class JsonRowReader(JsonReader):
             record.origin, columns, list(fields), list(fields.values()), has_other_columns=False
         )
 
-    def end_file(self) -> Iterator[Item]:
+    def end_file(self, name: str) -> Iterator[Item]:
         if self._table:
             yield from self._table.conversations()
         self.close()

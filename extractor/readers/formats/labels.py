@@ -25,6 +25,8 @@ _LABEL = re.compile(
     # A colon, but not that of a URL or a time; a Markdown heading needs none.
     rf"(?:(?:(?<!\d)[:：]|[:：](?!\d))(?!//)(?(bold){_BOLD}?)|(?(heading)$|(?!)))"
 )
+# After a full date and time, a sender's name may hold anything, such as emoji and commas.
+_STAMPED_LABEL = re.compile(rf"(?P<before>(?:{_DATE}) \d\d:\d\d:\d\d) - (?P<name>[^:\s][^:]{{0,59}}):(?= |$)")
 # Words that start a field or a remark within a turn more often than they name a speaker.
 _FIELD_WORDS = frozenset(
     """id name number no email phone address date time subject status total summary note notes step option
@@ -38,6 +40,8 @@ _DOUBTFUL_ROLES = _FIELD_WORDS.union(_INITIALS) - {"manager", "support"}
 
 @dataclass(frozen=True)
 class Label:
+    """A `Name:` at the start of a line, which may start a turn."""
+
     line: int
     name: str
     role: Role | None
@@ -78,7 +82,8 @@ def _after_cast_list(labels: list[Label], lines: Sequence[str]) -> list[Label]:
     if not labels:
         return labels
     end = next((n for n in range(labels[0].line, len(lines)) if not lines[n].strip()), len(lines))
-    heading, rest = [x for x in labels if x.line < end], [x for x in labels if x.line > end]
+    heading = [label for label in labels if label.line < end]
+    rest = [label for label in labels if label.line > end]
     cast = {lines[x.line][x.text_start :].strip(): x.role for x in heading if x.role}
     if len(rest) < 2 or not all(name.istitle() and name.replace(" ", "").isalpha() for name in cast):
         return labels
@@ -110,17 +115,18 @@ def _candidate_labels(lines: Sequence[str], agents: Sequence[str]) -> Iterator[L
         n for start, end in zip(fences[::2], fences[1::2], strict=False) for n in range(start, end) if start
     }
     for number, line in enumerate(lines):
-        found = (
-            None if number in code else _LABEL.match(line[:160].replace("\xa0", " ").replace("\u202f", " "))
-        )
-        if not found:
+        start = line[:160].replace("\xa0", " ").replace("\u202f", " ")
+        found = _LABEL.match(start)
+        if not (found and found["before"]):
+            found = _STAMPED_LABEL.match(start) or found
+        if not found or number in code:
             continue
-        name = found["name"].strip()
-        role = "assistant" if is_named_agent(agents, name) else _role_of(name, found["aside"])
+        parts = found.groupdict()
+        name = parts["name"].strip()
+        role = "assistant" if is_named_agent(agents, name) else _role_of(name, parts.get("aside"))
         if role or ":" in found[0] or "：" in found[0]:
-            yield Label(
-                number, name, role, found["before"] or found["after"], found.end(), bool(found["indent"])
-            )
+            stamp = parts["before"] or parts.get("after")
+            yield Label(number, name, role, stamp, found.end(), is_indented=bool(parts.get("indent")))
 
 
 def _role_of(name: str, aside: str | None) -> Role | None:

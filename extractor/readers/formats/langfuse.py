@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from extractor.readers.formats.base import JsonRecord
 from extractor.readers.formats.otel_attributes import exchange_in
-from extractor.readers.formats.spans import Span, SpanKind
+from extractor.readers.formats.span import Span, SpanKind
 from extractor.readers.formats.traces import TraceReader
 from extractor.readers.problems import Item
 from extractor.readers.values import (
@@ -32,6 +32,8 @@ _TRACE_ONLY_KEYS = ("observations", "html_path", "bookmarked", "project_id", "re
 
 
 class LangfuseReader(TraceReader):
+    """A trace is a root span, and its observations and scores may come with it or in other files."""
+
     name = "langfuse"
 
     def recognises(self, fields: Fields) -> bool:
@@ -73,8 +75,11 @@ class LangfuseReader(TraceReader):
     def _add_observation(self, record: JsonRecord, fields: Fields, trace: str | None) -> None:
         parent = as_name(fields.get("parent_observation_id"))
         kind = _KINDS.get(as_word(fields.get("type")), "other")
-        kind = "root" if kind == "other" and not parent else kind
         attributes = as_fields(unwrap_json(dig(unwrap_json(fields.get("metadata")), "attributes")))
+        if kind == "other" and attributes.get("gen_ai.tool.name"):
+            kind = "tool"
+        elif kind == "other" and not parent:
+            kind = "root"
         sent, produced = exchange_in(attributes) if kind == "model" else (None, None)
         failed = as_word(fields.get("level")) == "error"
         span = Span(
@@ -95,7 +100,8 @@ class LangfuseReader(TraceReader):
         self.spans.add(trace or as_name(fields.get("trace_id")) or span.id, span)
 
     def _add_score(self, record: JsonRecord, fields: Fields, trace: str | None) -> None:
-        data_type, value = as_word(fields.get("data_type")), as_number(fields.get("value"))
+        data_type = as_word(fields.get("data_type"))
+        value = as_number(fields.get("value"))
         if data_type == "boolean" and value in (0, 1):
             value = value == 1
         elif data_type in ("boolean", "categorical"):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from extractor.readers.formats.base import JsonRecord
-from extractor.readers.formats.spans import Score, Span, SpanKind
+from extractor.readers.formats.span import Score, Span, SpanKind
 from extractor.readers.formats.traces import TraceReader
 from extractor.readers.options import ReadOptions
 from extractor.readers.problems import Item
@@ -26,6 +26,8 @@ _UUID_LENGTH = 36
 
 
 class LangSmithReader(TraceReader):
+    """Each run is a span. A run may come in two records, as it was posted and as it was patched."""
+
     name = "langsmith"
 
     def __init__(self, options: ReadOptions) -> None:

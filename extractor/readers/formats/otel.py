@@ -10,7 +10,7 @@ from extractor.readers.formats.otel_attributes import (
     event_messages,
     exchange_in,
 )
-from extractor.readers.formats.spans import Span, SpanKind
+from extractor.readers.formats.span import Span, SpanKind
 from extractor.readers.formats.traces import UNNAMED, TraceReader
 from extractor.readers.problems import Item
 from extractor.readers.values import (
@@ -46,6 +46,11 @@ _THREAD_KEYS = (
     "ai.telemetry.metadata.sessionId",
 )
 _USER_KEYS = ("user.id", "enduser.id", "langfuse.user.id", "traceloop.association.properties.user_id")
+_CALL_ID_KEYS = ("gen_ai.tool.call.id", "tool_call.id", "ai.toolCall.id", "tool.id")
+_TOOL_INPUT_KEYS = (
+    *("gen_ai.tool.call.arguments", "tool_arguments", "gcp.vertex.agent.tool_call_args", "ai.toolCall.args"),
+    *("input.value", "traceloop.entity.input"),
+)
 _TOOL_OUTPUT_KEYS = (
     *("gen_ai.tool.call.result", "tool_response", "gcp.vertex.agent.tool_response", "ai.toolCall.result"),
     *("output.value", "traceloop.entity.output"),
@@ -53,6 +58,8 @@ _TOOL_OUTPUT_KEYS = (
 
 
 class OtelReader(TraceReader):
+    """Takes spans and log records, alone or in any of OTLP's containers."""
+
     name = "otel"
 
     def recognises(self, fields: Fields) -> bool:
@@ -109,31 +116,36 @@ class OtelReader(TraceReader):
             thread=as_name(first(attributes, *_THREAD_KEYS)),
             user=as_name(first(attributes, *_USER_KEYS)),
             error=_error(fields, attributes),
-            call_id=as_name(first(attributes, "gen_ai.tool.call.id", "tool_call.id", "ai.toolCall.id")),
+            call_id=as_name(first(attributes, *_CALL_ID_KEYS)),
         )
         # Logfire keeps the events in an attribute, and Jaeger calls them logs.
-        for event in objects(first(fields, "events", "logs")) + objects(
-            unwrap_json(attributes.get("events"))
-        ):
+        events = objects(first(fields, "events", "span_events", "logs"))
+        for event in events + objects(unwrap_json(attributes.get("events"))):
             details = decode_attributes(first(event, "attributes", "fields")) or event
-            _add_event(span, as_text(first(details, "event.name", "event") or event.get("name")), details)
-        kind = _OPERATIONS.get(as_word(first(attributes, *_OPERATION_KEYS)))
-        span.inputs, span.outputs = exchange_in(attributes)
-        if kind == "tool":
-            span.kind, span.inputs, span.outputs = kind, None, first(attributes, *_TOOL_OUTPUT_KEYS)
-            return span
-        has_messages = span.inputs or span.outputs or span.events
-        is_model = kind is None and (
-            has_messages or as_word(attributes.get("openinference.span.kind")) == "llm"
-        )
-        span.kind = "model" if is_model else "root" if kind == "root" or not parent else None
-        if span.kind:
-            span.inputs = span.inputs or first(attributes, "input.value", "traceloop.entity.input")
-            outputs = first(attributes, "pydantic_ai.all_messages", "output.value", "traceloop.entity.output")
-            span.outputs = span.outputs or outputs
-        else:
-            span.inputs = span.outputs = None
+            name = first(details, "event.name", "event") or first(event, "name", "event_name")
+            _add_event(span, as_text(name), details)
+        _add_exchange(span, attributes)
         return span
+
+
+def _add_exchange(span: Span, attributes: Fields) -> None:
+    """Set the span's kind, and the inputs and outputs that a span of that kind keeps."""
+    kind = _OPERATIONS.get(as_word(first(attributes, *_OPERATION_KEYS)))
+    span.inputs, span.outputs = exchange_in(attributes)
+    if kind == "tool" or (kind is None and "gen_ai.tool.name" in attributes and not span.inputs):
+        span.kind = "tool"
+        span.inputs = first(attributes, *_TOOL_INPUT_KEYS)
+        span.outputs = first(attributes, *_TOOL_OUTPUT_KEYS)
+        return
+    has_messages = span.inputs or span.outputs or span.events
+    is_model = kind is None and (has_messages or as_word(attributes.get("openinference.span.kind")) == "llm")
+    span.kind = "model" if is_model else "root" if kind == "root" or not span.parent else None
+    if span.kind:
+        span.inputs = span.inputs or first(attributes, "input.value", "traceloop.entity.input")
+        outputs = first(attributes, "pydantic_ai.all_messages", "output.value", "traceloop.entity.output")
+        span.outputs = span.outputs or outputs
+    else:
+        span.inputs = span.outputs = None
 
 
 def _own_id(fields: Fields, key: str) -> str | None:

@@ -52,7 +52,8 @@ def exchange_in(attributes: Fields) -> tuple[list[Any], list[Any]]:
         or _indexed(attributes, "gen_ai.completion.", "assistant")
         or _indexed(attributes, "llm.output_messages.", "assistant")
     )
-    text, calls = attributes.get("ai.response.text"), attributes.get("ai.response.toolCalls")
+    text = attributes.get("ai.response.text")
+    calls = attributes.get("ai.response.toolCalls")
     if not produced and (text or calls):
         produced = [{"role": "assistant", "content": text, "tool_calls": calls}]
     if sent and dig(sent[0], "role") != "system":

@@ -9,6 +9,7 @@ from typing import TextIO
 from extractor.errors import InputError, TooLargeError
 from extractor.readers.conversation import assemble
 from extractor.readers.formats.labels import STAMP, speaker_labels
+from extractor.readers.formats.whatsapp import as_plain_lines
 from extractor.readers.limits import MAX_RECORD_CHARACTERS, megabytes
 from extractor.readers.options import ReadOptions
 from extractor.readers.problems import Item, Origin, UnknownFormatError, reported
@@ -30,8 +31,9 @@ _RULE = re.compile(r"\s*[-=_*]{3,}\s*")
 
 
 def looks_like_transcript(head: str, agents: Sequence[str]) -> bool:
-    labels = speaker_labels(head.split("\n"), agents)
-    lines = [line for line in head.split("\n") if line.strip()]
+    lines = as_plain_lines(head.split("\n"))
+    labels = speaker_labels(lines, agents)
+    lines = [line for line in lines if line.strip()]
     if not labels or labels[0].line > _MAX_HEADING_LINES or lines[0].lstrip().startswith("<"):
         return False
     sides = {label.role for label in labels} & {"user", "assistant"}
@@ -60,6 +62,7 @@ def read_plain_text(name: str, text: TextIO, options: ReadOptions) -> Iterator[I
     lines = content.rstrip().split("\n")
     if lines[0].startswith("```") and lines[-1] == "```":  # copied with its code fence
         lines = ["", *lines[1:-1]]
+    lines = as_plain_lines(lines)
     labels = speaker_labels(lines, options.agents)
     if not labels:
         raise UnknownFormatError("no line starts with a speaker; write turns like `Customer: text`")

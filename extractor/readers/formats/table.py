@@ -8,8 +8,9 @@ from extractor.readers.conversation import assemble, is_blank, with_system_as_ag
 from extractor.readers.formats.columns import Columns, position_of
 from extractor.readers.formats.plain_text import read_turns
 from extractor.readers.formats.rows import Row, clean_cell, in_order, moment_of
+from extractor.readers.formats.trees import last_branch
+from extractor.readers.listed import decode_listed
 from extractor.readers.markup import text_of
-from extractor.readers.messages import decode_with_dates
 from extractor.readers.options import ReadOptions
 from extractor.readers.outcomes import outcome_named
 from extractor.readers.owners import unread_owners
@@ -109,12 +110,15 @@ class Table:
             self._appearances.add(row.speaker, key)
 
     def _first_in_thread(self, start: str) -> str:
-        path, current = {start: None}, start
+        """The id of the message that `start` goes back to through its reply links."""
+        path = {start: None}  # a set that keeps its order
+        current = start
         while (parent := self._parents.last(current)) and parent != current:
             if parent in path:  # A loop: cut it here, for every row that reaches it.
                 self._parents.add(current, current)
                 break
-            path[current := parent] = None
+            current = parent
+            path[current] = None
         for step in list(path)[:-2]:  # Shortcuts keep a long thread from taking quadratic time.
             self._parents.add(step, current)
         return current
@@ -145,7 +149,11 @@ class Table:
             yield from self._warnings.once(rows[0].origin, warning)
         last = {part: value for row in rows for part, value in row.cells.items() if value not in (None, "")}
         is_resolved = as_flag(last.get("outcome"))
-        messages = [message for message in decode_with_dates(items, self._dates) if not is_blank(message)]
+        if _is_chat_tree(rows):
+            items = last_branch(items, {})
+        decoded, doubts = decode_listed(items, self._dates, rows[0].origin, self._agents)
+        yield from doubts
+        messages = [message for message in decoded if not is_blank(message)]
         yield assemble(
             messages if any(row.is_private for row in rows) else with_system_as_agent(messages),
             id=None if key.startswith(_WHOLE_FILE) else key,
@@ -168,7 +176,9 @@ class Table:
         return cast_speakers(stated, self._agents, lambda speaker: self._is_regular(speaker, key))
 
     def _stated_role(self, row: Row) -> Role | None:
-        cells, speaker, role = row.cells, row.name("speaker"), row.name("role")
+        cells = row.cells
+        speaker = row.name("speaker")
+        role = row.name("role")
         if "text" not in cells:
             return "user"
         if is_named_agent(self._agents, speaker, role):
@@ -198,6 +208,13 @@ class Table:
         return turns, warning
 
 
+def _is_chat_tree(rows: list[Row]) -> bool:
+    """Two replies to one message are a retry in a model's chat. At a help desk, both were sent."""
+    return all(
+        "reply_to" in row.cells and row.speaker in ("user", "assistant", "system", "tool") for row in rows
+    )
+
+
 def _row_items(row: Row, role: Role | None) -> list[object]:
     cells = row.cells
     if "text" not in cells:
@@ -205,13 +222,15 @@ def _row_items(row: Row, role: Role | None) -> list[object]:
             Message(role="user", content=plain_text(cells.get("prompt")), at=row.at),
             Message(role="assistant", content=plain_text(cells.get("reply")), at=row.at),
         ]
-    text, speaker = text_of(plain_text(cells["text"])), row.name("speaker")
+    text = text_of(plain_text(cells["text"]))
+    speaker = row.name("speaker")
     return [
         {
             "role": "system" if row.is_private else role,
             "content": PRIVATE_NOTE + text if row.is_private and text else objects(cells["text"]) or text,
             "name": None if speaker is None or role_named(speaker) else speaker,
             "at": row.at,
+            "parent_id": row.name("reply_to"),
             **{part: first(cells, part) for part in ("id", "reasoning", "tool_calls", "tool_call_id")},
         }
     ]

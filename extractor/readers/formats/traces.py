@@ -6,7 +6,8 @@ from itertools import count
 from extractor.readers.conversation import assemble
 from extractor.readers.formats.base import JsonReader
 from extractor.readers.formats.history import History
-from extractor.readers.formats.spans import LONG_AGO, Score, Span, Turn, merge_spans, read_turn
+from extractor.readers.formats.span import LONG_AGO, Score, Span, merge_spans
+from extractor.readers.formats.turns import Turn, read_turn
 from extractor.readers.messages import decode_messages
 from extractor.readers.options import ReadOptions
 from extractor.readers.outcomes import outcome_of_scores
@@ -18,6 +19,8 @@ UNNAMED = "\0"
 
 
 class TraceReader(JsonReader):
+    """A subclass turns its records into `spans`; this class makes conversations of them."""
+
     def __init__(self, options: ReadOptions) -> None:
         super().__init__(options)
         self.spans = Spool[Span]()
@@ -53,7 +56,7 @@ class TraceReader(JsonReader):
 
     def _add_trace(self, trace: str) -> Iterable[Item]:
         spans = merge_spans(self.spans.all(trace))
-        turn = read_turn(trace, spans)
+        turn = read_turn(spans)
         if turn.sent or turn.produced:
             outermost = sorted(
                 spans.values(), key=lambda span: (span.kind != "root", span.started or LONG_AGO)
@@ -64,15 +67,18 @@ class TraceReader(JsonReader):
         elif any(span.kind for span in spans.values()):
             self._first_without_messages = self._first_without_messages or turn.origin
             self._count_without_messages += 1
-        return ()
+            return ()
+        return turn.doubts
 
     def _conversation(self, thread: str) -> Iterator[Item]:
-        history, user, scores = History(), None, []
+        history = History()
+        user = None
+        scores: list[Score] = []
         for _, trace, _ in sorted(self._threads.all(thread), key=lambda entry: entry[0]):
             for turn in self._turns.each(trace):
                 history.add(turn.sent, turn.produced, is_new_turn=True)
-                # Only the last turn's scores say how the conversation ended.
-                user, scores = user or turn.user, turn.scores
+                user = user or turn.user
+                scores = turn.scores  # Only the last turn's scores say how the conversation ended.
         scores = [*scores, *self.thread_scores.each(thread)]
         yield assemble(
             decode_messages([*history.system, *history.messages]),

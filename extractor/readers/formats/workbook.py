@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import islice
-from typing import IO
 
 from extractor.errors import InputError
 from extractor.readers.formats.grid import (
@@ -16,15 +15,17 @@ from extractor.readers.formats.grid import (
 )
 from extractor.readers.options import ReadOptions
 from extractor.readers.problems import Item, Origin
+from extractor.readers.sources import Source
 
 _MAX_SHEET_ROWS = 1_048_576
+_BATCH_ROWS = 100
 
 
-def read_workbook(name: str, stream: IO[bytes], options: ReadOptions) -> Iterator[Item]:
+def read_workbook(source: Source, options: ReadOptions) -> Iterator[Item]:
     """Every visible sheet that is a table of messages."""
     refusals: list[InputError] = []
     has_table = False
-    for rows in _sheets(name, stream):
+    for rows in _sheets(source):
         try:
             yield from read_grid(rows, options)
             has_table = True
@@ -34,24 +35,28 @@ def read_workbook(name: str, stream: IO[bytes], options: ReadOptions) -> Iterato
         raise refusals[0] if refusals else unknown_columns(None, options)
 
 
-def _sheets(name: str, stream: IO[bytes]) -> Iterator[Iterator[NumberedRow]]:
+def _sheets(source: Source) -> Iterator[Iterator[NumberedRow]]:
     from openpyxl import load_workbook
 
     with _workbook_errors():
-        workbook = load_workbook(stream, read_only=True, data_only=True, keep_links=False)
+        workbook = load_workbook(source.stream, read_only=True, data_only=True, keep_links=False)
     with closing(workbook):
         for sheet in workbook.worksheets:
             if sheet.sheet_state == "visible":
                 sheet.reset_dimensions()  # Some writers state a wrong size.
-                yield _sheet_rows(f"{name}[{sheet.title}]", sheet.iter_rows(values_only=True))
+                yield _sheet_rows(source, sheet.title, sheet.iter_rows(values_only=True))
 
 
-def _sheet_rows(name: str, rows: Iterator[Sequence[object]]) -> Iterator[NumberedRow]:
+def _sheet_rows(source: Source, title: str, rows: Iterator[Sequence[object]]) -> Iterator[NumberedRow]:
+    name = f"{source.name}[{title}]"
     width = 0
-    for start in range(1, _MAX_SHEET_ROWS + 1, 1000):
+    for start in range(1, _MAX_SHEET_ROWS + 1, _BATCH_ROWS):
         with _workbook_errors():
-            batch = list(islice(rows, 1000))
+            batch = list(islice(rows, _BATCH_ROWS))
         for number, cells in enumerate(batch, start):
+            # A workbook stores each text once, so a small file can stand for any amount of it.
+            text_size = sum(len(cell) for cell in cells if isinstance(cell, str))
+            source.count_expansion(text_size + max(width, len(cells)) if cells else 0)
             if count_filled(cells):
                 width = max(width, len(cells))  # A row stops at its last filled cell.
                 yield Origin(name, number), [*map(_cell_value, cells), *[None] * (width - len(cells))]

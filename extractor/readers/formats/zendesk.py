@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from extractor.readers.content import placeholder
 from extractor.readers.conversation import assemble
+from extractor.readers.envelopes import is_message
 from extractor.readers.formats.base import JsonReader, JsonRecord
 from extractor.readers.markup import html_to_text, text_of
-from extractor.readers.messages import is_message
 from extractor.readers.options import ReadOptions
 from extractor.readers.outcomes import outcome_named
 from extractor.readers.problems import Item, Origin, reported
@@ -46,6 +46,8 @@ class _Part:
 
 
 class ZendeskReader(JsonReader):
+    """Gathers a ticket's comments, its details and its people's roles from any of the files."""
+
     name = "zendesk"
 
     def __init__(self, options: ReadOptions) -> None:

@@ -1,0 +1,119 @@
+"""Slack messages, from a workspace export or from `conversations.history` and `conversations.replies`."""
+
+import html
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from extractor.readers.accounting import holds_speech, unknown_kind
+from extractor.readers.content import placeholder
+from extractor.readers.conversation import assemble
+from extractor.readers.formats.base import JsonReader, JsonRecord
+from extractor.readers.options import ReadOptions
+from extractor.readers.problems import Item, Origin, reported
+from extractor.readers.speakers import cast_speakers, is_named_agent
+from extractor.readers.spool import Spool
+from extractor.readers.values import Fields, as_fields, as_list, as_name, as_text, dig, first, objects
+from extractor.records import Message, Role
+
+_STAMP = re.compile(r"\d{9,11}\.\d{1,6}")
+_SPOKEN = frozenset({"", "bot_message", "thread_broadcast", "reply_broadcast", "file_share", "me_message"})
+_NOTICES = (
+    *("channel_", "group_", "message_", "bot_", "app_", "huddle_", "reminder_", "assistant_app_thread"),
+    *("pinned_item", "unpinned_item", "tombstone", "joiner_notification", "slackbot_response"),
+)
+_ESCAPED = re.compile("&(?:amp|lt|gt);")
+
+
+@dataclass(frozen=True)
+class _Post:
+    origin: Origin
+    author: str
+    is_bot: bool
+    message: Message
+
+
+class SlackReader(JsonReader):
+    """Each thread is a conversation, across files. So are a file's messages that are in no thread."""
+
+    name = "slack"
+    takes_messages = True
+
+    def __init__(self, options: ReadOptions) -> None:
+        super().__init__(options)
+        self._posts = Spool[_Post]()
+
+    def recognises(self, fields: Fields) -> bool:
+        post = next(iter(objects(fields.get("messages"))), fields)
+        has_author = any(key in post for key in ("user", "bot_id", "subtype"))
+        return has_author and isinstance(post.get("ts"), str) and bool(_STAMP.fullmatch(post["ts"]))
+
+    def add(self, record: JsonRecord) -> Iterable[Item]:
+        for post in objects(record.fields.get("messages")) or [record.fields]:
+            subtype = as_text(post.get("subtype"))
+            if subtype in _SPOKEN:
+                self._add_post(post, record)
+            elif not subtype.startswith(_NOTICES) and holds_speech(post):
+                record.doubt(unknown_kind("message", subtype))
+        return ()
+
+    def finish(self) -> Iterator[Item]:
+        for key, post in self._posts.groups():
+            yield from reported(post.origin, self._conversation, key)
+
+    def close(self) -> None:
+        self._posts.close()
+
+    def _add_post(self, post: Fields, record: JsonRecord) -> None:
+        files = [placeholder("file", first(file, "name", "title")) for file in objects(post.get("files"))]
+        # An app may say everything in its blocks or attachments.
+        text = as_text(post.get("text")) or "\n".join(
+            _texts_in([post.get("blocks"), post.get("attachments")])
+        )
+        name = first(as_fields(post.get("user_profile")), "real_name", "name") or post.get("username")
+        author = as_name(first(post, "user", "bot_id", "username")) or ""
+        message = Message(
+            role="user",
+            content="\n".join(
+                filter(None, [_ESCAPED.sub(lambda found: html.unescape(found[0]), text.strip()), *files])
+            ),
+            name=as_name(name or dig(post, "bot_profile", "name") or author),
+            id=as_name(post.get("ts")),
+            at=record.dates.parse(post.get("ts")),
+        )
+        is_bot = bool(post.get("bot_id")) or post.get("subtype") == "bot_message"
+        if message.content:
+            key = as_name(post.get("thread_ts")) or f"file {record.origin.file}"
+            self._posts.add(key, _Post(record.origin, author, is_bot, message))
+
+    def _conversation(self, key: str) -> Iterator[Item]:
+        by_stamp = {post.message.id or "": post for post in self._posts.all(key)}
+        posts = [by_stamp[stamp] for stamp in sorted(by_stamp)]
+        stated = {post.author: self._stated_role(post) for post in posts}
+        if "assistant" in stated.values():
+            stated = {author: role or "user" for author, role in stated.items()}
+        casting = cast_speakers(stated, self.options.agents)
+        if casting.warning:
+            yield from self.warnings.once(posts[0].origin, casting.warning)
+        yield assemble(
+            [post.message.model_copy(update={"role": casting.roles[post.author]}) for post in posts],
+            id=posts[0].message.id if key.startswith("file ") else key,
+            user=next((author for author, role in casting.roles.items() if role == "user"), None),
+        )
+
+    def _stated_role(self, post: _Post) -> Role | None:
+        if self.options.agents:
+            return (
+                "assistant" if is_named_agent(self.options.agents, post.author, post.message.name) else None
+            )
+        return "assistant" if post.is_bot else None
+
+
+def _texts_in(value: object) -> Iterator[str]:
+    for member in as_list(value):
+        yield from _texts_in(member)
+    for key, member in as_fields(value).items():
+        if key in ("pretext", "title", "text", "value") and isinstance(member, str):
+            yield member
+        elif key != "accessory":
+            yield from _texts_in(member)

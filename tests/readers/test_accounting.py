@@ -1,0 +1,103 @@
+"""Whatever holds text or a call is read, is known bookkeeping, or gets a warning with its place."""
+
+import json
+
+import pytest
+
+from extractor.readers import ReadProblem, read
+from extractor.readers.accounting import NO_AGENT_TURN
+from tests.readers.support import (
+    ANSWER,
+    ASK,
+    SAMPLES,
+    chat,
+    lines,
+    only_problem,
+    read_all,
+    read_one,
+    roles,
+    turns,
+)
+
+
+def test_a_message_of_an_unknown_role_is_kept_as_a_note_and_named_by_its_place(save):
+    path = save(lines(chat(1), {"messages": [ASK, {"role": "secret", "content": "Hm."}, ANSWER]}))
+    (_, conversation), (problem,) = read_all(path)
+    assert turns(conversation)[1] == ("system", "Hm.")
+    assert str(problem).startswith(f"{path}:2: warning: message 2: its role is unknown")
+    assert "secret" not in problem.cause
+
+
+@pytest.mark.parametrize("label", ["info", "error", "service"])
+def test_a_notice_is_a_system_message_without_a_warning(save, label):
+    assert roles(read_one(save([ASK, {"type": label, "text": "Joined."}, ANSWER]))) == [
+        "user",
+        "system",
+        "assistant",
+    ]
+
+
+def test_speakers_with_only_names_are_guessed_with_a_warning(save):
+    said = [("Ines", "Hi"), ("Lamp Shop", "Hello"), ("Ines", "Bye")]
+    path = save({"messages": [{"type": "message", "from": name, "text": text} for name, text in said]})
+    (conversation,), (problem,) = read_all(path)
+    assert roles(conversation) == ["user", "assistant", "user"]
+    assert "--agent" in problem.cause
+    assert roles(read_one(path, agents=["Ines"])) == ["assistant", "user", "assistant"]
+
+
+@pytest.mark.parametrize(
+    ("message", "named"),
+    [
+        ({**ANSWER, "toolRuns": [{"name": "track", "arguments": {"parcel": 7}}]}, "field toolRuns"),
+        ({"role": "assistant", "payload": {"text": "On its way."}}, "field payload"),
+        ({"role": "assistant", "content": [{"type": "card", "data": {"text": "Hi"}}]}, "kind card"),
+    ],
+)
+def test_text_or_a_call_in_an_unknown_part_of_a_message_is_warned_of(save, message, named):
+    problem = only_problem(save({"messages": [ASK, message]}))
+    assert problem.is_warning
+    assert problem.cause.startswith("message 2: ")
+    assert named in problem.cause
+
+
+def test_settings_and_counts_beside_a_message_are_not_warned_of(save):
+    tools = [{"type": "function", "function": {"name": "track"}}]
+    answer = {**ANSWER, "tools": tools, "usage": {"output": 3}, "tool_call_count": 0}
+    assert roles(read_one(save({"messages": [ASK, answer]}))) == ["user", "assistant"]
+
+
+@pytest.mark.parametrize("position", [0, -1])
+@pytest.mark.parametrize("log", ["claude_code", "qwen_code", "codex", "gemini_cli", "copilot_cli"])
+def test_an_unknown_line_of_a_log_is_warned_of_only_if_it_holds_text(save, log, position):
+    records = list(map(json.loads, (SAMPLES / f"{log}.jsonl").read_text("utf-8").splitlines()))
+    index = position % len(records)
+    records[index:index] = [{"type": "whisper", "data": {"text": "secret"}}, {"type": "tick", "count": 3}]
+    path = save(lines(*records))
+    (conversation,), (problem,) = read_all(path)
+    assert conversation == read_one(SAMPLES / f"{log}.jsonl")
+    assert problem.place == f"{path}:{index + 1}"
+    assert problem.cause == "a log entry of the unknown kind whisper holds text or a call, and was left out"
+
+
+def test_an_unknown_author_in_an_export_costs_nothing(save):
+    export = json.loads((SAMPLES / "chatgpt.json").read_text("utf-8"))
+    export[0]["mapping"]["thank"]["message"]["author"]["role"] = "critic"
+    (conversation,), (problem,) = read_all(save(export))
+    assert ("system", "Thanks, that helps.") in turns(conversation)
+    assert problem.is_warning
+
+
+def test_conversations_without_an_agent_turn_share_one_warning_with_their_places(save):
+    path = save(lines(chat(0), *({"messages": [ASK]} for _ in range(9))))
+    items = list(read([path]))
+    (problem,) = [item for item in items if isinstance(item, ReadProblem)]
+    assert len(items) == 11
+    assert str(problem) == (
+        f"{path}:2: warning: {NO_AGENT_TURN} (also at {path}:3; {path}:4; {path}:5; and 5 more)"
+    )
+
+
+@pytest.mark.parametrize("text", ["Customer: Hi\nCustomer: Anyone?\n", "chat_id,role,text\n1,customer,Hi\n"])
+def test_the_missing_agent_is_noticed_in_every_kind_of_file(save, text):
+    assert NO_AGENT_TURN in list(read([save(text)]))[-1].cause
