@@ -138,7 +138,7 @@ class Table:
         user_id = None
         for row in rows:
             role = self._stated_role(row) or casting.roles.get(row.speaker)
-            if role == "user" and not role_named(row.user_id or ""):
+            if role == "user" and not (casting.warning or role_named(row.user_id or "")):
                 user_id = user_id or row.user_id
             if "messages" in row.cells:
                 listed, warning = self._listed_in(row.cells["messages"])
