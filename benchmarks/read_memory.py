@@ -99,13 +99,15 @@ SHAPES: dict[str, tuple[str, Callable[[int], Piece], str, str]] = {
 
 def write_export(path: Path, shape: str, size: int) -> int:
     opening, make_piece, separator, closing = SHAPES[shape]
-    conversations = pieces = 0
+    conversations = 0
+    pieces = 0
     with path.open("wb") as file:
         file.write(opening.encode())
         while file.tell() < size:
             text, count = make_piece(pieces)
             file.write((separator * bool(pieces) + text).encode())
-            conversations, pieces = conversations + count, pieces + 1
+            conversations += count
+            pieces += 1
         file.write(closing.encode())
     return conversations
 

@@ -93,7 +93,8 @@ def read_command(
     """Show the conversations in files as they are understood. No model, no db and no redaction."""
     from extractor.readers import ReadProblem, read
 
-    conversations = failures = 0
+    conversations = 0
+    failures = 0
     for item in read(paths, read_options(format, columns, agent, date_order)):
         if isinstance(item, ReadProblem):
             failures += not item.is_warning

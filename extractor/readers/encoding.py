@@ -65,14 +65,17 @@ def _evident_encoding(head: bytes) -> str | None:
     if head[257:262] == b"ustar":
         raise UnknownFormatError("it is a tar archive; unpack it first")
     start = head[:4096]
-    even, odd = start[0::2].count(0), start[1::2].count(0)
+    # UTF-16 without a mark has a zero in every other byte of Latin text.
+    even = start[0::2].count(0)
+    odd = start[1::2].count(0)
     if max(even, odd) > max(len(start) / 20, min(even, odd) * 8):
         return "utf-16-le" if odd > even else "utf-16-be"
     if len(_CONTROL_BYTES.findall(start)) > 2 + len(start) / 50:
         raise UnknownFormatError("it is not text, gzip, zip, xlsx or a LangGraph SQLite file")
     text = codecs.getincrementaldecoder("utf-8")("replace").decode(head)
     invalid = text.count("\ufffd") - head.count("\ufffd".encode())
-    if invalid * 10 <= len(text) - len(text.encode("ascii", "ignore")):
+    non_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    if invalid * 10 <= non_ascii:
         return "utf-8"
     # Western text has an accent here and there; other scripts fill whole words with high bytes.
     runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", head)]

@@ -15,7 +15,7 @@ from extractor.readers.problems import TOO_DEEP
 _CHUNK = 256 * 2**10
 _LOOKAHEAD = 4096
 _DECODER = json.JSONDecoder(strict=False)
-# Marks and NUL come from joined and half-written files; comments and fences from copying.
+# Joined files hold byte-order marks, half-written ones NULs, and copied ones comments and code fences.
 _BLANK = re.compile(r"(?:[\s\ufeff\x00\x1a]+|(?://|```)[^\n]*)*+")
 _STRUCTURE = re.compile(r'\\.|["{}\[\]\n]')
 _NEXT_ITEM = re.compile(r"\s*(?:,\s*[{\[]|\])")
@@ -23,17 +23,23 @@ _LINE_START = re.compile(r"([ \t]*)(\S)")
 
 
 class BrokenJsonError(InputError):
+    """One value cannot be parsed. The caller may skip it and go on."""
+
     def __init__(self, cause: str, *, is_cut_short: bool = False) -> None:
         super().__init__(cause)
         self.is_cut_short = is_cut_short
 
 
 class OversizedJsonError(BrokenJsonError):
+    """One value is larger than a record may be."""
+
     def __init__(self) -> None:
         super().__init__(f"the record is over the limit of {megabytes(MAX_RECORD_CHARACTERS)}; split it")
 
 
 class JsonCursor:
+    """A position in JSON text, of which only a window is in memory."""
+
     def __init__(self, text: TextIO) -> None:
         self._text = text
         self._buffer = ""
@@ -101,7 +107,9 @@ class JsonCursor:
 
     def skip_item(self) -> bool:
         """Move past a broken array item, by its brackets or else by indentation. False at the end."""
-        indent, depth, in_string = self.indent, 0, False
+        indent = self.indent
+        depth = 0
+        in_string = False
         while found := self._search(_STRUCTURE):
             self.advance(found.end() - self._position)
             token = found[0]
@@ -137,7 +145,8 @@ class JsonCursor:
             wanted = max(missing, _CHUNK)
             more = self._text.read(wanted)
             self._is_exhausted = len(more) < wanted
-            self._buffer, self._position = self._buffer[self._position :] + more, 0
+            self._buffer = self._buffer[self._position :] + more
+            self._position = 0
 
     def _describe(self, error: json.JSONDecodeError, is_open: bool) -> BrokenJsonError:
         rest = self._buffer[error.pos : error.pos + 17]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TextIO
 
@@ -22,6 +23,8 @@ _FIRST_ITEM = re.compile(r"\[\s*(?=\{)")
 
 @dataclass(frozen=True, slots=True)
 class JsonValue:
+    """A value from the file, with where it was."""
+
     value: Any
     origin: Origin
     array: int = 0
@@ -31,21 +34,25 @@ class JsonValue:
 
 
 class JsonStream:
-    """`is_record` tells a record from a wrapper around records."""
+    """Iterates over one file's records. `is_record` tells a record from an object that wraps records."""
 
     def __init__(self, name: str, text: TextIO, is_record: Callable[[Any], bool]) -> None:
-        self._name, self._cursor, self._is_record = name, JsonCursor(text), is_record
+        self._name = name
+        self._cursor = JsonCursor(text)
+        self._is_record = is_record
         self._arrays = 0
         self._held_characters = 0
         self._has_lost_place = False
 
     def __iter__(self) -> Iterator[JsonValue | ReadProblem]:
-        cursor, is_first = self._cursor, True
+        cursor = self._cursor
+        is_first = True
         while opener := cursor.next_character():
             if opener == ",":
                 cursor.advance(1)
                 continue
-            origin, indent = Origin(self._name, cursor.line), cursor.indent or 0
+            origin = Origin(self._name, cursor.line)
+            indent = cursor.indent or 0
             try:
                 if opener == "{":
                     yield from self._object(origin)
@@ -62,7 +69,7 @@ class JsonStream:
             is_first = False
 
     def _is_one_value_a_line(self) -> bool:
-        """Whether another value starts on the next line, so that this one cannot go on there."""
+        """Whether the file looks like JSON Lines here: this line ends a value, and the next starts one."""
         line, _, rest = self._cursor.ahead(2**18).partition("\n")
         line = line.rstrip()
         goes_on = len(line) == 1 or (line[0] == "[" and line[-1] in ",[")
@@ -70,11 +77,9 @@ class JsonStream:
 
     def _top_value(self, origin: Origin) -> Iterator[JsonValue | ReadProblem]:
         """An array among other values is checked whole, so that a broken one costs only its own line."""
-        try:
-            value, size = self._cursor.peek(limit=_WHOLE_OBJECT_CHARACTERS)
-        except OversizedJsonError:
-            value, size = None, 0
-        if isinstance(value, list) or (not size and self._cursor.ahead(1) == "["):
+        with suppress(OversizedJsonError):  # A large array is checked item by item instead.
+            self._cursor.peek(limit=_WHOLE_OBJECT_CHARACTERS)
+        if self._cursor.ahead(1) == "[":
             yield from self._array()
         else:
             yield JsonValue(self._cursor.take(), origin)
@@ -93,7 +98,8 @@ class JsonStream:
                 self._cursor.advance(size)
                 yield JsonValue(value, origin)
                 return
-        arrays_before, self._held_characters = self._arrays, 0
+        arrays_before = self._arrays
+        self._held_characters = 0
         rest = yield from self._members(_WRAPPER_DEPTH)
         yield JsonValue(rest, origin, is_wrapper=self._arrays > arrays_before)
 
@@ -149,7 +155,8 @@ class JsonStream:
     def _array(self, *, holds_wrappers: bool = False) -> Iterator[JsonValue | ReadProblem]:
         cursor = self._cursor
         self._arrays += 1
-        array, item = self._arrays, 0
+        array = self._arrays
+        item = 0
         cursor.advance(1)
         while (character := cursor.next_character()) != "]":
             if character == ",":

@@ -6,26 +6,7 @@ from html.parser import HTMLParser
 from extractor.readers.content import placeholder
 
 _LOOKS_LIKE_HTML = re.compile(r"\s*<(?:p|div|br|html|span|ul|ol|h\d|table)\b[^<>]*>", re.IGNORECASE)
-_BLOCKS = frozenset(
-    {
-        "p",
-        "div",
-        "li",
-        "ul",
-        "ol",
-        "tr",
-        "table",
-        "blockquote",
-        "pre",
-        "hr",
-        "h1",
-        "h2",
-        "h3",
-        "h4",
-        "h5",
-        "h6",
-    }
-)
+_BLOCKS = frozenset("p div li ul ol tr table blockquote pre hr h1 h2 h3 h4 h5 h6".split())
 _REMARKS = re.compile(r"<!--.*?(?:-->|\Z)|<![^<>]*>", re.DOTALL)
 _NOT_A_TAG = re.compile(r"<(?![^<>]*>)")
 _INVISIBLE = frozenset({"script", "style", "title"})
@@ -50,8 +31,10 @@ class _TextCollector(HTMLParser):
     def __init__(self) -> None:
         super().__init__()
         self.pieces: list[str] = []
-        self._is_invisible = self._is_preformatted = False
+        self._is_invisible = False
+        self._is_preformatted = False
         self._link: tuple[str, int] | None = None
+        """The open link's address, and the piece at which its text starts."""
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         self._is_invisible = tag in _INVISIBLE
@@ -73,7 +56,8 @@ class _TextCollector(HTMLParser):
         elif tag in ("td", "th"):
             self.pieces.append(" ")
         elif tag == "a" and self._link:
-            (address, start), self._link = self._link, None
+            address, start = self._link
+            self._link = None
             if address.startswith("http") and "".join(self.pieces[start:]).strip() not in address:
                 self.pieces.append(f" ({address})")
 

@@ -17,7 +17,7 @@ _YES_OR_NO_SCORES = frozenset(
     {"success", "task_success", "resolved", "correct", "correctness", "passed", "pass", "task_completed"}
     | {"goal_achieved", "thumbs", "thumbs_up", "user_thumbs", "helpful", "outcome"}
 )
-# For these, a 1 may as well be the worst of five stars.
+# For these, a 1 could mean yes or the worst of five stars, so only words and booleans count.
 _OPINION_SCORES = frozenset(
     {"user_feedback", "feedback", "user_score", "user_rating", "rating", "satisfaction", "helpfulness"}
 )

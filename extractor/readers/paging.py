@@ -10,7 +10,8 @@ def has_more_pages(response: Fields) -> bool:
         return stated is True
     if "end_of_stream" in response:
         return response["end_of_stream"] is False
-    page, pages = dig(response, "meta", "page"), dig(response, "meta", "totalPages")
+    page = dig(response, "meta", "page")
+    pages = dig(response, "meta", "totalPages")
     if isinstance(page, int) and isinstance(pages, int):
         return page < pages
     links = (("next_page",), ("pages", "next"), ("cursors", "next"), ("meta", "cursor"), ("links", "next"))

@@ -86,10 +86,11 @@ class Dates:
     def _from_number(self, number: float) -> datetime | None:
         if self._spreadsheet and 25_569 <= number < 73_051:  # 1970 to 2099 as a count of days
             return _SPREADSHEET_EPOCH + timedelta(seconds=round(number * 86_400))
-        if 19_700_101 <= number <= 20_991_231 or 19_700_101e6 <= number <= 20_991_232e6:
+        is_compact = 19_700_101 <= number <= 20_991_231 or 19_700_101e6 <= number <= 20_991_232e6
+        if is_compact:  # 20210325, or 20210325143000
             digits = str(int(number))
             return datetime.fromisoformat(f"{digits[:8]}T{digits[8:] or '00'}")
-        if not number >= 1e8:
+        if not number >= 1e8:  # An offset in seconds, or NaN.
             return None
         per_second = next((unit for unit in (1, 10**3, 10**6) if number < 1e11 * unit), 10**9)
         return datetime.fromtimestamp(number / per_second, UTC)
@@ -128,7 +129,8 @@ def is_time_alone(value: object) -> bool:
 
 
 def _evident_order(found: re.Match[str]) -> DateOrder | None:
-    left, right = int(found[1]), int(found[3])
+    left = int(found[1])
+    right = int(found[3])
     return "dmy" if left > 12 >= right else "mdy" if right > 12 >= left else None
 
 

@@ -79,7 +79,8 @@ def zipped(members):
 
 
 def workbook(*sheets):
-    book, buffer = openpyxl.Workbook(), io.BytesIO()
+    book = openpyxl.Workbook()
+    buffer = io.BytesIO()
     for rows in sheets:
         sheet = book.create_sheet()
         for row in rows:

@@ -122,7 +122,8 @@ def test_claude_code_drops_a_rewound_prompt_but_keeps_parallel_results(save):
     )
     conversation = read_one(save(log))
     assert roles(conversation) == ["user", "assistant", "tool", "tool", "user"]
-    assert (typed(conversation)[-1], len(calls(conversation))) == ("Keep them", 2)
+    assert typed(conversation)[-1] == "Keep them"
+    assert len(calls(conversation)) == 2
 
 
 def test_a_subagents_own_log_is_kept_apart_from_its_parent(save):
@@ -130,7 +131,8 @@ def test_a_subagents_own_log_is_kept_apart_from_its_parent(save):
     conversation = read_one(
         save(lines(entry("1", None, "user", "Look", **side), entry("2", "1", "assistant", "Seen", **side)))
     )
-    assert (conversation.id, roles(conversation)) == ("s:a1", ["system", "assistant"])
+    assert conversation.id == "s:a1"
+    assert roles(conversation) == ["system", "assistant"]
 
 
 def test_joined_claude_code_sessions_are_split_and_a_resumed_one_is_not(save):
@@ -145,7 +147,8 @@ def test_joined_claude_code_sessions_are_split_and_a_resumed_one_is_not(save):
 @pytest.mark.parametrize("name", ["claude_code.jsonl", "codex.jsonl"])
 def test_a_live_log_is_read_up_to_its_unfinished_line(save, name):
     (conversation,), (problem,) = read_all(save((SAMPLES / name).read_bytes()[:-30]))
-    assert (roles(conversation)[-1], problem.is_warning) == ("user", True)
+    assert roles(conversation)[-1] == "user"
+    assert problem.is_warning
 
 
 def event(kind, **fields):
@@ -190,7 +193,8 @@ def test_an_early_codex_log_has_bare_items(save):
         {"type": "function_call_output", "call_id": "k", "output": "Exit code: 2\nOutput:\nno rule"},
     )
     conversation = read_one(save(log))
-    assert (conversation.id, conversation.ended_at.year) == ("s", 2021)
+    assert conversation.id == "s"
+    assert conversation.ended_at.year == 2021
     assert calls(conversation) == [("local_shell", {"command": ["make"]})]
     assert conversation.messages[-1].is_error
 

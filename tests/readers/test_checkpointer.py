@@ -49,7 +49,8 @@ def test_a_finished_thread_is_read_from_a_live_checkpointer(checkpointer):
     for text in ("Where is it?", "Thanks"):
         agent.invoke({"messages": [("user", text)]}, thread("t1"))
     conversation = read_one(location)
-    assert (conversation.id, conversation.user) == ("t1", "u7")
+    assert conversation.id == "t1"
+    assert conversation.user == "u7"
     assert roles(conversation) == ["user", "assistant", "tool", "assistant", "user", "assistant"]
     assert calls(conversation) == [("track", {"parcel": 7})]
     assert abs(datetime.now(UTC) - conversation.ended_at) < timedelta(hours=1)
@@ -114,7 +115,8 @@ def test_the_sqlite_file_is_not_changed(tmp_path):
 
 
 def test_a_checkpoint_never_runs_what_it_names(tmp_path):
-    path, witness = write_thread(tmp_path / "threads.db"), tmp_path / "made"
+    path = write_thread(tmp_path / "threads.db")
+    witness = tmp_path / "made"
     call = ormsgpack.Ext(0, ormsgpack.packb(["os", "mkdir", str(witness)]))
     checkpoint = {"ts": "2021-03-25", "channel_values": {"messages": [["user", "Hi"]], "other": call}}
     with closing(sqlite3.connect(path)) as connection, connection:

@@ -45,7 +45,8 @@ def test_zendesk_comments_alone_are_guessed_with_a_warning(save):
     path = save({"comments": [comment(2, 9), comment(1, 7, attachments=[{"file_name": "a.png"}])]})
     (conversation,), (problem,) = read_all(path)
     assert turns(conversation) == [("user", "Hello\n[file: a.png]"), ("assistant", "Hello")]
-    assert (conversation.id, problem.is_warning) == ("comment-1", True)
+    assert conversation.id == "comment-1"
+    assert problem.is_warning
     assert roles(read_one(path, agents=["7"])) == ["assistant", "user"]
 
 
@@ -66,11 +67,9 @@ def test_the_pages_of_a_zendesk_ticket_are_joined(save):
     second = save({"comments": [comment(1, 7), comment(2, 9)], "previous_page": link + "1"}, "2")
     ticket = {"id": 12, "requester_id": 7, "subject": "Late", "satisfaction_rating": {"score": "bad"}}
     (conversation,), (problem,) = read_all(first, second, save({"ticket": ticket}))
-    assert (conversation.id, roles(conversation), conversation.outcome) == (
-        "12",
-        ["user", "assistant"],
-        "failure",
-    )
+    assert conversation.id == "12"
+    assert roles(conversation) == ["user", "assistant"]
+    assert conversation.outcome == "failure"
     assert "one page of a longer list" in problem.cause
 
 

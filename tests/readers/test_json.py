@@ -75,7 +75,8 @@ def test_conversations_may_be_keyed_by_their_ids(save):
 
 def test_the_scope_beside_an_unusual_list_of_messages_is_kept(save):
     conversation = read_one(save({"id": "c", "scope": "acme", "msgs": [ASK]}))
-    assert (conversation.id, conversation.scope) == ("c", "acme")
+    assert conversation.id == "c"
+    assert conversation.scope == "acme"
 
 
 def test_named_speakers_in_json_are_settled_by_the_agent_option(save):
@@ -109,7 +110,8 @@ def test_a_broken_line_is_reported_with_its_place_and_the_rest_is_read(save, bro
     path = save("\n".join(records) + "\n")
     conversations, (problem,) = read_all(path)
     assert ids(conversations) == ["c0", "c1", "c2"]
-    assert (problem.place, problem.is_warning) == (f"{path}:{line}", False)
+    assert problem.place == f"{path}:{line}"
+    assert not problem.is_warning
 
 
 @pytest.mark.parametrize("wrap", [lambda chats: chats, lambda chats: {"conversations": chats}])
@@ -125,13 +127,15 @@ def test_a_broken_item_of_an_array_costs_only_itself(save, wrap, indent, damage)
 
 def test_an_unfinished_last_line_is_only_a_warning(save):
     conversations, (problem,) = read_all(save(lines(chat(1), chat(2))[:-20]))
-    assert (ids(conversations), problem.is_warning) == (["c1"], True)
+    assert ids(conversations) == ["c1"]
+    assert problem.is_warning
 
 
 @pytest.mark.parametrize("missing", [1, 20])
 def test_an_array_that_is_cut_short_is_a_failure(save, missing):
     conversations, (problem,) = read_all(save(json.dumps([chat(1), chat(2)])[:-missing]))
-    assert (ids(conversations)[0], problem.is_warning) == ("c1", False)
+    assert ids(conversations)[0] == "c1"
+    assert not problem.is_warning
 
 
 def test_nul_surrogates_and_nan_can_be_stored(save):

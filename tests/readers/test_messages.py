@@ -75,7 +75,8 @@ def test_an_sdk_message_keeps_its_calls_and_reasoning():
 def test_any_object_with_a_type_and_content_is_a_message():
     class Said:
         __slots__ = ()
-        type, content = "human", "Hello"
+        type = "human"
+        content = "Hello"
 
     assert decode_messages([Said()]) == [Message(role="user", content="Hello")]
 
@@ -161,7 +162,10 @@ def test_text_after_a_tool_result_is_still_the_users():
         {"type": "text", "text": "Try again"},
     ]
     result, said = decode_messages([{"role": "user", "content": blocks}])
-    assert (result.role, result.is_error, said.role, said.content) == ("tool", True, "user", "Try again")
+    assert result.role == "tool"
+    assert result.is_error
+    assert said.role == "user"
+    assert said.content == "Try again"
 
 
 def test_parallel_response_items_are_one_turn_with_its_reasoning():
@@ -181,7 +185,8 @@ def test_parallel_response_items_are_one_turn_with_its_reasoning():
 
 def test_think_tags_become_reasoning():
     (message,) = decode_messages([("assistant", "<think>Hmm.</think>\nYes.")])
-    assert (message.reasoning, message.content) == ("Hmm.", "Yes.")
+    assert message.reasoning == "Hmm."
+    assert message.content == "Yes."
 
 
 def test_unparsable_arguments_are_kept_under_one_key():
@@ -252,7 +257,9 @@ def test_a_native_record_takes_numbers_as_names_and_ends_with_its_last_message()
     conversation = decode_conversation(
         {"id": 12, "user": 7, "outcome": "Resolved", "messages": [{**ASK, "timestamp": 1616682600}, ANSWER]}
     )
-    assert (conversation.id, conversation.user, conversation.outcome) == ("12", "7", "success")
+    assert conversation.id == "12"
+    assert conversation.user == "7"
+    assert conversation.outcome == "success"
     assert conversation.ended_at == datetime(2021, 3, 25, 14, 30, tzinfo=UTC)
     assert decode_conversation({"messages": [ASK]}).id is None
 

@@ -83,7 +83,8 @@ def test_a_slack_thread_is_joined_across_days_and_the_rest_of_a_day_is_one_conve
     save([post(4, "a", 1, bot_id="B1", user="U2"), post(5, "C", 1, user="U3")], "help/2021-03-26.json")
     thread, rest = read_clean(tmp_path)
     assert turns(thread) == [("user", "A"), ("assistant", "a"), ("user", "C")]
-    assert (thread.id, thread.user) == ("1616682601.000100", "U1")
+    assert thread.id == "1616682601.000100"
+    assert thread.user == "U1"
     assert turns(rest) == [("user", "B"), ("assistant", "b")]
 
 

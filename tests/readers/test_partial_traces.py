@@ -99,6 +99,12 @@ def test_an_otel_tool_span_keeps_its_arguments_and_failure_but_not_the_tools_ins
     assert turns(conversation)[-1] == ("assistant", "Sorry.")
 
 
+def test_an_agent_that_runs_inside_a_tool_did_not_call_that_tool(save):
+    export = trace(("TOOL", "ask_agent", {}, "Soon."), ("GENERATION", "chat", [ASK], "Soon."))
+    export["observations"][1]["parentObservationId"] = "o0"
+    assert roles(read_one(save(export))) == ["user", "assistant"]
+
+
 def test_a_tool_span_under_another_name_is_no_second_call_and_a_surplus_one_is_warned_of(save):
     steps = [("GENERATION", "chat", [ASK], use("a")), ("TOOL", "run tool", {}, "late")]
     assert len(calls(read_one(save(trace(*steps))))) == 1

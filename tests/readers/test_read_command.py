@@ -18,7 +18,8 @@ def episodes_read(*arguments):
 def test_the_json_output_reads_back_as_the_same_conversations(save):
     result = episodes_read(SAMPLES, "--json", "--db", "unused")
     originals = [original.model_copy(update={"id": original.identity}) for original in read_clean(SAMPLES)]
-    assert (result.exit_code, result.stderr) == (0, "")
+    assert result.exit_code == 0
+    assert result.stderr == ""
     assert read_clean(save(result.stdout)) == originals
 
 
@@ -34,14 +35,16 @@ def test_the_table_has_a_row_for_each_conversation_and_no_control_characters(sav
 def test_a_failure_exits_with_1_and_a_warning_with_0(save, ending, exit_code):
     path = save(lines(chat(1)) + ending)
     result = episodes_read(path, "--json")
-    assert (result.exit_code, json.loads(result.stdout)["id"]) == (exit_code, "c1")
+    assert result.exit_code == exit_code
+    assert json.loads(result.stdout)["id"] == "c1"
     assert result.stderr.startswith(f"{path}:2: ")
 
 
 def test_flags_become_options():
     options = read_options("CSV", ["Text=Body, plain, speaker=From", "time=At"], ["Lee, Sam", "Bot"], "DMY")
     assert options.columns == {"text": "Body, plain", "speaker": "From", "time": "At"}
-    assert (options.format, options.date_order) == ("csv", "dmy")
+    assert options.format == "csv"
+    assert options.date_order == "dmy"
     assert options.agents == ("Lee, Sam", "Lee", "Sam", "Bot")
     with pytest.raises(InputError, match="part=heading"):
         read_options(None, ["Body"], None, None)

@@ -48,7 +48,8 @@ def test_a_workbook_is_read_from_its_sheets_of_messages(save):
     rows = [["Export"], [], ["Ticket", "Date", "Time", "Role", "Body", "Remark"]]
     rows += [[7, day, time(14, 30), "agent", 42], [], [7.0, day, time(14, 29), "customer", "How many?"]]
     conversation = read_one(save(workbook([["About", "this"]], rows)))
-    assert (conversation.id, conversation.ended_at) == ("7", MOMENT)
+    assert conversation.id == "7"
+    assert conversation.ended_at == MOMENT
     assert turns(conversation) == [("user", "How many?"), ("assistant", "42")]
 
 
@@ -83,7 +84,8 @@ def test_every_spelling_of_a_time_is_the_same_moment(save, spelling):
 def test_a_time_that_cannot_be_known_is_not_invented(save, spelling):
     path = save(f"time,speaker,text\n{spelling},customer,Hi\n")
     conversations, (problem,) = read_all(path)
-    assert (conversations, problem.place) == ([], f"{path}:2")
+    assert conversations == []
+    assert problem.place == f"{path}:2"
 
 
 def test_day_and_month_are_settled_by_any_row_or_by_the_option(save):
@@ -111,11 +113,10 @@ def test_rows_are_grouped_by_reply_links(save):
         "3,u1,True,Thanks,2.0\n8,u2,True,Other,\n2,shop,False,Tomorrow,1.0\n1,u1,True,When?,\n9,shop,False,Yes,8\n"
     )
     first, second = read_clean(save(text))
-    assert (first.id, turns(first)) == (
-        "1",
-        [("user", "When?"), ("assistant", "Tomorrow"), ("user", "Thanks")],
-    )
-    assert (second.id, roles(second)) == ("8", ["user", "assistant"])
+    assert first.id == "1"
+    assert turns(first) == [("user", "When?"), ("assistant", "Tomorrow"), ("user", "Thanks")]
+    assert second.id == "8"
+    assert roles(second) == ["user", "assistant"]
 
 
 def test_reply_links_in_a_loop_are_one_conversation(save):
@@ -128,7 +129,8 @@ def test_unusual_headings_are_listed_and_can_be_named(save):
     assert "Fall, Wer, Inhalt" in only_problem(path).cause
     assert "--columns" in only_problem(path).cause
     conversation = read_one(path, columns={"conversation": "fall", "speaker": "Wer", "text": "Inhalt"})
-    assert (conversation.id, roles(conversation)) == ("1", ["user", "assistant"])
+    assert conversation.id == "1"
+    assert roles(conversation) == ["user", "assistant"]
     assert "--columns headings Text" in only_problem(path, columns={"text": "Text"}).cause
 
 
@@ -154,7 +156,8 @@ def test_the_one_named_speaker_beside_a_customer_is_the_agent(save):
 
 def test_speakers_a_and_b_are_not_a_question_and_an_answer(save):
     (conversation,), (problem,) = read_all(save(HEADER + "1,A,Hi\n1,B,Hello\n"))
-    assert (roles(conversation), problem.is_warning) == (["user", "assistant"], True)
+    assert roles(conversation) == ["user", "assistant"]
+    assert problem.is_warning
 
 
 def test_columns_of_names_beside_a_transcript_are_not_messages(save):
@@ -180,7 +183,8 @@ def test_private_rows_are_not_replies(save):
 
 def test_a_row_may_hold_an_exchange_or_a_whole_transcript(save):
     pairs = read_one(save("session_id,question,answer,resolved\n1,a,b,\n1,c,d,yes\n"))
-    assert (roles(pairs), pairs.outcome) == (["user", "assistant"] * 2, "success")
+    assert roles(pairs) == ["user", "assistant"] * 2
+    assert pairs.outcome == "success"
     whole = read_clean(
         save('id,transcript\n1,"Customer: a\nAgent: b"\n2,"[{""role"":""user"",""content"":""c""}]"\n')
     )
@@ -220,7 +224,8 @@ def test_a_cell_may_be_longer_than_the_csv_modules_default(save):
 
 def test_an_id_written_once_applies_to_the_rows_below_with_a_warning(save):
     conversations, (problem,) = read_all(save(HEADER + "1,customer,a\n,agent,b\n2,customer,c\n,agent,d\n"))
-    assert ([len(c.messages) for c in conversations], problem.is_warning) == ([2, 2], True)
+    assert [len(c.messages) for c in conversations] == [2, 2]
+    assert problem.is_warning
 
 
 def test_a_table_without_a_conversation_column_says_how_to_name_one(save):

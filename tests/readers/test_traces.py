@@ -6,10 +6,8 @@ from langchain_core.load import dumpd
 from langchain_core.tracers.run_collector import RunCollectorCallbackHandler
 from langgraph.checkpoint.memory import InMemorySaver
 
-from extractor.readers import json_stream
 from tests.readers.agents import parcel_model, track
 from tests.readers.support import (
-    calls,
     lines,
     only_problem,
     read_all,
@@ -75,7 +73,8 @@ def test_a_retry_replaces_the_answer(save):
 
 
 def test_guardrails_judges_and_prompt_templates_are_not_the_conversation(save):
-    question, answer = "Where_is_my_parcel?", "It_arrives_tomorrow_before_noon."
+    question = "Where_is_my_parcel?"
+    answer = "It_arrives_tomorrow_before_noon."
     root = {
         **run(0, "", None, trace="x"),
         "run_type": "chain",
@@ -161,7 +160,8 @@ def test_the_runs_of_a_real_agent_give_its_conversation(save):
     conversation = read_one(
         save(json.dumps([exported(traced) for traced in collector.traced_runs], default=str))
     )
-    assert (conversation.id, typed(conversation)) == ("t", ["Where is it?", "Thanks"])
+    assert conversation.id == "t"
+    assert typed(conversation) == ["Where is it?", "Thanks"]
     assert roles(conversation) == ["system", "user", "assistant", "tool", "assistant", "user", "assistant"]
 
 
@@ -177,7 +177,8 @@ def test_a_langfuse_blob_export_is_joined_from_its_three_files(save, tmp_path):
         "traces/1",
     )
     conversation = read_one(tmp_path)
-    assert (conversation.id, conversation.outcome) == ("s", "failure")
+    assert conversation.id == "s"
+    assert conversation.outcome == "failure"
     assert turns(conversation) == [("user", "A"), ("assistant", '{"late":true}')]
 
 
@@ -191,123 +192,3 @@ def test_a_langfuse_list_of_traces_is_read_from_their_inputs_and_outputs(save):
     }
     assert script_of(read_one(save({"data": [trace], "meta": {"page": 1, "totalPages": 1}}))) == "u:A a:1"
     assert "one page" in only_problem(save({"data": [trace], "meta": {"page": 1, "totalPages": 2}})).cause
-
-
-def span(attributes, **more):
-    context = {"trace_id": "0x1", "span_id": "0x2"}
-    return {
-        "name": "chat",
-        "context": context,
-        "start_time": "2021-03-25T14:30:00Z",
-        "attributes": attributes,
-        **more,
-    }
-
-
-def log_record(name, body):
-    values = [{"key": key, "value": {"stringValue": value}} for key, value in body.items()]
-    attributes = [{"key": "event.name", "value": {"stringValue": name}}]
-    return {
-        "traceId": "1",
-        "spanId": "2",
-        "attributes": attributes,
-        "body": {"kvlistValue": {"values": values}},
-    }
-
-
-INDEXED = {
-    "gen_ai.prompt.0.role": "user",
-    "gen_ai.prompt.0.content": "A",
-    "gen_ai.completion.0.tool_calls.0.name": "track",
-    "gen_ai.completion.0.tool_calls.0.arguments": "{}",
-}
-OPENINFERENCE = {
-    "openinference.span.kind": "LLM",
-    "llm.input_messages.0.message.role": "user",
-    "llm.input_messages.0.message.contents.0.message_content.type": "text",
-    "llm.input_messages.0.message.contents.0.message_content.text": "A",
-    "llm.output_messages.0.message.role": "assistant",
-    "llm.output_messages.0.message.tool_calls.0.tool_call.function.name": "track",
-}
-EVENTS = [
-    {"name": "gen_ai.user.message", "attributes": {"content": '[{"text": "A"}]'}},
-    {
-        "name": "gen_ai.choice",
-        "attributes": {"gen_ai.event.content": json.dumps({"index": 0, "message": CALL})},
-    },
-]
-LOGS = [
-    log_record("gen_ai.user.message", {"content": "A"}),
-    log_record("gen_ai.choice", {"message": json.dumps(CALL)}),
-]
-JAEGER = {
-    "traceID": "1",
-    "spanID": "2",
-    "operationName": "chat",
-    "tags": [{"key": k, "value": v} for k, v in INDEXED.items()],
-}
-
-
-@pytest.mark.parametrize(
-    "export",
-    [
-        span(INDEXED),
-        span(OPENINFERENCE),
-        span({"gen_ai.system": "x"}, events=EVENTS),
-        span(
-            {
-                "events": json.dumps(
-                    [
-                        {"event.name": "gen_ai.user.message", "content": "A"},
-                        {"event.name": "gen_ai.choice", "message": CALL},
-                    ]
-                )
-            }
-        ),
-        span(
-            {
-                "ai.prompt.messages": json.dumps(said("u:A")),
-                "ai.response.toolCalls": '[{"toolName": "track"}]',
-            }
-        ),
-        span(
-            {},
-            events=[
-                {"name": "gen_ai.content.prompt", "attributes": {"gen_ai.prompt": json.dumps(said("u:A"))}},
-                EVENTS[1],
-            ],
-        ),
-        {"resourceLogs": [{"scopeLogs": [{"logRecords": LOGS}]}]},
-        {"data": [{"traceID": "1", "spans": [JAEGER]}]},
-    ],
-    ids=[
-        "indexed",
-        "openinference",
-        "span events",
-        "logfire",
-        "vercel",
-        "prompt event",
-        "log records",
-        "jaeger",
-    ],
-)
-def test_every_generation_of_the_otel_conventions_is_read(save, export):
-    conversation = read_one(save(export))
-    assert (typed(conversation), calls(conversation)) == (["A"], [("track", {})])
-
-
-def test_the_spans_of_one_large_otlp_resource_are_streamed(save, monkeypatch):
-    monkeypatch.setattr(json_stream, "_WHOLE_OBJECT_CHARACTERS", 1000)
-    spans = [
-        span({**INDEXED, "padding": "x" * 9000}, context={"trace_id": n, "span_id": n}) for n in range(1, 99)
-    ]
-    export = {"resourceSpans": [{"resource": {}, "scopeSpans": [{"scope": {"name": "s"}, "spans": spans}]}]}
-    text = json.dumps(export).replace('"trace_id": 50', '"trace_id": oops')
-    conversations, (problem,) = read_all(save(text))
-    assert (len(conversations), problem.cause[:8]) == (97, "item 50:")
-
-
-def test_traces_without_content_say_how_to_record_it(save):
-    problem = only_problem(save([span({"gen_ai.operation.name": "chat"})]))
-    assert "content capture" in problem.cause
-    assert not problem.is_warning

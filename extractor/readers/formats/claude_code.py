@@ -136,7 +136,8 @@ class ClaudeCodeReader(SessionReader):
             alike = (other for other in self._logs.values() if other.agent == agent)
             log = next((other for other in alike if parent in other.lines or not session_id), None)
         if log is None:
-            log = self._logs[session_id, agent] = _Log(record.origin, agent=agent)
+            log = _Log(record.origin, agent=agent)
+            self._logs[session_id, agent] = log
         if session_id and log.id and log.id != session_id:
             log.forked_from = log.id
         log.id = session_id or log.id

@@ -36,6 +36,9 @@ class _Log:
     entries: dict[object, list[Message]] = field(default_factory=dict)
     """By the id of their line, so that a later version of a line replaces the earlier."""
     call_ids: set[str | None] = field(default_factory=set)
+    hook_entries: set[object] = field(default_factory=set)
+    """The prompts that a hook saw. They stand in until the log proves to have prompts of its own."""
+    has_prompts: bool = False
 
 
 class _HeadedLogReader(SessionReader):
@@ -174,14 +177,13 @@ class CopilotCliReader(_HeadedLogReader):
             return False
         messages = record.decode([{**item, "id": line.get("id"), "at": line.get("timestamp")}])
         log.call_ids.update(call.id for message in messages for call in message.tool_calls)
-        # Some logs have a prompt only in the hook that saw it, and others have it in both places.
-        previous = next(reversed(log.entries), None)
-        is_twin = (
-            previous is not None
-            and kind in ("user.message", "hook.start")
-            and _is_same_prompt(log.entries[previous], messages)
-        )
-        log.entries[previous if is_twin else object()] = messages
+        if kind == "user.message" and item["role"] == "user" and not log.has_prompts:
+            log.has_prompts = True
+            log.entries = {key: entry for key, entry in log.entries.items() if key not in log.hook_entries}
+        key = object()
+        log.entries[key] = messages
+        if kind == "hook.start":
+            log.hook_entries.add(key)
         return True
 
     def _item(self, kind: str, data: Fields, log: _Log) -> Fields | None:
@@ -191,7 +193,7 @@ class CopilotCliReader(_HeadedLogReader):
                 {"name": first(file, "displayName", "path")} for file in objects(data.get("attachments"))
             ]
             return {"role": role, "content": data.get("content"), "attachments": files}
-        if kind == "hook.start" and data.get("hookType") == "userPromptSubmitted":
+        if kind == "hook.start" and data.get("hookType") == "userPromptSubmitted" and not log.has_prompts:
             return {"role": "user", "content": dig(data, "input", "prompt")}
         if kind == "assistant.message":
             return {
@@ -214,7 +216,3 @@ class CopilotCliReader(_HeadedLogReader):
         if kind in _COPILOT_NOTICES:
             return {"role": "system", "content": data.get(_COPILOT_NOTICES[kind])}
         return None
-
-
-def _is_same_prompt(before: list[Message], after: list[Message]) -> bool:
-    return [(m.role, m.content) for m in before] == [(m.role, m.content) for m in after]

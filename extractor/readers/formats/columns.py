@@ -79,7 +79,8 @@ _RANKS = {
 _WHO = ("role", "speaker", "from_user", "from_agent")
 _SURE_SPEAKERS = frozenset[str]().union(*_RANKS["role"][:2], *_RANKS["speaker"][:2])
 _MUST_BE_CLEAR = ("conversation", "text")
-# A table has a row for each message, for each question and answer, or for each conversation.
+# A table has a row for each message (`text`), for each question and answer (`prompt`), or for each
+# conversation (`messages`). Each layout is listed with the parts that it cannot have.
 _OTHER_LAYOUTS = {
     "text": ("prompt", "reply", "messages"),
     "prompt": ("text", "messages", *_WHO),
@@ -100,11 +101,13 @@ def find_columns(headings: Sequence[object], named: Mapping[str, str]) -> Column
         return None
     given = {part: keys.index(_key(heading)) for part, heading in named.items()}
     for layout in [layout for layout in _OTHER_LAYOUTS if layout in given] or _OTHER_LAYOUTS:
-        columns, ties = dict(given), {}
+        columns = dict(given)
+        ties = {}
         for part in sorted(PARTS, key=lambda part: part not in (layout, "reply")):
             if part not in columns and part not in _OTHER_LAYOUTS[layout]:
                 ties[part] = _best_positions(part, keys, taken=set(columns.values()))
-                columns |= dict.fromkeys([part], ties[part][0]) if ties[part] else {}
+                if ties[part]:
+                    columns[part] = ties[part][0]
         if _is_complete(layout, columns, keys, given):
             _refuse_ties(ties, headings)
             return {

@@ -62,7 +62,7 @@ def table_headings(head: str) -> list[str] | None:
 
 
 def read_delimited(name: str, text: TextIO, delimiter: str, options: ReadOptions) -> Iterator[Item]:
-    # The limit is the process's own, so it is only ever raised.
+    # The csv module's limit is shared by the whole process, so never lower it.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     return read_grid(_delimited_rows(name, text, delimiter), options)
 
@@ -98,7 +98,8 @@ class _Lines:
         return line
 
     def start_row(self) -> None:
-        self.taken, self._size = [], 0
+        self.taken = []
+        self._size = 0
 
     def keep_only_first(self) -> None:
         self._put_back.extendleft(reversed(self.taken[1:]))
@@ -108,7 +109,8 @@ class _Lines:
 def _delimited_rows(name: str, text: TextIO, delimiter: str) -> Iterator[NumberedRow | ReadProblem]:
     lines = _Lines(text)
     parser = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    number, width = 1, 0
+    number = 1
+    width = 0
     while True:
         lines.start_row()
         cells: list[str] | None
@@ -120,7 +122,8 @@ def _delimited_rows(name: str, text: TextIO, delimiter: str) -> Iterator[Numbere
             # Many TSV writers never quote, so there a quote is just a character.
             readings = (_split(lines.taken[0], delimiter, quoted=quoted) for quoted in (False, True))
             cells = next((cells for cells in readings if len(cells) == width), None)
-        origin, number = Origin(name, number), number + len(lines.taken)
+        origin = Origin(name, number)
+        number += len(lines.taken)
         if cells is None:
             yield origin.problem("a quote is not closed, or not doubled inside its cell; correct the row")
         elif count_filled(cells) and not (len(cells) == 1 and cells[0].startswith("```")):

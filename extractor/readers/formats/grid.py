@@ -19,6 +19,8 @@ NumberedRow = tuple[Origin, Sequence[object]]
 
 
 class NoHeaderError(UnknownFormatError):
+    """No row names the columns. `headings` is the likeliest candidate, for the error message."""
+
     def __init__(self, headings: Sequence[object]) -> None:
         super().__init__("no header row was found; name the columns with --columns")
         self.headings = headings
@@ -31,7 +33,7 @@ def read_grid(rows: Iterable[NumberedRow | ReadProblem], options: ReadOptions) -
         for row in remaining:
             if isinstance(row, ReadProblem):
                 yield row
-            elif list(row[1]) != header:  # Joined files repeat it.
+            elif list(row[1]) != header:  # Files that were joined repeat their header.
                 yield from reported(row[0], _add_row, table, row, header, columns)
         yield from table.conversations()
 

@@ -48,7 +48,7 @@ class History:
             known = len(self.messages)
             matched = min(matched, max(len(turns) - 1, 0))
         elif matched and matched == len(turns) and produced:
-            produced = self._take_up(known, produced)
+            produced = self._after_repeated_input(known, produced)
         new = turns[matched:]
         # Parallel calls may come back with each result after its own call, between messages already known.
         present = set(self._signatures)
@@ -71,7 +71,8 @@ class History:
                 self._signatures[count - overlap :] == signatures[:overlap]
             ):
                 return count, overlap
-        known = matched = 0
+        known = 0
+        matched = 0
         present = set(self._signatures)
         for position, wanted in enumerate(signatures, 1):
             if wanted in present and wanted in self._signatures[known:]:
@@ -79,8 +80,8 @@ class History:
                 matched = position
         return known, matched
 
-    def _take_up(self, known: int, produced: Sequence[Message]) -> Sequence[Message]:
-        """The same input again: a resumed run goes on from what is known, and a retry replaces the answer."""
+    def _after_repeated_input(self, known: int, produced: Sequence[Message]) -> Sequence[Message]:
+        """The new part of `produced` when a call repeats an input. A retry replaces the earlier answer."""
         repeated = self._signatures[known:]
         if [signature(message) for message in produced[: len(repeated)]] == repeated:
             return produced[len(repeated) :]

@@ -73,8 +73,10 @@ def speaker_labels(lines: Sequence[str], agents: Sequence[str]) -> list[Label]:
         if before.key == after.key != label.key
     )
     if {"user", "assistant"} <= roles:
-        return [x for x in named if x.role or (answers[x.key] > 1 and answers[x.key] * 2 >= counts[x.key])]
-    return [x for x in named if x.role or counts[x.key] > 1 or answers[x.key] or len(counts) <= 2]
+        speakers = {key for key in counts if answers[key] > 1 and answers[key] * 2 >= counts[key]}
+    else:
+        speakers = {key for key in counts if counts[key] > 1 or answers[key] or len(counts) <= 2}
+    return [label for label in named if label.role or label.key in speakers]
 
 
 def _after_cast_list(labels: list[Label], lines: Sequence[str]) -> list[Label]:

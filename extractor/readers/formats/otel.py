@@ -46,6 +46,7 @@ _THREAD_KEYS = (
     "ai.telemetry.metadata.sessionId",
 )
 _USER_KEYS = ("user.id", "enduser.id", "langfuse.user.id", "traceloop.association.properties.user_id")
+_TOOL_MARKS = ("gen_ai.tool.name", "gcp.vertex.agent.tool_call_args")
 _CALL_ID_KEYS = ("gen_ai.tool.call.id", "tool_call.id", "ai.toolCall.id", "tool.id")
 _TOOL_INPUT_KEYS = (
     *("gen_ai.tool.call.arguments", "tool_arguments", "gcp.vertex.agent.tool_call_args", "ai.toolCall.args"),
@@ -132,7 +133,7 @@ def _add_exchange(span: Span, attributes: Fields) -> None:
     """Set the span's kind, and the inputs and outputs that a span of that kind keeps."""
     kind = _OPERATIONS.get(as_word(first(attributes, *_OPERATION_KEYS)))
     span.inputs, span.outputs = exchange_in(attributes)
-    if kind == "tool" or (kind is None and "gen_ai.tool.name" in attributes and not span.inputs):
+    if kind == "tool" or (kind is None and first(attributes, *_TOOL_MARKS) and not span.inputs):
         span.kind = "tool"
         span.inputs = first(attributes, *_TOOL_INPUT_KEYS)
         span.outputs = first(attributes, *_TOOL_OUTPUT_KEYS)
@@ -145,7 +146,8 @@ def _add_exchange(span: Span, attributes: Fields) -> None:
         outputs = first(attributes, "pydantic_ai.all_messages", "output.value", "traceloop.entity.output")
         span.outputs = span.outputs or outputs
     else:
-        span.inputs = span.outputs = None
+        span.inputs = None
+        span.outputs = None
 
 
 def _own_id(fields: Fields, key: str) -> str | None:

@@ -17,6 +17,8 @@ _NO_VALUE = frozenset({"null", "none", "nan", "n/a", "#n/a", "-", "\\n"})
 
 @dataclass(slots=True)
 class Row:
+    """A row's cells, by the part that each plays, such as `text` or `speaker`."""
+
     origin: Origin
     cells: dict[str, object]
     at: datetime | None = None
@@ -52,7 +54,8 @@ def clean_cell(part: str, value: object) -> object:
 
 def moment_of(row: Row, dates: Dates) -> object:
     """One value from a time column, a date column, or the two together."""
-    day, clock = row.cells.get("date"), row.cells.get("time")
+    day = row.cells.get("date")
+    clock = row.cells.get("time")
     clock = clock.isoformat() if isinstance(clock, time) else clock
     if isinstance(clock, timedelta):  # an offset into a recording
         return day
@@ -63,16 +66,16 @@ def moment_of(row: Row, dates: Dates) -> object:
 
 def in_order(rows: list[Row]) -> list[Row]:
     positions = [row.name("order") or "" for row in rows]
-    if all(position.isdecimal() and len(position) < 20 for position in positions) and len(
-        set(positions)
-    ) == len(rows):
+    is_numbered = all(position.isdecimal() and len(position) < 20 for position in positions)
+    if is_numbered and len(set(positions)) == len(rows):
         return sorted(rows, key=lambda row: int(row.name("order") or 0))
     times = [row.at.timestamp() for row in rows if row.at]
     if len(set(times)) < 2:
         return _replies_after_parents(rows)
     if times == sorted(times, reverse=True):  # Newest first: rows of the same minute are reversed too.
         rows = rows[::-1]
-    keyed, latest = [], min(times)
+    keyed = []
+    latest = min(times)  # A row without a time stays after the row before it.
     for row in _replies_after_parents(rows):
         latest = row.at.timestamp() if row.at else latest
         keyed.append((latest, row))
@@ -84,7 +87,8 @@ def _replies_after_parents(rows: list[Row]) -> list[Row]:
     index_of = {name: index for index, row in enumerate(rows) if (name := row.name("id"))}
     ordered: list[Row] = []
     for start in range(len(rows)):
-        ancestry, index = [], start
+        ancestry = []
+        index = start
         while row := unplaced.pop(index, None):
             ancestry.append(row)
             index = index_of.get(row.name("reply_to") or "", -1)

@@ -58,7 +58,7 @@ def _turns_in(item: object) -> Iterator[Fields]:
     fields = message_fields(item)
     if fields.get("object") == "response":  # A whole reply of the Responses API.
         yield from objects(fields.get("output"))
-    elif not fields.get("is_demo"):
+    elif not fields.get("is_demo") and (fields.get("role") != "exit" or fields.get("content")):
         yield fields
 
 

@@ -7,7 +7,7 @@ from datetime import datetime
 from extractor.readers.conversation import is_blank
 from extractor.readers.envelopes import is_message
 from extractor.readers.formats.history import History
-from extractor.readers.formats.span import LONG_AGO, Score, Span, ancestors
+from extractor.readers.formats.span import LONG_AGO, Score, Span, SpanKind, ancestors
 from extractor.readers.formats.tool_spans import with_tool_spans
 from extractor.readers.messages import MessageDecoder
 from extractor.readers.payloads import request_messages, response_messages
@@ -48,10 +48,11 @@ class _Chain:
 def read_turn(spans: dict[str, Span]) -> Turn:
     ordered = sorted(spans.values(), key=lambda span: span.started or LONG_AGO)
     own = [span for span in ordered if all(up.kind != "tool" for up in ancestors(span, spans))]
-    exchanges = [_application_exchange(span) for span in own if span.kind == "root"]
+    exchanges = [_application_exchange(root) for root in _of_kind("root", own, ordered)]
     asked, answered = next(filter(any, exchanges), ([], []))
     doubts: list[Doubt] = []
-    chains = _chains(_own_calls(own, ordered, spans), doubts)
+    calls = _innermost(_of_kind("model", own, ordered), spans)
+    chains = _chains(calls, doubts)
     chain = _main_chain(chains, asked)
     system = chain.history.system if chain else []
     if any(message.role == "user" for message in answered):
@@ -69,7 +70,7 @@ def read_turn(spans: dict[str, Span]) -> Turn:
     answer = next((said for _, said in exchanges if _is_answer(said)), [])
     if messages or answer:
         start = min(boundary, _after_last_prompt(messages))
-        completed = with_tool_spans(messages[start:], [span for span in own if span.kind == "tool"])
+        completed = with_tool_spans(messages[start:], _called_tools(own, calls, spans))
         messages = [*messages[:start], *completed.messages]
         messages += _missing_answer(completed.messages, answer, has_model_calls=chain is not None)
         doubts += [Doubt(tool.origin, _UNPLACED_TOOL) for tool in completed.unplaced]
@@ -103,13 +104,23 @@ def _missing_answer(
     return [] if is_repeated else answer
 
 
-def _own_calls(own: Sequence[Span], ordered: Sequence[Span], spans: dict[str, Span]) -> list[Span]:
-    """The agent's model calls, once each. A model that a tool calls is that tool's business."""
-    calls = [span for span in own if span.kind == "model"] or [s for s in ordered if s.kind == "model"]
-    # A framework and a provider's SDK may both record a call, the one inside the other.
+def _of_kind(kind: SpanKind, own: Sequence[Span], every: Sequence[Span]) -> list[Span]:
+    """What runs inside a tool is that tool's business, unless the trace has nothing else of its kind."""
+    return [span for span in own if span.kind == kind] or [span for span in every if span.kind == kind]
+
+
+def _innermost(calls: Sequence[Span], spans: dict[str, Span]) -> list[Span]:
+    """A framework and a provider's SDK may both record a call, the one inside the other."""
     recorded = (call for call in calls if call.events or (call.inputs and call.outputs))
     wrappers = {up.id for call in recorded for up in ancestors(call, spans)}
     return [call for call in calls if call.id not in wrappers]
+
+
+def _called_tools(own: Sequence[Span], calls: Sequence[Span], spans: dict[str, Span]) -> list[Span]:
+    """Leaves out a tool that the agent itself runs in, and the span in which ADK merges parallel results."""
+    enclosing = {up.id for call in calls for up in ancestors(call, spans)}
+    tools = (span for span in own if span.kind == "tool" and span.id not in enclosing)
+    return [tool for tool in tools if "(merged" not in (tool.name or "")]
 
 
 def _recorded_items(span: Span) -> tuple[list[object], list[object]]:
