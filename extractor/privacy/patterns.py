@@ -1,14 +1,17 @@
-"""Personal details and secrets that can be recognised by their form."""
+"""Personal details that can be recognised by their form. The patterns read folded text."""
 
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from stdnum import iban, luhn, verhoeff
+from extractor.privacy.scripts import LETTER, UNSPACED, fold
+from extractor.privacy.spans import Span
 
 
 @dataclass(frozen=True)
 class Pattern:
+    """One way to find one kind of detail."""
+
     kind: str
     regex: re.Pattern[str]
     """The value is the group `value` if there is one, else the whole match."""
@@ -16,6 +19,36 @@ class Pattern:
     """A quick test that spares most texts the full search."""
     length: Callable[[str], int] = len
     """How much of the match is really the value; 0 rejects it."""
+
+    def spans(self, text: str) -> Iterator[Span]:
+        if not self.needs.search(text):
+            return
+        position = 0
+        while match := self.regex.search(text, position):
+            start, end = match.span("value" if "value" in self.regex.groupindex else 0)
+            length = self.length(text[start:end])
+            if length and not self._is_reference(text, start):
+                yield Span(start, start + length, self.kind)
+            # What was matched but not taken may hold the next value, as in two cards in a row.
+            position = start + max(length, 1)
+
+    def _is_reference(self, text: str, start: int) -> bool:
+        """A number that is named as a reference stays, even when it looks like a card or a phone number."""
+        is_number = self.kind in ("CARD", "PHONE", "NATIONAL_ID") and text[start] != "+"
+        return is_number and bool(_REFERENCE.search(text[max(0, start - 40) : start]))
+
+
+def pattern(kind: str, regex: str, needs: str, length: Callable[[str], int] = len) -> Pattern:
+    """`\\w` and `\\b` know only ASCII here, so a value ends where Chinese or Thai text begins."""
+    return Pattern(kind, re.compile(regex, re.ASCII), re.compile(needs), length)
+
+
+def same_value(kind: str, text: str) -> str:
+    """One spelling for the ways a value may be written, so that they share a placeholder."""
+    text = fold(text)
+    if kind == "PHONE":
+        return _digits(text)[-9:] or text
+    return text if kind == "KEY" else re.sub(r"[ -]", "", text.lower())
 
 
 def _digits(text: str) -> str:
@@ -26,34 +59,54 @@ def _prefixes(text: str) -> Iterator[str]:
     """The match, then shorter ones: a number may run straight into an expiry date or a word."""
     yield text
     for gap in reversed(list(re.finditer("[ -]", text))):
-        yield text[: gap.start()]
+        yield text[: gap.start()].rstrip(" (-")
+
+
+def _longest(text: str, is_valid: Callable[[str], object]) -> int:
+    return len(next(filter(is_valid, _prefixes(text)), ""))
 
 
 def _card(text: str) -> int:
-    valid = (
-        p
-        for p in _prefixes(text)
-        if re.fullmatch(r"[2-6]\d{12,18}", _digits(p)) and luhn.is_valid(_digits(p))
-    )
-    return len(next(valid, ""))
+    from stdnum import luhn
+
+    return _longest(text, lambda part: _CARD_DIGITS.fullmatch(_digits(part)) and luhn.is_valid(_digits(part)))
 
 
 def _iban(text: str) -> int:
-    return len(next((p for p in _prefixes(text) if iban.is_valid(p, check_country=False)), ""))
+    from stdnum import iban
+
+    return _longest(text, lambda part: len(part) >= 15 and iban.is_valid(part, check_country=False))
 
 
 def _phone(text: str) -> int:
     if re.fullmatch(r"\d{4}-\d\d-\d\d.*|\d\d?[./-]\d\d?[./-](?:19|20)?\d\d(?: .*)?", text):
         return 0
-    return len(next((p for p in _prefixes(text) if 7 <= len(_digits(p)) <= 15), ""))
+    return _longest(text, lambda part: 7 <= len(_digits(part)) <= 15)
 
 
 def _national_phone(text: str) -> int:
-    return _phone(text) if len(_digits(text)) >= 9 else 0
+    is_decimals = re.search(r"\d\.\d+ \d+\.\d", text)
+    return _phone(text) if len(_digits(text)) >= 9 and not is_decimals else 0
 
 
-def _secret(text: str) -> int:
-    return len(text) if re.search(r"\d", text) and re.search("[A-Za-z]", text) else 0
+def _international_phone(text: str) -> int:
+    """Each country's numbering plan says where the number ends, so a count that follows it stays."""
+    import phonenumbers
+
+    if re.fullmatch(r"\+\d\.\d{6,9}|\+\d\.\d{11,}|\+\d{4,}\.\d+", text):
+        return 0
+    possible = 0
+    for part in _prefixes(text):
+        try:
+            number = phonenumbers.parse(part)
+        except phonenumbers.NumberParseException:
+            continue
+        if phonenumbers.is_valid_number(number):
+            return len(part)
+        if not possible and phonenumbers.is_possible_number(number):
+            possible = len(part)
+    # A mistyped number is still somebody's.
+    return possible or _national_phone(text)
 
 
 def _national_id(text: str) -> int:
@@ -61,109 +114,118 @@ def _national_id(text: str) -> int:
 
 
 def _aadhaar(text: str) -> int:
+    from stdnum import verhoeff
+
     return len(text) if verhoeff.is_valid(_digits(text)) else 0
 
 
 def _dni(text: str) -> int:
-    return len(text) if "TRWAGMYFPDXBNJZSQVHLCKE"[int(text[:8]) % 23] == text[-1] else 0
+    from stdnum.es import dni
+
+    return len(text) if dni.is_valid(text) else 0
 
 
-def _pattern(kind: str, regex: str, needs: str, length: Callable[[str], int] = len) -> Pattern:
-    return Pattern(kind, re.compile(regex), re.compile(needs), length)
+def _chinese_id(text: str) -> int:
+    from stdnum.iso7064 import mod_11_2
+
+    return len(text) if mod_11_2.is_valid(text.upper()) else 0
 
 
-_START, _END = r"(?<![\w#$€£./-])", r"(?![\w-]|[.,]\d)"
-_NUMBER = r"\d\d\d|\d\d[ .]\d\d"
-_CUE = r"""(?:[ _]?(?:number|no\.?|num|#))?(?: is| was| on| at)?["']?\s{0,2}[:=]?\s{0,2}["']?"""
-_KEY_PREFIXES = (
-    r"gsk_|sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|hf_|lsv2_|npm_|whsec_"
-    r"|xai-|AIza|SG\.|pypi-"
+def _email(text: str) -> int:
+    if _NOT_AN_ADDRESS.search(text):
+        return 0
+    # In "kim@example.com.Thanks", the next sentence has lost its space.
+    glued = re.fullmatch(r"(.+\.(?:com|org|net|edu|gov))\.[A-Z][a-z]+", text)
+    return len(glued[1] if glued else text)
+
+
+# Only Visa, Diners Club and American Express have issued cards with fewer than 16 digits.
+_CARD_DIGITS = re.compile(r"[2-6]\d{15,18}|4\d{12}|3\d{13,14}")
+# A Git remote, an image for dense screens, or a file.
+_NOT_AN_ADDRESS = re.compile(
+    r"(?i)^(?:git|hg)@|@\d(?:\.\d+)?x\.|\.(?:png|jpe?g|gif|svg|webp|avif|ico|css|[cm]?js|json|tgz|gz|whl|html|txt"
+    r"|pdf|ya?ml|lock|patch|service|socket)$"
+)
+_REFERENCE = re.compile(
+    r"(?i)(?:(?<![a-z])(?:order|tracking|invoice|ticket|booking|reservation|reference|ref|confirmation|sku|item"
+    r"|parcel|serial|product)s?(?:[ _]?(?:number|no\.?|id|code|#))?(?: is)?|订单号?|单号|注文番号|주문 ?번호)"
+    r"""[是为は]?["']?\s?[:=#/-]?\s?["'#]?$"""
 )
 
-# In order: a card number must not be taken for a phone number, nor a key's tail for a card.
-PATTERNS = [
-    _pattern(
-        "KEY",
-        r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[\w\s+/=\\:,]{0,8000}(?:-----END [A-Z ]{0,30}-----)?",
-        "-----BEGIN",
+# A number may touch punctuation, but not a currency sign, a longer number or a code such as ORD-4155550132.
+_START = r"(?<![A-Za-z0-9#$€£])(?<!\d[.-])(?<![A-Z]{2}-)(?<![A-Za-z0-9]_)"
+_END = r"(?![A-Za-z0-9]|[._-]\d)"
+_WORD_START = r"(?<![A-Za-z0-9])"
+_NUMBER = r"\d\d\d|\d\d[ .]\d\d"
+_CUE = (
+    r"(?:[ _]?(?:number|no\.?|num|#|号码?|番号|번호))?(?: is| was| on| at|[是为は는은])?"
+    r"""["'*]{0,2}\s{0,2}[:=,-]?\s{0,2}["'*(]{0,2}? ?"""
+)
+_ALPHANUMERIC = rf"(?:{LETTER}|[0-9])"
+_LOCAL = rf"(?:{_ALPHANUMERIC}|[_+%-]|(?<!\.)\.(?!\.)|(?<=(?<![A-Za-z])[oOdD])'(?=[A-Za-z]))"
+_EMAIL = (
+    rf"(?<!{_ALPHANUMERIC}){_ALPHANUMERIC}{_LOCAL}{{0,63}}(?:@|%40)(?:(?:{_ALPHANUMERIC}|-){{1,63}}\.){{1,6}}"
+    # Followed by a bracket, it is a product of matrices, as in `a@b.transpose()`.
+    rf"(?:[A-Za-z]{{2,24}}|{LETTER}{{2,24}})(?![A-Za-z0-9]|\(\)|\([a-z0-9_]+[,.]|\.[a-z]{{2}}|_[a-z])"
+)
+
+# In order: a card number must not be taken for a phone number.
+DETAILS = [
+    Pattern("EMAIL", re.compile(_EMAIL), re.compile("@|%40"), _email),
+    Pattern(
+        "EMAIL",
+        re.compile(rf"[{UNSPACED}]{{1,4}}@(?:[\w-]{{1,63}}\.){{1,3}}(?:[a-z]{{2,24}}|中国|公司|日本|한국)"),
+        re.compile(f"[{UNSPACED}]@"),
     ),
-    _pattern(
-        "KEY",
-        rf"(?<![A-Za-z0-9])(?:{_KEY_PREFIXES})[\w.-]{{15,}}[\w-]",
-        _KEY_PREFIXES,
-        lambda text: len(text) if re.search(r"\d|[A-Z]|\w{24}", text[4:]) else 0,
-    ),
-    _pattern("KEY", r"\b(?:A[KS]IA[A-Z0-9]{16}\b|eyJ[\w-]{8,2000}\.[\w-]{8,8000}\.[\w-]{8,})", "A[KS]IA|eyJ"),
-    _pattern("KEY", r"://[^\s/:@]{1,100}:(?P<value>[^\s/@\[]{1,200})@", "://"),
-    _pattern(
-        "KEY",
-        r"""(?i)(?:bearer |(?:api[ _-]?key|secret(?:[ _-]?(?:access[ _-]?)?key)?|token)"""
-        r"""(?: is """
-        r"""|["']?\s?[:=]\s?)["']?)(?P<value>[\w+/=~-][\w.+/=~-]{14,}[\w=])""",
-        "earer|[kK]ey|KEY|ecret|SECRET|oken|TOKEN",
-        _secret,
-    ),
-    _pattern(
-        "KEY",
-        r"""(?i)pass(?:word|wd)(?: is |["']?\s?[:=]\s?)["']?(?P<value>[^\s"',;\[(]{5,200}[^\s"',;.])""",
-        "assw|ASSW",
-        _secret,
-    ),
-    _pattern("EMAIL", r"(?<![\w.+%-])[\w.+%-]{1,64}(?:@|%40)(?:[\w-]{1,63}\.){1,6}[^\W\d_]{2,24}\b", "@|%40"),
-    _pattern(
+    pattern(
         "IBAN",
-        r"\b[A-Za-z]{2}\d\d(?:[ -]?[A-Za-z0-9]{4}){2,7}(?:[ -]?[A-Za-z0-9]{1,3})?\b",
-        r"\d\d ?\w{4} ?\w{4}",
+        rf"{_WORD_START}[A-Za-z]{{2}}\d\d(?:[ -]?[A-Za-z0-9]{{4}}){{2,7}}"
+        rf"(?:[ -]?[A-Za-z0-9]{{1,3}})?(?![A-Za-z0-9])",
+        r"\d\d[ -]?\w{4}[ -]?\w{4}",
         _iban,
     ),
-    _pattern("CARD", rf"{_START}[2-6]\d{{3}}(?:[ -]?\d){{9,19}}(?!\w)", r"\d{4}", _card),
-    _pattern(
+    pattern(
+        "NATIONAL_ID", rf"{_START}[1-8]\d{{5}}(?:19|20)\d\d[01]\d{{6}}[\dXx]{_END}", r"\d{17}", _chinese_id
+    ),
+    pattern("CARD", rf"{_START}[2-6]\d{{3}}(?: {{0,2}}-? ?\d){{9,19}}(?![A-Za-z0-9])", r"\d{4}", _card),
+    pattern("CARD", rf"{_START}[2-6]\d{{3}}(?:\.\d{{4}}){{3}}{_END}", r"\d{4}\.\d{4}", _card),
+    pattern(
         "NATIONAL_ID",
         r"(?i)(?<![a-z])(?:ssn|social[ _]security|national[ _](?:id|insurance)|passport|tax[ _]id"
-        r"|nino|aadhaar|cpf|dni|bsn|pesel"
-        rf"|driver'?s[ _]licen[cs]e){_CUE}"
-        r"(?P<value>[A-Z]{0,3} ?\d(?:[ .-]?\d){4,14}(?:[A-Z]\w{0,3}| (?-i:[A-D]))?)\b",
+        r"|nino|aadhaar|cpf|dni|bsn|pesel|driver'?s[ _]licen[cs]e"
+        r"|身份证|护照|パスポート|マイナンバー|주민등록|여권)"
+        rf"{_CUE}(?P<value>[A-Z]{{0,3}} ?\d(?:[ .-]?\d){{4,17}}(?:[A-Z]\w{{0,3}}| (?-i:[A-D]))?)\b",
         r"\d\d",
         _national_id,
     ),
-    _pattern(
+    pattern(
         "NATIONAL_ID",
         rf"{_START}(?:\d{{3}}-\d\d-\d{{4}}|\d{{3}} \d\d \d{{4}}"
         rf"|[A-Z]{{2}} ?\d\d ?\d\d ?\d\d ?[A-D]|\d{{3}}\.\d{{3}}\.\d{{3}}-\d\d){_END}",
         _NUMBER,
     ),
-    _pattern(
+    pattern(
         "NATIONAL_ID", rf"{_START}(?<!\d )[2-9]\d{{3}} \d{{4}} \d{{4}}{_END}(?! \d)", r"\d{4} \d", _aadhaar
     ),
-    _pattern("NATIONAL_ID", rf"{_START}\d{{8}}-?[A-Z]{_END}", r"\d{8}", _dni),
-    _pattern("PHONE", r"(?<![\w+])\+[1-9](?:[ .()\u00a0-]{0,2}\d){7,16}(?!\d)", r"\+\d", _phone),
-    _pattern(
-        "PHONE", rf"{_START}(?:1[ .-])?(?:\(\d{{3}}\) ?|\d{{3}}[ .-])\d{{3}}[ .-]\d{{4}}{_END}", r"\d{4}"
+    pattern("NATIONAL_ID", rf"{_START}\d{{8}}-?[A-Z]{_END}", r"\d{8}", _dni),
+    pattern(
+        "PHONE", r"(?<![0-9+])(?<!\de)\+[1-9](?:[ .()-]{0,2}\d){7,16}(?!\d)", r"\+\d", _international_phone
     ),
-    _pattern("PHONE", rf"{_START}\(?0\d{{1,4}}\)?(?:[ .-]\d{{2,8}}){{1,5}}{_END}", _NUMBER, _national_phone),
-    _pattern(
+    pattern(
         "PHONE",
-        r"(?i)(?<![a-z])(?:(?:tele|cell)?phone|mobile|cell|tel\.?|fax|whatsapp|(?:call|text|reach"
-        r"|ring) me(?: back)?|my number)"
+        rf"{_START}(?:1[ .-])?(?:\(\d{{3}}\)[ -]?|\d{{3}}[ .-])\d{{3}}[ .-]\d{{4}}(?:x\d{{1,5}})?{_END}",
+        r"\d{4}",
+    ),
+    pattern("PHONE", rf"{_START}\(?0\d{{1,4}}\)?(?:[ .-]\d{{2,8}}){{1,5}}{_END}", _NUMBER, _national_phone),
+    pattern(
+        "PHONE",
+        r"(?i)(?<![a-z])(?:(?:tele|cell)?phone|mobile|cell|tel\.?|fax|whatsapp"
+        r"|(?:call|text|reach|ring) me(?: back)?"
+        r"|my number|tel[eé]fono?e?|téléphone|[тТ]елефон|电话|電話|手机|手機|携帯|전화|휴대폰|โทร)"
         rf"{_CUE}(?P<value>\(?\d(?:[ .()-]{{0,2}}\d){{6,14}})(?!\d)",
         _NUMBER,
         _phone,
     ),
+    # A Chinese mobile number, in Chinese text.
+    pattern("PHONE", rf"(?<=[{UNSPACED}])1[3-9]\d(?:[ -]?\d{{4}}){{2}}{_END}", r"1[3-9]\d"),
 ]
-
-# A reference that is named as one stays, even when its digits look like a card or a phone number.
-_REFERENCE = re.compile(
-    r"""(?i)(?<![a-z])(?:order|tracking|invoice|ticket|booking|reservation|reference|ref|confirmation|sku|item|parcel|serial|product)"""
-    r"""(?:[ _]?(?:number|no\.?|id|code|#))?(?: is)?["']?\s?[:=#]?\s?["'#]?$"""
-)
-
-
-def is_reference(text_before: str) -> bool:
-    return bool(_REFERENCE.search(text_before[-40:]))
-
-
-def same_value(kind: str, text: str) -> str:
-    """One spelling for the ways a value may be written, so that they share a placeholder."""
-    if kind == "PHONE":
-        return _digits(text)[-9:]
-    return text if kind == "KEY" else re.sub(r"[ -]", "", text.lower())

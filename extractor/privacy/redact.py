@@ -3,42 +3,41 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from extractor.errors import InputError
-from extractor.privacy.labelled import labelled_values, parse_json, spellings
-from extractor.privacy.patterns import PATTERNS, Pattern, is_reference, same_value
+from extractor.privacy import detectors
+from extractor.privacy.detectors import RedactFunction
+from extractor.privacy.known import KnownValues
+from extractor.privacy.labelled import labelled_values, parse_json, table_values
+from extractor.privacy.patterns import DETAILS, same_value
+from extractor.privacy.scripts import fold
+from extractor.privacy.secrets import SECRETS, is_password_field, quoted_password
+from extractor.privacy.spans import Span, blanked, spliced
+from extractor.privacy.vocabulary import is_everyday
 from extractor.records import Message
 from extractor.records.base import storable
 
-Redaction = bool | Callable[[str], str]
+Redaction = bool | RedactFunction
 
 PLACEHOLDER = re.compile(r"\[([A-Z][A-Z0-9_]{0,39})_([0-9]{1,9})\]")
 """Any numbered placeholder, such as `[EMAIL_1]`. The groups are its kind and its number."""
 
-_LABELLED_KINDS = ("NAME", "ADDRESS", "BIRTH_DATE")
-_WORD = re.compile(r"[^\W_]+")
-_MONTH_IN_A_DATE = re.compile(r"(?:April|May|June|August) (?:\d|I\b|we\b)")
-# Names that are also everyday words are masked only with their capital.
-_EVERYDAY = frozenset(
-    "art bell best bill black brown case chase cook day dawn early frank grace grant gray green "
-    "hall hill hope "
-    "hunt king lane long love mark may new page park pat price read rich rob rose sue summer ward white will "
-    "wood young an do he so van de la le user customer guest test".split()
-)
+_ESCAPED_SPACE = re.compile(r"\\[nrt]")
+
+# A text and the name of the field that holds it, to the masked text.
+_Mask = Callable[[str, str], str]
 
 
 class Redactor:
-    """For one conversation or record. A callable runs after the built-in rules, on every text."""
+    """For one conversation or record. The user's function runs after the built-in rules, on every text."""
 
     def __init__(self, redaction: Redaction = True) -> None:
         self._is_on = redaction is not False
-        self._custom = redaction if callable(redaction) else None
+        self._function = redaction if callable(redaction) else None
         self._numbers: Counter[str] = Counter()
         self._placeholders: dict[tuple[str, str], str] = {}
-        self._known: dict[str, str] = {}
-        self._lengths: dict[str, set[int]] = {}
+        self._known = KnownValues()
 
     @property
     def has_learnt(self) -> bool:
@@ -49,19 +48,6 @@ class Redactor:
         for kind, number in PLACEHOLDER.findall(redacted):
             self._numbers[kind] = max(self._numbers[kind], int(number))
 
-    def learn(self, messages: Iterable[Message], metadata: object = None) -> None:
-        """Find the labelled values first, so that they are masked in earlier turns too."""
-        if not self._is_on:
-            return
-        sources: list[tuple[Any, str]] = []
-        for message in messages:
-            sources += [(call.arguments, call.name) for call in message.tool_calls]
-            if message.role == "tool":
-                sources.append((message.content, message.name or ""))
-        for data, context in [*sources, (metadata, "")]:
-            for kind, value in labelled_values(data, context):
-                self._know(kind, value, self._known.get(value.lower()) or self._placeholder(kind, value))
-
     def remember(self, placeholder: str, value: str) -> None:
         """Give `value` the placeholder that it had in an earlier turn. Call this before `learn`."""
         match = PLACEHOLDER.fullmatch(placeholder)
@@ -70,8 +56,30 @@ class Redactor:
         kind = match[1]
         self.continue_after(placeholder)
         self._placeholders.setdefault((kind, same_value(kind, value)), placeholder)
-        if kind in _LABELLED_KINDS:
-            self._know(kind, value, placeholder)
+        self._placeholder(kind, value)
+
+    def learn(self, messages: Iterable[Message], metadata: object = None) -> None:
+        """Find the labelled values first, so that they are masked in earlier turns too."""
+        if not self._is_on:
+            return
+        found: list[tuple[str, str]] = []
+        for message in messages:
+            for call in message.tool_calls:
+                found += labelled_values(call.arguments, call.name)
+            if message.role == "tool":
+                found += labelled_values(message.content, message.name or "")
+            else:
+                found += table_values(message.content)
+        for kind, value in [*found, *labelled_values(metadata)]:
+            self._known.add(kind, value, self._placeholder(kind, value))
+
+    def messages(self, messages: Sequence[Message]) -> list[Message]:
+        if not self._is_on:
+            return list(messages)
+        known_before = len(self._known)
+        redacted = [_masked_message(message, self.text) for message in messages]
+        # A password or a detected name may also stand, unrecognised, in an earlier turn.
+        return self.mask_learnt(redacted) if len(self._known) > known_before else redacted
 
     def mask_learnt(self, messages: Sequence[Message]) -> list[Message]:
         """Mask newly labelled values in messages that are redacted already.
@@ -80,128 +88,120 @@ class Redactor:
         """
         if not self._known:
             return list(messages)
-        masker = _LearntOnly(self)
-        masked = masker.messages(messages)
+        masked = (_masked_message(message, lambda text, _: self._mask_known(text)) for message in messages)
         return [old if new == old else new for old, new in zip(messages, masked, strict=True)]
-
-    def _know(self, kind: str, value: str, placeholder: str) -> None:
-        for form in spellings(kind, value):
-            if word := _WORD.search(form):
-                form = form[word.start() :]
-                self._known.setdefault(form.lower(), placeholder)
-                self._lengths.setdefault(word[0].lower(), set()).add(len(form))
-
-    def messages(self, messages: Sequence[Message]) -> list[Message]:
-        return [self._message(message) for message in messages] if self._is_on else list(messages)
 
     def value(self, value: Any, key: str = "") -> Any:
         """A copy of JSON data with every key and text redacted."""
-        if not self._is_on:
-            return value
-        if isinstance(value, dict):
-            return {self.text(name): self.value(item, name) for name, item in value.items()}
-        if isinstance(value, list):
-            return [self.value(item, key) for item in value]
-        if isinstance(value, str):
-            return self._document(value, key)
-        if isinstance(value, int) and (value >= 10**6 or str(value) in self._known):
-            masked = self.text(str(value), key)
-            return value if masked == str(value) else masked
-        return value
+        return _masked_value(value, key, self.text) if self._is_on else value
 
     def text(self, text: str, key: str = "") -> str:
         """`key` is the field that holds the text; it can mark digits as a phone or an order number."""
         if not self._is_on or not text:
             return text
-        lead = f"{key[-30:]}: " if key else ""
-        for pattern in PATTERNS:
-            if pattern.needs.search(lead + text):
-                text = self._apply(pattern, lead, text)
-        if self._known:
-            text = self._mask_known(text)
-        return self._run_custom(text) if self._custom else text
+        if key and is_password_field(key) and quoted_password(text):
+            return self._placeholder("KEY", text)
+        text = self._mask_known(self._replace(text, _recognised(text, key)))
+        if self._function is None:
+            return text
+        result = detectors.run(self._function, text)
+        if isinstance(result, str):
+            return result
+        return self._mask_known(self._replace(text, _outside_placeholders(text, result))) if result else text
 
-    def _message(self, message: Message) -> Message:
-        calls = [
-            call.model_copy(update={"arguments": self.value(call.arguments)}) for call in message.tool_calls
-        ]
-        changes = {
-            "content": self._document(message.content),
-            "reasoning": message.reasoning and self.text(message.reasoning),
-            "name": message.name if message.role == "tool" else message.name and self.text(message.name),
-            "tool_calls": calls,
-        }
-        return message.model_copy(update=changes)
-
-    def _document(self, text: str, key: str = "") -> str:
-        # Inside JSON, escapes hide values from the patterns.
-        if (data := parse_json(text)) is None:
-            return self.text(text, key)
-        try:
-            data = storable(data)
-        except ValueError:
-            return self.text(text, key)
-        redacted = self.value(data, key)
-        return text if redacted == data else json.dumps(redacted, ensure_ascii=False)
-
-    def _apply(self, pattern: Pattern, lead: str, text: str) -> str:
-        whole, pieces, done = lead + text, [], len(lead)
-        for match in pattern.regex.finditer(whole):
-            start, end = match.span("value" if "value" in pattern.regex.groupindex else 0)
-            end = start + pattern.length(whole[start:end])
-            is_number = pattern.kind in ("CARD", "PHONE", "NATIONAL_ID") and whole[start] != "+"
-            if end > start >= done and not (is_number and is_reference(whole[max(0, start - 40) : start])):
-                pieces += [whole[done:start], self._placeholder(pattern.kind, whole[start:end])]
-                done = end
-        return "".join([*pieces, whole[done:]])
+    def _replace(self, text: str, spans: Iterable[Span]) -> str:
+        return spliced(
+            text, ((start, end, self._placeholder(kind, text[start:end])) for start, end, kind in spans)
+        )
 
     def _mask_known(self, text: str) -> str:
-        """Looked up by first word: one regex of every value crawls on a result that lists thousands."""
-        pieces, done = [], 0
-        for word in _WORD.finditer(text):
-            start = word.start()
-            if start < done or word[0].lower() not in self._lengths:
-                continue
-            if start and (placeholder := PLACEHOLDER.match(text, start - 1)):
-                pieces.append(text[done : placeholder.end()])
-                done = placeholder.end()
-                continue
-            for length in sorted(self._lengths[word[0].lower()], reverse=True):
-                found = text[start : start + length]
-                is_everyday = found in _EVERYDAY or (found.isalpha() and _MONTH_IN_A_DATE.match(text, start))
-                if found.lower() in self._known and not is_everyday and not _WORD.match(text, start + length):
-                    pieces += [text[done:start], self._known[found.lower()]]
-                    done = start + length
-                    break
-        return "".join([*pieces, text[done:]])
+        if not self._known:
+            return text
+        # A name such as "Key" must not be found inside `[KEY_1]`.
+        searched = PLACEHOLDER.sub(lambda match: "\0" * len(match[0]), fold(text))
+        return spliced(text, self._known.find(searched))
 
     def _placeholder(self, kind: str, value: str) -> str:
         identity = kind, same_value(kind, value)
         if identity not in self._placeholders:
-            self._numbers[kind] += 1
-            self._placeholders[identity] = f"[{kind}_{self._numbers[kind]}]"
+            # "Okafor" shares the placeholder of "Inés Okafor".
+            placeholder = self._known.placeholder(value) if kind != "KEY" else None
+            if placeholder is None:
+                self._numbers[kind] += 1
+                placeholder = f"[{kind}_{self._numbers[kind]}]"
+            self._placeholders[identity] = placeholder
+        if _may_recur_unrecognised(kind, value):
+            self._known.add(kind, value, self._placeholders[identity])
         return self._placeholders[identity]
 
-    def _run_custom(self, text: str) -> str:
-        assert self._custom
-        try:
-            result = self._custom(text)
-        except Exception as error:
-            raise InputError(
-                f"The redact function raised {type(error).__name__}, so nothing was stored."
-            ) from error
-        if not isinstance(result, str):
-            raise InputError(f"The redact function must return text, not {type(result).__name__}.")
-        return result
+
+def _may_recur_unrecognised(kind: str, value: str) -> bool:
+    if kind == "KEY":
+        return 6 <= len(value) <= 100 and not is_everyday(value.lower())
+    return kind in ("NAME", "ADDRESS", "BIRTH_DATE") and len(value) > 1
 
 
-class _LearntOnly(Redactor):
-    """Walks messages as a redactor does, but masks only what another redactor has learnt."""
+def _recognised(text: str, key: str) -> list[Span]:
+    lead = f"{key[-30:]}: " if key else ""
+    # In a printed string, the n of a `\n` would pass for the first letter of what follows it.
+    searched = _ESCAPED_SPACE.sub("\n ", fold(lead + text))
+    found: list[Span] = []
+    for pattern in (*SECRETS, *DETAILS):
+        if spans := [span for span in pattern.spans(searched) if span.start >= len(lead)]:
+            found += [Span(start - len(lead), end - len(lead), kind) for start, end, kind in spans]
+            searched = blanked(searched, spans)
+    return list(_outside_placeholders(text, sorted(found))) if found else []
 
-    def __init__(self, source: Redactor) -> None:
-        super().__init__()
-        self._known = source._known
-        self._lengths = source._lengths
 
-    def text(self, text: str, key: str = "") -> str:
-        return self._mask_known(text)
+def _outside_placeholders(text: str, spans: Iterable[Span]) -> Iterator[Span]:
+    """What is left of ordered spans without their overlaps, placeholders and outer spaces."""
+    done = 0
+    for start, end, kind in spans:
+        start = max(start, done)
+        nearby = PLACEHOLDER.finditer(text, max(0, start - 52), end + 52)
+        taken = [match.span() for match in nearby if match.start() < end and match.end() > start]
+        for stop, resume in [*taken, (end, end)]:
+            piece = text[start:stop]
+            if any(map(str.isalnum, piece)):
+                yield Span(stop - len(piece.lstrip()), start + len(piece.rstrip()), kind)
+            start = resume
+        done = max(done, end)
+
+
+def _masked_message(message: Message, mask: _Mask) -> Message:
+    calls = [
+        call.model_copy(update={"arguments": _masked_value(call.arguments, "", mask)})
+        for call in message.tool_calls
+    ]
+    changes = {
+        "content": _masked_document(message.content, "", mask),
+        "reasoning": message.reasoning and mask(message.reasoning, ""),
+        "name": message.name if message.role == "tool" else message.name and mask(message.name, ""),
+        "tool_calls": calls,
+    }
+    return message.model_copy(update=changes)
+
+
+def _masked_value(value: Any, key: str, mask: _Mask) -> Any:
+    if isinstance(value, dict):
+        return {mask(name, ""): _masked_value(item, name, mask) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_masked_value(item, key, mask) for item in value]
+    if isinstance(value, str):
+        return _masked_document(value, key, mask)
+    if isinstance(value, int) and value >= 1000:
+        masked = mask(str(value), key)
+        return value if masked == str(value) else masked
+    return value
+
+
+def _masked_document(text: str, key: str, mask: _Mask) -> str:
+    # Inside JSON, escapes hide values from the patterns.
+    if (data := parse_json(text)) is None:
+        return mask(text, key)
+    try:
+        data = storable(data)
+    except ValueError:
+        return mask(text, key)
+    masked = _masked_value(data, key, mask)
+    return text if masked == data else json.dumps(masked, ensure_ascii=False)

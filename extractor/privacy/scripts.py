@@ -1,0 +1,46 @@
+"""What the rules need to know about writing systems."""
+
+import functools
+import re
+import unicodedata
+
+UNSPACED = (
+    "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"  # Thai, Lao, Burmese and Khmer
+    "\u3005\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003134f"  # Japanese and Chinese
+    "\u1100-\u11ff\uac00-\ud7af"  # Korean, which joins its particles to the word before
+)
+"""For a character class: the scripts in which a word's end is not marked by a space."""
+
+MARKS = "\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0900-\u0963\u0971-\u0dff"
+"""For a character class: accents, and the scripts of India, whose vowel signs `\\w` does not match."""
+
+LETTER = rf"(?:[^\W\d_{UNSPACED}]|[{MARKS}])"
+"""A regular expression for one letter of a script that has spaces."""
+
+IS_UNSPACED = re.compile(f"[{UNSPACED}]")
+_NOT_ASCII = re.compile(r"[^\x00-\x7f]")
+
+
+def fold(text: str) -> str:
+    """The text with plain digits, letters, spaces and hyphens. Every character keeps its position."""
+    return text if text.isascii() else _NOT_ASCII.sub(lambda match: _plain(match[0]), text)
+
+
+def lower(text: str) -> str:
+    """Lower case in which every character keeps its position; `str.lower` makes two of the Turkish İ."""
+    return text.replace("İ", "i").lower()
+
+
+@functools.lru_cache(maxsize=8192)
+def _plain(character: str) -> str:
+    category = unicodedata.category(character)
+    if category == "Nd":
+        return str(unicodedata.digit(character))
+    if category == "Zs" or character in "\u200b\u2060\ufeff":
+        return " "
+    if character in "\u2010\u2011\u2012\u2013\u2212":
+        return "-"
+    if character == "\u2019":
+        return "'"
+    compatible = unicodedata.normalize("NFKC", character)
+    return compatible if len(compatible) == 1 and compatible.isascii() else character
