@@ -1,5 +1,6 @@
 """Personal details that can be recognised by their form. The patterns read folded text."""
 
+import functools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,19 +14,29 @@ class Pattern:
     """One way to find one kind of detail."""
 
     kind: str
-    regex: re.Pattern[str]
+    regex: str
     """The value is the group `value` if there is one, else the whole match."""
-    needs: re.Pattern[str]
-    """A quick test that spares most texts the full search."""
+    needs: str
+    """A quick test that spares most texts the full search, and most processes its compilation."""
     length: Callable[[str], int] = len
     """How much of the match is really the value; 0 rejects it."""
+    flags: int = re.ASCII
+    """By default `\\w` and `\\b` know only ASCII, so a value ends where Chinese or Thai text begins."""
+
+    @functools.cached_property
+    def _regex(self) -> re.Pattern[str]:
+        return re.compile(self.regex, self.flags)
+
+    @functools.cached_property
+    def _needs(self) -> re.Pattern[str]:
+        return re.compile(self.needs)
 
     def spans(self, text: str) -> Iterator[Span]:
-        if not self.needs.search(text):
+        if not self._needs.search(text):
             return
         position = 0
-        while match := self.regex.search(text, position):
-            start, end = match.span("value" if "value" in self.regex.groupindex else 0)
+        while match := self._regex.search(text, position):
+            start, end = match.span("value" if "value" in self._regex.groupindex else 0)
             length = self.length(text[start:end])
             if length and not self._is_reference(text, start):
                 yield Span(start, start + length, self.kind)
@@ -36,11 +47,6 @@ class Pattern:
         """A number that is named as a reference stays, even when it looks like a card or a phone number."""
         is_number = self.kind in ("CARD", "PHONE", "NATIONAL_ID") and text[start] != "+"
         return is_number and bool(_REFERENCE.search(text[max(0, start - 40) : start]))
-
-
-def pattern(kind: str, regex: str, needs: str, length: Callable[[str], int] = len) -> Pattern:
-    """`\\w` and `\\b` know only ASCII here, so a value ends where Chinese or Thai text begins."""
-    return Pattern(kind, re.compile(regex, re.ASCII), re.compile(needs), length)
 
 
 def same_value(kind: str, text: str) -> str:
@@ -171,25 +177,26 @@ _EMAIL = (
 
 # In order: a card number must not be taken for a phone number.
 DETAILS = [
-    Pattern("EMAIL", re.compile(_EMAIL), re.compile("@|%40"), _email),
+    Pattern("EMAIL", _EMAIL, "@|%40", _email, re.UNICODE),
     Pattern(
         "EMAIL",
-        re.compile(rf"[{UNSPACED}]{{1,4}}@(?:[\w-]{{1,63}}\.){{1,3}}(?:[a-z]{{2,24}}|中国|公司|日本|한국)"),
-        re.compile(f"[{UNSPACED}]@"),
+        rf"[{UNSPACED}]{{1,4}}@(?:[\w-]{{1,63}}\.){{1,3}}(?:[a-z]{{2,24}}|中国|公司|日本|한국)",
+        r"[^ -~\s]@",
+        flags=re.UNICODE,
     ),
-    pattern(
+    Pattern(
         "IBAN",
         rf"{_WORD_START}[A-Za-z]{{2}}\d\d(?:[ -]?[A-Za-z0-9]{{4}}){{2,7}}"
         rf"(?:[ -]?[A-Za-z0-9]{{1,3}})?(?![A-Za-z0-9])",
         r"\d\d[ -]?\w{4}[ -]?\w{4}",
         _iban,
     ),
-    pattern(
+    Pattern(
         "NATIONAL_ID", rf"{_START}[1-8]\d{{5}}(?:19|20)\d\d[01]\d{{6}}[\dXx]{_END}", r"\d{17}", _chinese_id
     ),
-    pattern("CARD", rf"{_START}[2-6]\d{{3}}(?: {{0,2}}-? ?\d){{9,19}}(?![A-Za-z0-9])", r"\d{4}", _card),
-    pattern("CARD", rf"{_START}[2-6]\d{{3}}(?:\.\d{{4}}){{3}}{_END}", r"\d{4}\.\d{4}", _card),
-    pattern(
+    Pattern("CARD", rf"{_START}[2-6]\d{{3}}(?: {{0,2}}-? ?\d){{9,19}}(?![A-Za-z0-9])", r"\d{4}", _card),
+    Pattern("CARD", rf"{_START}[2-6]\d{{3}}(?:\.\d{{4}}){{3}}{_END}", r"\d{4}\.\d{4}", _card),
+    Pattern(
         "NATIONAL_ID",
         r"(?i)(?<![a-z])(?:ssn|social[ _]security|national[ _](?:id|insurance)|passport|tax[ _]id"
         r"|nino|aadhaar|cpf|dni|bsn|pesel|driver'?s[ _]licen[cs]e"
@@ -198,26 +205,26 @@ DETAILS = [
         r"\d\d",
         _national_id,
     ),
-    pattern(
+    Pattern(
         "NATIONAL_ID",
         rf"{_START}(?:\d{{3}}-\d\d-\d{{4}}|\d{{3}} \d\d \d{{4}}"
         rf"|[A-Z]{{2}} ?\d\d ?\d\d ?\d\d ?[A-D]|\d{{3}}\.\d{{3}}\.\d{{3}}-\d\d){_END}",
         _NUMBER,
     ),
-    pattern(
+    Pattern(
         "NATIONAL_ID", rf"{_START}(?<!\d )[2-9]\d{{3}} \d{{4}} \d{{4}}{_END}(?! \d)", r"\d{4} \d", _aadhaar
     ),
-    pattern("NATIONAL_ID", rf"{_START}\d{{8}}-?[A-Z]{_END}", r"\d{8}", _dni),
-    pattern(
+    Pattern("NATIONAL_ID", rf"{_START}\d{{8}}-?[A-Z]{_END}", r"\d{8}", _dni),
+    Pattern(
         "PHONE", r"(?<![0-9+])(?<!\de)\+[1-9](?:[ .()-]{0,2}\d){7,16}(?!\d)", r"\+\d", _international_phone
     ),
-    pattern(
+    Pattern(
         "PHONE",
         rf"{_START}(?:1[ .-])?(?:\(\d{{3}}\)[ -]?|\d{{3}}[ .-])\d{{3}}[ .-]\d{{4}}(?:x\d{{1,5}})?{_END}",
         r"\d{4}",
     ),
-    pattern("PHONE", rf"{_START}\(?0\d{{1,4}}\)?(?:[ .-]\d{{2,8}}){{1,5}}{_END}", _NUMBER, _national_phone),
-    pattern(
+    Pattern("PHONE", rf"{_START}\(?0\d{{1,4}}\)?(?:[ .-]\d{{2,8}}){{1,5}}{_END}", _NUMBER, _national_phone),
+    Pattern(
         "PHONE",
         r"(?i)(?<![a-z])(?:(?:tele|cell)?phone|mobile|cell|tel\.?|fax|whatsapp"
         r"|(?:call|text|reach|ring) me(?: back)?"
@@ -227,5 +234,5 @@ DETAILS = [
         _phone,
     ),
     # A Chinese mobile number, in Chinese text.
-    pattern("PHONE", rf"(?<=[{UNSPACED}])1[3-9]\d(?:[ -]?\d{{4}}){{2}}{_END}", r"1[3-9]\d"),
+    Pattern("PHONE", rf"(?<=[{UNSPACED}])1[3-9]\d(?:[ -]?\d{{4}}){{2}}{_END}", r"[^ -~\s]1[3-9]\d"),
 ]

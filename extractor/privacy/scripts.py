@@ -11,10 +11,13 @@ UNSPACED = (
 )
 """For a character class: the scripts in which a word's end is not marked by a space."""
 
-MARKS = "\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0900-\u0963\u0971-\u0dff"
-"""For a character class: accents, and the scripts of India, whose vowel signs `\\w` does not match."""
-
-LETTER = rf"(?:[^\W\d_{UNSPACED}]|[{MARKS}])"
+# Spelled out: `\w` misses the vowel signs of Indian scripts, and excluding UNSPACED compiles slowly.
+LETTER = (
+    "[A-Za-z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u02af\u0300-\u036f\u1e00-\u1fff"  # Latin and accents
+    "\u0386\u0388-\u0556\u0561-\u0587\u10a0-\u10ff\u1200-\u135f"  # From Greek and Cyrillic to Ethiopic
+    "\u0591-\u05bd\u05d0-\u05ea\u0620-\u065f\u066e-\u06d3"  # Hebrew and Arabic
+    "\u0900-\u0963\u0971-\u0dff]"  # The scripts of India
+)
 """A regular expression for one letter of a script that has spaces."""
 
 IS_UNSPACED = re.compile(f"[{UNSPACED}]")

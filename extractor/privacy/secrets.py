@@ -3,7 +3,7 @@
 import base64
 import re
 
-from extractor.privacy.patterns import pattern
+from extractor.privacy.patterns import Pattern
 from extractor.privacy.scripts import UNSPACED
 from extractor.privacy.vocabulary import is_everyday
 
@@ -116,63 +116,63 @@ def _with_a_digit(text: str) -> int:
 
 # Longer and surer forms come first, so that a key's tail is not taken for something else.
 SECRETS = [
-    pattern(
+    Pattern(
         "KEY",
         r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
         r"(?:(?:[^-]|-(?!----)){0,20000}-----END [A-Z ]{0,40}-----|(?:\s{1,9}[A-Za-z0-9+/=]{16,}){1,400})",
         "-----BEGIN",
     ),
-    pattern("KEY", rf"(?<![A-Za-z0-9])(?:{_KEY_PREFIXES})[\w.-]{{15,400}}[\w-]", _KEY_PREFIXES, _random_tail),
-    pattern("KEY", r"\b(?:A[KS]IA[A-Z0-9]{16}\b|eyJ[\w-]{8,2000}\.[\w-]{8,8000}\.[\w-]{8,})", "A[KS]IA|eyJ"),
-    pattern(
+    Pattern("KEY", rf"(?<![A-Za-z0-9])(?:{_KEY_PREFIXES})[\w.-]{{15,400}}[\w-]", _KEY_PREFIXES, _random_tail),
+    Pattern("KEY", r"\b(?:A[KS]IA[A-Z0-9]{16}\b|eyJ[\w-]{8,2000}\.[\w-]{8,8000}\.[\w-]{8,})", "A[KS]IA|eyJ"),
+    Pattern(
         "KEY",
         r"(?:hooks\.slack\.com/services|discord(?:app)?\.com/api/webhooks)/(?P<value>[\w/-]{20,})",
         r"hooks\.slack|/webhooks/",
     ),
-    pattern("KEY", r"""://[^\s/:"']{0,100}:(?P<value>[^\s/"]{1,200})@(?=[\w\[])""", "://", quoted_password),
-    pattern("KEY", r"(?i)\bbasic (?P<value>[a-z0-9+/]{6,2000}={0,2})", "asic |ASIC ", _basic_credentials),
-    pattern(
+    Pattern("KEY", r"""://[^\s/:"']{0,100}:(?P<value>[^\s/"]{1,200})@(?=[\w\[])""", "://", quoted_password),
+    Pattern("KEY", r"(?i)\bbasic (?P<value>[a-z0-9+/]{6,2000}={0,2})", "asic |ASIC ", _basic_credentials),
+    Pattern(
         "KEY",
         r"""\bcurl [^\n]{0,300}?(?<= )(?:-u|--user) ?["']?[^\s:]{1,100}:(?P<value>[^\s"']{1,200})""",
         "curl ",
         quoted_password,
     ),
-    pattern(
+    Pattern(
         "KEY",
         rf"""(?i)(?:bearer |authorization: token |{_TOKEN}(?:{_IS}|{_SIGN})["']?)"""
         r"(?P<value>[\w+/=~-][\w.+/=~-]{14,4000}[\w=])",
         _NEEDS_TOKEN,
         _token,
     ),
-    pattern("KEY", rf"""(?:SECRET|TOKEN|(?:API|SECRET|ACCESS)_?KEY)=["']?{_UNQUOTED}""", "[TNY]=", _assigned),
-    pattern(
+    Pattern("KEY", rf"""(?:SECRET|TOKEN|(?:API|SECRET|ACCESS)_?KEY)=["']?{_UNQUOTED}""", "[TNY]=", _assigned),
+    Pattern(
         "KEY",
         rf"""(?i)(?:{_PASSWORD}(?:{_SIGN}|{_IS}| to )|--password )[bru]?"""
         r"""(?:(?P<quote>["'`])|[“「])(?P<value>[^\s\x00][^\n\x00]{0,200}?)(?:(?P=quote)(?![a-z0-9])|[”」])""",
         _NEEDS_PASSWORD,
         quoted_password,
     ),
-    pattern("KEY", rf"(?i)<{_PASSWORD}>(?P<value>[^<\n]{{1,200}})</", _NEEDS_PASSWORD, quoted_password),
+    Pattern("KEY", rf"(?i)<{_PASSWORD}>(?P<value>[^<\n]{{1,200}})</", _NEEDS_PASSWORD, quoted_password),
     # A form's line holds nothing but the password, which may have spaces.
-    pattern(
+    Pattern(
         "KEY",
         r"(?im)^[ \t*-]{0,8}(?:pass(?:word|phrase)): "
         r"(?P<value>[\w!?@$%&*-]{1,40}(?: [\w!?@$%&*-]{1,40}){1,7})\r?$",
         _NEEDS_PASSWORD,
         quoted_password,
     ),
-    pattern("KEY", rf"(?i)(?:{_PASSWORD}=(?!=)|--password (?!-)){_UNQUOTED}", _NEEDS_PASSWORD, _assigned),
-    pattern(
+    Pattern("KEY", rf"(?i)(?:{_PASSWORD}=(?!=)|--password (?!-)){_UNQUOTED}", _NEEDS_PASSWORD, _assigned),
+    Pattern(
         "KEY",
         rf"(?im){_PASSWORD}(?:{_SIGN}|{_IS}){_UNQUOTED}(?:(?<=[.,;!])(?!\S)|(?=\s*$|[{UNSPACED}、。]))",
         _NEEDS_PASSWORD,
         _spoken,
     ),
-    pattern("KEY", rf"(?i){_PASSWORD}(?:{_SIGN}|{_IS}| to ){_UNQUOTED}", _NEEDS_PASSWORD, _unusual),
-    pattern(
+    Pattern("KEY", rf"(?i){_PASSWORD}(?:{_SIGN}|{_IS}| to ){_UNQUOTED}", _NEEDS_PASSWORD, _unusual),
+    Pattern(
         "KEY", rf"(?i)(?:password |密[码碼] ?)(?=[a-z0-9]){_UNQUOTED}", "assword |密[码碼]", _with_a_digit
     ),
-    pattern(
+    Pattern(
         "KEY",
         rf"""(?i)(?<![a-z])(?:pin|cv[vc]2?)(?: code| number)?(?:{_SIGN}|{_IS})"""
         r"""["']?(?P<value>\d{3,8})(?!\w)""",

@@ -18,6 +18,8 @@ GRAMMAR = frozenset(
 
 # The stemmer also strips a last vowel, which would make "Dawne" and "Carrie" everyday words.
 _ENDING = re.compile(r"(?:s|ed|ing|ly|er|ion|ment|ful|ble|ity|al|ive|[ae]nc[ey]|[ae]nt|i[sz]e|ate|or|ic)$")
+# Endings that the stemmer does not trace back to the plain word, and what the plain word has in their place.
+_UNSTEMMED = (("ly", ""), ("ily", "y"), ("ly", "le"), ("ation", ""), ("ication", "y"), ("ications", "y"))
 _PREFIX = re.compile(r"(?:un|non|re|pre|mis|over|under|sub|auto|multi)(?=[a-z]{4})")
 _MISREAD_BY_THE_STEMMER = frozenset("aisling carly charly claus denis ferris keyes reagent".split())
 
@@ -44,6 +46,10 @@ def is_everyday(word: str) -> bool:
         return False
     if _ENDING.search(word) and stem(word) in _english_stems():
         return True
+    if len(word) > 5 and any(
+        word.removesuffix(end) + plain in _english() for end, plain in _UNSTEMMED if word.endswith(end)
+    ):
+        return True
     prefix = _PREFIX.match(word)
     return prefix is not None and len(word) < 30 and is_everyday(word[prefix.end() :])
 
@@ -58,6 +64,7 @@ def keeps_its_capitals(word: str) -> bool:
     return not word.islower() and (word in word_list("english") or word in word_list("other_languages"))
 
 
+@functools.cache
 def _english() -> frozenset[str]:
     return word_list("english") | word_list("english_verbs")
 

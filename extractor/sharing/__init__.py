@@ -1,0 +1,1 @@
+"""What one user's episodes and lessons show to another."""

@@ -1,0 +1,87 @@
+"""The terms of an episode that are counted, and those whose counts are needed to show it."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from extractor.privacy.scripts import IS_UNSPACED, LETTER, UNSPACED, fold, lower
+from extractor.privacy.vocabulary import is_everyday
+from extractor.records import StoredEpisode
+from extractor.sharing import unspaced
+from extractor.sharing.crowd import EVERYONE, term
+from extractor.sharing.owner import Owner, name_parts
+from extractor.sharing.remarks import is_private
+from extractor.text import strings_in, unquoted
+
+QUOTED = ("verbatim", "task")
+"""The writers of episodes whose text is all somebody's own words."""
+
+# A word beside a digit or an @ is part of an id or an address.
+_RUN = re.compile(rf"[{UNSPACED}]+|(?:{LETTER}|[\d_@])+")
+_LONGEST_WORD = 30
+_MOST_TERMS = 1000
+
+
+def counted_terms(episode: StoredEpisode) -> set[str]:
+    """What the agent or the writer said in lower case. What a user only typed is never counted."""
+    if episode.user is None:
+        return set()
+    texts = [f"{step.text} {step.error or ''}" for step in episode.steps]
+    if episode.model not in QUOTED:
+        texts += [*strings_in(episode.content), episode.takeaway or "", episode.avoid or ""]
+    text = fold(" ".join(texts))
+    is_german = (" und " in text and " nicht " in text) or " Sie " in text
+    runs = [run for run in dict.fromkeys(_RUN.findall(text)) if is_german or not run.istitle()]
+    runs += [
+        lower(part)
+        for step in episode.steps
+        for name in _names(step.tool, step.arguments)
+        for part in name_parts(name)
+    ]
+    found = _terms(run for run in runs if not (run.isupper() or re.search(r"[\d@]", run)))
+    if found:
+        owners = Owner.of(episode).words
+        found -= {piece for word in owners for piece in (term(word), *_terms([word]))}
+    return {EVERYONE, *found}
+
+
+def asked_terms(texts: Iterable[str]) -> set[str]:
+    """Every term in the texts that the lists do not settle."""
+    return _terms(dict.fromkeys(_RUN.findall(fold(" ".join(texts)))))
+
+
+def shown_texts(episode: StoredEpisode) -> Iterator[str]:
+    yield unquoted(episode.content)
+    yield from episode.user_turns
+    yield from filter(None, (episode.takeaway, episode.avoid))
+    for step in episode.steps:
+        yield from filter(None, (step.text, step.tool, unquoted(step.arguments), step.result, step.error))
+
+
+def _terms(runs: Iterable[str]) -> set[str]:
+    found: set[str] = set()
+    for run in runs:
+        if IS_UNSPACED.match(run):
+            found.update(unspaced.terms(run))
+        else:
+            words = [run] if run.islower() and run.isalpha() else map(lower, name_parts(run))
+            found.update(term(word) for word in words if _needs_a_count(word))
+        if len(found) >= _MOST_TERMS:
+            break
+    return found
+
+
+def _needs_a_count(word: str) -> bool:
+    return (
+        1 < len(word) <= _LONGEST_WORD and not word.isdigit() and (not is_everyday(word) or is_private(word))
+    )
+
+
+def _names(tool: str | None, arguments: object) -> Iterator[str]:
+    if tool:
+        yield tool
+    if isinstance(arguments, dict):
+        for key, value in arguments.items():
+            yield from _names(key, value)
+    elif isinstance(arguments, list):
+        for value in arguments:
+            yield from _names(None, value)
