@@ -31,9 +31,9 @@ from sqlalchemy import insert
 from extractor import EpisodeManager
 from extractor.records import Quote, Step, StoredEpisode, utc_now
 from extractor.records.conversation import Conversation
+from extractor.records.paging import Cursor
 from extractor.storage import tables
 from extractor.storage.episodes import _row
-from extractor.storage.overview import Cursor
 from extractor.storage.store import EPISODES
 
 PATIENCE_SECONDS = 600
@@ -171,7 +171,7 @@ def fill(db: str, count: int) -> StoredEpisode:
     """Returns the oldest episode but a hundred."""
     remaining = many_episodes(count)
     with EpisodeManager(db=db) as memory:
-        database = memory._parts.catalog.database
+        database = memory._wiring.catalog.database
         while batch := list(itertools.islice(remaining, 5_000)):
             with database.write() as connection:
                 connection.execute(insert(tables.episodes), [_row(episode) for episode in batch])

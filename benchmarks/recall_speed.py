@@ -36,9 +36,11 @@ from extractor.records import Step, StoredEpisode, utc_now
 from extractor.search import RecallIndex, block, entries
 from extractor.search.embedder import Embedder, unit
 from extractor.search.onnx import DEFAULT_MODEL
-from extractor.search.space import SETTING, measure
-from extractor.storage.database import Database
-from extractor.storage.store import EPISODES, Store
+from extractor.search.space import measure
+from extractor.storage.backends import database_at
+from extractor.storage.catalog import Catalog
+from extractor.storage.episodes import EPISODES
+from extractor.storage.index_rows import SPACE_SETTING
 
 SIZES = (10_000, 100_000, 1_000_000)
 BATCH = 2000
@@ -127,10 +129,10 @@ class Ours:
 
     def fill(self):
         """Only the index and the store, which are what recall reads."""
-        with closing(Database(self.folder / "db")) as database, closing(Store(database)) as store:
-            index, vectors, now = RecallIndex(database, None), Prepared(), utc_now()
+        with closing(Catalog(database_at(self.folder / "db"))) as catalog:
+            index, vectors, now = RecallIndex(catalog, None), Prepared(), utc_now()
             space = measure(vectors.model)
-            database.settle(SETTING, space.model_dump())
+            catalog.settle(SPACE_SETTING, space.model_dump())
             for ids, requests, replies, vectors.batch in Corpus(self.folder).batches(self.size):
                 episodes = [
                     StoredEpisode(
@@ -148,9 +150,9 @@ class Ours:
                     )
                     for at, (name, request, reply) in enumerate(zip(ids, requests, replies, strict=True))
                 ]
-                with database.write() as connection:
-                    index.write(connection, entries.prepare(episodes, vectors, space, is_postgres=False))
-                store.apply({(EPISODES, e.scope, e.id): e.model_dump(mode="json") for e in episodes})
+                with catalog.write() as transaction:
+                    index.write(transaction, entries.prepare(episodes, vectors, space, is_postgres=False))
+                catalog.store.apply({(EPISODES, e.scope, e.id): e.model_dump(mode="json") for e in episodes})
 
     def search(self, messages):
         return self.memory.recall(messages, k=2).episodes

@@ -11,7 +11,7 @@ from extractor.errors import InputError
 from extractor.readers import ReadProblem
 from extractor.readers.conversation import decode_conversation
 from extractor.readers.messages import decode_messages
-from extractor.records import EpisodeState, Filters, Message, Outcome, Report, Transcript
+from extractor.records import EpisodeState, Filters, Message, Outcome, Report, Transcript, utc_now
 from extractor.records.base import storable, validated
 from extractor.records.knowledge import Lesson
 
@@ -143,6 +143,18 @@ def to_period(value: timedelta | float | None, name: str) -> timedelta | None:
     ):
         raise InputError(f"{name} must be a timedelta from zero to a hundred years.")
     return period
+
+
+def to_cutoffs(
+    keep_transcripts: timedelta | None, keep_episodes: timedelta | None
+) -> tuple[datetime | None, datetime | None]:
+    """The moments before which transcripts, and whole conversations, are dropped."""
+    transcripts = to_period(keep_transcripts, "keep_transcripts")
+    episodes = to_period(keep_episodes, "keep_episodes")
+    if transcripts is None and episodes is None:
+        raise InputError("Say how long to keep transcripts, episodes or both.")
+    now = utc_now()
+    return None if transcripts is None else now - transcripts, None if episodes is None else now - episodes
 
 
 def to_ids(**ids: object) -> dict[str, str | None]:

@@ -31,6 +31,10 @@ class TooLargeError(InputError):
     """Input past a stated size limit."""
 
 
+class OtherUserError(InputError):
+    """The conversation's id is another user's."""
+
+
 class NotFoundError(ExtractorError, LookupError):
     """No record has that id."""
 

@@ -1,40 +1,44 @@
 """The one public entrance. It hands each call to the part that does the work."""
 
 import builtins
+import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from extractor import arguments
+from extractor.admin import Admin
 from extractor.arguments import About, Conversations, Listing, Messages, Where, async_twin
 from extractor.errors import SetupError
-from extractor.jobs.batch import OnReport
-from extractor.jobs.corrections import Edit
-from extractor.jobs.setup import Setup
+from extractor.jobs.bulk import OnReport
 from extractor.jobs.status import read_status
 from extractor.jobs.worker import Worker
+from extractor.learning.corrections import Edit
 from extractor.learning.tasks import Task
 from extractor.llm.model import Model
-from extractor.parts import Parts
+from extractor.pipeline.commit.eraser import selection
+from extractor.pipeline.configuration import Configuration
 from extractor.pipeline.extract.recipe import MetadataFns
 from extractor.pipeline.extract.schema import SchemaSource, load_schema
 from extractor.privacy.redact import Redaction
+from extractor.recall.recaller import Question
 from extractor.recall.result import Recall
 from extractor.records import DEFAULT_SCOPE, Episode, EpisodeState, Outcome, Report, StoredEpisode, Transcript
 from extractor.records.conversation import Conversation
 from extractor.records.knowledge import Lesson, TaskLog
 from extractor.records.report import Imported, MemoryStatus, Preview, Removed, Summary
-from extractor.search import RecallIndex
-from extractor.storage import forgetting, transfer
+from extractor.storage.backends import database_at
 from extractor.storage.catalog import Catalog
-from extractor.storage.database import Database
-from extractor.storage.store import Store
+from extractor.transfer.exporting import export_file
+from extractor.wiring import Wiring
 
 if TYPE_CHECKING:
     from langchain_core.embeddings import Embeddings
     from langchain_core.language_models import BaseChatModel
     from langgraph.store.base import BaseStore
+
+log = logging.getLogger(__name__)
 
 
 class EpisodeManager:
@@ -77,16 +81,22 @@ class EpisodeManager:
     ) -> None:
         if any(limit is not None and limit < 1 for limit in (concurrency, rpm, tpm)):
             raise SetupError("concurrency, rpm and tpm must be at least 1.")
-        database, language_model = Database(db), Model(model, rpm, tpm)
-        index = RecallIndex(database, embeddings)
-        catalog = Catalog(database, Store(database, store), index)
-        loaded = None if schema is None else load_schema(schema)
-        setup = Setup(
-            catalog, language_model, loaded, instructions, keep_system, metadata_fns or {}, preferences
+        language_model = Model(model, rpm, tpm)
+        configuration = Configuration(
+            Catalog(database_at(db), store),
+            language_model,
+            None if schema is None else load_schema(schema),
+            instructions,
+            keep_system,
+            metadata_fns or {},
+            preferences,
         )
-        self._parts = Parts(setup, index, redact, concurrency or language_model.profile.concurrency)
-        self.lessons = self._parts.lessons
-        self.preferences = self._parts.preferences
+        self._wiring = Wiring(
+            configuration, embeddings, redact, concurrency or language_model.profile.concurrency
+        )
+        self.lessons = self._wiring.lessons
+        self.preferences = self._wiring.preferences
+        self.admin = Admin(self._wiring)
 
     # Remembering
 
@@ -94,7 +104,7 @@ class EpisodeManager:
         self, messages: Messages | Transcript, *, restore_forgotten: bool = False, **about: Unpack[About]
     ) -> Report:
         """Extract one conversation now. `restore_forgotten` takes back one that was forgotten."""
-        return self._parts.runs.one(arguments.to_transcript(messages, about), restore_forgotten)
+        return self._wiring.foreground.one(arguments.to_transcript(messages, about), restore_forgotten)
 
     def extract_many(
         self,
@@ -107,12 +117,10 @@ class EpisodeManager:
         on_report: OnReport | None = None,
     ) -> Summary:
         """Stream native records, or what `read` yields. A record's own scope wins over `scope`."""
-        items, runs = arguments.to_transcripts(conversations, scope), self._parts.runs
-        return (
-            runs.estimate(items, on_report)
-            if dry_run
-            else runs.many(items, restore_forgotten, max_cost, on_report)
-        )
+        items = arguments.to_transcripts(conversations, scope)
+        if dry_run:
+            return self._wiring.foreground.estimate(items, on_report)
+        return self._wiring.foreground.many(items, restore_forgotten, max_cost, on_report)
 
     def submit(
         self,
@@ -125,10 +133,11 @@ class EpisodeManager:
     ) -> Report:
         """Store it durably for a worker, which waits until it has been quiet for `after`.
 
-        It replaces the stored transcript; with `append`, messages with new ids are added to it.
+        It replaces the stored transcript; with `append`, the messages that are new are added to it.
+        An id that belongs to another user is refused.
         """
         wait = arguments.to_period(after, "after") or timedelta()
-        return self._parts.intake.submit(
+        return self._wiring.background.submit(
             arguments.to_transcript(messages, about), wait, append, restore_forgotten
         )
 
@@ -140,15 +149,15 @@ class EpisodeManager:
         keep_episodes: timedelta | None = None,
     ) -> Worker:
         """A background worker for `with`. Every ten minutes it also consolidates and prunes, if asked."""
-        return Worker(self._parts.jobs, self._parts.chores(consolidate, keep_transcripts, keep_episodes))
+        return self._wiring.background.worker(self.admin.chores(consolidate, keep_transcripts, keep_episodes))
 
     def drain(self, *, due_only: bool = False) -> Summary:
         """Finish everything that is pending, now. `due_only` leaves those still waiting out `after`."""
-        return self._parts.jobs.drain(due_only=due_only)
+        return self._wiring.background.drain(due_only=due_only)
 
     def retry(self, *, scope: str | None = None) -> int:
         """Queue failed conversations again, in every scope unless one is given."""
-        return self._parts.jobs.retry(scope)
+        return self._wiring.background.retry(scope)
 
     def reprocess(
         self,
@@ -159,11 +168,13 @@ class EpisodeManager:
         **where: Unpack[Listing],
     ) -> Summary:
         """Extract stored transcripts again with this manager's recipe: stale ones, or all with `force`."""
-        return self._parts.runs.reprocess(arguments.to_filters(where, Listing), force, max_cost, on_report)
+        return self._wiring.foreground.reprocess(
+            arguments.to_filters(where, Listing), force, max_cost, on_report
+        )
 
     def preview(self, limit: int = 3, *, force: bool = False, **where: Unpack[Listing]) -> Iterator[Preview]:
         """What `reprocess` would write for the first few conversations. No episode is changed."""
-        return self._parts.runs.preview(arguments.to_filters(where, Listing), force, limit)
+        return self._wiring.foreground.preview(arguments.to_filters(where, Listing), force, limit)
 
     def task(
         self,
@@ -176,8 +187,9 @@ class EpisodeManager:
         derived_from: Sequence[Lesson | str] | Lesson | str = (),
     ) -> Task:
         """Record work that is not a chat, step by step. `derived_from` names lessons that led to it."""
-        named, sources = arguments.to_ids(task_id=task_id, user=user), arguments.to_lesson_ids(derived_from)
-        return self._parts.tasks.begin(goal, named["task_id"], scope, named["user"], plan, sources)
+        named = arguments.to_ids(task_id=task_id, user=user)
+        sources = arguments.to_lesson_ids(derived_from)
+        return self._wiring.tasks.begin(goal, named["task_id"], scope, named["user"], plan, sources)
 
     # Recalling
 
@@ -205,8 +217,8 @@ class EpisodeManager:
         filters = arguments.to_filters(where, Where, scope=DEFAULT_SCOPE if scope is None else scope, **named)
         messages = None if query is None else arguments.to_messages(query)
         viewer = arguments.to_ids(user=user)["user"]
-        return self._parts.recall(
-            messages, filters, k, viewer, proven_only=proven_only, any_outcome=any_outcome, record=record
+        return self._wiring.recaller.recall(
+            Question(messages, filters, k, viewer, proven_only, any_outcome, record)
         )
 
     def feedback(
@@ -214,52 +226,56 @@ class EpisodeManager:
     ) -> StoredEpisode:
         """Say whether a recalled episode helped. It outranks what the conversation's outcome implies."""
         named = arguments.to_ids(conversation_id=conversation_id)
-        return self._parts.usefulness.feedback(episode_id, helpful, **named)
+        return self._wiring.feedback.rate(episode_id, helpful, **named)
 
     @property
     def approved_only(self) -> bool:
         """Whether recall is limited to approved episodes and verified lessons. Kept in the db."""
-        return self._parts.recaller.approved_only
+        return self._wiring.recaller.approved_only
 
     @approved_only.setter
     def approved_only(self, is_on: bool) -> None:
-        self._parts.recaller.set_approved_only(is_on)
+        self._wiring.recaller.set_approved_only(is_on)
 
     # Looking
 
     def get(self, episode_id: str) -> StoredEpisode:
-        return self._parts.catalog.episodes.get(episode_id)
+        with self._wiring.catalog.read() as transaction:
+            return transaction.episodes.get(episode_id)
 
     def list(
         self, *, limit: int | None = None, offset: int = 0, **where: Unpack[Listing]
     ) -> builtins.list[StoredEpisode]:
         """Newest first, flagged and retired ones included."""
-        return self._parts.catalog.episodes.page(arguments.to_filters(where, Listing), limit, offset)
+        with self._wiring.catalog.read() as transaction:
+            return transaction.episodes.listing(arguments.to_filters(where, Listing), limit, offset)
 
     def count(self, **where: Unpack[Listing]) -> int:
-        return self._parts.catalog.episodes.count(arguments.to_filters(where, Listing))
+        with self._wiring.catalog.read() as transaction:
+            return transaction.episodes.count(arguments.to_filters(where, Listing))
 
     def conversation(self, conversation_id: str, *, scope: str = DEFAULT_SCOPE) -> Conversation:
         """Its status, and the reason for it."""
-        return self._parts.catalog.conversations.named(scope, conversation_id)
+        with self._wiring.catalog.read() as transaction:
+            return transaction.conversations.named(scope, conversation_id)
 
     def transcript(self, conversation_id: str, *, scope: str = DEFAULT_SCOPE) -> Transcript | TaskLog | None:
         """The redacted transcript, or a task's log. None once it has been pruned."""
-        return self._parts.source(self.conversation(conversation_id, scope=scope))
+        return self.admin.browse.source_of(self.conversation(conversation_id, scope=scope))
 
     def status(self, *, scope: str | None = None) -> MemoryStatus:
         """Of every scope unless one is given."""
-        return read_status(self._parts.catalog, self._parts.queue, scope)
+        return read_status(self._wiring.catalog, self._wiring.queue, scope)
 
     @property
     def store(self) -> "BaseStore":
         """The LangGraph store that holds the active episodes."""
-        return self._parts.catalog.store.open()
+        return self._wiring.catalog.store.open()
 
     @property
     def chat_model(self) -> "BaseChatModel":
         """The LangChain chat model that writes the episodes, loaded now if need be."""
-        return self._parts.setup.model.chat
+        return self._wiring.model.chat
 
     # Correcting
 
@@ -276,7 +292,7 @@ class EpisodeManager:
         metadata: Mapping[str, Any] | None = None,
     ) -> StoredEpisode:
         """Change the given fields. What a person edited or approved survives reprocessing."""
-        return self._parts.corrections.update(
+        return self._wiring.corrections.update(
             episode_id, Edit(content, avoid, outcome, state, approved, tags, metadata)
         )
 
@@ -284,43 +300,48 @@ class EpisodeManager:
         self, conversation_id: str, outcome: Outcome, *, scope: str = DEFAULT_SCOPE, reason: str | None = None
     ) -> builtins.list[StoredEpisode]:
         """Report how it really went: a rating, a reopened ticket, a test result."""
-        return self._parts.corrections.set_outcome(scope, str(conversation_id), outcome, reason)
+        return self._wiring.corrections.set_outcome(scope, str(conversation_id), outcome, reason)
 
     def delete(self, episode_id: str) -> None:
         """Delete one episode. Its transcript stays, so a reprocess writes it again; `forget` is final."""
-        self._parts.corrections.delete(episode_id)
+        self._wiring.corrections.delete(episode_id)
 
     def forget(
         self, *, conversation_id: str | None = None, user: str | None = None, scope: str | None = None
     ) -> Removed:
-        """Erase a conversation, a user or a scope. `scope` narrows the other two; `user` alone spans all."""
-        return forgetting.forget(
-            self._parts.catalog, **arguments.to_ids(conversation_id=conversation_id, user=user, scope=scope)
-        )
+        """Erase a conversation, a user or a scope. `scope` narrows the other two; `user` alone spans all.
+
+        Take care: `forget(user=None, scope="shop")` is `forget(scope="shop")`, and erases the whole scope.
+        Check a variable that may be None before you pass it.
+        """
+        chosen = selection(**arguments.to_ids(conversation_id=conversation_id, user=user, scope=scope))
+        if not (chosen.key or chosen.user):
+            log.warning("Forgetting the whole scope %s, since no user or conversation was named.", scope)
+        return self._wiring.eraser.forget(chosen)
 
     def prune(
         self, *, keep_transcripts: timedelta | None = None, keep_episodes: timedelta | None = None
     ) -> Removed:
         """Drop transcripts, or whole conversations, that happened longer ago than this."""
-        return self._parts.prune(keep_transcripts, keep_episodes)
+        return self._wiring.eraser.prune(*arguments.to_cutoffs(keep_transcripts, keep_episodes))
 
     # Moving
 
     def export_to(self, path: str | os.PathLike[str], *, scope: str | None = None) -> int:
         """Write everything as JSON Lines (`-` is standard output). Returns the number of records."""
-        return transfer.export_file(self._parts.catalog, path, scope)
+        return export_file(self._wiring.catalog, path, scope)
 
     def import_from(self, path: str | os.PathLike[str]) -> Imported:
         """Add an export's records. What the db has, or has forgotten, is skipped."""
-        return transfer.import_file(self._parts.catalog, path)
+        return self._wiring.importer.import_file(path)
 
     def reindex(self, embeddings: "Embeddings | str") -> int:
         """Move the db to another embedding model. Recall uses the old one until the switch."""
-        return self._parts.index.reindex(embeddings)
+        return self._wiring.index.reindex(embeddings)
 
     def close(self) -> None:
         """Close connections. The next call opens them again."""
-        self._parts.catalog.close()
+        self._wiring.catalog.close()
 
     def __enter__(self) -> Self:
         return self

@@ -121,7 +121,7 @@ class _Tools:
         has_halted = self._worker is not None and self._worker.wait(0)
         if has_halted:
             return "It is stored, but the worker halted (see the log), so it waits for `episodes worker`."
-        if self._worker or self._memory._parts.queue.workers():
+        if self._worker or self._memory.admin.workers():
             return "It is stored, and a worker will extract its episodes shortly."
         return "It is stored. No worker is running, so it waits for `episodes worker`."
 

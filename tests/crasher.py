@@ -5,21 +5,21 @@ import signal
 import sys
 
 from extractor import EpisodeManager
-from extractor.jobs import process
-from extractor.jobs.intake import Intake
-from extractor.storage.conversations import Conversations
-from extractor.storage.episodes import Episodes
-from extractor.storage.store import Store
+from extractor.pipeline import run
+from extractor.pipeline.accept.acceptor import Acceptor
+from extractor.storage.episodes import EpisodeRows
+from extractor.storage.store import LangGraphStore
+from extractor.storage.transcripts import TranscriptRows
 from tests.samples import PARCEL
 
 STEPS = {
-    "while accepting": (Conversations, "put_transcript", "after"),
-    "after accepting": (Intake, "submit", "after"),
-    "during the model call": (process, "draft_episodes", "before"),
-    "after the model call": (process, "draft_episodes", "after"),
-    "inside the commit": (Episodes, "add", "after"),
-    "before publishing": (Store, "apply", "before"),
-    "before the outbox is cleared": (Store, "apply", "after"),
+    "while accepting": (TranscriptRows, "put", "after"),
+    "after accepting": (Acceptor, "accept", "after"),
+    "during the model call": (run, "draft_episodes", "before"),
+    "after the model call": (run, "draft_episodes", "after"),
+    "inside the commit": (EpisodeRows, "add", "after"),
+    "before publishing": (LangGraphStore, "apply", "before"),
+    "before the outbox is cleared": (LangGraphStore, "apply", "after"),
 }
 
 if __name__ == "__main__":

@@ -92,4 +92,4 @@ def test_a_tool_call_is_scored_by_its_name_and_arguments():
         Move(tool="cancel"),
         Move(reply="Refunded."),
     ]
-    assert [score(move, actual, index=None) for move in tries] == [1, 0.75, 0, 0]
+    assert [score(move, actual, embed=None) for move in tries] == [1, 0.75, 0, 0]

@@ -7,7 +7,7 @@ import pytest
 from sqlalchemy import text
 
 from extractor import PausedError, SetupError, StorageError
-from extractor.jobs import process, runner
+from extractor.jobs import attempts, handler
 from extractor.records import utc_now
 from extractor.testing import ScriptedModel
 from tests.provider import MODEL, refusal
@@ -51,13 +51,17 @@ def test_the_newest_version_wins_over_one_that_is_mid_call(db, make):
 
 
 def test_a_worker_leaves_an_async_hosts_loop_and_signals_alone(memory):
+    before = signal.getsignal(signal.SIGTERM)
+
     async def host():
         async with memory.worker():
             await memory.asubmit(PARCEL)
             await memory.adrain()
             return signal.getsignal(signal.SIGTERM)
 
-    assert asyncio.run(host()) is signal.getsignal(signal.SIGTERM) and memory.count() == 1
+    assert asyncio.run(host()) is before
+    assert signal.getsignal(signal.SIGTERM) is before
+    assert memory.count() == 1
 
 
 def test_two_workers_do_each_job_once(db, make):
@@ -82,12 +86,12 @@ def test_a_conversation_that_keeps_failing_blocks_nothing_and_can_be_retried(db,
     with memory.worker():
         wait_for(lambda: memory.count() == 1 and memory.conversation("bad").attempts)
     waiting = memory.conversation("bad")
-    assert waiting.status == "pending" and waiting.due_at > waiting.submitted_at + process.FIRST_RETRY / 3
+    assert waiting.status == "pending" and waiting.due_at > waiting.submitted_at + attempts.FIRST_RETRY / 3
 
     assert memory.drain().failed == 1
     (failure,) = memory.status().failures
     assert (
-        failure.attempts == process.MAX_ATTEMPTS
+        failure.attempts == attempts.MAX_ATTEMPTS
         and "RuntimeError" in failure.reason
         and "password" not in failure.reason
     )
@@ -118,7 +122,7 @@ def test_on_a_daily_limit_a_worker_waits_and_drain_says_when_to_come_back(make, 
 
 def test_a_full_disk_is_a_clear_error_and_loses_nothing(make):
     (memory := make()).submit(PARCEL)
-    database = memory._parts.catalog.database
+    database = memory._wiring.catalog.database
     with database.read() as connection:
         connection.exec_driver_sql("PRAGMA max_page_count = 1")  # SQLite's own way to be full.
     with pytest.raises(StorageError, match="disk is full"):
@@ -128,12 +132,12 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(make):
 
 
 def test_a_worker_outlives_its_database_connections(postgres_url, make, monkeypatch):
-    monkeypatch.setattr(runner, "STORAGE_PAUSE_SECONDS", 0.1)
+    monkeypatch.setattr(handler, "STORAGE_PAUSE_SECONDS", 0.1)
     cut = threading.Event()
 
     def cut_connections(_):
         if not cut.is_set():
-            with memory._parts.catalog.database.read() as connection:
+            with memory._wiring.catalog.database.read() as connection:
                 others = "datname = current_database() AND pid <> pg_backend_pid()"
                 connection.execute(
                     text(f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {others}")

@@ -195,7 +195,7 @@ def test_bad_arguments_are_named(make, messages, about, cause):
 
 
 def test_the_migrations_build_exactly_the_tables_in_the_code(memory):
-    with memory._parts.catalog.database.read() as connection:
+    with memory._wiring.catalog.database.read() as connection:
         only_ours = {"include_name": lambda name, kind, parents: kind != "table" or name in metadata.tables}
         assert compare_metadata(MigrationContext.configure(connection, opts=only_ours), metadata) == []
 

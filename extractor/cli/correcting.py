@@ -117,15 +117,12 @@ def forget(
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
 ) -> None:
     """Erase a conversation, a user or a scope for good. A later import does not bring it back."""
-    from extractor.storage.forgetting import selection
-
     # A scope from the environment finds a conversation, but never narrows a user or is erased itself.
     scope = call.settings.scope if conversation else call.flags.get("scope")
-    chosen, memory = selection(conversation, user, scope), call.memory()
+    memory = call.memory()
     if not yes:
-        question = (
-            f"Erase {count(memory._parts.catalog.conversations.count(*chosen), 'conversation')} for good?"
-        )
+        found = memory.admin.count_to_forget(conversation, user, scope)
+        question = f"Erase {count(found, 'conversation')} for good?"
         if not sys.stdin.isatty():
             raise InputError(f"{question} Add --yes to confirm.")
         typer.confirm(question, abort=True, err=True)

@@ -51,9 +51,8 @@ def extract(
     items = read_with_progress(paths, read_options(format, columns, agent, date_order), progress)
     has_fallen_back = not dry_run and call.fall_back_to_local()
     memory = call.memory(create=not dry_run)
-    if has_fallen_back and (better := memory._parts.catalog.hosted_model()):
+    if has_fallen_back and (better := memory.admin.keep_better_episodes()):
         notice(f"What {better} has written here is kept; --model local would replace it.")
-        memory._parts.runs.keeps_stale = True
     summary = _run(
         call,
         progress,
@@ -67,8 +66,8 @@ def extract(
         ),
     )
     if dry_run:
-        notice(f"An estimate for {memory._parts.setup.model.name}: nothing was sent or stored.")
-    if summary.calls and not summary.cost and memory._parts.setup.model.is_unpriced:
+        notice(f"An estimate for {memory.admin.model.name}: nothing was sent or stored.")
+    if summary.calls and not summary.cost and memory.admin.model.is_unpriced:
         notice("No price is known for this model, so the cost shows as 0.")
     finish(call, summary, pending_is_fine=dry_run)
 
@@ -89,8 +88,6 @@ def reprocess(
     all_scopes: filters.AllScopes = False,
 ) -> None:
     """Extract stored transcripts again after a change of model, prompt or schema."""
-    from extractor import arguments
-
     memory = call.memory()
     where = cast(
         "Listing",
@@ -99,10 +96,9 @@ def reprocess(
             "scope": None if all_scopes else call.scope,
         },
     )
-    chosen, runs = arguments.to_filters(where, arguments.Listing), memory._parts.runs
-    if not (total := runs.count_stale(chosen, force)):
+    if not (total := memory.admin.count_to_reprocess(where, force)):
         notice("Nothing to reprocess in this selection." + " --force takes current ones too." * (not force))
-    if elsewhere := runs.count_stale(chosen.model_copy(update={"scope": None}), force) - total:
+    if elsewhere := memory.admin.count_to_reprocess({**where, "scope": None}, force) - total:
         notice(f"Other scopes hold {elsewhere:,} more: use --scope or --all-scopes.")
     if preview:
         for pair in memory.preview(preview, force=force, **where):
@@ -148,7 +144,7 @@ def finish(call: Invocation, summary: "Summary", *, pending_is_fine: bool = Fals
 
 
 def _run(call: Invocation, progress: Progress, run: "Callable[[], Summary]") -> "Summary":
-    from extractor.jobs.batch import RunStoppedError
+    from extractor.jobs.bulk import RunStoppedError
     from extractor.records.report import Summary
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)

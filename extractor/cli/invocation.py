@@ -98,7 +98,6 @@ class Invocation:
 
     def _app(self, name: str) -> "EpisodeManager":
         from extractor.manager import EpisodeManager
-        from extractor.storage.database import Database
 
         if clash := sorted(self.flags.keys() & {*RECIPE, *REDACTION} - {"concurrency"}):
             raise SetupError(f"--app brings its own settings; leave out --{clash[0].replace('_', '-')}.")
@@ -110,11 +109,10 @@ class Invocation:
             raise SetupError(f"Cannot load --app {name}: {error}.") from error
         if not isinstance(memory, EpisodeManager):
             raise SetupError(f"--app {name} is a {type(memory).__name__}, not an EpisodeManager.")
-        parts = memory._parts
-        if "db" in self.flags and str(Database(self.flags["db"])) != str(parts.catalog.database):
-            raise SetupError(f"--app {name} uses the db at {parts.catalog.database}; leave out --db.")
+        if "db" in self.flags and not memory.admin.is_at(self.flags["db"]):
+            raise SetupError(f"--app {name} uses the db at {memory.admin.location}; leave out --db.")
         if self.settings.concurrency:
-            parts.runs.concurrency = parts.jobs.concurrency = self.settings.concurrency
+            memory.admin.concurrency = self.settings.concurrency
         return memory
 
 

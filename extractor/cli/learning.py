@@ -21,9 +21,10 @@ def consolidate(
     all_scopes: filters.AllScopes = False,
 ) -> None:
     """Write a lesson for each group of similar episodes. Unchanged groups cost no call."""
-    consolidator, scope = call.memory()._parts.consolidator, None if all_scopes else call.scope
+    memory = call.memory()
+    scope = None if all_scopes else call.scope
     with Progress("Groups") as progress:
-        done = consolidator.run(scope, min_support, progress.advance)
+        done = memory.admin.consolidate(scope, min_support, progress.advance)
     for failure in done.failures:
         notice(failure)
     if call.as_json:

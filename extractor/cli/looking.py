@@ -44,12 +44,13 @@ def list_episodes(
     chosen = arguments.to_filters(
         where, arguments.Where, scope=scope, user=user, states=(state,) if state else ()
     )
-    episodes = memory._parts.catalog.episodes
+    newest_first = memory.admin.browse.stream(chosen)
     if call.as_json:
-        for episode in itertools.islice(episodes.stream(chosen), limit):
+        for episode in itertools.islice(newest_first, limit):
             print_json(episode)
         return
-    page, total = episodes.page(chosen, TABLE_ROWS if limit is None else limit), episodes.count(chosen)
+    page = list(itertools.islice(newest_first, TABLE_ROWS if limit is None else limit))
+    total = memory.admin.browse.count(chosen)
     if page:
         views.print_episodes(page)
     elsewhere = 0 if total or all_scopes else memory.count(scope=None) - memory.count(scope=scope)
@@ -116,7 +117,7 @@ def _show_conversation(call: Invocation, memory: "EpisodeManager", name: str) ->
     from extractor.records.knowledge import TaskLog
 
     scope = call.scope
-    if call.settings.scope is None and (scopes := memory._parts.catalog.conversations.scopes_with(name)):
+    if call.settings.scope is None and (scopes := memory.admin.browse.scopes_with(name)):
         if scope not in scopes and len(scopes) > 1:
             raise NotFoundError(
                 f"{name} is in several scopes ({', '.join(scopes)}). Choose one with --scope."

@@ -28,11 +28,9 @@ def import_(
     call: Invocation, path: Annotated[str, typer.Argument(help="An export, or - for stdin.")]
 ) -> None:
     """Add an export to this db, with no model call. It also moves a folder to Postgres."""
-    from extractor.storage.transfer import import_file
-
     memory = call.memory(create=True)
     with Progress("Importing") as progress:
-        done = import_file(memory._parts.catalog, path, progress.advance)
+        done = memory.admin.import_from(path, progress.advance)
     for problem in done.problems:
         notice(problem)
     if call.as_json:
@@ -53,7 +51,7 @@ def reindex(
     """Change the embedding model. Recall keeps working until the switch."""
     memory = call.memory()
     with Progress("Embedding") as progress:
-        episodes = memory._parts.index.reindex(embeddings, progress.update)
+        episodes = memory.admin.reindex(embeddings, progress.update)
     print_json({"episodes": episodes}) if call.as_json else say(
         f"Indexed {count(episodes, 'episode')} with {embeddings}."
     )

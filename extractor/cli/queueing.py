@@ -52,7 +52,7 @@ def submit(
             report = item if isinstance(item, Report) else _submit(memory, item, wait, restore)
             summary = summary.including(report)
             progress.on_report(report, summary)
-    if summary.pending and not memory._parts.queue.workers():
+    if summary.pending and not memory.admin.workers():
         notice("No worker is running. Start one with `episodes worker`.")
     finish(call, summary, pending_is_fine=True)
 
@@ -60,12 +60,17 @@ def submit(
 def _submit(
     memory: "EpisodeManager", transcript: "Transcript", wait: timedelta | None, restore: bool
 ) -> "Report":
-    from extractor.jobs.batch import refused
+    from extractor.records import Report
 
     try:
         return memory.submit(transcript, after=wait, restore_forgotten=restore)
     except InputError as error:
-        return refused(transcript, error)
+        return Report(
+            conversation_id=transcript.identity,
+            scope=transcript.scope or "",
+            status="failed",
+            reason=str(error),
+        )
 
 
 @command(RECIPE, RETENTION)
@@ -86,13 +91,13 @@ def worker(
     keep = filters.period(settings.keep_transcripts), filters.period(settings.keep_episodes)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if until_idle or drain:
-        memory._parts.setup.model.check()
+        memory.admin.model.check()
         try:
             summary = memory.drain(due_only=not drain)
         except KeyboardInterrupt:
             summary = Summary(stopped="Interrupted. What was not done is still pending.")
         else:
-            for chore in memory._parts.chores(consolidate, *keep):
+            for chore in memory.admin.chores(consolidate, *keep):
                 chore()
         if (waiting := memory.status().pending) and not (drain or summary.stopped):
             notice("What is pending waits for its conversation to go quiet; --drain extracts it now.")
@@ -103,7 +108,7 @@ def worker(
         return
     with memory.worker(consolidate=consolidate, keep_transcripts=keep[0], keep_episodes=keep[1]) as running:
         try:
-            notice(f"Working on {memory._parts.catalog.database} with {memory._parts.setup.model.name}.")
+            notice(f"Working on {memory.admin.location} with {memory.admin.model.name}.")
             running.wait()
         except KeyboardInterrupt:
             notice("Stopping.")
@@ -142,6 +147,10 @@ def status(call: Invocation) -> None:
         "Daily limit": found.paused_until and f"used up until {found.paused_until:%Y-%m-%d %H:%M} UTC",
         "Unpublished": found.unpublished
         and f"{count(found.unpublished, 'change')} not yet in the LangGraph store",
+        "Improvable": found.improvable
+        and f"{count(found.improvable, 'conversation')} from an older prompt (see `episodes reprocess`)",
+        "Model's outcomes": found.outcomes_compared
+        and f"{found.outcomes_agreed:,} of {found.outcomes_compared:,} agreed with those supplied later",
         "Model use": (
             f"{count(found.calls, 'call')}, {found.input_tokens:,} tokens in, {found.output_tokens:,} "
             f"out, {dollars(found.cost)}"

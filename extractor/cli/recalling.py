@@ -43,6 +43,7 @@ def recall(
 ) -> None:
     """Find past episodes like a situation, and print the block for the prompt."""
     from extractor.readers import ReadProblem, read
+    from extractor.readers.accounting import NO_AGENT_TURN
 
     if (text is not None) + (conversations is not None) + recent != 1:
         raise InputError("Give one of: a text, --conversations FILE, or --recent.")
@@ -63,7 +64,8 @@ def recall(
     for item in read([conversations]):
         if isinstance(item, ReadProblem):
             has_failed = has_failed or not item.is_warning
-            notice(str(item))
+            if NO_AGENT_TURN not in item.cause:  # Here, that is a conversation that has just begun.
+                notice(str(item))
             continue
         found = ask(
             item.messages,

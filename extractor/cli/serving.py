@@ -50,17 +50,17 @@ def serve(
         memory, worker = call.memory(create=True), None
         if not no_worker:
             try:
-                memory._parts.setup.model.check()
+                memory.admin.model.check()
             except SetupError as error:
                 raise SetupError(f"{error} To serve without extracting, add --no-worker.") from error
             worker = memory.worker(keep_transcripts=transcripts, keep_episodes=episodes)
         # A db that cannot be opened is reported now, not by the first request.
-        memory._parts.catalog.store.open()
+        memory.admin.check_store()
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with Background(worker) as background, contextlib.suppress(KeyboardInterrupt):
             server = server_for(create_app(memory, tokens, background))
-            doing = f"extracting with {memory._parts.setup.model.name}" if worker else "without a worker"
-            notice(f"Serving {memory._parts.catalog.database}, {doing}. Ctrl-C stops it.")
+            doing = f"extracting with {memory.admin.model.name}" if worker else "without a worker"
+            notice(f"Serving {memory.admin.location}, {doing}. Ctrl-C stops it.")
             print_json({"url": url_of(listener)}) if call.as_json else say(url_of(listener))
             sys.stdout.flush()
             server.run([listener])
@@ -81,13 +81,13 @@ def mcp(
     with contextlib.redirect_stdout(sys.stderr):
         memory, worker = call.memory(create=True), None
     try:
-        memory._parts.setup.model.check()
+        memory.admin.model.check()
     except SetupError as error:
         if call.settings.model:
             raise
         notice(f"{error} Until then, submitted conversations wait for `episodes worker`.")
     else:
-        memory._parts.setup.check()
+        memory.admin.check_recipe()
         worker = memory.worker()
     server = create_server(memory, call.scope, user, worker)
     try:

@@ -60,7 +60,7 @@ class Evaluator:
         self._settings = settings
         # Its db holds the judged conversations; without labels only its model and redaction are used.
         self._judge = open_memory(None, folder / "judged")
-        self._model, intake = self._judge._parts.setup.model, self._judge._parts.intake
+        self._model = self._judge.admin.model
         named = {
             t.identity: t.model_copy(update={"id": t.identity, "scope": t.scope or DEFAULT_SCOPE})
             for t in logs
@@ -77,7 +77,7 @@ class Evaluator:
             else ([], [])
         )
         self._turns = sample_turns(
-            [intake.cleaned(transcript) for transcript in tested], settings.turns, settings.seed
+            [self._judge.admin.redacted(transcript) for transcript in tested], settings.turns, settings.seed
         )
         if not self._turns and (settings.turns or not self._labels):
             raise InputError(
@@ -112,7 +112,7 @@ class Evaluator:
         )
         return Evaluation(
             model=self._model.name,
-            memory_model=self._memory._parts.setup.model.name,
+            memory_model=self._memory.admin.model.name,
             settings=self._settings,
             remembered=len(self._remembered),
             outcomes=outcomes,
@@ -141,7 +141,7 @@ class Evaluator:
     def _replay(self, budget: _Budget, on_progress: Callable[[int, int], None]) -> list[TurnResult]:
         cap = None if budget.left is None else CostCap(budget.left)
         meters, results = [Meter(cap=cap) for _ in self._turns], []
-        with DaemonPool(self._judge._parts.runs.concurrency) as pool:
+        with DaemonPool(self._judge.admin.concurrency) as pool:
             jobs = [
                 pool.submit(functools.partial(self._replay_turn, at, meter))
                 for at, meter in enumerate(meters)
@@ -175,7 +175,7 @@ class Evaluator:
             asked=shorten(turn.before[-1].content, 300),
             actual=shorten(actual.text, 300),
             answers={arm: shorten(moves[arm].text, 300) for arm in ARMS},
-            scores={arm: scoring.score(moves[arm], actual, memory._parts.index) for arm in ARMS},
+            scores={arm: scoring.score(moves[arm], actual, memory.admin.embed) for arm in ARMS},
             tokens={arm: _tokens(requests[arm]) for arm in ARMS},
         )
 

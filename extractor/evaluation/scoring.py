@@ -1,12 +1,11 @@
 """Score a predicted step against the real one, and say how sure the totals are."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from extractor.evaluation.results import ARMS, Interval, Judgements, Move, TurnResult
-from extractor.search import RecallIndex
 from extractor.text import count
 
 RESAMPLES = 4000
@@ -14,7 +13,7 @@ FEWEST_CONVERSATIONS = 20
 SHOWN = 3
 
 
-def score(predicted: Move, actual: Move, index: RecallIndex) -> float:
+def score(predicted: Move, actual: Move, embed: Callable[[Sequence[str]], Any]) -> float:
     """From 0 to 1. A call earns half for its tool and half for its arguments; a reply, its similarity."""
     if actual.tool or predicted.tool:
         if predicted.tool != actual.tool:
@@ -24,7 +23,7 @@ def score(predicted: Move, actual: Move, index: RecallIndex) -> float:
         return 0.5 + 0.5 * (same / len(names) if names else 1.0)
     if not predicted.reply:
         return 0.0
-    one, other = index.embed([predicted.reply, actual.reply])
+    one, other = embed([predicted.reply, actual.reply])
     return min(max(float(one @ other), 0.0), 1.0)
 
 

@@ -5,128 +5,103 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Self
 
-from sqlalchemy import ColumnElement, or_, update
-
-from extractor.errors import ExtractorError, PausedError, StorageError
-from extractor.jobs.process import Processor, paused_until
-from extractor.jobs.queue import Queue, Shift
-from extractor.jobs.runner import STORAGE_PAUSE_SECONDS, Runner
-from extractor.jobs.setup import Setup
-from extractor.records import Report, utc_now
+from extractor.errors import ExtractorError, StorageError
+from extractor.forking import renew_after_fork
+from extractor.jobs.attempts import Attempts
+from extractor.jobs.handler import STORAGE_PAUSE_SECONDS, JobHandler
+from extractor.jobs.queue import Consumer, JobQueue
+from extractor.pipeline.commit.eraser import Eraser
+from extractor.pipeline.configuration import Configuration
+from extractor.records import Report
 from extractor.records.report import Summary
 from extractor.storage.catalog import Catalog
-from extractor.storage.tables import conversations
 
 GRACE_SECONDS = 8.0
 TICK_SECONDS = 0.1
 CHORES_EVERY_SECONDS = 600
+ERASURES_EVERY_SECONDS = 30
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class Jobs:
+class WorkerResources:
     """What a worker works with."""
 
     catalog: Catalog
-    setup: Setup
-    processor: Processor
-    queue: Queue
+    configuration: Configuration
+    attempts: Attempts
+    queue: JobQueue
+    eraser: Eraser
     concurrency: int
 
-    def retry(self, scope: str | None) -> int:
-        failed = [conversations.c.status == "failed", *([conversations.c.scope == scope] if scope else [])]
-        requeued = (
-            update(conversations)
-            .where(*failed)
-            .values(status="pending", attempts=0, crashes=0, due_at=utc_now())
-        )
-        with self.catalog.database.write() as connection:
-            count = connection.execute(requeued).rowcount
-        self.queue.wake()
-        return count
 
-    def drain(self, *, due_only: bool) -> Summary:
-        """Work until nothing is left, here or through another worker. Retries do not wait their turn."""
-        started, column = utc_now(), conversations.c
-        wanted = [column.status == "pending", column.submitted_at <= started]
-        if due_only:
-            wanted = [
-                column.status == "pending",
-                or_(column.due_at <= started, column.attempts > 0, column.due_at == column.submitted_at),
-            ]
-        worker = Worker(self, is_patient=False)
-        if self.catalog.conversations.any(*wanted):
-            has_company = self.queue.workers() > 0
-            with worker:
-                while self._hurry(wanted, started, has_company) and not worker.wait(TICK_SECONDS):
-                    pass
-        self.catalog.outbox.publish()
-        return worker.summary
+class _Threads:
+    """A worker's threads and what they share. In a forked child there are none, and it can start its own."""
 
-    def _hurry(self, wanted: Sequence[ColumnElement[bool]], started: datetime, has_company: bool) -> bool:
-        """Make the wanted conversations due; False when none is left."""
-        now, conversation = utc_now(), self.catalog.conversations
-        until = paused_until(self.catalog.database, self.setup.model.name)
-        if until and has_company and conversation.any(*wanted):
-            # The other worker sleeps until then. Alone, we would just try: the key may have changed.
-            raise PausedError(
-                f"The daily limit is used up. Come back at {until:%Y-%m-%d %H:%M:%S} UTC.", until
-            )
-        if conversation.any(*wanted, conversations.c.due_at > now):
-            with self.catalog.database.write() as connection:
-                connection.execute(
-                    update(conversations).where(*wanted, conversations.c.due_at > now).values(due_at=started)
-                )
-            self.queue.wake()
-        return conversation.any(*wanted)
+    def __init__(self) -> None:
+        self.after_fork()
+        renew_after_fork(self)
+
+    def after_fork(self) -> None:
+        self.running: list[threading.Thread] = []
+        self.stop = threading.Event()
+        self.counting = threading.Lock()
 
 
 class Worker:
-    """Use it in `with` or `async with`, or call `start` and `stop`."""
+    """Use it in `with` or `async with`, or call `start` and `stop`. It does not follow a fork."""
 
     def __init__(
-        self, jobs: Jobs, chores: Sequence[Callable[[], object]] = (), *, is_patient: bool = True
+        self,
+        resources: WorkerResources,
+        chores: Sequence[Callable[[], object]] = (),
+        *,
+        is_patient: bool = True,
     ) -> None:
-        self._jobs, self._chores, self._is_patient = jobs, chores, is_patient
-        self._stop = threading.Event()
-        self._threads: list[threading.Thread] = []
-        self._counting = threading.Lock()
+        self._resources = resources
+        self._chores = chores
+        self._is_patient = is_patient
         self._error: Exception | None = None
         self.summary = Summary()
         """What this worker has finished so far."""
+        self._threads = _Threads()
 
     def start(self) -> Self:
         """Raises at once for a missing key, or a db that was set up another way."""
-        if not self._threads:
-            self._jobs.setup.model.check()
-            self._jobs.setup.check()
-            self._stop.clear()
-            loops = [self._serve, self._publish, *([self._do_chores] if self._chores else [])]
-            self._threads = [
+        if not self._threads.running:
+            self._resources.configuration.model.check()
+            self._resources.configuration.checked_recipe()
+            self._threads.stop.clear()
+            loops = [
+                self._serve,
+                self._publish,
+                self._finish_erasures,
+                *([self._do_chores] if self._chores else []),
+            ]
+            self._threads.running = [
                 threading.Thread(target=self._keep_going, args=(loop,), daemon=True) for loop in loops
             ]
-            for thread in self._threads:
+            for thread in self._threads.running:
                 thread.start()
         return self
 
     def wait(self, timeout: float | None = None) -> bool:
         """Block until the worker stops by itself, as on a refused key; `stop` then raises the cause."""
-        return self._stop.wait(timeout)
+        return self._threads.stop.wait(timeout)
 
     def stop(self) -> None:
         """Jobs in hand get a few seconds to finish; the others stay pending."""
-        self._stop.set()
-        threads, self._threads = self._threads, []
+        self._threads.stop.set()
+        threads, self._threads.running = self._threads.running, []
         for thread in threads:
             thread.join(GRACE_SECONDS * 2)
         error, self._error = self._error, None
         if error:
             raise error
-        self._jobs.catalog.outbox.publish()
+        self._resources.catalog.publish()
 
     def __enter__(self) -> Self:
         return self.start()
@@ -141,7 +116,7 @@ class Worker:
         await asyncio.to_thread(self.stop)
 
     def _keep_going(self, loop: Callable[[], None]) -> None:
-        while not self._stop.is_set():
+        while not self._threads.stop.is_set():
             try:
                 loop()
             except Exception as error:  # noqa: BLE001 - `stop` raises it in the caller's thread
@@ -149,30 +124,37 @@ class Worker:
                     self._halt(error)
                     return
                 log.warning("%s The worker tries again shortly.", error)
-                self._stop.wait(STORAGE_PAUSE_SECONDS)
+                self._threads.stop.wait(STORAGE_PAUSE_SECONDS)
 
     def _serve(self) -> None:
-        jobs = self._jobs
-        runner = Runner(jobs.catalog, jobs.processor, self._stop, self._count, self._halt, self._is_patient)
-        jobs.queue.serve(Shift(runner.run, jobs.concurrency, self._stop, GRACE_SECONDS))
-        runner.return_jobs()
+        resources = self._resources
+        stop = self._threads.stop
+        handler = JobHandler(
+            resources.catalog, resources.attempts, stop, self._count, self._halt, self._is_patient
+        )
+        resources.queue.serve(Consumer(handler.run, resources.concurrency, stop, GRACE_SECONDS))
+        handler.return_jobs()
 
     def _publish(self) -> None:
-        self._jobs.catalog.outbox.publish(wait=False)
-        self._stop.wait(TICK_SECONDS * 2)
+        self._resources.catalog.publish(wait=False)
+        self._threads.stop.wait(TICK_SECONDS * 2)
+
+    def _finish_erasures(self) -> None:
+        self._resources.eraser.finish_interrupted()
+        self._threads.stop.wait(ERASURES_EVERY_SECONDS)
 
     def _do_chores(self) -> None:
-        with self._jobs.catalog.database.lock("chores", wait=False) as elected:
+        with self._resources.catalog.database.lock("chores", 0) as elected:
             for chore in self._chores if elected else ():
                 try:
                     chore()
                 except ExtractorError as error:
                     log.error("Upkeep failed and will be tried again: %s", error)
-        self._stop.wait(CHORES_EVERY_SECONDS)
+        self._threads.stop.wait(CHORES_EVERY_SECONDS)
 
     def _count(self, report: Report) -> None:
         if report.status != "pending":
-            with self._counting:
+            with self._threads.counting:
                 self.summary = self.summary.including(report)
 
     def _halt(self, error: Exception) -> None:
@@ -181,4 +163,4 @@ class Worker:
                 "The worker stopped: %s", error if isinstance(error, ExtractorError) else type(error).__name__
             )
         self._error = self._error or error
-        self._stop.set()
+        self._threads.stop.set()

@@ -1,0 +1,1 @@
+"""What is learnt beyond extraction: tasks, lessons, preferences, feedback and corrections."""

@@ -5,24 +5,22 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ConfigDict, Field
-from sqlalchemy import select
 
 from extractor.errors import InputError, ModelError, PausedError
-from extractor.learning.lesson_store import LessonStore, counted, episode_words, lesson_text
-from extractor.learning.words import words
+from extractor.keywords import keywords
+from extractor.learning.lesson_evidence import counted, episode_words, lesson_text
 from extractor.llm.failures import UnusableReplyError
 from extractor.llm.meter import Meter
 from extractor.llm.model import Model
 from extractor.privacy.redact import Redaction, Redactor
 from extractor.prompt_files import prompt
 from extractor.recall.blocks import without_values
-from extractor.records import Message, StoredEpisode, utc_now
+from extractor.records import Filters, Message, StoredEpisode, utc_now
 from extractor.records.base import Link, digest
 from extractor.records.knowledge import Consolidation, Lesson
 from extractor.search import RecallIndex
 from extractor.storage.catalog import Catalog
-from extractor.storage.learning_tables import lessons
-from extractor.storage.tables import episodes
+from extractor.storage.lessons import FiledLesson
 from extractor.text import shorten
 from extractor.transcripts.compact import one_line
 from extractor.transcripts.grounding import Facts
@@ -49,11 +47,13 @@ class WrittenLesson(BaseModel):
 
 
 class Consolidator:
-    def __init__(
-        self, catalog: Catalog, index: RecallIndex, store: LessonStore, model: Model, redaction: Redaction
-    ) -> None:
-        self._catalog, self._index, self._store = catalog, index, store
-        self._model, self._redaction = model, redaction
+    """Writes the lessons of a scope."""
+
+    def __init__(self, catalog: Catalog, index: RecallIndex, model: Model, redaction: Redaction) -> None:
+        self._catalog = catalog
+        self._index = index
+        self._model = model
+        self._redaction = redaction
 
     def run(
         self, scope: str | None, min_support: int, on_group: Callable[[], None] | None = None
@@ -61,14 +61,14 @@ class Consolidator:
         if min_support < 2:
             raise InputError("A lesson needs at least 2 conversations; one case is an episode.")
         self._catalog.store.check_owner()
-        with self._catalog.database.read() as connection:
-            scopes = [scope] if scope else list(connection.scalars(select(episodes.c.scope).distinct()))
+        with self._catalog.read() as transaction:
+            scopes = [scope] if scope else transaction.episodes.scopes()
         groups = unchanged = calls = 0
         written, failures = [], []
         for members in (group for name in scopes for group in self._groups(name, min_support)):
-            with self._catalog.database.read() as connection:
-                cases = self._catalog.episodes.by_ids(connection, members[-MAX_CASES:])
-                is_known = connection.scalar(select(lessons.c.id).where(lessons.c.group_hash == _hash(cases)))
+            with self._catalog.read() as transaction:
+                cases = transaction.episodes.by_ids(members[-MAX_CASES:])
+                is_known = transaction.lessons.has_group(_hash(cases))
             if not cases or (outline := _outline(cases, min_support)).cases_for < min_support:
                 continue
             groups, unchanged, own = groups + 1, unchanged + bool(is_known), Meter()
@@ -81,7 +81,6 @@ class Consolidator:
             calls += own.usage.calls
             if on_group:
                 on_group()
-        self._catalog.outbox.publish()
         return Consolidation(
             groups=groups, written=written, unchanged=unchanged, failures=failures, calls=calls
         )
@@ -90,13 +89,9 @@ class Consolidator:
         """Oldest first, each joins the nearest group or starts one; so new episodes leave old groups be."""
         import numpy as np
 
-        judged = (episodes.c.scope == scope, episodes.c.state == "active", episodes.c.outcome != "unknown")
-        with self._catalog.database.read() as connection:
-            ids = list(
-                connection.scalars(
-                    select(episodes.c.id).where(*judged).order_by(episodes.c.occurred_at, episodes.c.id)
-                )
-            )
+        judged = Filters(scope=scope, states=("active",), outcomes=("success", "partial", "failure"))
+        with self._catalog.read() as transaction:
+            ids = transaction.episodes.ids_oldest_first(judged)
         groups: list[list[str]] = []
         sums = centres = np.empty((0, 0), np.float32)
         threshold = self._index.similar_above if ids else 1.0
@@ -119,22 +114,21 @@ class Consolidator:
     def _consolidate(
         self, outline: Lesson, cases: list[StoredEpisode], members: list[str], meter: Meter
     ) -> list[Lesson]:
-        catalog, store = self._catalog, self._store
         try:
             lesson = outline.model_copy(update={**self._write(cases, meter), "model": self._model.name})
         finally:
-            with catalog.database.write() as connection:
-                catalog.record_usage(connection, outline.scope, self._model.name, meter.usage)
-        own_words = words(lesson_text(lesson))
+            with self._catalog.write() as transaction:
+                transaction.usage.add(outline.scope, self._model.name, meter.usage)
+        own_words = keywords(lesson_text(lesson))
         sources = {case.id: " ".join(sorted(own_words & episode_words(case))) for case in cases}
-        with catalog.database.write() as connection:
+        with self._catalog.write() as transaction:
             # Forgotten or edited during the call: the next run sees the group as it is.
-            if _hash(catalog.episodes.by_ids(connection, list(sources), lock=True)) != _hash(cases):
+            if _hash(transaction.episodes.by_ids(list(sources), lock=True)) != _hash(cases):
                 return []
             in_group = set(members)
             older = [
                 other
-                for other in store.citing(connection, members[-4 * MAX_CASES :], lock=True)
+                for other in transaction.lessons.citing(members[-4 * MAX_CASES :], lock=True)
                 if other.is_current and other.origin == "consolidated" and _mostly_in(other, in_group)
             ]
             if same := next((other for other in older if lesson_text(other) == lesson_text(lesson)), None):
@@ -142,12 +136,11 @@ class Consolidator:
             links = [Link(source=lesson.id, kind="supersedes", target=other.id) for other in older]
             lesson = lesson.model_copy(update={"links": links})
             for other, link in zip(older, links, strict=True):
-                store.change(
-                    connection,
+                transaction.lessons.change(
                     other.model_copy(update={"state": "superseded", "links": [*other.links, link]}),
                     group_hash=None,
                 )
-            store.add(connection, lesson, sources, _hash(cases))
+            transaction.lessons.add(FiledLesson(lesson=lesson, evidence=sources, group_hash=_hash(cases)))
         return [lesson]
 
     def _write(self, cases: Sequence[StoredEpisode], meter: Meter) -> dict[str, str]:

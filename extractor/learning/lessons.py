@@ -1,33 +1,30 @@
 """`memory.lessons`: claims that go beyond one episode."""
 
 import builtins
-from collections.abc import Sequence
 
 from extractor.errors import InputError
+from extractor.keywords import keywords
 from extractor.learning.consolidate import MIN_SUPPORT, Consolidator
-from extractor.learning.lesson_store import CURRENT, LessonStore, lesson_text
-from extractor.learning.words import Relevance, recent_requests, words
+from extractor.learning.lesson_evidence import lesson_text
 from extractor.privacy.redact import Redaction, Redactor
-from extractor.records import DEFAULT_SCOPE, Message, StoredEpisode, utc_now
+from extractor.records import DEFAULT_SCOPE, utc_now
 from extractor.records.base import digest, storable, validated
 from extractor.records.knowledge import Consolidation, Lesson, LessonState
+from extractor.search.relevance import Relevance, best_first
 from extractor.storage.catalog import Catalog
-from extractor.storage.learning_tables import lessons
-
-RECALLED = 2
+from extractor.storage.lessons import FiledLesson
 
 
 class Lessons:
+    """List, add, verify and withdraw lessons, and have the model write them."""
+
     def __init__(
-        self,
-        catalog: Catalog,
-        store: LessonStore,
-        consolidator: Consolidator,
-        relevance: Relevance,
-        redaction: Redaction,
+        self, catalog: Catalog, consolidator: Consolidator, relevance: Relevance, redaction: Redaction
     ) -> None:
-        self._catalog, self._store, self._consolidator = catalog, store, consolidator
-        self._relevance, self._redaction = relevance, redaction
+        self._catalog = catalog
+        self._consolidator = consolidator
+        self._relevance = relevance
+        self._redaction = redaction
 
     def consolidate(
         self, *, scope: str | None = DEFAULT_SCOPE, min_support: int = MIN_SUPPORT
@@ -39,23 +36,24 @@ class Lessons:
         self, about: str | None = None, *, scope: str = DEFAULT_SCOPE, include_past: bool = False
     ) -> builtins.list[Lesson]:
         """Newest first; with `about`, those that share a word or its meaning, best first."""
-        with self._catalog.database.read() as connection:
-            found = self._store.find(
-                connection, lessons.c.scope == scope, *([] if include_past else [CURRENT])
-            )
+        with self._catalog.read() as transaction:
+            found = transaction.lessons.in_scope(scope, include_past=include_past)
         found.sort(key=lambda lesson: lesson.recorded_at, reverse=True)
         if not about:
             return found
-        asked, texts = words(about), [lesson_text(lesson) for lesson in found]
+        # The embedding model may be a remote service.
+        about = Redactor(self._redaction).text(about)
+        asked = keywords(about)
+        texts = [lesson_text(lesson) for lesson in found]
         scores = [
-            score + 2 * any(word.startswith(start) for word in words(text) for start in asked)
+            score + 2 * any(word.startswith(start) for word in keywords(text) for start in asked)
             for text, score in zip(texts, self._relevance.scores(texts, [about]), strict=True)
         ]
-        return _best(found, scores)
+        return best_first(found, scores)
 
     def get(self, lesson_id: str) -> Lesson:
-        with self._catalog.database.read() as connection:
-            return self._store.get(connection, lesson_id)
+        with self._catalog.read() as transaction:
+            return transaction.lessons.get(lesson_id)
 
     def add(
         self, applies_when: str, *, do: str = "", avoid: str = "", source: str, scope: str = DEFAULT_SCOPE
@@ -74,12 +72,10 @@ class Lessons:
             recorded_at=utc_now(),
             **texts,
         )
-        self._catalog.store.check_owner()
-        with self._catalog.database.write() as connection:
-            if known := self._store.find(connection, lessons.c.id == lesson.id, CURRENT):
-                return known[0]
-            self._store.add(connection, lesson, {})
-        self._catalog.outbox.publish()
+        with self._catalog.write() as transaction:
+            if (known := transaction.lessons.find(lesson.id)) and known.is_current:
+                return known
+            transaction.lessons.add(FiledLesson(lesson=lesson))
         return lesson
 
     def verify(self, lesson_id: str) -> Lesson:
@@ -91,31 +87,11 @@ class Lessons:
         return self._review(lesson_id, "withdrawn", "A person withdrew it.")
 
     def _review(self, lesson_id: str, state: LessonState, reason: str | None) -> Lesson:
-        self._catalog.store.check_owner()
-        with self._catalog.database.write() as connection:
-            lesson = self._store.get(connection, lesson_id, lock=True)
+        with self._catalog.write() as transaction:
+            lesson = transaction.lessons.get(lesson_id, lock=True)
             if not lesson.is_current and lesson.state != state:
                 raise InputError(f"Lesson {lesson_id} is {lesson.state}, so it cannot be {state}.")
             if lesson.state != state:
                 lesson = lesson.model_copy(update={"state": state, "state_reason": reason})
-                self._store.change(connection, lesson)
-        self._catalog.outbox.publish()
+                transaction.lessons.change(lesson)
         return lesson
-
-
-def relevant_lessons(
-    current: Sequence[Lesson],
-    messages: Sequence[Message],
-    hits: Sequence[StoredEpisode],
-    relevance: Relevance,
-) -> list[Lesson]:
-    """Those that cite a recalled episode, or whose situation is like the user's request."""
-    recalled = {hit.id for hit in hits}
-    scores = relevance.scores([lesson.applies_when for lesson in current], recent_requests(messages))
-    cites = [bool(recalled.intersection([*lesson.supporting, *lesson.contradicting])) for lesson in current]
-    return _best(current, [score + 2 * cited for score, cited in zip(scores, cites, strict=True)])[:RECALLED]
-
-
-def _best(found: Sequence[Lesson], scores: Sequence[float]) -> list[Lesson]:
-    ranked = sorted(zip(scores, found, strict=True), key=lambda pair: pair[0], reverse=True)
-    return [lesson for score, lesson in ranked if score >= 0]

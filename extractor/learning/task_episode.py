@@ -4,16 +4,21 @@ from collections.abc import Sequence
 
 from extractor.records import Step, StoredEpisode, utc_now
 from extractor.records.base import Link, digest
-from extractor.records.conversation import Conversation
+from extractor.records.conversation import TASK, Conversation
 from extractor.records.knowledge import TaskEntry
 from extractor.text import shorten
 
-TASK = "task"
 CHECKPOINT_EVERY = 20
 
 
-def episode_id(key: str, task: str) -> str:
-    return digest(key, task)[:16]
+def task_digest(conversation: Conversation, *names: str) -> str:
+    """A task that goes on after its log was pruned has a new version, so it overwrites nothing."""
+    version = [conversation.version] if conversation.version > 1 else []
+    return digest(conversation.key, *names, *version)
+
+
+def episode_id(conversation: Conversation, task: str) -> str:
+    return task_digest(conversation, task)[:16]
 
 
 def checkpoint_text(entries: Sequence[TaskEntry]) -> str:
@@ -44,7 +49,7 @@ def task_episode(conversation: Conversation, task: str, everything: Sequence[Tas
     shown = {everything[step.message - 1].id for step in steps}
     links: list[Link] = [link for e in entries if e.kind != "step" or e.id in shown for link in e.links]
     return StoredEpisode(
-        id=episode_id(conversation.key, task),
+        id=episode_id(conversation, task),
         conversation_id=conversation.id,
         scope=conversation.scope,
         user=conversation.user,

@@ -8,19 +8,24 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Self
 
-from sqlalchemy import Connection
-
 from extractor.errors import ExtractorError, InputError, NotFoundError
-from extractor.learning.lesson_store import LessonStore
-from extractor.learning.task_episode import CHECKPOINT_EVERY, TASK, checkpoint_text, episode_id, task_episode
-from extractor.learning.task_store import TaskStore
+from extractor.learning.task_episode import (
+    CHECKPOINT_EVERY,
+    checkpoint_text,
+    episode_id,
+    task_digest,
+    task_episode,
+)
+from extractor.pipeline.commit.committer import Committer, Stored
+from extractor.pipeline.commit.replacement import successor
 from extractor.privacy.redact import Redaction, Redactor
 from extractor.records import Outcome, StoredEpisode, utc_now
-from extractor.records.base import Link, digest, storable, validated
-from extractor.records.conversation import Conversation
+from extractor.records.base import Link, storable, validated
+from extractor.records.conversation import TASK, Conversation
 from extractor.records.knowledge import Lesson, TaskEntry
-from extractor.storage import tombstones
 from extractor.storage.catalog import Catalog
+from extractor.storage.lessons import FiledLesson
+from extractor.storage.transaction import Transaction
 from extractor.text import elide, shorten
 
 MAX_TEXT = 10_000
@@ -30,10 +35,11 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Tasks:
+class TaskRecorder:
+    """Behind `memory.task`."""
+
     catalog: Catalog
-    store: TaskStore
-    lessons: LessonStore
+    committer: Committer
     redaction: Redaction
 
     def begin(
@@ -46,7 +52,7 @@ class Tasks:
         derived_from: Sequence[str],
     ) -> "Task":
         """An id that has entries already goes on where it stopped."""
-        now, catalog = utc_now(), self.catalog
+        now = utc_now()
         times = {"occurred_at": now, "submitted_at": now, "due_at": now}
         task_id = task_id or f"task-{uuid.uuid4().hex[:12]}"
         conversation = validated(
@@ -59,32 +65,64 @@ class Tasks:
             recipe=TASK,
             **times,
         )
-        catalog.store.check_owner()
-        with catalog.database.write() as connection:
-            known = catalog.conversations.lock(connection, conversation.key)
-            if known and (known.recipe != TASK or known.user != conversation.user):
-                raise InputError(
-                    f"The id {conversation.id} belongs to a conversation or to another user's "
-                    f"task in scope {scope}."
-                )
-            if not known and tombstones.forbids(connection, conversation.key, scope, user, None):
-                raise InputError(f"The task {conversation.id} was forgotten. Give this one another id.")
+        self.catalog.store.check_owner()
+        with self.catalog.read() as transaction:
+            earlier = transaction.tasks.entries(conversation.key)
+        redactor = Redactor(self.redaction)
+        redactor.continue_after(" ".join(f"{entry.text} {entry.result}" for entry in earlier))
+        links = [
+            Link(source=f"{task_id}#plan", kind="derived_from", target=target) for target in derived_from
+        ]
+        opening = _entry(task_id, "plan", "plan", goal, plan, redactor, links=links) if not earlier else None
+        with self.catalog.write() as transaction:
+            conversation = _claimed(transaction, conversation)
             for lesson_id in derived_from:
-                if self.lessons.get(connection, lesson_id).scope != scope:
+                if transaction.lessons.get(lesson_id).scope != scope:
                     raise NotFoundError(f"There is no lesson {lesson_id} in scope {scope}.")
-            earlier = self.store.entries(connection, conversation.key)
-            redactor = Redactor(self.redaction)
-            redactor.continue_after(" ".join(f"{entry.text} {entry.result}" for entry in earlier))
-            task = Task(self, known or conversation, conversation.id, redactor, earlier)
-            if not known:
-                catalog.conversations.save(connection, conversation, is_new=True)
-            if not earlier:
-                links = [
-                    Link(source=f"{task.id}#plan", kind="derived_from", target=target)
-                    for target in derived_from
-                ]
-                task._keep(connection, task._entry("plan", "plan", goal, plan, links=links))
-        return task
+            entries = transaction.tasks.entries(conversation.key)
+            if opening and not entries:
+                entries = [opening]
+                transaction.tasks.append(conversation.key, entries)
+        return Task(self, conversation, conversation.id, redactor, entries)
+
+
+def _claimed(transaction: Transaction, new: Conversation) -> Conversation:
+    """The task's entry in the catalog, which is `new` unless it has one already."""
+    known = transaction.conversations.lock(new.key)
+    if known is None:
+        if transaction.tombstones.forbid(new.key, new.scope, new.user, None):
+            raise InputError(f"The task {new.id} was forgotten. Give this one another id.")
+        transaction.conversations.save(new, is_new=True)
+        return new
+    if known.recipe != TASK or known.user != new.user:
+        raise InputError(
+            f"The id {new.id} belongs to a conversation or to another user's task in scope {new.scope}."
+        )
+    if not transaction.tasks.entries(new.key):
+        # Its log was pruned, and it now counts as a new run of the task.
+        known = known.model_copy(update={"version": known.version + 1, "occurred_at": new.occurred_at})
+        transaction.conversations.save(known, is_new=False)
+    return known
+
+
+def _entry(
+    task_id: str, name: str, kind: str, text: str, result: str | None, redactor: Redactor, **more: Any
+) -> TaskEntry:
+    def clean(raw: str) -> str:
+        return elide(redactor.value(storable(raw)), MAX_TEXT)
+
+    if not isinstance(text, str) or not text.strip():
+        raise InputError(f"The {kind} of task {task_id} needs text.")
+    return validated(
+        TaskEntry,
+        id=f"{task_id}#{name}",
+        task=task_id,
+        kind=kind,
+        text=clean(text),
+        result=None if result is None else clean(str(result)),
+        at=utc_now(),
+        **more,
+    )
 
 
 class Task:
@@ -92,7 +130,7 @@ class Task:
 
     def __init__(
         self,
-        tasks: Tasks,
+        recorder: TaskRecorder,
         conversation: Conversation,
         task_id: str,
         redactor: Redactor,
@@ -101,7 +139,9 @@ class Task:
         self.id = task_id
         self.episode: StoredEpisode | None = None
         """Set once it has finished."""
-        self._tasks, self._conversation, self._redactor = tasks, conversation, redactor
+        self._recorder = recorder
+        self._conversation = conversation
+        self._redactor = redactor
         self._entries = [entry for entry in earlier if entry.task == task_id]
         self._lock = threading.RLock()
 
@@ -122,11 +162,12 @@ class Task:
         with self._lock:
             if step not in self._entries or step.kind != "step":
                 raise InputError(f"The first argument of mistake() must be a step of task {self.id}.")
-            name, conversation = self._next("mistake"), self._conversation
-            lesson_id = f"l-{digest(conversation.key, self.id, name)[:14]}"
+            name = self._next("mistake")
+            conversation = self._conversation
+            lesson_id = f"l-{task_digest(conversation, self.id, name)[:14]}"
             link = Link(source=lesson_id, kind="corrects", target=step.id)
             entry = self._entry(name, "mistake", what, lesson, links=[link])
-            source = episode_id(conversation.key, self.id)
+            source = episode_id(conversation, self.id)
             learnt = Lesson(
                 id=lesson_id,
                 scope=conversation.scope,
@@ -143,10 +184,10 @@ class Task:
                 links=[link],
                 recorded_at=entry.at,
             )
-            with self._tasks.catalog.database.write() as connection:
-                self._keep(connection, entry)
-                self._tasks.lessons.add(connection, learnt, {source: ""}, conversation_key=conversation.key)
-            self._tasks.catalog.outbox.publish()
+            self._record(
+                entry, FiledLesson(lesson=learnt, evidence={source: ""}, conversation_key=conversation.key)
+            )
+            self._recorder.catalog.publish(awaited={learnt.id})
             return learnt
 
     def checkpoint(self, summary: str) -> TaskEntry:
@@ -159,7 +200,7 @@ class Task:
         with self._lock:
             step = self.step(f"Subtask: {goal}")
             child = Task(
-                self._tasks,
+                self._recorder,
                 self._conversation,
                 step.id.replace(f"{self.id}#", f"{self.id}/", 1),
                 self._redactor,
@@ -170,30 +211,19 @@ class Task:
 
     def finish(self, result: str, *, outcome: Outcome = "success") -> StoredEpisode:
         with self._lock:
-            catalog, conversation = self._tasks.catalog, self._conversation
             link = Link(source=f"{self.id}#result", kind="summarises", target=f"{self.id}#plan")
             # Durable first: embedding can fail, and the entry must not be lost with it.
             self._record(self._entry("result", "result", result, outcome=outcome, links=[link]))
-            with catalog.database.read() as connection:
-                episode = task_episode(
-                    conversation, self.id, self._tasks.store.entries(connection, conversation.key)
-                )
-            entries = catalog.index.prepare([episode])
-            with catalog.database.write() as connection:
-                self._check_exists(connection)
-                before = catalog.episodes.by_ids(connection, [episode.id], lock=True)
-                if before and (before[0].edited or before[0].approved):
-                    episode = before[0]
-                else:
-                    (catalog.episodes.change if before else catalog.episodes.add)(
-                        connection, [episode], entries
-                    )
-                catalog.conversations.change(
-                    connection, conversation.key, status="stored", reason=None, occurred_at=utc_now()
-                )
-            catalog.outbox.publish()
-            self.episode = episode
-            return episode
+            with self._recorder.catalog.read() as transaction:
+                entries = transaction.tasks.entries(self._conversation.key)
+            written = task_episode(self._conversation, self.id, entries or self._entries)
+            stored = self._recorder.committer.commit(
+                self._conversation.key, lambda now: _finished(now, written)
+            )
+            if stored is None:
+                raise self._forgotten()
+            self.episode = next(episode for episode in stored.episodes if episode.id == written.id)
+            return self.episode
 
     def __enter__(self) -> Self:
         return self
@@ -219,33 +249,30 @@ class Task:
     def _entry(self, name: str, kind: str, text: str, result: str | None = None, **more: Any) -> TaskEntry:
         if self.episode:
             raise InputError(f"Task {self.id} has finished.")
-        if not isinstance(text, str) or not text.strip():
-            raise InputError(f"The {kind} of task {self.id} needs text.")
-        text, result = self._clean(text), None if result is None else self._clean(str(result))
-        return validated(
-            TaskEntry,
-            id=f"{self.id}#{name}",
-            task=self.id,
-            kind=kind,
-            text=text,
-            result=result,
-            at=utc_now(),
-            **more,
-        )
+        return _entry(self.id, name, kind, text, result, self._redactor, **more)
 
-    def _clean(self, text: str) -> str:
-        return elide(self._redactor.value(storable(text)), MAX_TEXT)
-
-    def _record(self, entry: TaskEntry) -> TaskEntry:
-        with self._tasks.catalog.database.write() as connection:
-            self._keep(connection, entry)
+    def _record(self, entry: TaskEntry, lesson: FiledLesson | None = None) -> TaskEntry:
+        with self._recorder.catalog.write(publish=False) as transaction:
+            if not transaction.conversations.lock(self._conversation.key):
+                raise self._forgotten()
+            transaction.tasks.append(self._conversation.key, [entry])
+            if lesson:
+                transaction.lessons.add(lesson)
+        self._entries.append(entry)
         return entry
 
-    def _keep(self, connection: Connection, entry: TaskEntry) -> None:
-        self._check_exists(connection)
-        self._tasks.store.append(connection, self._conversation.key, [entry])
-        self._entries.append(entry)
+    def _forgotten(self) -> NotFoundError:
+        return NotFoundError(f"Task {self._conversation.id} was forgotten while it ran.")
 
-    def _check_exists(self, connection: Connection) -> None:
-        if not self._tasks.catalog.conversations.lock(connection, self._conversation.key):
-            raise NotFoundError(f"Task {self._conversation.id} was forgotten while it ran.")
+
+def _finished(stored: Stored, written: StoredEpisode) -> Stored | None:
+    """A task may be finished more than once, and its subtasks have episodes beside its own."""
+    if stored.conversation is None:
+        return None
+    before = next((episode for episode in stored.episodes if episode.id == written.id), None)
+    others = [episode for episode in stored.episodes if episode is not before]
+    done = {"status": "stored", "reason": None, "occurred_at": utc_now()}
+    return Stored(
+        stored.conversation.model_copy(update=done),
+        [*others, successor(before, written) if before else written],
+    )

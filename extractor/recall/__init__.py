@@ -1,0 +1,1 @@
+"""From a live conversation to the block in its prompt."""

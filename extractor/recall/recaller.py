@@ -1,55 +1,122 @@
 """Choose the examples and warnings for a conversation from the index's matches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import bindparam, exists, select
-
 from extractor.errors import InputError
+from extractor.privacy.redact import Redaction, Redactor
+from extractor.recall.knowledge import relevant_lessons, relevant_preferences
+from extractor.recall.result import Recall
 from extractor.records import Filters, Message, Outcome
 from extractor.records.episode import Hit
+from extractor.records.knowledge import Lesson, Preference
 from extractor.search import Match, RecallIndex
+from extractor.search.relevance import Relevance
 from extractor.storage.catalog import Catalog
-from extractor.storage.learning_tables import lessons
-from extractor.storage.store import EPISODES
-from extractor.storage.tables import outbox, settings
+from extractor.storage.episodes import EPISODES
+from extractor.storage.standing import APPROVED_ONLY, Standing, StandingRows
+from extractor.text import elide
+from extractor.transcripts.injected import without_injected
 
-APPROVED_ONLY = "approved_only"
 MAX_K = 200
 # The most that usefulness moves a score: enough to reorder similar hits, not to promote a poor one.
 USEFULNESS_WEIGHT = 0.08
 # An unconfirmed example goes behind a success unless it is a far better match.
 UNCONFIRMED_PENALTY = 0.25
 
-_STANDING = select(
-    select(settings.c.value).where(settings.c.name == APPROVED_ONLY).scalar_subquery(),
-    exists().where(lessons.c.scope == bindparam("scope")),
-    exists(outbox.select()),
-)
+OnShown = Callable[[Sequence[str], str, str, str | None], None]
+"""Takes the ids of episodes, and the scope, conversation and user in which they were shown."""
 
 
 @dataclass(frozen=True)
-class Standing:
-    approved_only: bool
-    has_lessons: bool
+class Question:
+    """One call of `recall`."""
+
+    messages: Sequence[Message] | None
+    """None asks for the most recent episodes."""
+    filters: Filters
+    k: int
+    user: str | None
+    proven_only: bool
+    any_outcome: bool
+    record: bool
 
 
 class Recaller:
-    def __init__(self, catalog: Catalog, index: RecallIndex) -> None:
-        self._catalog, self._index = catalog, index
+    """Behind `memory.recall`."""
 
-    def begin(self, scope: str) -> Standing:
-        """All that a recall needs to know first, in one query."""
+    def __init__(
+        self,
+        catalog: Catalog,
+        index: RecallIndex,
+        relevance: Relevance,
+        redaction: Redaction,
+        on_shown: OnShown,
+    ) -> None:
+        self._catalog = catalog
+        self._index = index
+        self._relevance = relevance
+        self._redaction = redaction
+        self._on_shown = on_shown
+
+    def recall(self, question: Question) -> Recall:
+        filters = question.filters
+        scope = filters.scope or ""
+        standing = self._standing(scope)
+        if standing.approved_only:
+            filters = filters.model_copy(update={"approved": True})
+        messages = None if question.messages is None else self._as_query(question.messages)
+        episodes, warnings = self._episodes(
+            messages, filters, question.k, question.proven_only, question.any_outcome
+        )
+        hits = [*episodes, *warnings]
+        if question.record and filters.exclude_conversation:
+            self._on_shown([hit.id for hit in hits], scope, filters.exclude_conversation, question.user)
+        if messages is None:
+            return Recall(episodes, warnings, user=question.user)
+        lessons = relevant_lessons(
+            self._lessons(scope, question.user, standing), messages, hits, self._relevance
+        )
+        preferences = relevant_preferences(self._preferences(scope, question.user), messages, self._relevance)
+        return Recall(episodes, warnings, lessons, preferences, question.user)
+
+    def _standing(self, scope: str) -> Standing:
         self._catalog.store.open()
-        with self._catalog.database.read() as connection:
-            approved_only, has_lessons, is_behind = connection.execute(_STANDING, {"scope": scope}).one()
-        if is_behind:
+        with self._catalog.read() as transaction:
+            standing = transaction.rows(StandingRows).of(scope)
+        if standing.has_unpublished:
             # Whoever committed may have died before publishing.
-            self._catalog.outbox.publish(wait=False)
-        return Standing(bool(approved_only), has_lessons)
+            self._catalog.publish(wait=False)
+        return standing
 
-    def recall(
+    def _as_query(self, given: Sequence[Message]) -> list[Message]:
+        """The user's turns are embedded, perhaps by a remote service, so they are redacted first."""
+        messages = [kept for message in given if (kept := without_injected(message))]
+        redactor = Redactor(self._redaction)
+        has_user = any(message.role == "user" for message in messages)
+        return [
+            m.model_copy(update={"content": redactor.text(elide(m.content, 4000))})
+            if m.role == "user" or not has_user
+            else m
+            for m in messages
+        ]
+
+    def _lessons(self, scope: str, user: str | None, standing: Standing) -> list[Lesson]:
+        if not standing.has_lessons:
+            return []
+        with self._catalog.read() as transaction:
+            current = transaction.lessons.in_scope(scope, include_past=False)
+        visible = [lesson for lesson in current if lesson.user in (None, user)]
+        return [lesson for lesson in visible if lesson.state == "verified" or not standing.approved_only]
+
+    def _preferences(self, scope: str, user: str | None) -> list[Preference]:
+        if not user:
+            return []
+        with self._catalog.read() as transaction:
+            return [p for p in transaction.preferences.of_owner(scope, user) if p.state == "current"]
+
+    def _episodes(
         self,
         messages: Sequence[Message] | None,
         filters: Filters,
@@ -70,12 +137,12 @@ class Recaller:
 
     @property
     def approved_only(self) -> bool:
-        with self._catalog.database.read() as connection:
-            return bool(self._catalog.database.setting(connection, APPROVED_ONLY))
+        with self._catalog.read() as transaction:
+            return bool(transaction.settings.get(APPROVED_ONLY))
 
     def set_approved_only(self, is_on: bool) -> None:
-        with self._catalog.database.write() as connection:
-            self._catalog.database.put_setting(connection, APPROVED_ONLY, is_on)
+        with self._catalog.write() as transaction:
+            transaction.settings.put(APPROVED_ONLY, is_on)
 
     def _best(
         self,
@@ -92,10 +159,9 @@ class Recaller:
         filters, limit = filters.model_copy(update={"outcomes": wanted, "states": ("active",)}), 2 * k + 2
         while True:
             if messages is None:
-                matches = [
-                    Match(episode.id, 0.0, "It is recent.")
-                    for episode in self._catalog.episodes.page(filters, limit)
-                ]
+                with self._catalog.read() as transaction:
+                    recent = transaction.episodes.listing(filters, limit)
+                matches = [Match(episode.id, 0.0, "It is recent.") for episode in recent]
             else:
                 matches = self._index.search(messages, filters, limit)
             by_id = {match.episode_id: match for match in matches}

@@ -3,29 +3,24 @@
 import re
 from collections.abc import Sequence
 from html import escape
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from extractor.errors import InputError
 from extractor.prompt_files import prompt
 from extractor.recall.blocks import Block
-from extractor.records import Message
+from extractor.transcripts.injected import MARKERS
+from extractor.transcripts.injected import Format as Format
 
 if TYPE_CHECKING:
     from langchain_core.messages import BaseMessage
 
-Format = Literal["text", "xml"]
-
-_ENDS: dict[Format, tuple[str, str]] = {
-    "text": ("=== Past episodes ===", "=== End of past episodes ==="),
-    "xml": ("<past_episodes>", "</past_episodes>"),
-}
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ufffe\uffff]")
 _MARKER_START = re.compile(r"={3,}(?=\s*(?:end|past))", re.I)
 _TAG_START = re.compile(r"<(?![\s=\d])")
 
 
 def checked(format: Format) -> Format:
-    if format not in _ENDS:
+    if format not in MARKERS:
         raise InputError(f"format must be text or xml, not {format!r}.")
     return format
 
@@ -49,23 +44,8 @@ def as_messages(blocks: Sequence[Block], format: Format) -> "list[BaseMessage]":
     return messages
 
 
-def without_injected(message: Message) -> Message | None:
-    """Remove what we put into a prompt, so that it is not learnt again. None if that was all of it."""
-    text = message.content
-    for opening, closing in _ENDS.values():
-        kept, rest = [], text
-        while (start := rest.find(opening)) >= 0 and (end := rest.find(closing, start)) >= 0:
-            kept.append(rest[:start])
-            rest = rest[end + len(closing) :]
-        text = "".join([*kept, rest])
-    if text == message.content:
-        return message
-    is_empty = not text.strip() and not message.tool_calls and message.role != "tool"
-    return None if is_empty else message.model_copy(update={"content": text.strip()})
-
-
 def _wrapped(format: Format, *parts: str) -> str:
-    opening, closing = _ENDS[format]
+    opening, closing = MARKERS[format]
     return "\n".join([opening, *parts, closing])
 
 

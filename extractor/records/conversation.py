@@ -4,12 +4,21 @@ from typing import Literal
 
 from extractor.records.base import Moment, Name, Outcome, Record, digest, storable
 
+TASK = "task"
+"""The recipe, and the model, of what was recorded with `memory.task`."""
+PROMPT_VERSION = 2
+"""Counts up with a release whose episodes are better, so that `reprocess` knows what it would improve."""
+REDACTION_VERSION = 2
+"""Counts up with a release that redacts differently, so that this is not taken for a new transcript."""
+
 
 def conversation_key(scope: str, conversation_id: str) -> str:
     return digest(*storable([scope, conversation_id]))
 
 
 class Conversation(Record):
+    """A conversation or a recorded task: whose it is, and what has become of it."""
+
     id: Name
     scope: Name
     user: Name | None = None
@@ -26,10 +35,17 @@ class Conversation(Record):
     recipe: str | None = None
     attempts: int = 0
     crashes: int = 0
+    prompt_version: int = 1
+    redaction_version: int = 1
+    sealed: list[str] = []
+    """Episodes and preferences from turns that were pruned before more came. Extraction leaves them alone."""
 
     @property
     def key(self) -> str:
         return conversation_key(self.scope, self.id)
+
+    def has_transcript_of(self, other: "Conversation") -> bool:
+        return (self.version, self.content_hash) == (other.version, other.content_hash)
 
 
 class Use(Record):

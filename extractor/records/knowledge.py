@@ -4,6 +4,9 @@ from typing import Literal
 
 from extractor.records.base import Link, Moment, Name, Outcome, Record, Text
 
+ALWAYS = "always"
+"""The context of a preference that holds everywhere."""
+
 LessonState = Literal["hypothesis", "verified", "superseded", "withdrawn"]
 
 

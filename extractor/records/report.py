@@ -66,9 +66,14 @@ class Summary(Record):
 
 
 class Removed(Record):
+    """What a `forget` or a `prune` took away."""
+
     conversations: int = 0
     transcripts: int = 0
     episodes: int = 0
+
+    def __add__(self, other: "Removed") -> "Removed":
+        return Removed(**{name: count + getattr(other, name) for name, count in self})
 
 
 class MemoryStatus(Record):
@@ -86,6 +91,12 @@ class MemoryStatus(Record):
     paused_until: Moment | None = None
     unpublished: int = 0
     """Changes that have not reached the LangGraph store yet."""
+    improvable: int = 0
+    """Conversations written with an earlier release's prompt, which `reprocess` would improve."""
+    outcomes_compared: int = 0
+    """Episodes that the model judged before their outcome was supplied."""
+    outcomes_agreed: int = 0
+    """Those of them where it had judged rightly."""
     calls: int = 0
     input_tokens: int = 0
     output_tokens: int = 0

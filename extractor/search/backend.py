@@ -1,14 +1,12 @@
-"""What the index asks of a database."""
+"""What the index asks of a kind of db."""
 
-from collections.abc import Sequence
 from typing import Protocol
-
-from sqlalchemy import Connection
 
 from extractor.records import Filters
 from extractor.search.entries import Sheet
 from extractor.search.ranking import Background, Ranker
 from extractor.search.space import Space
+from extractor.storage.transaction import Transaction
 
 
 class ScopeView(Protocol):
@@ -23,13 +21,6 @@ class ScopeView(Protocol):
 
 
 class Backend(Protocol):
-    def begin_snapshot(self, connection: Connection) -> None:
-        """Make the following reads see one moment."""
+    """A folder's mirrors in memory, or Postgres."""
 
-    def view(self, connection: Connection, space: Space, scope: str) -> ScopeView: ...
-
-    def guard(self, connection: Connection, *, alone: bool = False) -> None:
-        """Called before each change. `alone` excludes all other changes until the commit."""
-
-    def note_removed(self, connection: Connection, seqs: Sequence[int]) -> None:
-        """Tell the readers that these rows are gone."""
+    def view(self, transaction: Transaction, space: Space, scope: str) -> ScopeView: ...

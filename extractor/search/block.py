@@ -9,21 +9,12 @@ from numpy.typing import NDArray
 from extractor.records import Filters
 from extractor.records.base import microseconds
 from extractor.search.embedder import Vectors, unit
-from extractor.search.entries import LABEL, OUTCOMES, SHEET_COLUMNS, STATES, Sheet, key, label_keys
+from extractor.search.entries import LABEL, OUTCOMES, STATES, Sheet, key, label_keys
 from extractor.search.ranking import PASSING_MENTION, Ranker, length_discount
-from extractor.storage.index_tables import entries
+from extractor.storage.index_rows import FACET_COLUMNS, SHEET_COLUMNS
 
-FACETS = {
-    "seq": np.int64,
-    "draw": np.int64,
-    "user": np.int64,
-    "conversation": np.int64,
-    "occurred": np.int64,
-    "outcome": np.int8,
-    "state": np.int8,
-    "approved": np.bool_,
-}
-COLUMNS = (*SHEET_COLUMNS, entries.c.labels, *(entries.c[name] for name in FACETS))
+_NARROW_FACETS = {"outcome": np.int8, "state": np.int8, "approved": np.bool_}
+FACETS = {name: _NARROW_FACETS.get(name, np.int64) for name in FACET_COLUMNS}
 
 SHORTLIST = 1000
 """How many of a block's rows get their exact cosine. The others are ruled out by one bit a dimension."""
@@ -34,7 +25,7 @@ Scores = NDArray[np.float32]
 
 class Block:
     def __init__(self, rows: Sequence[Sequence[Any]], dimensions: int) -> None:
-        """`rows` have `COLUMNS`, in the order of `seq`."""
+        """`rows` are what `MirrorRows.rows_after` gives."""
         self.sheet = Sheet.of(rows, dimensions)
         labels, *columns = list(zip(*rows, strict=True))[len(SHEET_COLUMNS) :]
         self.facets: dict[str, NDArray[Any]] = {

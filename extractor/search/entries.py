@@ -14,7 +14,6 @@ from extractor.records.filters import labels
 from extractor.search.embedder import Embedder, Vectors
 from extractor.search.space import Space
 from extractor.search.words import excerpt, terms
-from extractor.storage.index_tables import entries
 from extractor.text import strings_in
 
 # Stored by their place, so new ones go at the end.
@@ -70,6 +69,8 @@ def facets(episode: StoredEpisode) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Entry:
+    """An episode with its row, made before the transaction that writes it."""
+
     episode: StoredEpisode
     space: Space
     row: dict[str, Any]
@@ -82,22 +83,26 @@ def prepare(
         return []
     texts = [embedded_text(episode) for episode in episodes]
     vectors = space.checked(embedder.embed(texts))
-    return [_entry(*parts, space, is_postgres) for parts in zip(episodes, texts, vectors, strict=True)]
+    return [_entry(*parts, space, is_postgres) for parts in zip(episodes, vectors, strict=True)]
 
 
-def _entry(episode: StoredEpisode, text: str, vector: Vectors, space: Space, is_postgres: bool) -> Entry:
-    keys, leading = _term_keys(episode, text)
+def plain_columns(episode: StoredEpisode, is_postgres: bool) -> dict[str, Any]:
+    """All of a row that can be computed without the embedding model."""
+    keys, leading = _term_keys(episode, embedded_text(episode))
+    columns = {**facets(episode), "terms": np.array(keys, TERM).tobytes(), "leading": leading}
+    return columns | {"term_list": keys} if is_postgres else columns
+
+
+def _entry(episode: StoredEpisode, vector: Vectors, space: Space, is_postgres: bool) -> Entry:
     row = {
-        **facets(episode),
+        **plain_columns(episode, is_postgres),
         "episode_id": episode.id,
         "space": space.number,
         "draw": key(episode.id),
         "vector": np.rint(vector * (127 / max(np.abs(vector).max(), 1e-12))).astype(np.int8).tobytes(),
-        "terms": np.array(keys, TERM).tobytes(),
-        "leading": leading,
     }
     if is_postgres:
-        row |= {"code": space.code(vector), "term_list": keys}
+        row["code"] = space.code(vector)
     return Entry(episode, space, row)
 
 
@@ -115,9 +120,6 @@ def _term_keys(episode: StoredEpisode, text: str) -> tuple[list[int], int]:
     leading = dict.fromkeys(term.key for term in (*terms(text), *codes))
     keys = list(leading | dict.fromkeys(term.key for term in rest))[:MAX_TERMS]
     return keys, min(len(leading), MAX_TERMS)
-
-
-SHEET_COLUMNS = (entries.c.episode_id, entries.c.vector, entries.c.terms, entries.c.leading)
 
 
 @dataclass(frozen=True)

@@ -1,36 +1,23 @@
 """The index of a db folder: SQLite keeps the rows, and each process mirrors the scopes that it searches."""
 
-import threading
 from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
-from sqlalchemy import Connection, bindparam, delete, func, select
 
+from extractor.forking import ForkSafeLock
 from extractor.recent import Recent
 from extractor.records import Filters
-from extractor.search.block import COLUMNS, Block, Scores, highest
+from extractor.search.block import Block, Scores, highest
 from extractor.search.entries import Sheet, key
 from extractor.search.ranking import SAMPLE, Background, Ranker
 from extractor.search.space import Space
-from extractor.storage.index_tables import entries, removals
+from extractor.storage.index_rows import MirrorRows
+from extractor.storage.transaction import Transaction
 
 BLOCK_ROWS = 131_072
 MIRRORED_SCOPES = 256
-KEPT_REMOVALS = 50_000
-
-_IN_SCOPE = (entries.c.space == bindparam("space"), entries.c.scope == bindparam("scope"))
-_STAMP = select(
-    select(func.coalesce(func.max(entries.c.seq), 0)).where(*_IN_SCOPE).scalar_subquery(),
-    select(func.coalesce(func.max(removals.c.seq), 0)).scalar_subquery(),
-)
-_ROWS_AFTER = (
-    select(*COLUMNS)
-    .where(*_IN_SCOPE, entries.c.seq > bindparam("after"))
-    .order_by(entries.c.seq)
-    .limit(bindparam("count"))
-)
 
 Part = tuple[Block, NDArray[np.bool_]]
 """A block, and which of its rows still exist."""
@@ -78,34 +65,32 @@ class _Follower:
     """Keeps one scope's mirror up to date. Rows are never changed in place, and `seq` only counts up."""
 
     def __init__(self, space: Space, scope: str) -> None:
-        self._place = {"space": space.number, "scope": key(scope)}
+        self._place = (space.number, key(scope))
         self._dimensions = space.dimensions
         self._mirror = Mirror([], space.dimensions)
         self._last_row = self._last_removal = 0
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock()
 
-    def catch_up(self, connection: Connection) -> Mirror:
-        last_row, last_removal = connection.execute(_STAMP, self._place).one()
+    def catch_up(self, index: MirrorRows) -> Mirror:
+        last_row, last_removal = index.stamp(*self._place)
         with self._lock:
             if last_removal < self._last_removal:
                 return self._mirror  # Another thread has seen a later moment.
             parts = self._mirror.parts
             if last_removal > self._last_removal and parts:
-                parts = self._without_removed(connection, parts)
+                parts = self._without_removed(index, parts)
             if last_row > self._last_row or (last_row and not parts):
-                parts = self._with_new_rows(connection, parts)
+                parts = self._with_new_rows(index, parts)
             if parts is not self._mirror.parts:
                 self._mirror = Mirror(parts, self._dimensions)
             self._last_row = max(last_row, self._last_row)
             self._last_removal = max(last_removal, self._last_removal)
             return self._mirror
 
-    def _without_removed(self, connection: Connection, parts: Sequence[Part]) -> Sequence[Part]:
-        since = select(removals).where(removals.c.seq > self._last_removal).order_by(removals.c.seq)
-        notes = connection.execute(since).all()
-        if notes[0].seq > self._last_removal + 1:
-            return []  # The notes in between were pruned, so the scope is read again.
-        removed = np.array([note.entry for note in notes])
+    def _without_removed(self, index: MirrorRows, parts: Sequence[Part]) -> Sequence[Part]:
+        removed = index.removed_after(self._last_removal)
+        if removed is None:
+            return []  # The scope is then read again from its start.
         gone = [np.isin(block.facets["seq"], removed) for block, _ in parts]
         if not any(rows.any() for rows in gone):
             return parts
@@ -113,25 +98,21 @@ class _Follower:
         is_sparse = 2 * sum(int(alive.sum()) for _, alive in left) < sum(len(block) for block, _ in left)
         return [] if is_sparse else left
 
-    def _with_new_rows(self, connection: Connection, parts: Sequence[Part]) -> Sequence[Part]:
+    def _with_new_rows(self, index: MirrorRows, parts: Sequence[Part]) -> Sequence[Part]:
         kept = list(parts)
-        new = self._read_after(connection, kept)
+        new = self._read_after(index, kept)
         # Blocks of a like size are merged: there stay few of them, and each row is read again only rarely.
         size, before = sum(len(block) for block, _ in new), len(kept)
         while kept and len(kept[-1][0]) <= size and size + len(kept[-1][0]) <= BLOCK_ROWS // 8:
             size += len(kept.pop()[0])
-        return [*kept, *(new if len(kept) == before else self._read_after(connection, kept))]
+        return [*kept, *(new if len(kept) == before else self._read_after(index, kept))]
 
-    def _read_after(self, connection: Connection, parts: Sequence[Part]) -> list[Part]:
+    def _read_after(self, index: MirrorRows, parts: Sequence[Part]) -> list[Part]:
         read: list[Part] = []
         while True:
             last = read or parts
             after = int(last[-1][0].facets["seq"][-1]) if last else 0
-            with connection.execute(
-                _ROWS_AFTER, {**self._place, "after": after, "count": BLOCK_ROWS}
-            ) as result:
-                # The driver's plain tuples: wrapping each in a Row would double a cold start.
-                rows = result.cursor.fetchall()
+            rows = index.rows_after(*self._place, after, BLOCK_ROWS)
             if rows:
                 read.append((Block(rows, self._dimensions), np.ones(len(rows), bool)))
             if len(rows) < BLOCK_ROWS:
@@ -139,25 +120,15 @@ class _Follower:
 
 
 class FolderBackend:
+    """Keeps a mirror of each scope that was searched lately."""
+
     def __init__(self) -> None:
         self._followers: Recent[tuple[int, _Follower]] = Recent(MIRRORED_SCOPES)
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock()
 
-    def begin_snapshot(self, connection: Connection) -> None:
-        connection.exec_driver_sql("BEGIN")
-
-    def view(self, connection: Connection, space: Space, scope: str) -> Mirror:
+    def view(self, transaction: Transaction, space: Space, scope: str) -> Mirror:
         with self._lock:
             known = self._followers.get(scope)
             if known is None or known[0] != space.number:
                 known = self._followers.put(scope, (space.number, _Follower(space, scope)))
-        return known[1].catch_up(connection)
-
-    def guard(self, connection: Connection, *, alone: bool = False) -> None:
-        """SQLite has one writer at a time."""
-
-    def note_removed(self, connection: Connection, seqs: Sequence[int]) -> None:
-        if seqs:
-            connection.execute(removals.insert(), [{"entry": seq} for seq in seqs])
-            newest = select(func.max(removals.c.seq)).scalar_subquery()
-            connection.execute(delete(removals).where(removals.c.seq <= newest - KEPT_REMOVALS))
+        return known[1].catch_up(transaction.rows(MirrorRows))

@@ -6,18 +6,13 @@ Other writers remove an episode's rows from every space, so a new row that exist
 
 from collections.abc import Callable, Sequence
 
-from sqlalchemy import Connection, Select, delete, exists, func, select
-
 from extractor.errors import SetupError
-from extractor.records import StoredEpisode
-from extractor.search import rows
-from extractor.search.backend import Backend
+from extractor.records import Filters, StoredEpisode
 from extractor.search.embedder import Embedder
 from extractor.search.entries import prepare
-from extractor.search.space import SETTING, Space, measure
-from extractor.storage.database import Database
-from extractor.storage.index_tables import entries
-from extractor.storage.tables import episodes
+from extractor.search.space import Space, measure
+from extractor.storage.catalog import Catalog
+from extractor.storage.index_rows import SPACE_SETTING, IndexRows, ReindexRows
 
 BATCH = 64
 SWEEP = 5000
@@ -27,16 +22,19 @@ Progress = Callable[[int, int], None]
 
 
 class Reindex:
-    def __init__(self, database: Database, backend: Backend, embedder: Embedder) -> None:
-        self._database, self._backend, self._embedder = database, backend, embedder
+    """One move to the given embedding model."""
+
+    def __init__(self, catalog: Catalog, embedder: Embedder) -> None:
+        self._catalog = catalog
+        self._embedder = embedder
 
     def run(self, on_progress: Progress, on_switch: Callable[[], None]) -> int:
-        with self._database.lock("reindex", wait=False) as held:
-            if not held:
-                raise SetupError(f"The db at {self._database} is being reindexed already. Wait for that run.")
+        with self._catalog.database.lock("reindex", 0) as lease:
+            if lease is None:
+                raise SetupError(f"The db at {self._catalog} is being reindexed already. Wait for that run.")
             # Measured first: a model that cannot be loaded then changes nothing.
             space = measure(self._embedder)
-            current = self._database.settle(SETTING, space.model_dump())["number"]
+            current = self._catalog.settle(SPACE_SETTING, space.model_dump())["number"]
             self._sweep(keep=current)
             for passes in range(CATCH_UP_PASSES + 1):
                 self._copy_missing(space, on_progress)
@@ -49,57 +47,51 @@ class Reindex:
             return count
 
     def _copy_missing(self, space: Space, on_progress: Progress) -> None:
-        with self._database.read() as connection:
-            total = _count_episodes(connection)
-            done = total - (
-                connection.scalar(select(func.count()).select_from(_missing(space).subquery())) or 0
-            )
+        with self._catalog.read() as transaction:
+            total = transaction.episodes.count(Filters(scope=None))
+            done = total - transaction.rows(ReindexRows).count_missing(space.number)
         after = ""
         while True:
-            with self._database.read() as connection:
-                page = _missing(space).where(episodes.c.id > after).order_by(episodes.c.id).limit(BATCH)
-                records = {row.id: row.record for row in connection.execute(page)}
+            with self._catalog.read() as transaction:
+                records = transaction.rows(ReindexRows).missing(space.number, after, BATCH)
             if not records:
                 return
             prepared = self._rows_for(list(records.values()), space)
-            with self._database.write() as connection:
-                self._backend.guard(connection, alone=True)
-                now = connection.execute(_missing(space).where(episodes.c.id.in_(records)))
-                unchanged = {row.id for row in now if row.record == records[row.id]}
-                rows.insert(connection, [row for row in prepared if row["episode_id"] in unchanged])
-            after, done = list(records)[-1], done + len(records)
+            with self._catalog.write() as transaction:
+                index = transaction.rows(IndexRows)
+                index.guard(alone=True)
+                now = transaction.rows(ReindexRows).missing_among(space.number, list(records))
+                unchanged = {
+                    episode_id for episode_id, record in now.items() if record == records[episode_id]
+                }
+                index.insert([row for row in prepared if row["episode_id"] in unchanged])
+            after = list(records)[-1]
+            done += len(records)
             on_progress(min(done, total), total)
 
     def _switch(self, space: Space, at_any_cost: bool) -> int | None:
         """The number of episodes, or None if some arrived since the last pass."""
-        with self._database.write() as connection:
-            self._backend.guard(connection, alone=True)
-            missing = [row.record for row in connection.execute(_missing(space))]
+        with self._catalog.write() as transaction:
+            index = transaction.rows(IndexRows)
+            index.guard(alone=True)
+            missing = transaction.rows(ReindexRows).missing(space.number)
             if missing and not at_any_cost:
                 return None
             # Writers that never pause would put the switch off for ever, so they wait for these last few.
-            rows.insert(connection, self._rows_for(missing, space))
-            self._database.put_setting(connection, SETTING, space.model_dump())
-            return _count_episodes(connection)
+            index.insert(self._rows_for(list(missing.values()), space))
+            transaction.settings.put(SPACE_SETTING, space.model_dump())
+            return transaction.episodes.count(Filters(scope=None))
 
     def _rows_for(self, records: Sequence[str], space: Space) -> list[dict[str, object]]:
         stored = [StoredEpisode.model_validate_json(record) for record in records]
-        return [entry.row for entry in prepare(stored, self._embedder, space, self._database.is_postgres)]
+        return [
+            entry.row for entry in prepare(stored, self._embedder, space, self._catalog.database.is_postgres)
+        ]
 
     def _sweep(self, keep: int) -> None:
         """Delete the rows of other spaces, in transactions short enough for writers to get between."""
-        others = select(entries.c.seq).where((entries.c.space < keep) | (entries.c.space > keep)).limit(SWEEP)
         while True:
-            with self._database.write() as connection:
-                self._backend.guard(connection, alone=True)
-                if not connection.execute(delete(entries).where(entries.c.seq.in_(others))).rowcount:
+            with self._catalog.write() as transaction:
+                transaction.rows(IndexRows).guard(alone=True)
+                if not transaction.rows(ReindexRows).remove_other_spaces(keep, SWEEP):
                     return
-
-
-def _missing(space: Space) -> Select[str, str]:
-    has_row = exists().where(entries.c.episode_id == episodes.c.id, entries.c.space == space.number)
-    return select(episodes.c.id, episodes.c.record).where(~has_row)
-
-
-def _count_episodes(connection: Connection) -> int:
-    return connection.scalar(select(func.count()).select_from(episodes)) or 0

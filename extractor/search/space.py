@@ -11,8 +11,6 @@ from extractor.records import Record
 from extractor.search.embedder import Embedder, Vectors
 from extractor.storage.index_tables import CODE_BITS
 
-SETTING = "embeddings"
-
 # Each pair is one case in other words, and no two pairs are the same case.
 PAIRS = (
     ("I can't sign in to my account", "The login page keeps rejecting my password"),

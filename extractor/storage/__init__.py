@@ -1,0 +1,1 @@
+"""All SQL, and the LangGraph store. Other packages go through `Catalog.read` and `Catalog.write`."""

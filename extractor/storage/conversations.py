@@ -1,102 +1,167 @@
 """Conversations in the catalog. The pending ones are the queue."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, bindparam, func, insert, select, update
+from sqlalchemy import ColumnElement, Row, bindparam, delete, exists, func, insert, or_, select, update
 
 from extractor.errors import NotFoundError
-from extractor.records import Transcript
-from extractor.records.conversation import Conversation, conversation_key
-from extractor.storage.database import Database
-from extractor.storage.tables import conversations, transcripts
+from extractor.records import Filters, utc_now
+from extractor.records.conversation import PROMPT_VERSION, Conversation, conversation_key
+from extractor.storage.episodes import conditions
+from extractor.storage.rows import PAGE, Rows
+from extractor.storage.tables import conversations, episodes, transcripts
 
-PAGE = 500
+Conditions = list[ColumnElement[bool]]
 
-_GET = select(conversations).where(conversations.c.key == bindparam("key"))
-_TRANSCRIPT = select(transcripts.c.record).where(transcripts.c.key == bindparam("key"))
-_CHANGE = update(conversations).where(conversations.c.key == bindparam("conversation_key"))
+_column = conversations.c
+_GET = select(conversations).where(_column.key == bindparam("key"))
+_CHANGE = update(conversations).where(_column.key == bindparam("conversation_key"))
+_HAS_TRANSCRIPT = exists().where(transcripts.c.key == _column.key)
 
 
-class Conversations:
-    def __init__(self, database: Database) -> None:
-        self._database = database
-        upsert = database.insert(transcripts)
-        self._put_transcript = upsert.on_conflict_do_update(
-            index_elements=["key"], set_={"record": upsert.excluded.record}
-        )
+class ConversationRows(Rows):
+    """A conversation's entry: its owner, its status and its place in the queue."""
 
-    def get(self, connection: Connection, key: str) -> Conversation | None:
-        row = connection.execute(_GET, {"key": key}).first()
+    def get(self, key: str) -> Conversation | None:
+        row = self._connection.execute(_GET, {"key": key}).first()
         return _conversation(row) if row else None
 
     def named(self, scope: str, conversation_id: str) -> Conversation:
-        with self._database.read() as connection:
-            if found := self.get(connection, conversation_key(scope, str(conversation_id))):
-                return found
+        if found := self.get(conversation_key(scope, str(conversation_id))):
+            return found
         raise NotFoundError(f"There is no conversation {conversation_id} in scope {scope}.")
 
-    def scopes_with(self, conversation_id: str) -> list[str]:
-        query = select(conversations.c.scope).where(conversations.c.conversation_id == conversation_id)
-        with self._database.read() as connection:
-            return sorted(connection.scalars(query))
-
-    def lock(self, connection: Connection, key: str) -> Conversation | None:
+    def lock(self, key: str) -> Conversation | None:
         """Begin every change to a conversation or its episodes with this."""
         # Not a row lock: the row may not exist yet.
-        self._database.serialise(connection, key)
-        return self.get(connection, key)
+        self._database.serialise(self._connection, key)
+        return self.get(key)
 
-    def lock_if_current(self, connection: Connection, seen: Conversation) -> Conversation | None:
+    def lock_if_current(self, seen: Conversation) -> Conversation | None:
         """None when it was forgotten or replaced since `seen` was read."""
-        now = self.lock(connection, seen.key)
-        return now if now and (now.version, now.content_hash) == (seen.version, seen.content_hash) else None
+        now = self.lock(seen.key)
+        return now if now and now.has_transcript_of(seen) else None
 
-    def save(self, connection: Connection, conversation: Conversation, *, is_new: bool) -> None:
+    def save(self, conversation: Conversation, *, is_new: bool) -> None:
         row = conversation.model_dump(exclude={"id"}) | {"conversation_id": conversation.id}
         if is_new:
-            connection.execute(insert(conversations), row | {"key": conversation.key})
+            self._connection.execute(insert(conversations), row | {"key": conversation.key})
         else:
-            self.change(connection, conversation.key, **row)
+            self.change(conversation.key, **row)
 
-    def change(self, connection: Connection, key: str, /, **values: object) -> None:
-        connection.execute(_CHANGE, {"conversation_key": key, **values})
+    def change(self, key: str, /, **values: object) -> None:
+        self._connection.execute(_CHANGE, {"conversation_key": key, **values})
 
-    def transcript(self, connection: Connection, key: str) -> Transcript | None:
-        record = connection.scalar(_TRANSCRIPT, {"key": key})
-        return Transcript.model_validate_json(record) if record else None
+    def remove(self, keys: Sequence[str]) -> int:
+        return self._connection.execute(delete(conversations).where(_column.key.in_(keys))).rowcount
 
-    def put_transcript(self, connection: Connection, key: str, transcript: Transcript) -> None:
-        connection.execute(
-            self._put_transcript, {"key": key, "record": transcript.model_dump_json(exclude_defaults=True)}
+    def scopes_with(self, conversation_id: str) -> list[str]:
+        return sorted(
+            self._connection.scalars(select(_column.scope).where(_column.conversation_id == conversation_id))
         )
 
-    def stream(self, *where: ColumnElement[bool]) -> Iterator[Conversation]:
-        """In key order, a page at a time, so rows may be changed or deleted on the way."""
-        query, after = select(conversations).where(*where).order_by(conversations.c.key).limit(PAGE), ""
-        while True:
-            with self._database.read() as connection:
-                rows = connection.execute(query.where(conversations.c.key > after)).all()
-            yield from map(_conversation, rows)
-            if len(rows) < PAGE:
-                return
-            after = rows[-1].key
+    def page(self, scope: str | None, after: Conversation | None) -> list[Conversation]:
+        return self._page(in_scope(scope), after)
 
-    def count(self, *where: ColumnElement[bool]) -> int:
-        with self._database.read() as connection:
-            return connection.scalar(select(func.count()).select_from(conversations).where(*where)) or 0
+    def stale_page(
+        self, filters: Filters, recipe: str | None, after: Conversation | None
+    ) -> list[Conversation]:
+        """Those that `recipe` has not written; with None, all that can be extracted again."""
+        return self._page(_stale(filters, recipe), after)
 
-    def any(self, *where: ColumnElement[bool]) -> bool:
-        with self._database.read() as connection:
-            return connection.scalar(select(conversations.c.key).where(*where).limit(1)) is not None
+    def count_stale(self, filters: Filters, recipe: str | None) -> int:
+        return self._count(_stale(filters, recipe))
 
-    def latest(self, *where: ColumnElement[bool], limit: int) -> list[Conversation]:
-        query = select(conversations).where(*where).order_by(conversations.c.due_at.desc()).limit(limit)
-        with self._database.read() as connection:
-            return [_conversation(row) for row in connection.execute(query)]
+    def count_written_by_older_prompts(self, scope: str | None) -> int:
+        older = [_column.status == "stored", _column.prompt_version < PROMPT_VERSION, _HAS_TRANSCRIPT]
+        return self._count([*older, *in_scope(scope)])
+
+    def count_by_status(self, scope: str | None) -> dict[str, int]:
+        query = select(_column.status, func.count()).where(*in_scope(scope)).group_by(_column.status)
+        return dict(self._connection.execute(query).all())
+
+    def latest_with_status(self, status: str, scope: str | None, limit: int) -> list[Conversation]:
+        query = select(conversations).where(_column.status == status, *in_scope(scope))
+        rows = self._connection.execute(query.order_by(_column.due_at.desc()).limit(limit))
+        return [_conversation(row) for row in rows]
+
+    def _page(self, where: Conditions, after: Conversation | None) -> list[Conversation]:
+        """In key order, so that rows may be changed or deleted between two pages."""
+        query = select(conversations).where(*where, _column.key > (after.key if after else ""))
+        return [
+            _conversation(row) for row in self._connection.execute(query.order_by(_column.key).limit(PAGE))
+        ]
+
+    def _count(self, where: Conditions) -> int:
+        return self._connection.scalar(select(func.count()).select_from(conversations).where(*where)) or 0
+
+
+class QueueRows(Rows):
+    """The pending conversations."""
+
+    def due(self, limit: int) -> list[str]:
+        query = select(_column.key).where(_column.status == "pending", _column.due_at <= utc_now())
+        return list(self._connection.scalars(query.order_by(_column.due_at).limit(limit)))
+
+    def oldest(self, scope: str | None) -> datetime | None:
+        query = select(func.min(_column.submitted_at)).where(_column.status == "pending", *in_scope(scope))
+        oldest: datetime | None = self._connection.scalar(query)
+        return oldest
+
+    def requeue_failed(self, scope: str | None) -> int:
+        failed = update(conversations).where(_column.status == "failed", *in_scope(scope))
+        requeued = failed.values(status="pending", attempts=0, crashes=0, due_at=utc_now())
+        return self._connection.execute(requeued).rowcount
+
+    def has_any_to_drain(self, started: datetime, due_only: bool) -> bool:
+        return self._any(_to_drain(started, due_only))
+
+    def has_any_to_hurry(self, started: datetime, due_only: bool) -> bool:
+        return self._any([*_to_drain(started, due_only), _column.due_at > utc_now()])
+
+    def hurry(self, started: datetime, due_only: bool) -> None:
+        """Make due what a drain that began at `started` has to finish."""
+        waiting = update(conversations).where(*_to_drain(started, due_only), _column.due_at > utc_now())
+        self._connection.execute(waiting.values(due_at=started))
+
+    def _any(self, where: Conditions) -> bool:
+        return self._connection.scalar(select(_column.key).where(*where).limit(1)) is not None
+
+
+def in_scope(scope: str | None) -> Conditions:
+    return [_column.scope == scope] if scope else []
+
+
+def _to_drain(started: datetime, due_only: bool) -> Conditions:
+    if not due_only:
+        return [_column.status == "pending", _column.submitted_at <= started]
+    has_no_wait = or_(_column.due_at <= started, _column.attempts > 0, _column.due_at == _column.submitted_at)
+    return [_column.status == "pending", has_no_wait]
+
+
+def _stale(filters: Filters, recipe: str | None) -> Conditions:
+    where = [_column.status != "pending", _HAS_TRANSCRIPT, *in_scope(filters.scope)]
+    if filters.user:
+        where.append(_column.user == filters.user)
+    if filters.conversation_id:
+        where.append(_column.conversation_id == filters.conversation_id)
+    if recipe:
+        is_older = _column.prompt_version < PROMPT_VERSION
+        where.append(or_(_column.status == "failed", _column.recipe.is_distinct_from(recipe), is_older))
+    if filters.since:
+        where.append(_column.occurred_at >= filters.since)
+    if filters.until:
+        where.append(_column.occurred_at < filters.until)
+    # Only when an episode filter is given, or a conversation without episodes would never be chosen.
+    own = filters.model_dump(include={"outcomes", "states", "approved", "tags", "metadata"})
+    if wanted := conditions(Filters(scope=None, **own)):
+        where.append(exists().where(episodes.c.conversation_key == _column.key, *wanted))
+    return where
 
 
 def _conversation(row: Row[Any]) -> Conversation:
-    values = dict(row._mapping)
+    values = row._asdict()
     del values["key"]
     return Conversation(id=values.pop("conversation_id"), **values)

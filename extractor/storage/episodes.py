@@ -1,119 +1,122 @@
-"""Episodes in the catalog. Each change reaches the index and the outbox in the same transaction."""
+"""Episodes in the catalog. Only the commit stage changes them."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from sqlalchemy import ColumnElement, Connection, bindparam, delete, func, insert, select, tuple_, update
+from sqlalchemy import ColumnElement, Select, bindparam, delete, func, insert, select, tuple_, update
 
 from extractor.errors import InputError, NotFoundError
 from extractor.records import Filters, StoredEpisode
 from extractor.records.conversation import conversation_key
 from extractor.records.filters import labels
-from extractor.storage.database import Database
-from extractor.storage.derived import Derived
-from extractor.storage.index import EpisodeIndex
-from extractor.storage.outbox import Outbox
-from extractor.storage.store import EPISODES
-from extractor.storage.tables import episodes, uses
+from extractor.storage.outbox import PublishedRows
+from extractor.storage.rows import PAGE
+from extractor.storage.tables import episodes
 
-PAGE = 500
+EPISODES = "episodes"
 
 _OF_CONVERSATION = select(episodes.c.record).where(episodes.c.conversation_key == bindparam("key"))
 _CHANGE = update(episodes).where(episodes.c.id == bindparam("episode_id"))
 _NEWEST_FIRST = (episodes.c.occurred_at.desc(), episodes.c.id.desc())
 
 
-class Episodes:
-    def __init__(
-        self, database: Database, index: EpisodeIndex, outbox: Outbox, derived: Sequence[Derived]
-    ) -> None:
-        self._database, self._index, self._outbox, self._derived = database, index, outbox, derived
+class EpisodeRows(PublishedRows):
+    """Each change also writes to the outbox."""
 
-    def add(self, connection: Connection, new: Sequence[StoredEpisode], entries: Sequence[Any]) -> None:
+    def add(self, new: Sequence[StoredEpisode]) -> None:
         if new:
-            connection.execute(insert(episodes), [_row(episode) for episode in new])
-            self._index.write(connection, entries)
-            self.republish(connection, new)
+            self._connection.execute(insert(episodes), [_row(episode) for episode in new])
+            self._publish(new)
 
-    def change(
-        self, connection: Connection, changed: Sequence[StoredEpisode], entries: Sequence[Any] | None = None
-    ) -> None:
-        """Pass index `entries` when the text changed."""
-        if not changed:
-            return
-        connection.execute(_CHANGE, [_row(episode) | {"episode_id": episode.id} for episode in changed])
-        if entries is None:
-            self._index.update(connection, changed)
-        else:
-            self._index.write(connection, entries)
-        self.republish(connection, changed)
-        self._tell_derived(connection, changed)
+    def change(self, changed: Sequence[StoredEpisode]) -> None:
+        if changed:
+            self._connection.execute(
+                _CHANGE, [_row(episode) | {"episode_id": episode.id} for episode in changed]
+            )
+            self._publish(changed)
 
-    def remove(self, connection: Connection, gone: Sequence[StoredEpisode]) -> None:
-        if not gone:
-            return
-        ids = [episode.id for episode in gone]
-        connection.execute(delete(episodes).where(episodes.c.id.in_(ids)))
-        connection.execute(delete(uses).where(uses.c.episode_id.in_(ids)))
-        self._index.remove(connection, ids)
-        self._outbox.add(connection, EPISODES, {(episode.scope, episode.id): None for episode in gone})
-        self._tell_derived(connection, gone)
+    def remove(self, gone: Sequence[StoredEpisode]) -> None:
+        if gone:
+            self._connection.execute(
+                delete(episodes).where(episodes.c.id.in_([episode.id for episode in gone]))
+            )
+            self._outbox.add(EPISODES, {(episode.scope, episode.id): None for episode in gone})
 
-    def republish(self, connection: Connection, current: Sequence[StoredEpisode]) -> None:
+    def republish(self, scope: str, ids: Sequence[str]) -> None:
+        self._outbox.add(EPISODES, {(scope, episode_id): None for episode_id in ids})
+        self._publish(self.by_ids(ids, lock=True))
+
+    def get(self, episode_id: str, *, lock: bool = False) -> StoredEpisode:
+        if found := self.by_ids([episode_id], lock=lock):
+            return found[0]
+        raise NotFoundError(f"There is no episode {episode_id} in {self._database}.")
+
+    def by_ids(self, ids: Sequence[str], *, lock: bool = False) -> list[StoredEpisode]:
+        """In the order of their ids, so that two transactions lock them in the same order."""
+        query = select(episodes.c.record).where(episodes.c.id.in_(ids)).order_by(episodes.c.id)
+        return self._read(query.with_for_update() if lock else query) if ids else []
+
+    def lock(self, ids: Sequence[str]) -> None:
+        if ids:
+            chosen = select(episodes.c.id).where(episodes.c.id.in_(ids)).order_by(episodes.c.id)
+            self._connection.execute(chosen.with_for_update()).all()
+
+    def of_conversation(self, key: str) -> list[StoredEpisode]:
+        records = self._connection.scalars(_OF_CONVERSATION, {"key": key})
+        return in_order([StoredEpisode.model_validate_json(record) for record in records])
+
+    def listing(self, filters: Filters, limit: int | None, offset: int = 0) -> list[StoredEpisode]:
+        if (limit or 0) < 0 or offset < 0:
+            raise InputError("limit and offset cannot be negative.")
+        return self._read(_newest_first(filters).limit(limit).offset(offset))
+
+    def page(self, filters: Filters, after: StoredEpisode | None) -> list[StoredEpisode]:
+        query = _newest_first(filters).limit(PAGE)
+        if after:
+            query = query.where(tuple_(episodes.c.occurred_at, episodes.c.id) < (after.occurred_at, after.id))
+        return self._read(query)
+
+    def ids_oldest_first(self, filters: Filters) -> list[str]:
+        query = select(episodes.c.id).where(*conditions(filters))
+        return list(self._connection.scalars(query.order_by(episodes.c.occurred_at, episodes.c.id)))
+
+    def scopes(self) -> list[str]:
+        return list(self._connection.scalars(select(episodes.c.scope).distinct()))
+
+    def count(self, filters: Filters) -> int:
+        return (
+            self._connection.scalar(select(func.count()).select_from(episodes).where(*conditions(filters)))
+            or 0
+        )
+
+    def count_by_state(self, scope: str | None) -> dict[str, int]:
+        query = select(episodes.c.state, func.count()).where(*conditions(Filters(scope=scope)))
+        return dict(self._connection.execute(query.group_by(episodes.c.state)).all())
+
+    def count_agreement(self, scope: str | None) -> tuple[int, int]:
+        """How often the model's own verdict matched an outcome supplied later, and out of how many."""
+        column = episodes.c.model_agreed
+        query = select(column, func.count()).where(column.is_not(None), *conditions(Filters(scope=scope)))
+        counts = dict(self._connection.execute(query.group_by(column)).all())
+        return counts.get(True, 0), sum(counts.values())
+
+    def _read(self, query: Select[str]) -> list[StoredEpisode]:
+        return [StoredEpisode.model_validate_json(record) for record in self._connection.scalars(query)]
+
+    def _publish(self, current: Sequence[StoredEpisode]) -> None:
         """The store holds active episodes only, so code that reads it directly meets no flagged one."""
         values = {
             (e.scope, e.id): e.model_dump(mode="json") if e.state == "active" else None for e in current
         }
-        self._outbox.add(connection, EPISODES, values)
+        self._outbox.add(EPISODES, values)
 
-    def of_conversation(self, connection: Connection, key: str) -> list[StoredEpisode]:
-        found = map(StoredEpisode.model_validate_json, connection.scalars(_OF_CONVERSATION, {"key": key}))
-        return sorted(found, key=lambda episode: (episode.first_message, episode.id))
 
-    def by_ids(
-        self, connection: Connection, ids: Sequence[str], *, lock: bool = False
-    ) -> list[StoredEpisode]:
-        query = select(episodes.c.record).where(episodes.c.id.in_(ids)).order_by(episodes.c.id)
-        records = connection.scalars(query.with_for_update() if lock else query)
-        return [StoredEpisode.model_validate_json(record) for record in records]
+def in_order(found: Sequence[StoredEpisode]) -> list[StoredEpisode]:
+    """As they come in their conversation."""
+    return sorted(found, key=lambda episode: (episode.first_message, episode.id))
 
-    def get(self, episode_id: str) -> StoredEpisode:
-        with self._database.read() as connection:
-            if found := self.by_ids(connection, [episode_id]):
-                return found[0]
-        raise NotFoundError(f"There is no episode {episode_id} in {self._database}.")
 
-    def page(self, filters: Filters, limit: int | None, offset: int = 0) -> list[StoredEpisode]:
-        if (limit or 0) < 0 or offset < 0:
-            raise InputError("limit and offset cannot be negative.")
-        query = select(episodes.c.record).where(*conditions(filters)).order_by(*_NEWEST_FIRST)
-        with self._database.read() as connection:
-            records = connection.scalars(query.limit(limit).offset(offset))
-            return [StoredEpisode.model_validate_json(record) for record in records]
-
-    def stream(self, filters: Filters) -> Iterator[StoredEpisode]:
-        """Newest first, a page at a time, with no transaction held while the caller works."""
-        query = select(episodes.c.record).where(*conditions(filters)).order_by(*_NEWEST_FIRST).limit(PAGE)
-        remaining = query
-        while True:
-            with self._database.read() as connection:
-                page = [StoredEpisode.model_validate_json(record) for record in connection.scalars(remaining)]
-            yield from page
-            if len(page) < PAGE:
-                return
-            remaining = query.where(
-                tuple_(episodes.c.occurred_at, episodes.c.id) < (page[-1].occurred_at, page[-1].id)
-            )
-
-    def count(self, filters: Filters) -> int:
-        with self._database.read() as connection:
-            return (
-                connection.scalar(select(func.count()).select_from(episodes).where(*conditions(filters))) or 0
-            )
-
-    def _tell_derived(self, connection: Connection, touched: Sequence[StoredEpisode]) -> None:
-        for derived in self._derived:
-            derived.episodes_changed(connection, [episode.id for episode in touched])
+def _newest_first(filters: Filters) -> Select[str]:
+    return select(episodes.c.record).where(*conditions(filters)).order_by(*_NEWEST_FIRST)
 
 
 def conditions(filters: Filters) -> list[ColumnElement[bool]]:
@@ -154,5 +157,13 @@ def _row(episode: StoredEpisode) -> dict[str, object]:
     return {name: getattr(episode, name) for name in copied} | {
         "conversation_key": conversation_key(episode.scope, episode.conversation_id),
         "labels": " ".join(sorted(labels(episode.tags, episode.metadata))),
+        "model_agreed": _model_agreed(episode),
         "record": episode.model_dump_json(),
     }
+
+
+def _model_agreed(episode: StoredEpisode) -> bool | None:
+    verdicts = (episode.unaided_outcome, episode.outcome)
+    if episode.outcome_source != "supplied" or None in verdicts or "unknown" in verdicts:
+        return None
+    return (episode.unaided_outcome == "success") == (episode.outcome == "success")

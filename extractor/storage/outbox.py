@@ -1,70 +1,118 @@
-"""The store has no transactions, so changes are written here first and published in order."""
+"""The store has no transactions, so each change is written here with the catalog's, and published after."""
 
-from collections.abc import Mapping
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, NamedTuple
 
 import orjson
-from sqlalchemy import Connection, bindparam, delete, insert, select
+from sqlalchemy import Connection, bindparam, delete, func, insert, or_, select, update
 
+from extractor.records import utc_now
 from extractor.storage.database import Database
-from extractor.storage.store import Store
+from extractor.storage.rows import Rows
 from extractor.storage.tables import outbox
 
-BATCH = 200
+LONGEST_WAIT = timedelta(minutes=10)
 
-_OLDEST = select(outbox).order_by(outbox.c.seq).limit(BATCH)
-_ANY = select(outbox.c.seq).limit(1)
+IS_DUE = or_(outbox.c.retry_at.is_(None), outbox.c.retry_at <= bindparam("now"))
+_DUE = select(outbox).where(IS_DUE, outbox.c.seq > bindparam("after")).order_by(outbox.c.seq)
+_ANY_DUE = select(outbox.c.seq).where(IS_DUE).limit(1)
+_ANY_UNTRIED = select(outbox.c.seq).where(outbox.c.refusals == 0).limit(1)
 _DONE = delete(outbox).where(outbox.c.seq.in_(bindparam("seqs", expanding=True)))
+_SUPERSEDED = delete(outbox).where(
+    outbox.c.record_id.in_(bindparam("ids", expanding=True)), outbox.c.collection == bindparam("collection")
+)
 
 
-class Outbox:
-    def __init__(self, database: Database, store: Store) -> None:
-        self._database, self._store = database, store
+class Address(NamedTuple):
+    """A record's place in the store."""
 
-    def add(self, connection: Connection, collection: str, values: Mapping[tuple[str, str], object]) -> None:
+    collection: str
+    scope: str
+    record_id: str
+
+
+@dataclass(frozen=True)
+class Change:
+    """What the store should hold at an address. A value of None deletes."""
+
+    seq: int
+    address: Address
+    value: dict[str, Any] | None
+    refusals: int
+
+
+class OutboxRows(Rows):
+    """At most one row for each record: the latest."""
+
+    def __init__(self, database: Database, connection: Connection) -> None:
+        super().__init__(database, connection)
+        self.added: set[Address] = set()
+        """What this transaction has changed."""
+
+    def add(self, collection: str, values: Mapping[tuple[str, str], object]) -> None:
         """`values` maps (scope, id) to what the store should hold, or to None to delete it."""
-        if gone := [record_id for (_, record_id), value in values.items() if value is None]:
-            # A put that still waits would keep the text of a forgotten record on disk.
-            connection.execute(
-                delete(outbox).where(outbox.c.record_id.in_(gone), outbox.c.collection == collection)
+        if not values:
+            return
+        # An older row would overwrite this one on its retry, and keep a forgotten record's text on disk.
+        ids = [record_id for _, record_id in values]
+        self._connection.execute(_SUPERSEDED, {"ids": ids, "collection": collection})
+        rows = []
+        for (scope, record_id), value in values.items():
+            address = Address(collection, scope, record_id)
+            rows.append(
+                address._asdict() | {"value": None if value is None else orjson.dumps(value).decode()}
             )
-        rows = [
-            {
-                "collection": collection,
-                "scope": scope,
-                "record_id": record_id,
-                "value": None if value is None else orjson.dumps(value).decode(),
-            }
-            for (scope, record_id), value in values.items()
+            self.added.add(address)
+        self._connection.execute(insert(outbox), rows)
+
+    def due(self, after: int, limit: int) -> list[Change]:
+        return [
+            Change(
+                row.seq,
+                Address(row.collection, row.scope, row.record_id),
+                orjson.loads(row.value) if row.value else None,
+                row.refusals,
+            )
+            for row in self._connection.execute(_DUE.limit(limit), {"after": after, "now": utc_now()})
         ]
-        if rows:
-            connection.execute(insert(outbox), rows)
 
-    def publish(self, *, wait: bool = True) -> None:
-        """Without `wait`, leave the rows to a publisher that is at work: it looks again before it stops."""
-        while self._has_rows():
-            self._store.open()
-            with self._database.lock("publish", wait=wait) as held:
-                if not held:
-                    return
-                while self._publish_batch() == BATCH:
-                    pass
-            # Every row that existed when we were called is out; later ones have their own callers.
-            wait = False
+    def has_due(self) -> bool:
+        return self._connection.scalar(_ANY_DUE, {"now": utc_now()}) is not None
 
-    def _has_rows(self) -> bool:
-        with self._database.read() as connection:
-            return connection.scalar(_ANY) is not None
+    def has_untried(self) -> bool:
+        return self._connection.scalar(_ANY_UNTRIED) is not None
 
-    def _publish_batch(self) -> int:
-        with self._database.read() as connection:
-            rows = connection.execute(_OLDEST).all()
-        if rows:
-            changes: dict[tuple[str, str, str], dict[str, Any] | None] = {
-                (row.collection, row.scope, row.record_id): orjson.loads(row.value) if row.value else None
-                for row in rows
-            }
-            self._store.apply(changes)
-            with self._database.write() as connection:
-                connection.execute(_DONE, {"seqs": [row.seq for row in rows]})
-        return len(rows)
+    def count(self, scope: str | None) -> int:
+        query = select(func.count()).select_from(outbox)
+        return self._connection.scalar(query.where(outbox.c.scope == scope) if scope else query) or 0
+
+    def deleted_ids(self) -> set[str]:
+        return set(self._connection.scalars(select(outbox.c.record_id).where(outbox.c.value.is_(None))))
+
+    def hurry_deletions(self) -> None:
+        waiting = update(outbox).where(outbox.c.value.is_(None), outbox.c.retry_at.is_not(None))
+        self._connection.execute(waiting.values(retry_at=None))
+
+    def remove(self, published: Sequence[Change]) -> None:
+        self._connection.execute(_DONE, {"seqs": [change.seq for change in published]})
+
+    def put_off(self, refused: Change) -> None:
+        """The first retry comes at once, and each later one waits four times as long."""
+        wait = min(timedelta(seconds=4 ** min(refused.refusals, 5) - 1), LONGEST_WAIT)
+        later = {"refusals": refused.refusals + 1, "retry_at": utc_now() + wait}
+        self._connection.execute(update(outbox).where(outbox.c.seq == refused.seq).values(later))
+
+
+class PublishedRows(Rows, ABC):
+    """A table whose records the store mirrors."""
+
+    def __init__(self, database: Database, connection: Connection, outbox: OutboxRows) -> None:
+        super().__init__(database, connection)
+        self._outbox = outbox
+
+    @abstractmethod
+    def republish(self, scope: str, ids: Sequence[str]) -> None:
+        """Have the store hold these records as they are now, or not at all if they are gone."""

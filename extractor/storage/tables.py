@@ -66,6 +66,9 @@ conversations = Table(
     Column("occurred_at", UtcTime, nullable=False),
     Column("submitted_at", UtcTime, nullable=False),
     Column("due_at", UtcTime, nullable=False),
+    Column("prompt_version", Integer, nullable=False, server_default="1"),
+    Column("redaction_version", Integer, nullable=False, server_default="1"),
+    Column("sealed", JSON, nullable=False, server_default="[]"),
     Index("episode_conversations_queue", "status", "due_at"),
     Index("episode_conversations_scope", "scope", "occurred_at"),
     Index("episode_conversations_status", "scope", "status"),
@@ -77,6 +80,15 @@ transcripts = Table(
     "episode_transcripts",
     metadata,
     Column("key", Text, primary_key=True),
+    Column("record", Text, nullable=False),
+)
+
+# Messages added to a transcript afterwards, so that a turn does not rewrite all that came before it.
+appendices = Table(
+    "episode_appendices",
+    metadata,
+    Column("conversation_key", Text, primary_key=True),
+    Column("position", Integer, primary_key=True),
     Column("record", Text, nullable=False),
 )
 
@@ -94,12 +106,15 @@ episodes = Table(
     Column("usefulness", Float, nullable=False),
     Column("occurred_at", UtcTime, nullable=False),
     Column("labels", Text, nullable=False),
+    # Whether the model's own verdict matched an outcome that was supplied afterwards.
+    Column("model_agreed", Boolean),
     Column("record", Text, nullable=False),
     Index("episode_records_conversation", "conversation_key"),
     Index("episode_records_time", "scope", "occurred_at", "id"),
     Index("episode_records_outcome", "scope", "state", "outcome", "occurred_at"),
     Index("episode_records_user", "scope", "user", "occurred_at"),
     Index("episode_records_usefulness", "scope", "usefulness"),
+    Index("episode_records_agreement", "model_agreed", "scope"),
 )
 
 outbox = Table(
@@ -111,6 +126,9 @@ outbox = Table(
     Column("record_id", Text, nullable=False),
     # NULL deletes the record from the store.
     Column("value", Text),
+    # Set when the store refused this row: it waits, and the others go on.
+    Column("refusals", Integer, nullable=False, server_default="0"),
+    Column("retry_at", UtcTime),
     Index("episode_outbox_record", "record_id"),
     sqlite_autoincrement=True,
 )
@@ -120,6 +138,15 @@ tombstones = Table(
     metadata,
     Column("digest", Text, primary_key=True),
     Column("forgotten_at", UtcTime, nullable=False),
+)
+
+# What a `forget` or `prune` has yet to finish, so that another process can after a crash.
+erasures = Table(
+    "episode_erasures",
+    metadata,
+    Column("request", Text, primary_key=True),
+    # A conversation to remove. Empty, the row says that the files have yet to be rewritten.
+    Column("conversation_key", Text, primary_key=True),
 )
 
 usage = Table(

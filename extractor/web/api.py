@@ -9,11 +9,11 @@ from fastapi.security import HTTPBearer
 from extractor.errors import InputError
 from extractor.readers.conversation import decode_conversation
 from extractor.readers.messages import decode_messages
+from extractor.readers.owners import owner_warnings
 from extractor.records import Filters, StoredEpisode
 from extractor.records.base import Name, storable
+from extractor.records.paging import Cursor
 from extractor.records.report import Removed
-from extractor.storage.forgetting import selection
-from extractor.storage.overview import Cursor
 from extractor.web import shapes
 from extractor.web.caller import Admitted, Caller
 
@@ -47,14 +47,19 @@ def submit_conversation(
     options: Annotated[shapes.Submission, Query()],
     response: Response,
 ) -> shapes.Accepted:
-    """Answers once the conversation is durable. It replaces the one with that id, so a repeat is harmless."""
-    transcript = decode_conversation(vars(record))
-    report = caller.memory.submit(transcript, scope=caller.scope(transcript.scope), after=options.after)
+    """Answers once the conversation is durable. It replaces the one with that id, unless `append` is set."""
+    fields = {**vars(record), **(record.model_extra or {})}
+    transcript = decode_conversation(fields)
+    if options.append and not transcript.id:
+        raise InputError("id: give the id of the conversation to append to.")
+    report = caller.memory.submit(
+        transcript, scope=caller.scope(transcript.scope), after=options.after, append=options.append
+    )
     name = report.conversation_id
     response.headers["Location"] = (
         f"/v1/conversations/{quote(name, safe='')}?{urlencode({'scope': report.scope})}"
     )
-    return shapes.Accepted.model_validate(vars(report) | {"id": name})
+    return shapes.Accepted.model_validate(vars(report) | {"id": name, "warnings": owner_warnings(fields)})
 
 
 @router.get("/conversations/{id:path}")
@@ -97,7 +102,7 @@ def list_episodes(caller: Admitted, asked: Annotated[shapes.EpisodeQuery, Query(
         **asked.model_dump(include={"user", "conversation_id", "approved", "tags", "since", "until"}),
     )
     cursor = Cursor.parse(asked.cursor) if asked.cursor else None
-    page = caller.overview.page(filters, asked.search, cursor, asked.limit)
+    page = caller.browse.page(filters, asked.search, cursor, asked.limit)
     return shapes.EpisodeList(episodes=page.episodes, next_cursor=str(page.older) if page.older else None)
 
 
@@ -125,7 +130,7 @@ def list_lessons(caller: Admitted, asked: Annotated[shapes.LessonQuery, Query()]
 def forget(caller: Admitted, what: shapes.Forgetting) -> Removed:
     """Erase for good, with everything derived. A later post does not bring it back."""
     # Checked before the token's scope is filled in, or an empty body would erase that scope.
-    selection(what.conversation_id, what.user, what.scope)
+    caller.memory.admin.count_to_forget(what.conversation_id, what.user, what.scope)
     # A client's unset variable drops `user` from the body, and what is left names a whole tenant.
     if what.whole_scope == bool(what.conversation_id or what.user):
         raise InputError("whole_scope: give either a conversation_id, a user, or whole_scope: true.")
@@ -134,12 +139,8 @@ def forget(caller: Admitted, what: shapes.Forgetting) -> Removed:
 
 
 def _status(caller: Caller, conversation_id: str, scope: str) -> shapes.ConversationStatus:
-    conversation, catalog = (
-        caller.memory.conversation(conversation_id, scope=scope),
-        caller.memory._parts.catalog,
-    )
-    with catalog.database.read() as connection:
-        episodes = catalog.episodes.of_conversation(connection, conversation.key)
+    conversation = caller.memory.conversation(conversation_id, scope=scope)
+    episodes = caller.browse.episodes_of(conversation)
     return shapes.ConversationStatus.model_validate(vars(conversation) | {"episodes": episodes})
 
 

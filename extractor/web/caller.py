@@ -6,11 +6,11 @@ from typing import Annotated, TypeVar
 
 from fastapi import Depends, HTTPException, Request
 
+from extractor.browse import Browse
 from extractor.errors import NotFoundError
 from extractor.manager import EpisodeManager
 from extractor.records import DEFAULT_SCOPE, StoredEpisode
 from extractor.records.knowledge import Lesson
-from extractor.storage.overview import Overview
 
 Scoped = TypeVar("Scoped", StoredEpisode, Lesson)
 
@@ -22,8 +22,8 @@ class Caller:
     """The one scope that their token opens; None for all."""
 
     @property
-    def overview(self) -> Overview:
-        return Overview(self.memory._parts.catalog.database)
+    def browse(self) -> Browse:
+        return self.memory.admin.browse
 
     def scope(self, asked: str | None) -> str:
         if self.limit is not None and asked not in (None, self.limit):

@@ -11,7 +11,6 @@ from prometheus_client import Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.exposition import CONTENT_TYPE_PLAIN_0_0_4
 from prometheus_client.registry import Collector
-from sqlalchemy import select
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from extractor.errors import StorageError
@@ -33,8 +32,7 @@ def health(request: Request, response: Response) -> Health:
     """Needs no token, so it gives no counts and no causes."""
     found = Health(database="ok", worker=request.app.state.background.state)
     try:
-        with request.app.state.memory._parts.catalog.database.read() as connection:
-            connection.execute(select(1))
+        request.app.state.memory.admin.check_database()
     except StorageError as error:
         log.error("%s", error)
         found.database = "failing"

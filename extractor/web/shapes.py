@@ -36,6 +36,8 @@ class ChatMessage(BaseModel):
 class NativeRecord(BaseModel):
     """One conversation: a line of the native JSON Lines format."""
 
+    model_config = ConfigDict(extra="allow")
+
     # The native reader checks the values, so that files and the API accept the same records.
     messages: SkipValidation[list[ChatMessage]] = Field(
         examples=[
@@ -57,6 +59,9 @@ class Submission(Strict):
     after: float = Field(
         0, ge=0, le=31_536_000, description="Extract it once it has been quiet this many seconds."
     )
+    append: bool = Field(
+        False, description="Add the new messages to the stored ones. A resent history is not doubled."
+    )
 
 
 class Accepted(BaseModel):
@@ -64,6 +69,9 @@ class Accepted(BaseModel):
     scope: str
     status: Literal["pending", "unchanged", "skipped"]
     reason: str | None
+    warnings: list[str] = Field(
+        [], description="About fields that look like a user or a scope, and were not read."
+    )
 
 
 class InScope(Strict):

@@ -7,12 +7,11 @@ from datetime import UTC, datetime
 import numpy as np
 from langchain_core.embeddings import Embeddings
 
+from extractor.pipeline.commit.committer import Change, Committer
 from extractor.records import Filters, Message, Step, StoredEpisode
 from extractor.search import RecallIndex
-from extractor.storage.database import Database
-from extractor.storage.episodes import Episodes
-from extractor.storage.outbox import Outbox
-from extractor.storage.store import Store
+from extractor.storage.backends import database_at
+from extractor.storage.catalog import Catalog
 
 NOON = datetime(2026, 3, 10, 12, tzinfo=UTC)
 
@@ -85,23 +84,22 @@ class Memory:
     """A catalog with its index, as one process has them."""
 
     def __init__(self, location, embeddings=None):
-        self.database = Database(location)
-        self.index = RecallIndex(self.database, embeddings)
-        self.episodes = Episodes(self.database, self.index, Outbox(self.database, Store(self.database)), [])
+        self.database = database_at(location)
+        self.catalog = Catalog(self.database)
+        self.index = RecallIndex(self.catalog, embeddings)
 
     def add(self, *episodes, entries=None):
-        entries = entries or self.index.prepare(episodes)
-        with self.database.write() as connection:
-            self.episodes.add(connection, episodes, entries)
+        self._apply(Change(added=episodes), entries or self.index.prepare(episodes))
 
     def change(self, *episodes, reworded=False):
-        entries = self.index.prepare(episodes) if reworded else None
-        with self.database.write() as connection:
-            self.episodes.change(connection, episodes, entries)
+        self._apply(Change(changed=episodes), self.index.prepare(episodes) if reworded else ())
 
     def remove(self, *episodes):
-        with self.database.write() as connection:
-            self.episodes.remove(connection, episodes)
+        self._apply(Change(removed=episodes), ())
+
+    def _apply(self, change, entries):
+        with self.catalog.write(publish=False) as transaction:
+            Committer(self.catalog, self.index).apply(transaction, change, entries)
 
     def search(self, asked, limit=10, **filters):
         return self.index.search(chat(asked) if isinstance(asked, str) else asked, Filters(**filters), limit)

@@ -98,8 +98,8 @@ def test_another_process_sees_each_write_change_and_removal(db, memory, open_mem
 
 def test_a_rolled_back_write_is_never_found(memory):
     entries = memory.index.prepare(desk())
-    with pytest.raises(ZeroDivisionError), memory.database.write() as connection:
-        memory.index.write(connection, entries)
+    with pytest.raises(ZeroDivisionError), memory.catalog.write() as transaction:
+        memory.index.write(transaction, entries)
         raise ZeroDivisionError
     assert memory.find(PARCEL) == []
 

@@ -3,10 +3,11 @@
 import random
 
 import pytest
-from sqlalchemy import event, text
+from sqlalchemy import event, make_url, text
 
 from extractor.search import block, folder, postgres
 from extractor.search import index as index_module
+from extractor.storage import index_rows
 from tests.search.cases import WordCounts, episode
 
 THINGS = [
@@ -58,7 +59,9 @@ def test_a_large_postgres_scope_is_searched_through_hnsw(postgres_url, open_memo
     memory.add(*complaints())
     with memory.database.write() as connection:
         # At this size the planner would rather sort.
-        connection.execute(text(f"ALTER DATABASE {memory.database.url.database} SET enable_sort = off"))
+        connection.execute(
+            text(f"ALTER DATABASE {make_url(memory.database.conninfo).database} SET enable_sort = off")
+        )
     memory.database.close()
     plans = []
 
@@ -77,7 +80,7 @@ def test_a_mirror_that_follows_changes_equals_a_fresh_one(
     open_memory, tmp_path, monkeypatch, changes_between_searches
 ):
     monkeypatch.setattr(folder, "BLOCK_ROWS", 64)
-    monkeypatch.setattr(folder, "KEPT_REMOVALS", 3)
+    monkeypatch.setattr(index_rows, "KEPT_REMOVALS", 3)
     writer, reader = open_memory(tmp_path, WordCounts()), open_memory(tmp_path, WordCounts())
     chance, live = random.Random(7), {}
     for step in range(120):

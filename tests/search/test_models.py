@@ -94,9 +94,10 @@ def test_the_model_loads_late_once_and_without_the_network(memory):
 import sys
 from extractor.records import Filters, Message
 from extractor.search import onnx, RecallIndex
-from extractor.storage.database import Database
+from extractor.storage.backends import database_at
+from extractor.storage.catalog import Catalog
 
-index = RecallIndex(Database({str(memory.database.folder)!r}), None)
+index = RecallIndex(Catalog(database_at({str(memory.database.folder)!r})), None)
 assert not {{"fastembed", "onnxruntime", "langchain_core"}} & set(sys.modules)
 print(index.search([Message(role="user", content="paper jam")], Filters(), 1)[0].episode_id)
 assert onnx.load(onnx.DEFAULT_MODEL) is onnx.load(onnx.DEFAULT_MODEL)

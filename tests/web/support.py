@@ -37,7 +37,7 @@ def bare_episode(number, text="A parcel was late.", **changes):
 
 def insert_bare(memory, episodes):
     """Into the catalog alone: listing needs no embeddings."""
-    with memory._parts.catalog.database.write() as connection:
+    with memory._wiring.catalog.database.write() as connection:
         connection.execute(insert(tables.episodes), [_row(episode) for episode in episodes])
 
 

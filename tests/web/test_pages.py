@@ -182,4 +182,4 @@ def test_try_it_shows_the_exact_prompt_and_records_no_use(make, connect):
         html.unescape(re.search('<pre id="prompt">(.*?)</pre>', page.text, re.DOTALL)[1]) == found.as_prompt()
     )
     assert f"Why: {found.episodes[0].why} It is from another user (ann)" in words_on(page)
-    assert memory._parts.usefulness.uses_of(episode.id, 5) == []
+    assert memory.admin.browse.uses_of(episode.id, 5) == []

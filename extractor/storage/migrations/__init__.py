@@ -1,17 +1,17 @@
 """The stored format's version is its Alembic revision: 0001, 0002 and so on."""
 
-import threading
 from pathlib import Path
 
 from sqlalchemy import Engine, inspect, text
 
 from extractor.errors import SetupError
+from extractor.forking import ForkSafeLock
 
 FOLDER = Path(__file__).parent
 VERSION_TABLE = "episode_format"
 
 # Alembic keeps its context in module globals, so two dbs cannot be migrated at once.
-_alembic_globals = threading.Lock()
+_alembic_globals = ForkSafeLock()
 
 
 def revisions() -> list[str]:
@@ -38,6 +38,9 @@ def upgrade(engine: Engine, place: str) -> None:
         if connection.dialect.name == "sqlite":
             # Without it, each statement commits alone and a crash leaves half a migration.
             connection.exec_driver_sql("BEGIN IMMEDIATE")
+        else:
+            # Importing Alembic's scripts on a busy machine must not look like a frozen client.
+            connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = '10min'")
         config = Config(attributes={"connection": connection})
         config.set_main_option("script_location", str(FOLDER).replace("%", "%%"))
         with _alembic_globals:

@@ -98,11 +98,11 @@ def _show(
     back: str | None = None,
 ) -> Response:
     memory = frame.caller.memory
-    parts, conversation = memory._parts, memory.conversation(found.conversation_id, scope=found.scope)
-    source = parts.source(conversation)
-    with parts.catalog.database.read() as connection:
-        lessons = parts.lesson_store.citing(connection, [found.id])
-        family = parts.catalog.episodes.of_conversation(connection, conversation.key)
+    browse = memory.admin.browse
+    conversation = memory.conversation(found.conversation_id, scope=found.scope)
+    source = None if found.id in conversation.sealed else browse.source_of(conversation)
+    lessons = browse.lessons_citing(found.id)
+    family = browse.episodes_of(conversation)
     return frame.show(
         "episode.html",
         status,
@@ -113,7 +113,7 @@ def _show(
         excerpt=excerpt(source, found, start) if source else None,
         lessons=lessons,
         siblings=[other for other in family if other.id != found.id],
-        uses=parts.usefulness.uses_of(found.id, USES_SHOWN),
+        uses=browse.uses_of(found.id, USES_SHOWN),
         uses_shown=USES_SHOWN,
         approved_only=memory.approved_only,
         draft=draft,

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, model_validator
 
 from extractor.records import EpisodeState, Filters, Outcome
 from extractor.records.base import Name, Text
-from extractor.storage.overview import Cursor
+from extractor.records.paging import Cursor
 from extractor.web.pages.frame import Framed
 
 PAGE_SIZE = 40
@@ -51,7 +51,7 @@ def episodes(frame: Framed, chosen: Annotated[Chosen, Query()]) -> Response:
     return frame.show(
         "episodes.html",
         scope=frame.scope,
-        page=frame.caller.overview.page(chosen.filters(frame.scope), chosen.search, cursor, PAGE_SIZE),
+        page=frame.caller.browse.page(chosen.filters(frame.scope), chosen.search, cursor, PAGE_SIZE),
         total=frame.caller.memory.count(scope=frame.scope),
         chosen=chosen,
         kept=chosen.model_dump(exclude={"cursor"}, exclude_defaults=True),

@@ -40,7 +40,7 @@ class Frame:
 
     @cached_property
     def scopes(self) -> list[str]:
-        return [self.caller.limit] if self.caller.limit else self.caller.overview.scopes(MAX_SCOPES + 1)
+        return [self.caller.limit] if self.caller.limit else self.caller.browse.scopes(MAX_SCOPES + 1)
 
     @cached_property
     def scope(self) -> str:
@@ -60,7 +60,7 @@ class Frame:
             has_more_scopes=len(self.scopes) > MAX_SCOPES,
             is_limited=self.caller.limit is not None,
             has_tokens=bool(state.tokens),
-            awaiting=self.caller.overview.awaiting_review(scope),
+            awaiting=self.caller.browse.awaiting_review(scope),
             halt="The server's log has the cause." if halt and self.caller.limit else halt,
             notice=_NOTICES.get(self.request.query_params.get("done", "")),
             **values,

@@ -19,7 +19,7 @@ router = APIRouter()
 
 @router.get("/")
 def overview(frame: Framed) -> Response:
-    scope, ask = frame.scope, frame.caller.overview
+    scope, ask = frame.scope, frame.caller.browse
     return frame.show(
         "overview.html",
         scope=scope,

@@ -24,7 +24,7 @@ Position = Annotated[int, Query(ge=0)]
 def review(frame: Framed, at: Position = 0) -> Response:
     """`at` keeps the keyboard's place after an action."""
     scope, memory = frame.scope, frame.caller.memory
-    flagged = frame.caller.overview.page(
+    flagged = frame.caller.browse.page(
         Filters(scope=scope, states=("flagged",)), "", None, QUEUE_SIZE
     ).episodes
     lessons = [lesson for lesson in memory.lessons.list(scope=scope) if lesson.state == "hypothesis"][
@@ -59,12 +59,11 @@ def lessons(frame: Framed, at: Position = 0) -> Response:
 
 @router.get("/lessons/{id}")
 def lesson(frame: Framed, id: Name) -> Response:
-    found, catalog = frame.caller.lesson(id), frame.caller.memory._parts.catalog
-    with catalog.database.read() as connection:
-        supporting, contradicting = (
-            [e for e in catalog.episodes.by_ids(connection, ids[:EVIDENCE_SHOWN]) if e.scope == found.scope]
-            for ids in (found.supporting, found.contradicting)
-        )
+    found = frame.caller.lesson(id)
+    supporting, contradicting = (
+        [e for e in frame.caller.browse.episodes(ids[:EVIDENCE_SHOWN]) if e.scope == found.scope]
+        for ids in (found.supporting, found.contradicting)
+    )
     return frame.show(
         "lesson.html", scope=found.scope, lesson=found, supporting=supporting, contradicting=contradicting
     )

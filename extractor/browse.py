@@ -1,0 +1,72 @@
+"""`memory.admin.browse`: read-only questions, for listings and the review page."""
+
+from collections.abc import Iterator, Sequence
+from datetime import date
+
+from extractor.records import Filters, Outcome, StoredEpisode, Transcript
+from extractor.records.conversation import Conversation, Use
+from extractor.records.knowledge import Lesson, TaskLog
+from extractor.records.paging import Cursor, Page
+from extractor.storage.catalog import Catalog
+
+
+class Browse:
+    """Each question is one short read."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    def scopes(self, limit: int) -> list[str]:
+        with self._catalog.read() as transaction:
+            return transaction.browsing.scopes(limit)
+
+    def scopes_with(self, conversation_id: str) -> list[str]:
+        with self._catalog.read() as transaction:
+            return transaction.conversations.scopes_with(conversation_id)
+
+    def stream(self, filters: Filters) -> Iterator[StoredEpisode]:
+        """Newest first, in constant memory."""
+        return self._catalog.stream(lambda transaction, after: transaction.episodes.page(filters, after))
+
+    def count(self, filters: Filters) -> int:
+        with self._catalog.read() as transaction:
+            return transaction.episodes.count(filters)
+
+    def page(self, filters: Filters, search: str, cursor: Cursor | None, limit: int) -> Page:
+        with self._catalog.read() as transaction:
+            return transaction.browsing.page(filters, search, cursor, limit)
+
+    def episodes(self, ids: Sequence[str]) -> list[StoredEpisode]:
+        with self._catalog.read() as transaction:
+            return transaction.episodes.by_ids(ids)
+
+    def episodes_of(self, conversation: Conversation) -> list[StoredEpisode]:
+        with self._catalog.read() as transaction:
+            return transaction.episodes.of_conversation(conversation.key)
+
+    def source_of(self, conversation: Conversation) -> Transcript | TaskLog | None:
+        with self._catalog.read() as transaction:
+            if transcript := transaction.transcripts.get(conversation.key):
+                return transcript
+            entries = transaction.tasks.entries(conversation.key)
+        return TaskLog(id=conversation.id, scope=conversation.scope, entries=entries) if entries else None
+
+    def lessons_citing(self, episode_id: str) -> list[Lesson]:
+        with self._catalog.read() as transaction:
+            return transaction.lessons.citing([episode_id])
+
+    def uses_of(self, episode_id: str, limit: int) -> list[Use]:
+        with self._catalog.read() as transaction:
+            return transaction.uses.latest(episode_id, limit)
+
+    def outcomes_by_day(self, scope: str) -> dict[tuple[date, Outcome], int]:
+        with self._catalog.read() as transaction:
+            return transaction.browsing.outcomes_by_day(scope)
+
+    def by_usefulness(self, scope: str, *, best: bool, limit: int) -> list[StoredEpisode]:
+        with self._catalog.read() as transaction:
+            return transaction.browsing.by_usefulness(scope, best=best, limit=limit)
+
+    def awaiting_review(self, scope: str) -> int:
+        with self._catalog.read() as transaction:
+            return transaction.browsing.awaiting_review(scope)

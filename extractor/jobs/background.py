@@ -1,0 +1,68 @@
+"""Extraction that a worker does: submit, retry and drain."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from extractor.errors import PausedError
+from extractor.jobs.attempts import paused_until
+from extractor.jobs.worker import TICK_SECONDS, Worker, WorkerResources
+from extractor.pipeline.accept.acceptor import Acceptor, Terms, transcript_report
+from extractor.records import Report, Transcript, utc_now
+from extractor.records.report import Summary
+
+
+@dataclass
+class BackgroundExtraction:
+    """Behind `submit`, `worker`, `retry` and `drain`."""
+
+    acceptor: Acceptor
+    resources: WorkerResources
+
+    def submit(self, raw: Transcript, wait: timedelta, append: bool, restore_forgotten: bool) -> Report:
+        queue = self.resources.queue
+        queue.prepare()
+        accepted = self.acceptor.accept(raw, Terms(wait, append, restore_forgotten, enqueue=queue.enqueue))
+        return accepted if isinstance(accepted, Report) else transcript_report(accepted.transcript, "pending")
+
+    def worker(self, chores: Sequence[Callable[[], object]]) -> Worker:
+        return Worker(self.resources, chores)
+
+    def retry(self, scope: str | None) -> int:
+        with self.resources.catalog.write() as transaction:
+            count = transaction.queue.requeue_failed(scope)
+        self.resources.queue.wake()
+        return count
+
+    def drain(self, *, due_only: bool) -> Summary:
+        """Work until nothing is left, here or through another worker. Retries do not wait their turn."""
+        started = utc_now()
+        worker = Worker(self.resources, is_patient=False)
+        self.resources.eraser.finish_interrupted()
+        if self._has_work(started, due_only):
+            has_company = self.resources.queue.workers() > 0
+            with worker:
+                while self._has_work(started, due_only):
+                    self._hurry(started, due_only, has_company)
+                    if worker.wait(TICK_SECONDS):
+                        break
+        self.resources.catalog.publish()
+        return worker.summary
+
+    def _has_work(self, started: datetime, due_only: bool) -> bool:
+        with self.resources.catalog.read() as transaction:
+            return transaction.queue.has_any_to_drain(started, due_only)
+
+    def _hurry(self, started: datetime, due_only: bool, has_company: bool) -> None:
+        catalog = self.resources.catalog
+        if has_company and (until := paused_until(catalog, self.resources.configuration.model.name)):
+            # The other worker sleeps until then. Alone, we would just try: the key may have changed.
+            raise PausedError(
+                f"The daily limit is used up. Come back at {until:%Y-%m-%d %H:%M:%S} UTC.", until
+            )
+        with catalog.read() as transaction:
+            if not transaction.queue.has_any_to_hurry(started, due_only):
+                return
+        with catalog.write() as transaction:
+            transaction.queue.hurry(started, due_only)
+        self.resources.queue.wake()

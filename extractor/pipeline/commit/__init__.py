@@ -1,0 +1,1 @@
+"""The last stage, and the one way that episodes change."""

@@ -1,0 +1,134 @@
+"""Extraction, tasks, edits, ratings, import and forgetting all change episodes here.
+
+A writer says what a conversation's episodes should be. The commit does everything that follows from that:
+it embeds, locks, writes the catalog, the index and the outbox, tells its followers, and publishes.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from extractor.pipeline.commit.ratings import recounted, verdict_of
+from extractor.records import StoredEpisode
+from extractor.records.conversation import Conversation
+from extractor.search import RecallIndex
+from extractor.search.entries import Entry
+from extractor.storage.catalog import Catalog
+from extractor.storage.episodes import in_order
+from extractor.storage.transaction import Transaction
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A conversation with all its episodes. The conversation is None while the db has no such one."""
+
+    conversation: Conversation | None
+    episodes: list[StoredEpisode]
+
+
+@dataclass(frozen=True)
+class Change:
+    """What one transaction does to episodes."""
+
+    added: Sequence[StoredEpisode] = ()
+    changed: Sequence[StoredEpisode] = ()
+    removed: Sequence[StoredEpisode] = ()
+    before: dict[str, StoredEpisode] = field(default_factory=dict)
+    """The changed episodes as they were, by id."""
+
+
+Follower = Callable[[Transaction, Change], None]
+"""Keeps something that is derived from episodes true to them, inside the transaction that changes them."""
+
+
+class Committer:
+    """The one way that episodes change."""
+
+    def __init__(self, catalog: Catalog, index: RecallIndex, followers: Sequence[Follower] = ()) -> None:
+        self._catalog = catalog
+        self._index = index
+        self._followers = followers
+
+    def commit(
+        self,
+        key: str,
+        decide: Callable[[Stored], Stored | None],
+        alongside: Callable[[Transaction], None] | None = None,
+        *,
+        publish: bool = True,
+    ) -> Stored | None:
+        """Store what `decide` makes of the conversation with this key, or nothing if it gives None.
+
+        Embedding is too slow for a transaction, so `decide` runs outside one, and runs again if another
+        writer got in between. `alongside` runs first inside it, for other rows that must change with these.
+        """
+        while True:
+            with self._catalog.read() as transaction:
+                before = Stored(transaction.conversations.get(key), transaction.episodes.of_conversation(key))
+            after = decide(before)
+            if after is None or after.conversation is None:
+                return None
+            conversation = after.conversation
+            episodes = in_order([_owned(episode, conversation) for episode in after.episodes])
+            change = _difference(before.episodes, episodes)
+            written = [*change.added, *change.changed]
+            entries = self._index.prepare(
+                [e for e in written if self._index.needs_embedding(change.before.get(e.id), e)]
+            )
+            with self._catalog.write(publish=publish) as transaction:
+                if transaction.conversations.lock(key) != before.conversation:
+                    continue
+                shown = transaction.uses.unrated_in(key)
+                # All at once, or two conversations that showed each other's episodes could deadlock.
+                transaction.episodes.lock([*shown, *(episode.id for episode in before.episodes)])
+                if transaction.episodes.of_conversation(key) != before.episodes:
+                    continue
+                if alongside:
+                    alongside(transaction)
+                if conversation != before.conversation:
+                    transaction.conversations.save(conversation, is_new=before.conversation is None)
+                self.apply(transaction, change, entries)
+                if shown:
+                    transaction.uses.rate_by_outcome(key, verdict_of(conversation, episodes))
+                    self.recount(transaction, shown)
+            return Stored(conversation, episodes)
+
+    def recount(self, transaction: Transaction, episode_ids: Sequence[str]) -> None:
+        """Bring these episodes' usefulness in line with their ratings."""
+        before = transaction.episodes.by_ids(episode_ids, lock=True)
+        after = [recounted(episode, *transaction.uses.tally(episode.id)) for episode in before]
+        self.apply(transaction, _difference(before, after))
+
+    def apply(self, transaction: Transaction, change: Change, entries: Sequence[Entry] = ()) -> None:
+        """The caller holds the locks, and has `entries` for the episodes whose embedded text is new."""
+        if not (change.added or change.changed or change.removed):
+            return
+        transaction.episodes.remove(change.removed)
+        transaction.episodes.change(change.changed)
+        transaction.episodes.add(change.added)
+        if gone := [episode.id for episode in change.removed]:
+            transaction.uses.remove_of_episodes(gone)
+            self._index.remove(transaction, gone)
+        embedded = {entry.episode.id for entry in entries}
+        self._index.update(transaction, [episode for episode in change.changed if episode.id not in embedded])
+        self._index.write(transaction, entries)
+        for follower in self._followers:
+            follower(transaction, change)
+
+
+def _owned(episode: StoredEpisode, conversation: Conversation) -> StoredEpisode:
+    """A conversation may get its user late, as when a visitor signs in."""
+    if episode.user is None and conversation.user is not None:
+        return episode.model_copy(update={"user": conversation.user})
+    return episode
+
+
+def _difference(before: Sequence[StoredEpisode], after: Sequence[StoredEpisode]) -> Change:
+    old = {episode.id: episode for episode in before}
+    staying = {episode.id for episode in after}
+    changed = [episode for episode in after if old.get(episode.id, episode) != episode]
+    return Change(
+        added=[episode for episode in after if episode.id not in old],
+        changed=changed,
+        removed=[episode for episode in before if episode.id not in staying],
+        before={episode.id: old[episode.id] for episode in changed},
+    )

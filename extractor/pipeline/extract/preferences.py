@@ -1,0 +1,157 @@
+"""Have the model find a user's preferences, and let code keep them as narrow as they were said."""
+
+import functools
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from pydantic import BaseModel, ValidationError
+
+from extractor.llm.answers import list_answer
+from extractor.llm.failures import UnusableReplyError
+from extractor.llm.model import Model
+from extractor.llm.prices import estimate_tokens, price
+from extractor.llm.request import Request, Send
+from extractor.prompt_files import prompt
+from extractor.records import Transcript, Usage, utc_now
+from extractor.records.base import digest
+from extractor.records.conversation import Conversation
+from extractor.records.knowledge import ALWAYS, Preference
+from extractor.text import shorten
+from extractor.transcripts.compact import TIGHT, Line, compact, one_line
+from extractor.transcripts.grounding import Facts
+from extractor.transcripts.signals import is_bare_greeting
+from extractor.transcripts.windows import size, take_window
+
+TRIES = 3
+USUAL_REPLY_TOKENS = 60
+
+_EVERYWHERE = re.compile(
+    r"(?:in )?(?:always|all|any|every|general|global|none|n/a)\w*(?: (?:cases|contexts?"
+    r"|conversations|situations|time|tasks?|responses|requests))?|",
+    re.I,
+)
+_SAID_IN_GENERAL = re.compile(
+    r"\b(?:always|never|from now on|in (?:the )?future|going forward|in general|every time"
+    r"|whenever|everywhere)\b",
+    re.I,
+)
+
+
+class _Found(BaseModel):
+    subject: str
+    context: str
+    value: str
+    message: int
+    stated: bool
+
+
+@dataclass(frozen=True)
+class StatedPreferences:
+    """What a conversation showed. Trouble with them is noted, and never costs its episodes."""
+
+    items: list[Preference] | None = None
+    """None when they were not read."""
+    loss: str | None = None
+
+
+def read_preferences(
+    model: Model, conversation: Conversation, transcript: Transcript, known: Sequence[Preference], send: Send
+) -> StatedPreferences:
+    listed = "; ".join(one_line(f"{p.subject} ({p.context})") for p in known[-20:])
+    note = prompt("known_preferences", known=listed) if known else ""
+    facts = Facts(transcript.messages, listed)
+    found: dict[str, Preference] = {}
+    malformed = 0
+    for window in _windows(model, transcript):
+        request = Request(
+            prompt("preferences"), "\n".join(map(str, window)), _answer(model.profile.is_small), note
+        )
+        items = _ask(request, send)
+        if items is None:
+            return StatedPreferences(
+                loss=f"{model.name} gave no usable list of preferences in {TRIES} tries."
+            )
+        users_turns = {line.number for line in window if line.role == "user"}
+        for item in map(_validated, items):
+            if item is None:
+                malformed += 1
+            elif item.message in users_turns and _is_sound(item, facts):
+                preference = _preference(item, conversation, transcript)
+                found[preference.id] = preference
+    loss = f"{malformed} of the preferences could not be read." if malformed else None
+    return StatedPreferences(list(found.values()), loss)
+
+
+def estimate_preferences(model: Model, transcript: Transcript) -> Usage:
+    usage = Usage()
+    for window in _windows(model, transcript):
+        read = estimate_tokens(prompt("preferences")) + 150 + sum(map(size, window))
+        cost = price(model.name, read, USUAL_REPLY_TOKENS) or 0.0
+        usage += Usage(calls=1, input_tokens=read, output_tokens=USUAL_REPLY_TOKENS, cost=cost)
+    return usage
+
+
+def _windows(model: Model, transcript: Transcript) -> Iterator[list[Line]]:
+    if transcript.user is None or is_bare_greeting(transcript.messages):
+        return
+    spoken = [m.model_copy(update={"tool_calls": [], "reasoning": None}) for m in transcript.messages]
+    lines = deque(line for line in compact(spoken, TIGHT, keep_system=False) if line.role != "tool")
+    while lines:
+        yield take_window(lines, model.largest_request // 2)
+
+
+def _ask(request: Request, send: Send) -> list[object] | None:
+    for _ in range(TRIES):
+        try:
+            items = send(request).get("preferences")
+        except UnusableReplyError:
+            continue
+        if isinstance(items, list):
+            return items
+    return None
+
+
+@functools.cache
+def _answer(is_small: bool) -> type[BaseModel]:
+    items = {"type": "array", "items": _Found.model_json_schema(), **({"maxItems": 3} if is_small else {})}
+    return list_answer("preferences", items)
+
+
+def _validated(item: object) -> _Found | None:
+    try:
+        return _Found.model_validate(item)
+    except ValidationError:
+        return None
+
+
+def _is_sound(item: _Found, facts: Facts) -> bool:
+    return bool(item.subject.strip() and item.value.strip()) and not facts.flaw(item.value, had_example=False)
+
+
+def _preference(item: _Found, conversation: Conversation, transcript: Transcript) -> Preference:
+    assert conversation.user
+    source = transcript.messages[item.message - 1]
+    context = shorten(item.context, 200)
+    if _EVERYWHERE.fullmatch(context.strip(" .")):
+        # One request does not become a rule for everything, whatever the model makes of it.
+        context = (
+            ALWAYS
+            if _SAID_IN_GENERAL.search(source.content)
+            else f"requests like: {shorten(source.content, 160)}"
+        )
+    return Preference(
+        id=f"p-{digest(conversation.key, item.subject.lower(), context.lower())[:14]}",
+        scope=conversation.scope,
+        user=conversation.user,
+        subject=shorten(item.subject, 120),
+        context=context,
+        value=shorten(item.value, 300),
+        basis="stated" if item.stated else "inferred",
+        conversation_id=conversation.id,
+        message=item.message,
+        quote=source.content.strip()[:300],
+        stated_at=source.at or conversation.occurred_at,
+        recorded_at=utc_now(),
+    )

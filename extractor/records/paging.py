@@ -1,0 +1,38 @@
+"""A page of episodes, and the way to the next."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Self
+
+from extractor.errors import InputError
+from extractor.records.base import EPOCH, microseconds
+from extractor.records.episode import StoredEpisode
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """A place between two episodes. Unlike an offset, it stays put while episodes arrive."""
+
+    occurred_at: datetime
+    episode_id: str
+    towards_newer: bool = False
+
+    def __str__(self) -> str:
+        return f"{'on'[self.towards_newer]}{microseconds(self.occurred_at)}.{self.episode_id}"
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        time, _, episode_id = text[1:].partition(".")
+        try:
+            return cls(EPOCH + timedelta(microseconds=int(time)), episode_id, bool("on".index(text[0])))
+        except (ValueError, OverflowError, IndexError):
+            raise InputError("cursor: pass on what an earlier page gave, unchanged.") from None
+
+
+@dataclass(frozen=True)
+class Page:
+    """Some episodes, newest first. A cursor is None where the listing ends."""
+
+    episodes: list[StoredEpisode]
+    newer: Cursor | None
+    older: Cursor | None

@@ -1,0 +1,125 @@
+"""Read-only questions about a scope's episodes as a whole, for the review page and the HTTP API."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from datetime import date
+from typing import Any
+
+import orjson
+from sqlalchemy import ColumnElement, Text, and_, false, func, or_, select, tuple_, union
+
+from extractor.errors import InputError
+from extractor.records import Episode, Filters, Outcome, Quote, Step, StoredEpisode
+from extractor.records.conversation import conversation_key
+from extractor.records.paging import Cursor, Page
+from extractor.storage.episodes import conditions
+from extractor.storage.learning_tables import lessons
+from extractor.storage.rows import Rows
+from extractor.storage.tables import conversations, episodes
+from extractor.text import strings_in
+
+MAX_SEARCH_WORDS = 12
+_LARGEST_BATCH = 5_000
+_SEARCHED = ("id", "conversation_id", "user", "content", "avoid", "user_turns", "tags", "metadata")
+_SEARCHED_IN_STEPS = ("text", "tool", "arguments", "result", "error")
+_KEYS = sorted({name for model in (StoredEpisode, Episode, Step, Quote) for name in model.model_fields})
+_MOST_KEYS_REMOVED = 4
+
+
+class BrowsingRows(Rows):
+    """Searches and summaries over the episodes' table."""
+
+    def scopes(self, limit: int) -> list[str]:
+        named = union(select(conversations.c.scope).distinct(), select(lessons.c.scope))
+        return list(self._connection.scalars(named.order_by("scope").limit(limit)))
+
+    def outcomes_by_day(self, scope: str) -> dict[tuple[date, Outcome], int]:
+        # Grouped by state too, so that SQLite reads the outcome index and never a record.
+        group = (episodes.c.state, episodes.c.outcome, func.date(episodes.c.occurred_at))
+        query = select(*group, func.count()).where(episodes.c.scope == scope).group_by(*group)
+        counts: Counter[tuple[date, Outcome]] = Counter()
+        for _, outcome, day, count in self._connection.execute(query):
+            counts[date.fromisoformat(str(day)), outcome] += count
+        return counts
+
+    def by_usefulness(self, scope: str, *, best: bool, limit: int) -> list[StoredEpisode]:
+        score = episodes.c.usefulness
+        query = select(episodes.c.record).where(episodes.c.scope == scope, score > 0 if best else score < 0)
+        records = self._connection.scalars(query.order_by(score.desc() if best else score).limit(limit))
+        return [StoredEpisode.model_validate_json(record) for record in records]
+
+    def awaiting_review(self, scope: str) -> int:
+        """Flagged episodes and unverified lessons."""
+        counts = [
+            select(func.count()).where(table.c.scope == scope, table.c.state == state)
+            for table, state in ((episodes, "flagged"), (lessons, "hypothesis"))
+        ]
+        return sum(self._connection.scalar(count) or 0 for count in counts)
+
+    def page(self, filters: Filters, search: str, cursor: Cursor | None, limit: int) -> Page:
+        """Newest first. It reads the records and not the recall index, so it finds every state."""
+        words = search.split()
+        if len(words) > MAX_SEARCH_WORDS:
+            raise InputError(f"search: use at most {MAX_SEARCH_WORDS} words.")
+        where = self._narrowed(filters)
+        if words:
+            # Postgres takes a bare LIKE for rare, and would read every record and not stop at a full page.
+            where.append(func.coalesce(and_(*map(self._may_contain, words)), false()))
+        wanted = [word.lower() for word in words]
+        matches = (record for record in self._scan(where, cursor, limit + 1) if _contains(record, wanted))
+        found = [StoredEpisode.model_validate_json(r) for r in itertools.islice(matches, limit + 1)]
+        shown, has_newer, has_older = found[:limit], cursor is not None, len(found) > limit
+        if cursor and cursor.towards_newer:
+            shown, has_newer, has_older = shown[::-1], has_older, True
+        return Page(
+            shown,
+            Cursor(shown[0].occurred_at, shown[0].id, towards_newer=True) if shown and has_newer else None,
+            Cursor(shown[-1].occurred_at, shown[-1].id) if shown and has_older else None,
+        )
+
+    def _narrowed(self, filters: Filters) -> list[ColumnElement[bool]]:
+        if filters.scope and filters.conversation_id:
+            # The key implies the scope, and without the scope SQLite takes the key's index.
+            key = conversation_key(filters.scope, filters.conversation_id)
+            return [
+                episodes.c.conversation_key == key,
+                *conditions(filters.model_copy(update={"scope": None})),
+            ]
+        return conditions(filters)
+
+    def _may_contain(self, word: str) -> ColumnElement[bool]:
+        """A quick test on the JSON text, which passes too much; `_contains` has the last word."""
+        # Both databases are made to ignore the case of ASCII only, which is several times faster.
+        forms = {word} if word.isascii() else {word, word.lower(), word.capitalize(), word.upper()}
+        record: ColumnElement[str] = episodes.c.record
+        # Every record has the key "error". A word that is part of many keys is so short that it soon matches.
+        keys = [key for key in _KEYS if word.lower() in key]
+        for key in keys if len(keys) <= _MOST_KEYS_REMOVED else ():
+            record = func.replace(record, f'"{key}":', "", type_=Text)
+        test = record.collate("C").icontains if self._database.is_postgres else record.contains
+        return or_(*(test(orjson.dumps(form).decode()[1:-1], autoescape=True) for form in sorted(forms)))
+
+    def _scan(self, where: Sequence[ColumnElement[bool]], cursor: Cursor | None, size: int) -> Iterator[str]:
+        place = (episodes.c.occurred_at, episodes.c.id)
+        is_rising = bool(cursor and cursor.towards_newer)
+        query = select(*place, episodes.c.record).where(*where)
+        query = query.order_by(*(column if is_rising else column.desc() for column in place))
+        last = (cursor.occurred_at, cursor.episode_id) if cursor else None
+        while True:
+            beyond = [] if last is None else [tuple_(*place) > last if is_rising else tuple_(*place) < last]
+            rows = self._connection.execute(query.where(*beyond).limit(size)).all()
+            yield from (row.record for row in rows)
+            if len(rows) < size:
+                return
+            last, size = (rows[-1].occurred_at, rows[-1].id), min(size * 4, _LARGEST_BATCH)
+
+
+def _contains(record: str, words: Sequence[str]) -> bool:
+    if not words:
+        return True
+    fields: dict[str, Any] = orjson.loads(record)
+    values = [fields.get(name) for name in _SEARCHED]
+    values += [value for step in fields["steps"] for name in _SEARCHED_IN_STEPS if (value := step.get(name))]
+    text = "\n".join(strings_in(values)).lower()
+    return all(word in text for word in words)

@@ -1,0 +1,73 @@
+"""What a `forget` or `prune` has undertaken, kept until it is done so that a crash cannot cancel it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from sqlalchemy import CompoundSelect, Select, delete, func, literal, select, union
+
+from extractor.storage.conversations import in_scope
+from extractor.storage.rows import Rows
+from extractor.storage.tables import conversations, episodes, erasures
+
+_SCRUB = ""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The conversations to erase. Every given condition must hold."""
+
+    key: str | None = None
+    user: str | None = None
+    scope: str | None = None
+    before: datetime | None = None
+
+
+class ErasureRows(Rows):
+    """A request is a random id with the keys of the conversations that it has yet to remove."""
+
+    def count(self, chosen: Selection) -> int:
+        return self._connection.scalar(select(func.count()).select_from(_keys(chosen).subquery())) or 0
+
+    def undertake(self, request: str, chosen: Selection) -> None:
+        rows = select(literal(request), _keys(chosen).subquery().c.key)
+        self._connection.execute(erasures.insert().from_select(["request", "conversation_key"], rows))
+
+    def requests(self) -> list[str]:
+        return list(self._connection.scalars(select(erasures.c.request).distinct()))
+
+    def next_keys(self, request: str, limit: int) -> list[str]:
+        key = erasures.c.conversation_key
+        query = select(key).where(erasures.c.request == request, key != _SCRUB)
+        return list(self._connection.scalars(query.order_by(key).limit(limit)))
+
+    def cross_off(self, keys: Sequence[str], request: str | None = None) -> list[str]:
+        """From one request, or from all. Returns those that were still listed."""
+        listed = delete(erasures).where(erasures.c.conversation_key.in_(keys))
+        if request:
+            listed = listed.where(erasures.c.request == request)
+        return sorted(set(self._connection.scalars(listed.returning(erasures.c.conversation_key))))
+
+    def owe_scrub(self, request: str) -> None:
+        row = self._database.insert(erasures).values(request=request, conversation_key=_SCRUB)
+        self._connection.execute(row.on_conflict_do_nothing())
+
+    def is_open(self, request: str) -> bool:
+        return self._connection.scalar(select(1).where(erasures.c.request == request).limit(1)) is not None
+
+    def close(self, request: str) -> None:
+        self._connection.execute(delete(erasures).where(erasures.c.request == request))
+
+
+def _keys(chosen: Selection) -> Select[str] | CompoundSelect[str]:
+    column = conversations.c
+    query = select(column.key).where(*in_scope(chosen.scope))
+    if chosen.key:
+        query = query.where(column.key == chosen.key)
+    if chosen.before:
+        query = query.where(column.occurred_at < chosen.before)
+    if not chosen.user:
+        return query
+    # The first release let a second user take over a conversation, and left the first one's episodes in it.
+    holding = select(episodes.c.conversation_key).where(episodes.c.user == chosen.user)
+    return union(query.where(column.user == chosen.user), query.where(column.key.in_(holding)))

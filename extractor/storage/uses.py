@@ -1,0 +1,83 @@
+"""Which episode was shown in which conversation, and whether it helped."""
+
+import uuid
+from collections.abc import Sequence
+
+from sqlalchemy import bindparam, delete, func, select, update
+
+from extractor.records import StoredEpisode, utc_now
+from extractor.records.conversation import Use, conversation_key
+from extractor.storage.rows import Rows
+from extractor.storage.tables import uses
+
+_UNRATED = select(uses.c.episode_id).where(uses.c.conversation_key == bindparam("key"), ~uses.c.explicit)
+
+
+class UseRows(Rows):
+    """A use is `explicit` when someone rated it; otherwise its conversation's outcome does."""
+
+    def add_shown(
+        self, episode_ids: Sequence[str], scope: str, conversation_id: str, user: str | None
+    ) -> None:
+        use = {
+            "conversation_key": conversation_key(scope, conversation_id),
+            "scope": scope,
+            "conversation_id": conversation_id,
+            "user": user,
+            "shown_at": utc_now(),
+            "explicit": False,
+        }
+        rows = [use | {"episode_id": episode_id} for episode_id in episode_ids]
+        self._connection.execute(self._database.insert(uses).on_conflict_do_nothing(), rows)
+
+    def unrated_in(self, key: str) -> list[str]:
+        """The episodes shown in a conversation that nobody has rated there."""
+        return list(self._connection.scalars(_UNRATED, {"key": key}))
+
+    def rate_by_outcome(self, key: str, helped: bool | None) -> None:
+        unrated = update(uses).where(uses.c.conversation_key == key, ~uses.c.explicit)
+        self._connection.execute(unrated.values(helped=helped))
+
+    def rate(self, episode: StoredEpisode, helped: bool, conversation_id: str | None) -> None:
+        """With a conversation, it replaces any earlier rating from there."""
+        rating = {"helped": helped, "explicit": True}
+        key = conversation_key(episode.scope, conversation_id) if conversation_id else uuid.uuid4().hex
+        row = self._database.insert(uses).values(
+            episode_id=episode.id,
+            conversation_key=key,
+            scope=episode.scope,
+            conversation_id=conversation_id,
+            shown_at=utc_now(),
+            **rating,
+        )
+        self._connection.execute(
+            row.on_conflict_do_update(index_elements=["episode_id", "conversation_key"], set_=rating)
+        )
+
+    def pardon(self, episode_id: str) -> None:
+        """A restored episode starts afresh, or its next use would retire it again."""
+        self._connection.execute(
+            update(uses).where(uses.c.episode_id == episode_id).values(helped=None, explicit=True)
+        )
+
+    def tally(self, episode_id: str) -> tuple[int, int]:
+        """How often it helped, and how often it did not."""
+        query = select(uses.c.helped, func.count()).where(uses.c.episode_id == episode_id)
+        counts = dict(self._connection.execute(query.group_by(uses.c.helped)).all())
+        return counts.get(True, 0), counts.get(False, 0)
+
+    def latest(self, episode_id: str, limit: int) -> list[Use]:
+        query = select(*(uses.c[name] for name in Use.model_fields)).where(uses.c.episode_id == episode_id)
+        rows = self._connection.execute(query.order_by(uses.c.shown_at.desc()).limit(limit))
+        return [Use(**row._asdict()) for row in rows]
+
+    def remove_of_episodes(self, episode_ids: Sequence[str]) -> None:
+        self._connection.execute(delete(uses).where(uses.c.episode_id.in_(episode_ids)))
+
+    def remove_in_conversations(self, keys: Sequence[str]) -> int:
+        return self._connection.execute(delete(uses).where(uses.c.conversation_key.in_(keys))).rowcount
+
+    def remove_of_owner(self, scope: str | None, user: str | None) -> int:
+        given = ((uses.c.scope, scope), (uses.c.user, user))
+        chosen = delete(uses).where(*(column == value for column, value in given if value))
+        return self._connection.execute(chosen).rowcount
