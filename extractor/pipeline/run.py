@@ -15,12 +15,10 @@ from extractor.pipeline.extract.preferences import StatedPreferences, estimate_p
 from extractor.pipeline.judge.episodes import judge_drafts
 from extractor.pipeline.judge.outcome import needs_rewriting, with_outcome
 from extractor.records import StoredEpisode, Transcript, Usage, utc_now
-from extractor.records.conversation import PROMPT_VERSION, Conversation
+from extractor.records.conversation import AWAITS_REWRITING, PROMPT_VERSION, Conversation
 from extractor.records.knowledge import Preference
 from extractor.storage.catalog import Catalog
 from extractor.storage.transaction import Transaction
-
-AWAITS_REWRITING = "Its outcome was reported afterwards, and the model is yet to write it again knowing that."
 
 
 @dataclass(frozen=True)

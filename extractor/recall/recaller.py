@@ -20,6 +20,7 @@ from extractor.text import elide
 from extractor.transcripts.injected import without_injected
 
 MAX_K = 200
+TURNS_READ = 40
 # The most that usefulness moves a score: enough to reorder similar hits, not to promote a poor one.
 USEFULNESS_WEIGHT = 0.08
 # An unconfirmed example goes behind a success unless it is a far better match.
@@ -94,13 +95,11 @@ class Recaller:
         """The user's turns are embedded, perhaps by a remote service, so they are redacted first."""
         messages = [kept for message in given if (kept := without_injected(message))]
         redactor = Redactor(self._redaction)
-        has_user = any(message.role == "user" for message in messages)
-        return [
-            m.model_copy(update={"content": redactor.text(elide(m.content, 4000))})
-            if m.role == "user" or not has_user
-            else m
-            for m in messages
-        ]
+        spoken = [at for at, message in enumerate(messages) if message.role == "user"] or range(len(messages))
+        for age, at in enumerate(reversed(spoken)):
+            text = redactor.text(elide(messages[at].content, 4000)) if age < TURNS_READ else ""
+            messages[at] = messages[at].model_copy(update={"content": text})
+        return messages
 
     def _lessons(self, scope: str, user: str | None, standing: Standing) -> list[Lesson]:
         if not standing.has_lessons:

@@ -6,6 +6,8 @@ from extractor.records.base import Moment, Name, Outcome, Record, digest, storab
 
 TASK = "task"
 """The recipe, and the model, of what was recorded with `memory.task`."""
+AWAITS_REWRITING = "Its outcome was reported afterwards, and the model is yet to write it again knowing that."
+"""The reason of a conversation that is pending although its transcript has been extracted."""
 PROMPT_VERSION = 2
 """Counts up with a release whose episodes are better, so that `reprocess` knows what it would improve."""
 REDACTION_VERSION = 2
@@ -43,6 +45,10 @@ class Conversation(Record):
     @property
     def key(self) -> str:
         return conversation_key(self.scope, self.id)
+
+    @property
+    def has_unread_transcript(self) -> bool:
+        return self.status == "pending" and self.reason != AWAITS_REWRITING
 
     def has_transcript_of(self, other: "Conversation") -> bool:
         return (self.version, self.content_hash) == (other.version, other.content_hash)

@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, Row, bindparam, delete, exists, func, inse
 
 from extractor.errors import NotFoundError
 from extractor.records import Filters, utc_now
-from extractor.records.conversation import PROMPT_VERSION, Conversation, conversation_key
+from extractor.records.conversation import AWAITS_REWRITING, PROMPT_VERSION, Conversation, conversation_key
 from extractor.storage.episodes import conditions
 from extractor.storage.rows import PAGE, Rows
 from extractor.storage.tables import conversations, episodes, transcripts
@@ -18,6 +18,7 @@ Conditions = list[ColumnElement[bool]]
 _column = conversations.c
 _GET = select(conversations).where(_column.key == bindparam("key"))
 _CHANGE = update(conversations).where(_column.key == bindparam("conversation_key"))
+WAS_READ = or_(_column.status != "pending", _column.reason == AWAITS_REWRITING)
 _HAS_TRANSCRIPT = exists().where(transcripts.c.key == _column.key)
 
 
@@ -142,7 +143,7 @@ def _to_drain(started: datetime, due_only: bool) -> Conditions:
 
 
 def _stale(filters: Filters, recipe: str | None) -> Conditions:
-    where = [_column.status != "pending", _HAS_TRANSCRIPT, *in_scope(filters.scope)]
+    where = [WAS_READ, _HAS_TRANSCRIPT, *in_scope(filters.scope)]
     if filters.user:
         where.append(_column.user == filters.user)
     if filters.conversation_id:

@@ -7,6 +7,7 @@ from sqlalchemy import Connection, Table, bindparam, delete, exists, func, liter
 
 from extractor.records import Message, Transcript
 from extractor.records.knowledge import TaskEntry
+from extractor.storage.conversations import WAS_READ
 from extractor.storage.learning_tables import task_entries
 from extractor.storage.rows import Rows
 from extractor.storage.tables import appendices, conversations, transcripts
@@ -57,7 +58,7 @@ class TranscriptRows(Rows):
             exists().where(transcripts.c.key == column.key),
             exists().where(task_entries.c.conversation_key == column.key),
         )
-        old = select(column.key).where(column.occurred_at < moment, column.status != "pending", has_text)
+        old = select(column.key).where(column.occurred_at < moment, WAS_READ, has_text)
         return list(self._connection.scalars(old.order_by(column.key).limit(limit)))
 
 

@@ -23,7 +23,13 @@ def test_a_posted_conversation_is_stored_once_however_often_it_is_sent(memory, c
     client, record = connect(memory), {"id": "tickets/7 ü", "scope": "shop", "messages": PARCEL}
     first, again = (client.post("/v1/conversations", json=record) for _ in range(2))
     assert (first.status_code, again.status_code) == (202, 202)
-    assert first.json() == {"id": "tickets/7 ü", "scope": "shop", "status": "pending", "reason": None}
+    assert first.json() == {
+        "id": "tickets/7 ü",
+        "scope": "shop",
+        "status": "pending",
+        "reason": None,
+        "warnings": [],
+    }
     assert client.get(first.headers["Location"]).json()["status"] == "pending"
 
     memory.drain()

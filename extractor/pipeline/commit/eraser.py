@@ -13,7 +13,7 @@ from datetime import datetime
 from extractor.errors import ExtractorError, InputError
 from extractor.pipeline.commit.committer import Change, Committer
 from extractor.records import DEFAULT_SCOPE
-from extractor.records.conversation import conversation_key
+from extractor.records.conversation import Conversation, conversation_key
 from extractor.records.report import Removed
 from extractor.storage.catalog import Catalog
 from extractor.storage.erasures import Selection
@@ -133,13 +133,20 @@ class Eraser:
                 if not old:
                     return Removed(transcripts=count)
                 locked = filter(None, [transaction.conversations.lock(key) for key in old])
-                idle = [conversation for conversation in locked if conversation.status != "pending"]
+                idle = [conversation for conversation in locked if not conversation.has_unread_transcript]
                 for conversation in idle:
-                    # A new version, so that an append that has read the transcript starts again.
-                    transaction.conversations.change(conversation.key, version=conversation.version + 1)
+                    transaction.conversations.save(_pruned(conversation), is_new=False)
                 keys = [conversation.key for conversation in idle]
                 count += transaction.transcripts.remove(keys) + transaction.tasks.remove(keys)
                 transaction.erasures.owe_scrub(request)
+
+
+def _pruned(conversation: Conversation) -> Conversation:
+    # A new version, so that an append that has read the transcript starts again.
+    values: dict[str, object] = {"version": conversation.version + 1}
+    if conversation.status == "pending":
+        values |= {"status": "stored", "reason": None}  # Without its transcript, it cannot be rewritten.
+    return conversation.model_copy(update=values)
 
 
 def _forget_loose_ends(transaction: Transaction, chosen: Selection) -> int:
