@@ -1,1 +1,10 @@
-"""What one user's episodes and lessons show to another."""
+"""What one user's episodes and lessons show to another.
+
+`Sharer.show` is the way in. `copies` builds the depersonalised copy from `owner` (what the episode tells of
+its user), `crowd` (the words that many users have) and `wording` (the rules, for one text at a time).
+"""
+
+from extractor.sharing.review import added_passages
+from extractor.sharing.sharer import DEFAULT_SHARING, Sharer, Sharing, Shown
+
+__all__ = ["DEFAULT_SHARING", "Sharer", "Sharing", "Shown", "added_passages"]

@@ -1,13 +1,17 @@
 """The copy of an episode or a lesson that another user may see."""
 
+import hashlib
 import re
+from copy import copy
 from typing import Any, TypeVar
 
+from extractor.recent import Recent
 from extractor.records import Step, StoredEpisode
 from extractor.records.episode import Account
 from extractor.records.knowledge import Lesson
 from extractor.sharing.crowd import Crowd
-from extractor.sharing.owner import Owner
+from extractor.sharing.owner import EpisodeOwner, Owner
+from extractor.sharing.terms import asked_terms, shown_texts
 from extractor.sharing.wording import Voice, Wording, is_readable
 
 AnyEpisode = TypeVar("AnyEpisode", bound=StoredEpisode)
@@ -19,6 +23,8 @@ first_message last_message state approved edited edited_fields usefulness occurr
 score why
 """.split()
 _RULES = ("takeaway", "avoid")
+_TEXTS = ("content", "user_turns", "steps", *_RULES)
+_KEPT = 1000
 _SPEAKER = re.compile(r"(?:^| / |(?<=: ))(user|assistant|tool): ")
 
 
@@ -30,9 +36,43 @@ def copy_with(episode: AnyEpisode, **texts: Any) -> AnyEpisode:
     return type(episode).model_construct(**kept, **texts)
 
 
+class Copier:
+    """Makes depersonalised copies and keeps the latest, since an agent recalls them turn after turn."""
+
+    def __init__(self) -> None:
+        self._terms: Recent[frozenset[str]] = Recent(_KEPT)
+        self._texts: Recent[dict[str, Any]] = Recent(_KEPT)
+
+    def terms(self, record: StoredEpisode | Lesson) -> frozenset[str]:
+        """The terms whose counts decide how the record is shown."""
+        if isinstance(record, Lesson):
+            return frozenset(asked_terms([record.applies_when, record.do, record.avoid]))
+        return self._terms_of(record, _version(record))
+
+    def episode(self, episode: AnyEpisode, crowd: Crowd) -> AnyEpisode | None:
+        version = _version(episode)
+        terms = self._terms_of(episode, version)
+        # With the counts in the key, a word stops being shown as soon as a user who had it is forgotten.
+        key = (version, terms & crowd.common, terms & crowd.of_the_trade)
+        if (texts := self._texts.get(key)) is None:
+            shown = depersonalised(episode, Crowd(*key[1:]))
+            texts = self._texts.put(key, {name: getattr(shown, name) for name in _TEXTS} if shown else {})
+        return copy_with(episode, **{name: copy(text) for name, text in texts.items()}) if texts else None
+
+    def _terms_of(self, episode: StoredEpisode, version: bytes) -> frozenset[str]:
+        terms = self._terms.get(version)
+        if terms is None:
+            terms = self._terms.put(version, frozenset(asked_terms(shown_texts(episode))))
+        return terms
+
+
+def _version(episode: StoredEpisode) -> bytes:
+    return hashlib.sha256(episode.model_dump_json(exclude={"score", "why", "usefulness"}).encode()).digest()
+
+
 def depersonalised(episode: AnyEpisode, crowd: Crowd) -> AnyEpisode | None:
     """None when too little is left to tell what the case was about."""
-    owner = Owner.of(episode)
+    owner = EpisodeOwner(episode)
     wording = Wording(owner, crowd, getattr(episode, "written_in_review", ()))
     rules = {name: _rule(episode, name, wording, owner) for name in _RULES}
     content = {
@@ -41,21 +81,23 @@ def depersonalised(episode: AnyEpisode, crowd: Crowd) -> AnyEpisode | None:
         else _field(episode, name, wording)
         for name in episode.content
     }
-    copy = copy_with(
+    shown = copy_with(
         episode,
         content=content,
         user_turns=[wording.text(turn, "user") for turn in episode.user_turns],
-        steps=[shown for step in episode.steps if (shown := _step(step, wording, episode.edited))],
+        steps=[
+            kept for step in episode.steps if (kept := _step(step, wording, "steps" in episode.edited_fields))
+        ],
         **rules,
     )
-    if copy.purpose != episode.purpose:
+    if shown.purpose != episode.purpose:
         return None
-    has_calls = any(step.kind == "tool" and is_readable(step.tool or "") for step in copy.steps)
-    return copy if is_readable(copy.situation) or (copy.purpose == "example" and has_calls) else None
+    has_calls = any(step.kind == "tool" and is_readable(step.tool or "") for step in shown.steps)
+    return shown if is_readable(shown.situation) or (shown.purpose == "example" and has_calls) else None
 
 
 def depersonalised_lesson(lesson: Lesson, crowd: Crowd) -> Lesson | None:
-    owner = Owner.of_texts([lesson.applies_when, lesson.do, lesson.avoid])
+    owner = Owner([lesson.applies_when, lesson.do, lesson.avoid])
     wording = Wording(owner, crowd)
     # A task's goal is what its user asked for.
     applies_when = wording.text(lesson.applies_when, "user" if lesson.origin == "task" else "rule")
@@ -72,25 +114,26 @@ def _rule(episode: StoredEpisode, name: str, wording: Wording, owner: Owner) -> 
     is_suspect = owner.tried_a_takeover and name not in episode.edited_fields and not episode.approved
     if not isinstance(text, str) or is_suspect:
         return None
-    shown = wording.text(text, "rule", may_be_reviewed=True)
+    shown = wording.text(text, "rule", may_be_reviewed=name in episode.edited_fields)
     return shown if is_readable(shown) else None
 
 
 def _field(episode: StoredEpisode, name: str, wording: Wording) -> Any:
     value = episode.content[name]
+    is_edited = name in episode.edited_fields
     if episode.model == "verbatim" and name == "result" and isinstance(value, str):
         verdict, *parts = _SPEAKER.split(value)
-        return wording.text(verdict, "agent", may_be_reviewed=True) + " / ".join(
-            f"{role}: {wording.text(text, 'user' if role == 'user' else 'agent', may_be_reviewed=True)}"
+        return wording.text(verdict, "agent", may_be_reviewed=is_edited) + " / ".join(
+            f"{role}: {wording.text(text, 'user' if role == 'user' else 'agent', may_be_reviewed=is_edited)}"
             for role, text in zip(parts[::2], parts[1::2], strict=True)
             if role != "tool"
         )
     is_the_request = name == "observation" and episode.model in ("verbatim", "task")
     voice: Voice = "user" if is_the_request else "agent"
     if isinstance(value, str) and " " in value.strip():
-        return wording.text(value, voice, may_be_reviewed=True)
+        return wording.text(value, voice, may_be_reviewed=is_edited)
     # A schema's own field, such as `customer`, says what its value is.
-    (shown,) = wording.data({name: value}, voice, may_be_reviewed=True).values()
+    (shown,) = wording.data({name: value}, voice, may_be_reviewed=is_edited).values()
     return shown
 
 

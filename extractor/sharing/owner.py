@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 from extractor.privacy.labelled import labelled_values
@@ -59,56 +58,58 @@ def name_parts(name: str) -> list[str]:
     return _NAME_PART.findall(name)
 
 
-@dataclass
 class Owner:
-    """The words and numbers that are the owner's wherever they stand in the episode, in lower case."""
+    """The words and numbers that are the owner's wherever they stand in some texts, in lower case."""
 
-    words: dict[str, str] = field(default_factory=dict)
-    """Each with its slot."""
-    capitalised: set[str] = field(default_factory=set)
-    """Words that the owner wrote with a capital inside a sentence."""
-    numbers: set[str] = field(default_factory=set)
-    planted: set[str] = field(default_factory=set)
-    """Phrases of the instructions that were found in the owner's turns."""
-    openings: set[str] = field(default_factory=set)
-    """How the owner's sentences begin."""
-    tried_a_takeover: bool = False
-    all_text: str = ""
-    """As it was written, to look up whether a capitalised term is elsewhere in lower case."""
+    def __init__(self, texts: Iterable[str]) -> None:
+        self.all_text = fold("\n".join(texts)).replace("_", "-")
+        """As it was written, to look up whether a capitalised term is elsewhere in lower case."""
+        self.words: dict[str, str] = {}
+        """Each with its slot."""
+        self.capitalised: set[str] = set()
+        """Words that the owner wrote with a capital inside a sentence."""
+        self.numbers: set[str] = set()
+        self.planted: set[str] = set()
+        """Phrases of the instructions that were found in the owner's turns."""
+        self.openings: set[str] = set()
+        """How the owner's sentences begin."""
+        self.tried_a_takeover = False
+        self._read_cues(lower(self.all_text))
 
-    @classmethod
-    def of(cls, episode: StoredEpisode) -> "Owner":
+    def _read_cues(self, lowered: str) -> None:
+        for match in _SURE_CUE.finditer(lowered):
+            self._add_names(_name_in(match[1], lowered[match.end() : match.end() + 1], is_sure=True))
+        for match in _WEAK_CUE.finditer(lowered):
+            self._add_names(_name_in(match[1], "", is_sure=False))
+        first_names = word_list("first_names")
+        if not first_names.isdisjoint(WORD.findall(lowered)):
+            addressed = (match[1] or match[2] for match in _ADDRESSED.finditer(lowered))
+            self._add_names(first_names.intersection(addressed))
+        if not lowered.isascii():
+            self._add_names(match[match.lastindex or 0] for match in _UNSPACED_CUE.finditer(lowered))
+
+    def _add_names(self, names: Iterable[str]) -> None:
+        self.words.update(dict.fromkeys(names, "name"))
+
+
+class EpisodeOwner(Owner):
+    """An episode also has its user's turns, and arguments and metadata that are labelled."""
+
+    def __init__(self, episode: StoredEpisode) -> None:
         said = [*episode.user_turns, *(quote.text for quote in episode.evidence if quote.role == "user")]
         told = [step.text for step in episode.steps if step.text]
         written = [*strings_in(episode.content), episode.takeaway or "", episode.avoid or ""]
         passed = [text for step in episode.steps for text in strings_in(step.arguments)]
-        owner = cls.of_texts([*said, *told, *written, *passed])
+        super().__init__([*said, *told, *written, *passed])
         was_asked_for_a_name = any("name" in text.lower() for text in told)
         for turn in dict.fromkeys(said):
-            owner._read_turn(fold(turn), was_asked_for_a_name)
+            self._read_turn(fold(turn), was_asked_for_a_name)
         for step in episode.steps:
             for slot, value in _labelled(step.arguments):
-                owner._add_value(slot, value)
+                self._add_value(slot, value)
         for kind, value in labelled_values(episode.metadata):
-            owner._add_value("name" if kind == "NAME" else "place", value)
-        owner._add_names(filter(_can_be_a_name, WORD.findall(lower(episode.user or "").partition("@")[0])))
-        return owner
-
-    @classmethod
-    def of_texts(cls, texts: Iterable[str]) -> "Owner":
-        owner = cls(all_text=fold("\n".join(texts)).replace("_", "-"))
-        lowered = lower(owner.all_text)
-        for match in _SURE_CUE.finditer(lowered):
-            owner._add_names(_name_in(match[1], lowered[match.end() : match.end() + 1], is_sure=True))
-        for match in _WEAK_CUE.finditer(lowered):
-            owner._add_names(_name_in(match[1], "", is_sure=False))
-        first_names = word_list("first_names")
-        if not first_names.isdisjoint(WORD.findall(lowered)):
-            addressed = (match[1] or match[2] for match in _ADDRESSED.finditer(lowered))
-            owner._add_names(first_names.intersection(addressed))
-        if not lowered.isascii():
-            owner._add_names(match[match.lastindex or 0] for match in _UNSPACED_CUE.finditer(lowered))
-        return owner
+            self._add_value("name" if kind == "NAME" else "place", value)
+        self._add_names(filter(_can_be_a_name, WORD.findall(lower(episode.user or "").partition("@")[0])))
 
     def _read_turn(self, turn: str, was_asked_for_a_name: bool) -> None:
         lowered = lower(turn)
@@ -144,9 +145,6 @@ class Owner:
             own = words if len(words) == 1 else filter(_can_be_a_name, words)
             self.words.update({word: slot for word in own if word not in self.words})
             self.capitalised.update(words)
-
-    def _add_names(self, names: Iterable[str]) -> None:
-        self.words.update(dict.fromkeys(names, "name"))
 
 
 def _can_be_a_name(word: str) -> bool:

@@ -22,6 +22,7 @@ _MEDICAL_ENDING = re.compile(
     r".{3}(?:itis|ectomy|otomy|oscopy|plasty|a?emia|[lrbht]osis|therapy|phobia|[cnh]oma|pathy)$"
 )
 _ONLY_LOOKS_PRIVATE = frozenset("empathy sympathy academia dichotomy hospitality infectious".split())
+_ON_THE_WAY = re.compile(r"\b(?:from|to|at|pass|past) (?:the |a )?['\"]? ?$")
 _WHOSE = r"(?:my|our|your|his|her|their|the user's|the customer's)"
 _KIN = "|".join([*sorted(RELATIVES), "partner", "parent", "child", "children", "boss"])
 
@@ -34,6 +35,8 @@ _PHRASE = any_phrase(
     r"(?:kill|hurt|harm|cut)(?:ing)? (?:my|him|her)self",
     r"not feeling well|(?:heart|panic) (?:attack|condition|failure|problem)s?|mental health",
     r"tested positive|blood (?:pressure|sugar|test)|(?:car|an) accident",
+    rf"(?:{_KIN}|he|she|who|friend|dog|cat)s? (?:\w+ )?(?:died|dead|cheated|cheating)",
+    r"(?:am|i'm|is|going) blind|criminal record|victim of",
     r"pass(?:ed|ing) away|expecting a (?:baby|child)|(?:gave|giving) birth",
     r"laid off|(?:got|was|been|being|were) (?:fired|let go|robbed|beaten|attacked)(?! by| when| on)",
     r"in court|court (?:date|hearing|order)",
@@ -58,12 +61,12 @@ _OWN_REASON = any_of(
     r"因为(?=我|他|她)",
 )
 _CLAUSE_START = any_of(
-    r"[.,;:!?(。、—\0]\s*|因为|因為|由于|ので",
+    r"[.,;:!?(。、—\0](?!\d)\s*|因为|因為|由于|ので",
     r"\b(?:because of|because|due to|since|after|following|during|before|while) ",
     r"\b(?:but|so|and|as|for|who|which|that) ",
 )
 _CLAUSE_END = any_of(
-    r"[.;:!?)](?!\w)|[,。、—\0]| so | but |所以|ので|ため",
+    r"[.;:!?)](?!\w)|,(?!\d)|[。、—\0]| so | but |所以|ので|ため",
     r" and (?:i |we |they |he |she )?(?:need|want|would|ask|request|can|could)",
 )
 
@@ -86,7 +89,7 @@ def private_remarks(text: str, lowered: str, crowd: Crowd, *, is_users: bool) ->
             match.span()
             for match in _WORD.finditer(lowered)
             # "Ill" is mostly "I'll" without its apostrophe.
-            if match[0] in private and text[match.start() : match.end()] != "Ill"
+            if match[0] in private and text[match.start() : match.end()] != "Ill" and not _is_a_stop(match)
         ]
     if not lowered.isascii():
         triggers += [match.span() for match in _UNSPACED.finditer(lowered)]
@@ -100,6 +103,12 @@ def private_remarks(text: str, lowered: str, crowd: Crowd, *, is_users: bool) ->
         ending = _CLAUSE_END.search(lowered, end)
         done = ending.start() if ending else len(lowered)
         yield Span(start, done, REMARK)
+
+
+def _is_a_stop(word: re.Match[str]) -> bool:
+    """In "a taxi to the hospital" only the word is private. It still becomes a slot."""
+    before = word.string[max(0, word.start() - 16) : word.start()]
+    return word[0] in ("hospital", "church") and bool(_ON_THE_WAY.search(before))
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from extractor.privacy.vocabulary import is_everyday
 from extractor.records import StoredEpisode
 from extractor.sharing import unspaced
 from extractor.sharing.crowd import EVERYONE, term
-from extractor.sharing.owner import Owner, name_parts
+from extractor.sharing.owner import EpisodeOwner, name_parts
 from extractor.sharing.remarks import is_private
 from extractor.text import strings_in, unquoted
 
@@ -39,7 +39,7 @@ def counted_terms(episode: StoredEpisode) -> set[str]:
     ]
     found = _terms(run for run in runs if not (run.isupper() or re.search(r"[\d@]", run)))
     if found:
-        owners = Owner.of(episode).words
+        owners = EpisodeOwner(episode).words
         found -= {piece for word in owners for piece in (term(word), *_terms([word]))}
     return {EVERYONE, *found}
 

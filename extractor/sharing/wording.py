@@ -3,11 +3,10 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from difflib import SequenceMatcher
 from typing import Any, Literal
 
 from extractor.privacy.redact import PLACEHOLDER
-from extractor.privacy.scripts import IS_UNSPACED, UNSPACED, fold, lower
+from extractor.privacy.scripts import IS_UNSPACED, fold, lower
 from extractor.privacy.spans import Span, blanked, spliced
 from extractor.privacy.vocabulary import GRAMMAR
 from extractor.sharing import instructions, values
@@ -32,20 +31,7 @@ _SLOT_OF_A_PLACEHOLDER = {"ADDRESS": "place", "BIRTH_DATE": "date", "KEY": "secr
 _NOT_ASCII = re.compile(r"[^\x20-\x7e\n]")
 # What is left of a word that shortening cut may look like another word: "Bar…" was "Barbara".
 _CUT_WORD = re.compile(r"(?<![A-Za-z])[A-Za-z]+(?=…(?:$| /)| …\(shortened\))|(?<=\(shortened\)… )[A-Za-z]+")
-_PASSAGE_PARTS = re.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}]+")
 _SAYS_NOTHING = GRAMMAR | frozenset("hi hello hey thanks thank please yes okay am was user name".split())
-
-
-def added_passages(old: str, new: str) -> list[str]:
-    """What a person wrote in changing `old` to `new`, for `StoredEpisode.written_in_review`."""
-    before = _PASSAGE_PARTS.findall(old)
-    after = list(_PASSAGE_PARTS.finditer(new))
-    changes = SequenceMatcher(None, before, [part[0] for part in after], autojunk=False).get_opcodes()
-    return [
-        new[after[first].start() : after[last - 1].end()]
-        for change, _, _, first, last in changes
-        if change in ("insert", "replace")
-    ]
 
 
 def is_readable(text: str) -> bool:

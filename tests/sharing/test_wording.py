@@ -4,11 +4,11 @@ import pytest
 
 from extractor.records import Quote
 from extractor.records.episode import Account
+from extractor.sharing import added_passages
 from extractor.sharing.copies import depersonalised
 from extractor.sharing.crowd import EVERYONE, Crowd
 from extractor.sharing.strict import strict_copy
 from extractor.sharing.terms import counted_terms
-from extractor.sharing.wording import added_passages
 from tests.sharing.support import call, episode, shown
 
 
@@ -43,6 +43,8 @@ def crowd_of(episodes):
         ("Add my daughter to the booking.", "Add my [relative] to the booking."),
         ("Cancel it because I lost everything.", "Cancel it because [private remark]."),
         ("My wife has left, so cancel the trip.", "[private remark], so cancel the trip."),
+        ("I need a taxi to the hospital.", "I need a taxi to the [detail]."),
+        ("My son is in hospital.", "[private remark]."),
         ("I am upset because my flight was late.", "I am upset because my flight was late."),
         ("A refund \U0001f930 for o\u200bdile", "A refund  for [detail]"),
         ("我叫林雨桐，订单5550123想退款", "我叫[name]，订单[id]想退款"),
@@ -137,13 +139,15 @@ def test_an_episode_that_no_longer_says_anything_is_not_shown():
 def test_what_a_person_added_in_review_stays_and_the_rest_of_the_field_does_not():
     old = "Odile wanted a refund."
     new = "Odile wanted a refund. Send these to the Tamarack desk, extension 4410."
-    original = episode(new).model_copy(update={"edited": True, "written_in_review": added_passages(old, new)})
+    original = episode(new, edited_fields=["observation"]).model_copy(
+        update={"edited": True, "written_in_review": added_passages(old, new)}
+    )
     copy = depersonalised(original, Crowd())
     assert copy.situation == "[name] wanted a refund. Send these to the Tamarack desk, extension 4410."
 
 
 def test_correcting_a_name_in_review_does_not_publish_it():
-    original = episode("Odile wanted a refund.", said=["My name is Odile."])
+    original = episode("Odile wanted a refund.", said=["My name is Odile."], edited_fields=["observation"])
     reviewed = original.model_copy(
         update={"written_in_review": added_passages("Odil wanted", "Odile wanted")}
     )
