@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from extractor.records import Step, StoredEpisode
 from extractor.records.knowledge import Lesson, Preference
+from extractor.records.moments import Caution, Fix, NextStep
 from extractor.text import shorten, strings_in, unquoted
 
 # Episodes that no model wrote: all their text is somebody's own words.
@@ -80,6 +81,16 @@ def preference_block(preference: Preference, length: int) -> Block:
     return Block(
         "preference", attributes, [(name, shorten(text, length)) for name, text in fields.items()], []
     )
+
+
+def moment_block(record: NextStep | Fix | Caution, length: int) -> Block:
+    seen = {"cases": str(record.support)}
+    if isinstance(record, NextStep):
+        step = Step(**record.model_dump(include={"message", "kind", "text", "tool", "arguments"}))
+        return Block("next_step", seen, [_step(step, False, length)], [])
+    steps = [record.failed, *record.steps] if isinstance(record, Fix) else [record.failed]
+    kind = "fix" if isinstance(record, Fix) else "caution"
+    return Block(kind, seen, [_step(step, False, length) for step in steps], [])
 
 
 def _steps(steps: list[Step], is_foreign: bool, limit: int, length: int) -> list[tuple[str, str]]:

@@ -25,9 +25,9 @@ def checked(format: Format) -> Format:
     return format
 
 
-def as_prompt(blocks: Sequence[Block], format: Format) -> str:
+def as_prompt(blocks: Sequence[Block], format: Format, frame: str = "frame") -> str:
     parts = (_part(block, block.situation + block.response, format) for block in blocks)
-    return _wrapped(format, prompt("frame"), *parts)
+    return _wrapped(format, prompt(frame), *parts)
 
 
 def as_messages(blocks: Sequence[Block], format: Format) -> "list[BaseMessage]":
