@@ -21,6 +21,8 @@ from extractor.storage.backends import database_at
 from extractor.wiring import Wiring
 
 if TYPE_CHECKING:
+    from langgraph.store.base import BaseStore
+
     from extractor.search.embedder import Vectors
 
 
@@ -58,6 +60,10 @@ class Admin:
 
     def check_store(self) -> None:
         self._wiring.catalog.store.open()
+
+    def use_store(self, runtimes_store: "BaseStore") -> None:
+        """Publish to a deployment's store from now on. It does no I/O, and may be called at every turn."""
+        self._wiring.catalog.store.hand_over(runtimes_store)
 
     def check_recipe(self) -> None:
         """Raise if the db was set up with another store or schema."""

@@ -30,6 +30,7 @@ from extractor.records.knowledge import Lesson, TaskLog
 from extractor.records.report import Imported, MemoryStatus, Preview, Removed, Summary
 from extractor.storage.backends import database_at
 from extractor.storage.catalog import Catalog
+from extractor.storage.republishing import republish_all
 from extractor.transfer.exporting import export_file
 from extractor.wiring import Wiring
 
@@ -175,6 +176,21 @@ class EpisodeManager:
     def preview(self, limit: int = 3, *, force: bool = False, **where: Unpack[Listing]) -> Iterator[Preview]:
         """What `reprocess` would write for the first few conversations. No episode is changed."""
         return self._wiring.foreground.preview(arguments.to_filters(where, Listing), force, limit)
+
+    def add_episode(
+        self,
+        content: Mapping[str, Any],
+        *,
+        outcome: Outcome = "success",
+        takeaway: str | None = None,
+        avoid: str | None = None,
+        tags: Sequence[str] = (),
+        scope: str = DEFAULT_SCOPE,
+        user: str | None = None,
+    ) -> StoredEpisode:
+        """Add an episode that a person wrote. It counts as approved, and adding it twice changes nothing."""
+        about = {"outcome": outcome, "takeaway": takeaway, "avoid": avoid, "tags": tags, "scope": scope}
+        return self._wiring.adopter.add(content, about | arguments.to_ids(user=user))
 
     def task(
         self,
@@ -334,6 +350,25 @@ class EpisodeManager:
     def import_from(self, path: str | os.PathLike[str]) -> Imported:
         """Add an export's records. What the db has, or has forgotten, is skipped."""
         return self._wiring.importer.import_file(path)
+
+    def adopt(
+        self,
+        store: "BaseStore",
+        namespace: Sequence[str],
+        *,
+        scope: str = DEFAULT_SCOPE,
+        outcome: Outcome = "unknown",
+    ) -> Imported:
+        """Take over the episodes under a namespace prefix, such as the LangMem recipe's, with no model call.
+
+        In `namespace`, `{user}` and `{scope}` say what a label is, and `*` stands for any. `outcome` is
+        assumed for items that have none. Items that do not fit the schema are listed in `problems`.
+        """
+        return self._wiring.adopter.adopt(store, namespace, scope, outcome)
+
+    def republish(self) -> int:
+        """Put all that is active into the store again, after it has lost its items. Returns their number."""
+        return republish_all(self._wiring.catalog)
 
     def reindex(self, embeddings: "Embeddings | str") -> int:
         """Move the db to another embedding model. Recall uses the old one until the switch."""

@@ -1,5 +1,6 @@
 """Everything behind one `EpisodeManager`, wired together. Nothing is opened, loaded or decided here."""
 
+import functools
 from typing import TYPE_CHECKING
 
 from extractor.jobs.attempts import Attempts
@@ -23,6 +24,8 @@ from extractor.privacy.redact import Redaction
 from extractor.recall.recaller import Recaller
 from extractor.search import RecallIndex
 from extractor.search.relevance import Relevance
+from extractor.storage.republishing import mend_emptied_store
+from extractor.transfer.adopting import Adopter
 from extractor.transfer.importing import Importer
 
 if TYPE_CHECKING:
@@ -50,6 +53,7 @@ class Wiring:
         pipeline = Pipeline(catalog, configuration, committer)
         self.eraser = Eraser(catalog, committer)
         catalog.on_first_use.append(self.eraser.finish_interrupted)
+        catalog.store.inspect = functools.partial(mend_emptied_store, catalog)
 
         attempts = Attempts(catalog, pipeline, model.name)
         self.queue = queue_for(catalog)
@@ -66,5 +70,6 @@ class Wiring:
         self.tasks = TaskRecorder(catalog, committer, redaction)
         self.corrections = Corrections(catalog, committer, configuration, redaction)
         self.feedback = Feedback(catalog, committer)
+        self.adopter = Adopter(catalog, committer, configuration, redaction)
         self.importer = Importer(catalog, committer)
         self.recaller = Recaller(catalog, index, relevance, redaction, self.feedback.record_shown)

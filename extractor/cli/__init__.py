@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from extractor.cli import (
+    adopting,
     correcting,
     evaluating,
     extracting,
@@ -59,12 +60,19 @@ _COMMANDS = {
     "Learn": {
         "consolidate": learning.consolidate,
         "lessons": learning.lessons,
+        "add-episode": adopting.add_episode,
         "add-lesson": learning.add_lesson,
         "preferences": learning.preferences,
         "eval": evaluating.evaluate,
     },
     "Serve": {"serve": serving.serve, "mcp": serving.mcp},
-    "Move": {"export": moving.export, "import": moving.import_, "reindex": moving.reindex},
+    "Move": {
+        "export": moving.export,
+        "import": moving.import_,
+        "adopt": adopting.adopt,
+        "republish": adopting.republish,
+        "reindex": moving.reindex,
+    },
 }
 for _panel, _commands in _COMMANDS.items():
     for _name, _command in _commands.items():

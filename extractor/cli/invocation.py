@@ -65,7 +65,9 @@ class Invocation:
     def __init__(self, flags: dict[str, Any], as_json: bool, cleanup: ExitStack) -> None:
         from extractor.cli.settings import load_settings
 
-        self.flags, self.as_json, self._cleanup = flags, as_json, cleanup
+        self.flags = flags
+        self.as_json = as_json
+        self._cleanup = cleanup
         self.settings = load_settings(flags)
 
     @property
@@ -101,12 +103,7 @@ class Invocation:
 
         if clash := sorted(self.flags.keys() & {*RECIPE, *REDACTION} - {"concurrency"}):
             raise SetupError(f"--app brings its own settings; leave out --{clash[0].replace('_', '-')}.")
-        module, _, attribute = name.partition(":")
-        sys.path.insert(0, str(Path.cwd()))
-        try:
-            memory = getattr(importlib.import_module(module), attribute or "memory")
-        except (ImportError, AttributeError, ValueError, TypeError) as error:
-            raise SetupError(f"Cannot load --app {name}: {error}.") from error
+        memory = imported(name if name.partition(":")[2] else f"{name.rstrip(':')}:memory", "--app")
         if not isinstance(memory, EpisodeManager):
             raise SetupError(f"--app {name} is a {type(memory).__name__}, not an EpisodeManager.")
         if "db" in self.flags and not memory.admin.is_at(self.flags["db"]):
@@ -114,6 +111,16 @@ class Invocation:
         if self.settings.concurrency:
             memory.admin.concurrency = self.settings.concurrency
         return memory
+
+
+def imported(name: str, what: str) -> object:
+    """The object that `package.module:name` stands for. The current folder is searched first."""
+    module, _, attribute = name.partition(":")
+    sys.path.insert(0, str(Path.cwd()))
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise SetupError(f"Cannot load {what} {name}: {error}.") from error
 
 
 def command(*groups: dict[str, Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:

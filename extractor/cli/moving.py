@@ -1,6 +1,6 @@
 """`export`, `import` and `reindex`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -8,6 +8,9 @@ from extractor.cli.invocation import EMBEDDING, SCOPE, Invocation, command
 from extractor.cli.output import notice, print_json, say
 from extractor.cli.progress import Progress
 from extractor.text import count
+
+if TYPE_CHECKING:
+    from extractor.records.report import Imported
 
 
 @command(SCOPE)
@@ -31,17 +34,7 @@ def import_(
     memory = call.memory(create=True)
     with Progress("Importing") as progress:
         done = memory.admin.import_from(path, progress.advance)
-    for problem in done.problems:
-        notice(problem)
-    if call.as_json:
-        print_json(done)
-    else:
-        say(
-            f"Added {count(done.added, 'record')}; {done.skipped:,} were there already or "
-            f"forgotten, {len(done.problems):,} unreadable."
-        )
-    if done.problems:
-        raise typer.Exit(1)
+    print_imported(call, done, "record")
 
 
 @command()
@@ -55,3 +48,17 @@ def reindex(
     print_json({"episodes": episodes}) if call.as_json else say(
         f"Indexed {count(episodes, 'episode')} with {embeddings}."
     )
+
+
+def print_imported(call: Invocation, done: "Imported", noun: str) -> None:
+    for problem in done.problems:
+        notice(problem)
+    if call.as_json:
+        print_json(done)
+    else:
+        say(
+            f"Added {count(done.added, noun)}; {done.skipped:,} were there already or "
+            f"forgotten, {len(done.problems):,} unreadable."
+        )
+    if done.problems:
+        raise typer.Exit(1)

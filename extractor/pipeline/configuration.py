@@ -29,20 +29,25 @@ class Configuration:
 
     @functools.cached_property
     def recipe(self) -> Recipe:
-        remembered = None if self.schema else self._remembered()
-        schema = (
-            recall_schema(remembered, str(self.catalog))
-            if remembered
-            else self.schema or load_schema(Episode)
-        )
         return Recipe(
-            self.model, schema, self.instructions, self.keep_system, self.metadata_fns, self.reads_preferences
+            self.model,
+            self._chosen_schema,
+            self.instructions,
+            self.keep_system,
+            self.metadata_fns,
+            self.reads_preferences,
         )
 
     def checked_recipe(self) -> Recipe:
         """Checked for each conversation, since another process may reprocess with a new schema."""
+        recipe = self.recipe
+        self.checked_schema()
+        return recipe
+
+    def checked_schema(self) -> Schema:
+        """Raises if the db was set up with another store or schema."""
         self.catalog.store.check_owner()
-        schema = self.recipe.schema
+        schema = self._chosen_schema
         remembered = self.catalog.settle(SCHEMA_SETTING, schema.remembered())
         if remembered["shape"] != schema.shape:
             raise SetupError(
@@ -50,7 +55,7 @@ class Configuration:
                 f"{schema.name} ones with other fields. To use the db's, pass schema=None or leave "
                 "--schema out (--app for a class in code). To change it, run `episodes reprocess`."
             )
-        return self.recipe
+        return schema
 
     def adopt_schema(self) -> None:
         schema = self.recipe.schema
@@ -65,6 +70,13 @@ class Configuration:
         if remembered and remembered["name"] == name and remembered["definition"]:
             return recall_schema(remembered, str(self.catalog))
         return None
+
+    @functools.cached_property
+    def _chosen_schema(self) -> Schema:
+        if self.schema:
+            return self.schema
+        remembered = self._remembered()
+        return recall_schema(remembered, str(self.catalog)) if remembered else load_schema(Episode)
 
     def _remembered(self) -> dict[str, Any] | None:
         with self.catalog.read() as transaction:

@@ -89,6 +89,11 @@ class OutboxRows(Rows):
         query = select(func.count()).select_from(outbox)
         return self._connection.scalar(query.where(outbox.c.scope == scope) if scope else query) or 0
 
+    def without_rows(self, record_ids: Sequence[str]) -> set[str]:
+        """Those of the records that have no change waiting."""
+        waiting = select(outbox.c.record_id).where(outbox.c.record_id.in_(record_ids))
+        return set(record_ids).difference(self._connection.scalars(waiting))
+
     def deleted_ids(self) -> set[str]:
         return set(self._connection.scalars(select(outbox.c.record_id).where(outbox.c.value.is_(None))))
 

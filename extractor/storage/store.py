@@ -1,7 +1,7 @@
 """The LangGraph store: the db's own, or the user's."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -31,9 +31,30 @@ class LangGraphStore:
         self._opened = users_store
         self._owner = "own" if users_store is None else "user"
         self._is_owner_checked = False
+        self._is_inspected = users_store is None
+        self._is_runtimes = False
+        self.inspect: Callable[[bool], None] | None = None
+        """Called before a user's store is first used, with whether that store forgets at a restart."""
+
+    def hand_over(self, runtimes_store: "BaseStore") -> None:
+        """Use the store that a deployment gives its graphs, which is not known until a graph runs."""
+        if not self._is_runtimes:
+            self._owner = "user"
+            self._is_owner_checked = self._is_inspected = False
+            self._is_runtimes = True
+        self._opened = runtimes_store
 
     def open(self) -> "BaseStore":
         self.check_owner()
+        if not self._is_inspected and self.inspect:
+            from langgraph.store.memory import InMemoryStore
+
+            self._is_inspected = True
+            try:
+                self.inspect(self._is_runtimes or isinstance(self._opened, InMemoryStore))
+            except StorageError:
+                self._is_inspected = False
+                raise
         if self._opened is None:
             with self._reporting_failures():
                 self._opened = self._database.open_store()

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 import orjson
@@ -15,7 +16,8 @@ from extractor.pipeline.commit.committer import Committer, Stored
 from extractor.pipeline.commit.preferences import add_preference
 from extractor.pipeline.configuration import SCHEMA_SETTING
 from extractor.readers.sources import bounded_lines
-from extractor.records.conversation import conversation_key
+from extractor.records import Transcript
+from extractor.records.conversation import Conversation, conversation_key
 from extractor.records.knowledge import Preference, TaskLog
 from extractor.records.report import Imported
 from extractor.storage.catalog import Catalog
@@ -29,7 +31,7 @@ PUBLISH_EVERY = 100
 
 
 class _ForgottenError(Exception):
-    """Rolls back the commit of a conversation that was forgotten while it was being embedded."""
+    """Rolls back the commit of a conversation that was forgotten."""
 
 
 @dataclass(frozen=True)
@@ -126,18 +128,31 @@ class Importer:
         def decide(stored: Stored) -> Stored | None:
             return None if stored.conversation else Stored(conversation, line.episodes)
 
-        def alongside(transaction: Transaction) -> None:
-            if transaction.tombstones.forbid(
-                key, conversation.scope, conversation.user, conversation.submitted_at
-            ):
-                raise _ForgottenError
-            if line.transcript:
-                transaction.transcripts.put(key, line.transcript)
+        return commit_unless_forgotten(
+            self.committer, conversation, conversation.submitted_at, decide, line.transcript
+        )
 
-        try:
-            return self.committer.commit(key, decide, alongside, publish=False) is not None
-        except _ForgottenError:
-            return False
+
+def commit_unless_forgotten(
+    committer: Committer,
+    conversation: Conversation,
+    dated: datetime,
+    decide: Callable[[Stored], Stored | None],
+    transcript: Transcript | None = None,
+) -> bool:
+    """Whether it was stored. A user or scope that was forgotten after `dated` keeps it out too."""
+    key = conversation.key
+
+    def alongside(transaction: Transaction) -> None:
+        if transaction.tombstones.forbid(key, conversation.scope, conversation.user, dated):
+            raise _ForgottenError
+        if transcript:
+            transaction.transcripts.put(key, transcript)
+
+    try:
+        return committer.commit(key, decide, alongside, publish=False) is not None
+    except _ForgottenError:
+        return False
 
 
 def _import_row(transaction: Transaction, kind: str, row: dict[str, Any]) -> bool:

@@ -1,0 +1,177 @@
+"""Take in episodes that have no transcript: another program's, or one that a person writes."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, get_args
+
+from extractor.errors import InputError
+from extractor.pipeline.commit.committer import Committer, Stored
+from extractor.pipeline.commit.replacement import successor
+from extractor.pipeline.configuration import Configuration
+from extractor.pipeline.extract.schema import Schema
+from extractor.privacy.redact import Redaction, Redactor
+from extractor.records import Outcome, StoredEpisode, utc_now
+from extractor.records.base import digest, storable, validated
+from extractor.records.conversation import PROMPT_VERSION, Conversation
+from extractor.records.report import Imported
+from extractor.storage.catalog import Catalog
+from extractor.transfer.foreign_items import NamespacePattern
+from extractor.transfer.importing import commit_unless_forgotten
+
+if TYPE_CHECKING:
+    from langgraph.store.base import BaseStore, Item
+
+ADOPTED = "adopted"
+HANDWRITTEN = "person"
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Adopter:
+    """Each such episode gets a conversation of its own, so that it can be forgotten and exported like any."""
+
+    catalog: Catalog
+    committer: Committer
+    configuration: Configuration
+    redaction: Redaction
+
+    def adopt(self, store: "BaseStore", namespace: Sequence[str], scope: str, outcome: Outcome) -> Imported:
+        if outcome not in get_args(Outcome):
+            raise InputError(f"outcome must be one of {', '.join(get_args(Outcome))}, not {outcome!r}.")
+        pattern = NamespacePattern.of(namespace)
+        schema = self.configuration.checked_schema()
+        added = skipped = ownerless = 0
+        problems = []
+        # Read whole first: the store may be the one that we publish to, and would shift under its pages.
+        for item in [item for item in pattern.items_in(store) if not _is_ours(item)]:
+            owner = {"scope": scope, **(pattern.match(item.namespace) or {})}
+            try:
+                is_new = self._store(self._from_item(item, schema, owner, outcome))
+            except ValueError as error:
+                problems.append(f"{_place(item)}: {error}")
+                continue
+            added += is_new
+            skipped += not is_new
+            ownerless += "user" not in owner and len(item.namespace) > len(pattern.labels)
+        self.catalog.publish()
+        if ownerless:
+            log.warning(
+                "%d items lie under further labels, and were adopted without a user, so every user is shown "
+                "them whole. If such a label is the user, run again with {user} in its place.",
+                ownerless,
+            )
+        return Imported(added=added, skipped=skipped, problems=problems)
+
+    def add(self, fields: Mapping[str, Any], about: Mapping[str, Any]) -> StoredEpisode:
+        """`about` has other fields of the episode, such as its scope and outcome."""
+        schema = self.configuration.checked_schema()
+        if unknown := sorted(fields.keys() - schema.fields.keys()):
+            raise InputError(f"An episode has no field {unknown[0]}; it has {', '.join(schema.fields)}.")
+        redactor = Redactor(self.redaction)
+        texts = redactor.value(storable({name: about[name] for name in ("takeaway", "avoid", "tags")}))
+        content = _content(schema, redactor.value(storable(fields)))
+        written = [*content, *(name for name in ("takeaway", "avoid") if texts[name])]
+        episode = _episode(
+            f"written-{digest(content, texts, storable(about['user']))[:12]}",
+            schema,
+            utc_now(),
+            HANDWRITTEN,
+            {**about, **texts, "content": content},
+        )
+        vouched = {"outcome_source": "person", "approved": True, "edited": True, "edited_fields": written}
+        episode = episode.model_copy(update=vouched)
+        self._store(episode)
+        self.catalog.publish(awaited={episode.id})
+        with self.catalog.read() as transaction:
+            if found := transaction.episodes.by_ids([episode.id]):
+                return found[0]
+        raise InputError(
+            f"This very episode was forgotten or deleted from scope {episode.scope}, and stays out."
+        )
+
+    def _from_item(
+        self, item: "Item", schema: Schema, owner: Mapping[str, str], outcome: Outcome
+    ) -> StoredEpisode:
+        wrapped = item.value.get("content") if "kind" in item.value else item.value
+        if not isinstance(wrapped, dict):
+            raise InputError("its content has no fields")
+        redactor = Redactor(self.redaction)
+        redactor.learn([], storable(wrapped))
+        fields = redactor.value(storable(wrapped))
+        own: dict[str, Any] = {name: fields[name] for name in ("takeaway", "avoid") if fields.get(name)}
+        own["outcome"] = fields["outcome"] if fields.get("outcome") in get_args(Outcome) else outcome
+        content = _content(schema, fields)
+        others = {
+            name: value for name, value in fields.items() if name not in content and own.get(name) != value
+        }
+        # A hash, since an id is stored as it is, and a namespace may hold an e-mail address.
+        name = f"adopted-{digest(storable(item.namespace), storable(item.key))[:16]}"
+        return _episode(
+            name, schema, item.created_at, ADOPTED, {**owner, **own, "content": content, "metadata": others}
+        )
+
+    def _store(self, episode: StoredEpisode) -> bool:
+        """Whether anything changed. An item that was edited at its source replaces its earlier copy."""
+        now = utc_now()
+        conversation = Conversation(
+            id=episode.conversation_id,
+            scope=episode.scope,
+            user=episode.user,
+            status="stored",
+            occurred_at=episode.occurred_at,
+            submitted_at=now,
+            due_at=now,
+            content_hash=digest(
+                episode.content, episode.takeaway, episode.avoid, episode.outcome, episode.user
+            ),
+            recipe=episode.recipe,
+            prompt_version=PROMPT_VERSION,
+        )
+
+        def decide(stored: Stored) -> Stored | None:
+            known = stored.conversation
+            if known is None:
+                return Stored(conversation, [episode])
+            if known.content_hash == conversation.content_hash:
+                return None
+            values = {"content_hash": conversation.content_hash, "user": conversation.user or known.user}
+            return Stored(
+                known.model_copy(update=values), [successor(old, episode) for old in stored.episodes]
+            )
+
+        return commit_unless_forgotten(self.committer, conversation, episode.occurred_at, decide)
+
+
+def _content(schema: Schema, fields: dict[str, Any]) -> dict[str, Any]:
+    content = schema.validate(fields)
+    if not any(value.strip() if isinstance(value, str) else value for value in content.values()):
+        raise InputError("every field is empty")
+    return content
+
+
+def _episode(
+    conversation_id: str, schema: Schema, occurred_at: datetime, author: str, fields: Mapping[str, Any]
+) -> StoredEpisode:
+    return validated(
+        StoredEpisode,
+        id=digest(storable(fields["scope"]), conversation_id)[:16],
+        conversation_id=conversation_id,
+        kind=schema.name,
+        outcome_source="none" if fields["outcome"] == "unknown" else "supplied",
+        occurred_at=occurred_at,
+        recorded_at=utc_now(),
+        model=author,
+        recipe=author,
+        **fields,
+    )
+
+
+def _is_ours(item: "Item") -> bool:
+    return {"id", "scope", "recorded_at"} <= item.value.keys()
+
+
+def _place(item: "Item") -> str:
+    return "/".join([*item.namespace, item.key])
