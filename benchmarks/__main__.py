@@ -18,6 +18,7 @@ def commands(data):
     }
     labelled = {
         "tokens": ["-m", "benchmarks.tokens", data],
+        "privacy": ["-m", "benchmarks.privacy", data],
         "recall_quality": ["benchmarks/recall_quality.py", data],
         "outcomes": ["-m", "benchmarks.outcomes", data],
         "replay": ["-m", "benchmarks.replay", data, "defaults"],

@@ -32,6 +32,7 @@ class Admin:
     def __init__(self, wiring: Wiring) -> None:
         self._wiring = wiring
         self.browse = Browse(wiring.catalog)
+        self.sharer = wiring.sharer
 
     @property
     def location(self) -> str:

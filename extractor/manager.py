@@ -28,6 +28,7 @@ from extractor.records import DEFAULT_SCOPE, Episode, EpisodeState, Outcome, Rep
 from extractor.records.conversation import Conversation
 from extractor.records.knowledge import Lesson, TaskLog
 from extractor.records.report import Imported, MemoryStatus, Preview, Removed, Summary
+from extractor.sharing import Sharing
 from extractor.storage.backends import database_at
 from extractor.storage.catalog import Catalog
 from extractor.storage.republishing import republish_all
@@ -252,6 +253,15 @@ class EpisodeManager:
     @approved_only.setter
     def approved_only(self, is_on: bool) -> None:
         self._wiring.recaller.set_approved_only(is_on)
+
+    @property
+    def sharing(self) -> Sharing:
+        """What one user's episodes show to another: `depersonalised`, `strict` or `none`. Kept in the db."""
+        return self._wiring.sharer.sharing
+
+    @sharing.setter
+    def sharing(self, way: Sharing) -> None:
+        self._wiring.sharer.set_sharing(way)
 
     # Looking
 

@@ -18,12 +18,14 @@ from extractor.learning.tasks import TaskRecorder
 from extractor.pipeline.accept.acceptor import Acceptor
 from extractor.pipeline.commit.committer import Committer
 from extractor.pipeline.commit.eraser import Eraser
+from extractor.pipeline.commit.term_counts import follow_terms
 from extractor.pipeline.configuration import Configuration
 from extractor.pipeline.run import Pipeline
 from extractor.privacy.redact import Redaction
 from extractor.recall.recaller import Recaller
 from extractor.search import RecallIndex
 from extractor.search.relevance import Relevance
+from extractor.sharing import Sharer
 from extractor.storage.republishing import mend_emptied_store
 from extractor.transfer.adopting import Adopter
 from extractor.transfer.importing import Importer
@@ -48,7 +50,7 @@ class Wiring:
         self.catalog = catalog = configuration.catalog
         self.index = index = RecallIndex(catalog, embeddings)
 
-        committer = Committer(catalog, index, followers=[follow_episodes])
+        committer = Committer(catalog, index, followers=[follow_episodes, follow_terms])
         acceptor = Acceptor(catalog, committer, redaction)
         pipeline = Pipeline(catalog, configuration, committer)
         self.eraser = Eraser(catalog, committer)
@@ -63,6 +65,7 @@ class Wiring:
         resources = WorkerResources(catalog, configuration, attempts, self.queue, self.eraser, concurrency)
         self.background = BackgroundExtraction(acceptor, resources)
 
+        self.sharer = Sharer(catalog)
         relevance = Relevance(index)
         self.consolidator = Consolidator(catalog, index, model, redaction)
         self.lessons = Lessons(catalog, self.consolidator, relevance, redaction)

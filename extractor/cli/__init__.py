@@ -18,6 +18,7 @@ from extractor.cli import (
     reading,
     recalling,
     serving,
+    sharing,
 )
 from extractor.cli.output import notice, show_log
 from extractor.errors import ExtractorError, ModelError, StorageError
@@ -46,6 +47,7 @@ _COMMANDS = {
         "list": looking.list_episodes,
         "show": looking.show,
         "review": looking.review,
+        "sharing": sharing.sharing,
     },
     "Correct": {
         "approve": correcting.approve,

@@ -24,6 +24,7 @@ from extractor.storage.catalog import Catalog
 from extractor.storage.ledgers import LEDGERS, LedgerRows, validated_row
 from extractor.storage.lessons import FiledLesson
 from extractor.storage.preferences import source_key
+from extractor.storage.term_owners import SHARING
 from extractor.storage.transaction import Transaction
 from extractor.transfer.lines import FORMAT, SETTINGS, ConversationLine
 
@@ -93,6 +94,9 @@ class Importer:
                 f"{place} has export format {version}; this version reads up to {FORMAT}. "
                 "Upgrade episode-extractor."
             )
+        if version == 1:
+            # The first release knew only the strict way, and an import must not show more than it did.
+            settings[SHARING] = "strict"
         for name in filter(settings.__contains__, SETTINGS):
             settled = self.catalog.settle(name, settings[name])
             if name == SCHEMA_SETTING and settled["shape"] != settings[name]["shape"]:

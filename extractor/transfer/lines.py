@@ -4,9 +4,10 @@ from extractor.pipeline.configuration import SCHEMA_SETTING
 from extractor.records import Record, StoredEpisode, Transcript
 from extractor.records.conversation import Conversation
 from extractor.storage.standing import APPROVED_ONLY
+from extractor.storage.term_owners import SHARING
 
 FORMAT = 2
-SETTINGS = (SCHEMA_SETTING, APPROVED_ONLY)
+SETTINGS = (SCHEMA_SETTING, APPROVED_ONLY, SHARING)
 
 
 class ConversationLine(Record):
