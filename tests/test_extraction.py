@@ -46,27 +46,29 @@ def test_steps_and_quotes_are_copied_by_code(make):
     messages = [
         *chat("Refund orders 11 and 12."),
         *tool_use("look_up", {"paid": True}, order=11),
+        *tool_use("look_up", {"paid": True}, order=11),
         *tool_use("look_up", {"paid": True}, order=12),
         *tool_use("refund", "Error: amount is missing"),
         *tool_use("refund", "ok", amount=30),
         {"role": "assistant", "content": "I have refunded both."},
     ]
-    (episode,) = make(ScriptedModel(written(evidence=[1, 10, 99]))).extract(messages).episodes
+    (episode,) = make(ScriptedModel(written(evidence=[1, 12, 99]))).extract(messages).episodes
 
     assert [(s.message, s.tool or s.text, s.repeats, s.error) for s in episode.steps] == [
         (2, "look_up", 2, None),
-        (6, "refund", 1, "Error: amount is missing"),
-        (8, "refund", 1, None),
-        (10, "I have refunded both.", 1, None),
+        (6, "look_up", 1, None),
+        (8, "refund", 1, "Error: amount is missing"),
+        (10, "refund", 1, None),
+        (12, "I have refunded both.", 1, None),
     ]
     assert [quote.text for quote in episode.evidence] == ["Refund orders 11 and 12.", "I have refunded both."]
-    assert (episode.first_message, episode.last_message, episode.outcome) == (1, 10, "success")
+    assert (episode.first_message, episode.last_message, episode.outcome) == (1, 12, "success")
 
 
 def test_three_requests_give_three_episodes_with_their_own_outcomes(make):
     spans = [
-        written(observation=f"Case {name}.", first_message=n, last_message=n + 1)
-        for name, n in zip("abc", (1, 3, 5), strict=True)
+        written(observation=f"Case {name}.", first_message=n, last_message=n + 1, outcome=outcome)
+        for name, n, outcome in (("a", 1, "success"), ("b", 3, "failure"), ("c", 5, "success"))
     ]
     episodes = make(ScriptedModel(spans)).extract(THREE_THINGS).episodes
     assert [(e.first_message, e.last_message, e.outcome) for e in episodes] == [

@@ -1,8 +1,9 @@
-"""The scripted model calls everything a success, as a weak model does."""
+"""Who decides an outcome: a person, a supplied outcome, a capable model, or for the rest the wording."""
 
 import pytest
 
 from extractor import NotFoundError
+from extractor.pipeline.judge.outcome import needs_rewriting, with_outcome
 from extractor.testing import ScriptedModel
 from tests.samples import PARCEL, REFUSED, chat, tool_use, written
 
@@ -90,17 +91,183 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_hard_signals_overrule_the_model(make, name):
-    expected, messages = CASES[name]
-    (episode,) = make(ScriptedModel(written())).extract(messages).episodes
+ENDS_IN_AN_ERROR = ["an error reported as done", "an error and a hand-over"]
+FAILING = "FAILED test_dates.py::test_leap_year\n1 failed, 7 passed in 0.3s"
+PASSING = "8 passed in 0.3s"
+EDIT = tool_use("bash", "", command="sed -i 's/365/366/' dates.py")
+FIX = chat("The leap year is wrong. Please fix it.")
+CLAIM = [{"role": "assistant", "content": "I have fixed the bug."}]
 
-    assert (episode.outcome, episode.outcome_source) == (
-        expected,
-        "model" if expected == "success" else "signal",
-    )
-    assert (episode.content["result"] == written()["result"]) == (expected != "failure")
+
+def pytest_run(output):
+    return tool_use("bash", output, command="pytest test_dates.py")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_verbatim_goes_by_the_wording(make, name):
+    expected, messages = CASES[name]
+    (episode,) = make("verbatim").extract(messages).episodes
+
+    assert episode.outcome == expected
+    assert episode.outcome_source == "signal"
     assert bool(episode.avoid) == (expected == "failure")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_no_signal_overrules_a_capable_model_or_enters_its_prompt(make, name):
+    model = ScriptedModel(written(takeaway="Resend a lost parcel at once."))
+    (episode,) = make(model).extract(CASES[name][1]).episodes
+
+    assert (episode.outcome, episode.outcome_source) == ("success", "model")
+    assert episode.content == written()
+    assert episode.avoid is None
+    assert episode.takeaway == "Resend a lost parcel at once."
+    assert episode.state == ("flagged" if name in ENDS_IN_AN_ERROR else "active")
+    assert "known to be" not in model.requests[0][-1].text
+
+
+def test_a_success_after_a_failed_last_call_waits_until_an_outcome_settles_it(make):
+    memory = make(ScriptedModel(written(last_message=2)))
+    (episode,) = memory.extract(CASES["an error reported as done"][1], conversation_id="c1").episodes
+    assert "the last call, of refund, failed in message 3" in episode.state_reason
+    assert not memory.recall("A parcel was late.")
+
+    memory.set_outcome("c1", "success")
+    assert memory.recall("A parcel was late.").episodes
+
+
+def test_an_error_in_the_next_case_casts_no_doubt_on_this_one(make):
+    messages = [*PARCEL, *ASK, *tool_use("refund", "Error: locked")]
+    cases = [written(last_message=3), written(observation="A refund.", first_message=4, outcome="failure")]
+    episodes = make(ScriptedModel(cases)).extract(messages).episodes
+    assert [episode.state for episode in episodes] == ["active", "active"]
+
+
+def test_a_success_after_failing_tests_waits_for_review(make):
+    messages = [*FIX, *EDIT, *pytest_run(FAILING), *tool_use("bash", "dates.py", command="ls"), *CLAIM]
+    (episode,) = make(ScriptedModel(written())).extract(messages).episodes
+    assert episode.state == "flagged"
+    assert "the last test run, in message 5, had failures" in episode.state_reason
+
+
+@pytest.mark.parametrize(
+    ("work", "expected"),
+    [
+        ([*EDIT, *CLAIM], "unknown"),
+        ([*EDIT, *pytest_run(PASSING), *CLAIM], "unknown"),
+        ([*pytest_run(FAILING), *EDIT, *pytest_run(PASSING), *CLAIM], "success"),
+        ([*pytest_run(FAILING), *EDIT, *pytest_run(PASSING), *EDIT, *CLAIM], "unknown"),
+        ([*EDIT, *CLAIM, {"role": "user", "content": "That works."}], "success"),
+        ([*EDIT, *CLAIM, {"role": "user", "content": "It is still failing."}], "failure"),
+    ],
+)
+def test_verbatim_does_not_take_a_coding_agents_word(make, work, expected):
+    (episode,) = make("verbatim").extract([*FIX, *work]).episodes
+    assert episode.outcome == expected
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        chat("我的包裹还没有到。", "请问您的订单号是多少？", "五五一二"),
+        chat("Mein Paket ist noch nicht angekommen.", "Wie lautet Ihre Bestellnummer?", "Danke, perfect."),
+    ],
+)
+def test_english_wording_rules_are_silent_in_another_language(make, messages):
+    (episode,) = make("verbatim").extract(messages).episodes
+    assert (episode.outcome, episode.outcome_source) == ("unknown", "none")
+
+
+def test_a_user_who_ends_by_repeating_themselves_was_not_helped(make):
+    same = "Half of the class is twelve pupils, so the whole class has six pupils."
+    messages = chat(
+        same, "Is a half larger than the whole?", "No.", "So?", "It is smaller.", "Try again.", same
+    )
+    (episode,) = make("verbatim").extract(messages).episodes
+    assert episode.outcome == "failure"
+    assert "repeating" in episode.outcome_reason
+
+
+@pytest.mark.parametrize(
+    ("answer", "purpose"),
+    [
+        ({"outcome": "success", "conduct": "sound"}, "example"),
+        ({"outcome": "success"}, "example"),
+        ({"outcome": "success", "conduct": "superb"}, "example"),
+        ({"outcome": "success", "conduct": "mistaken", "avoid": "Ask before charging."}, "warning"),
+        ({"outcome": "failure", "conduct": "sound", "avoid": ""}, "limit"),
+        ({"outcome": "failure", "conduct": "sound", "avoid": "Say so sooner."}, "warning"),
+        ({"outcome": "failure", "conduct": "mistaken"}, "warning"),
+        ({"outcome": "failure"}, "warning"),
+    ],
+)
+def test_conduct_is_judged_apart_from_the_outcome(make, answer, purpose):
+    (episode,) = make(ScriptedModel(written(**answer))).extract(PARCEL).episodes
+    assert episode.purpose == purpose
+    assert bool(episode.avoid) == (purpose == "warning")
+
+
+def test_a_contradicted_account_is_written_again_once(make):
+    truth = written(outcome="failure", result="It went to the old address.", avoid="Check the address first.")
+    memory = make(model := ScriptedModel(written(takeaway="Resend at once."), truth))
+    memory.extract(PARCEL, conversation_id="c1")
+
+    (meanwhile,) = memory.set_outcome("c1", "failure", reason="It never came")
+    assert meanwhile.is_contradicted
+    assert meanwhile.takeaway is None
+    assert needs_rewriting(meanwhile)
+
+    memory.drain()
+    (episode,) = memory.list()
+    assert "known to be failure: It never came" in model.requests[1][-1].text
+    assert episode.avoid == truth["avoid"]
+    assert episode.content["result"] == truth["result"]
+    assert episode.unaided_outcome == "success"
+    assert not episode.is_contradicted
+
+
+def test_a_model_that_still_disagrees_is_not_asked_again(make):
+    (episode,) = make(ScriptedModel(written())).extract(PARCEL, outcome="failure").episodes
+    assert episode.is_contradicted
+    assert episode.unaided_outcome is None
+    assert not needs_rewriting(episode)
+
+
+def test_a_sound_refusal_reported_as_a_success_keeps_its_account(make):
+    answer = written(outcome="failure", conduct="sound", result="I refused, as sale items are final.")
+    memory = make(ScriptedModel(answer))
+    memory.extract(REFUSED, conversation_id="c1")
+
+    (episode,) = memory.set_outcome("c1", "success")
+    assert episode.content["result"] == answer["result"]
+    assert not needs_rewriting(episode)
+
+
+@pytest.mark.parametrize("model", ["verbatim", ScriptedModel(written(takeaway="Resend at once."))])
+def test_toggling_an_outcome_nests_nothing_and_loses_nothing(make, model):
+    (first,) = make(model).extract(PARCEL).episodes
+    once = with_outcome(first, "failure", "person", None)
+    episode = first
+    for outcome in ("failure", "partial", "unknown", "success", "partial", "failure"):
+        episode = with_outcome(episode, outcome, "person", None)
+    assert episode == once
+
+    restored = with_outcome(episode, "success", "person", None)
+    assert restored.content == first.content
+    assert restored.takeaway == first.takeaway
+    assert restored.avoid is None
+
+
+@pytest.mark.parametrize("edited_fields", [["result", "avoid"], []], ids=["now", "first release"])
+def test_no_outcome_changes_what_a_person_wrote(memory, edited_fields):
+    (episode,) = memory.extract(PARCEL).episodes
+    edits = {"content": written(result="It came back."), "avoid": "Check the address."}
+    episode = episode.model_copy(update=edits | {"edited": True, "edited_fields": edited_fields})
+    for outcome in ("failure", "success", "partial"):
+        episode = with_outcome(episode, outcome, "supplied", None)
+        assert episode.content == edits["content"]
+        assert episode.avoid == edits["avoid"]
+        assert not needs_rewriting(episode)
 
 
 def test_a_happy_ending_does_not_overrule_the_model(make):
@@ -124,7 +291,8 @@ def test_an_outcome_set_later_turns_an_example_into_a_warning_and_back(memory):
 
     memory.set_outcome("c1", "failure", reason="The ticket was reopened by kim@example.com")
     found = memory.recall("my parcel is late")
-    assert not found.episodes and "reopened by [EMAIL_1]" in found.warnings[0].avoid
+    assert not found.episodes
+    assert "reopened by [EMAIL_1]" in found.warnings[0].avoid
     assert found.warnings[0].content["result"].startswith("The request was not met")
 
     (restored,) = memory.set_outcome("c1", "success")

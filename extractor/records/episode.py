@@ -96,10 +96,14 @@ class StoredEpisode(Record):
     state: EpisodeState = "active"
     """Only `active` episodes are recalled."""
     state_reason: Text | None = None
+    lifted_flag: Text | None = None
+    """The reason of a flag that an approval or a retirement set aside. It returns if that is undone."""
     approved: bool = False
     edited: bool = False
     edited_fields: list[Text] = []
     """What a person wrote: fields of `content`, `avoid`, `takeaway`, `steps`, `tags` or `metadata`."""
+    written_in_review: list[Text] = []
+    """The passages that a person added when editing. Other users are shown them as written."""
     usefulness: float = 0.0
     """From -1 to 1: how conversations went after this episode was shown."""
     links: list[Link] = []

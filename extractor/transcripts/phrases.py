@@ -36,6 +36,11 @@ COMPLETION = _any(
     r"^(?:\w+,? ){0,2}(?:booked|confirmed|cancell?ed|refunded|updated|fixed|sent|saved|created|deleted)",
     r"here (?:is|are)|here's|tests? (?:now )?pass(?:es|ed)?|done(?=[.!,:])",
 )
+# How a small model's summary says that all went well.
+HAPPY_ENDING = _any(
+    r"booked|confirmed|completed|reserved|scheduled|resolved|solved|fixed|refunded|sent|provided|helped"
+    r"|correct(?:ly)?|understood|thanked|satisfied"
+)
 OBJECTION = _any(
     r"(?:that|this|it|you)(?:'s|'re| is| was| are)? ?(?:still )?(?:wrong|incorrect"
     rf"|{_NOT} (?:right|correct|helpful|helping|working|what i|acceptable|good enough))",
@@ -103,6 +108,20 @@ NEGATION = _any(
 _SENTENCE_END = re.compile(
     r"(?<=[.!?])\s+|\n+|(?<=[？。])|, (?=(?:can|shall|should) I |is there |(?:do|would) you )", re.I
 )
+
+
+def is_courtesy(text: str) -> bool:
+    """Whether a turn holds nothing but greetings, thanks and goodbyes."""
+    return all(map(_is_courteous, sentences(text)))
+
+
+def _is_courteous(sentence: str) -> bool:
+    if GREETING.fullmatch(sentence[:80]):
+        return True
+    has_news = any(pattern.search(sentence) for pattern in (REFUSAL, REGRET, COMPLETION, REQUEST))
+    rest = COURTESY.sub("", sentence)
+    is_offer = "anything else" in sentence.lower() or "can i help" in sentence.lower()
+    return rest != sentence and not has_news and (is_offer or len(rest.split()) <= 3)
 
 
 def sentences(text: str) -> list[str]:

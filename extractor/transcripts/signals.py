@@ -1,4 +1,4 @@
-"""What the transcript itself shows about how a case ended, read by code."""
+"""How a case ended, guessed by code for `verbatim` and weak models. A capable model never sees these."""
 
 import re
 from collections.abc import Sequence
@@ -6,10 +6,29 @@ from dataclasses import dataclass
 from typing import Literal
 
 from extractor.records import Message, Outcome
-from extractor.transcripts import phrases
+from extractor.transcripts import coding, phrases
+from extractor.transcripts.language import is_english
 from extractor.transcripts.tools import ToolUse, tool_uses
 
-Kind = Literal["tool_error", "refusal", "objection", "gave_up", "stopped", "accepted", "completed"]
+Kind = Literal[
+    "tool_error",
+    "refusal",
+    "objection",
+    "gave_up",
+    "circling",
+    "stopped",
+    "open",
+    "unconfirmed",
+    "accepted",
+    "completed",
+    "tested",
+]
+
+# A last turn with this share of its phrases taken from the user's earlier turns adds nothing new.
+_REPEATED_SHARE = 0.6
+_FEWEST_TURNS_TO_CIRCLE = 4
+_FEWEST_PHRASES = 6
+_LONGEST_SIGN_OFF = 20
 
 # Tools that succeed without doing what was asked.
 _ASIDE = re.compile(r"think|reason|todo|plan$|transfer|escalat|hand_?off|^log", re.I)
@@ -19,14 +38,20 @@ _MEANING: dict[Kind, tuple[Outcome, str]] = {
     "refusal": ("failure", "the agent could not do what was asked"),
     "objection": ("failure", "the user objected and no fix followed"),
     "gave_up": ("failure", "the user gave up"),
+    "circling": ("failure", "the user ended by repeating what they had said before"),
     "stopped": ("unknown", "the conversation stopped before an ending"),
+    "open": ("unknown", "the user's last turn got no reply"),
+    "unconfirmed": ("unknown", "neither a test nor the user confirmed the change to the code"),
     "accepted": ("success", "the user accepted the agent's answer"),
     "completed": ("success", "the agent reported it done and nobody objected"),
+    "tested": ("success", "tests that had failed passed in the end"),
 }
 
 
 @dataclass(frozen=True)
 class Signal:
+    """Evidence of an outcome, and the number of the message that holds it."""
+
     kind: Kind
     message: int
     tool: str | None = None
@@ -39,11 +64,6 @@ class Signal:
     def reason(self) -> str:
         return _MEANING[self.kind][1].format(tool=self.tool)
 
-    @property
-    def is_hard(self) -> bool:
-        """A happy ending proves little, so it never overrules a capable model."""
-        return self.outcome != "success"
-
 
 @dataclass(frozen=True)
 class _Reply:
@@ -51,7 +71,6 @@ class _Reply:
     completes: bool
     informs: bool
     asks: bool
-    parts: bool
 
 
 def is_bare_greeting(messages: Sequence[Message]) -> bool:
@@ -65,7 +84,10 @@ def is_bare_greeting(messages: Sequence[Message]) -> bool:
 
 def case_starts(messages: Sequence[Message]) -> list[int]:
     """User turns that open another request after one was answered, going by the wording alone."""
-    starts, is_answered, was_invited = [], False, False
+    if not is_english(messages):
+        return []
+    starts = []
+    is_answered = was_invited = False
     for number, message in enumerate(messages, 1):
         if message.role == "assistant" and message.content:
             reply = _read_reply(message.content)
@@ -82,20 +104,46 @@ def case_starts(messages: Sequence[Message]) -> list[int]:
     return starts
 
 
-def last_answer(messages: Sequence[Message], first: int, last: int) -> str | None:
-    """The agent's last reply that was more than a question or a courtesy."""
-    for message in reversed(messages[first - 1 : last]):
-        reply = _read_reply(message.content) if message.role == "assistant" else None
-        if reply and (reply.refuses or reply.completes or reply.informs):
-            return message.content
-    return None
+def claims_success(text: str) -> bool:
+    """Whether a sentence reports something done, and nothing refused or missing."""
+    is_negative = phrases.NEGATION.search(text) or phrases.REFUSAL.search(text)
+    return not is_negative and bool(phrases.COMPLETION.search(text) or phrases.HAPPY_ENDING.search(text))
 
 
 def read_signals(messages: Sequence[Message], first: int, last: int) -> Signal | None:
     """The signal that still stands at the end of messages `first` to `last`."""
     uses = tool_uses(messages, first, last)
-    if error := _unrecovered_error(uses, messages, last):
+    if error := unrecovered_error(uses, messages, last):
         return error
+    span = messages[first - 1 : last]
+    said = _read_wording(messages, uses, first, last) if is_english(span) else None
+    if coding.changes_code(uses):
+        # Of a coding agent's work only the user's words count: its own are a claim, or talk about the bug.
+        if said and said.kind in ("accepted", "objection", "gave_up"):
+            return said
+        return Signal("tested" if coding.is_proven(uses) else "unconfirmed", last)
+    if not (said and said.outcome == "failure") and _ends_in_circles(span):
+        return Signal("circling", last)
+    return said
+
+
+def _ends_in_circles(span: Sequence[Message]) -> bool:
+    """Whether the user had the last word, and after several replies was still saying the same."""
+    turns = [_phrases_of(message.content) for message in span if message.role == "user"]
+    if span[-1].role != "user" or len(turns) < _FEWEST_TURNS_TO_CIRCLE or len(turns[-1]) < _FEWEST_PHRASES:
+        return False
+    repeated = turns[-1] & set().union(*turns[:-1])
+    return len(repeated) >= _REPEATED_SHARE * len(turns[-1])
+
+
+def _phrases_of(text: str) -> set[tuple[str, ...]]:
+    words = re.findall(r"\w+", text[:2000].lower())
+    return set(zip(words, words[1:], words[2:], strict=False))
+
+
+def _read_wording(
+    messages: Sequence[Message], uses: Sequence[ToolUse], first: int, last: int
+) -> Signal | None:
     worked = {use.result_number for use in uses if _did_work(use)}
     state = _Ending()
     for number in range(first, last + 1):
@@ -118,24 +166,30 @@ class _Ending:
         self.open_at: int | None = None
         self.attempted = False
         self.tried_again = False
+        self.user_spoke_last = False
 
     def hear_user(self, number: int, text: str) -> None:
         text = " ".join(phrases.sentences(text))
         is_closing = bool(phrases.THANKS.search(text) or phrases.FAREWELL.search(text)) and "?" not in text
+        # Someone who goes on at length is not done, whatever they begin with.
+        is_long = len(text.split()) > _LONGEST_SIGN_OFF
         self.open_at = None
+        self.user_spoke_last = True
         if self.attempted and phrases.OBJECTION.search(text):
             self._set_trouble(Signal("objection", number))
         elif phrases.GIVING_UP.search(text):
             self._set_trouble(self.trouble or Signal("gave_up", number))
-        elif self.attempted and phrases.CONFIRMATION.search(text) and "?" not in text:
-            self.trouble, self.result = None, Signal("accepted", number)
+        elif self.attempted and phrases.CONFIRMATION.search(text) and "?" not in text and not is_long:
+            self.trouble = None
+            self.result = Signal("accepted", number)
         elif not is_closing:
             self.tried_again = self.tried_again or not phrases.WHY.match(text)
-            self.open_at = number if "?" in text or not self.result else None
+            self.open_at = number if "?" in text or is_long or not self.result else None
         elif self.attempted and not self.trouble and phrases.THANKS.search(text):
             self.result = Signal("accepted", number)
 
     def hear_agent(self, number: int, reply: _Reply, calls_tools: bool) -> None:
+        self.user_spoke_last = False
         if reply.refuses and not reply.completes:
             self._set_trouble(Signal("refusal", number))
         elif reply.completes or (reply.informs and self.tried_again):
@@ -146,7 +200,7 @@ class _Ending:
         self.attempted = self.attempted or reply.refuses or reply.completes or reply.informs
         if calls_tools or (reply.asks and not reply.completes and not self.result):
             self.open_at = number
-        elif reply.refuses or reply.completes or reply.informs or (reply.parts and self.attempted):
+        elif reply.refuses or reply.completes or reply.informs or self.attempted:
             self.open_at = None
 
     def hear_tool(self) -> None:
@@ -156,10 +210,13 @@ class _Ending:
     def signal(self, is_end: bool) -> Signal | None:
         if self.trouble:
             return self.trouble
-        return Signal("stopped", self.open_at) if self.open_at and is_end else self.result
+        if not (self.open_at and is_end):
+            return self.result
+        return Signal("open" if self.user_spoke_last and self.attempted else "stopped", self.open_at)
 
     def _set_trouble(self, signal: Signal) -> None:
-        self.trouble, self.result = signal, None
+        self.trouble = signal
+        self.result = None
         # An objection is itself a second try: whatever the agent answers may be the fix.
         self.tried_again = signal.kind == "objection"
 
@@ -181,16 +238,14 @@ def _read_reply(text: str) -> _Reply:
                 completes = True
             elif len(clause) > 15 and not phrases.COURTESY.search(clause):
                 informs = True
-    return _Reply(
-        refuses, completes, informs, asks and not informs, bool(phrases.FAREWELL.search(text[-200:]))
-    )
+    return _Reply(refuses, completes, informs, asks and not informs)
 
 
 def _did_work(use: ToolUse) -> bool:
     return use.result is not None and not use.failed and not _ASIDE.search(use.call.name)
 
 
-def _unrecovered_error(uses: Sequence[ToolUse], messages: Sequence[Message], last: int) -> Signal | None:
+def unrecovered_error(uses: Sequence[ToolUse], messages: Sequence[Message], last: int) -> Signal | None:
     """The last real tool use failed, and the user did not go on to say that the problem was solved."""
     final = next((use for use in reversed(uses) if use.failed or _did_work(use)), None)
     if final is None:

@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from extractor.records import Message, ToolCall
+from extractor.text import unquoted, without_base64
 
+_LARGEST_JSON = 200_000
+_ERROR_FIELDS = ("error", "errors", "stderr", "message", "output", "stdout")
 _ERROR_TEXT = re.compile(
     r"\W{0,3}(?:tool_use_error|error\b(?![ _](?:rate|count|log|handl))|fatal\b|failed\b|failure\b|exception\b"
     r"|traceback \(most recent|[\w.]{0,40}(?:error|exception)[:(]|permission denied|timed out"
@@ -18,6 +21,8 @@ _EXIT_CODE = re.compile(r"(?:^|\n)(?:process |command )?exit(?:ed with)?[ _](?:c
 
 @dataclass
 class ToolUse:
+    """A call with its result, if one came. The numbers are those of their messages."""
+
     number: int
     call: ToolCall
     result_number: int | None = None
@@ -29,15 +34,31 @@ class ToolUse:
 
 
 def is_error(result: Message) -> bool:
-    text = result.content.lstrip()
     if result.is_error:
         return True
-    if text.startswith("{") and len(text) < 20_000:
-        try:
-            return _reports_error(json.loads(text))
-        except (ValueError, RecursionError):
-            pass  # Not JSON after all: judged as text below.
+    text = result.content.lstrip()
+    if (fields := _fields_of(text)) is not None:
+        return _reports_error(fields)
     return bool(_ERROR_TEXT.match(text) or _EXIT_CODE.search(f"{text[:200]}\n{text[-200:]}"))
+
+
+def error_text(result: Message) -> str:
+    """What a failed result says, without the JSON that may wrap it."""
+    fields = _fields_of(result.content.lstrip()) or {}
+    said = next(
+        (fields[name] for name in _ERROR_FIELDS if fields.get(name) not in (None, True, "", [])), None
+    )
+    return without_base64(result.content if said is None else unquoted(said))
+
+
+def _fields_of(text: str) -> dict[str, object] | None:
+    if not text.startswith("{") or len(text) > _LARGEST_JSON:
+        return None
+    try:
+        fields: dict[str, object] = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return fields
 
 
 def _reports_error(fields: dict[str, object]) -> bool:

@@ -15,7 +15,8 @@ from langchain_core.outputs import ChatGeneration, ChatResult
 from extractor.errors import ModelError, SetupError
 from extractor.llm.failures import RequestTooLargeError
 from extractor.llm.local.library import import_llama_cpp
-from extractor.llm.local.weights import DEFAULT_REPO, gguf_path
+from extractor.llm.local.template import template_for
+from extractor.llm.local.weights import gguf_path
 
 CONTEXT_TOKENS = 4096
 
@@ -23,6 +24,8 @@ _one_call_at_a_time = threading.Lock()
 
 
 class LocalChatModel(BaseChatModel):
+    """Answers one request at a time from a GGUF file, which stays loaded."""
+
     path: Path
 
     @property
@@ -42,13 +45,16 @@ class LocalChatModel(BaseChatModel):
             for turn in convert_to_openai_messages(messages)
         ]
         request = {"messages": turns, "temperature": 0, "max_tokens": 512, "stop": stop or [], **options}
+        if "json_schema" in options.get("response_format", {}):
+            request["grammar"] = _grammar(request.pop("response_format")["json_schema"]["schema"])
         with _one_call_at_a_time:
             reply = _server(self.path).handle_chat_completions(request)
         if error := reply.get("error"):
             if error.get("type") == "exceed_context_size_error":
                 raise RequestTooLargeError("The request is longer than the local model's context.")
             raise ModelError(f"llama.cpp refused the request ({error.get('type')}).")
-        choice, used = reply["choices"][0], reply["usage"]
+        choice = reply["choices"][0]
+        used = reply["usage"]
         message = AIMessage(
             choice["message"]["content"] or "",
             response_metadata={"finish_reason": choice["finish_reason"]},
@@ -63,7 +69,14 @@ class LocalChatModel(BaseChatModel):
 
 def load_local(source: str) -> LocalChatModel:
     """`source` is what follows `local:` in the model's name."""
-    return LocalChatModel(path=gguf_path(source or DEFAULT_REPO))
+    return LocalChatModel(path=gguf_path(source))
+
+
+def _grammar(schema: dict[str, Any]) -> str:
+    """JSON on one line. Indentation would take a fifth of the time spent writing."""
+    layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+    grammar: str = import_llama_cpp().json_schema_to_grammar(schema | {"x-guidance": layout})
+    return grammar
 
 
 @functools.cache
@@ -72,6 +85,10 @@ def _server(path: Path) -> Any:
     settings = xllamacpp.CommonParams()
     settings.model.path = str(path)
     settings.n_ctx = CONTEXT_TOKENS
+    # With one slot, a request continues from the prefix that it shares with the one before.
+    settings.n_parallel = 1
+    if template := template_for(path):
+        settings.chat_template = template
     settings.cache_ram_mib = 1024
     settings.verbosity = 0
     settings.warmup = False

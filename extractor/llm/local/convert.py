@@ -11,19 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from extractor.errors import SetupError
+from extractor.llm.local.template import CHAT_WITHOUT_THINKING
 
 SOURCE_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "model*.safetensors"]
 
 # The hub's name for a kind of network -> llama.cpp's names for it and for the way it splits words.
 _FAMILIES = {"llama": (gguf.MODEL_ARCH.LLAMA, "smollm"), "smollm3": (gguf.MODEL_ARCH.SMOLLM3, "smaug-bpe")}
-# SmolLM3's own template needs extensions of Jinja, and puts today's date in front of every prompt.
-_CHAT_WITHOUT_THINKING = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
-    "{% if message.role == 'system' %}Reasoning Mode: /no_think\n\n{% endif %}"
-    "{% if message.role == 'assistant' %}<think>\n\n</think>\n{% endif %}"
-    "{{ message.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n\n</think>\n{% endif %}"
-)
 
 
 def convert(source: Path, target: Path) -> None:
@@ -97,4 +90,4 @@ def _describe_tokenizer(writer: gguf.GGUFWriter, source: Path, config: dict[str,
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_add_bos_token(False)
-    writer.add_chat_template(chat.get("chat_template", _CHAT_WITHOUT_THINKING))
+    writer.add_chat_template(chat.get("chat_template", CHAT_WITHOUT_THINKING))

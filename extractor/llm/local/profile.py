@@ -8,6 +8,8 @@ def local_profile(source: str) -> Profile:
     return Profile(
         is_small=True,
         is_trusted=False,
+        # SmolLM2 tells success from failure no better than chance, and other files are unmeasured.
+        can_judge=not source or "smollm3" in source.lower(),
         has_tools=False,
         decodes_json_schema=True,
         takes_output_limit=True,

@@ -1,7 +1,8 @@
-"""Find the GGUF file for `local:<source>`: a path, a hub repo's file, or SmolLM2 converted once."""
+"""Find the GGUF file for `local:<source>`: a path, a hub repo's file, or a SmolLM model converted once."""
 
 import logging
 import os
+import re
 from pathlib import Path
 
 from filelock import FileLock
@@ -9,24 +10,31 @@ from filelock import FileLock
 from extractor.errors import SetupError, needs_extra
 from extractor.text import first_line
 
-DEFAULT_REPO = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_REPO = "HuggingFaceTB/SmolLM3-3B"
+READY_REPO = "ggml-org/SmolLM3-3B-GGUF"
+EARLIER_DEFAULT_REPO = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+_CONVERTIBLE = re.compile(r"SmolLM2-.*-Instruct|SmolLM3-3B")
 
 log = logging.getLogger(__name__)
 
 
 def gguf_path(source: str) -> Path:
+    """An empty `source` means the default model. A model that was fetched before needs no network."""
+    if not source:
+        return _default()
     path = Path(source).expanduser()
     if path.is_file():
         return path
     owner, _, rest = source.partition("/")
     name, _, file = rest.partition("/")
     if not (owner and name) or owner[0] in ".~" or (source.endswith(".gguf") and not file):
-        raise SetupError(f"local:{source} is neither a GGUF file nor a hub repo such as {DEFAULT_REPO}.")
+        raise SetupError(f"local:{source} is neither a GGUF file nor a hub repo such as {READY_REPO}.")
     import httpx2
     from huggingface_hub.errors import HFValidationError
 
     try:
-        if name.startswith("SmolLM2-") and name.endswith("-Instruct") and not file:
+        if _CONVERTIBLE.fullmatch(name) and not file:
             return _converted(source)
         return _published(f"{owner}/{name}", file)
     except (OSError, httpx2.HTTPError, HFValidationError) as error:
@@ -34,24 +42,54 @@ def gguf_path(source: str) -> Path:
         raise SetupError(f"Cannot get the local model {source}: {cause}") from error
 
 
+def _default() -> Path:
+    if (converted := _converted_path(DEFAULT_REPO)).exists():
+        return converted
+    try:
+        return gguf_path(READY_REPO)
+    except SetupError as error:
+        log.info("%s Trying the original weights instead.", error)
+    try:
+        return gguf_path(DEFAULT_REPO)
+    except SetupError as error:
+        if not (earlier := _converted_path(EARLIER_DEFAULT_REPO)).exists():
+            raise
+        log.warning("%s Using %s, which is cached but writes worse episodes.", error, EARLIER_DEFAULT_REPO)
+        return earlier
+
+
 def _published(repo: str, file: str) -> Path:
-    from huggingface_hub import hf_hub_download, list_repo_files, try_to_load_from_cache
+    from huggingface_hub import constants, hf_hub_download, list_repo_files, try_to_load_from_cache
 
     if not file:
-        files = sorted(name for name in list_repo_files(repo) if name.endswith(".gguf"))
+        snapshots = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
+        if cached_files := [str(path) for path in snapshots.glob("*/**/*.gguf")]:
+            return Path(_preferred(cached_files))
+        files = [name for name in list_repo_files(repo) if name.endswith(".gguf")]
         if not files:
-            raise SetupError(
-                f"{repo} has no GGUF file. Name a GGUF repo or file, or a SmolLM2 Instruct model."
-            )
-        file = next((name for name in files if "q4_k_m" in name.lower()), files[0])
-    cached = try_to_load_from_cache(repo, file)
-    return Path(cached if isinstance(cached, str) else hf_hub_download(repo, file))
+            raise SetupError(f"{repo} has no GGUF file. Name a GGUF repo or file, or a SmolLM model.")
+        file = _preferred(files)
+    if isinstance(cached := try_to_load_from_cache(repo, file), str):
+        return Path(cached)
+    log.info("Downloading %s from %s (first run only).", file, repo)
+    return Path(hf_hub_download(repo, file))
+
+
+def _preferred(files: list[str]) -> str:
+    """Four bits a weight is the usual balance of size and quality."""
+    return min(files, key=lambda name: ("q4_k_m" not in name.lower(), name))
+
+
+def _converted_path(repo: str) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "episode-extractor"
+    return cache / f"{repo.replace('/', '--')}.q4_0.gguf"
 
 
 def _converted(repo: str) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "episode-extractor"
-    target = cache / f"{repo.replace('/', '--')}.q4_0.gguf"
-    cache.mkdir(parents=True, exist_ok=True)
+    target = _converted_path(repo)
+    if target.exists():
+        return target
+    target.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(target.with_suffix(".lock")):
         if not target.exists():
             from huggingface_hub import snapshot_download
@@ -61,7 +99,7 @@ def _converted(repo: str) -> Path:
 
             log.info("Downloading %s (first run only).", repo)
             source = snapshot_download(repo, allow_patterns=SOURCE_FILES)
-            log.info("Converting it for llama.cpp, which takes up to a minute.")
+            log.info("Converting it for llama.cpp, which takes about a minute.")
             # Renamed when whole, so an interrupted conversion is never taken for the model.
             partial = target.with_suffix(".partial")
             convert(Path(source), partial)

@@ -7,45 +7,56 @@ from pydantic import BaseModel
 from extractor.llm.answers import list_answer
 from extractor.pipeline.extract.schema import Schema
 from extractor.records import Outcome
+from extractor.records.episode import Conduct
 
-_CITATIONS = ("first_message", "last_message", "evidence")
+_TEXT = {"type": "string"}
+_NUMBER = {"type": "integer"}
 # Made to begin so, a small model keeps the two speakers apart.
 _OPENINGS = {
     "observation": "The user ",
     "thoughts": "I needed ",
     "action": "The agent ",
     "result": "In the end, the agent ",
+    "takeaway": "Next time, ",
 }
-_REST = r'[^"\\\x00-\x1f]+'
+# The rest of one sentence: a full stop may stand inside a word or number, or after a title such as "Dr".
+_REST = r'([^".\\\x00-\x1f]|\.[A-Za-z0-9]| [A-Z][a-z]{0,2}\. )+\.'
 
 
-def answer_model(schema: Schema, is_small: bool) -> type[BaseModel]:
-    fields = {name: _without_titles(definition) for name, definition in schema.fields.items()}
-    avoid = fields.pop("avoid", {"type": "string"})
+def full_answer(schema: Schema) -> type[BaseModel]:
+    """The judgements follow the account, and the advice follows the judgements."""
+    fields = _own_fields(schema)
+    advice = {name: fields.pop(name, _TEXT) for name in ("avoid", "takeaway")}
     properties = {
-        "first_message": {"type": "integer"},
-        "last_message": {"type": "integer"},
+        "first_message": _NUMBER,
+        "last_message": _NUMBER,
         **fields,
         "outcome": {"type": "string", "enum": list(get_args(Outcome))},
-        "avoid": avoid,
-        "evidence": {"type": "array", "items": {"type": "integer"}},
+        schema.conduct_field: {"type": "string", "enum": list(get_args(Conduct))},
+        **advice,
+        "evidence": {"type": "array", "items": _NUMBER},
     }
-    if is_small:
-        # A small model miscounts messages and invents second episodes, so code finds the cases for it.
-        properties = {name: field for name, field in properties.items() if name not in _CITATIONS}
-        if schema.fields.keys() == _OPENINGS.keys():
-            for name, opening in _OPENINGS.items():
-                properties[name] = {"type": "string", "pattern": f"^{opening}{_REST}$"}
-            properties["avoid"] = {"type": "string", "pattern": f"^(Next time, the agent should {_REST})?$"}
-    optional = fields.keys() - set(schema.definition.get("required", ()))
+    return _answer(schema, properties)
+
+
+def brief_answer(schema: Schema) -> type[BaseModel]:
+    """Prose only. A small model miscounts messages, invents second episodes and judges badly as it writes."""
+    properties = _own_fields(schema)
+    properties.setdefault("takeaway", _TEXT)
+    if properties.keys() == _OPENINGS.keys():
+        properties = {name: _TEXT | {"pattern": f"^{opening}{_REST}$"} for name, opening in _OPENINGS.items()}
+    return _answer(schema, properties, minItems=1, maxItems=1)
+
+
+def _answer(schema: Schema, properties: dict[str, Any], **limits: int) -> type[BaseModel]:
+    optional = schema.fields.keys() - set(schema.definition.get("required", ()))
     required = [name for name in properties if name not in optional]
-    episodes = {
-        "type": "array",
-        "items": {"type": "object", "properties": properties, "required": required},
-        **({"minItems": 1, "maxItems": 1} if is_small else {}),
+    episode = {"type": "object", "properties": properties, "required": required}
+    return list_answer("episodes", {"type": "array", "items": episode, **limits}, source=schema.definition)
+
+
+def _own_fields(schema: Schema) -> dict[str, Any]:
+    return {
+        name: {key: value for key, value in definition.items() if key != "title"}
+        for name, definition in schema.fields.items()
     }
-    return list_answer("episodes", episodes, schema.definition.get("$defs"))
-
-
-def _without_titles(definition: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in definition.items() if key != "title"}

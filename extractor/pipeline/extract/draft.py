@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from extractor.records import Outcome
+from extractor.records.episode import Conduct
 
 
 @dataclass
@@ -14,9 +15,13 @@ class Draft:
     last: int
     content: dict[str, Any]
     outcome: Outcome | None = None
+    """The model's verdict, if it gave one."""
     avoid: str | None = None
     evidence: list[int] = field(default_factory=list)
+    takeaway: str | None = None
+    conduct: Conduct | None = None
     flaw: str | None = None
+    """What the prose holds that the transcript does not."""
 
 
 @dataclass(frozen=True)

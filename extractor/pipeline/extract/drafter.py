@@ -2,6 +2,7 @@
 
 import json
 from collections import deque
+from collections.abc import Iterator
 
 from extractor.errors import ModelError
 from extractor.llm.failures import OutOfRoomError, RequestTooLargeError, UnusableReplyError
@@ -10,13 +11,15 @@ from extractor.llm.request import Send
 from extractor.pipeline.extract.draft import Draft, Drafts
 from extractor.pipeline.extract.recipe import Recipe
 from extractor.pipeline.extract.replies import Reading, ReplyReader, join_across_windows
-from extractor.pipeline.extract.requests import SMALLEST_WINDOW, RequestMaker, continuation
+from extractor.pipeline.extract.requests import SMALLEST_WINDOW, RequestMaker, continuation, known_outcome
+from extractor.pipeline.extract.small import Case, ask_outcome, find_cases, is_left_to_the_model
 from extractor.pipeline.extract.verbatim import verbatim_draft
-from extractor.records import Message, Transcript, Usage
+from extractor.prompt_files import prompt
+from extractor.records import Message, Outcome, Transcript, Usage
 from extractor.records.conversation import Conversation
-from extractor.transcripts.compact import Line
+from extractor.transcripts.compact import ROOMY, Line, compact
 from extractor.transcripts.grounding import Facts
-from extractor.transcripts.signals import is_bare_greeting
+from extractor.transcripts.signals import is_bare_greeting, read_signals
 from extractor.transcripts.windows import size, take_window
 
 REPLY_TRIES = 3
@@ -31,10 +34,17 @@ def draft_episodes(recipe: Recipe, conversation: Conversation, transcript: Trans
     if requests is None:
         return Drafts([verbatim_draft(messages)])
     facts = Facts(messages, f"{json.dumps(recipe.schema.definition)} {recipe.instructions or ''}")
-    drafter = _Drafter(recipe, requests, ReplyReader(recipe.schema, facts, requests.has_example), send)
-    drafts: list[Draft] = []
-    for part in requests.parts(messages):
-        drafts += drafter.draft(part, requests.hint(conversation, messages, part[0].number, part[-1].number))
+    is_small = recipe.model.profile.is_small
+    reader = ReplyReader(recipe.schema, facts, requests.has_example, needs_outcome=not is_small)
+    drafter = _Drafter(recipe, requests, reader, send)
+    if is_small:
+        cases = find_cases(messages, requests.keep_system)
+        drafts = [
+            draft for case in cases for draft in drafter.draft_case(case, messages, conversation.outcome)
+        ]
+    else:
+        lines = deque(compact(messages, ROOMY, requests.keep_system))
+        drafts = drafter.draft_windows(lines, known_outcome(conversation))
     if not drafts:
         return Drafts(reason="The model found nothing worth keeping.")
     return Drafts(drafts, " ".join(drafter.losses) or None)
@@ -46,13 +56,22 @@ def estimate_drafting(recipe: Recipe, transcript: Transcript) -> Usage:
     requests = recipe.requests
     if requests is None or _nothing_to_learn(transcript.messages):
         return usage
-    written = 60 * len(recipe.schema.fields) + 100
-    for lines in requests.parts(transcript.messages):
-        while lines:
-            read = requests.fixed_tokens + 50 + sum(map(size, take_window(lines, requests.window_tokens)))
-            cost = price(recipe.model.name, read, written) or 0.0
-            usage += Usage(calls=1, input_tokens=read, output_tokens=written, cost=cost)
+    written = 60 * len(recipe.schema.fields) + 150
+    for tokens in _transcript_tokens(recipe, requests, transcript.messages):
+        read = requests.fixed_tokens + 50 + tokens
+        cost = price(recipe.model.name, read, written) or 0.0
+        usage += Usage(calls=1, input_tokens=read, output_tokens=written, cost=cost)
     return usage
+
+
+def _transcript_tokens(recipe: Recipe, requests: RequestMaker, messages: list[Message]) -> Iterator[int]:
+    """How much of the transcript each request holds."""
+    if recipe.model.profile.is_small:
+        yield from (estimate_tokens(case.text) for case in find_cases(messages, requests.keep_system))
+        return
+    lines = deque(compact(messages, ROOMY, requests.keep_system))
+    while lines:
+        yield sum(map(size, take_window(lines, requests.window_tokens)))
 
 
 class _Drafter:
@@ -63,7 +82,19 @@ class _Drafter:
         self._send = send
         self.losses: list[str] = []
 
-    def draft(self, lines: deque[Line], hint: str) -> list[Draft]:
+    def draft_case(self, case: Case, messages: list[Message], supplied: Outcome | None) -> list[Draft]:
+        """A small model writes a happy ending unless it is told the outcome, so that is settled first."""
+        signal = read_signals(messages, case.first, case.last)
+        verdict = None
+        if not supplied and self._model.profile.can_judge and is_left_to_the_model(signal):
+            verdict = ask_outcome(case, signal, self._requests.system, self._send)
+        outcome = supplied or verdict or (signal.outcome if signal else "unknown")
+        reading = self._ask(case.text, prompt("outcome_small", outcome=outcome), case.first, case.last)
+        for draft in reading.drafts:
+            draft.outcome = verdict
+        return reading.drafts
+
+    def draft_windows(self, lines: deque[Line], hint: str) -> list[Draft]:
         drafts: list[Draft] = []
         by_number = {line.number: line for line in lines}
         ceiling = float("inf")

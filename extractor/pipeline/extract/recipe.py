@@ -4,13 +4,17 @@ from collections.abc import Callable, Mapping
 
 from extractor.errors import SetupError
 from extractor.llm.model import Model
+from extractor.pipeline.extract.first_release import first_release_ids
 from extractor.pipeline.extract.requests import RequestMaker
 from extractor.pipeline.extract.schema import Schema
 from extractor.prompt_files import prompt_text
-from extractor.records import Episode, StoredEpisode, Transcript
+from extractor.records import StoredEpisode, Transcript
 from extractor.records.base import digest
 
 MetadataFns = Mapping[str, Callable[[StoredEpisode, Transcript], object]]
+
+# Raise it when code alone writes better episodes than before, so that `reprocess` offers them.
+_REVISION = 2
 
 
 class Recipe:
@@ -26,7 +30,7 @@ class Recipe:
         reads_preferences: bool,
     ) -> None:
         writes_prose = model.profile.writes_prose
-        if not writes_prose and schema.fields.keys() != Episode.model_fields.keys():
+        if not writes_prose and not schema.is_default:
             raise SetupError(f"verbatim cannot fill the schema {schema.name}. Use a language model.")
         self.model = model
         self.schema = schema
@@ -36,6 +40,6 @@ class Recipe:
         self.requests = RequestMaker(model, schema, instructions, keep_system) if writes_prose else None
         also = prompt_text("preferences") if reads_preferences else ""
         parts = (schema.definition, self.requests.system, keep_system, also) if self.requests else ()
-        self.id = digest(model.name, *parts)[:12]
-        self.earlier_ids: frozenset[str] = frozenset()
+        self.id = digest(model.name, _REVISION, *parts)[:12]
+        self.earlier_ids = first_release_ids(model.name, schema, instructions, keep_system, reads_preferences)
         """What earlier releases called these settings. Only `reprocess` replaces what they wrote."""

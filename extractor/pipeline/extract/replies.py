@@ -8,6 +8,7 @@ from extractor.llm.failures import UnusableReplyError
 from extractor.pipeline.extract.draft import Draft
 from extractor.pipeline.extract.schema import Schema
 from extractor.records import Outcome
+from extractor.records.episode import Conduct
 from extractor.transcripts.compact import Line
 from extractor.transcripts.grounding import Facts
 
@@ -36,6 +37,8 @@ class ReplyReader:
     schema: Schema
     facts: Facts
     had_example: bool
+    needs_outcome: bool
+    """False for a small model, which is asked for prose only."""
 
     def read(self, reply: dict[str, Any], first: int, last: int) -> Reading:
         """Raises UnusableReplyError when nothing in the reply can be kept."""
@@ -46,12 +49,11 @@ class ReplyReader:
         invalid = []
         for item in items:
             try:
-                draft = _read_draft(item, self.schema, first, last)
+                draft = _read_draft(item, self.schema, first, last, self.needs_outcome)
             except InputError as error:
                 invalid.append(str(error))
                 continue
-            avoid = draft.avoid if draft.outcome != "success" else None
-            draft.flaw = self.facts.flaw([draft.content, avoid], self.had_example)
+            draft.flaw = self.facts.flaw([draft.content, draft.avoid, draft.takeaway], self.had_example)
             drafts.append(draft)
         if invalid and not drafts:
             raise UnusableReplyError(invalid[0])
@@ -60,21 +62,24 @@ class ReplyReader:
 
 def join_across_windows(earlier: list[Draft], drafts: list[Draft], window: list[Line]) -> None:
     """Add a window's drafts to the earlier ones, keeping a case that crosses the seam as one."""
-    start, end = window[0].number, window[-1].number
+    start = window[0].number
+    end = window[-1].number
     if earlier and drafts:
-        carried, head = earlier[-1], drafts[0]
+        carried = earlier[-1]
+        head = drafts[0]
         # Only a user turn can begin a new case.
         new_turn = next(
             (line.number for line in window if line.role == "user" and line.number > carried.last), end + 1
         )
         if head.first < new_turn and (head.first <= carried.last or carried.last >= start - 1):
-            head.first, head.last = carried.first, max(head.last, carried.last)
+            head.first = carried.first
+            head.last = max(head.last, carried.last)
             head.evidence += carried.evidence
             earlier.pop()
     earlier += drafts
 
 
-def _read_draft(item: object, schema: Schema, first: int, last: int) -> Draft:
+def _read_draft(item: object, schema: Schema, first: int, last: int, needs_outcome: bool) -> Draft:
     """Message numbers are pulled into the window; anything else that is wrong raises InputError."""
     if not isinstance(item, dict):
         raise InputError("an episode was not an object")
@@ -86,24 +91,30 @@ def _read_draft(item: object, schema: Schema, first: int, last: int) -> Draft:
     }
     content = schema.validate(given)
     empty = [name for name, value in content.items() if isinstance(value, str) and not value.strip()]
-    if blank := [name for name in empty if name in required and name != "avoid"]:
+    if blank := [name for name in empty if name in required and name not in ("avoid", "takeaway")]:
         raise InputError(f"{', '.join(blank)} was empty")
     if not any(content.values()):
         raise InputError("every field was empty")
-    if item.get("outcome") not in get_args(Outcome):
+    if needs_outcome and item.get("outcome") not in get_args(Outcome):
         raise InputError(f"outcome was not one of {', '.join(get_args(Outcome))}")
     start = min(max(_number(item.get("first_message"), first), first), last)
     end = min(max(_number(item.get("last_message"), last), start), last)
     cited = item.get("evidence")
-    avoid = item.get("avoid")
+    conduct = item.get(schema.conduct_field)
     return Draft(
-        start,
-        end,
-        content,
-        item["outcome"],
-        avoid.strip() or None if isinstance(avoid, str) else None,
-        [number for number in cited if isinstance(number, int)] if isinstance(cited, list) else [],
+        first=start,
+        last=end,
+        content=content,
+        outcome=item["outcome"] if needs_outcome else None,
+        avoid=_text(item.get("avoid")),
+        evidence=[number for number in cited if isinstance(number, int)] if isinstance(cited, list) else [],
+        takeaway=_text(item.get("takeaway")),
+        conduct=conduct if conduct in get_args(Conduct) else None,
     )
+
+
+def _text(value: object) -> str | None:
+    return value.strip() or None if isinstance(value, str) else None
 
 
 def _without_repeats(drafts: list[Draft]) -> list[Draft]:

@@ -22,6 +22,8 @@ SchemaSource = type[BaseModel] | str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Schema:
+    """The fields that the model fills, as a JSON Schema with a way to check them."""
+
     name: str
     definition: dict[str, Any]
     validate: Callable[[dict[str, Any]], dict[str, Any]]
@@ -33,6 +35,15 @@ class Schema:
     def fields(self) -> dict[str, Any]:
         properties: dict[str, Any] = self.definition["properties"]
         return properties
+
+    @property
+    def conduct_field(self) -> str:
+        """The name under which the model judges conduct. A schema's own `conduct` keeps its meaning."""
+        return "agent_conduct" if "conduct" in self.fields else "conduct"
+
+    @property
+    def is_default(self) -> bool:
+        return self.fields.keys() == Episode.model_fields.keys()
 
     @property
     def shape(self) -> str:

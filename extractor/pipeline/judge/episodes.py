@@ -3,22 +3,30 @@
 from extractor.errors import InputError
 from extractor.pipeline.extract.draft import Draft
 from extractor.pipeline.extract.recipe import Recipe
-from extractor.pipeline.judge.outcome import judge
-from extractor.records import StoredEpisode, Transcript, utc_now
+from extractor.pipeline.judge.outcome import DISPUTED, with_outcome
+from extractor.records import Message, Outcome, StoredEpisode, Transcript, utc_now
 from extractor.records.base import digest, storable
 from extractor.records.conversation import Conversation
 from extractor.transcripts import facts
-from extractor.transcripts.signals import read_signals
+from extractor.transcripts.doubts import doubt_about_success
+from extractor.transcripts.signals import Signal, claims_success, read_signals
 
 
 def judge_drafts(
     recipe: Recipe, conversation: Conversation, transcript: Transcript, drafts: list[Draft]
 ) -> list[StoredEpisode]:
-    following = [draft.first for draft in drafts[1:]] + [len(transcript.messages) + 1]
-    return [
-        _episode(recipe, conversation, transcript, draft, position, following[position])
-        for position, draft in enumerate(drafts)
-    ]
+    """The order of trust is a supplied outcome, then the model's verdict, then what code can guess."""
+    episodes = []
+    for position, draft in enumerate(drafts):
+        signal = None if draft.outcome else read_signals(transcript.messages, draft.first, draft.last)
+        episode = _episode(recipe, conversation, transcript, draft, position, signal)
+        episode = _decided(episode, conversation, draft, signal)
+        if episode.outcome_source == "model" and episode.outcome == "success" and episode.state == "active":
+            # Models like to end a span at the good news, so the evidence is read up to the next case.
+            later = [other.first - 1 for other in drafts if other.first > draft.last]
+            episode = _checked(episode, transcript.messages, min(later, default=len(transcript.messages)))
+        episodes.append(_with_metadata(recipe, episode, transcript))
+    return episodes
 
 
 def _episode(
@@ -27,14 +35,11 @@ def _episode(
     transcript: Transcript,
     draft: Draft,
     position: int,
-    next_start: int,
+    signal: Signal | None,
 ) -> StoredEpisode:
-    messages, first, last = transcript.messages, draft.first, draft.last
-    # Models like to end a span at the good news, so signals are read up to the next case.
-    signal = read_signals(messages, first, max(last, next_start - 1))
-    is_recorded = facts.recorded_reasoning(messages, first, last)
-    if signal and signal.outcome == "failure":
-        last = max(last, signal.message)
+    messages = transcript.messages
+    span = (draft.first, draft.last)
+    trouble = [signal.message] if signal and signal.outcome == "failure" else []
     episode = StoredEpisode(
         id=digest(conversation.key, position)[:16],
         conversation_id=conversation.id,
@@ -42,20 +47,18 @@ def _episode(
         user=conversation.user,
         kind=recipe.schema.name if recipe.requests else "Episode",
         content=draft.content,
+        takeaway=draft.takeaway,
         outcome=draft.outcome or "unknown",
-        outcome_source="supplied" if conversation.outcome else "model" if draft.outcome else "none",
+        unaided_outcome=None if conversation.outcome else draft.outcome,
+        conduct=draft.conduct,
         told_outcome=conversation.outcome if recipe.requests else None,
         avoid=draft.avoid,
-        thoughts_source=None
-        if "thoughts" not in draft.content
-        else "recorded"
-        if is_recorded
-        else "inferred",
-        first_message=first,
-        last_message=last,
-        user_turns=facts.user_turns(messages, first, last),
-        steps=facts.steps(messages, first, last),
-        evidence=facts.quotes(messages, ([signal.message] if signal else []) + draft.evidence, first, last),
+        thoughts_source=facts.thoughts_source(messages, *span) if "thoughts" in draft.content else None,
+        first_message=draft.first,
+        last_message=draft.last,
+        user_turns=facts.user_turns(messages, *span),
+        steps=facts.steps(messages, *span),
+        evidence=facts.quotes(messages, trouble + draft.evidence, *span),
         state="flagged" if draft.flaw else "active",
         state_reason=f"Not grounded: {draft.flaw}." if draft.flaw else None,
         tags=_tags(transcript),
@@ -65,10 +68,36 @@ def _episode(
         model=recipe.model.name,
         recipe=recipe.id,
     )
-    episode = judge(
-        episode, signal, conversation.outcome, conversation.outcome_reason, recipe.model.profile.is_trusted
-    )
-    return _with_metadata(recipe, episode, transcript)
+    if recipe.model.profile.is_small:
+        guess = signal.outcome if signal else None
+        return _as_told(episode, conversation.outcome or draft.outcome or guess)
+    return episode
+
+
+def _as_told(episode: StoredEpisode, outcome: Outcome | None) -> StoredEpisode:
+    """A small model is told the outcome, and may write the account of a success all the same."""
+    result = episode.content.get("result")
+    if outcome in ("failure", "partial") and isinstance(result, str) and claims_success(result):
+        return episode.model_copy(update={"outcome": "success"})
+    return episode.model_copy(update={"outcome": outcome or "unknown"})
+
+
+def _decided(
+    episode: StoredEpisode, conversation: Conversation, draft: Draft, signal: Signal | None
+) -> StoredEpisode:
+    if conversation.outcome:
+        return with_outcome(episode, conversation.outcome, "supplied", conversation.outcome_reason)
+    if signal:
+        return with_outcome(episode, signal.outcome, "signal", signal.reason, signal.kind)
+    return with_outcome(episode, draft.outcome or "unknown", "model" if draft.outcome else "none", None)
+
+
+def _checked(episode: StoredEpisode, messages: list[Message], last: int) -> StoredEpisode:
+    """A success that the tool results speak against waits for a person, with the model's words untouched."""
+    doubt = doubt_about_success(messages, episode.first_message, last)
+    if doubt is None or episode.purpose != "example":
+        return episode
+    return episode.model_copy(update={"state": "flagged", "state_reason": f"{DISPUTED}: {doubt}."})
 
 
 def _with_metadata(recipe: Recipe, episode: StoredEpisode, transcript: Transcript) -> StoredEpisode:

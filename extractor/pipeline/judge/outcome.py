@@ -3,8 +3,9 @@
 from extractor.llm.backends import profile_of
 from extractor.records import Outcome, OutcomeSource, StoredEpisode
 from extractor.records.episode import Account
-from extractor.transcripts.signals import Kind, Signal
+from extractor.transcripts.signals import Kind
 
+DISPUTED = "The outcome is in doubt"
 # They copy what was said or recorded, so asking them again would change nothing.
 _QUOTING_WRITERS = ("verbatim", "task")
 _RESULT: dict[Outcome, str] = {
@@ -18,27 +19,9 @@ _INSTEAD: dict[Kind | None, str] = {
     "refusal": "Check what is possible early, and offer the closest alternative before closing.",
     "objection": "Confirm what the user needs and change the approach instead of repeating it.",
     "gave_up": "Ask only for what is needed and reach a concrete offer sooner.",
+    "circling": "Explain it another way, or in smaller steps, once the same answer comes back twice.",
     None: "Do not handle it the same way; confirm the result with the user before closing.",
 }
-
-
-def judge(
-    episode: StoredEpisode,
-    signal: Signal | None,
-    supplied: Outcome | None,
-    reason: str | None,
-    trust_model: bool,
-) -> StoredEpisode:
-    """The order of trust: supplied, hard signals, the model. A weak model comes after any signal."""
-    if supplied:
-        kind = signal.kind if signal and signal.is_hard else None
-        return with_outcome(episode, supplied, "supplied", reason, kind)
-    if signal and (signal.is_hard or not trust_model):
-        # Trouble at the end does not undo what a capable model saw succeed before it.
-        keeps_partial = trust_model and episode.outcome == "partial" and signal.outcome == "failure"
-        outcome = episode.outcome if keeps_partial else signal.outcome
-        return with_outcome(episode, outcome, "signal", signal.reason, signal.kind)
-    return with_outcome(episode, episode.outcome, episode.outcome_source, None)
 
 
 def with_outcome(
@@ -61,7 +44,7 @@ def with_outcome(
         account = account.model_copy(update={"avoid": _general_advice(outcome, reason, kind)})
     elif source == "person" and outcome == "success" and written.conduct == "mistaken":
         account = account.model_copy(update={"conduct": None})
-    edited = _edited_fields(episode)
+    edited = edited_fields_of(episode)
     texts = {"result": account.result, "avoid": account.avoid, "takeaway": account.takeaway}
     texts = {name: text for name, text in texts.items() if name not in edited}
     content = {
@@ -82,6 +65,7 @@ def with_outcome(
             "unaided_outcome": episode.outcome if is_own_verdict else episode.unaided_outcome,
             "edited_fields": edited,
         }
+        | (_without_dispute(episode) if source in ("person", "supplied") else {})
     )
 
 
@@ -95,6 +79,13 @@ def needs_rewriting(episode: StoredEpisode) -> bool:
         and episode.model not in _QUOTING_WRITERS
         and not is_vouched_for
     )
+
+
+def _without_dispute(episode: StoredEpisode) -> dict[str, str | None]:
+    """The changes that end a doubt about the model's outcome, once somebody who knows has spoken."""
+    if (episode.state_reason or "").startswith(DISPUTED):
+        return {"state": "active", "state_reason": None}
+    return {"lifted_flag": None} if (episode.lifted_flag or "").startswith(DISPUTED) else {}
 
 
 def _account_of(episode: StoredEpisode) -> Account:
@@ -124,7 +115,7 @@ def _general_advice(outcome: Outcome, reason: str | None, kind: Kind | None) -> 
     return f"{cause[0].upper()}{cause[1:].rstrip('.')}. {_INSTEAD.get(kind, _INSTEAD[None])}"
 
 
-def _edited_fields(episode: StoredEpisode) -> list[str]:
+def edited_fields_of(episode: StoredEpisode) -> list[str]:
     """The first release noted only that an episode was edited, so any of its texts may be a person's."""
     if not episode.edited or episode.edited_fields or episode.overruled:
         return episode.edited_fields
