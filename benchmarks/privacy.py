@@ -94,7 +94,7 @@ def details_leaked(data):
 
 
 def words_masked(data):
-    """A masked word counts as ordinary unless it is in an e-mail address, or on a line that sets a password."""
+    """A masked word is ordinary unless it is in an e-mail address, or on a line that sets a password."""
     total = 0
     masked = Counter()
     ordinary = Counter()
@@ -118,12 +118,13 @@ def lost_words(before, after):
 def airline_details(run):
     """What the tools returned about the customer."""
     results = " ".join(message["content"] for message in run["messages"] if message["role"] == "tool")
-    fields = "first_name|last_name|city|address1|zip|dob|email|user_id|reservation_id|payment_id|origin|destination"
+    fields = "first_name|last_name|city|address1|zip|dob|email"
+    fields += "|user_id|reservation_id|payment_id|origin|destination"
     return set(re.findall(rf'"(?:{fields})": "([^"]+)"', results))
 
 
 def dialogue_details(chat):
-    """The names that the dialogues' authors gave their users, each shared by dozens of them, and long numbers."""
+    """The first names that the users were given, each shared by dozens of them, and long numbers."""
     said = " ".join(message["content"] for message in chat["messages"] if message["role"] == "user")
     return set(
         re.findall(r"\b(?:[Jj]ohn|[Aa]ngela|[Bb]en|Mark|[Aa]lexis|[Ss]arah|[Bb]rian|[Jj]ane|\d{4,})\b", said)
@@ -154,7 +155,7 @@ def shared(name, conversations, details_of):
             started = time.process_time()
             copy = depersonalised(episode, crowd)
             tally["seconds"] += time.process_time() - started
-            texts = copy.model_dump(include={"content", "user_turns", "steps"}) if copy else {}
+            texts = copy.model_dump(include={"content", "steps"}) if copy else {}
             shown = json.dumps(texts, ensure_ascii=False)
             own = details[episode.conversation_id]
             tally["details"] += len(own)

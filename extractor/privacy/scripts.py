@@ -12,13 +12,15 @@ UNSPACED = (
 """For a character class: the scripts in which a word's end is not marked by a space."""
 
 # Spelled out: `\w` misses the vowel signs of Indian scripts, and excluding UNSPACED compiles slowly.
-LETTER = (
-    "[A-Za-z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u02af\u0300-\u036f\u1e00-\u1fff"  # Latin and accents
+LETTERS = (
+    "A-Za-z\u00c0-\u00d6\u00d8-\u00f6\u00f8-\u02af\u0300-\u036f\u1e00-\u1fff"  # Latin and accents
     "\u0386\u0388-\u0556\u0561-\u0587\u10a0-\u10ff\u1200-\u135f"  # From Greek and Cyrillic to Ethiopic
     "\u0591-\u05bd\u05d0-\u05ea\u0620-\u065f\u066e-\u06d3"  # Hebrew and Arabic
-    "\u0900-\u0963\u0971-\u0dff]"  # The scripts of India
+    "\u0900-\u0963\u0971-\u0dff"  # The scripts of India
 )
-"""A regular expression for one letter of a script that has spaces."""
+"""For a character class: the letters of the scripts that have spaces."""
+
+LETTER = f"[{LETTERS}]"
 
 IS_UNSPACED = re.compile(f"[{UNSPACED}]")
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")

@@ -3,37 +3,21 @@
 import hashlib
 import re
 from copy import copy
-from typing import Any, TypeVar
+from typing import Any
 
 from extractor.recent import Recent
 from extractor.records import Step, StoredEpisode
-from extractor.records.episode import Account
 from extractor.records.knowledge import Lesson
 from extractor.sharing.crowd import Crowd
 from extractor.sharing.owner import EpisodeOwner, Owner
+from extractor.sharing.ownerless import QUOTED, AnyEpisode, copy_with
 from extractor.sharing.terms import asked_terms, shown_texts
 from extractor.sharing.wording import Voice, Wording, is_readable
 
-AnyEpisode = TypeVar("AnyEpisode", bound=StoredEpisode)
-
-# Every other field of a copy has its default, so a field that is added later cannot leak by being overlooked.
-_IMPERSONAL_FIELDS = """
-id conversation_id scope kind outcome outcome_source conduct unaided_outcome told_outcome thoughts_source
-first_message last_message state approved edited edited_fields usefulness occurred_at recorded_at model recipe
-score why
-""".split()
 _RULES = ("takeaway", "avoid")
-_TEXTS = ("content", "user_turns", "steps", *_RULES)
+_TEXTS = ("content", "steps", *_RULES)
 _KEPT = 1000
 _SPEAKER = re.compile(r"(?:^| / |(?<=: ))(user|assistant|tool): ")
-
-
-def copy_with(episode: AnyEpisode, **texts: Any) -> AnyEpisode:
-    """The episode with these texts and no others. It has no owner, so it may be shown to anybody."""
-    kept = {name: value for name, value in vars(episode).items() if name in _IMPERSONAL_FIELDS}
-    if episode.overruled:
-        kept["overruled"] = Account(outcome=episode.overruled.outcome, conduct=episode.overruled.conduct)
-    return type(episode).model_construct(**kept, **texts)
 
 
 class Copier:
@@ -84,7 +68,6 @@ def depersonalised(episode: AnyEpisode, crowd: Crowd) -> AnyEpisode | None:
     shown = copy_with(
         episode,
         content=content,
-        user_turns=[wording.text(turn, "user") for turn in episode.user_turns],
         steps=[
             kept for step in episode.steps if (kept := _step(step, wording, "steps" in episode.edited_fields))
         ],
@@ -128,7 +111,7 @@ def _field(episode: StoredEpisode, name: str, wording: Wording) -> Any:
             for role, text in zip(parts[::2], parts[1::2], strict=True)
             if role != "tool"
         )
-    is_the_request = name == "observation" and episode.model in ("verbatim", "task")
+    is_the_request = name == "observation" and episode.model in QUOTED
     voice: Voice = "user" if is_the_request else "agent"
     if isinstance(value, str) and " " in value.strip():
         return wording.text(value, voice, may_be_reviewed=is_edited)

@@ -30,7 +30,8 @@ _SURE_CUE = _before_a_name(
     r"meu nome é|mi chiamo|меня зовут|herr|señora?",
 )
 _WEAK_CUE = _before_a_name(
-    r"i am|i'm|im|this is|it's|call me|named|name(?: is|'s|:)|signed|regards,?|soy|ich bin|je suis",
+    r"i am|i'm|im|this is|it's|call me|(?:user|customer|guest|person|one|friend) named|name(?: is|'s|:)",
+    r"signed|regards,?|soy|ich bin|je suis",
     r"(?:my|his|her|their) (?:wife|husband|son|daughter|friend|partner|boss|colleague),?",
 )
 # Where a given name such as "mark" is a name although it is in lower case.

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Generic, Literal, TypeVar, get_args
+from typing import TYPE_CHECKING, Generic, Literal, get_args
 
 from extractor.errors import InputError
 from extractor.records import Filters, StoredEpisode
 from extractor.records.knowledge import Lesson
+from extractor.sharing.ownerless import AnyEpisode
+from extractor.sharing.strict import strict_copy
 from extractor.storage.catalog import Catalog
 from extractor.storage.term_owners import SHARING, UNCOUNTED, TermOwnerRows
 from extractor.storage.transaction import Transaction
@@ -21,8 +23,6 @@ Sharing = Literal["depersonalised", "strict", "none"]
 
 DEFAULT_SHARING: Sharing = "depersonalised"
 _COUNTED_PER_TRANSACTION = 100
-
-AnyEpisode = TypeVar("AnyEpisode", bound=StoredEpisode)
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,6 @@ class Sharer:
         copies: dict[int, AnyEpisode | None] = dict.fromkeys(map(id, foreign))
         lesson_copies: dict[int, Lesson | None] = dict.fromkeys(map(id, foreign_lessons))
         if sharing == "strict":
-            from extractor.sharing.strict import strict_copy
-
             copies = {id(episode): strict_copy(episode) for episode in foreign}
             lesson_copies |= {id(lesson): lesson for lesson in foreign_lessons if lesson.user is None}
         elif sharing == "depersonalised":

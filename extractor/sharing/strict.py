@@ -4,9 +4,7 @@ import re
 from typing import Any
 
 from extractor.records import Step, StoredEpisode
-from extractor.sharing.copies import AnyEpisode, copy_with
-from extractor.sharing.terms import QUOTED
-from extractor.sharing.wording import without_orders
+from extractor.sharing.ownerless import QUOTED, AnyEpisode, copy_with
 from extractor.text import strings_in, unquoted
 
 WITHHELD = "…"
@@ -29,11 +27,17 @@ def strict_copy(episode: AnyEpisode) -> AnyEpisode | None:
         avoid = episode.avoid and without_values(episode.avoid, episode)
         return copy_with(episode, content=content, takeaway=takeaway, avoid=avoid, steps=steps)
     content = {"observation": WITHHELD_SITUATION}
-    if episode.purpose == "example":
-        return copy_with(episode, content=content, steps=steps) if steps else None
-    # Only then was the warning worded by our code, and by none of the speakers.
-    is_ours = episode.model == "verbatim" and episode.outcome_source == "signal"
-    return copy_with(episode, content=content, avoid=episode.avoid) if is_ours and episode.avoid else None
+    rules = {
+        name: without_values(text, episode)
+        for name in ("takeaway", "avoid")
+        if (text := getattr(episode, name)) and name in episode.edited_fields
+    }
+    # Then the warning was worded by our code, and by none of the speakers.
+    if episode.model == "verbatim" and episode.outcome_source in ("signal", "person") and episode.avoid:
+        rules.setdefault("avoid", episode.avoid)
+    if episode.purpose != "example":
+        steps = []
+    return copy_with(episode, content=content, steps=steps, **rules) if steps or rules else None
 
 
 def without_values(text: str, episode: StoredEpisode) -> str:
@@ -45,6 +49,8 @@ def without_values(text: str, episode: StoredEpisode) -> str:
 
 
 def _call(step: Step) -> Step:
+    from extractor.sharing.wording import without_orders
+
     return Step(
         message=step.message,
         kind="tool",

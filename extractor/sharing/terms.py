@@ -9,11 +9,9 @@ from extractor.records import StoredEpisode
 from extractor.sharing import unspaced
 from extractor.sharing.crowd import EVERYONE, term
 from extractor.sharing.owner import EpisodeOwner, name_parts
+from extractor.sharing.ownerless import QUOTED
 from extractor.sharing.remarks import is_private
 from extractor.text import strings_in, unquoted
-
-QUOTED = ("verbatim", "task")
-"""The writers of episodes whose text is all somebody's own words."""
 
 # A word beside a digit or an @ is part of an id or an address.
 _RUN = re.compile(rf"[{UNSPACED}]+|(?:{LETTER}|[\d_@])+")
@@ -51,7 +49,6 @@ def asked_terms(texts: Iterable[str]) -> set[str]:
 
 def shown_texts(episode: StoredEpisode) -> Iterator[str]:
     yield unquoted(episode.content)
-    yield from episode.user_turns
     yield from filter(None, (episode.takeaway, episode.avoid))
     for step in episode.steps:
         yield from filter(None, (step.text, step.tool, unquoted(step.arguments), step.result, step.error))

@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Iterator
 
-from extractor.privacy.scripts import IS_UNSPACED, LETTER, UNSPACED, lower
+from extractor.privacy.scripts import IS_UNSPACED, LETTERS, UNSPACED, lower
 from extractor.privacy.spans import Span
 from extractor.privacy.vocabulary import GRAMMAR, is_also_a_name, is_everyday, keeps_its_capitals, word_list
 from extractor.sharing import unspaced, values
@@ -12,7 +12,7 @@ from extractor.sharing.crowd import Crowd, term
 from extractor.sharing.owner import Owner, name_parts
 from extractor.sharing.remarks import RELATIVES, is_private
 
-TOKEN = re.compile(rf"(?:[A-Za-z_]+|{LETTER})+(?:-?\d)?|[$€£¥₹#]? ?\d|[{UNSPACED}]+|[^\W\d]")
+TOKEN = re.compile(rf"[{LETTERS}_]+(?:-?\d)?|[$€£¥₹#]? ?\d|[{UNSPACED}]+|[^\W\d]")
 
 _PLACE_WORDS = frozenset(
     """street st road rd avenue ave lane boulevard blvd drive way square park hotel inn resort apartments
@@ -131,6 +131,9 @@ class Words:
             return False
         if len(parts) > 1 and parts[0] in word_list("first_names") and all(map(is_also_a_name, parts)):
             return False
+        # One letter or digit may be a version or an axis. More of them are a code.
+        if sum(len(part) == 1 for part in parts) > 2 or sum(part.isdigit() for part in parts) > 1:
+            return False
         return all(len(part) == 1 or self.is_known(part) for part in parts)
 
     def is_known(self, word: str) -> bool:
@@ -235,4 +238,6 @@ def _needs_no_second_look(written: str) -> bool:
     is_special = (
         written in _CALENDAR_AND_NUMBERS or written.removesuffix("s") in RELATIVES or is_private(written)
     )
-    return written.islower() and len(written) > 1 and is_everyday(written) and not is_special
+    return written == "I" or (
+        written.islower() and len(written) > 1 and is_everyday(written) and not is_special
+    )

@@ -13,8 +13,8 @@ from tests.sharing.support import call, episode, shown
 
 
 def typed(text, **fields):
-    """A user's turn, as another user sees it."""
-    return shown(said=[text], **fields).user_turns[0]
+    """A user's request, as another user sees it."""
+    return shown(text, said=[text], steps=[call("look_up")], model="verbatim", **fields).situation
 
 
 def crowd_of(episodes):
@@ -122,6 +122,7 @@ def test_a_copy_holds_nothing_but_what_is_shown():
         "tags": ["tobermory"],
         "metadata": {"note": "tobermory"},
         "evidence": [Quote(message=1, role="user", text="tobermory")],
+        "said": ["tobermory"],
         "outcome_reason": "tobermory",
         "state_reason": "tobermory",
         "overruled": Account(outcome="failure", result="tobermory"),
@@ -255,3 +256,22 @@ def test_the_strict_way_shows_prose_without_values_and_calls_without_arguments()
     assert copy.user_turns == []
     assert copy.steps == [call("resend", error="…", order="…")]
     assert strict_copy(episode(steps=steps[:1], model="verbatim")) is None
+
+
+def test_the_strict_way_shows_a_reviewers_warning_and_rule():
+    marked = episode(
+        model="verbatim", outcome="failure", outcome_source="person", avoid="Confirm the result."
+    )
+    assert strict_copy(marked).avoid == "Confirm the result."
+    edited = episode(model="task", takeaway="Wait 2 days.", edited_fields=["takeaway"])
+    assert strict_copy(edited).takeaway == "Wait … days."
+
+
+def test_a_commands_error_and_its_fix_stay():
+    steps = [
+        call("bash", "/usr/bin/python: No module named pytest", command="python -m pytest tests -x"),
+        call("bash", command="cd /home/odile/app && pip install pytest"),
+    ]
+    failed, fixed = shown(steps=steps).steps
+    assert failed == steps[0]
+    assert fixed.arguments == {"command": "cd [path]/app && pip install pytest"}
