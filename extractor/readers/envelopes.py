@@ -1,6 +1,7 @@
 """Finding a message's own fields and its role, however a framework has wrapped it."""
 
 import re
+import unicodedata
 
 from extractor.readers.roles import role_named
 from extractor.readers.values import Fields, as_fields, as_list, as_name, as_word, first, snake_keys
@@ -82,7 +83,8 @@ def stated_role(fields: Fields) -> Role | None:
 
 def speaker_label(fields: Fields) -> str | None:
     """What stands where the role belongs, which may be a person's or an agent's name."""
-    return as_name(first(fields, *ROLE_KEYS))
+    label = as_name(first(fields, *ROLE_KEYS))
+    return label and unicodedata.normalize("NFC", label)
 
 
 def _spoken_role(fields: Fields) -> Role | None:

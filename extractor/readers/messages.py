@@ -85,7 +85,8 @@ class MessageDecoder:
         if isinstance(item, Message):
             self._append(item)
             return
-        fields = message_fields(item)
+        # In a file, bare text among the messages is a notice such as "The chat was transferred."
+        fields = {"content": item} if isinstance(item, str) and self._other_role else message_fields(item)
         kind = as_word(fields.get("type"))
         if kind == "reasoning":
             self._waiting_thoughts.append(reasoning_text(fields))

@@ -37,13 +37,20 @@ def test_a_notice_is_a_system_message_without_a_warning(save, label):
     ]
 
 
+@pytest.mark.parametrize("notice", ["Transferred.", {"text": "Transferred."}])
+def test_text_without_any_role_is_kept_as_a_note(save, notice):
+    (conversation,), (problem,) = read_all(save({"messages": [ASK, notice, ANSWER]}))
+    assert turns(conversation)[1] == ("system", "Transferred.")
+    assert problem.is_warning
+
+
 def test_speakers_with_only_names_are_guessed_with_a_warning(save):
-    said = [("Ines", "Hi"), ("Lamp Shop", "Hello"), ("Ines", "Bye")]
+    said = [("Inés", "Hi"), ("Lamp Shop", "Hello"), ("Ine\u0301s", "Bye")]
     path = save({"messages": [{"type": "message", "from": name, "text": text} for name, text in said]})
     (conversation,), (problem,) = read_all(path)
     assert roles(conversation) == ["user", "assistant", "user"]
     assert "--agent" in problem.cause
-    assert roles(read_one(path, agents=["Ines"])) == ["assistant", "user", "assistant"]
+    assert roles(read_one(path, agents=["Inés"])) == ["assistant", "user", "assistant"]
 
 
 @pytest.mark.parametrize(

@@ -7,22 +7,22 @@ from collections.abc import Sequence
 _MARKS = "\u200e\u200f\u202a\u202b\u202c\u2068\u2069"
 _DATE = r"(?P<date>\d{1,4}[./-] ?\d\d?[./-] ?\d{1,4})\.?"
 _MORNING = (
-    r"a\.? ?m\.?|vorm\.|da manhã|da madrugada|in the morning|π\.μ\.|ÖÖ|"
+    r"a\.? *m\.?|vorm\.|da manhã|da madrugada|in the morning|π\.μ\.|ÖÖ|"
     r"上午|凌晨|清晨|早上|午前|오전|ص"
 )
 _AFTERNOON = (
-    r"p\.? ?m\.?|nachm\.|da tarde|da noite|in the afternoon|in the evening|μ\.μ\.|ÖS|"
+    r"p\.? *m\.?|nachm\.|da tarde|da noite|in the afternoon|in the evening|μ\.μ\.|ÖS|"
     r"下午|中午|傍晚|晚上|午後|오후|م"
 )
 _HALF_DAY = rf"{_MORNING}|{_AFTERNOON}"
 _CLOCK = (
     rf"(?:(?P<before>{_HALF_DAY}) ?)?(?P<hour>\d\d?)(?:[:.]| h )(?P<minute>\d\d)(?:[:.](?P<second>\d\d))?"
-    rf"(?: ?(?P<after>{_HALF_DAY}))?"
+    rf"(?: *(?P<after>{_HALF_DAY}))?"
 )
-_END = r"(?(bracket)\] | [-–] )"
+_END = r"(?(bracket)\] | +[-–] )"
 _STAMPS = [
-    re.compile(rf"(?P<bracket>\[)?{_DATE}[,،]? (?:(?:à|às|um|om|kl\.?|klo) )?{_CLOCK}{_END}", re.IGNORECASE),
-    re.compile(rf"(?P<bracket>\[)?{_CLOCK}, {_DATE}{_END}", re.IGNORECASE),  # copied from WhatsApp Web
+    re.compile(rf"(?P<bracket>\[)?{_DATE}[,،]? +(?:(?:à|às|um|om|kl\.?|klo) )?{_CLOCK}{_END}", re.IGNORECASE),
+    re.compile(rf"(?P<bracket>\[)?{_CLOCK}, +{_DATE}{_END}", re.IGNORECASE),  # copied from WhatsApp Web
 ]
 # A notice may quote a colon, as in `Ines changed the subject to "Order: 12"`.
 _QUOTING_NOTICE = re.compile(r'[^"“„«]*["“„«][^"”“»]*')
@@ -46,6 +46,7 @@ def as_plain_lines(lines: Sequence[str]) -> list[str]:
 
 
 def _stamp_of(line: str) -> re.Match[str] | None:
+    """The date and time that start a line, matched in a copy with plain digits and spaces."""
     start = "".join(map(_plain_character, line[:60]))
     found = next(filter(None, (pattern.match(start.lstrip(_MARKS)) for pattern in _STAMPS)), None)
     # Program logs start with an ISO date too, and there a line without a speaker is part of a turn.
