@@ -18,6 +18,8 @@ _DECIMAL = re.compile(r"-?[0-9]{1,18}(?:\.[0-9]{1,18})?")
 
 def as_fields(value: object) -> Fields:
     """The fields of a mapping, a Pydantic model or a plain object; other values have none."""
+    if value is None or type(value) is str:  # These are common, and the checks below are slow.
+        return {}
     if isinstance(value, (dict, Mapping)):
         return value
     attributes: Fields = getattr(value, "__dict__", {})

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from extractor.readers.content import plain_gemini_parts
 from extractor.readers.conversation import assemble
 from extractor.readers.formats.base import JsonRecord
-from extractor.readers.formats.sessions import Session, SessionReader
+from extractor.readers.formats.forks import Session
+from extractor.readers.formats.sessions import SessionReader
 from extractor.readers.options import ReadOptions
 from extractor.readers.problems import Origin
 from extractor.readers.repeats import join_steps

@@ -9,7 +9,8 @@ from extractor.readers.content import placeholder, split_content
 from extractor.readers.conversation import assemble
 from extractor.readers.envelopes import is_message
 from extractor.readers.formats.base import JsonRecord
-from extractor.readers.formats.sessions import Session, SessionReader
+from extractor.readers.formats.forks import Session
+from extractor.readers.formats.sessions import SessionReader
 from extractor.readers.options import ReadOptions
 from extractor.readers.problems import Origin
 from extractor.readers.repeats import join_steps
