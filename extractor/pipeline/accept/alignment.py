@@ -4,6 +4,7 @@ A client may send only its latest turn, its whole history, or a window of the la
 without, or with fresh ones each time; and with or without the tool calls.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -90,11 +91,9 @@ class _Overlap:
             return None
         # A whole history is the likeliest; after it, the longest overlap.
         candidates = sorted(range(len(self.incoming)), key=lambda at: (at != last, -at))
-        ends = [at for at in candidates if self.is_same(self.stored[last], self.incoming[at])]
-        exact = (at for at in ends if at <= last and self._is_suffix(at + 1))
-        loose = (at for at in ends if self._is_convincing(at))
-        found = next(exact, None)
-        found = next(loose, None) if found is None else found
+        exact = (at for at in candidates if at <= last and self._is_suffix(at + 1))
+        loose = (at for at in candidates if self._is_convincing(at))
+        found = next(itertools.chain(exact, loose), None)
         return None if found is None else _End(last, found)
 
     def before_the_end(self) -> _End | None:
@@ -112,13 +111,13 @@ class _Overlap:
         )
 
     def _is_convincing(self, end: int) -> bool:
-        if end + 1 < CONVINCING_RUN:
+        place = len(self.stored) - 1
+        if end + 1 < CONVINCING_RUN or not self.is_same(self.stored[place], self.incoming[end]):
             return False
-        place: int | None = len(self.stored) - 1
         for message in reversed(self.incoming[end + 1 - CONVINCING_RUN : end]):
-            earlier = reversed(range(max((place or 0) - LOOKBACK, 0), place or 0))
-            place = next((at for at in earlier if self.is_same(self.stored[at], message)), None)
-        return place is not None
+            earlier = reversed(range(max(place - LOOKBACK, 0), place))
+            place = next((at for at in earlier if self.is_same(self.stored[at], message)), -1)
+        return place >= 0
 
 
 def _common_run(stored: Sequence[Message], incoming: Sequence[Message], is_same: IsSame) -> int:
