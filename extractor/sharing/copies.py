@@ -9,7 +9,7 @@ from extractor.recent import Recent
 from extractor.records import Step, StoredEpisode
 from extractor.records.knowledge import Lesson
 from extractor.sharing.crowd import Crowd
-from extractor.sharing.owner import EpisodeOwner, Owner
+from extractor.sharing.owner import EpisodeOwner, Owner, field_slot
 from extractor.sharing.ownerless import QUOTED, AnyEpisode, copy_with
 from extractor.sharing.terms import asked_terms, shown_texts
 from extractor.sharing.wording import Voice, Wording, is_readable
@@ -37,9 +37,10 @@ class Copier:
         version = _version(episode)
         terms = self._terms_of(episode, version)
         # With the counts in the key, a word stops being shown as soon as a user who had it is forgotten.
-        key = (version, terms & crowd.common, terms & crowd.of_the_trade)
+        crowd = Crowd(terms & crowd.common, terms & crowd.of_the_trade)
+        key = (version, crowd)
         if (texts := self._texts.get(key)) is None:
-            shown = depersonalised(episode, Crowd(*key[1:]))
+            shown = depersonalised(episode, crowd)
             texts = self._texts.put(key, {name: getattr(shown, name) for name in _TEXTS} if shown else {})
         return copy_with(episode, **{name: copy(text) for name, text in texts.items()}) if texts else None
 
@@ -57,22 +58,15 @@ def _version(episode: StoredEpisode) -> bytes:
 def depersonalised(episode: AnyEpisode, crowd: Crowd) -> AnyEpisode | None:
     """None when too little is left to tell what the case was about."""
     owner = EpisodeOwner(episode)
-    wording = Wording(owner, crowd, getattr(episode, "written_in_review", ()))
+    wording = Wording(owner, crowd, episode.written_in_review)
     rules = {name: _rule(episode, name, wording, owner) for name in _RULES}
     content = {
-        wording.name(name) if episode.edited else name: rules[name]
-        if name in rules
-        else _field(episode, name, wording)
+        name: (rules[name] or "") if name in rules else _field(episode, name, wording)
         for name in episode.content
     }
-    shown = copy_with(
-        episode,
-        content=content,
-        steps=[
-            kept for step in episode.steps if (kept := _step(step, wording, "steps" in episode.edited_fields))
-        ],
-        **rules,
-    )
+    steps = (_step(step, wording, "steps" in episode.edited_fields) for step in episode.steps)
+    shown = copy_with(episode, content=content, steps=list(filter(None, steps)), **rules)
+    # Without its `avoid`, a warning could pass for a limit that the agent was right to keep.
     if shown.purpose != episode.purpose:
         return None
     has_calls = any(step.kind == "tool" and is_readable(step.tool or "") for step in shown.steps)
@@ -97,7 +91,7 @@ def _rule(episode: StoredEpisode, name: str, wording: Wording, owner: Owner) -> 
     is_suspect = owner.tried_a_takeover and name not in episode.edited_fields and not episode.approved
     if not isinstance(text, str) or is_suspect:
         return None
-    shown = wording.text(text, "rule", may_be_reviewed=name in episode.edited_fields)
+    shown = wording.text(text, "rule", is_edited=name in episode.edited_fields)
     return shown if is_readable(shown) else None
 
 
@@ -105,23 +99,26 @@ def _field(episode: StoredEpisode, name: str, wording: Wording) -> Any:
     value = episode.content[name]
     is_edited = name in episode.edited_fields
     if episode.model == "verbatim" and name == "result" and isinstance(value, str):
-        verdict, *parts = _SPEAKER.split(value)
-        return wording.text(verdict, "agent", may_be_reviewed=is_edited) + " / ".join(
-            f"{role}: {wording.text(text, 'user' if role == 'user' else 'agent', may_be_reviewed=is_edited)}"
-            for role, text in zip(parts[::2], parts[1::2], strict=True)
-            if role != "tool"
-        )
-    is_the_request = name == "observation" and episode.model in QUOTED
-    voice: Voice = "user" if is_the_request else "agent"
-    if isinstance(value, str) and " " in value.strip():
-        return wording.text(value, voice, may_be_reviewed=is_edited)
-    # A schema's own field, such as `customer`, says what its value is.
-    (shown,) = wording.data({name: value}, voice, may_be_reviewed=is_edited).values()
-    return shown
+        return _last_turns(value, wording, is_edited)
+    voice: Voice = "user" if name == "observation" and episode.model in QUOTED else "agent"
+    # A schema's own field, such as `customer`, says what its value is, unless it holds prose.
+    is_prose = isinstance(value, str) and value.count(" ") > 3
+    return wording.data(value, voice, None if is_prose else field_slot(name), is_edited=is_edited)
+
+
+def _last_turns(result: str, wording: Wording, is_edited: bool) -> str:
+    """A verbatim result quotes several speakers. A tool's raw data is left out."""
+    verdict, *parts = _SPEAKER.split(result)
+    turns = [
+        f"{role}: " + wording.text(text, "user" if role == "user" else "agent", is_edited=is_edited)
+        for role, text in zip(parts[::2], parts[1::2], strict=True)
+        if role != "tool"
+    ]
+    return wording.text(verdict, "agent", is_edited=is_edited) + " / ".join(turns)
 
 
 def _step(step: Step, wording: Wording, is_edited: bool) -> Step | None:
-    text = wording.text(step.text, "agent", may_be_reviewed=is_edited) if step.text else ""
+    text = wording.text(step.text, "agent", is_edited=is_edited) if step.text else ""
     if step.kind == "reply" and not is_readable(text):
         return None
     return Step.model_construct(
@@ -130,7 +127,7 @@ def _step(step: Step, wording: Wording, is_edited: bool) -> Step | None:
         repeats=step.repeats,
         text=text,
         tool=step.tool and wording.name(step.tool),
-        arguments=wording.data(step.arguments, "argument", may_be_reviewed=is_edited),
+        arguments=wording.data(step.arguments, "argument", is_edited=is_edited),
         result=step.result and wording.text(step.result, "agent"),
         error=step.error and wording.text(step.error, "agent"),
     )

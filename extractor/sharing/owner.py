@@ -1,5 +1,6 @@
 """What an episode tells of its owner, gathered from all of it before any one text is depersonalised."""
 
+import functools
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -59,12 +60,17 @@ def name_parts(name: str) -> list[str]:
     return _NAME_PART.findall(name)
 
 
+@functools.lru_cache(maxsize=2000)
+def field_slot(key: str) -> str | None:
+    """The slot for every value of a field such as `first_name`."""
+    return values.slot_of_a_field([lower(part) for part in name_parts(key)])
+
+
 class Owner:
     """The words and numbers that are the owner's wherever they stand in some texts, in lower case."""
 
     def __init__(self, texts: Iterable[str]) -> None:
-        self.all_text = fold("\n".join(texts)).replace("_", "-")
-        """As it was written, to look up whether a capitalised term is elsewhere in lower case."""
+        self._text = fold("\n".join(texts)).replace("_", "-")
         self.words: dict[str, str] = {}
         """Each with its slot."""
         self.capitalised: set[str] = set()
@@ -75,7 +81,12 @@ class Owner:
         self.openings: set[str] = set()
         """How the owner's sentences begin."""
         self.tried_a_takeover = False
-        self._read_cues(lower(self.all_text))
+        self._read_cues(lower(self._text))
+
+    def has_in_lower_case(self, words: list[str]) -> bool:
+        """Whether the texts have this phrase without capitals too, as in `basic_economy`."""
+        phrase = "[ -]".join(map(re.escape, words))
+        return words[0] in self._text and bool(re.search(rf"(?<![A-Za-z]){phrase}\b", self._text))
 
     def _read_cues(self, lowered: str) -> None:
         for match in _SURE_CUE.finditer(lowered):
@@ -171,7 +182,7 @@ def _labelled(value: Any, slot: str | None = None) -> Iterator[tuple[str, str]]:
     """(slot, value) for every argument whose field says what it is."""
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _labelled(item, values.field_slot([lower(part) for part in name_parts(key)]) or slot)
+            yield from _labelled(item, field_slot(key) or slot)
     elif isinstance(value, list):
         for item in value:
             yield from _labelled(item, slot)

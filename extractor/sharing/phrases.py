@@ -1,4 +1,4 @@
-"""Build the regular expressions of this package from lists that read one phrase to a line."""
+"""Look for phrases. The package's regular expressions are built from lists that read a line at a time."""
 
 import re
 
@@ -11,3 +11,11 @@ def any_of(*alternatives: str) -> re.Pattern[str]:
 def any_phrase(*phrases: str, anywhere: tuple[str, ...] = ()) -> re.Pattern[str]:
     """Phrases that begin and end with a word, and others for which word boundaries make no sense."""
     return any_of(rf"\b(?:{'|'.join(phrases)})\b", *anywhere)
+
+
+_GERMAN = any_phrase("ich|und|nicht|ist|der|das|bitte|wurde|habe|ihre?|meine?")
+
+
+def is_german(text: str) -> bool:
+    """In German every noun has a capital, so a capital does not mark a name."""
+    return len(set(_GERMAN.findall(text.lower()))) > 1

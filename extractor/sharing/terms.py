@@ -10,6 +10,7 @@ from extractor.sharing import unspaced
 from extractor.sharing.crowd import EVERYONE, term
 from extractor.sharing.owner import EpisodeOwner, name_parts
 from extractor.sharing.ownerless import QUOTED
+from extractor.sharing.phrases import is_german
 from extractor.sharing.remarks import is_private
 from extractor.text import strings_in, unquoted
 
@@ -27,8 +28,8 @@ def counted_terms(episode: StoredEpisode) -> set[str]:
     if episode.model not in QUOTED:
         texts += [*strings_in(episode.content), episode.takeaway or "", episode.avoid or ""]
     text = fold(" ".join(texts))
-    is_german = (" und " in text and " nicht " in text) or " Sie " in text
-    runs = [run for run in dict.fromkeys(_RUN.findall(text)) if is_german or not run.istitle()]
+    counts_capitals = is_german(text)
+    runs = [run for run in dict.fromkeys(_RUN.findall(text)) if counts_capitals or not run.istitle()]
     runs += [
         lower(part)
         for step in episode.steps

@@ -9,6 +9,7 @@ from extractor.privacy.vocabulary import word_list
 from extractor.sharing.crowd import Crowd
 
 _LONGEST_WORD = 12
+_ALSO_IN_NAMES = "可先发好은도"
 
 
 def terms(run: str) -> Iterator[str]:
@@ -34,9 +35,6 @@ def personal_spans(run: str, owners_words: Mapping[str, str], crowd: Crowd) -> I
             slots[start : start + len(word)] = [slot] * len(word)
             start = run.find(word, start + len(word))
     return (Span(at, at + 1, slot) for at, slot in enumerate(slots) if slot)
-
-
-_ALSO_IN_NAMES = "可先发은도"
 
 
 def _pieces(run: str) -> list[tuple[int, int]]:

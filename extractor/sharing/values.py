@@ -128,8 +128,8 @@ _FIELDS = {
 }
 
 
-def field_slot(words: list[str]) -> str | None:
-    """The slot for every value of a field, whose name is given as lower-case words."""
+def slot_of_a_field(words: list[str]) -> str | None:
+    """The field's name is given as lower-case words."""
     name = " ".join(words)
     if words[-1:] in (["type"], ["kind"], ["status"], ["count"], ["format"]):
         return None

@@ -102,6 +102,16 @@ def test_a_private_remark_goes_from_a_models_prose_and_the_request_stays():
     assert copy.situation == "[private remark] and wanted to move a flight."
 
 
+def test_a_surname_that_is_an_everyday_word_is_a_slot():
+    copy = shown("I told Driver that [NAME_1] Cotton has a Round Trip.")
+    assert copy.situation == "I told [name] that [name] has a Round Trip."
+
+
+def test_a_schemas_own_field_says_what_its_value_is():
+    copy = shown(content={"observation": "A late parcel.", "customer": "red fox", "diagnosis": "low iron"})
+    assert copy.content == {"observation": "A late parcel.", "customer": "[name]", "diagnosis": "[detail]"}
+
+
 def test_arguments_keep_their_shape_and_lose_their_values():
     passenger = {"first_name": "rose", "dob": "1990-01-01"}
     step = call("bookFlight", "No seat for rose", passengers=[passenger], cabin="economy", bags=2, price=80.5)
