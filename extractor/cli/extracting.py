@@ -1,4 +1,4 @@
-"""`extract` and `reprocess`."""
+"""`extract`, `reprocess` and `collect`."""
 
 import signal
 from collections.abc import Callable, Iterator
@@ -22,11 +22,16 @@ from extractor.text import count, dollars
 
 if TYPE_CHECKING:
     from extractor.arguments import Listing
+    from extractor.manager import EpisodeManager
     from extractor.readers import ReadOptions, ReadProblem
     from extractor.records import StoredEpisode, Transcript
     from extractor.records.report import Preview, Summary
 
 MaxCost = Annotated[float | None, typer.Option(min=0, help="Stop before spending more dollars than this.")]
+Batch = Annotated[bool, typer.Option("--batch", help="Use Groq's Batch API: half the price, up to a day.")]
+NoWait = Annotated[
+    bool, typer.Option("--no-wait", help="Do not wait for batches; `collect` or a worker finishes them.")
+]
 Restore = Annotated[
     bool, typer.Option("--restore-forgotten", help="Take back conversations that were forgotten.")
 ]
@@ -69,6 +74,8 @@ def extract(
         notice(f"An estimate for {memory.admin.model.name}: nothing was sent or stored.")
     if summary.calls and not summary.cost and memory.admin.model.is_unpriced:
         notice("No price is known for this model, so the cost shows as 0.")
+    if not dry_run:
+        _tell_of_batches(memory, summary)
     finish(call, summary, pending_is_fine=dry_run)
 
 
@@ -108,9 +115,38 @@ def reprocess(
     summary = _run(
         call,
         progress,
-        lambda: memory.reprocess(force=force, max_cost=max_cost, on_report=progress.on_report, **where),
+        lambda: memory.reprocess(
+            force=force,
+            max_cost=max_cost,
+            on_report=progress.on_report,
+            **where,
+        ),
     )
+    _tell_of_batches(memory, summary)
     finish(call, summary)
+
+
+@command(RECIPE)
+def collect(
+    call: Invocation,
+    no_wait: NoWait = False,
+    cancel: Annotated[
+        bool, typer.Option("--cancel", help="Cancel them. What is answered is kept, and the rest is pending.")
+    ] = False,
+) -> None:
+    """Finish the batches that `extract --batch` or `reprocess --batch` left with the provider."""
+    memory = call.memory()
+    progress = Progress("Collecting")
+    summary = _run(
+        call, progress, lambda: memory.collect(wait=not no_wait, cancel=cancel, on_report=progress.on_report)
+    )
+    if not summary.stopped and (others := memory.status().in_batches - summary.pending) > 0:
+        notice(
+            f"{count(others, 'conversation')} went out with another model, schema or instructions. "
+            "Collect with those settings, or give them up with --cancel."
+        )
+    _tell_of_batches(memory, summary)
+    finish(call, summary, pending_is_fine=no_wait or cancel)
 
 
 def read_with_progress(
@@ -144,7 +180,7 @@ def finish(call: Invocation, summary: "Summary", *, pending_is_fine: bool = Fals
 
 
 def _run(call: Invocation, progress: Progress, run: "Callable[[], Summary]") -> "Summary":
-    from extractor.jobs.bulk import RunStoppedError
+    from extractor.jobs.tally import RunStoppedError
     from extractor.records.report import Summary
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -157,6 +193,11 @@ def _run(call: Invocation, progress: Progress, run: "Callable[[], Summary]") -> 
     except KeyboardInterrupt:
         stopped = "Interrupted. Nothing done is lost; run the same command again to go on."
         return (progress.summary or Summary()).model_copy(update={"stopped": stopped})
+
+
+def _tell_of_batches(memory: "EpisodeManager", summary: "Summary") -> None:
+    if (summary.pending or summary.stopped) and (left := memory.status().in_batches):
+        notice(f"In batches: {count(left, 'conversation')}. `episodes collect` or a worker finishes them.")
 
 
 def _print_summary(call: Invocation, summary: "Summary") -> None:

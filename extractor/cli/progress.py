@@ -15,13 +15,16 @@ LOG_EVERY_SECONDS = 15
 
 
 class Progress:
+    """Use it in `with`. `total` may be set later, once it is known."""
+
     def __init__(self, label: str, total: int | None = None) -> None:
         from rich import progress
         from rich.console import Console
 
         self.total = total
         self.summary: Summary | None = None
-        self._label, self._done = label, 0
+        self._label = label
+        self._done = 0
         self._started = self._updated = self._logged = time.monotonic()
         self._bar = progress.Progress(
             progress.SpinnerColumn(),
@@ -48,7 +51,8 @@ class Progress:
 
     def update_stage(self, label: str, done: int, total: int) -> None:
         if label != self._label:
-            self._label, self._started = label, self._updated
+            self._label = label
+            self._started = self._updated
         self.update(done, total)
 
     def update(self, done: int, total: int | None) -> None:

@@ -19,12 +19,15 @@ from extractor.cli.reading import (
     Paths,
     read_options,
 )
+from extractor.cli.sharing import MEANINGS
 from extractor.errors import InputError
 from extractor.text import count, dollars
 
 if TYPE_CHECKING:
     from extractor.manager import EpisodeManager
     from extractor.records import Report, Transcript
+    from extractor.records.batches import ProviderBatch
+    from extractor.records.trouble import Trouble
 
 
 @command(SCOPE, REDACTION)
@@ -44,7 +47,9 @@ def submit(
     from extractor.arguments import to_transcripts
     from extractor.records.report import Report, Summary
 
-    wait, summary, progress = filters.period(after), Summary(), Progress("Submitting")
+    wait = filters.period(after)
+    summary = Summary()
+    progress = Progress("Submitting")
     items = read_with_progress(paths, read_options(format, columns, agent, date_order), progress)
     memory = call.memory(create=True)
     with progress:
@@ -87,8 +92,9 @@ def worker(
     """Extract what is submitted. SIGTERM or Ctrl-C finishes or returns the jobs in hand."""
     from extractor.records.report import Summary
 
-    memory, settings = call.memory(create=True), call.settings
-    keep = filters.period(settings.keep_transcripts), filters.period(settings.keep_episodes)
+    memory = call.memory(create=True)
+    keep_transcripts = filters.period(call.settings.keep_transcripts)
+    keep_episodes = filters.period(call.settings.keep_episodes)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if until_idle or drain:
         memory.admin.model.check()
@@ -97,29 +103,36 @@ def worker(
         except KeyboardInterrupt:
             summary = Summary(stopped="Interrupted. What was not done is still pending.")
         else:
-            for chore in memory.admin.chores(consolidate, *keep):
+            for chore in memory.admin.chores(consolidate, keep_transcripts, keep_episodes):
                 chore()
-        if (waiting := memory.status().pending) and not (drain or summary.stopped):
+        found = memory.status()
+        waiting = found.pending
+        if found.in_batches:
+            notice(f"Still in batches: {count(found.in_batches, 'conversation')}.")
+        elif waiting and not (drain or summary.stopped):
             notice("What is pending waits for its conversation to go quiet; --drain extracts it now.")
         finish(
             call,
             summary.model_copy(update={"pending": waiting, "conversations": summary.conversations + waiting}),
         )
         return
-    with memory.worker(consolidate=consolidate, keep_transcripts=keep[0], keep_episodes=keep[1]) as running:
+    with memory.worker(
+        consolidate=consolidate, keep_transcripts=keep_transcripts, keep_episodes=keep_episodes
+    ) as running:
         try:
             notice(f"Working on {memory.admin.location} with {memory.admin.model.name}.")
-            running.wait()
+            running.join()
         except KeyboardInterrupt:
             notice("Stopping.")
-    print_json(running.summary) if call.as_json else say(
-        f"Finished {count(running.summary.conversations, 'conversation')}."
-    )
+    if call.as_json:
+        print_json(running.summary)
+    else:
+        say(f"Finished {count(running.summary.conversations, 'conversation')}.")
 
 
 @command(SCOPE)
 def retry(call: Invocation) -> None:
-    """Queue failed conversations again, in every scope unless --scope is given."""
+    """Try failed and delayed conversations now, in every scope unless --scope is given."""
     requeued = call.memory().retry(scope=call.settings.scope)
     if call.as_json:
         print_json({"requeued": requeued})
@@ -131,7 +144,7 @@ def retry(call: Invocation) -> None:
 def status(call: Invocation) -> None:
     """Show the counts, the queue, failures, tokens and cost, of every scope unless --scope is given."""
     found = call.memory().status(scope=call.settings.scope)
-    if found.pending and not found.workers:
+    if found.pending > found.in_batches and not found.workers:
         notice("No worker is alive, so pending conversations wait. Start one with `episodes worker`.")
     if call.as_json:
         print_json(found)
@@ -143,20 +156,43 @@ def status(call: Invocation) -> None:
         ),
         "Episodes": f"{found.episodes:,} ({found.flagged:,} flagged, {found.retired:,} retired)",
         "Oldest pending": found.oldest_pending and f"submitted {found.oldest_pending:%Y-%m-%d %H:%M:%S} UTC",
-        "Workers": str(found.workers or "none alive"),
+        "Workers": str(found.workers or "none alive")
+        + " (an extract or reprocess is running)" * found.extracting,
+        "Held up": found.trouble and found.trouble.kind != "daily_limit" and _described(found.trouble),
         "Daily limit": found.paused_until and f"used up until {found.paused_until:%Y-%m-%d %H:%M} UTC",
+        "In batches": found.in_batches
+        and f"{count(found.in_batches, 'conversation')} (see `episodes collect`)",
         "Unpublished": found.unpublished
         and f"{count(found.unpublished, 'change')} not yet in the LangGraph store",
         "Improvable": found.improvable
         and f"{count(found.improvable, 'conversation')} from an older prompt (see `episodes reprocess`)",
         "Model's outcomes": found.outcomes_compared
         and f"{found.outcomes_agreed:,} of {found.outcomes_compared:,} agreed with those supplied later",
+        "Sharing": f"{found.sharing}. {MEANINGS[found.sharing]}",
         "Model use": (
             f"{count(found.calls, 'call')}, {found.input_tokens:,} tokens in, {found.output_tokens:,} "
             f"out, {dollars(found.cost)}"
         ),
     }
     print_table(["", ""], [row for row in rows.items() if row[1]])
+    if found.batches:
+        say("\nWith the provider:")
+        print_table(["BATCH", "MODEL", "SENT (UTC)", "ANSWERED"], map(_batch_row, found.batches))
+    if found.delayed:
+        say("\nDelayed (`episodes retry` tries them now):")
+        delayed = [(c.scope, c.id, f"{c.due_at:%m-%d %H:%M:%S}", c.reason) for c in found.delayed]
+        print_table(["SCOPE", "CONVERSATION", "NEXT TRY (UTC)", "CAUSE"], delayed)
     if found.failures:
         say("\nFailed (`episodes retry` queues them again):")
         print_table(["SCOPE", "CONVERSATION", "CAUSE"], [(c.scope, c.id, c.reason) for c in found.failures])
+
+
+def _described(trouble: "Trouble") -> str:
+    return trouble.cause + (
+        f" Next try at {trouble.next_try_at:%H:%M:%S} UTC." if trouble.next_try_at else ""
+    )
+
+
+def _batch_row(batch: "ProviderBatch") -> tuple[str, ...]:
+    answered = f"{batch.answered:,} of {batch.requests:,}"
+    return batch.provider_id or "(being sent)", batch.model, f"{batch.sent_at:%Y-%m-%d %H:%M}", answered

@@ -1,24 +1,31 @@
 """One attempt to extract a conversation, and what becomes of the conversation when it goes wrong."""
 
+import functools
 import logging
 import random
 import traceback
 from datetime import datetime, timedelta
 
 from extractor.errors import ExtractorError, InputError, PausedError, SetupError, StorageError
+from extractor.jobs.trouble import clear_trouble, current_trouble, note_halt, note_retry
+from extractor.llm.deferred import UnansweredError
 from extractor.llm.failures import UnusableReplyError
-from extractor.llm.meter import Meter
+from extractor.llm.meter import Meter, StoppedError
+from extractor.llm.request import Send
 from extractor.pipeline.accept.acceptor import Accepted
 from extractor.pipeline.run import Pipeline
 from extractor.records import Report, Status, utc_now
 from extractor.records.conversation import Conversation
+from extractor.storage.batches import EnrolmentRows
 from extractor.storage.catalog import Catalog
 from extractor.storage.transaction import Transaction
 
 MAX_ATTEMPTS = 5
 FIRST_RETRY = timedelta(seconds=10)
+BATCH_WAIT = timedelta(hours=24)
 
-_OVERTAKEN = "It was replaced or forgotten while it was being extracted."
+OVERTAKEN = "It was replaced or forgotten while it was being extracted."
+IN_BATCHES = "It is on its way through the provider's batches. `episodes collect` or a worker finishes it."
 
 log = logging.getLogger(__name__)
 
@@ -28,60 +35,110 @@ class Attempts:
 
     def __init__(self, catalog: Catalog, pipeline: Pipeline, model_name: str) -> None:
         self._catalog = catalog
-        self._pipeline = pipeline
+        self.pipeline = pipeline
         self._model_name = model_name
 
-    def make(self, accepted: Accepted, meter: Meter, *, retry_later: bool = False) -> Report:
-        """Raises only what is not this conversation's fault, and then leaves it pending."""
+    def make(
+        self, accepted: Accepted, meter: Meter, *, retry_later: bool = False, send: Send | None = None
+    ) -> Report:
+        """Raises only what is not this conversation's fault, and then leaves it pending.
+
+        A worker passes `retry_later`, and a batch run passes `send`.
+        """
         seen = accepted.conversation
+        if send is None and self._belongs_to_batches(seen, is_worker=retry_later):
+            return conversation_report(seen, "pending", IN_BATCHES, meter)
+        started = utc_now()
+        meter.on_wait = functools.partial(self._note_wait, seen)
         try:
-            stored = self._pipeline.run(accepted, meter)
-        except StorageError:
+            stored = self.pipeline.run(accepted, meter, send)
+        except (StorageError, UnansweredError):
             raise
         except (SetupError, PausedError, KeyboardInterrupt) as error:
-            resume_at = error.resume_at if isinstance(error, PausedError) else None
-            self.put_back(seen, str(error) or "The run was stopped.", meter, resume_at)
+            self._stop_at(error, seen, meter)
             raise
         except Exception as error:  # noqa: BLE001 - one conversation must not stop the others
             is_final = not retry_later or isinstance(error, UnusableReplyError | InputError)
             return self.fail(seen, _cause(error), meter, is_final=is_final)
         if stored is None or stored.conversation is None:
             self.book_usage(seen, meter)
-            return conversation_report(seen, "skipped", _OVERTAKEN, meter)
+            return conversation_report(seen, "skipped", OVERTAKEN, meter)
+        if stored.episodes or meter.usage.calls:
+            clear_trouble(self._catalog, before=started)
         status: Status = "stored" if stored.episodes else "skipped"
         report = conversation_report(seen, status, stored.conversation.reason, meter)
         return report.model_copy(update={"episodes": stored.episodes})
 
     def put_back(self, seen: Conversation, reason: str, meter: Meter, due_at: datetime | None = None) -> None:
         with self._catalog.write() as transaction:
-            if due_at:
-                transaction.settings.put("pause", {"model": self._model_name, "until": due_at.isoformat()})
-            current = self._settle(transaction, seen, meter)
-            if current and current.status == "pending":
-                transaction.conversations.change(
-                    seen.key, reason=reason, due_at=due_at or utc_now(), crashes=seen.crashes
-                )
+            self._put_back(transaction, seen, reason, meter, due_at)
 
     def fail(self, seen: Conversation, cause: str, meter: Meter, *, is_final: bool) -> Report:
         """Its old episodes, if it has any, go on serving."""
         attempts = seen.attempts + 1
         status: Status = "failed" if is_final or attempts >= MAX_ATTEMPTS else "pending"
-        wait = (
-            FIRST_RETRY * 4 ** (attempts - 1) * random.uniform(0.5, 1.5)
-            if status == "pending"
-            else timedelta()
-        )
+        due_at = utc_now()
+        if status == "pending":
+            due_at += FIRST_RETRY * 4 ** (attempts - 1) * random.uniform(0.5, 1.5)
         with self._catalog.write() as transaction:
             if not self._settle(transaction, seen, meter):
-                return conversation_report(seen, "skipped", _OVERTAKEN, meter)
+                return conversation_report(seen, "skipped", OVERTAKEN, meter)
             transaction.conversations.change(
-                seen.key, status=status, reason=cause, attempts=attempts, crashes=0, due_at=utc_now() + wait
+                seen.key, status=status, reason=cause, attempts=attempts, crashes=0, due_at=due_at
             )
+            if status == "pending":
+                note_retry(transaction, self._model_name, cause, due_at)
         return conversation_report(seen, status, cause, meter)
 
     def book_usage(self, seen: Conversation, meter: Meter) -> None:
         with self._catalog.write() as transaction:
             transaction.usage.add(seen.scope, self._model_name, meter.usage)
+
+    def _belongs_to_batches(self, seen: Conversation, is_worker: bool) -> bool:
+        """If not, a leftover enrolment is dropped. Only a caller who waits may take one over."""
+        with self._catalog.read() as transaction:
+            if transaction.rows(EnrolmentRows).get(seen.key) is None:
+                return False
+        recipe = self.pipeline.configuration.recipe.id
+        with self._catalog.write() as transaction:
+            current = transaction.conversations.lock(seen.key)
+            enrolment = transaction.rows(EnrolmentRows).get(seen.key)
+            if current is None or enrolment is None:
+                return False
+            would_pay_twice = enrolment.recipe == recipe and enrolment.is_paid_for
+            if enrolment.content_hash == current.content_hash and (is_worker or would_pay_twice):
+                leave_to_batches(transaction, current)
+                return True
+            transaction.rows(EnrolmentRows).remove([seen.key])
+        return False
+
+    def _note_wait(self, seen: Conversation, cause: str, next_try_at: datetime) -> None:
+        with self._catalog.write() as transaction:
+            current = transaction.conversations.lock_if_current(seen)
+            if current and current.status == "pending":
+                # Never earlier than it was: that keeps workers off a conversation whose caller is waiting.
+                due_at = max(current.due_at, next_try_at)
+                transaction.conversations.change(seen.key, reason=cause, due_at=due_at)
+            note_retry(transaction, self._model_name, cause, next_try_at)
+
+    def _stop_at(self, error: BaseException, seen: Conversation, meter: Meter) -> None:
+        resume_at = error.resume_at if isinstance(error, PausedError) else None
+        reason = str(error) or "The run was stopped."
+        with self._catalog.write() as transaction:
+            trouble = current_trouble(transaction)
+            if isinstance(error, StoppedError) and trouble and trouble.kind != "retrying":
+                reason = trouble.cause
+            self._put_back(transaction, seen, reason, meter, resume_at)
+            note_halt(transaction, self._model_name, error, resume_at)
+
+    def _put_back(
+        self, transaction: Transaction, seen: Conversation, reason: str, meter: Meter, due_at: datetime | None
+    ) -> None:
+        current = self._settle(transaction, seen, meter)
+        if current and current.status == "pending":
+            transaction.conversations.change(
+                seen.key, reason=reason, due_at=due_at or utc_now(), crashes=seen.crashes
+            )
 
     def _settle(self, transaction: Transaction, seen: Conversation, meter: Meter) -> Conversation | None:
         """Book what the calls cost, and lock the conversation if it is still the one that was read."""
@@ -89,12 +146,16 @@ class Attempts:
         return transaction.conversations.lock_if_current(seen)
 
 
-def paused_until(catalog: Catalog, model: str | None = None) -> datetime | None:
-    """When a daily limit that some process ran into ends, if it has not yet."""
-    with catalog.read() as transaction:
-        pause = transaction.settings.get("pause")
-    until = datetime.fromisoformat(pause["until"]) if pause and model in (None, pause["model"]) else None
-    return until if until and until > utc_now() else None
+def leave_to_batches(transaction: Transaction, current: Conversation) -> None:
+    """Workers look at it again when a batch would have expired. A stored one stays as it is."""
+    if current.status == "pending":
+        due_at = utc_now() + BATCH_WAIT
+        transaction.conversations.change(current.key, reason=IN_BATCHES, due_at=due_at, crashes=0)
+
+
+def leave_to_workers(transaction: Transaction, current: Conversation, reason: str) -> None:
+    if current.status == "pending":
+        transaction.conversations.change(current.key, reason=reason, due_at=utc_now())
 
 
 def conversation_report(

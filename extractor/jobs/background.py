@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from extractor.errors import PausedError
-from extractor.jobs.attempts import paused_until
+from extractor.jobs.trouble import ask_to_try_now
 from extractor.jobs.worker import TICK_SECONDS, Worker, WorkerResources
 from extractor.pipeline.accept.acceptor import Acceptor, Terms, transcript_report
 from extractor.records import Report, Transcript, utc_now
@@ -28,22 +27,27 @@ class BackgroundExtraction:
     def worker(self, chores: Sequence[Callable[[], object]]) -> Worker:
         return Worker(self.resources, chores)
 
-    def retry(self, scope: str | None) -> int:
+    def retry(self, scope: str | None, conversation_id: str | None = None) -> int:
+        """Workers in every process stop waiting too. If the trouble is not over, they note it again."""
         with self.resources.catalog.write() as transaction:
-            count = transaction.queue.requeue_failed(scope)
+            count = transaction.queue.try_now(scope, conversation_id)
+            ask_to_try_now(transaction)
         self.resources.queue.wake()
         return count
 
     def drain(self, *, due_only: bool) -> Summary:
-        """Work until nothing is left, here or through another worker. Retries do not wait their turn."""
+        """Work until nothing is left, here or through another worker. Retries do not wait their turn.
+
+        Batches that have ended are collected, and the others are not waited for.
+        """
         started = utc_now()
         worker = Worker(self.resources, is_patient=False)
         self.resources.eraser.finish_interrupted()
+        worker.collect_batches()
         if self._has_work(started, due_only):
-            has_company = self.resources.queue.workers() > 0
             with worker:
                 while self._has_work(started, due_only):
-                    self._hurry(started, due_only, has_company)
+                    self._hurry(started, due_only)
                     if worker.wait(TICK_SECONDS):
                         break
         self.resources.catalog.publish()
@@ -53,13 +57,8 @@ class BackgroundExtraction:
         with self.resources.catalog.read() as transaction:
             return transaction.queue.has_any_to_drain(started, due_only)
 
-    def _hurry(self, started: datetime, due_only: bool, has_company: bool) -> None:
+    def _hurry(self, started: datetime, due_only: bool) -> None:
         catalog = self.resources.catalog
-        if has_company and (until := paused_until(catalog, self.resources.configuration.model.name)):
-            # The other worker sleeps until then. Alone, we would just try: the key may have changed.
-            raise PausedError(
-                f"The daily limit is used up. Come back at {until:%Y-%m-%d %H:%M:%S} UTC.", until
-            )
         with catalog.read() as transaction:
             if not transaction.queue.has_any_to_hurry(started, due_only):
                 return

@@ -6,8 +6,11 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 
-from extractor.errors import ExtractorError, InputError, PausedError, SetupError
+from extractor.errors import InputError, PausedError, SetupError
+from extractor.jobs import presence
 from extractor.jobs.attempts import Attempts, conversation_report
+from extractor.jobs.tally import PUBLISH_EVERY, Tally
+from extractor.jobs.tally import OnReport as OnReport
 from extractor.llm.meter import CostCap, Meter
 from extractor.pipeline.accept.acceptor import Accepted, transcript_report
 from extractor.pipeline.accept.cleaning import identified, key_of
@@ -16,10 +19,7 @@ from extractor.records.report import Summary
 from extractor.storage.catalog import Catalog
 from extractor.threads import DaemonPool
 
-OnReport = Callable[[Report, Summary], None]
-
 GRACE_SECONDS = 5
-PUBLISH_EVERY = 25
 _REPEATED_ID = (
     "The id %s comes again with other contents, which replace the earlier ones. "
     "If these are two conversations, give them their own ids or scopes."
@@ -28,12 +28,27 @@ _REPEATED_ID = (
 log = logging.getLogger(__name__)
 
 
-class RunStoppedError(SetupError):
-    """A set-up problem ended a bulk run. `summary` accounts for every conversation all the same."""
-
-    def __init__(self, summary: Summary) -> None:
-        super().__init__(summary.stopped)
-        self.summary = summary
+def accepting(
+    items: Iterable[Transcript | Report],
+    take: Callable[[Transcript], Accepted | Report],
+    before_each: Callable[[str], None] | None = None,
+) -> Iterator[Accepted | Report]:
+    """Accept one transcript at a time. `before_each` gets its key."""
+    started = utc_now()
+    for item in items:
+        if isinstance(item, Report):
+            yield item
+            continue
+        item = identified(item)
+        if before_each:
+            before_each(key_of(item))
+        try:
+            taken = take(item)
+        except InputError as error:
+            taken = transcript_report(item, "failed", str(error))
+        if isinstance(taken, Accepted) and taken.replaced and taken.replaced.submitted_at >= started:
+            log.warning(_REPEATED_ID, item.id)
+        yield taken
 
 
 class BulkRun:
@@ -50,36 +65,18 @@ class BulkRun:
         self._attempts = attempts
         self._catalog = catalog
         self._concurrency = concurrency
-        self._on_report = on_report
         self._cap = None if max_cost is None else CostCap(max_cost)
         self._stop = threading.Event()
         self._running: dict[Future[Report], tuple[Accepted, Meter]] = {}
-        self._halt: ExtractorError | None = None
-        self._summary = Summary()
+        self._tally = Tally(catalog, on_report, publish_every=1 if concurrency == 1 else PUBLISH_EVERY)
 
-    def accepting(
-        self, items: Iterable[Transcript | Report], take: Callable[[Transcript], Accepted | Report]
-    ) -> Iterator[Accepted | Report]:
-        started = utc_now()
-        for item in items:
-            if isinstance(item, Report):
-                yield item
-                continue
-            item = identified(item)
-            # A file may hold a conversation twice; the second must see how the first ended.
-            key = key_of(item)
-            while any(accepted.conversation.key == key for accepted, _ in self._running.values()):
-                self._collect()
-            try:
-                taken = take(item)
-            except InputError as error:
-                taken = transcript_report(item, "failed", str(error))
-            if isinstance(taken, Accepted) and taken.replaced and taken.replaced.submitted_at >= started:
-                log.warning(_REPEATED_ID, item.id)
-            yield taken
+    def wait_for(self, key: str) -> None:
+        """A file may hold a conversation twice, and the second must see how the first ended."""
+        while any(accepted.conversation.key == key for accepted, _ in self._running.values()):
+            self._collect()
 
     def run(self, items: Iterable[Accepted | Report]) -> Summary:
-        with DaemonPool(self._concurrency) as pool:
+        with presence.showing(self._catalog, presence.EXTRACTING), DaemonPool(self._concurrency) as pool:
             try:
                 for item in items:
                     self._start(item, pool)
@@ -88,27 +85,20 @@ class BulkRun:
                 while self._running:
                     self._collect()
             except KeyboardInterrupt:
-                self._halt = PausedError("Interrupted. Run the same command again to go on.")
+                self._tally.halt = PausedError("Interrupted. Run the same command again to go on.")
                 self._wind_down()
                 raise
             finally:
                 self._stop.set()
-        self._catalog.publish()
-        if isinstance(self._halt, SetupError):
-            raise RunStoppedError(self.summary)
-        return self.summary
-
-    @property
-    def summary(self) -> Summary:
-        return self._summary.model_copy(update={"stopped": self._halt and str(self._halt)})
+        return self._tally.close()
 
     def _start(self, item: Accepted | Report, pool: DaemonPool) -> None:
         if isinstance(item, Report):
-            self._count(item)
+            self._tally.count(item)
             return
         meter = Meter(self._stop, self._cap)
-        if self._halt:
-            self._attempts.put_back(item.conversation, str(self._halt), meter)
+        if self._tally.halt:
+            self._attempts.put_back(item.conversation, str(self._tally.halt), meter)
             self._count_pending(item, meter)
         else:
             self._running[pool.submit(functools.partial(self._process, item, meter))] = item, meter
@@ -117,7 +107,7 @@ class BulkRun:
         try:
             return self._attempts.make(accepted, meter)
         except (SetupError, PausedError) as error:
-            self._halt = self._halt or error
+            self._tally.halt = self._tally.halt or error
             self._stop.set()
             raise
 
@@ -127,7 +117,7 @@ class BulkRun:
             if isinstance(future.exception(), SetupError | PausedError):
                 self._count_pending(accepted, meter)
             else:
-                self._count(future.result())
+                self._tally.count(future.result())
 
     def _wind_down(self) -> None:
         log.info("Stopping: calls under way get %d seconds to finish.", GRACE_SECONDS)
@@ -140,11 +130,4 @@ class BulkRun:
         self._catalog.publish()
 
     def _count_pending(self, accepted: Accepted, meter: Meter) -> None:
-        self._count(conversation_report(accepted.conversation, "pending", str(self._halt), meter))
-
-    def _count(self, report: Report) -> None:
-        self._summary = self._summary.including(report)
-        if self._summary.conversations % PUBLISH_EVERY == 0 or self._concurrency == 1:
-            self._catalog.publish(wait=False)
-        if self._on_report:
-            self._on_report(report, self.summary)
+        self._tally.count(conversation_report(accepted.conversation, "pending", str(self._tally.halt), meter))

@@ -1,5 +1,6 @@
 """Extraction that the caller waits for: one conversation, many, or stored ones again."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -7,8 +8,12 @@ from datetime import timedelta
 
 from extractor.errors import InputError, PausedError
 from extractor.jobs.attempts import Attempts, conversation_report
-from extractor.jobs.bulk import BulkRun, OnReport
+from extractor.jobs.batching import BatchExtraction
+from extractor.jobs.bulk import BulkRun, accepting
+from extractor.jobs.tally import OnReport
+from extractor.llm.batch_api import check_batches
 from extractor.llm.meter import Meter
+from extractor.llm.prices import BATCH_SHARE
 from extractor.pipeline.accept.acceptor import Accepted, Acceptor, Terms, transcript_report
 from extractor.pipeline.configuration import Configuration
 from extractor.pipeline.run import Pipeline
@@ -25,7 +30,7 @@ LEASE = timedelta(minutes=15)
 
 @dataclass
 class ForegroundExtraction:
-    """Behind `extract`, `extract_many`, `reprocess` and `preview`."""
+    """Behind `extract`, `extract_many`, `reprocess`, `collect` and `preview`."""
 
     catalog: Catalog
     configuration: Configuration
@@ -54,30 +59,52 @@ class ForegroundExtraction:
         restore_forgotten: bool,
         max_cost: float | None,
         on_report: OnReport | None,
+        batch: bool = False,
+        wait: bool = True,
     ) -> Summary:
+        batches = self._checked_batches(batch, wait, max_cost)
         self.configuration.checked_recipe()
+        take = functools.partial(self._take, restore_forgotten=restore_forgotten)
+        if batches:
+            return batches.run(accepting(items, take), max_cost, on_report, wait=wait)
         run = BulkRun(self.attempts, self.catalog, self.concurrency, max_cost, on_report)
-        return run.run(run.accepting(items, lambda transcript: self._take(transcript, restore_forgotten)))
+        return run.run(accepting(items, take, run.wait_for))
 
-    def estimate(self, items: Iterable[Transcript | Report], on_report: OnReport | None) -> Summary:
+    def estimate(
+        self, items: Iterable[Transcript | Report], on_report: OnReport | None, batch: bool = False
+    ) -> Summary:
         """What `many` would send and cost; those it would extract count as pending."""
+        if batch:
+            check_batches(self.configuration.model.name)
         summary = Summary()
         for item in items:
-            report = item if isinstance(item, Report) else self._estimate(item)
+            report = item if isinstance(item, Report) else self._estimate(item, batch)
             summary = summary.including(report)
             if on_report:
                 on_report(report, summary)
         return summary
 
     def reprocess(
-        self, filters: Filters, force: bool, max_cost: float | None, on_report: OnReport | None
+        self,
+        filters: Filters,
+        force: bool,
+        max_cost: float | None,
+        on_report: OnReport | None,
+        batch: bool = False,
+        wait: bool = True,
     ) -> Summary:
         """Nothing is marked beforehand: what a stopped run did not reach is still stale for the next."""
+        batches = self._checked_batches(batch, wait, max_cost)
         self.catalog.store.check_owner()
         self.configuration.model.check()
         self.configuration.adopt_schema()
+        if batches:
+            return batches.run(self._stale(filters, force), max_cost, on_report, wait=wait)
         run = BulkRun(self.attempts, self.catalog, self.concurrency, max_cost, on_report)
         return run.run(self._stale(filters, force))
+
+    def collect(self, on_report: OnReport | None, wait: bool, cancel: bool) -> Summary:
+        return BatchExtraction(self.attempts, self.concurrency).collect(on_report, wait=wait, cancel=cancel)
 
     def preview(self, filters: Filters, force: bool, limit: int) -> Iterator[Preview]:
         for accepted in itertools.islice(self._stale(filters, force), limit):
@@ -101,6 +128,15 @@ class ForegroundExtraction:
         recipe = self.configuration.recipe
         return None if self.keeps_stale else {recipe.id, *recipe.earlier_ids}
 
+    def _checked_batches(self, batch: bool, wait: bool, max_cost: float | None) -> BatchExtraction | None:
+        if not batch:
+            if not wait:
+                raise InputError("Only a batch can be left running: add --batch, or batch=True in code.")
+            return None
+        batches = BatchExtraction(self.attempts, self.concurrency)
+        batches.check(max_cost)
+        return batches
+
     def _take(self, transcript: Transcript, restore_forgotten: bool) -> Accepted | Report:
         terms = Terms(
             LEASE, restore_forgotten=restore_forgotten, recipes=self._sufficient_recipes, attempts=1
@@ -118,14 +154,17 @@ class ForegroundExtraction:
             with self.catalog.write(publish=False) as transaction:
                 transaction.episodes.republish(scope, lost)
 
-    def _estimate(self, transcript: Transcript) -> Report:
+    def _estimate(self, transcript: Transcript, batch: bool) -> Report:
         try:
             seen = self.acceptor.preview(transcript, self._sufficient_recipes)
         except InputError as error:
             return transcript_report(transcript, "failed", str(error))
         if isinstance(seen, Report):
             return seen
-        return transcript_report(seen, "pending").model_copy(update={"usage": self.pipeline.estimate(seen)})
+        usage = (self.pipeline.for_batches if batch else self.pipeline).estimate(seen)
+        if batch:
+            usage = usage.model_copy(update={"cost": usage.cost * BATCH_SHARE})
+        return transcript_report(seen, "pending").model_copy(update={"usage": usage})
 
     def _stale(self, filters: Filters, force: bool) -> Iterator[Accepted]:
         recipe = None if force else self.configuration.recipe.id

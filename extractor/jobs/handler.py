@@ -1,4 +1,4 @@
-"""A worker's handling of one job: count crashes, isolate suspects, wait out pauses."""
+"""A worker's handling of one job: count crashes, and isolate the suspects."""
 
 import logging
 import threading
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class JobHandler:
-    """A patient one waits out a daily limit or a database outage; another halts."""
+    """A patient one waits out a database outage. Whatever else holds up every job goes to `on_halt`."""
 
     def __init__(
         self,
@@ -42,16 +42,17 @@ class JobHandler:
         self._in_hand: dict[str, tuple[Conversation, Meter]] = {}
         self._not_crashed: dict[str, int] = {}
         self._turns = threading.Condition()
-        self._running = self._wanting_solitude = 0
+        self._running = 0
+        self._wanting_solitude = 0
 
     def run(self, key: str) -> None:
         try:
             self._run(key)
         except StoppedError:
             log.debug("A job was returned to the queue.")
-        except (PausedError, StorageError) as error:
+        except StorageError as error:
             self._wait_out(error)
-        except SetupError as error:
+        except (SetupError, PausedError) as error:
             self._on_halt(error)
 
     def return_jobs(self) -> None:
@@ -96,13 +97,12 @@ class JobHandler:
         finally:
             self._in_hand.pop(seen.key, None)
 
-    def _wait_out(self, error: PausedError | StorageError) -> None:
+    def _wait_out(self, error: StorageError) -> None:
         if not self._is_patient:
             self._on_halt(error)
             return
         log.warning("%s The worker waits.", error)
-        resume_at = error.resume_at if isinstance(error, PausedError) else None
-        self._stop.wait((resume_at - utc_now()).total_seconds() if resume_at else STORAGE_PAUSE_SECONDS)
+        self._stop.wait(STORAGE_PAUSE_SECONDS)
 
     @contextmanager
     def _turn(self, alone: bool) -> Iterator[None]:

@@ -64,8 +64,10 @@ class PostgresQueue:
     def serve(self, consumer: Consumer) -> None:
         self.prepare()
         try:
-            with DaemonPool(consumer.concurrency) as pool:
-                asyncio.run(self._serve(consumer, pool))
+            # psycopg cannot use the event loop that Windows has by default.
+            runner = asyncio.Runner(loop_factory=asyncio.SelectorEventLoop)
+            with DaemonPool(consumer.concurrency) as pool, runner:
+                runner.run(self._serve(consumer, pool))
         except (ConnectorException, psycopg.Error) as error:
             raise StorageError(
                 f"The job queue at {self._catalog} failed ({type(error).__name__})."

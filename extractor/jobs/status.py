@@ -1,9 +1,13 @@
 """Count what a db holds and what it has cost."""
 
-from extractor.jobs.attempts import paused_until
+from extractor.jobs import presence
 from extractor.jobs.queue import JobQueue
+from extractor.jobs.trouble import current_trouble
 from extractor.records.report import MemoryStatus
+from extractor.sharing.sharer import DEFAULT_SHARING
+from extractor.storage.batches import BatchRows, EnrolmentRows
 from extractor.storage.catalog import Catalog
+from extractor.storage.term_owners import SHARING
 
 FAILURES_SHOWN = 20
 
@@ -24,5 +28,18 @@ def read_status(catalog: Catalog, queue: JobQueue, scope: str | None) -> MemoryS
             "outcomes_compared": compared,
             "outcomes_agreed": agreed,
             "failures": transaction.conversations.latest_with_status("failed", scope, FAILURES_SHOWN),
+            "delayed": transaction.queue.delayed(scope, FAILURES_SHOWN),
+            "sharing": transaction.settings.get(SHARING) or DEFAULT_SHARING,
+            "in_batches": transaction.rows(EnrolmentRows).count(scope=scope),
+            "batches": transaction.rows(BatchRows).all(),
         }
-    return MemoryStatus(**counts, workers=queue.workers(), paused_until=paused_until(catalog))
+        trouble = current_trouble(transaction)
+    extracting = presence.is_showing(catalog, presence.EXTRACTING)
+    is_held_up = extracting or counts.get("pending") or counts["in_batches"]
+    return MemoryStatus(
+        **counts,
+        workers=queue.workers() + extracting + presence.is_showing(catalog, presence.WAITING),
+        extracting=extracting,
+        trouble=trouble if is_held_up else None,
+        paused_until=trouble.next_try_at if trouble and trouble.kind == "daily_limit" else None,
+    )

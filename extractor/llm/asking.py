@@ -32,10 +32,14 @@ def forms_to_try(model: Model, shape: Shape) -> list[Form]:
     return forms[forms.index(accepted) :] if accepted in forms else forms
 
 
+def remember_form(model: Model, shape: Shape, form: Form) -> None:
+    model.accepted_forms[_key(shape)] = form
+
+
 def _ask_in(form: Form, model: Model, question: Question, meter: Meter) -> dict[str, Any]:
     messages, options = phrase(question, form, model.loaded_profile)
     reply = model.call(messages, meter, question.room, **options)
-    model.accepted_forms[_key(question.shape)] = form
+    remember_form(model, question.shape, form)
     try:
         return read_answer(reply, question.shape)
     except OutOfRoomError:

@@ -69,8 +69,8 @@ def headers_of(error: BaseException) -> Mapping[str, str]:
     return getattr(getattr(error, "response", None), "headers", None) or {}
 
 
-def interpret(error: Exception, model: str, sent: str = "") -> ExtractorError:
-    """`sent` is the text of the request, so that an echo of it can be kept out of the message."""
+def interpret(error: Exception, model: str, sent: str | None) -> ExtractorError:
+    """The provider's words are shown only if `sent`, the request's text, is there to check them against."""
     if isinstance(error, ExtractorError):
         return error
     if refusal := refusal_in(error):
@@ -99,7 +99,7 @@ def refusal_in(error: Exception) -> Refusal | None:
     return Refusal.from_body(status, body, headers_of(error))
 
 
-def diagnose(refusal: Refusal, model: str, sent: str = "") -> ExtractorError:
+def diagnose(refusal: Refusal, model: str, sent: str | None) -> ExtractorError:
     # These quote what the model wrote, so their text must decide nothing.
     if refusal.code == "json_validate_failed":
         return failures.OutOfRoomError(f"the reply was not complete JSON ({refusal.label})")
@@ -132,7 +132,7 @@ def _account_problem(refusal: Refusal, model: str) -> SetupError | None:
     if refusal.status == 404 or refusal.code in ("model_decommissioned", "model_not_found"):
         name = model.removeprefix("ollama:")
         advice = "Choose another model." if name == model else f"Run `ollama pull {name}`."
-        return SetupError(f"{model} is not available to this account ({label}). {advice}")
+        return failures.AccountError(f"{model} is not available to this account ({label}). {advice}")
     return None
 
 
@@ -169,8 +169,8 @@ def _rate_limit(refusal: Refusal, model: str) -> ModelError:
     return failures.RateLimitedError(message, wait, int(per_minute[1]) if per_minute else None)
 
 
-def _bad_request(refusal: Refusal, model: str, sent: str) -> ExtractorError:
-    cause = without_echo(refusal.text, sent)
+def _bad_request(refusal: Refusal, model: str, sent: str | None) -> ExtractorError:
+    cause = "" if sent is None else without_echo(refusal.text, sent)
     message = f"{model} refused the request ({refusal.label})" + (f": {cause}" if cause else ".")
     if refusal.parameter == "temperature" or re.search(r"^(\w+ \w+: )?\W?temperature", refusal.text):
         return failures.TemperatureError(f"{message} Make the chat model without a temperature.")

@@ -3,8 +3,16 @@
 from extractor.errors import ModelError, SetupError
 
 
-class AccountError(SetupError):
-    """The key was refused or the money is gone. Stop; it can be mended at the provider, without a restart."""
+class MendableError(SetupError):
+    """Stop, but try again later: it can be mended elsewhere, without a restart."""
+
+
+class AccountError(MendableError):
+    """The key was refused, the money is gone, or the account has no such model."""
+
+
+class EmbedderError(MendableError):
+    """The embedding model does not work, so nothing that a language model writes could be stored."""
 
 
 class TemperatureError(SetupError):

@@ -17,6 +17,10 @@ class StoppedError(PausedError):
     """The run is shutting down."""
 
 
+class CapReachedError(PausedError):
+    """Another call could pass the cost cap."""
+
+
 class CostCap:
     """Each call sets aside the most it could cost, so concurrent calls cannot overshoot together."""
 
@@ -31,7 +35,7 @@ class CostCap:
         with self._changed:
             while self.spent + sum(self._set_aside) + at_most > self._dollars:
                 if not self._set_aside:
-                    raise PausedError(f"Another call could pass the cost cap of ${self._dollars:g}.")
+                    raise self._reached()
                 self._changed.wait()
             self._set_aside.append(at_most)
         try:
@@ -40,6 +44,16 @@ class CostCap:
             with self._changed:
                 self._set_aside.remove(at_most)
                 self._changed.notify_all()
+
+    def reserve(self, at_most: float) -> None:
+        """Count it as spent. The caller corrects that with `spend` once the true cost is known."""
+        with self._changed:
+            if self.spent + sum(self._set_aside) + at_most > self._dollars:
+                raise self._reached()
+            self.spent += at_most
+
+    def _reached(self) -> CapReachedError:
+        return CapReachedError(f"Another call could pass the cost cap of ${self._dollars:g}.")
 
     def spend(self, dollars: float) -> None:
         with self._changed:

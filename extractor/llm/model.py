@@ -118,6 +118,10 @@ class Model:
         if self._chat is None:
             backends.check(self.name)
 
+    def without_limits(self) -> "Model":
+        """The same model, knowing no per-minute limit."""
+        return Model(self._given or self.name)
+
     def stop_waiting(self) -> None:
         """Let the calls that wait out a refusal go now."""
         self._pacer.release()
@@ -204,7 +208,7 @@ class Model:
             failure = interpret(error, self.name, prompt.text)
             if isinstance(failure, SetupError) and not isinstance(failure, failures.TemperatureError):
                 # The run needs a moment to stop, and the calls in line would all be refused meanwhile.
-                self._pacer.hold(STOPPING_SECONDS, None)
+                self._pacer.begin_again(STOPPING_SECONDS)
             # Not chained: a traceback would print the provider's echo of the transcript.
             raise failure from None
         finally:

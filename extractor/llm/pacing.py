@@ -84,6 +84,12 @@ class Pacer:
             if requests_per_minute:
                 self._gap = max(self._gap, 61 / requests_per_minute)
 
+    def begin_again(self, seconds: float) -> None:
+        """Send nothing for a while, and then one request alone, as at the start."""
+        with self._changed:
+            self._answered = False
+        self.hold(seconds, None)
+
     def release(self) -> None:
         with self._changed:
             self._held_until = 0.0

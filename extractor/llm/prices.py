@@ -7,6 +7,8 @@ from extractor.errors import SetupError
 
 # How far a provider's count of input tokens may be above our estimate.
 ESTIMATE_MARGIN = 1.3
+# What a request costs in a batch, as a share of its price without caching.
+BATCH_SHARE = 0.5
 
 
 def estimate_tokens(text: str) -> int:

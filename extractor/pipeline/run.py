@@ -1,8 +1,13 @@
 """Take an accepted conversation through the other stages: extract, judge, commit."""
 
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
+from extractor.errors import ModelError
+from extractor.forking import ForkSafeLock
 from extractor.llm.direct import direct
+from extractor.llm.failures import EmbedderError
 from extractor.llm.meter import Meter
 from extractor.llm.request import Send
 from extractor.pipeline.accept.acceptor import Accepted
@@ -32,17 +37,34 @@ class _Written:
 class Pipeline:
     """Inline calls, bulk runs and workers all come here."""
 
-    def __init__(self, catalog: Catalog, configuration: Configuration, committer: Committer) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        configuration: Configuration,
+        committer: Committer,
+        embed: Callable[[list[str]], object] = len,
+    ) -> None:
         self._catalog = catalog
-        self._configuration = configuration
+        self.configuration = configuration
         self._committer = committer
+        self._embed = embed
+        self._embedder_works = False
+        self._trying_embedder = ForkSafeLock()
+
+    @functools.cached_property
+    def for_batches(self) -> "Pipeline":
+        """Batches have no per-minute limit, and every process must make the same requests for them."""
+        configuration = replace(self.configuration, model=self.configuration.model.without_limits())
+        return Pipeline(self._catalog, configuration, self._committer, self._embed)
 
     def run(self, accepted: Accepted, meter: Meter, send: Send | None = None) -> Stored | None:
         """None if it was replaced or forgotten meanwhile. The caller publishes.
 
         `send` decides how requests travel, and must add what they use to `meter`.
         """
-        recipe = self._configuration.checked_recipe()
+        recipe = self.configuration.checked_recipe()
+        if recipe.model.profile.writes_prose:
+            self._check_embedder()
         send = send or direct(recipe.model, meter)
         conversation = accepted.conversation
         transcript = accepted.transcript
@@ -54,20 +76,34 @@ class Pipeline:
                 recipe.model, conversation, transcript, self._known_preferences(conversation), send
             )
         reason = " ".join(filter(None, [drafts.reason, stated.loss])) or None
-        return self._commit(conversation, _Written(episodes, stated.items, reason), meter)
+        try:
+            return self._commit(conversation, _Written(episodes, stated.items, reason), meter)
+        except ModelError:
+            self._embedder_works = False
+            raise
 
     def preview(self, accepted: Accepted, meter: Meter) -> list[StoredEpisode]:
         """The episodes that `run` would write. Nothing is stored."""
-        recipe = self._configuration.recipe
+        recipe = self.configuration.recipe
         drafts = draft_episodes(
             recipe, accepted.conversation, accepted.transcript, direct(recipe.model, meter)
         )
         return judge_drafts(recipe, accepted.conversation, accepted.transcript, drafts.items)
 
     def estimate(self, transcript: Transcript) -> Usage:
-        recipe = self._configuration.recipe
+        recipe = self.configuration.recipe
         usage = estimate_drafting(recipe, transcript)
         return usage + estimate_preferences(recipe.model, transcript) if recipe.reads_preferences else usage
+
+    def _check_embedder(self) -> None:
+        """Before the first call and after a failure, since what cannot be embedded is paid for in vain."""
+        with self._trying_embedder:
+            if not self._embedder_works:
+                try:
+                    self._embed(["Is anyone there?"])
+                except ModelError as error:
+                    raise EmbedderError(str(error)) from error
+                self._embedder_works = True
 
     def _known_preferences(self, conversation: Conversation) -> list[Preference]:
         if conversation.user is None:
@@ -77,7 +113,7 @@ class Pipeline:
         return [preference for preference in found if preference.state == "current"]
 
     def _commit(self, seen: Conversation, written: _Written, meter: Meter) -> Stored | None:
-        recipe = self._configuration.recipe
+        recipe = self.configuration.recipe
 
         def decide(stored: Stored) -> Stored | None:
             current = stored.conversation

@@ -3,13 +3,17 @@
 from typing import Literal
 
 from extractor.records.base import Moment, Record
+from extractor.records.batches import ProviderBatch
 from extractor.records.conversation import Conversation
 from extractor.records.episode import StoredEpisode
+from extractor.records.trouble import Trouble
 
 Status = Literal["stored", "skipped", "unchanged", "failed", "pending"]
 
 
 class Usage(Record):
+    """What calls to a model have used."""
+
     calls: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
@@ -26,6 +30,8 @@ class Usage(Record):
 
 
 class Report(Record):
+    """What became of one conversation."""
+
     conversation_id: str
     scope: str
     status: Status
@@ -36,7 +42,7 @@ class Report(Record):
 
 
 class Summary(Record):
-    """A batch run. The five statuses add up to `conversations`."""
+    """A run of many conversations. The five statuses add up to `conversations`."""
 
     conversations: int = 0
     stored: int = 0
@@ -52,6 +58,11 @@ class Summary(Record):
     cost: float = 0.0
     stopped: str | None = None
     """Why the run stopped calling the model, if it did."""
+
+    def __add__(self, other: "Summary") -> "Summary":
+        counts = self.model_dump(exclude={"stopped"})
+        added = {name: count + getattr(other, name) for name, count in counts.items()}
+        return Summary(**added, stopped=self.stopped or other.stopped)
 
     def including(self, report: Report) -> "Summary":
         written = report.episodes if report.status == "stored" else []
@@ -88,7 +99,18 @@ class MemoryStatus(Record):
     retired: int = 0
     oldest_pending: Moment | None = None
     workers: int = 0
+    """In any process. A running `extract` or `reprocess` counts as one, as does a halted worker."""
+    extracting: bool = False
+    """An `extract` or `reprocess` of many conversations is running."""
+    trouble: Trouble | None = None
     paused_until: Moment | None = None
+    """When the model's daily limit ends."""
+    in_batches: int = 0
+    """Conversations on their way through the provider's batches."""
+    batches: list[ProviderBatch] = []
+    """What the provider has now, in any scope."""
+    sharing: str = "depersonalised"
+    """What one user's episodes show to another."""
     unpublished: int = 0
     """Changes that have not reached the LangGraph store yet."""
     improvable: int = 0
@@ -103,6 +125,8 @@ class MemoryStatus(Record):
     cost: float = 0.0
     failures: list[Conversation] = []
     """The most recent failed conversations, with their causes."""
+    delayed: list[Conversation] = []
+    """Pending conversations that met a setback: `reason` is its cause, and `due_at` the next try."""
 
 
 class Preview(Record):

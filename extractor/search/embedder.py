@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from extractor.errors import ExtractorError, ModelError, SetupError
+from extractor.errors import ExtractorError, ModelError
 from extractor.recent import Recent
 from extractor.search import onnx
 
@@ -18,10 +18,6 @@ Vectors = NDArray[np.float32]
 
 NAMING_ATTRIBUTES = ("model", "model_name", "model_id", "dimensions", "size")
 REMEMBERED_TURNS = 1024
-
-
-class EmbedderError(SetupError):
-    """The embedding model does not work, so nothing that a language model writes could be stored."""
 
 
 def unit(vectors: NDArray[np.generic]) -> Vectors:
@@ -36,7 +32,6 @@ class Embedder:
     def __init__(self, embeddings: "Embeddings | str") -> None:
         self._object = None if isinstance(embeddings, str) else embeddings
         self.name = _name_of(embeddings)
-        self._worked_last = False
         self._most_accepted = 1
         self._most_at_once: int | None = None
         self._turns: Recent[Vectors] = Recent(REMEMBERED_TURNS)
@@ -44,14 +39,6 @@ class Embedder:
     @property
     def is_object(self) -> bool:
         return self._object is not None
-
-    def check(self) -> None:
-        """Raise EmbedderError if the model is broken. It asks only at first and after a failure."""
-        if not self._worked_last:
-            try:
-                self.embed(["Is anyone there?"])
-            except ModelError as error:
-                raise EmbedderError(str(error)) from error
 
     def embed(self, texts: Sequence[str]) -> Vectors:
         """Queries and episodes are both what a user said, so they are embedded alike."""
@@ -81,15 +68,6 @@ class Embedder:
         return np.array([known[text] for text in texts])
 
     def _request(self, texts: list[str]) -> Vectors:
-        try:
-            vectors = self._vectors(texts)
-        except ExtractorError:
-            self._worked_last = False
-            raise
-        self._worked_last = True
-        return vectors
-
-    def _vectors(self, texts: list[str]) -> Vectors:
         try:
             if self._object is not None:
                 found = np.array(self._object.embed_documents(texts), np.float32)

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Row, bindparam, delete, exists, func, insert, or_, select, update
+from sqlalchemy import ColumnElement, Row, and_, bindparam, delete, exists, func, insert, or_, select, update
 
 from extractor.errors import NotFoundError
 from extractor.records import Filters, utc_now
 from extractor.records.conversation import AWAITS_REWRITING, PROMPT_VERSION, Conversation, conversation_key
+from extractor.storage.batch_tables import enrolments
 from extractor.storage.episodes import conditions
 from extractor.storage.rows import PAGE, Rows
 from extractor.storage.tables import conversations, episodes, transcripts
@@ -20,6 +21,12 @@ _GET = select(conversations).where(_column.key == bindparam("key"))
 _CHANGE = update(conversations).where(_column.key == bindparam("conversation_key"))
 WAS_READ = or_(_column.status != "pending", _column.reason == AWAITS_REWRITING)
 _HAS_TRANSCRIPT = exists().where(transcripts.c.key == _column.key)
+_IN_BATCHES = exists().where(
+    enrolments.c.key == _column.key, enrolments.c.content_hash == _column.content_hash
+)
+_IS_QUEUED = and_(_column.status == "pending", ~_IN_BATCHES)
+# A pending conversation gets a reason when something has held it up.
+_IS_DELAYED = and_(_IS_QUEUED, _column.reason.is_not(None), _column.reason != AWAITS_REWRITING)
 
 
 class ConversationRows(Rows):
@@ -56,6 +63,7 @@ class ConversationRows(Rows):
         self._connection.execute(_CHANGE, {"conversation_key": key, **values})
 
     def remove(self, keys: Sequence[str]) -> int:
+        self._connection.execute(delete(enrolments).where(enrolments.c.key.in_(keys)))
         return self._connection.execute(delete(conversations).where(_column.key.in_(keys))).rowcount
 
     def scopes_with(self, conversation_id: str) -> list[str]:
@@ -111,10 +119,20 @@ class QueueRows(Rows):
         oldest: datetime | None = self._connection.scalar(query)
         return oldest
 
-    def requeue_failed(self, scope: str | None) -> int:
-        failed = update(conversations).where(_column.status == "failed", *in_scope(scope))
+    def delayed(self, scope: str | None, limit: int) -> list[Conversation]:
+        """Those that have met a setback, the next to be tried first."""
+        query = select(conversations).where(_IS_DELAYED, *in_scope(scope)).order_by(_column.due_at)
+        return [_conversation(row) for row in self._connection.execute(query.limit(limit))]
+
+    def try_now(self, scope: str | None, conversation_id: str | None) -> int:
+        """Make failed and delayed conversations due. Returns how many."""
+        chosen = update(conversations).where(*in_scope(scope))
+        if conversation_id is not None:
+            chosen = chosen.where(_column.conversation_id == conversation_id)
+        delayed = chosen.where(_IS_DELAYED).values(due_at=utc_now())
+        failed = chosen.where(_column.status == "failed")
         requeued = failed.values(status="pending", attempts=0, crashes=0, due_at=utc_now())
-        return self._connection.execute(requeued).rowcount
+        return self._connection.execute(delayed).rowcount + self._connection.execute(requeued).rowcount
 
     def has_any_to_drain(self, started: datetime, due_only: bool) -> bool:
         return self._any(_to_drain(started, due_only))
@@ -137,9 +155,9 @@ def in_scope(scope: str | None) -> Conditions:
 
 def _to_drain(started: datetime, due_only: bool) -> Conditions:
     if not due_only:
-        return [_column.status == "pending", _column.submitted_at <= started]
+        return [_IS_QUEUED, _column.submitted_at <= started]
     has_no_wait = or_(_column.due_at <= started, _column.attempts > 0, _column.due_at == _column.submitted_at)
-    return [_column.status == "pending", has_no_wait]
+    return [_IS_QUEUED, has_no_wait]
 
 
 def _stale(filters: Filters, recipe: str | None) -> Conditions:

@@ -9,13 +9,13 @@ from langchain_core import exceptions
 from langchain_core.embeddings import DeterministicFakeEmbedding
 from langchain_core.messages import AIMessage, HumanMessage
 
-from extractor import ModelError, SetupError
+from extractor import SetupError
 from extractor.llm import pacing
 from extractor.llm.echoes import without_echo
 from extractor.llm.failures import AccountError, DeadlineError
 from extractor.llm.meter import CostCap, Meter
 from extractor.llm.model import Model
-from extractor.search.embedder import Embedder, EmbedderError
+from extractor.search.embedder import Embedder
 from extractor.testing import ScriptedModel
 from tests.provider import MODEL, refusal, tokens_in
 from tests.samples import PARCEL, PASSWORD, chat, records, wait_for, written
@@ -244,15 +244,17 @@ def test_an_embedder_that_takes_ten_texts_a_request_is_sent_fewer_from_then_on()
     assert service.sizes == [8, 8, 8, 8]
 
 
-def test_a_broken_embedder_is_checked_until_it_works_again():
+def test_a_broken_embedder_costs_no_call_at_the_start_and_one_in_the_middle(make):
     service = Service(size=8, most=0, sizes=[])
-    embedder = Embedder(service)
-    with pytest.raises(ModelError):
-        embedder.embed(["text"] * 32)
-    with pytest.raises(EmbedderError):
-        embedder.check()
+    memory = make(embeddings=service, concurrency=1)
+    with pytest.raises(SetupError, match="embedding model"):
+        memory.extract_many(records(4))
+    assert not memory.chat_model.requests
 
     service.most = 32
-    embedder.check()
-    embedder.check()
-    assert service.sizes == [32, 1, 1, 1]
+    assert memory.drain().stored == 4
+
+    service.most = 0
+    with pytest.raises(SetupError, match="embedding model"):
+        memory.extract_many(records(8))
+    assert len(memory.chat_model.requests) == 5

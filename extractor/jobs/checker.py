@@ -1,0 +1,130 @@
+"""Try each part of a set-up once. Nothing is stored, and a new db is not tied to these settings."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING
+
+from extractor.errors import ExtractorError, ModelError
+from extractor.llm.failures import UnavailableError, UnusableReplyError
+from extractor.llm.meter import Meter
+from extractor.pipeline.accept.acceptor import Accepted
+from extractor.pipeline.configuration import SCHEMA_SETTING
+from extractor.pipeline.run import Pipeline
+from extractor.records import DEFAULT_SCOPE, Message, StoredEpisode, Transcript, utc_now
+from extractor.records.checkup import CheckedPart, Checkup
+from extractor.records.conversation import Conversation
+from extractor.search import RecallIndex
+from extractor.search.embedder import Embedder
+from extractor.search.onnx import DEFAULT_MODEL
+from extractor.storage.index_rows import SPACE_SETTING
+from extractor.text import count
+
+if TYPE_CHECKING:
+    from langchain_core.embeddings import Embeddings
+
+LONGEST_WAIT = timedelta(seconds=10)
+
+_TURNS = (
+    ("user", "My desk lamp arrived with a cracked shade. Can I get another one?"),
+    ("assistant", "I am sorry about that. Is the lamp itself working, or is only the shade damaged?"),
+    ("user", "The lamp works. It is only the shade."),
+    ("assistant", "Then you need not send it back. I have ordered a new shade for you, free of charge."),
+    ("user", "That is perfect, thank you."),
+)
+
+
+@dataclass
+class Checker:
+    """Behind `check`."""
+
+    pipeline: Pipeline
+    index: RecallIndex
+    embeddings: "Embeddings | str | None"
+
+    def run(self) -> Checkup:
+        database = _tried("db", self._database)
+        if not database.works:
+            return Checkup(works=False, parts=[database])
+        meter = Meter(on_wait=_refuse_long_wait)
+        episodes: list[StoredEpisode] = []
+        parts = [
+            database,
+            _tried("store", self.pipeline.configuration.catalog.store.try_out),
+            _tried("embedder", self._embedder),
+            _tried("schema", self._schema),
+            _tried("model", lambda: self._model(meter, episodes)),
+        ]
+        model = self.pipeline.configuration.model
+        has_answered = meter.usage.calls > 0
+        return Checkup(
+            works=all(part.works for part in parts),
+            parts=parts,
+            episodes=episodes,
+            form=next(iter(model.accepted_forms.values()), None),
+            tokens_per_minute=model.tokens_per_minute,
+            largest_request=model.largest_request if has_answered else None,
+            output_limit=model.output_room if has_answered else None,
+            usage=meter.usage,
+        )
+
+    def _database(self) -> str:
+        catalog = self.pipeline.configuration.catalog
+        with catalog.write() as transaction:
+            transaction.settings.put("checked_at", utc_now().isoformat())
+        return f"{catalog} can be written."
+
+    def _embedder(self) -> str:
+        texts = [text for _, text in _TURNS]
+        if space := self._setting(SPACE_SETTING):
+            return f"{space['model']} gives {self.index.embed(texts).shape[1]} dimensions."
+        embedder = Embedder(self.embeddings or DEFAULT_MODEL)
+        return f"{embedder.name} gives {embedder.embed(texts).shape[1]} dimensions."
+
+    def _schema(self) -> str:
+        configuration = self.pipeline.configuration
+        recipe = configuration.checked_recipe() if self._setting(SCHEMA_SETTING) else configuration.recipe
+        return f"{recipe.schema.name} has {count(len(recipe.schema.fields), 'field')}."
+
+    def _model(self, meter: Meter, episodes: list[StoredEpisode]) -> str:
+        name = self.pipeline.configuration.model.name
+        started = time.monotonic()
+        try:
+            episodes += self.pipeline.preview(_sample(), meter)
+        except UnavailableError as error:
+            raise ModelError(f"{error} Check the network, any proxy and the provider's status.") from None
+        except UnusableReplyError as error:
+            raise ModelError(f"{error} Try a larger model or a simpler schema.") from None
+        if not episodes:
+            raise ModelError(
+                f"{name} answered, but found no episode in a chat about a damaged lamp. "
+                "If your instructions or schema are for other subjects, extract a log of your own."
+            )
+        return f"{name} wrote {count(len(episodes), 'episode')} in {time.monotonic() - started:.1f} s."
+
+    def _setting(self, name: str) -> dict[str, object] | None:
+        with self.pipeline.configuration.catalog.read() as transaction:
+            value: dict[str, object] | None = transaction.settings.get(name)
+        return value
+
+
+def _tried(name: str, attempt: Callable[[], str]) -> CheckedPart:
+    try:
+        return CheckedPart(name=name, works=True, detail=attempt())
+    except ExtractorError as error:
+        return CheckedPart(name=name, works=False, detail=str(error))
+
+
+def _refuse_long_wait(cause: str, next_try_at: datetime) -> None:
+    if next_try_at > utc_now() + LONGEST_WAIT:
+        raise ModelError(f"{cause} Check again after {next_try_at:%H:%M:%S} UTC.") from None
+
+
+def _sample() -> Accepted:
+    now = utc_now()
+    messages = [Message.model_validate({"role": role, "content": text}) for role, text in _TURNS]
+    conversation = Conversation(
+        id="check", scope=DEFAULT_SCOPE, occurred_at=now, submitted_at=now, due_at=now
+    )
+    return Accepted(conversation, Transcript(id="check", scope=DEFAULT_SCOPE, messages=messages))

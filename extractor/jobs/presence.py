@@ -1,0 +1,51 @@
+"""Let other processes see that something is going on here. A lock does it, since a crash frees that."""
+
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from extractor.errors import StorageError
+from extractor.storage.catalog import Catalog
+
+EXTRACTING = "extracting"
+"""A bulk run that its caller waits for."""
+WAITING = "waiting"
+"""A worker that has left the queue until its next try."""
+
+_RETRY_SECONDS = 0.5
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def showing(catalog: Catalog, activity: str) -> Iterator[None]:
+    """If another process shows the same activity, this one takes over when that one ends."""
+    has_tried = threading.Event()
+    is_over = threading.Event()
+
+    def hold() -> None:
+        while not is_over.is_set():
+            try:
+                with catalog.database.lock(activity, 0) as lease:
+                    has_tried.set()
+                    is_over.wait(None if lease else _RETRY_SECONDS)
+            except (StorageError, OSError) as error:
+                # The work itself meets the same failure, and reports it.
+                log.debug("Other processes cannot see this one: %s", error)
+                has_tried.set()
+                is_over.wait(_RETRY_SECONDS)
+
+    holder = threading.Thread(target=hold, name="episodes-presence", daemon=True)
+    holder.start()
+    try:
+        has_tried.wait()
+        yield
+    finally:
+        is_over.set()
+        holder.join()
+
+
+def is_showing(catalog: Catalog, activity: str) -> bool:
+    with catalog.database.lock(activity, 0) as was_free:
+        return not was_free

@@ -1,0 +1,67 @@
+"""Tell every process why extraction is held up, and pass on a person's wish to try again now."""
+
+import uuid
+from datetime import datetime, timedelta
+
+from extractor.errors import PausedError, SetupError
+from extractor.records import utc_now
+from extractor.records.trouble import Trouble
+from extractor.storage.catalog import Catalog
+from extractor.storage.transaction import Transaction
+
+OVERDUE = timedelta(minutes=3)
+"""A retry that has reported nothing for this long is no longer under way."""
+
+_TROUBLE = "trouble"
+_TRY_NOW = "try_now"
+
+
+def note_retry(transaction: Transaction, model: str, cause: str, next_try_at: datetime) -> None:
+    trouble = Trouble(kind="retrying", model=model, cause=cause, since=utc_now(), next_try_at=next_try_at)
+    transaction.settings.put(_TROUBLE, trouble.model_dump(mode="json"))
+
+
+def note_halt(
+    transaction: Transaction, model: str, error: BaseException, next_try_at: datetime | None
+) -> None:
+    """Only what holds up every run is noted: an interruption or a cost cap is one run's own affair."""
+    if not isinstance(error, SetupError) and not (isinstance(error, PausedError) and error.resume_at):
+        return
+    trouble = Trouble(
+        kind="daily_limit" if isinstance(error, PausedError) else "halted",
+        model=model,
+        cause=str(error),
+        since=utc_now(),
+        next_try_at=next_try_at,
+    )
+    transaction.settings.put(_TROUBLE, trouble.model_dump(mode="json"))
+
+
+def current_trouble(transaction: Transaction) -> Trouble | None:
+    noted = transaction.settings.get(_TROUBLE)
+    trouble = Trouble.model_validate(noted) if noted else None
+    if trouble is None or trouble.kind == "halted" or trouble.next_try_at is None:
+        return trouble
+    ends_at = trouble.next_try_at + (OVERDUE if trouble.kind == "retrying" else timedelta())
+    return trouble if ends_at > utc_now() else None
+
+
+def clear_trouble(catalog: Catalog, before: datetime) -> None:
+    """A call that began before the trouble did says nothing about it."""
+    with catalog.read() as transaction:
+        trouble = current_trouble(transaction)
+    if trouble and trouble.since < before:
+        with catalog.write() as transaction:
+            if current_trouble(transaction) == trouble:
+                transaction.settings.put(_TROUBLE, {})
+
+
+def ask_to_try_now(transaction: Transaction) -> None:
+    transaction.settings.put(_TROUBLE, {})
+    transaction.settings.put(_TRY_NOW, uuid.uuid4().hex)
+
+
+def last_wish_to_try(catalog: Catalog) -> object:
+    """It changes whenever someone asks to try now."""
+    with catalog.read() as transaction:
+        return transaction.settings.get(_TRY_NOW)

@@ -1,0 +1,58 @@
+"""What the catalog knows of work that travels in a provider's batches."""
+
+from typing import Literal
+
+from extractor.records.base import Moment, Record
+
+
+class ProviderBatch(Record):
+    """One file of requests, from before it is uploaded until its files are deleted at the provider."""
+
+    tag: str
+    """Our own name for it, which is noted before the provider hears of it."""
+    model: str
+    recipe: str
+    state: Literal["sending", "sent", "collected"] = "sending"
+    requests: int
+    answered: int = 0
+    most_cost: float
+    """In dollars, if every reply used its whole output allowance."""
+    provider_id: str | None = None
+    files: list[str] = []
+    """The ids of its files at the provider."""
+    sent_at: Moment
+
+
+class Exchange(Record):
+    """One request of a conversation, and what came back."""
+
+    question: str
+    """A hash of the request."""
+    form: str
+    reply: str | None = None
+    failure: str | None = None
+    """The name of an error class."""
+    cause: str | None = None
+
+    @property
+    def is_answered(self) -> bool:
+        return self.reply is not None or self.failure is not None
+
+
+class Enrolment(Record):
+    """A conversation's place in the batches, until its episodes are committed."""
+
+    key: str
+    content_hash: str
+    recipe: str
+    enrolled_at: Moment
+    batch: str | None = None
+    """The tag of the batch that holds its last request. None while the next step is ours."""
+    rounds: int = 0
+    is_cancelled: bool = False
+    """Its last batch was cancelled, so it is not to be sent again."""
+    exchanges: list[Exchange] = []
+
+    @property
+    def is_paid_for(self) -> bool:
+        return self.batch is not None or any(exchange.reply for exchange in self.exchanges)
