@@ -11,8 +11,8 @@ from extractor import arguments
 from extractor.admin import Admin
 from extractor.arguments import About, Conversations, Listing, Messages, Where, async_twin
 from extractor.errors import SetupError
-from extractor.jobs.bulk import OnReport
 from extractor.jobs.status import read_status
+from extractor.jobs.tally import OnReport
 from extractor.jobs.worker import Worker
 from extractor.learning.corrections import Edit
 from extractor.learning.tasks import Task
@@ -25,6 +25,7 @@ from extractor.privacy.redact import Redaction
 from extractor.recall.recaller import Question
 from extractor.recall.result import Recall
 from extractor.records import DEFAULT_SCOPE, Episode, EpisodeState, Outcome, Report, StoredEpisode, Transcript
+from extractor.records.checkup import Checkup
 from extractor.records.conversation import Conversation
 from extractor.records.knowledge import Lesson, TaskLog
 from extractor.records.report import Imported, MemoryStatus, Preview, Removed, Summary
@@ -116,13 +117,28 @@ class EpisodeManager:
         restore_forgotten: bool = False,
         max_cost: float | None = None,
         dry_run: bool = False,
+        batch: bool = False,
+        wait: bool = True,
         on_report: OnReport | None = None,
     ) -> Summary:
-        """Stream native records, or what `read` yields. A record's own scope wins over `scope`."""
+        """Stream native records, or what `read` yields. A record's own scope wins over `scope`.
+
+        `batch` uses the provider's Batch API at half price. Without `wait`, `collect` finishes it later.
+        """
         items = arguments.to_transcripts(conversations, scope)
         if dry_run:
-            return self._wiring.foreground.estimate(items, on_report)
-        return self._wiring.foreground.many(items, restore_forgotten, max_cost, on_report)
+            return self._wiring.foreground.estimate(items, on_report, batch)
+        return self._wiring.foreground.many(items, restore_forgotten, max_cost, on_report, batch, wait)
+
+    def collect(
+        self, *, wait: bool = True, cancel: bool = False, on_report: OnReport | None = None
+    ) -> Summary:
+        """Finish what is with the provider in batches. `cancel` keeps what is answered and frees the rest."""
+        return self._wiring.foreground.collect(on_report, wait, cancel)
+
+    def check(self) -> Checkup:
+        """Try the db, store, embedder, schema and model on one built-in conversation, storing no episode."""
+        return self._wiring.checker.run()
 
     def submit(
         self,
@@ -157,21 +173,27 @@ class EpisodeManager:
         """Finish everything that is pending, now. `due_only` leaves those still waiting out `after`."""
         return self._wiring.background.drain(due_only=due_only)
 
-    def retry(self, *, scope: str | None = None) -> int:
-        """Queue failed conversations again, in every scope unless one is given."""
-        return self._wiring.background.retry(scope)
+    def retry(self, *, scope: str | None = None, conversation_id: str | None = None) -> int:
+        """Try failed and delayed conversations now, in every scope unless one is given. Returns how many.
+
+        A worker that waits out a refused key or a limit, in any process, tries again at once.
+        """
+        named = arguments.to_ids(conversation_id=conversation_id)
+        return self._wiring.background.retry(scope, named["conversation_id"])
 
     def reprocess(
         self,
         *,
         force: bool = False,
         max_cost: float | None = None,
+        batch: bool = False,
+        wait: bool = True,
         on_report: OnReport | None = None,
         **where: Unpack[Listing],
     ) -> Summary:
         """Extract stored transcripts again with this manager's recipe: stale ones, or all with `force`."""
         return self._wiring.foreground.reprocess(
-            arguments.to_filters(where, Listing), force, max_cost, on_report
+            arguments.to_filters(where, Listing), force, max_cost, on_report, batch, wait
         )
 
     def preview(self, limit: int = 3, *, force: bool = False, **where: Unpack[Listing]) -> Iterator[Preview]:

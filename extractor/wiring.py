@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from extractor.jobs.attempts import Attempts
 from extractor.jobs.background import BackgroundExtraction
+from extractor.jobs.checker import Checker
 from extractor.jobs.foreground import ForegroundExtraction
 from extractor.jobs.queues import queue_for
 from extractor.jobs.worker import WorkerResources
@@ -52,7 +53,7 @@ class Wiring:
 
         committer = Committer(catalog, index, followers=[follow_episodes, follow_terms])
         acceptor = Acceptor(catalog, committer, redaction)
-        pipeline = Pipeline(catalog, configuration, committer)
+        pipeline = Pipeline(catalog, configuration, committer, index.embed)
         self.eraser = Eraser(catalog, committer)
         catalog.on_first_use.append(self.eraser.finish_interrupted)
         catalog.store.inspect = functools.partial(mend_emptied_store, catalog)
@@ -64,6 +65,7 @@ class Wiring:
         )
         resources = WorkerResources(catalog, configuration, attempts, self.queue, self.eraser, concurrency)
         self.background = BackgroundExtraction(acceptor, resources)
+        self.checker = Checker(pipeline, index, embeddings)
 
         self.sharer = Sharer(catalog)
         relevance = Relevance(index)

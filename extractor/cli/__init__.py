@@ -8,6 +8,7 @@ import typer
 
 from extractor.cli import (
     adopting,
+    checking,
     correcting,
     evaluating,
     extracting,
@@ -34,9 +35,11 @@ app = typer.Typer(
 
 _COMMANDS = {
     "Remember": {
+        "check": checking.check,
         "read": reading.read_command,
         "extract": extracting.extract,
         "reprocess": extracting.reprocess,
+        "collect": extracting.collect,
         "submit": queueing.submit,
         "worker": queueing.worker,
         "retry": queueing.retry,

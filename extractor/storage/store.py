@@ -78,6 +78,22 @@ class LangGraphStore:
         if not self._is_owner_checked:
             self._refuse_other(settings.settle(OWNER, self._owner))
 
+    def try_out(self) -> str:
+        """Write, read and delete one record, without making this the db's store if it has none yet."""
+        with self._database.read() as connection:
+            self._refuse_other(SettingRows(self._database, connection).get(OWNER) or self._owner)
+        place = ("episode_checks",)
+        with self._reporting_failures():
+            store = self._database.open_store() if self._opened is None else self._opened
+            store.put(place, "check", {"content": "A check."}, index=["content"])
+            found = store.get(place, "check")
+            store.delete(place, "check")
+        if found is None:
+            raise StorageError("The LangGraph store took a record and did not give it back.")
+        return (
+            f"{'The db' if self._owner == 'own' else 'Your code'}'s LangGraph store keeps what it is given."
+        )
+
     def values(self, collection: str, scope: str, record_ids: Sequence[str]) -> list[dict[str, Any]]:
         """Those of the records that the store holds, in the order asked."""
         from langgraph.store.base import GetOp
