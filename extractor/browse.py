@@ -1,17 +1,19 @@
-"""`memory.admin.browse`: read-only questions, for listings and the review page."""
+"""`memory.admin.browse`: what listings and the review page ask of the catalog."""
 
 from collections.abc import Iterator, Sequence
-from datetime import date
+from datetime import date, datetime
 
+from extractor.privacy.redact import PLACEHOLDER
 from extractor.records import Filters, Outcome, StoredEpisode, Transcript
 from extractor.records.conversation import Conversation, Use
 from extractor.records.knowledge import Lesson, TaskLog
 from extractor.records.paging import Cursor, Page
 from extractor.storage.catalog import Catalog
+from extractor.storage.sessions import SessionRows
 
 
 class Browse:
-    """Each question is one short read."""
+    """Each call is one short transaction."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
@@ -70,3 +72,27 @@ class Browse:
     def awaiting_review(self, scope: str) -> int:
         with self._catalog.read() as transaction:
             return transaction.browsing.awaiting_review(scope)
+
+    def lessons_to_review(self, scope: str) -> list[Lesson]:
+        """Newest first."""
+        with self._catalog.read() as transaction:
+            found = transaction.lessons.with_states(scope, ("hypothesis", "proposed"))
+        return sorted(found, key=lambda lesson: lesson.recorded_at, reverse=True)
+
+    def replaced_by(self, lesson: Lesson) -> list[Lesson]:
+        with self._catalog.read() as transaction:
+            return list(filter(None, map(transaction.lessons.find, lesson.replaces)))
+
+    def has_session_ended(self, digest: str) -> bool:
+        with self._catalog.read() as transaction:
+            return transaction.rows(SessionRows).has_ended(digest)
+
+    def end_session(self, digest: str, expires_at: datetime) -> None:
+        with self._catalog.write() as transaction:
+            transaction.rows(SessionRows).end(digest, expires_at)
+
+
+def new_placeholders(before: StoredEpisode, after: StoredEpisode) -> list[str]:
+    """What redaction put into an edit, such as `[EMAIL_2]`, so that the editor can be told."""
+    old, new = ({m[0] for m in PLACEHOLDER.finditer(one.model_dump_json())} for one in (before, after))
+    return sorted(new - old)

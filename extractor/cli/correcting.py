@@ -7,13 +7,13 @@ import typer
 
 from extractor.cli import filters
 from extractor.cli.invocation import REDACTION, RETENTION, SCOPE, Invocation, command
-from extractor.cli.output import print_json, say
+from extractor.cli.output import notice, print_json, say
 from extractor.cli.views import print_episode
 from extractor.errors import InputError
 from extractor.text import count
 
 if TYPE_CHECKING:
-    from extractor.records import Outcome, StoredEpisode
+    from extractor.records import Outcome, Step, StoredEpisode
     from extractor.records.knowledge import Lesson
     from extractor.records.report import Removed
 
@@ -27,29 +27,26 @@ def approve(call: Invocation, ids: Ids) -> None:
     """Approve episodes, which also clears a flag, or verify lessons."""
     memory = call.memory()
     for name in ids:
-        _done(
-            call,
-            "Approved",
-            memory.lessons.verify(name) if _is_lesson(name) else memory.update(name, approved=True),
-        )
+        record = memory.lessons.verify(name) if _is_lesson(name) else memory.update(name, approved=True)
+        _done(call, "Approved", record)
 
 
 @command()
 def retire(call: Invocation, ids: Ids) -> None:
-    """Take episodes out of recall, reversibly, or withdraw lessons."""
+    """Take episodes or lessons out of recall, reversibly."""
     memory = call.memory()
     for name in ids:
-        _done(
-            call,
-            "Retired",
-            memory.lessons.withdraw(name) if _is_lesson(name) else memory.update(name, state="retired"),
-        )
+        record = memory.lessons.withdraw(name) if _is_lesson(name) else memory.update(name, state="retired")
+        _done(call, "Retired", record)
 
 
 @command()
-def restore(call: Invocation, name: EpisodeId) -> None:
-    """Bring a retired episode back into recall."""
-    _done(call, "Restored", call.memory().update(name, state="active"))
+def restore(call: Invocation, ids: Ids) -> None:
+    """Put retired episodes or withdrawn lessons back as they were."""
+    memory = call.memory()
+    for name in ids:
+        record = memory.lessons.restore(name) if _is_lesson(name) else memory.update(name, state="active")
+        _done(call, "Restored", record)
 
 
 @command(REDACTION)
@@ -60,21 +57,40 @@ def edit(
         list[str] | None, typer.Option("--set", help="field=text, such as result='Refunded.'")
     ] = None,
     outcome: Annotated[str | None, typer.Option(help=_OUTCOMES)] = None,
+    takeaway: Annotated[str | None, typer.Option(help="The step or rule that decided the case.")] = None,
     avoid: Annotated[str | None, typer.Option(help="What went wrong and what to do instead.")] = None,
     tags: Annotated[list[str] | None, typer.Option("--tag", help="Replace the tags.")] = None,
+    corrected: Annotated[
+        list[str] | None, typer.Option("--step", help="number=text, with the step's number in `show`.")
+    ] = None,
+    dropped: Annotated[
+        list[int] | None, typer.Option("--drop-step", help="A step's number in `show`.")
+    ] = None,
 ) -> None:
     """Correct an episode. The change survives reprocessing."""
-    if not (fields or outcome or tags) and avoid is None:
-        raise InputError("Say what to change: --set, --outcome, --avoid or --tag.")
+    from extractor.browse import new_placeholders
+
+    if not (fields or outcome or tags or corrected or dropped) and avoid is None and takeaway is None:
+        raise InputError(
+            "Say what to change: --set, --outcome, --takeaway, --avoid, --tag, --step or --drop-step."
+        )
     memory = call.memory()
-    before = memory.get(name).content
+    before = memory.get(name)
     content: dict[str, Any] = {
-        field: text if isinstance(before.get(field, ""), str) else filters.as_value(text)
+        field: text if isinstance(before.content.get(field, ""), str) else filters.as_value(text)
         for field, text in filters.pairs(fields, "--set").items()
     }
     episode = memory.update(
-        name, content, outcome=cast("Outcome | None", outcome), avoid=avoid, tags=tags or None
+        name,
+        content,
+        outcome=cast("Outcome | None", outcome),
+        takeaway=takeaway,
+        avoid=avoid,
+        steps=_steps(before, filters.pairs(corrected, "--step"), dropped or []),
+        tags=tags or None,
     )
+    if masked := new_placeholders(before, episode):
+        notice(f"Personal details were masked, as {', '.join(masked)}. --no-redact keeps them.")
     print_json(episode) if call.as_json else print_episode(episode)
 
 
@@ -104,9 +120,10 @@ def feedback(
 ) -> None:
     """Say whether a recalled episode helped."""
     episode = call.memory().feedback(name, helpful, conversation_id=conversation)
-    print_json(episode) if call.as_json else say(
-        f"{name} is {episode.state}, usefulness {episode.usefulness:+.2f}."
-    )
+    if call.as_json:
+        print_json(episode)
+    else:
+        say(f"{name} is {episode.state}, usefulness {episode.usefulness:+.2f}.")
 
 
 @command(SCOPE)
@@ -145,7 +162,22 @@ def _is_lesson(name: str) -> bool:
 
 
 def _done(call: Invocation, verb: str, record: "StoredEpisode | Lesson") -> None:
-    print_json(record) if call.as_json else say(f"{verb} {record.id}.")
+    if call.as_json:
+        print_json(record)
+    elif verb != "Retired" and record.state_reason:
+        say(f"{verb} {record.id}, but it is {record.state} and stays out of recall. {record.state_reason}")
+    else:
+        say(f"{verb} {record.id}.")
+
+
+def _steps(episode: "StoredEpisode", texts: dict[str, str], dropped: list[int]) -> "list[Step] | None":
+    from extractor.records.step_text import corrected_steps
+
+    changes = texts | {str(number): "" for number in dropped}
+    if unknown := changes.keys() - {str(number) for number in range(1, len(episode.steps) + 1)}:
+        has = count(len(episode.steps), "step")
+        raise InputError(f"There is no step {min(unknown)}: episode {episode.id} has {has}.")
+    return corrected_steps(episode.steps, {int(number): text for number, text in changes.items()})
 
 
 def _removed(call: Invocation, removed: "Removed") -> None:

@@ -30,7 +30,7 @@ def consolidate(
     if call.as_json:
         print_json(done)
     else:
-        print_lessons(done.written)
+        print_lessons(done.written, memory.admin.browse)
         say(
             f"{count(done.groups, 'group')}: {len(done.written)} written, {done.unchanged} "
             f"unchanged, {len(done.failures)} failed."
@@ -46,13 +46,17 @@ def lessons(
     past: Past = False,
 ) -> None:
     """List lessons: those consolidated from episodes, from mistakes in tasks, and added facts."""
-    found = call.memory().lessons.list(about, scope=call.scope, include_past=past)
+    memory = call.memory()
+    found = memory.lessons.list(about, scope=call.scope, include_past=past)
     if call.as_json:
         for lesson in found:
             print_json(lesson)
     else:
-        print_lessons(found)
-        notice(f"{count(len(found), 'lesson')} in scope {call.scope}.")
+        print_lessons(found, memory.admin.browse)
+        waiting = memory.admin.browse.lessons_to_review(call.scope)
+        proposed = sum(lesson.state == "proposed" for lesson in waiting)
+        hint = f" `episodes review` has {count(proposed, 'proposed lesson')}." if proposed else ""
+        notice(f"{count(len(found), 'lesson')} in scope {call.scope}.{hint}")
 
 
 @command(SCOPE, REDACTION)
@@ -64,10 +68,9 @@ def add_lesson(
     avoid: Annotated[str, typer.Option(help="What to avoid.")] = "",
 ) -> None:
     """Add a fact in the form of a lesson."""
-    lesson = call.memory(create=True).lessons.add(
-        applies_when, do=do, avoid=avoid, source=source, scope=call.scope
-    )
-    print_json(lesson) if call.as_json else print_lessons([lesson])
+    memory = call.memory(create=True)
+    lesson = memory.lessons.add(applies_when, do=do, avoid=avoid, source=source, scope=call.scope)
+    print_json(lesson) if call.as_json else print_lessons([lesson], memory.admin.browse)
 
 
 @command(SCOPE)

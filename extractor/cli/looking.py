@@ -39,7 +39,8 @@ def list_episodes(
     """List episodes, newest first."""
     from extractor import arguments
 
-    memory, scope = call.memory(), None if all_scopes else call.scope
+    memory = call.memory()
+    scope = None if all_scopes else call.scope
     where = filters.where(since, until, outcomes, tags, metadata)
     chosen = arguments.to_filters(
         where, arguments.Where, scope=scope, user=user, states=(state,) if state else ()
@@ -70,7 +71,7 @@ def show(
         return print_json(episode) if call.as_json else views.print_episode(episode)
     with contextlib.suppress(NotFoundError):
         lesson = memory.lessons.get(name)
-        return print_json(lesson) if call.as_json else views.print_lessons([lesson])
+        return print_json(lesson) if call.as_json else views.print_lessons([lesson], memory.admin.browse)
     return _show_conversation(call, memory, name)
 
 
@@ -90,7 +91,7 @@ def review(
         memory.approved_only = approved_only
     where: Listing = {"scope": call.scope, "state": "flagged"}
     flagged = memory.list(limit=None if call.as_json else TABLE_ROWS, **where)
-    lessons = [lesson for lesson in memory.lessons.list(scope=call.scope) if lesson.state == "hypothesis"]
+    lessons = memory.admin.browse.lessons_to_review(call.scope)
     if call.as_json:
         records = {
             "episodes": [e.model_dump(mode="json") for e in flagged],
@@ -105,12 +106,16 @@ def review(
             wrap_from=1,
         )
         say()
-    views.print_lessons(lessons)
+    views.print_lessons(lessons, memory.admin.browse)
     say(
         f"{count(memory.count(**where), 'flagged episode')}, "
         f"{count(len(lessons), 'unverified lesson')}. Use approve, edit or retire with an id."
     )
-    say("Recall uses only what is approved." if memory.approved_only else "Recall uses every active episode.")
+    if memory.approved_only:
+        blocked = memory.count(scope=call.scope, state="active", approved=False)
+        say(f"Recall uses only what is approved, which leaves out {count(blocked, 'active episode')}.")
+    else:
+        say("Recall uses every active episode.")
 
 
 def _show_conversation(call: Invocation, memory: "EpisodeManager", name: str) -> None:
@@ -148,11 +153,8 @@ def _show_conversation(call: Invocation, memory: "EpisodeManager", name: str) ->
     if isinstance(source, TaskLog):
         views.print_task(source)
     else:
-        say(
-            (
-                f"Conversation {name} in scope {scope}: {conversation.status}. {conversation.reason or ''}"
-            ).strip()
-        )
+        heading = f"Conversation {name} in scope {scope}: {conversation.status}."
+        say(f"{heading} {conversation.reason}" if conversation.reason else heading)
         for number, message in enumerate(source.messages if source else (), 1):
             calls = [f"calls {tool.name}" for tool in message.tool_calls]
             say(" ".join([f"[{number}] {message.role}:", *filter(None, [message.content[:600], *calls])]))

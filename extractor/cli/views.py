@@ -8,9 +8,16 @@ from extractor.cli.output import print_table, say
 from extractor.text import shorten
 
 if TYPE_CHECKING:
+    from extractor.browse import Browse
     from extractor.records import Step, StoredEpisode
     from extractor.records.base import Link
     from extractor.records.knowledge import Lesson, TaskLog
+
+_PURPOSES = {
+    "example": "an example",
+    "limit": "a limit that the agent was right to keep",
+    "warning": "a warning",
+}
 
 
 def print_episodes(episodes: "Iterable[StoredEpisode]") -> None:
@@ -28,38 +35,46 @@ def print_episodes(episodes: "Iterable[StoredEpisode]") -> None:
 
 
 def print_episode(episode: "StoredEpisode") -> None:
-    e = episode
     fields = {
         name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        for name, value in e.content.items()
+        for name, value in episode.content.items()
     }
-    if e.thoughts_source == "inferred":
+    if episode.thoughts_source == "inferred":
         fields["thoughts"] += " (inferred)"
+    span = f"messages {episode.first_message}-{episode.last_message}"
+    origin = [f"conversation {episode.conversation_id}", span, f"scope {episode.scope}"]
+    written = [f"{episode.recorded_at:%Y-%m-%d %H:%M} UTC by {episode.model}"]
+    if episode.user:
+        origin.append(f"user {episode.user}")
+    if episode.edited:
+        written.append(f"edited ({', '.join(episode.edited_fields)})" if episode.edited_fields else "edited")
+    if episode.approved:
+        written.append("approved")
+    decided = "; ".join(filter(None, [episode.outcome_source, episode.outcome_reason]))
     rows = {
-        "episode": e.id,
-        "from": (
-            f"conversation {e.conversation_id}, messages {e.first_message}-{e.last_message}, scope {e.scope}"
-        )
-        + (f", user {e.user}" if e.user else ""),
-        "happened": f"{e.occurred_at:%Y-%m-%d %H:%M} UTC",
-        "written": f"{e.recorded_at:%Y-%m-%d %H:%M} UTC by {e.model}"
-        + ", edited" * e.edited
-        + ", approved" * e.approved,
-        "state": e.state != "active" and f"{e.state}: {e.state_reason}",
-        "outcome": f"{e.outcome} (decided by: {e.outcome_source}"
-        + (f"; {e.outcome_reason})" if e.outcome_reason else ")"),
+        "episode": episode.id,
+        "from": ", ".join(origin),
+        "happened": f"{episode.occurred_at:%Y-%m-%d %H:%M} UTC",
+        "written": ", ".join(written),
+        "state": episode.state != "active" and f"{episode.state}: {episode.state_reason}",
+        "was flagged": episode.lifted_flag,
+        "outcome": f"{episode.outcome} (decided by: {decided})",
+        "conduct": episode.conduct,
+        "recalled as": episode.state == "active" and _PURPOSES[episode.purpose],
+        "takeaway": episode.takeaway,
         **fields,
-        "avoid": e.avoid,
-        "steps": "\n".join(map(_step, e.steps)),
-        "evidence": "\n".join(f"[{quote.message}] {quote.role}: {quote.text}" for quote in e.evidence),
-        "usefulness": e.usefulness and f"{e.usefulness:+.2f}",
-        "tags": ", ".join(e.tags),
-        "metadata": e.metadata and json.dumps(e.metadata, ensure_ascii=False),
+        "avoid": episode.avoid,
+        "steps": "\n".join(_step(number, step) for number, step in enumerate(episode.steps, 1)),
+        "evidence": "\n".join(f"[{quote.message}] {quote.role}: {quote.text}" for quote in episode.evidence),
+        "usefulness": episode.usefulness and f"{episode.usefulness:+.2f}",
+        "tags": ", ".join(episode.tags),
+        "metadata": episode.metadata and json.dumps(episode.metadata, ensure_ascii=False),
     }
     print_table(["", ""], [row for row in rows.items() if row[1]])
 
 
-def print_lessons(lessons: "Sequence[Lesson]") -> None:
+def print_lessons(lessons: "Sequence[Lesson]", browse: "Browse") -> None:
+    """A proposal comes with the text that it would replace."""
     for lesson in lessons:
         rows = {
             lesson.id: f"{lesson.state}, {lesson.basis}"
@@ -72,6 +87,12 @@ def print_lessons(lessons: "Sequence[Lesson]") -> None:
             "against": _some(lesson.contradicting),
             "links": _links(lesson.links),
         }
+        if lesson.state == "proposed":
+            earlier = "\n".join(map(_replaced, browse.replaced_by(lesson)))
+            rows |= {
+                "in place of": earlier,
+                "note": f"It is not recalled until `episodes approve {lesson.id}`.",
+            }
         print_table(["", ""], [row for row in rows.items() if row[1]])
         say()
 
@@ -95,15 +116,22 @@ def _links(links: "Sequence[Link]", own: str | None = None) -> str:
     )
 
 
+def _replaced(lesson: "Lesson") -> str:
+    texts = {"when": lesson.applies_when, "do": lesson.do, "avoid": lesson.avoid}
+    lines = [f"{name}: {text}" for name, text in texts.items() if text]
+    return "\n".join([f"{lesson.id} ({lesson.state})", *lines])
+
+
 def _some(ids: Sequence[str]) -> str:
     return " ".join(ids[:5]) + (f" and {len(ids) - 5} more" if len(ids) > 5 else "")
 
 
-def _step(step: "Step") -> str:
-    text = f"{step.tool}({json.dumps(step.arguments, ensure_ascii=False)[1:-1]})" if step.tool else step.text
+def _step(number: int, step: "Step") -> str:
+    from extractor.records.step_text import step_text
+
     notes = [
         step.result and f"-> {step.result}",
         step.repeats > 1 and f"({step.repeats} times)",
         step.error and f"FAILED: {step.error}",
     ]
-    return " ".join([f"[{step.message}]", text, *(note for note in notes if note)])
+    return " ".join([f"{number}. [{step.message}]", step_text(step), *(note for note in notes if note)])

@@ -1,34 +1,21 @@
 """Changes that people make afterwards: edits, outcomes, approval, retirement, deletion."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, get_args
+from typing import get_args
 
 from extractor.errors import InputError, NotFoundError
+from extractor.learning.edits import Edit, rewritten
+from extractor.learning.episode_states import is_retired_by_ratings, with_flag_rechecked, with_state
 from extractor.pipeline.commit.committer import Committer, Stored
-from extractor.pipeline.commit.replacement import state_reason_of_person
 from extractor.pipeline.configuration import Configuration
 from extractor.pipeline.judge.outcome import with_outcome
 from extractor.pipeline.run import queued_for_rewriting
 from extractor.privacy.redact import Redaction, Redactor
-from extractor.records import EpisodeState, Outcome, StoredEpisode
+from extractor.records import EpisodeState, Message, Outcome, StoredEpisode
 from extractor.records.base import storable
 from extractor.records.conversation import conversation_key
 from extractor.storage.catalog import Catalog
 from extractor.storage.transaction import Transaction
-
-
-@dataclass(frozen=True)
-class Edit:
-    """What to change. None leaves a field as it is."""
-
-    content: Mapping[str, Any] | None = None
-    avoid: str | None = None
-    outcome: Outcome | None = None
-    state: EpisodeState | None = None
-    approved: bool | None = None
-    tags: Sequence[str] | None = None
-    metadata: Mapping[str, Any] | None = None
 
 
 @dataclass
@@ -41,17 +28,17 @@ class Corrections:
     redaction: Redaction
 
     def update(self, episode_id: str, edit: Edit) -> StoredEpisode:
-        is_restored = False
+        overrules_ratings = False
 
         def decide(stored: Stored) -> Stored:
-            nonlocal is_restored
+            nonlocal overrules_ratings
             before, others = self._picked(stored, episode_id)
             after = self._edited(before, edit)
-            is_restored = before.state == "retired" and after.state == "active"
+            overrules_ratings = is_retired_by_ratings(before) and after.state != "retired"
             return replace(stored, episodes=[*others, after])
 
         def pardon(transaction: Transaction) -> None:
-            if is_restored:
+            if overrules_ratings:
                 transaction.uses.pardon(episode_id)
 
         stored = self.committer.commit(self._conversation_of(episode_id), decide, pardon)
@@ -107,70 +94,23 @@ class Corrections:
         return found, [episode for episode in episodes if episode is not found]
 
     def _edited(self, episode: StoredEpisode, edit: Edit) -> StoredEpisode:
-        given, given_avoid = episode.content, episode.avoid
         if edit.outcome is not None:
             _check_choice("outcome", edit.outcome, Outcome)
-            episode = (
-                with_outcome(episode, edit.outcome, "person", None)
-                if edit.outcome != episode.outcome
-                else episode
-            )
-            episode = episode.model_copy(update={"outcome_source": "person"})
-        redactor = Redactor(self.redaction)
-        redactor.continue_after(episode.model_dump_json())
-        values: dict[str, Any] = {}
-        # A form sends every field back; only those that differ are the person's own.
-        if changed := {
-            name: value
-            for name, value in (edit.content or {}).items()
-            if name not in given or given[name] != value
-        }:
-            values |= {"content": self._valid(episode, redactor.value(storable(changed))), "edited": True}
-            values |= {"overruled": None} if "result" in changed else {}
-        if edit.avoid is not None and (edit.avoid or None) != given_avoid:
-            values |= {
-                "avoid": redactor.text(storable(edit.avoid)) or None,
-                "edited": True,
-                "overruled": None,
-            }
-        if isinstance(edit.tags, str):
-            raise InputError("tags must be a list of strings.")
-        if edit.tags is not None and list(edit.tags) != episode.tags:
-            values |= {"tags": redactor.value(storable(edit.tags)), "edited": True}
-        if edit.metadata:
-            values |= {"metadata": episode.metadata | redactor.value(storable(edit.metadata)), "edited": True}
-        if edit.approved is not None:
-            values["approved"] = edit.approved
-        state = edit.state or ("active" if edit.approved and episode.state == "flagged" else episode.state)
-        _check_choice("state", state, EpisodeState)
-        if state != episode.state:
-            values |= {
-                "state": state,
-                "state_reason": None if state == "active" else state_reason_of_person(state),
-            }
-            values |= {"usefulness": 0.0} if episode.state == "retired" and state == "active" else {}
-        return StoredEpisode.model_validate(vars(episode) | values)
-
-    def _valid(self, episode: StoredEpisode, changed: dict[str, Any]) -> dict[str, Any]:
+        if edit.state is not None:
+            _check_choice("state", edit.state, EpisodeState)
+        # The texts come first, so that the outcome knows which of them are a person's.
         schema = self.configuration.schema_named(episode.kind)
-        content = episode.content | changed
-        fields = schema.fields if schema else {}
-        if unknown := sorted(changed.keys() - episode.content.keys() - fields.keys()):
-            raise InputError(
-                f"Episode {episode.id} has no field {unknown[0]}; it has {', '.join(episode.content)}."
-            )
-        for name, value in changed.items():
-            old = episode.content.get(name)
-            if (
-                name != "avoid"
-                and isinstance(old, str)
-                and old
-                and not (isinstance(value, str) and value.strip())
-            ):
-                raise InputError(f"The field {name} of episode {episode.id} needs text.")
-        # Verbatim episodes and tasks lack fields that a model has to write, and older ones may have others.
-        required = set(schema.definition.get("required", ())) if schema else set()
-        return schema.validate(content) if schema and required <= content.keys() <= fields.keys() else content
+        edited = rewritten(episode, edit, schema, Redactor(self.redaction))
+        if edited != episode:
+            edited = with_flag_rechecked(edited, lambda: self._messages_of(episode))
+        if edit.outcome is not None:
+            edited = with_outcome(edited, edit.outcome, "person", None)
+        return StoredEpisode.model_validate(vars(with_state(edited, edit.state, edit.approved)))
+
+    def _messages_of(self, episode: StoredEpisode) -> list[Message] | None:
+        with self.catalog.read() as transaction:
+            transcript = transaction.transcripts.get(conversation_key(episode.scope, episode.conversation_id))
+        return transcript.messages if transcript else None
 
 
 def _check_choice(name: str, value: object, choices: object) -> None:

@@ -5,15 +5,19 @@ from collections.abc import Sequence
 from extractor.keywords import keywords
 from extractor.pipeline.commit.committer import Change
 from extractor.records import StoredEpisode
-from extractor.records.knowledge import Lesson
+from extractor.records.knowledge import ERASED, Lesson
 from extractor.storage.transaction import Transaction
 from extractor.text import strings_in
-
-_ERASED = {"applies_when": "(erased)", "do": "", "avoid": ""}
 
 
 def lesson_text(lesson: Lesson) -> str:
     return f"{lesson.applies_when} {lesson.do} {lesson.avoid}"
+
+
+def is_suspended(lesson: Lesson) -> bool:
+    """Whether it is out of recall only for want of support, and returns with it."""
+    is_automatic = lesson.state == "withdrawn" and not lesson.is_withdrawn_by_person
+    return is_automatic and lesson.former_state is not None and not lesson.is_erased
 
 
 def counted(lesson: Lesson, episodes: Sequence[StoredEpisode]) -> Lesson:
@@ -31,6 +35,29 @@ def counted(lesson: Lesson, episodes: Sequence[StoredEpisode]) -> Lesson:
     return lesson.model_copy(update=values)
 
 
+def with_support_checked(lesson: Lesson) -> Lesson:
+    """Suspend a lesson whose support is too small, and resume one whose support is back."""
+    if lesson.state in ("withdrawn", "superseded") and not is_suspended(lesson):
+        return lesson
+    if lesson.cases_for < lesson.min_support:
+        needed = f"below the {lesson.min_support} conversations it needs"
+        return withdrawn(lesson, f"Its support fell to {lesson.cases_for}, {needed}.")
+    return resumed(lesson) if is_suspended(lesson) else lesson
+
+
+def withdrawn(lesson: Lesson, reason: str) -> Lesson:
+    former_state = lesson.former_state if lesson.state == "withdrawn" else lesson.state
+    return lesson.model_copy(
+        update={"state": "withdrawn", "state_reason": reason, "former_state": former_state}
+    )
+
+
+def resumed(lesson: Lesson) -> Lesson:
+    """Back in its former state. The first release did not note that, so its lessons are hypotheses again."""
+    state = lesson.former_state or "hypothesis"
+    return lesson.model_copy(update={"state": state, "state_reason": None, "former_state": None})
+
+
 def follow_episodes(transaction: Transaction, change: Change) -> None:
     if touched := [episode.id for episode in (*change.changed, *change.removed)]:
         revise_lessons_citing(transaction, touched)
@@ -46,33 +73,33 @@ def revise_lessons_citing(transaction: Transaction, episode_ids: Sequence[str]) 
         if lesson.origin == "task":
             lessons.remove([lesson] if gone else [])
         elif (revised := _revised(lesson, sources, present)) != lesson:
-            is_withdrawn = revised.state != lesson.state
-            lessons.change(revised, **({"group_hash": None} if is_withdrawn else {}))
-            if revised.applies_when == _ERASED["applies_when"]:
+            if revised.is_erased:
+                # Without its hash, the group is written again from what is left.
+                lessons.change(revised, group_hash=None)
                 lessons.erase_shared_words(lesson.id)
+            else:
+                lessons.change(revised)
 
 
 def episode_words(episode: StoredEpisode) -> set[str]:
+    """With those of an overruled account, which come back if the outcome does."""
     steps = [f"{step.text} {step.tool or ''}" for step in episode.steps]
-    return keywords(" ".join([*strings_in(episode.content), episode.avoid or "", *steps]))
+    first_account = episode.overruled.model_dump() if episode.overruled else None
+    texts = strings_in([episode.content, episode.takeaway, episode.avoid, first_account, steps])
+    return keywords(" ".join(texts))
 
 
 def _revised(lesson: Lesson, sources: dict[str, str], present: Sequence[StoredEpisode]) -> Lesson:
-    revised = counted(lesson, present)
+    revised = with_support_checked(counted(lesson, present))
     untouched = {episode.id for episode in present if not episode.edited}
     at_risk = {
         word for source, shared in sources.items() if source not in untouched for word in shared.split()
     }
-    is_short, has_lost = revised.cases_for < lesson.min_support, len(present) < len(sources)
     # Words that only a forgotten or edited episode had may be what somebody wanted gone.
     is_tainted = bool(at_risk and at_risk - set().union(*map(episode_words, present)))
-    if is_tainted or (is_short and has_lost):
-        revised = revised.model_copy(update=_ERASED)
-    if lesson.is_current and (is_short or is_tainted):
-        reason = (
-            f"Its support fell to {revised.cases_for}, below the {lesson.min_support} conversations it needs."
-            if is_short
-            else "It used words from an episode that was removed or edited."
-        )
-        revised = revised.model_copy(update={"state": "withdrawn", "state_reason": reason})
-    return revised
+    is_short_for_good = revised.cases_for < lesson.min_support and len(present) < len(sources)
+    if not (is_tainted or is_short_for_good):
+        return revised
+    if revised.state not in ("withdrawn", "superseded"):
+        revised = withdrawn(revised, "It used words from an episode that was removed or edited.")
+    return revised.model_copy(update={"applies_when": ERASED, "do": "", "avoid": ""})

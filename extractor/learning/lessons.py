@@ -1,18 +1,23 @@
 """`memory.lessons`: claims that go beyond one episode."""
 
 import builtins
+from collections.abc import Collection
 
 from extractor.errors import InputError
 from extractor.keywords import keywords
 from extractor.learning.consolidate import MIN_SUPPORT, Consolidator
-from extractor.learning.lesson_evidence import lesson_text
+from extractor.learning.lesson_evidence import lesson_text, resumed, with_support_checked, withdrawn
+from extractor.learning.succession import hand_back, take_over
 from extractor.privacy.redact import Redaction, Redactor
 from extractor.records import DEFAULT_SCOPE, utc_now
 from extractor.records.base import digest, storable, validated
-from extractor.records.knowledge import Consolidation, Lesson, LessonState
+from extractor.records.knowledge import WITHDRAWN_BY_PERSON, Consolidation, Lesson
 from extractor.search.relevance import Relevance, best_first
 from extractor.storage.catalog import Catalog
 from extractor.storage.lessons import FiledLesson
+from extractor.storage.transaction import Transaction
+
+_STANDING = ("hypothesis", "proposed", "verified")
 
 
 class Lessons:
@@ -35,7 +40,10 @@ class Lessons:
     def list(
         self, about: str | None = None, *, scope: str = DEFAULT_SCOPE, include_past: bool = False
     ) -> builtins.list[Lesson]:
-        """Newest first; with `about`, those that share a word or its meaning, best first."""
+        """Newest first; with `about`, those that share a word or its meaning, best first.
+
+        `include_past` adds those that are not recalled: proposed, superseded and withdrawn ones.
+        """
         with self._catalog.read() as transaction:
             found = transaction.lessons.in_scope(scope, include_past=include_past)
         found.sort(key=lambda lesson: lesson.recorded_at, reverse=True)
@@ -58,7 +66,7 @@ class Lessons:
     def add(
         self, applies_when: str, *, do: str = "", avoid: str = "", source: str, scope: str = DEFAULT_SCOPE
     ) -> Lesson:
-        """Add a fact in the form of a lesson. Adding it twice changes nothing."""
+        """Add a fact in the form of a lesson. Adding it again changes nothing, even after a withdrawal."""
         if not (applies_when.strip() and source.strip() and (do.strip() or avoid.strip())):
             raise InputError("A lesson needs applies_when, a source, and something to do or to avoid.")
         texts = Redactor(self._redaction).value(
@@ -73,25 +81,57 @@ class Lessons:
             **texts,
         )
         with self._catalog.write() as transaction:
-            if (known := transaction.lessons.find(lesson.id)) and known.is_current:
+            if known := transaction.lessons.find(lesson.id):
                 return known
             transaction.lessons.add(FiledLesson(lesson=lesson))
         return lesson
 
     def verify(self, lesson_id: str) -> Lesson:
-        """A person vouches for it; prompts no longer call it a hypothesis."""
-        return self._review(lesson_id, "verified", None)
+        """A person vouches for it. Prompts no longer call it a hypothesis, and a proposal takes over."""
+        with self._catalog.write() as transaction:
+            lesson = _locked(transaction, lesson_id, _STANDING, "verified")
+            return _saved(
+                transaction, take_over(transaction, lesson.model_copy(update={"state": "verified"}))
+            )
+
+    def unverify(self, lesson_id: str) -> Lesson:
+        """Undo `verify`. If it took another lesson's place, it is a proposal again and that one serves."""
+        with self._catalog.write() as transaction:
+            lesson = _locked(transaction, lesson_id, _STANDING, "unverified")
+            if lesson.state != "verified":
+                return lesson
+            state = "proposed" if lesson.replaces else "hypothesis"
+            return _saved(transaction, hand_back(transaction, lesson).model_copy(update={"state": state}))
 
     def withdraw(self, lesson_id: str) -> Lesson:
-        """Take it out of recall. It is not written again until its episodes change."""
-        return self._review(lesson_id, "withdrawn", "A person withdrew it.")
+        """Take it out of recall. Whatever is later written for its episodes waits for a person."""
+        with self._catalog.write() as transaction:
+            lesson = _locked(transaction, lesson_id, (*_STANDING, "withdrawn"), "withdrawn")
+            return _saved(transaction, withdrawn(lesson, WITHDRAWN_BY_PERSON))
 
-    def _review(self, lesson_id: str, state: LessonState, reason: str | None) -> Lesson:
+    def restore(self, lesson_id: str) -> Lesson:
+        """Undo `withdraw`."""
         with self._catalog.write() as transaction:
             lesson = transaction.lessons.get(lesson_id, lock=True)
-            if not lesson.is_current and lesson.state != state:
-                raise InputError(f"Lesson {lesson_id} is {lesson.state}, so it cannot be {state}.")
-            if lesson.state != state:
-                lesson = lesson.model_copy(update={"state": state, "state_reason": reason})
-                transaction.lessons.change(lesson)
-        return lesson
+            if lesson.is_erased:
+                raise InputError(
+                    f"Lesson {lesson_id} was erased with its episodes, so it cannot be restored."
+                )
+            if lesson.is_withdrawn_by_person:
+                return _saved(transaction, with_support_checked(resumed(lesson)))
+            return _locked(transaction, lesson_id, _STANDING, "restored")
+
+
+def _locked(transaction: Transaction, lesson_id: str, states: Collection[str], verb: str) -> Lesson:
+    """Lock the lesson, which must be in one of these states."""
+    lesson = transaction.lessons.get(lesson_id, lock=True)
+    if lesson.state not in states:
+        successors = [link.source for link in lesson.links if link.target == lesson.id]
+        why = f"Its successor is {successors[-1]}." if successors else lesson.state_reason or ""
+        raise InputError(f"Lesson {lesson_id} is {lesson.state}, so it cannot be {verb}. {why}".strip())
+    return lesson
+
+
+def _saved(transaction: Transaction, lesson: Lesson) -> Lesson:
+    transaction.lessons.change(lesson)
+    return lesson

@@ -7,10 +7,16 @@ from extractor.records.base import Link, Moment, Name, Outcome, Record, Text
 ALWAYS = "always"
 """The context of a preference that holds everywhere."""
 
-LessonState = Literal["hypothesis", "verified", "superseded", "withdrawn"]
+ERASED = "(erased)"
+"""What stands for the text of a lesson whose words came from an episode that is gone."""
+WITHDRAWN_BY_PERSON = "A person withdrew it."
+
+LessonState = Literal["hypothesis", "verified", "proposed", "superseded", "withdrawn"]
 
 
 class Lesson(Record):
+    """A claim that goes beyond one episode. Only a `hypothesis` or a `verified` one is recalled."""
+
     id: Name
     scope: Name
     applies_when: Text
@@ -18,6 +24,10 @@ class Lesson(Record):
     avoid: Text = ""
     state: LessonState = "hypothesis"
     state_reason: Text | None = None
+    former_state: LessonState | None = None
+    """What it was before it was withdrawn or superseded, and is again if that is undone."""
+    replaces: list[Name] = []
+    """The verified or withdrawn lessons whose place it would take. It is `proposed` until it is verified."""
     origin: Literal["consolidated", "task", "added"]
     source: Text | None = None
     """Where an added fact comes from."""
@@ -43,6 +53,18 @@ class Lesson(Record):
         return self.state in ("hypothesis", "verified")
 
     @property
+    def awaits_review(self) -> bool:
+        return self.state in ("hypothesis", "proposed")
+
+    @property
+    def is_withdrawn_by_person(self) -> bool:
+        return self.state_reason == WITHDRAWN_BY_PERSON
+
+    @property
+    def is_erased(self) -> bool:
+        return self.applies_when == ERASED
+
+    @property
     def basis(self) -> str:
         """The bound on the claim, in words."""
         if self.origin == "added":
@@ -56,6 +78,8 @@ class Lesson(Record):
 
 
 class Preference(Record):
+    """How one user likes one thing, in one context."""
+
     id: Name
     scope: Name
     user: Name
@@ -101,6 +125,8 @@ class TaskLog(Record):
 
 
 class Consolidation(Record):
+    """What a run of `consolidate` found, wrote and failed to write."""
+
     groups: int = 0
     written: list[Lesson] = []
     unchanged: int = 0

@@ -21,7 +21,17 @@ from extractor.text import strings_in
 
 MAX_SEARCH_WORDS = 12
 _LARGEST_BATCH = 5_000
-_SEARCHED = ("id", "conversation_id", "user", "content", "avoid", "user_turns", "tags", "metadata")
+_SEARCHED = (
+    "id",
+    "conversation_id",
+    "user",
+    "content",
+    "takeaway",
+    "avoid",
+    "user_turns",
+    "tags",
+    "metadata",
+)
 _SEARCHED_IN_STEPS = ("text", "tool", "arguments", "result", "error")
 _KEYS = sorted({name for model in (StoredEpisode, Episode, Step, Quote) for name in model.model_fields})
 _MOST_KEYS_REMOVED = 4

@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement, delete, select, update
 
 from extractor.errors import NotFoundError
 from extractor.records import Record
-from extractor.records.knowledge import Lesson
+from extractor.records.knowledge import Lesson, LessonState
 from extractor.storage.learning_tables import evidence, lessons
 from extractor.storage.outbox import PublishedRows
 from extractor.storage.rows import PAGE
@@ -71,6 +71,9 @@ class LessonRows(PublishedRows):
 
     def in_scope(self, scope: str, *, include_past: bool) -> list[Lesson]:
         return self._find(lessons.c.scope == scope, *([] if include_past else [_CURRENT]))
+
+    def with_states(self, scope: str, states: Sequence[LessonState]) -> list[Lesson]:
+        return self._find(lessons.c.scope == scope, lessons.c.state.in_(states))
 
     def citing(self, episode_ids: Sequence[str], *, lock: bool = False) -> list[Lesson]:
         cited = select(evidence.c.lesson_id).where(evidence.c.episode_id.in_(episode_ids))

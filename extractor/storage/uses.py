@@ -55,16 +55,22 @@ class UseRows(Rows):
         )
 
     def pardon(self, episode_id: str) -> None:
-        """A restored episode starts afresh, or its next use would retire it again."""
-        self._connection.execute(
-            update(uses).where(uses.c.episode_id == episode_id).values(helped=None, explicit=True)
-        )
+        """A person has restored the episode despite its ratings, so those cannot retire it again."""
+        rated = update(uses).where(uses.c.episode_id == episode_id, uses.c.helped.is_not(None))
+        self._connection.execute(rated.values(pardoned=True))
 
-    def tally(self, episode_id: str) -> tuple[int, int]:
-        """How often it helped, and how often it did not."""
-        query = select(uses.c.helped, func.count()).where(uses.c.episode_id == episode_id)
-        counts = dict(self._connection.execute(query.group_by(uses.c.helped)).all())
-        return counts.get(True, 0), counts.get(False, 0)
+    def tally(self, episode_id: str) -> tuple[int, int, int]:
+        """How often it helped, how often it did not, and how many of those failures are pardoned."""
+        group = (uses.c.helped, uses.c.pardoned)
+        query = select(*group, func.count()).where(uses.c.episode_id == episode_id).group_by(*group)
+        rows = self._connection.execute(query).all()
+        good = sum(count for helped, _, count in rows if helped)
+        failures = [(pardoned, count) for helped, pardoned, count in rows if helped is False]
+        return (
+            good,
+            sum(count for _, count in failures),
+            sum(count for pardoned, count in failures if pardoned),
+        )
 
     def latest(self, episode_id: str, limit: int) -> list[Use]:
         query = select(*(uses.c[name] for name in Use.model_fields)).where(uses.c.episode_id == episode_id)

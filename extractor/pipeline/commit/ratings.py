@@ -21,12 +21,13 @@ def verdict_of(conversation: Conversation, episodes: Sequence[StoredEpisode]) ->
     return False if outcomes == {"failure"} and not is_limit else None
 
 
-def recounted(episode: StoredEpisode, good: int, bad: int) -> StoredEpisode:
+def recounted(episode: StoredEpisode, good: int, bad: int, pardoned: int) -> StoredEpisode:
     usefulness = (good - bad) / (good + bad + PRIOR_USES)
     if usefulness == episode.usefulness:
         return episode
     values: dict[str, object] = {"usefulness": usefulness}
-    if episode.state == "active" and bad >= RETIRE_AFTER_FAILURES and usefulness <= RETIRE_BELOW:
+    keeps_failing = bad - pardoned >= RETIRE_AFTER_FAILURES and usefulness <= RETIRE_BELOW
+    if episode.state == "active" and keeps_failing:
         reason = f"It came before a failure in {bad} of the {good + bad} conversations that showed it."
         values |= {"state": "retired", "state_reason": reason}
     return episode.model_copy(update=values)
