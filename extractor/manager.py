@@ -14,7 +14,7 @@ from extractor.errors import SetupError
 from extractor.jobs.status import read_status
 from extractor.jobs.tally import OnReport
 from extractor.jobs.worker import Worker
-from extractor.learning.corrections import Edit
+from extractor.learning.edits import Edit
 from extractor.learning.tasks import Task
 from extractor.llm.model import Model
 from extractor.pipeline.commit.eraser import selection
@@ -24,7 +24,16 @@ from extractor.pipeline.extract.schema import SchemaSource, load_schema
 from extractor.privacy.redact import Redaction
 from extractor.recall.recaller import Question
 from extractor.recall.result import Recall
-from extractor.records import DEFAULT_SCOPE, Episode, EpisodeState, Outcome, Report, StoredEpisode, Transcript
+from extractor.records import (
+    DEFAULT_SCOPE,
+    Episode,
+    EpisodeState,
+    Outcome,
+    Report,
+    Step,
+    StoredEpisode,
+    Transcript,
+)
 from extractor.records.checkup import Checkup
 from extractor.records.conversation import Conversation
 from extractor.records.knowledge import Lesson, TaskLog
@@ -333,16 +342,20 @@ class EpisodeManager:
         content: Mapping[str, Any] | None = None,
         *,
         outcome: Outcome | None = None,
+        takeaway: str | None = None,
         avoid: str | None = None,
+        steps: Sequence[Step | Mapping[str, Any]] | None = None,
         state: EpisodeState | None = None,
         approved: bool | None = None,
         tags: Sequence[str] | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> StoredEpisode:
-        """Change the given fields. What a person edited or approved survives reprocessing."""
-        return self._wiring.corrections.update(
-            episode_id, Edit(content, avoid, outcome, state, approved, tags, metadata)
-        )
+        """Change the given fields. What a person edited or approved survives reprocessing.
+
+        `steps` replaces all steps. `state="active"` restores a retired episode as it was, with its flag.
+        """
+        edit = Edit(content, takeaway, avoid, steps, outcome, state, approved, tags, metadata)
+        return self._wiring.corrections.update(episode_id, edit)
 
     def set_outcome(
         self, conversation_id: str, outcome: Outcome, *, scope: str = DEFAULT_SCOPE, reason: str | None = None

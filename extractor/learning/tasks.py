@@ -9,6 +9,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from extractor.errors import ExtractorError, InputError, NotFoundError
+from extractor.learning.succession import held_if_withdrawn
 from extractor.learning.task_episode import (
     CHECKPOINT_EVERY,
     checkpoint_text,
@@ -184,6 +185,8 @@ class Task:
                 links=[link],
                 recorded_at=entry.at,
             )
+            with self._recorder.catalog.read() as transaction:
+                learnt = held_if_withdrawn(transaction, learnt)
             self._record(
                 entry, FiledLesson(lesson=learnt, evidence={source: ""}, conversation_key=conversation.key)
             )

@@ -175,5 +175,7 @@ uses = Table(
     Column("shown_at", UtcTime, nullable=False),
     Column("helped", Boolean),
     Column("explicit", Boolean, nullable=False),
+    # A person restored the episode in spite of this rating.
+    Column("pardoned", Boolean),
     Index("episode_uses_conversation", "conversation_key"),
 )

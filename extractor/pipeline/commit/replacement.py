@@ -52,7 +52,16 @@ def _with_decisions_on(before: StoredEpisode, episode: StoredEpisode) -> StoredE
     if before.outcome_source == "person":
         episode = with_outcome(episode, before.outcome, "person", before.outcome_reason)
     if _is_held_back(before):
-        episode = episode.model_copy(update={"state": before.state, "state_reason": before.state_reason})
+        flag = episode.state_reason if episode.state == "flagged" else episode.lifted_flag
+        if before.lifted_flag == state_reason_of_person("flagged"):
+            flag = before.lifted_flag
+        episode = episode.model_copy(
+            update={
+                "state": before.state,
+                "state_reason": before.state_reason,
+                "lifted_flag": flag if before.state == "retired" else None,
+            }
+        )
     return episode
 
 
