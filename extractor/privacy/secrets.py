@@ -12,7 +12,8 @@ _KEY_PREFIXES = (
     r"|xai-|AIza|ya29\.|GOCSPX-|SG\.|pypi-|shp(?:at|ss|ca)_|dop_v1_|hvs\.|pplx-|r8_|tvly-|AGE-SECRET-KEY-"
 )
 _PASSWORD = (
-    r"(?:pass(?:word|wd|phrase|code)|(?<=[a-z]_)pass|pwd|contrase[ñn]a|mot de passe|passwort|kennwort|senha"
+    r"(?:pass(?:word|wd|phrase|code)|pwd|contrase[ñn]a|mot de passe|passwort|kennwort|senha"
+    r"|(?:db|sql|pg|redis|smtp|mail|ftp|ssh|auth|proxy|admin|root|user|app)_pass"
     r"|[пП]ароль|密码|密碼|パスワード|비밀번호|รหัสผ่าน)"
 )
 _NEEDS_PASSWORD = r"(?i)pass|pwd|contrase|kennwort|senha|пароль|密[码碼]|パスワード|비밀번호|รหัสผ่าน"
@@ -38,7 +39,8 @@ _CODE = re.compile(
     re.X,
 )
 _TEMPLATE = re.compile(
-    r"\$\{.*\}|\$[A-Z_]+|\{\{.*\}\}|\{[\w.]*\}|<.*>|%s|\[[A-Z][A-Z0-9_]*\]|\W*|pass(?:word)?|None"
+    r"\$\{.*\}|\$[A-Z_]+|\{\{.*\}\}|\{[\w.]*\}|<.*>|%s|\[[A-Z][A-Z0-9_]*\]|\W*"
+    r"|pass(?:word)?|None|true|false|yes|no|/[a-z]+/[\w/.-]*"
 )
 _DESCRIBES_A_PASSWORD = re.compile(
     r"""(?:\w{2,}(?:ed|ing|ly|ble)|wrong|right|correct|incorrect|invalid|valid|weak|strong|safe|secure|insecure|empty

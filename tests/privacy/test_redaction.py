@@ -239,6 +239,7 @@ def test_a_password_given_to_a_tool_is_masked_where_it_was_typed():
         "password = request.form['password']; password=getpass(); PASSWORD=${DB_PASSWORD} PWD=/srv/app",
         "My password is wrong. The password is expired, and the password was not accepted.",
         "To reset your password: open the settings. Enter your password to continue.",
+        '{"boarding_pass": "ready", "has_password": "true", "pwd": "/srv/app"} and first_pass=done',
         "Basic economy, basic authentication and /orders/4111111111111111 and ORD-415-555-0132",
     ],
 )
