@@ -94,6 +94,7 @@ class Provider:
         self.script = script
         self.latency = latency
         self.tpm = tpm
+        self.output_tokens = 100
         self.requests = []
         self.statuses = []
         self.spent = 0
@@ -127,7 +128,7 @@ class Provider:
         return self.respond(json.loads(body))
 
     def respond(self, request):
-        used = {"prompt_tokens": tokens_in(request), "completion_tokens": 100}
+        used = {"prompt_tokens": tokens_in(request), "completion_tokens": self.output_tokens}
         used["total_tokens"] = sum(used.values())
         with self._lock:
             number = len(self.requests)

@@ -45,6 +45,8 @@ def extract(
         bool, typer.Option("--dry-run", help="Estimate tokens and cost; call nothing.")
     ] = False,
     max_cost: MaxCost = None,
+    batch: Batch = False,
+    no_wait: NoWait = False,
     restore: Restore = False,
     format: FormatOption = None,
     columns: ColumnsOption = None,
@@ -54,7 +56,7 @@ def extract(
     """Extract episodes from chat logs now. Run it again to resume; what is done costs nothing."""
     progress = Progress("Estimating" if dry_run else "Extracting")
     items = read_with_progress(paths, read_options(format, columns, agent, date_order), progress)
-    has_fallen_back = not dry_run and call.fall_back_to_local()
+    has_fallen_back = not (dry_run or batch) and call.fall_back_to_local()
     memory = call.memory(create=not dry_run)
     if has_fallen_back and (better := memory.admin.keep_better_episodes()):
         notice(f"What {better} has written here is kept; --model local would replace it.")
@@ -67,16 +69,19 @@ def extract(
             restore_forgotten=restore,
             max_cost=max_cost,
             dry_run=dry_run,
+            batch=batch,
+            wait=not no_wait,
             on_report=progress.on_report,
         ),
     )
     if dry_run:
-        notice(f"An estimate for {memory.admin.model.name}: nothing was sent or stored.")
+        way = " in a batch" if batch else ""
+        notice(f"An estimate for {memory.admin.model.name}{way}: nothing was sent or stored.")
     if summary.calls and not summary.cost and memory.admin.model.is_unpriced:
         notice("No price is known for this model, so the cost shows as 0.")
     if not dry_run:
         _tell_of_batches(memory, summary)
-    finish(call, summary, pending_is_fine=dry_run)
+    finish(call, summary, pending_is_fine=dry_run or no_wait)
 
 
 @command(SCOPE, RECIPE)
@@ -87,6 +92,8 @@ def reprocess(
         int | None, typer.Option(min=1, help="Show old beside new for this many; write nothing.")
     ] = None,
     max_cost: MaxCost = None,
+    batch: Batch = False,
+    no_wait: NoWait = False,
     since: filters.Since = None,
     until: filters.Until = None,
     outcomes: filters.Outcomes = None,
@@ -118,12 +125,14 @@ def reprocess(
         lambda: memory.reprocess(
             force=force,
             max_cost=max_cost,
+            batch=batch,
+            wait=not no_wait,
             on_report=progress.on_report,
             **where,
         ),
     )
     _tell_of_batches(memory, summary)
-    finish(call, summary)
+    finish(call, summary, pending_is_fine=no_wait)
 
 
 @command(RECIPE)

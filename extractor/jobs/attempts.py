@@ -1,6 +1,5 @@
 """One attempt to extract a conversation, and what becomes of the conversation when it goes wrong."""
 
-import functools
 import logging
 import random
 import traceback
@@ -16,6 +15,7 @@ from extractor.pipeline.accept.acceptor import Accepted
 from extractor.pipeline.run import Pipeline
 from extractor.records import Report, Status, utc_now
 from extractor.records.conversation import Conversation
+from extractor.records.trouble import Trouble
 from extractor.storage.batches import EnrolmentRows
 from extractor.storage.catalog import Catalog
 from extractor.storage.transaction import Transaction
@@ -46,10 +46,17 @@ class Attempts:
         A worker passes `retry_later`, and a batch run passes `send`.
         """
         seen = accepted.conversation
-        if send is None and self._belongs_to_batches(seen, is_worker=retry_later):
+        with self._catalog.read() as transaction:
+            is_enrolled = transaction.rows(EnrolmentRows).get(seen.key) is not None
+            trouble = current_trouble(transaction)
+        if is_enrolled and send is None and self._belongs_to_batches(seen, is_worker=retry_later):
             return conversation_report(seen, "pending", IN_BATCHES, meter)
-        started = utc_now()
-        meter.on_wait = functools.partial(self._note_wait, seen)
+
+        def note_wait(cause: str, next_try_at: datetime) -> None:
+            nonlocal trouble
+            trouble = self._note_wait(seen, cause, next_try_at)
+
+        meter.on_wait = note_wait
         try:
             stored = self.pipeline.run(accepted, meter, send)
         except (StorageError, UnansweredError):
@@ -63,8 +70,8 @@ class Attempts:
         if stored is None or stored.conversation is None:
             self.book_usage(seen, meter)
             return conversation_report(seen, "skipped", OVERTAKEN, meter)
-        if stored.episodes or meter.usage.calls:
-            clear_trouble(self._catalog, before=started)
+        if trouble and (stored.episodes or meter.usage.calls):
+            clear_trouble(self._catalog, trouble)
         status: Status = "stored" if stored.episodes else "skipped"
         report = conversation_report(seen, status, stored.conversation.reason, meter)
         return report.model_copy(update={"episodes": stored.episodes})
@@ -95,10 +102,7 @@ class Attempts:
             transaction.usage.add(seen.scope, self._model_name, meter.usage)
 
     def _belongs_to_batches(self, seen: Conversation, is_worker: bool) -> bool:
-        """If not, a leftover enrolment is dropped. Only a caller who waits may take one over."""
-        with self._catalog.read() as transaction:
-            if transaction.rows(EnrolmentRows).get(seen.key) is None:
-                return False
+        """If not, its enrolment is dropped. A caller takes over what is unpaid or has other settings."""
         recipe = self.pipeline.configuration.recipe.id
         with self._catalog.write() as transaction:
             current = transaction.conversations.lock(seen.key)
@@ -112,14 +116,14 @@ class Attempts:
             transaction.rows(EnrolmentRows).remove([seen.key])
         return False
 
-    def _note_wait(self, seen: Conversation, cause: str, next_try_at: datetime) -> None:
+    def _note_wait(self, seen: Conversation, cause: str, next_try_at: datetime) -> Trouble:
         with self._catalog.write() as transaction:
             current = transaction.conversations.lock_if_current(seen)
             if current and current.status == "pending":
                 # Never earlier than it was: that keeps workers off a conversation whose caller is waiting.
                 due_at = max(current.due_at, next_try_at)
                 transaction.conversations.change(seen.key, reason=cause, due_at=due_at)
-            note_retry(transaction, self._model_name, cause, next_try_at)
+            return note_retry(transaction, self._model_name, cause, next_try_at)
 
     def _stop_at(self, error: BaseException, seen: Conversation, meter: Meter) -> None:
         resume_at = error.resume_at if isinstance(error, PausedError) else None

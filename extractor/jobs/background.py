@@ -27,7 +27,7 @@ class BackgroundExtraction:
     def worker(self, chores: Sequence[Callable[[], object]]) -> Worker:
         return Worker(self.resources, chores)
 
-    def retry(self, scope: str | None, conversation_id: str | None = None) -> int:
+    def retry(self, scope: str | None, conversation_id: str | None) -> int:
         """Workers in every process stop waiting too. If the trouble is not over, they note it again."""
         with self.resources.catalog.write() as transaction:
             count = transaction.queue.try_now(scope, conversation_id)

@@ -4,6 +4,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 from extractor.jobs.attempts import OVERTAKEN, Attempts, conversation_report, leave_to_workers
@@ -76,7 +77,9 @@ class BatchRun:
     def withdraw_waiting(self, reason: str, *, keep_paid: bool) -> None:
         """Give up on batches for the conversations that are in none now."""
         recipe = None if self._cancel else self._recipe
-        for enrolment in itertools.chain(self._waiting(recipe, True), self._waiting(recipe, False)):
+        for enrolment in itertools.chain(
+            self._waiting(recipe, has_begun=True), self._waiting(recipe, has_begun=False)
+        ):
             if not (keep_paid and enrolment.is_paid_for) and (report := self._withdraw(enrolment, reason)):
                 self._tally.count(report)
 
@@ -94,18 +97,14 @@ class BatchRun:
     def _advance(self) -> None:
         """Those with replies come first, so that a cap is spent on finishing what was begun."""
         self.at_cap = None
-        fresh = itertools.takewhile(lambda _: self.at_cap is None, self._waiting(self._recipe, False))
-        waiting = itertools.chain(self._waiting(self._recipe, True), fresh)
+        fresh = itertools.takewhile(
+            lambda _: self.at_cap is None, self._waiting(self._recipe, has_begun=False)
+        )
+        waiting = itertools.chain(self._waiting(self._recipe, has_begun=True), fresh)
         concurrency = self._resources.concurrency
         with DaemonPool(concurrency) as pool:
             while not self._stop.is_set() and (some := list(itertools.islice(waiting, concurrency * 2))):
-                futures = [pool.submit(functools.partial(self._take_further, each)) for each in some]
-                failures = [error for future in futures if (error := future.exception())]
-                for future in futures:
-                    if not future.exception():
-                        self._handle(future.result())
-                if failures:
-                    raise failures[0]
+                self._handle([pool.submit(functools.partial(self._take_further, each)) for each in some])
         self._send_part()
 
     def _take_further(self, enrolment: Enrolment) -> Report | Outgoing | None:
@@ -132,14 +131,19 @@ class BatchRun:
             transaction.rows(EnrolmentRows).remove_if_same(enrolment)
         return report
 
-    def _handle(self, outcome: Report | Outgoing | None) -> None:
-        if isinstance(outcome, Report):
-            self._tally.count(outcome)
-        elif outcome and self._reserve(outcome.most_cost):
-            self._part.append(outcome)
-            self._part_bytes += len(outcome.line)
-            if len(self._part) >= PART_REQUESTS or self._part_bytes >= PART_BYTES:
-                self._send_part()
+    def _handle(self, futures: list[Future[Report | Outgoing | None]]) -> None:
+        """What was stored is counted first, since anything after that may raise."""
+        outcomes = [future.result() for future in futures if future.exception() is None]
+        for outcome in outcomes:
+            if isinstance(outcome, Report):
+                self._tally.count(outcome)
+        for future in futures:
+            outcome = future.result()
+            if isinstance(outcome, Outgoing) and self._reserve(outcome.most_cost):
+                self._part.append(outcome)
+                self._part_bytes += len(outcome.line)
+                if len(self._part) >= PART_REQUESTS or self._part_bytes >= PART_BYTES:
+                    self._send_part()
 
     def _reserve(self, dollars: float) -> bool:
         try:
@@ -173,7 +177,7 @@ class BatchRun:
                 return conversation_report(conversation, "pending", reason, Meter())
         return conversation_report(conversation, "skipped", OVERTAKEN, Meter())
 
-    def _waiting(self, recipe: str | None, has_begun: bool) -> Iterator[Enrolment]:
+    def _waiting(self, recipe: str | None, *, has_begun: bool) -> Iterator[Enrolment]:
         def page(transaction: Transaction, after: Enrolment | None) -> list[Enrolment]:
             return transaction.rows(EnrolmentRows).waiting_page(recipe, has_begun, after)
 

@@ -11,7 +11,7 @@ from extractor.jobs import presence
 from extractor.jobs.attempts import OVERTAKEN, Attempts, conversation_report, leave_to_batches
 from extractor.jobs.batch_run import CANCELLED, BatchResources, BatchRun
 from extractor.jobs.tally import OnReport, Tally
-from extractor.jobs.trouble import clear_trouble, note_halt
+from extractor.jobs.trouble import note_halt
 from extractor.llm.batch_api import check_batches, has_batches
 from extractor.llm.failures import UnavailableError
 from extractor.llm.meter import Meter, StoppedError
@@ -26,6 +26,7 @@ from extractor.text import count
 FIRST_POLL_SECONDS = 1.0
 LONGEST_POLL_SECONDS = 60.0
 TRIES_WITHOUT_WAITING = 3
+TELL_EVERY = 5_000
 
 log = logging.getLogger(__name__)
 
@@ -66,9 +67,11 @@ class BatchExtraction:
         started = utc_now()
         with presence.showing(catalog, presence.EXTRACTING):
             # All are enrolled before any is finished, or `force` would enrol a finished one again.
-            for item in items:
+            for number, item in enumerate(items, 1):
                 if report := item if isinstance(item, Report) else self._enrol(item, started):
                     tally.count(report)
+                if number % TELL_EVERY == 0:
+                    log.info("Read %s.", count(number, "conversation"))
             try:
                 self._follow(run, wait, cancel)
                 if cancel:
@@ -91,15 +94,9 @@ class BatchExtraction:
 
     def step_for_worker(self, stop: threading.Event) -> Summary:
         """A failure is logged and left for the next step. A command that waits for its batches goes first."""
-        catalog = self._catalog
-        model = self._configuration.model
-        tally = Tally(catalog, None)
-        if (
-            has_batches(model.name)
-            and self._has_any()
-            and not presence.is_showing(catalog, presence.EXTRACTING)
-        ):
-            started = utc_now()
+        tally = Tally(self._catalog, None)
+        has_work = has_batches(self._configuration.model.name) and self._has_any()
+        if has_work and not presence.is_showing(self._catalog, presence.EXTRACTING):
             try:
                 BatchRun(self._resources, tally, stop).step()
             except StoppedError:
@@ -107,9 +104,6 @@ class BatchExtraction:
             except (SetupError, PausedError, UnavailableError) as error:
                 log.warning("%s The worker looks at its batches again shortly.", error)
                 self._note(error)
-            else:
-                if tally.summary.calls:
-                    clear_trouble(catalog, before=started)
         return tally.summary
 
     def _enrol(self, accepted: Accepted, started: datetime) -> Report | None:

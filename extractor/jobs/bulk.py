@@ -9,8 +9,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from extractor.errors import InputError, PausedError, SetupError
 from extractor.jobs import presence
 from extractor.jobs.attempts import Attempts, conversation_report
-from extractor.jobs.tally import PUBLISH_EVERY, Tally
-from extractor.jobs.tally import OnReport as OnReport
+from extractor.jobs.tally import PUBLISH_EVERY, OnReport, Tally
 from extractor.llm.meter import CostCap, Meter
 from extractor.pipeline.accept.acceptor import Accepted, transcript_report
 from extractor.pipeline.accept.cleaning import identified, key_of

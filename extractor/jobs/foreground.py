@@ -59,8 +59,8 @@ class ForegroundExtraction:
         restore_forgotten: bool,
         max_cost: float | None,
         on_report: OnReport | None,
-        batch: bool = False,
-        wait: bool = True,
+        batch: bool,
+        wait: bool,
     ) -> Summary:
         batches = self._checked_batches(batch, wait, max_cost)
         self.configuration.checked_recipe()
@@ -71,7 +71,7 @@ class ForegroundExtraction:
         return run.run(accepting(items, take, run.wait_for))
 
     def estimate(
-        self, items: Iterable[Transcript | Report], on_report: OnReport | None, batch: bool = False
+        self, items: Iterable[Transcript | Report], on_report: OnReport | None, batch: bool
     ) -> Summary:
         """What `many` would send and cost; those it would extract count as pending."""
         if batch:
@@ -90,8 +90,8 @@ class ForegroundExtraction:
         force: bool,
         max_cost: float | None,
         on_report: OnReport | None,
-        batch: bool = False,
-        wait: bool = True,
+        batch: bool,
+        wait: bool,
     ) -> Summary:
         """Nothing is marked beforehand: what a stopped run did not reach is still stale for the next."""
         batches = self._checked_batches(batch, wait, max_cost)

@@ -16,9 +16,10 @@ _TROUBLE = "trouble"
 _TRY_NOW = "try_now"
 
 
-def note_retry(transaction: Transaction, model: str, cause: str, next_try_at: datetime) -> None:
+def note_retry(transaction: Transaction, model: str, cause: str, next_try_at: datetime) -> Trouble:
     trouble = Trouble(kind="retrying", model=model, cause=cause, since=utc_now(), next_try_at=next_try_at)
     transaction.settings.put(_TROUBLE, trouble.model_dump(mode="json"))
+    return trouble
 
 
 def note_halt(
@@ -46,14 +47,11 @@ def current_trouble(transaction: Transaction) -> Trouble | None:
     return trouble if ends_at > utc_now() else None
 
 
-def clear_trouble(catalog: Catalog, before: datetime) -> None:
-    """A call that began before the trouble did says nothing about it."""
-    with catalog.read() as transaction:
-        trouble = current_trouble(transaction)
-    if trouble and trouble.since < before:
-        with catalog.write() as transaction:
-            if current_trouble(transaction) == trouble:
-                transaction.settings.put(_TROUBLE, {})
+def clear_trouble(catalog: Catalog, outlived: Trouble) -> None:
+    """A later trouble stays: a call that began before it says nothing about it."""
+    with catalog.write() as transaction:
+        if current_trouble(transaction) == outlived:
+            transaction.settings.put(_TROUBLE, {})
 
 
 def ask_to_try_now(transaction: Transaction) -> None:

@@ -8,19 +8,13 @@ from pydantic import BaseModel, create_model
 from extractor.errors import SetupError
 
 
-def list_answer(
-    name: str,
-    array: dict[str, Any],
-    shared: dict[str, Any] | None = None,
-    *,
-    source: dict[str, Any] | None = None,
-) -> type[BaseModel]:
+def list_answer(name: str, array: dict[str, Any], *, source: dict[str, Any] | None = None) -> type[BaseModel]:
     """The model is shown `array`, but LangMem accepts anything: one bad item must not lose the others.
 
     `source` is the schema that the references in `array` point into.
     """
     definitions: dict[str, Any] = {}
-    array = _gather_references(array, source or {"$defs": shared or {}}, definitions)
+    array = _gather_references(array, source or {}, definitions)
     schema = {"type": "object", "properties": {name: array}, "required": [name]}
 
     class Answer(BaseModel):

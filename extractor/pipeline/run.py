@@ -42,7 +42,7 @@ class Pipeline:
         catalog: Catalog,
         configuration: Configuration,
         committer: Committer,
-        embed: Callable[[list[str]], object] = len,
+        embed: Callable[[list[str]], object],
     ) -> None:
         self._catalog = catalog
         self.configuration = configuration

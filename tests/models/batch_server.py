@@ -105,5 +105,5 @@ class BatchProvider(Provider):
         if isinstance(scripted, tuple):
             return result | {"response": {"status_code": scripted[0], "body": scripted[1]}}
         self.billed += 1
-        used = {"prompt_tokens": tokens_in(request), "completion_tokens": 100}
+        used = {"prompt_tokens": tokens_in(request), "completion_tokens": self.output_tokens}
         return result | {"response": {"status_code": 200, "body": self.reply(request, scripted, used)}}

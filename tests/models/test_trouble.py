@@ -116,7 +116,9 @@ def test_a_wait_in_the_foreground_does_not_invite_a_worker(make, groq, monkeypat
     monkeypatch.setattr(Meter, "sleep", lambda *_: seen.append(memory.status()))
     groq.script = lambda number, _: None if number else refusal(503)
     memory = make(MODEL)
+    memory.submit(PASSWORD, after=timedelta(hours=1))
     memory.extract(PARCEL)
+    assert memory.status().trouble is None
 
     (status,) = seen
     assert "HTTP 503" in status.trouble.cause
