@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 import pytest
 
 from tests.provider import refusal
-from tests.samples import PARCEL, SUPPORT, chat, write_lines
+from tests.samples import PARCEL, SUPPORT, chat, start, write_lines
 
 COMPLAINT = "My parcel is late and has not arrived"
 
@@ -201,3 +201,18 @@ def test_help_and_import_load_nothing_heavy_and_create_nothing(tmp_path, episode
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout.strip() == "[]" and list(tmp_path.iterdir()) == []
     assert episodes("--version").out.startswith("episodes 0.")
+
+
+def test_a_flag_is_not_shown_as_taking_a_value(episodes):
+    assert "bool" not in episodes("--help").out + episodes("extract", "--help").out
+
+
+def test_a_listing_survives_a_console_with_a_legacy_code_page(make, tmp_path, monkeypatch):
+    make("verbatim").extract(
+        [("user", "My parcel is late \U0001f621"), ("assistant", "I have sent another.")]
+    )
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
+    with start("list", "--db", tmp_path / "db", encoding="cp1252") as listing:
+        out, _ = listing.communicate()
+    assert listing.returncode == 0
+    assert "My parcel is late ?" in out

@@ -21,10 +21,12 @@ from extractor.cli import (
     serving,
     sharing,
 )
-from extractor.cli.output import notice, show_log
+from extractor.cli.help import Command, Group
+from extractor.cli.output import notice, show_log, tolerate_any_character
 from extractor.errors import ExtractorError, ModelError, StorageError
 
 app = typer.Typer(
+    cls=Group,
     name="episodes",
     help="Episodic memory for LLM agents: finished conversations in, few-shot examples out.",
     no_args_is_help=True,
@@ -81,7 +83,7 @@ _COMMANDS = {
 }
 for _panel, _commands in _COMMANDS.items():
     for _name, _command in _commands.items():
-        app.command(_name, rich_help_panel=_panel)(_command)
+        app.command(_name, cls=Command, rich_help_panel=_panel)(_command)
 
 
 def _print_version(is_asked: bool) -> None:
@@ -103,6 +105,7 @@ def _options(
 
 def main() -> None:
     """Exit 0: all well. 1: some input failed or is pending. 2: a wrong call or set-up."""
+    tolerate_any_character()
     try:
         app()
     except ExtractorError as error:

@@ -1,5 +1,6 @@
 """Results go to stdout, and progress and notices to stderr. Stored text is data, never terminal codes."""
 
+import io
 import logging
 import sys
 from collections.abc import Iterable, Sequence
@@ -9,6 +10,12 @@ from extractor.text import printable
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
+
+
+def tolerate_any_character() -> None:
+    """A console with a legacy code page gets a question mark for an emoji, and not a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
+        sys.stdout.reconfigure(errors="replace")
 
 
 def say(text: str = "") -> None:

@@ -59,7 +59,7 @@ class ErasureRows(Rows):
         self._connection.execute(delete(erasures).where(erasures.c.request == request))
 
 
-def _keys(chosen: Selection) -> Select[str] | CompoundSelect[str]:
+def _keys(chosen: Selection) -> "Select[str] | CompoundSelect[str]":
     column = conversations.c
     query = select(column.key).where(*in_scope(chosen.scope))
     if chosen.key:
