@@ -15,6 +15,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/deptry extractor
 
 # DATA names a folder of labelled conversations; see docs/benchmarks.md.
 bench: $(VENV)/.dev
