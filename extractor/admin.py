@@ -11,10 +11,12 @@ from extractor.arguments import Listing
 from extractor.browse import Browse
 from extractor.llm.backends import profile_of
 from extractor.llm.model import Model
+from extractor.pipeline.accept.acceptor import Terms
 from extractor.pipeline.accept.cleaning import as_said, redacted
 from extractor.pipeline.commit.eraser import selection
 from extractor.privacy.redact import Redactor
 from extractor.records import Transcript
+from extractor.records.conversation import LiveTurn
 from extractor.records.knowledge import Consolidation
 from extractor.records.report import Imported
 from extractor.storage.backends import database_at
@@ -65,6 +67,19 @@ class Admin:
     def use_store(self, runtimes_store: "BaseStore") -> None:
         """Publish to a deployment's store from now on. It does no I/O, and may be called at every turn."""
         self._wiring.catalog.store.hand_over(runtimes_store)
+
+    def submit_live(self, transcript: Transcript, wait: timedelta, turn: LiveTurn) -> None:
+        """As `submit(append=True)`, for a running agent whose history may branch or have several users."""
+        queue = self._wiring.queue
+        queue.prepare()
+        terms = Terms(wait, append=True, enqueue=queue.enqueue, live=turn)
+        self._wiring.background.acceptor.accept(transcript, terms)
+
+    def record_shown(
+        self, episode_ids: Sequence[str], scope: str, conversation_id: str, user: str | None
+    ) -> None:
+        """For a caller that recalls with `record=False`, because it shows only some of the hits."""
+        self._wiring.feedback.record_shown(episode_ids, scope, conversation_id, user)
 
     def check_recipe(self) -> None:
         """Raise if the db was set up with another store or schema."""

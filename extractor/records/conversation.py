@@ -1,5 +1,6 @@
 """The catalog's entry for a conversation."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 from extractor.records.base import Moment, Name, Outcome, Record, digest, storable
@@ -12,6 +13,14 @@ PROMPT_VERSION = 2
 """Counts up with a release whose episodes are better, so that `reprocess` knows what it would improve."""
 REDACTION_VERSION = 2
 """Counts up with a release that redacts differently, so that this is not taken for a new transcript."""
+DELEGATED_BY = "delegated_by"
+"""The metadata key that marks a sub-agent's conversation, whose user turns another agent wrote."""
+PART = "~part-"
+
+
+def part_id(conversation_id: str, name: str) -> str:
+    """The id for a part that is stored apart: a sub-agent's task, or a further user's turns."""
+    return f"{conversation_id}{PART}{digest(name)[:12]}"
 
 
 def conversation_key(scope: str, conversation_id: str) -> str:
@@ -52,6 +61,16 @@ class Conversation(Record):
 
     def has_transcript_of(self, other: "Conversation") -> bool:
         return (self.version, self.content_hash) == (other.version, other.content_hash)
+
+
+@dataclass(frozen=True)
+class LiveTurn:
+    """What a running agent knows of the messages that it appends."""
+
+    own_from: int
+    """Turns before this message are taken only if they are stored already. They may be another user's."""
+    is_current: bool
+    """Whether these messages outrank the stored ones, so that an edit or a regeneration is followed."""
 
 
 class Use(Record):

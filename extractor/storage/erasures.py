@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from sqlalchemy import CompoundSelect, Select, delete, func, literal, select, union
+from sqlalchemy import CompoundSelect, Select, delete, func, literal, or_, select, union
 
 from extractor.storage.conversations import in_scope
 from extractor.storage.rows import Rows
@@ -21,6 +21,8 @@ class Selection:
     user: str | None = None
     scope: str | None = None
     before: datetime | None = None
+    parts: str | None = None
+    """Conversations whose ids begin with this go together with the one that `key` names."""
 
 
 class ErasureRows(Rows):
@@ -63,7 +65,10 @@ def _keys(chosen: Selection) -> "Select[str] | CompoundSelect[str]":
     column = conversations.c
     query = select(column.key).where(*in_scope(chosen.scope))
     if chosen.key:
-        query = query.where(column.key == chosen.key)
+        named = [column.key == chosen.key]
+        if chosen.parts:
+            named.append(func.substr(column.conversation_id, 1, len(chosen.parts)) == chosen.parts)
+        query = query.where(or_(*named))
     if chosen.before:
         query = query.where(column.occurred_at < chosen.before)
     if not chosen.user:

@@ -10,7 +10,7 @@ from extractor.pipeline.accept.revisions import Reviser, Revision
 from extractor.pipeline.commit.committer import Committer, Stored
 from extractor.privacy.redact import Redaction
 from extractor.records import DEFAULT_SCOPE, Report, Status, Transcript, utc_now
-from extractor.records.conversation import REDACTION_VERSION, TASK, Conversation
+from extractor.records.conversation import REDACTION_VERSION, TASK, Conversation, LiveTurn
 from extractor.storage.catalog import Catalog
 from extractor.storage.transaction import Transaction
 
@@ -29,6 +29,7 @@ class Terms:
     """What these wrote needs no new extraction. None stands for any, as a submit cannot know the worker's."""
     attempts: int = 0
     enqueue: Callable[[Transaction, Conversation], None] | None = None
+    live: LiveTurn | None = None
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Acceptor:
         """A report says why there is nothing to extract."""
         said = as_said(identified(raw))
         while True:
-            seen, revision = self._revise(said, terms.append)
+            seen, revision = self._revise(said, terms.append, terms.live)
             with self._catalog.write() as transaction:
                 known = transaction.conversations.lock(key_of(said))
                 if _version(known) != _version(seen):
@@ -75,11 +76,15 @@ class Acceptor:
             return transcript_report(revision.transcript, "unchanged")
         return revision.transcript
 
-    def _revise(self, said: Transcript, append: bool) -> tuple[Conversation | None, Revision]:
+    def _revise(
+        self, said: Transcript, append: bool, live: LiveTurn | None = None
+    ) -> tuple[Conversation | None, Revision]:
         with self._catalog.read() as transaction:
             known = transaction.conversations.get(key_of(said))
         said = _with_owner(said, known)
-        return known, self._reviser.appending(known, said) if append else self._reviser.replacing(known, said)
+        if append:
+            return known, self._reviser.appending(known, said, live)
+        return known, self._reviser.replacing(known, said)
 
     def _name_owner(self, unchanged: Report, clean: Transcript) -> Report:
         """The first release stored it without the user that its log names. That needs no model to mend."""

@@ -7,12 +7,13 @@ from cachetools import TTLCache
 
 from extractor.forking import ForkSafeLock
 from extractor.pipeline.accept.alignment import align
+from extractor.pipeline.accept.amendments import amended, own_messages
 from extractor.pipeline.accept.cleaning import characters, check_size, content_hash, redacted
 from extractor.pipeline.accept.likeness import MessageMatcher, are_alike, hidden_values, shown_parts
 from extractor.privacy.redact import Redaction, Redactor
 from extractor.records import Message, StoredEpisode, Transcript
 from extractor.records.base import digest
-from extractor.records.conversation import REDACTION_VERSION, Conversation
+from extractor.records.conversation import REDACTION_VERSION, Conversation, LiveTurn
 from extractor.storage.catalog import Catalog
 from extractor.transcripts import facts
 
@@ -54,7 +55,7 @@ class Reviser:
             return replace(revision, content_hash=known.content_hash)
         return revision
 
-    def appending(self, known: Conversation | None, said: Transcript) -> Revision:
+    def appending(self, known: Conversation | None, said: Transcript, live: LiveTurn | None) -> Revision:
         if known is None:
             return self._fresh(said)
         with self._lock:
@@ -62,13 +63,23 @@ class Reviser:
             before = self._live.pop(_stamp(known), None)
         stored = before.transcript if before else self._stored(known)
         if stored is None:
-            return self._after_pruning(known, said)
-        alignment = align(stored.messages, said.messages, MessageMatcher(self._redaction))
+            own = said.messages[live.own_from if live else 0 :]
+            return self._after_pruning(known, said.model_copy(update={"messages": own}))
+        is_same = MessageMatcher(self._redaction)
+        alignment = align(stored.messages, said.messages, is_same)
         if before is None:
             redactor = self._resumed_redactor(stored, alignment.twins)
             before = Revision(stored, known.content_hash, redactor, characters(stored.messages))
-        revision = _extended(before, said.model_copy(update={"messages": alignment.new}))
-        return replace(revision, sealed=known.sealed)
+        new = own_messages(said.messages, alignment, live.own_from) if live else alignment.new
+        standing = stored.messages
+        if live and live.is_current:
+            standing = amended(standing, said.messages, alignment, is_same, before.redactor.messages)
+        is_amended = standing != stored.messages
+        if is_amended:
+            transcript = stored.model_copy(update={"messages": standing})
+            before = Revision(transcript, content_hash(transcript), before.redactor, characters(standing))
+        revision = _extended(before, said.model_copy(update={"messages": new}))
+        return replace(revision, sealed=known.sealed, kept=0 if is_amended else revision.kept)
 
     def keep_at_hand(self, conversation: Conversation, revision: Revision) -> None:
         """Call it once `revision` is stored as `conversation`."""

@@ -13,7 +13,7 @@ from datetime import datetime
 from extractor.errors import ExtractorError, InputError
 from extractor.pipeline.commit.committer import Change, Committer
 from extractor.records import DEFAULT_SCOPE
-from extractor.records.conversation import Conversation, conversation_key
+from extractor.records.conversation import PART, Conversation, conversation_key
 from extractor.records.report import Removed
 from extractor.storage.catalog import Catalog
 from extractor.storage.erasures import Selection
@@ -30,7 +30,8 @@ def selection(conversation_id: str | None, user: str | None, scope: str | None) 
     if conversation_id and user:
         raise InputError("Forget either a conversation or a user, not both at once.")
     if conversation_id:
-        return Selection(key=conversation_key(scope or DEFAULT_SCOPE, conversation_id))
+        scope = scope or DEFAULT_SCOPE
+        return Selection(conversation_key(scope, conversation_id), scope=scope, parts=conversation_id + PART)
     return Selection(user=user, scope=scope)
 
 

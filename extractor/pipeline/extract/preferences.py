@@ -16,7 +16,7 @@ from extractor.llm.request import Request, Send
 from extractor.prompt_files import prompt
 from extractor.records import Transcript, Usage, utc_now
 from extractor.records.base import digest
-from extractor.records.conversation import Conversation
+from extractor.records.conversation import DELEGATED_BY, Conversation
 from extractor.records.knowledge import ALWAYS, Preference
 from extractor.text import shorten
 from extractor.transcripts.compact import TIGHT, Line, compact, one_line
@@ -94,7 +94,11 @@ def estimate_preferences(model: Model, transcript: Transcript) -> Usage:
 
 
 def _windows(model: Model, transcript: Transcript) -> Iterator[list[Line]]:
-    if transcript.user is None or is_bare_greeting(transcript.messages):
+    if (
+        transcript.user is None
+        or DELEGATED_BY in transcript.metadata
+        or is_bare_greeting(transcript.messages)
+    ):
         return
     spoken = [m.model_copy(update={"tool_calls": [], "reasoning": None}) for m in transcript.messages]
     lines = deque(line for line in compact(spoken, TIGHT, keep_system=False) if line.role != "tool")
