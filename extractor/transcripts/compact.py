@@ -13,6 +13,8 @@ from extractor.transcripts.logs import excerpt, has_diff
 from extractor.transcripts.tools import is_error
 
 _CLOSING_TAG = re.compile(r"<(?=\s?/?\s?conversation)", re.I)
+# Not the power in `a ** b` or `a**2 + b**2`, nor the unpacking in `f(**a, **b)`.
+_BOLD = re.compile(r"(?<!\S)\*\*([^\s*](?:[^*]{0,200}[^\s*])?)\*\*(?![\w(])")
 _LINE_LABEL = re.compile(r"\[(\d+)\](?=\s*(?:user|assistant|tool|system)\s*:)", re.I)
 
 
@@ -31,7 +33,7 @@ class Allowance:
     """None keeps the user's turns whole."""
 
 
-ROOMY = Allowance(result=400, error=1000, reply=600, argument=1500, reasoning=600, diff=3000)
+ROOMY = Allowance(result=400, error=1000, reply=480, argument=1500, reasoning=600, diff=3000)
 # A small model is slow to read, and loses the thread in a long text.
 TIGHT = Allowance(result=100, error=200, reply=240, argument=200, reasoning=200, diff=400)
 
@@ -81,6 +83,12 @@ def _defused(text: str) -> str:
 
 def _tidy(text: str) -> str:
     lines = (line.rstrip() for line in without_base64(text).splitlines())
+    return re.sub(r"\n{4,}", "\n\n\n", "\n".join(lines))
+
+
+def _without_layout(prose: str) -> str:
+    """Blank lines and bold type cost tokens and say nothing. A line that holds code stays as it is."""
+    lines = (line if "`" in line else _BOLD.sub(r"\1", line) for line in prose.splitlines())
     return "\n".join(filter(None, lines))
 
 
@@ -88,9 +96,12 @@ def _reply(message: Message, allowance: Allowance) -> str:
     parts = (
         [f"(thinking: {elide(_tidy(message.reasoning), allowance.reasoning)})"] if message.reasoning else []
     )
-    # Code in a reply is the agent's work, as it is in a call's arguments.
-    limit = allowance.argument if "```" in message.content else allowance.reply
-    parts.append(elide(_tidy(message.content), limit))
+    text = _tidy(message.content)
+    if "```" in text:
+        # Code in a reply is the agent's work, as it is in a call's arguments.
+        parts.append(elide(text, allowance.argument))
+    else:
+        parts.append(elide(_without_layout(text), allowance.reply))
     parts += [_call(call, allowance.argument) for call in message.tool_calls]
     return " ".join(filter(None, parts))
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from extractor.text import elide, strings_in, unquoted
 from extractor.transcripts.logs import excerpt
 
-# How many items of a list are kept, from the most generous try to the least.
+# How many items of a long list are kept, from the most generous try to the least.
 _ITEM_COUNTS = (20, 4, 2, 1)
-_MOST_USED_ITEMS = 4
+_SHORT_LIST = 4
 # Short fields may overrun the limit by this factor, since any one of them may have decided the case.
 _OVERRUN = 4
 
@@ -29,35 +29,47 @@ class _Folder:
     text_limit: int
     used: Set[str]
 
-    def text(self, value: object) -> str:
+    def text(self, value: object, before: object = None) -> str:
+        """A record with the same keys as the one `before` it is written without them, like a table's row."""
         if isinstance(value, str):
             return excerpt(value, self.text_limit)
         if isinstance(value, list):
             return f"[{self._items([''] * len(value), value)}]"
         if not isinstance(value, dict):
             return unquoted(value)
-        if _is_table(value):
+        if _is_keyed_by_id(value):
             return "{" + self._items([f"{key}: " for key in value], list(value.values())) + "}"
+        if isinstance(before, dict) and list(before) == list(value):
+            return "{" + ", ".join(self.text(item, before[key]) for key, item in value.items()) + "}"
         return "{" + ", ".join(f"{key}: {self.text(item)}" for key, item in value.items()) + "}"
 
     def _items(self, labels: list[str], items: Sequence[object]) -> str:
-        is_short = len(items) <= _ITEM_COUNTS[1] and not any(isinstance(i, dict | list) for i in items)
-        kept = list(range(len(items))) if is_short or len(items) <= self.item_count else self._chosen(items)
-        shown = [labels[at] + self.text(items[at]) for at in kept]
+        is_short = len(items) <= _SHORT_LIST and all(map(_is_flat, items))
+        kept = range(len(items)) if is_short or len(items) <= self.item_count else self._chosen(items)
+        shown = []
+        before = None
+        for at in kept:
+            shown.append(labels[at] + self.text(items[at], before))
+            before = items[at]
         left_out = len(items) - len(kept)
         return ", ".join([*shown, f"…{left_out} more"] if left_out else shown)
 
     def _chosen(self, items: Sequence[object]) -> list[int]:
-        values = [self.used & set(strings_in(item)) for item in items]
+        values = [{text for text in strings_in(item) if text in self.used} for item in items]
         holders = Counter(value for held in values for value in held)
         picked = [at for at, held in enumerate(values) if any(holders[value] == 1 for value in held)]
-        picked = picked[:_MOST_USED_ITEMS]
+        picked = picked[:_SHORT_LIST]
         others = [at for at in range(self.item_count) if at not in picked]
         return sorted(picked + others[: max(self.item_count - len(picked), 0)])
 
 
-def _is_table(fields: dict[str, object]) -> bool:
-    """A list in all but form: like records, each under its own id."""
-    records = [item for item in fields.values() if isinstance(item, dict)]
-    is_keyed_by_id = all(any(character.isdigit() for character in key) for key in fields)
-    return len(records) == len(fields) > 1 and is_keyed_by_id
+def _is_flat(item: object) -> bool:
+    parts = item.values() if isinstance(item, dict) else [item]
+    return not any(isinstance(part, dict | list) for part in parts)
+
+
+def _is_keyed_by_id(fields: dict[str, object]) -> bool:
+    """A list in all but form: records, each under its own id."""
+    return len(fields) > 1 and all(
+        isinstance(item, dict) and any(map(str.isdigit, key)) for key, item in fields.items()
+    )

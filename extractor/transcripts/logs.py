@@ -61,7 +61,7 @@ def excerpt(output: str, limit: int) -> str:
     ends = elide(output, limit)
     if ends == output:
         return output
-    patterns = (_TESTS_FAILED, _TESTS_PASSED, _TEST_COUNT, *_CAUSES[:2], _CAUSES[-1])
+    patterns = (_TESTS_FAILED, _TESTS_PASSED, _TEST_COUNT, *_CAUSES[:2])
     telling = dict.fromkeys(
         shorten(line, _LINE_LENGTH) for line in _lines(output) if any(p.search(line) for p in patterns)
     )
