@@ -14,7 +14,13 @@ from langchain_core.runnables import Runnable
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import Field, PrivateAttr
 
+from extractor.pipeline.judge.outcome import general_advice
+from extractor.records import Message, Role, ToolCall
+from extractor.transcripts.signals import read_signals
+
 __all__ = ["ScriptedModel"]
+
+_LINE = re.compile(r"^\[\d+\] (user|assistant|tool): (.*?)(?=^\[\d+\] |\Z)", re.M | re.S)
 
 
 class ScriptedModel(BaseChatModel):
@@ -23,7 +29,8 @@ class ScriptedModel(BaseChatModel):
     A reply is text, an `AIMessage`, an exception to raise, a function from the messages to a
     reply, or a dict: the arguments for the first bound tool. For extraction, a dict may be one
     episode and a list several; their span defaults to the whole conversation and their outcome
-    to success. With no replies, it writes an episode from the conversation's own words.
+    to success. With no replies, it writes an episode from the conversation's own words, with the
+    outcome that their wording shows.
     """
 
     replies: list[Any] = Field(default_factory=list)
@@ -60,11 +67,8 @@ class ScriptedModel(BaseChatModel):
         if isinstance(reply, BaseException):
             raise reply
         if tool == "Episodes" and isinstance(reply, dict | list) and "episodes" not in reply:
-            reply = {
-                "episodes": [
-                    {"outcome": "success", **e} for e in (reply if isinstance(reply, list) else [reply])
-                ]
-            }
+            episodes = reply if isinstance(reply, list) else [reply]
+            reply = {"episodes": [{"outcome": "success", **episode} for episode in episodes]}
         if isinstance(reply, dict) and tool:
             reply = AIMessage("", tool_calls=[{"name": tool, "args": reply, "id": f"call_{number}"}])
         if not isinstance(reply, AIMessage):
@@ -75,17 +79,35 @@ class ScriptedModel(BaseChatModel):
 def _echo(messages: list[BaseMessage], tool: str | None) -> object:
     if tool != "Episodes":
         return {"preferences": []} if tool == "Preferences" else "OK."
-    asked, answered = (
-        re.findall(rf"^\[\d+\] {role}: (.*)", messages[-1].text, re.M) or ["Nothing."]
-        for role in ("user", "assistant")
-    )
+    request = messages[-1].text
+    said = [_message(role, text) for role, text in _LINE.findall(request.partition("</conversation>")[0])]
+    asked = [m.content for m in said if m.role == "user"] or ["Nothing."]
+    answered = [m.content for m in said if m.role == "assistant"] or ["Nothing."]
     texts = {
         "observation": asked[0],
         "thoughts": "I did what was asked.",
         "action": " ".join(answered),
         "result": answered[-1],
     }
-    return {
-        name: text if len(text) <= 400 else text[:400].rpartition(" ")[0] or "Long."
-        for name, text in texts.items()
-    }
+    return {name: _clipped(text) for name, text in texts.items()} | _judgement(said)
+
+
+def _message(role: Role, text: str) -> Message:
+    """A line of the request, read back as far as the outcome rules need it."""
+    if role == "tool":
+        return Message(role=role, content=text, is_error=text.partition(" ")[2].startswith("FAILED"))
+    calls = re.findall(r"(?:^| )calls ([\w.-]+)\(", text) if role == "assistant" else []
+    return Message(role=role, content=" ".join(text.split()), tool_calls=[ToolCall(name=n) for n in calls])
+
+
+def _judgement(said: list[Message]) -> dict[str, str]:
+    """The outcome that the wording shows, as `verbatim` would read it, or else success."""
+    signal = read_signals(said, 1, len(said)) if said else None
+    if signal is None or signal.outcome != "failure":
+        return {"outcome": signal.outcome if signal else "success"}
+    avoid = general_advice(signal.outcome, signal.reason, signal.kind)
+    return {"outcome": signal.outcome, "conduct": "mistaken", "avoid": avoid}
+
+
+def _clipped(text: str) -> str:
+    return text if len(text) <= 400 else text[:400].rpartition(" ")[0] or "Long."

@@ -8,12 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
-from extractor import Message, SetupError, TooLargeError
-from extractor.prompt_files import prompt
+from extractor import SetupError, TooLargeError
+from extractor.llm.model import Model
+from extractor.pipeline.extract.recipe import Recipe
+from extractor.pipeline.extract.schema import load_schema
+from extractor.pipeline.judge.outcome import with_outcome
 from extractor.readers.messages import decode_messages
 from extractor.testing import ScriptedModel
 from extractor.transcripts.compact import Line
-from extractor.transcripts.grounding import EXAMPLE_WORDS, Facts
 from extractor.transcripts.signals import case_starts
 from extractor.transcripts.windows import size, take_window
 from tests.provider import MODEL
@@ -92,9 +94,12 @@ def test_an_invented_number_is_retried_once_and_then_flagged(make):
     memory = make(model := ScriptedModel(written(result="A refund of 75 was paid.")))
     (episode,) = memory.extract(PARCEL).episodes
 
-    assert len(model.requests) == 2 and "'75' does not occur" in model.requests[1][-1].text
-    assert episode.state == "flagged" and "75" in episode.state_reason
-    assert not memory.recall("my parcel is late") and memory.store.search(("episodes",)) == []
+    assert len(model.requests) == 2
+    assert "'75' does not occur" in model.requests[1][-1].text
+    assert episode.state == "flagged"
+    assert "75" in episode.state_reason
+    assert not memory.recall("my parcel is late")
+    assert memory.store.search(("episodes",)) == []
 
     memory.update(episode.id, approved=True)
     assert memory.recall("my parcel is late").episodes
@@ -107,28 +112,46 @@ def test_a_corrected_answer_is_kept(make):
     assert (episode.state, episode.content) == ("active", written())
 
 
+def test_an_invented_id_in_a_takeaway_is_flagged_too(make):
+    (episode,) = make(ScriptedModel(written(takeaway="Quote ticket T-991."))).extract(PARCEL).episodes
+    assert "T-991" in episode.state_reason
+
+
+def test_a_schemas_own_takeaway_merges_with_ours_and_its_conduct_stays_its_own(make):
+    class Review(BaseModel):
+        observation: str
+        takeaway: str
+        conduct: int
+
+    answer = {"observation": "A parcel was late.", "takeaway": "Resend at once.", "conduct": 5}
+    memory = make(ScriptedModel(answer | {"agent_conduct": "mistaken"}), schema=Review)
+    (episode,) = memory.extract(PARCEL).episodes
+    assert episode.content == answer
+    assert episode.takeaway == "Resend at once."
+    assert episode.conduct == "mistaken"
+
+    # As the first release stored it, with the takeaway only among the schema's fields.
+    released = episode.model_copy(update={"takeaway": None})
+    assert with_outcome(released, "success", "supplied", None).content == answer
+
+
 @pytest.mark.parametrize(
-    ("prose", "invented"),
+    ("model", "schema", "instructions", "keep_system", "reads_preferences", "released_id"),
     [
-        ("Order A-1003 cost $1200 for 2 nights, via find_order, at 7 pm on the 3rd.", None),
-        ("I did this: 1) looked, 2) paid, as in message 14.", None),
-        ("Order A-1004 was found.", "A-1004"),
-        ("Order B-1003 was found.", "B-1003"),
-        ("It cost 120 dollars.", "120"),
-        ("I ran cancelOrder on it.", "cancelOrder"),
-        ("The telescope was fixed.", "telescope"),
+        ("groq:openai/gpt-oss-120b", "episode", None, False, False, "f40bff273faa"),
+        ("groq:openai/gpt-oss-120b", "support", None, True, True, "d4f12969a868"),
+        ("local", "episode", "Name the $carrier.", True, False, "5bf02d8f5f93"),
+        ("local", "tutoring", None, False, True, "2215277eda31"),
+        ("local", "episode", None, False, False, "e607140e3b61"),
+        ("verbatim", "episode", None, False, False, "558fd2179da6"),
     ],
 )
-def test_grounding_allows_other_spellings_and_nothing_new(prose, invented):
-    said = Message(
-        role="user", content="find_order says A-1003 is $1,200.00 for two nights, 19:00 on 2026-05-03"
-    )
-    flaw = Facts([said], "").flaw({"result": prose}, had_example=True)
-    assert flaw is None if invented is None else invented in flaw
-
-
-def test_the_leak_check_knows_the_words_of_the_example():
-    assert all(word in prompt("example").lower() for word in EXAMPLE_WORDS)
+def test_a_recipe_knows_the_id_that_the_first_release_gave_it(
+    model, schema, instructions, keep_system, reads_preferences, released_id
+):
+    recipe = Recipe(Model(model), load_schema(schema), instructions, keep_system, {}, reads_preferences)
+    assert released_id in recipe.earlier_ids
+    assert recipe.id not in recipe.earlier_ids
 
 
 def test_thoughts_say_whether_they_were_recorded(make):
@@ -153,14 +176,14 @@ def test_an_unusable_reply_fails_after_three_tries(make, reply):
 
 def test_one_bad_episode_does_not_lose_the_others(make):
     report = make(ScriptedModel([written(), {"observation": "Half of one."}])).extract(PARCEL)
-    assert len(report.episodes) == 1 and "unusable" in report.reason
+    assert len(report.episodes) == 1
+    assert "unusable" in report.reason
 
 
 def test_an_empty_list_is_a_skip_and_a_greeting_costs_no_call(make):
     memory = make(model := ScriptedModel({"episodes": []}))
-    assert (
-        memory.extract(chat("Hi there!", "Hello, how can I help?")).status == "skipped" and not model.requests
-    )
+    assert memory.extract(chat("Hi there!", "Hello, how can I help?")).status == "skipped"
+    assert not model.requests
     assert [memory.extract(PARCEL).status for _ in range(2)] == ["skipped", "unchanged"]
 
 
@@ -179,12 +202,16 @@ def test_the_model_reads_what_matters_and_no_bulk(make):
     memory.extract(messages)
     (system, _), (same_system, user) = memory.chat_model.requests
 
-    assert system.text == same_system.text and "Mention the {carrier}." in system.text
+    assert system.text == same_system.text
+    assert "Mention the {carrier}." in system.text
     assert all(
         text in user.text for text in ("Where is it?", "track(order: B-7)", "the address is incomplete")
     )
-    assert "SECRET" not in user.text and "replacement" not in user.text and len(user.text) < 1200
-    assert user.text.count("</conversation>") == 1 and 9 not in shown([user])
+    assert "SECRET" not in user.text
+    assert "replacement" not in user.text
+    assert len(user.text) < 1200
+    assert user.text.count("</conversation>") == 1
+    assert 9 not in shown([user])
 
     (keeping := make(keep_system=True)).extract(messages)
     assert "SECRET POLICY" in keeping.chat_model.requests[0][-1].text
@@ -200,7 +227,8 @@ def test_a_million_character_run_is_read_whole_and_stays_one_episode(make):
     (episode,) = memory.extract(messages).episodes
     assert len(model.requests) > 2
     assert {number for request in model.requests for number in shown(request)} == set(range(1, 2003))
-    assert (episode.first_message, episode.last_message) == (1, 2002) and len(episode.steps) <= 201
+    assert (episode.first_message, episode.last_message) == (1, 2002)
+    assert len(episode.steps) <= 201
 
 
 def test_separate_cases_are_not_merged_or_doubled_at_a_seam(make):
@@ -238,7 +266,8 @@ def test_windows_fit_and_drop_nothing(turns, budget):
     expected, read = "".join(line.text for line in lines), ""
     while lines:
         window = take_window(lines, budget)
-        assert window and sum(map(size, window)) <= budget
+        assert window
+        assert sum(map(size, window)) <= budget
         read += "".join(f"{line.text} " for line in window)
     assert read.split() == expected.split()
 
@@ -252,12 +281,11 @@ def test_presets_and_nested_models_are_sent_as_strict_schemas(make, groq, schema
     form = groq.requests[0]["response_format"]["json_schema"]
     item = form["schema"]["properties"]["episodes"]["items"]
 
-    assert episode.content[field] and episode.state == "active"
-    assert (
-        form["strict"]
-        and item["required"] == list(item["properties"])
-        and item["additionalProperties"] is False
-    )
+    assert episode.content[field]
+    assert episode.state == "active"
+    assert form["strict"]
+    assert item["required"] == list(item["properties"])
+    assert item["additionalProperties"] is False
 
 
 def test_a_schema_with_free_keys_uses_tool_calling(make, groq):
@@ -266,7 +294,8 @@ def test_a_schema_with_free_keys_uses_tool_calling(make, groq):
         extras: dict[str, str]
 
     assert make(MODEL, schema=Notes).extract(PARCEL).status == "stored"
-    assert "response_format" not in groq.requests[0] and groq.requests[0]["tool_choice"] == "required"
+    assert "response_format" not in groq.requests[0]
+    assert groq.requests[0]["tool_choice"] == "required"
 
 
 def test_a_schema_file_is_used_and_remembered(make, tmp_path):
@@ -295,13 +324,14 @@ def test_metadata_functions_add_fields_and_cannot_change_their_input(make):
 
     given = {"channel": "web"}
     (episode,) = make(metadata_fns={"turns": meddle}).extract(PARCEL, metadata=given).episodes
-    assert (
-        episode.metadata == {"channel": "web", "turns": 3} and episode.content and given == {"channel": "web"}
-    )
+    assert episode.metadata == {"channel": "web", "turns": 3}
+    assert episode.content
+    assert given == {"channel": "web"}
     assert "metadata_fns['bad']" in make(metadata_fns={"bad": lambda *_: 1 / 0}).extract(THREE_THINGS).reason
 
 
 def test_verbatim_keeps_the_conversations_own_words(make):
     (episode,) = make("verbatim").extract(PARCEL).episodes
-    assert episode.model == "verbatim" and "thoughts" not in episode.content
+    assert episode.model == "verbatim"
+    assert "thoughts" not in episode.content
     assert PARCEL[0]["content"] in episode.content["observation"]

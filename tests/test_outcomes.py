@@ -114,6 +114,14 @@ def test_verbatim_goes_by_the_wording(make, name):
 
 
 @pytest.mark.parametrize("name", CASES)
+def test_a_scripted_model_without_replies_goes_by_the_wording_too(make, name):
+    expected, messages = CASES[name]
+    (episode,) = make(ScriptedModel()).extract(messages).episodes
+    assert (episode.outcome, episode.state) == (expected, "active")
+    assert bool(episode.avoid) == (expected == "failure")
+
+
+@pytest.mark.parametrize("name", CASES)
 def test_no_signal_overrules_a_capable_model_or_enters_its_prompt(make, name):
     model = ScriptedModel(written(takeaway="Resend a lost parcel at once."))
     (episode,) = make(model).extract(CASES[name][1]).episodes

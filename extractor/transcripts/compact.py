@@ -114,7 +114,7 @@ def _call(call: ToolCall, limit: int) -> str:
 def _result(message: Message, allowance: Allowance, used: Set[str], is_last_diff: bool) -> str:
     failed = is_error(message)
     limit = allowance.diff if is_last_diff else allowance.error if failed else allowance.result
-    content = without_base64(message.content).strip()
+    content = message.content.strip()
     data = _json_in(content)
     result = excerpt(_tidy(content), limit) if data is None else _tidy(fold_json(data, limit, used))
     if not result and not failed:

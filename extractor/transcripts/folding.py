@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
-from extractor.text import elide, strings_in, unquoted
+from extractor.text import elide, strings_in, unquoted, without_base64
 from extractor.transcripts.logs import excerpt
 
 # How many items of a long list are kept, from the most generous try to the least.
@@ -32,7 +32,7 @@ class _Folder:
     def text(self, value: object, before: object = None) -> str:
         """A record with the same keys as the one `before` it is written without them, like a table's row."""
         if isinstance(value, str):
-            return excerpt(value, self.text_limit)
+            return excerpt(without_base64(value), self.text_limit)
         if isinstance(value, list):
             return f"[{self._items([''] * len(value), value)}]"
         if not isinstance(value, dict):

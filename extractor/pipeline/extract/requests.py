@@ -15,7 +15,7 @@ from extractor.transcripts.compact import Line, one_line
 
 SMALLEST_WINDOW = 150
 # What a continuation, a correction and LangMem's own wrapping add to a request.
-_EXTRAS = 450
+_EXTRAS = 500
 
 
 class RequestMaker:
@@ -28,7 +28,8 @@ class RequestMaker:
         self.has_example = is_small and schema.is_default
         # Constrained decoding does not show the schema to a small model, so its prompt lists the fields.
         fields = "\n".join(f"- {name}: {f.get('description', name)}" for name, f in schema.fields.items())
-        task = prompt("extract_small", fields=fields) if is_small else prompt("extract")
+        otherwise = "for a success what its description asks" if "avoid" in schema.fields else '""'
+        task = prompt("extract_small", fields=fields) if is_small else prompt("extract", otherwise=otherwise)
         example = prompt("example") if self.has_example else None
         self.system = "\n\n".join(filter(None, [task, instructions, example]))
         self._answer = brief_answer(schema) if is_small else full_answer(schema)
@@ -57,7 +58,8 @@ def known_outcome(conversation: Conversation) -> str:
 
 def continuation(carried: Draft, lines: dict[int, Line]) -> list[str]:
     """The last episode so far, so that a case that crosses the seam stays one episode."""
-    so_far = elide(one_line(unquoted(carried.content, 250)), 900)
+    written = carried.content | ({"takeaway": carried.takeaway} if carried.takeaway else {})
+    so_far = elide(one_line(unquoted(written, 250)), 1100)
     note = prompt("continuation", first=carried.first, last=carried.last, episode=so_far)
     opening = lines.get(carried.first)
     return [str(Line(opening.number, opening.role, elide(opening.text, 250))), note] if opening else [note]

@@ -41,7 +41,7 @@ def with_outcome(
         is_quoted = not profile_of(episode.model).writes_prose
         account = _stand_in(written, outcome, reason, kind, is_quoted)
     elif outcome in ("failure", "partial") and not written.avoid and written.conduct != "sound":
-        account = account.model_copy(update={"avoid": _general_advice(outcome, reason, kind)})
+        account = account.model_copy(update={"avoid": general_advice(outcome, reason, kind)})
     elif source == "person" and outcome == "success" and written.conduct == "mistaken":
         account = account.model_copy(update={"conduct": None})
     edited = edited_fields_of(episode)
@@ -94,7 +94,7 @@ def _account_of(episode: StoredEpisode) -> Account:
         outcome=episode.outcome,
         result=texts.get("result"),
         avoid=episode.avoid or texts.get("avoid") or None,
-        takeaway=episode.takeaway,
+        takeaway=episode.takeaway or texts.get("takeaway") or None,
         conduct=episode.conduct,
     )
 
@@ -106,11 +106,12 @@ def _stand_in(
     result = f"{_RESULT[outcome]}: {reason.rstrip('.')}." if reason else f"{_RESULT[outcome]}."
     if is_quoted:
         result = written.result or "" if outcome == "success" else f"{result} It ended: {written.result}"
-    avoid = None if outcome == "success" else _general_advice(outcome, reason, kind)
+    avoid = None if outcome == "success" else general_advice(outcome, reason, kind)
     return Account(outcome=outcome, result=result, avoid=avoid)
 
 
-def _general_advice(outcome: Outcome, reason: str | None, kind: Kind | None) -> str:
+def general_advice(outcome: Outcome, reason: str | None, kind: Kind | None) -> str:
+    """An `avoid` line for a failure that nobody explained."""
     cause = reason or _RESULT[outcome]
     return f"{cause[0].upper()}{cause[1:].rstrip('.')}. {_INSTEAD.get(kind, _INSTEAD[None])}"
 
