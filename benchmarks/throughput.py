@@ -162,7 +162,8 @@ def main():
         reflection_executor: 12,
     }
     with provider(latency=0.2), tempfile.TemporaryDirectory() as folder:
-        rates, start = {runner.__name__: [] for runner in runners}, 0
+        rates = {runner.__name__: [] for runner in runners}
+        start = 0
         with EpisodeManager(MODEL, db=Path(folder, "db"), concurrency=CONCURRENCY) as memory:
             for round_ in range(ROUNDS + 1):  # Interleaved; the first round only warms up.
                 for runner, count in runners.items():

@@ -18,11 +18,13 @@ def test_submit_loads_no_model_and_drain_finishes_everything(db, make):
     submitter = make(MODEL, db=db)
     assert submitter.submit(PARCEL, conversation_id="c1", after=timedelta(hours=1)).status == "pending"
     status = submitter.status()
-    assert (status.pending, status.workers) == (1, 0) and status.oldest_pending <= utc_now()
+    assert (status.pending, status.workers) == (1, 0)
+    assert status.oldest_pending <= utc_now()
 
     memory = make(db=db)
     assert memory.drain(due_only=True).conversations == 0
-    assert memory.drain().stored == 1 and memory.recall("my parcel is late").episodes
+    assert memory.drain().stored == 1
+    assert memory.recall("my parcel is late").episodes
     assert submitter.submit(PARCEL, conversation_id="c1").status == "unchanged"
 
 
@@ -33,9 +35,11 @@ def test_a_worker_takes_what_is_due_and_waits_for_the_rest_to_go_quiet(memory):
         memory.submit(PARCEL, conversation_id="live", after=timedelta(hours=1))
         memory.submit(PASSWORD, conversation_id="done")
         wait_for(lambda: memory.count() == 1)
-        assert memory.status().workers == 1 and memory.conversation("live").due_at > first
+        assert memory.status().workers == 1
+        assert memory.conversation("live").due_at > first
         memory.drain()
-    assert memory.list(conversation_id="live")[0].last_message == 3 and len(memory.chat_model.requests) == 2
+    assert memory.list(conversation_id="live")[0].last_message == 3
+    assert len(memory.chat_model.requests) == 2
 
 
 def test_the_newest_version_wins_over_one_that_is_mid_call(db, make):
@@ -86,21 +90,21 @@ def test_a_conversation_that_keeps_failing_blocks_nothing_and_can_be_retried(db,
     with memory.worker():
         wait_for(lambda: memory.count() == 1 and memory.conversation("bad").attempts)
     waiting = memory.conversation("bad")
-    assert waiting.status == "pending" and waiting.due_at > waiting.submitted_at + attempts.FIRST_RETRY / 3
+    assert waiting.status == "pending"
+    assert waiting.due_at > waiting.submitted_at + attempts.FIRST_RETRY / 3
 
     assert memory.drain().failed == 1
     (failure,) = memory.status().failures
-    assert (
-        failure.attempts == attempts.MAX_ATTEMPTS
-        and "RuntimeError" in failure.reason
-        and "password" not in failure.reason
-    )
+    assert failure.attempts == attempts.MAX_ATTEMPTS
+    assert "RuntimeError" in failure.reason
+    assert "password" not in failure.reason
 
     broken = False
-    assert memory.retry() == 1 and memory.drain().stored == 1
+    assert memory.retry() == 1
+    assert memory.drain().stored == 1
 
 
-def test_a_refused_key_stops_the_worker_and_is_raised_to_the_host(db, make, groq):
+def test_a_refused_key_halts_the_worker_and_is_raised_to_the_host(db, make, groq):
     groq.script = lambda *_: refusal(401, "invalid_api_key")
     memory = make(MODEL, db=db)
     memory.submit(PARCEL)
@@ -155,7 +159,7 @@ def test_a_worker_outlives_its_database_connections(postgres_url, make, monkeypa
     assert len(watcher.store.search(("episodes",))) == 2
 
 
-def test_a_batch_accounts_for_every_conversation(memory):
+def test_a_bulk_run_accounts_for_every_conversation(memory):
     memory.extract(PASSWORD, conversation_id="known")
     logs = [
         {"id": "known", "messages": PASSWORD},
@@ -180,8 +184,9 @@ def test_a_batch_accounts_for_every_conversation(memory):
     assert memory.count(scope="acme") == 1
 
 
-def test_a_batch_reads_only_a_little_ahead_and_runs_concurrently(make):
-    together, read = threading.Barrier(4, timeout=60), []
+def test_a_bulk_run_reads_only_a_little_ahead_and_runs_concurrently(make):
+    together = threading.Barrier(4, timeout=60)
+    read = []
 
     def meet(_):
         if len(model.requests) > 1:  # The first call goes alone.
@@ -194,7 +199,8 @@ def test_a_batch_reads_only_a_little_ahead_and_runs_concurrently(make):
     done = memory.extract_many(
         logs, on_report=lambda _, summary: ahead.append(len(read) - summary.conversations)
     )
-    assert done.stored == 21 and max(ahead) <= 8
+    assert done.stored == 21
+    assert max(ahead) <= 8
 
 
 def test_reprocess_takes_only_stale_conversations_and_keeps_what_people_did(db, make):
@@ -221,10 +227,12 @@ def test_reprocess_takes_only_stale_conversations_and_keeps_what_people_did(db, 
     )
 
     assert new.reprocess(outcome="failure").stored == 1
-    assert new.reprocess().stored == 2 and new.reprocess().conversations == 0
+    assert new.reprocess().stored == 2
+    assert new.reprocess().conversations == 0
     assert new.get(edited.id).content["action"] == "A person wrote this."
     assert (new.get(rated.id).situation, new.get(rated.id).outcome) == (written()["observation"], "failure")
-    assert new.get(retired.id).state == "retired" and new.count() == 3
+    assert new.get(retired.id).state == "retired"
+    assert new.count() == 3
     assert new.reprocess(force=True).stored == 3
 
 
@@ -235,7 +243,8 @@ def test_an_id_that_two_conversations_of_one_run_share_is_reported(make, caplog)
     assert not caplog.records
 
     memory.extract_many([{"id": "2", "messages": PARCEL}, {"id": "2", "messages": PASSWORD}])
-    assert "The id 2 comes again" in caplog.text and len(caplog.records) == 1
+    assert "The id 2 comes again" in caplog.text
+    assert len(caplog.records) == 1
 
 
 def test_reprocess_keeps_to_every_filter(make):

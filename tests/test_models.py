@@ -30,9 +30,9 @@ def test_groq_is_called_deterministically_and_its_usage_is_counted_once(make, gr
     usage = memory.extract(PARCEL).usage
     (request,) = groq.requests
 
-    assert (
-        request["temperature"] < 1e-6 and request["model"] == "openai/gpt-oss-120b" and "tools" not in request
-    )
+    assert request["temperature"] < 1e-06
+    assert request["model"] == "openai/gpt-oss-120b"
+    assert "tools" not in request
     assert memory.chat_model.request_timeout
     assert (usage.calls, usage.input_tokens, usage.output_tokens) == (1, tokens_in(request), 100)
     assert memory.status().cost == usage.cost > 0
@@ -62,7 +62,8 @@ def test_a_passing_error_is_retried(make, groq, no_backoff, hiccup):
 def test_a_request_that_is_too_large_is_split(make, groq, too_large):
     groq.script = lambda _, request: too_large if tokens_in(request) > 4000 else None
     (episode,) = make(MODEL).extract(LONG).episodes
-    assert (episode.first_message, episode.last_message) == (1, 120) and groq.statuses.count(200) > 1
+    assert (episode.first_message, episode.last_message) == (1, 120)
+    assert groq.statuses.count(200) > 1
 
 
 @pytest.mark.parametrize(
@@ -74,7 +75,8 @@ def test_a_permanent_error_stops_the_run_and_leaves_the_rest_pending(make, groq,
     memory = make(MODEL)
     with pytest.raises(SetupError, match=permanent[1]["error"]["code"]):
         memory.extract_many(records(30))
-    assert len(groq.requests) <= 4 and memory.status().pending == 30
+    assert len(groq.requests) <= 4
+    assert memory.status().pending == 30
 
     groq.script = None
     assert memory.drain(due_only=True).stored == 30
@@ -85,7 +87,8 @@ def test_a_daily_limit_stops_the_run_and_says_when_to_come_back(make, groq):
     groq.script = lambda number, _: daily if number >= 2 else None
     done = (memory := make(MODEL, concurrency=1)).extract_many(records(6))
 
-    assert (done.stored, done.pending, len(groq.requests)) == (2, 4, 3) and "Come back at" in done.stopped
+    assert (done.stored, done.pending, len(groq.requests)) == (2, 4, 3)
+    assert "Come back at" in done.stopped
     assert memory.status().paused_until > utc_now() + timedelta(hours=1)
 
 
@@ -93,13 +96,16 @@ def test_the_providers_echo_is_neither_stored_nor_logged(make, groq, no_backoff,
     groq.script = lambda *_: refusal(400, "tool_use_failed", "ECHOED text", failed_generation="ECHOED text")
     caplog.set_level(logging.INFO)
     report = make(MODEL).extract(PARCEL)
-    assert report.status == "failed" and "tool_use_failed" in report.reason
-    assert "ECHOED" not in report.reason + caplog.text and not on_disk(tmp_path, "ECHOED")
+    assert report.status == "failed"
+    assert "tool_use_failed" in report.reason
+    assert "ECHOED" not in report.reason + caplog.text
+    assert not on_disk(tmp_path, "ECHOED")
 
 
 def test_an_outage_fails_after_a_bounded_number_of_calls(make, groq, no_backoff):
     groq.script = lambda *_: refusal(500)
-    assert "HTTP 500" in make(MODEL).extract(PARCEL).reason and len(groq.requests) == 4
+    assert "HTTP 500" in make(MODEL).extract(PARCEL).reason
+    assert len(groq.requests) == 4
 
 
 def test_without_a_key_extraction_names_both_ways_out_and_recall_works(make, monkeypatch):
@@ -118,12 +124,15 @@ def test_a_cost_cap_is_never_passed_and_a_dry_run_calls_nothing(make, groq):
     assert (estimate.pending, estimate.calls, groq.requests, memory.status().pending) == (20, 20, [], 0)
 
     done = memory.extract_many(records(20), max_cost=estimate.cost / 2)
-    assert 0 < done.cost <= estimate.cost / 2 and done.stored + done.pending == 20 and done.pending
+    assert 0 < done.cost <= estimate.cost / 2
+    assert done.stored + done.pending == 20
+    assert done.pending
     assert done.input_tokens / done.calls == pytest.approx(estimate.input_tokens / 20, rel=0.25)
 
 
 def test_workers_that_share_a_key_are_rarely_refused(make, groq, tmp_path):
-    groq.tpm, groq._level = 900_000, 0
+    groq.tpm = 900_000
+    groq._level = 0
     managers = [make(MODEL, db=tmp_path / name) for name in "ab"]
     threads = [threading.Thread(target=memory.extract_many, args=(records(40),)) for memory in managers]
     for thread in threads:
@@ -162,7 +171,8 @@ def test_a_real_small_model_writes_an_episode_that_is_recalled(make):
     memory = make(SMALLEST)
     report = memory.extract(PARCEL)
     (episode,) = report.episodes
-    assert episode.content["observation"].startswith("The user ") and report.usage.output_tokens > 20
+    assert episode.content["observation"].startswith("The user ")
+    assert report.usage.output_tokens > 20
     assert (episode.outcome, episode.outcome_source) == ("success", "signal")
 
     # So small a model may well be flagged for copying the example.

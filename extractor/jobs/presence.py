@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,6 +15,7 @@ WAITING = "waiting"
 """A worker that has left the queue until its next try."""
 
 _RETRY_SECONDS = 0.5
+_SECOND_LOOK_SECONDS = 0.02
 
 log = logging.getLogger(__name__)
 
@@ -47,5 +49,13 @@ def showing(catalog: Catalog, activity: str) -> Iterator[None]:
 
 
 def is_showing(catalog: Catalog, activity: str) -> bool:
-    with catalog.database.lock(activity, 0) as was_free:
-        return not was_free
+    if _is_free(catalog, activity):
+        return False
+    # Someone else may have held the lock only to ask this same question.
+    time.sleep(_SECOND_LOOK_SECONDS)
+    return not _is_free(catalog, activity)
+
+
+def _is_free(catalog: Catalog, activity: str) -> bool:
+    with catalog.database.lock(activity, 0) as lease:
+        return lease is not None

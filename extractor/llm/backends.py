@@ -64,7 +64,8 @@ def refined(profile: Profile, chat: "BaseChatModel") -> Profile:
     known = _known(chat)
     name = name_of(chat)
     has_schemas = name.startswith(("openai:", "anthropic:")) and bool(known.get("structured_output"))
-    thinks = (getattr(chat, "thinking", None) or {}).get("type") in ("enabled", "adaptive")
+    thinking = getattr(chat, "thinking", None)
+    thinks = isinstance(thinking, dict) and thinking.get("type") in ("enabled", "adaptive")
     return replace(
         profile,
         decodes_json_schema=profile.decodes_json_schema or has_schemas,
@@ -99,13 +100,12 @@ def load(name: str, may_set_temperature: bool = True) -> "BaseChatModel":
     from langchain.chat_models import init_chat_model
 
     try:
-        options = _client_options(name)
-        chat: BaseChatModel = init_chat_model(name, **options)
-        # Only a loaded model has the profile that says which settings it takes.
-        settings = _sampling(chat, may_set_temperature)
-        return init_chat_model(name, **options, **settings) if settings else chat
+        chat: BaseChatModel = init_chat_model(name, **_client_options(name))
     except Exception as error:  # Each provider raises its own type for a missing key.
         raise SetupError(f"Cannot load the model {name}: {_load_failure(error, name)}") from error
+    # Only a loaded model has the profile that says which settings it takes.
+    settings = _settings(chat, may_set_temperature)
+    return chat.model_copy(update={key: settings[key] for key in settings if key in type(chat).model_fields})
 
 
 def for_one_call(chat: "BaseChatModel", output_limit: int | None) -> "BaseChatModel":
@@ -166,8 +166,8 @@ def _client_options(name: str) -> dict[str, Any]:
     return options
 
 
-def _sampling(chat: "BaseChatModel", may_set_temperature: bool) -> dict[str, Any]:
-    """Ask for the likeliest words and little thinking, where the model lets us."""
+def _settings(chat: "BaseChatModel", may_set_temperature: bool) -> dict[str, Any]:
+    """The likeliest words, little thinking and no copy at the provider, where the model lets us ask."""
     known = _known(chat)
     name = name_of(chat)
     settings: dict[str, Any] = {}
@@ -179,6 +179,9 @@ def _sampling(chat: "BaseChatModel", may_set_temperature: bool) -> dict[str, Any
         takes_temperature = False
         if "low" in known.get("reasoning_effort_levels", ()):
             settings["reasoning_effort"] = "low"
+    if name.startswith("openai:") and known:
+        # Its Responses API keeps every request unless told not to, and `forget` could not reach that.
+        settings["store"] = False
     if _is_gpt_oss_on_groq(name):
         settings["reasoning_effort"] = "low"
     if takes_temperature and may_set_temperature:

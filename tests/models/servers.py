@@ -11,6 +11,13 @@ class OpenAI(Provider):
         url = f"{self.url}/v1"
         return {"OPENAI_BASE_URL": url, "OPENAI_API_BASE": url, "OPENAI_API_KEY": "test"}
 
+    def serve(self, method, path, headers, body):
+        request = json.loads(body)
+        if not path.endswith("/responses"):
+            return self.respond(request)
+        status, reply, headers = self.respond(_as_chat(request))
+        return status, _as_response(reply) if status == 200 else reply, headers
+
     def objection(self, request):
         reasons = not request["model"].startswith("gpt-4")
         if reasons and "temperature" in request:
@@ -18,11 +25,45 @@ class OpenAI(Provider):
             return refusal(400, "unsupported_value", message, param="temperature")
         if reasons and "max_tokens" in request:
             return refusal(400, "unsupported_parameter", "Use 'max_completion_tokens'.", param="max_tokens")
-        if request["model"].startswith("gpt-5.6") and request.get("tools"):
+        if (
+            request["model"].startswith(("gpt-5.6", "gpt-6"))
+            and request.get("tools")
+            and "input" not in request
+        ):
             return refusal(400, None, "Function tools with reasoning are not supported. Use /v1/responses.")
         if objection := strict_mode_objection(request):
             return refusal(400, None, f"The schema is not valid: {objection}.", param="response_format")
         return None
+
+
+def _as_chat(request):
+    """A request to the Responses API, with the fields of the chat API added."""
+    form = request.get("text", {}).get("format")
+    return request | {
+        "messages": request["input"],
+        "tools": [{"function": tool} for tool in request.get("tools", ())],
+        "response_format": form and {"json_schema": form},
+        "max_completion_tokens": request.get("max_output_tokens"),
+    }
+
+
+def _as_response(completion):
+    message = completion["choices"][0]["message"]
+    if calls := message.get("tool_calls"):
+        item = {"type": "function_call", "call_id": "call", **calls[0]["function"]}
+    else:
+        text = {"type": "output_text", "text": message["content"], "annotations": []}
+        item = {"type": "message", "role": "assistant", "status": "completed", "content": [text]}
+    used = completion["usage"]
+    return {
+        "id": "reply",
+        "object": "response",
+        "created_at": 1,
+        "model": completion["model"],
+        "status": "completed",
+        "output": [{"id": "item", **item}],
+        "usage": {"input_tokens": used["prompt_tokens"], "output_tokens": used["completion_tokens"]},
+    }
 
 
 class Anthropic(Provider):

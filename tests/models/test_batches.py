@@ -23,6 +23,7 @@ class Crash(BaseException):
 @pytest.fixture
 def provider(serve, monkeypatch):
     monkeypatch.setattr(batching, "FIRST_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(batching, "LONGEST_POLL_SECONDS", 0.01)
     monkeypatch.setattr(courier, "SETTLING", timedelta())
     return serve(MODEL, BatchProvider)
 
@@ -70,9 +71,9 @@ def test_every_conversation_of_a_run_is_accounted_for(make, provider):
 
 
 @pytest.mark.parametrize("collector", ["same command", "collect", "worker", "drain"])
-def test_what_was_left_with_the_provider_is_collected_later(db, make, provider, collector):
-    assert send_and_leave(make(MODEL, db=db), provider, records(3)).pending == 3
-    memory = make(MODEL, db=db, tpm=2_000)
+def test_what_was_left_with_the_provider_is_collected_later(make, provider, collector):
+    assert send_and_leave(make(MODEL), provider, records(3)).pending == 3
+    memory = make(MODEL, tpm=2_000)
     status = memory.status()
     assert status.in_batches == status.batches[0].requests == 3
     assert not status.delayed

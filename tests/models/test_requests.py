@@ -46,6 +46,7 @@ def case_with(kind):
         ("openai:gpt-4.1-mini", "strict", True),
         ("openai:gpt-5.6-luna", "strict", False),
         ("openai:gpt-6-luna", "strict", False),
+        ("openai:gpt-5.5-pro", "strict", False),
         ("openai:gpt-9-unheard-of", "tool", False),
         ("anthropic:claude-haiku-4-5", "strict", True),
         ("anthropic:claude-haiku-5-5", "tool", False),
@@ -71,6 +72,7 @@ def test_a_model_given_by_name_works_on_the_first_call(make, serve, name, form, 
     [
         (MODEL, ["tool"]),
         ("openai:gpt-5.6-luna", ["tool", "text"]),
+        ("openai:gpt-6-luna", ["tool"]),
         ("anthropic:claude-sonnet-5-6", ["tool"]),
         ("anthropic:claude-fable-5-1", ["tool"]),
         ("ollama:qwen3", ["tool"]),
@@ -227,6 +229,22 @@ def test_an_optional_field_may_be_null_and_then_takes_its_default(make, groq):
     groq.script = leave_out
     (episode,) = make(MODEL, schema=case_with(list[Refund])).extract(PARCEL).episodes
     assert episode.content["detail"] == [{"priority": "high", "days": 3}]
+
+
+def test_a_schema_file_with_definitions_and_an_optional_field_works_on_groq(make, groq, tmp_path):
+    fields = {"observation": {"type": "string"}, "size": {"$ref": "#/definitions/size"}}
+    schema = {"properties": fields, "required": ["observation"], "definitions": {"size": {"enum": ["S"]}}}
+    (tmp_path / "case.json").write_text(json.dumps(schema))
+    (episode,) = make(MODEL, schema=tmp_path / "case.json").extract(PARCEL).episodes
+
+    assert episode.content["size"] == "S"
+    assert list(map(form_of, groq.requests)) == ["strict"]
+
+
+def test_openai_is_asked_to_keep_no_copy(make, serve):
+    server = serve("openai")
+    make("openai:gpt-5.5-pro").extract(PARCEL)
+    assert server.requests[0]["store"] is False
 
 
 def test_a_list_written_as_json_text_is_read():
