@@ -1,40 +1,31 @@
 """One line that gives a `create_agent` agent memory: it recalls, and it records."""
 
-import asyncio
-import atexit
-import logging
-import threading
+import inspect
 import uuid
-from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import Future, wait
+from collections.abc import Awaitable, Callable, Mapping
 from datetime import timedelta
 from typing import Annotated, Any, NotRequired
 
 from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest, ModelResponse
 from langchain.agents.middleware.types import PrivateStateAttr
-from langchain_core.messages import AnyMessage, SystemMessage
 from langgraph.channels import UntrackedValue
 from langgraph.runtime import Runtime
 
-from extractor.arguments import to_period
-from extractor.errors import ExtractorError
-from extractor.jobs.worker import Worker
+from extractor.agents.background import logged
+from extractor.agents.hosting import warn_if_ephemeral
+from extractor.agents.langchain_prompts import DeliveryCheck, with_guidance
+from extractor.agents.langchain_runs import as_executed, delegation_of, has_edited_first_message, thread_of
+from extractor.agents.tracker import REMEMBERED, ConversationTracker, Whose
+from extractor.errors import SetupError
 from extractor.manager import EpisodeManager
-from extractor.recall.render import Format, checked
+from extractor.recall.render import Format
 from extractor.recall.result import MAX_TOKENS
 from extractor.recent import Recent
 from extractor.records import DEFAULT_SCOPE
-from extractor.threads import DaemonPool
-
-# A turn that is still running has not gone quiet, however short `after` is.
-MID_TURN_WAIT = timedelta(minutes=10)
-REMEMBERED = 1000
-
-log = logging.getLogger(__name__)
 
 
 class _State(AgentState[Any]):
-    episode_conversation: NotRequired[Annotated[str, UntrackedValue, PrivateStateAttr]]
+    episode_run: NotRequired[Annotated[str, UntrackedValue, PrivateStateAttr]]
 
 
 class EpisodeMiddleware(AgentMiddleware[_State, Any]):
@@ -42,10 +33,11 @@ class EpisodeMiddleware(AgentMiddleware[_State, Any]):
 
     Args:
         scope: A value, or a function of the runtime.
-        user: Likewise.
+        user: A value, or a function of the runtime.
         format: `text` or `xml`. A small model sometimes copies the markup of `xml` into its answer.
         after: How long a conversation must be quiet before it is extracted.
         worker: Extract in this process. With False, run `episodes worker` elsewhere.
+        use_runtime_store: Publish episodes to the store that the graph is given, as by a deployment.
     """
 
     state_schema = _State
@@ -62,30 +54,25 @@ class EpisodeMiddleware(AgentMiddleware[_State, Any]):
         after: timedelta | float = timedelta(minutes=10),
         worker: bool = True,
         timeout: float = 5.0,
+        use_runtime_store: bool = False,
     ) -> None:
         super().__init__()
-        self._memory, self._scope, self._user = memory, scope, user
-        self._k, self._max_tokens, self._timeout = k, max_tokens, timeout
-        self._format = checked(format)
-        self._after = to_period(after, "after") or timedelta()
-        self._wants_worker = worker
-        self._worker: Worker | None = None
-        # One writer keeps a conversation's turns in order.
-        self._readers, self._writer = DaemonPool(8), DaemonPool(1)
-        self._backlog = threading.Semaphore(REMEMBERED)
-        self._prompts: Recent[tuple[object, str] | None] = Recent(REMEMBERED)
-        self._continued: Recent[str] = Recent(REMEMBERED)
+        self._memory = memory
+        self._scope = scope
+        self._user = user
+        self._uses_runtime_store = use_runtime_store
+        self._tracker = ConversationTracker(
+            memory, k=k, max_tokens=max_tokens, format=format, after=after, worker=worker, timeout=timeout
+        )
+        self._delivery = DeliveryCheck()
+        self._runs: Recent[Whose] = Recent(REMEMBERED)
+        """The conversation of each run that has reached the model."""
+        self._replies: Recent[str] = Recent(REMEMBERED)
+        """Without a thread id, a history that holds one of these replies continues its conversation."""
 
     def before_agent(self, state: _State, runtime: Runtime[Any]) -> dict[str, Any] | None:
-        """Recorded first, since summarisation may drop the input before the first model call."""
-        if not (owner := self._owner(runtime)):
-            return None
-        # Without a thread id, a history that holds one of our replies continues that conversation.
-        earlier = (self._continued.get((*owner, m.id)) for m in reversed(state["messages"]) if m.type == "ai")
-        conversation = _thread(runtime) or next(filter(None, earlier), None) or f"run-{uuid.uuid4().hex}"
-        self._prompts.put((*owner, conversation), None)
-        self._record(state["messages"], conversation, owner, max(self._after, MID_TURN_WAIT))
-        return {"episode_conversation": conversation}
+        """Nothing is recorded yet, since a guard may still redact or block the input."""
+        return {"episode_run": f"run-{uuid.uuid4().hex}"}
 
     async def abefore_agent(self, state: _State, runtime: Runtime[Any]) -> dict[str, Any] | None:
         return self.before_agent(state, runtime)
@@ -93,138 +80,102 @@ class EpisodeMiddleware(AgentMiddleware[_State, Any]):
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> ModelResponse[Any]:
-        return handler(self._with_memory(request))
+        if not (whose := self._whose(request.state, request.runtime)):
+            return handler(request)
+        messages = as_executed(request.state)
+        guidance = self._tracker.before_model(
+            messages, start_over=has_edited_first_message(messages), **whose
+        )
+        with self._delivery.of(guidance):
+            return handler(with_guidance(request, guidance))
 
     async def awrap_model_call(
         self,
         request: ModelRequest[Any],
         handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
     ) -> ModelResponse[Any]:
-        return await handler(await asyncio.to_thread(self._with_memory, request))
+        if not (whose := self._whose(request.state, request.runtime)):
+            return await handler(request)
+        messages = as_executed(request.state)
+        starts_over = has_edited_first_message(messages)
+        guidance = await self._tracker.abefore_model(messages, start_over=starts_over, **whose)
+        with self._delivery.of(guidance):
+            return await handler(with_guidance(request, guidance))
 
     def after_agent(self, state: _State, runtime: Runtime[Any]) -> None:
-        conversation, owner = _thread(runtime) or state.get("episode_conversation"), self._owner(runtime)
-        if not conversation or not owner:
-            return
-        if not _thread(runtime) and state["messages"]:
-            self._continued.put((*owner, state["messages"][-1].id), conversation)
-        recording = self._record(state["messages"], conversation, owner, self._after)
-        if recording and wait([recording], self._timeout).not_done:
-            log.warning("Recording conversation %s is slow; it goes on in the background.", conversation)
+        if whose := self._finished(state, runtime):
+            self._tracker.after_turn(as_executed(state), **whose)
 
     async def aafter_agent(self, state: _State, runtime: Runtime[Any]) -> None:
-        await asyncio.to_thread(self.after_agent, state, runtime)
+        if whose := self._finished(state, runtime):
+            await self._tracker.aafter_turn(as_executed(state), **whose)
 
     def close(self) -> None:
-        """Stop the worker that it started. This also happens when the program exits."""
-        wait([self._writer.submit(lambda: None)], self._timeout)
-        worker, self._worker = self._worker, None
-        atexit.unregister(self.close)
-        if worker:
-            _logged("The worker", worker.stop)
+        """Finish writing, and stop its threads and its worker. This also happens when the program exits."""
+        self._tracker.close()
 
-    def _with_memory(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
-        conversation = _thread(request.runtime) or str(request.state.get("episode_conversation", ""))
-        if not conversation or not (owner := self._owner(request.runtime)):
-            return request
-        messages = request.state["messages"]
-        # `after_agent` does not run after an error or an interrupt.
-        self._record(messages, conversation, owner, max(self._after, MID_TURN_WAIT))
-        if not (block := self._prompt(messages, conversation, owner)):
-            return request
-        own = request.system_message or SystemMessage("")
-        if isinstance(own.content, str):
-            content: Any = f"{own.content}\n\n{block}" if own.content else block
-        else:
-            content = [*own.content, {"type": "text", "text": block}]
-        return request.override(system_message=own.model_copy(update={"content": content}))
+    def _finished(self, state: _State, runtime: Runtime[Any]) -> Whose | None:
+        """None if a guard ended the run before the model saw its input. A resumed run has no name."""
+        run = state.get("episode_run")
+        whose = self._runs.get(run) if run else self._whose(state, runtime)
+        if whose and state["messages"] and not thread_of(runtime):
+            reply = (whose["scope"], whose["user"], state["messages"][-1].id)
+            self._replies.put(reply, whose["conversation_id"])
+        return whose
 
-    def _prompt(
-        self, messages: Sequence[AnyMessage], conversation: str, owner: tuple[str, str | None]
-    ) -> str:
-        """Once for each user turn. A failure is remembered too, so that it delays the turn only once."""
-        typed = (
-            m.id for m in reversed(messages) if m.type == "human" and "lc_source" not in m.additional_kwargs
-        )
-        key, turn = (*owner, conversation), next(typed, None)
-        if (known := self._prompts.get(key)) and turn in (None, known[0]):
-            return known[1]
-
-        def recall() -> str:
-            found = self._memory.recall(
-                messages, scope=owner[0], user=owner[1], k=self._k, conversation_id=conversation
-            )
-            return found.as_prompt(max_tokens=self._max_tokens, format=self._format)
-
-        recalling = self._readers.submit(lambda: _logged("Recall", recall))
-        if is_late := bool(wait([recalling], self._timeout).not_done):
-            recalling.cancel()
-            log.warning("Recall took over %g s, so this turn goes on without memory.", self._timeout)
-        block = "" if is_late else recalling.result() or ""
-        self._prompts.put(key, (turn, block))
-        return block
-
-    def _record(
-        self,
-        messages: Sequence[AnyMessage],
-        conversation: str,
-        owner: tuple[str, str | None],
-        after: timedelta,
-    ) -> "Future[None] | None":
-        snapshot = list(messages)
-
-        def submit() -> None:
-            self._memory.submit(
-                snapshot,
-                conversation_id=conversation,
-                scope=owner[0],
-                user=owner[1],
-                after=after,
-                append=True,
-            )
-
-        def write() -> None:
-            _logged(f"Recording conversation {conversation}", submit)
-            self._backlog.release()
-            if self._wants_worker:
-                # Started at the first turn, not at import, when a web server may still fork.
-                self._wants_worker = False
-                atexit.register(self.close)
-                self._worker = _logged("Starting the worker", self._memory.worker().start)
-
-        if not self._backlog.acquire(blocking=False):
-            log.error(
-                "Memory is %d writes behind, so a turn of conversation %s was not recorded.",
-                REMEMBERED,
-                conversation,
-            )
-            return None
-        return self._writer.submit(write)
-
-    def _owner(self, runtime: Runtime[Any]) -> tuple[str, str | None] | None:
-        def resolve() -> tuple[str, str | None]:
-            scope, user = (
-                given(runtime) if callable(given) else given for given in (self._scope, self._user)
-            )
-            if not scope:
-                # Falling back to the default scope would mix tenants.
-                raise ExtractorError("The scope function returned nothing.")
-            return str(scope), None if user is None else str(user)
-
-        owner: tuple[str, str | None] | None = _logged("Finding the scope and user", resolve)
-        return owner
-
-
-def _thread(runtime: Runtime[Any]) -> str | None:
-    thread = runtime.execution_info and runtime.execution_info.thread_id
-    return str(thread) if thread else None
-
-
-def _logged(what: str, action: Callable[[], Any]) -> Any:
-    try:
-        return action()
-    except Exception as error:  # noqa: BLE001 - memory never takes the agent down
-        # Only our own messages are known to hold no transcript text.
-        cause = error if isinstance(error, ExtractorError) else type(error).__name__
-        log.error("%s failed, and the agent goes on: %s", what, cause)
+    def _whose(self, state: Mapping[str, Any], runtime: Runtime[Any]) -> Whose | None:
+        run = state.get("episode_run")
+        if run and (known := self._runs.get(run)):
+            return known
+        with logged("Setting up memory for this turn"):
+            self._connect(runtime)
+            whose = self._identify(state, runtime)
+            return self._runs.put(run, whose) if run and whose else whose
         return None
+
+    def _identify(self, state: Mapping[str, Any], runtime: Runtime[Any]) -> Whose | None:
+        scope = _resolved("scope", self._scope, runtime)
+        user = _resolved("user", self._user, runtime)
+        if not scope:
+            # Falling back to the default scope would mix tenants.
+            raise SetupError("The scope= function returned nothing. Return the tenant's name on every run.")
+        thread = thread_of(runtime)
+        if delegation := delegation_of(runtime):
+            parent = thread or state.get("episode_run") or delegation
+            return Whose(conversation_id=delegation, scope=scope, user=user, delegated_by=parent)
+        earlier = (
+            self._replies.get((scope, user, m.id)) for m in reversed(state["messages"]) if m.type == "ai"
+        )
+        conversation_id = thread or next(filter(None, earlier), None) or state.get("episode_run")
+        return Whose(conversation_id=conversation_id, scope=scope, user=user) if conversation_id else None
+
+    def _connect(self, runtime: Runtime[Any]) -> None:
+        if getattr(runtime, "server_info", None):
+            warn_if_ephemeral(self._memory.admin.location, is_served=True)
+        if not self._uses_runtime_store:
+            return
+        if runtime.store is None:
+            raise SetupError(
+                "use_runtime_store is on, but the graph has no store. Pass store= to create_agent."
+            )
+        self._memory.admin.use_store(runtime.store)
+
+
+def _resolved(name: str, given: object, runtime: Runtime[Any]) -> str | None:
+    if inspect.iscoroutinefunction(given):
+        raise SetupError(f"The {name}= function is async. Make it a plain function of the runtime.")
+    try:
+        value = given(runtime) if callable(given) else given
+    except (
+        Exception
+    ) as error:  # The user's own code. Its message may hold anything, so only its type is told.
+        remedy = (
+            "runtime.context is None: pass context= to every invoke, also when resuming after an interrupt"
+            if runtime.context is None
+            else f"It is called with the runtime, whose context is a {type(runtime.context).__name__}: "
+            "check that it reads a field that every run's context has"
+        )
+        raise SetupError(
+            f"The {name}= function raised {type(error).__name__}, so this run has no memory. {remedy}."
+        ) from error
+    return None if value is None else str(value)

@@ -1,0 +1,131 @@
+"""Decide what one model call is shown: a fixed first block, and then only what is new."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from extractor.agents.history import HEAD, History
+from extractor.agents.recording import Address
+from extractor.agents.shown import Passage, Shown, Versions, fitted_part, lasting_part, momentary_part
+from extractor.agents.topic import Task, announces_another_task, without_refusals
+from extractor.manager import EpisodeManager
+from extractor.recall.render import Format
+from extractor.recall.result import NOTE_TOKENS, Recall
+from extractor.records import Message
+from extractor.records.episode import Hit
+
+OPENING_TURNS = 3
+"""Until then, a first block may enter the system prompt, since there is little history to send again."""
+NEW_TASK_TOKENS = 500
+
+
+@dataclass(frozen=True)
+class Budget:
+    """How much is recalled, and how it is written."""
+
+    k: int
+    max_tokens: int
+    format: Format
+
+
+class Advice:
+    """The work for one call. It changes nothing, so a result that comes too late can be thrown away."""
+
+    def __init__(self, memory: EpisodeManager, budget: Budget, address: Address, history: History) -> None:
+        self._memory = memory
+        self._budget = budget
+        self._address = address
+        self._history = history
+        self._versions = Versions(memory, address.scope, address.user)
+
+    def after(self, shown: Shown) -> Shown:
+        history = self._history
+        if history.awaits_answer:
+            shown = shown.still_true(self._versions)
+        if shown.upto == history.end:
+            return shown  # The model is being asked again.
+        messages = history.ends()
+        found = self._recall(messages)
+        had_block = bool(shown.system)
+        if not had_block:
+            shown = self._with_first_block(shown, messages, found)
+        if had_block or not shown.system or shown.task != Task.of(_hits(found)):
+            shown, found = self._following_the_task(shown, messages, found)
+        return replace(self._with_moment(shown, found), upto=history.end)
+
+    def _recall(self, messages: Sequence[Message]) -> Recall:
+        address = self._address
+        return self._memory.recall(
+            messages,
+            scope=address.scope,
+            user=address.user,
+            k=self._budget.k,
+            conversation_id=address.conversation_id,
+            record=False,
+        )
+
+    def _with_first_block(self, shown: Shown, messages: list[Message], found: Recall) -> Shown:
+        opening = self._history.opening()
+        turn_ends = [at + 1 for at, message in enumerate(opening) if message.role == "user"]
+        if shown.upto is None:
+            # Another process may have served the first turns. Recalling as it did gives the same block.
+            earlier = (
+                self._recall(opening[:end]) for end in turn_ends[:OPENING_TURNS] if end < len(messages)
+            )
+            found = next(filter(lasting_part, earlier), found)
+        elif len(turn_ends) > OPENING_TURNS or len(self._history) > HEAD:
+            return shown
+        block = self._passage(lasting_part(found), self._budget.max_tokens)
+        if block is None:
+            return shown
+        return replace(shown.adding(block), task=Task.of(_hits(found)), task_passage=block)
+
+    def _following_the_task(
+        self, shown: Shown, messages: list[Message], found: Recall
+    ) -> tuple[Shown, Recall]:
+        """Adds what is new and lasting. Also returns the part of `found` that bears on the task."""
+        task = shown.task
+        is_new_turn = self._history.awaits_answer
+        if not task.vocabularies:
+            return self._with_news(shown, found, is_new_task=bool(_hits(found))), found
+        if not task.covers(_hits(found)) and (plain := without_refusals(messages)) != messages:
+            found = replace(self._recall(plain), fixes=found.fixes)
+            messages = plain
+        if task.covers(_hits(found)):
+            if is_new_turn:
+                shown = replace(shown, task=replace(task, turns_astray=0))
+                shown = self._with_news(shown, found, is_new_task=announces_another_task(messages))
+            return shown, found
+        if is_new_turn and task.ends_at(messages):
+            return self._with_news(shown, found, is_new_task=True), found
+        if is_new_turn:
+            shown = replace(shown, task=task.astray())
+        return shown, replace(found, next_steps=[], cautions=[])
+
+    def _with_news(self, shown: Shown, found: Recall, *, is_new_task: bool) -> Shown:
+        examples = found.episodes[:1] if is_new_task else []
+        warnings = found.warnings[:1] if is_new_task else []
+        news = lasting_part(replace(found, episodes=examples, warnings=warnings), without=shown.record_ids)
+        note = self._passage(news, min(self._budget.max_tokens, NEW_TASK_TOKENS))
+        if note:
+            note = replace(note, place=self._history.end)
+            shown = shown.adding(note)
+        if is_new_task and _hits(found):
+            shown = replace(shown, task=Task.of(_hits(found)), task_passage=note)
+        return shown
+
+    def _with_moment(self, shown: Shown, found: Recall) -> Shown:
+        text = found.as_note(max_tokens=min(self._budget.max_tokens, NOTE_TOKENS), format=self._budget.format)
+        if not text or any(passage.text == text for passage in shown.passages[-1:]):
+            return shown
+        versions = self._versions.behind(momentary_part(found))
+        return shown.adding(Passage(text, versions, self._history.end, is_lasting=False))
+
+    def _passage(self, found: Recall, max_tokens: int) -> Passage | None:
+        format = self._budget.format
+        if not (text := found.as_prompt(max_tokens=max_tokens, format=format)):
+            return None
+        return Passage(text, self._versions.behind(fitted_part(found, max_tokens, format)))
+
+
+def _hits(found: Recall) -> list[Hit]:
+    return [*found.episodes, *found.warnings]

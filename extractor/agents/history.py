@@ -1,0 +1,78 @@
+"""An agent's messages, decoded only where they are read, so that a long thread costs no more than a short."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from extractor.errors import InputError
+from extractor.readers.messages import decode_messages
+from extractor.records import Message
+from extractor.transcripts.injected import without_injected
+
+OVERLAP = 8
+"""How many messages must be unchanged for a history to count as a longer version of an earlier one."""
+HEAD = 30
+TAIL = 80
+
+# The OpenAI Agents SDK gives this one id to every message of a model that has none.
+_PLACEHOLDER_ID = "__fake_id__"
+
+
+@dataclass(frozen=True)
+class Place:
+    """A point in a history: how many messages come before it, and a hash of the last of them."""
+
+    length: int
+    span: int
+    content: int
+
+
+class History:
+    """A snapshot of messages in any shape that the readers know."""
+
+    def __init__(self, messages: Iterable[Any]) -> None:
+        if isinstance(messages, str | bytes | Mapping) or not isinstance(messages, Iterable):
+            raise InputError(f"messages must be a list of messages, not {type(messages).__name__}.")
+        self._items = list(messages)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def between(self, start: int, end: int | None = None) -> list[Message]:
+        decoded = decode_messages(self._items[max(start, 0) : end])
+        return [
+            kept.model_copy(update={"id": None}) if kept.id == _PLACEHOLDER_ID else kept
+            for kept in filter(None, map(without_injected, decoded))
+        ]
+
+    @functools.cached_property
+    def end(self) -> Place:
+        return self.place(len(self), OVERLAP)
+
+    def place(self, length: int, span: int) -> Place:
+        # Ids are left out, since a client that resends its history may give it new ones.
+        said = [
+            (m.role, m.content, [call.id for call in m.tool_calls])
+            for m in self.between(length - span, length)
+        ]
+        return Place(length, span, hash(repr(said)))
+
+    def passes(self, place: Place) -> bool:
+        """False after an edit, a regeneration or a summary has changed what came before `place`."""
+        return place.length <= len(self) and self.place(place.length, place.span) == place
+
+    @functools.cached_property
+    def awaits_answer(self) -> bool:
+        """Whether the user has just spoken, so that a turn begins."""
+        roles = [message.role for message in self.between(len(self) - OVERLAP) if message.role != "system"]
+        return roles[-1:] == ["user"]
+
+    def opening(self) -> list[Message]:
+        return self.between(0, HEAD)
+
+    def ends(self) -> list[Message]:
+        """All that recall reads: how the conversation began, and where it is now."""
+        if len(self) <= HEAD + TAIL:
+            return self.between(0)
+        return self.between(0, OVERLAP) + self.between(len(self) - TAIL)

@@ -1,0 +1,53 @@
+"""Notice a db that will be lost when its container or deployment is replaced."""
+
+import logging
+import os
+import tempfile
+from pathlib import Path
+
+# Cloud Run, Lambda, ECS, Heroku, Fly, Render, Railway and Kubernetes.
+_PLATFORM_VARIABLES = (
+    "K_SERVICE",
+    "AWS_LAMBDA_FUNCTION_NAME",
+    "ECS_CONTAINER_METADATA_URI_V4",
+    "DYNO",
+    "FLY_APP_NAME",
+    "RENDER",
+    "RAILWAY_ENVIRONMENT_NAME",
+    "KUBERNETES_SERVICE_HOST",
+)
+_CONTAINER_FILES = (Path("/.dockerenv"), Path("/run/.containerenv"))
+_SILENCER = "EPISODES_DB_IS_DURABLE"
+
+log = logging.getLogger(__name__)
+
+_warned: set[str] = set()
+
+
+def warn_if_ephemeral(location: str, *, is_served: bool = False) -> None:
+    """Once for each db. `is_served` says that a LangGraph server runs the agent."""
+    if "://" in location or location in _warned or os.environ.get(_SILENCER):
+        return
+    folder = Path(location).expanduser().absolute()
+    if host := _forgetful_host(folder, is_served):
+        _warned.add(location)
+        log.warning(
+            "The memory at %s is a local folder, which %s loses when it is replaced. Pass a "
+            "postgresql:// URL or a folder on a mounted volume as db=. If this one does last, set %s=1.",
+            folder,
+            host,
+            _SILENCER,
+        )
+
+
+def _forgetful_host(folder: Path, is_served: bool) -> str | None:
+    is_temporary = folder.is_relative_to(tempfile.gettempdir())
+    is_on_volume = not is_temporary and any(map(os.path.ismount, [folder, *folder.parents][:-1]))
+    is_hosted = any(map(os.environ.get, _PLATFORM_VARIABLES))
+    is_contained = any(file.exists() for file in _CONTAINER_FILES)
+    if is_served and not (is_on_volume and (is_hosted or is_contained)):
+        return "a LangGraph deployment"
+    # Away from a hosting platform, a temporary folder is chosen on purpose, as by a test.
+    if not is_on_volume and (is_hosted or (is_contained and not is_temporary)):
+        return "this container"
+    return None

@@ -1,0 +1,99 @@
+"""Hold on to a task through side remarks, and notice when the user really begins another."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from extractor.keywords import keywords
+from extractor.records import Message, StoredEpisode
+
+SAME_TASK = 0.27
+"""The share of words above which two episodes are nearly always about one kind of task."""
+TURNS_TO_CONVINCE = 2
+
+_CLAUSE = re.compile(r"[^.,;!?\n]+?(?=\s+(?:but|and|just|so)\b|[.,;!?\n]|$)", re.I)
+_DECLINES = re.compile(
+    r"\b(?:do|does|wo|will|would)\s?n[o'’]?t(?: \w+)? (?:need|want|require|care|bother|add)\b"
+    r"|(?:\bnot|n['’]t) (?:needed|necessary|required|interested)\b"
+    r"|\b(?:no need|never mind|forget about|skip the)\b|^\s*(?:no|without) \w",
+    re.I,
+)
+_TURNS_AWAY = re.compile(
+    r"^\W*(?:and )?(?:also|next|separately)\b|\bby the way\b|\bwhile \S+ (?:are |am )?at it\b"
+    r"|\b(?:another|one more|different|separate|unrelated) (?:thing|question|issue|problem|matter|task)\b",
+    re.I,
+)
+_ASKS = re.compile(
+    r"[?？؟]|\b(?:can|could) you\b|\bhelp me\b"
+    r"|\b(?:i|we)(?: also| now| still)?(?: need| want| would| have to|['’]d)\b",
+    re.I,
+)
+_INVITES = re.compile(r"\b(?:anything|something|what) else\b|\bhow (?:can|may) i (?:help|assist)\b", re.I)
+
+
+@dataclass(frozen=True)
+class Task:
+    """What the conversation is about, told by the episodes that were shown for it."""
+
+    vocabularies: tuple[frozenset[str], ...] = ()
+    turns_astray: int = 0
+    """For how many user turns in a row recall has found something else."""
+
+    @classmethod
+    def of(cls, episodes: Sequence[StoredEpisode]) -> "Task":
+        return cls(tuple(map(_vocabulary, episodes)))
+
+    def covers(self, episodes: Sequence[StoredEpisode]) -> bool:
+        """Whether the best of them is a case of this task. Nothing at all is no reason to leave it."""
+        if not episodes:
+            return True
+        words = _vocabulary(episodes[0])
+        return any(
+            len(words & held) >= SAME_TASK * math.sqrt(len(words) * len(held)) for held in self.vocabularies
+        )
+
+    def astray(self) -> "Task":
+        return replace(self, turns_astray=self.turns_astray + 1)
+
+    def ends_at(self, messages: Sequence[Message]) -> bool:
+        """Given that recall has found something else: a request ends the task, but a mere answer does not."""
+        said, prompt = _last_exchange(messages)
+        is_answer = prompt.rstrip().endswith(("?", "？", "؟")) and not _INVITES.search(prompt)
+        is_request = not is_answer or bool(_ASKS.search(said) or _TURNS_AWAY.search(said))
+        return self.turns_astray + 1 >= TURNS_TO_CONVINCE or (is_request and bool(keywords(said)))
+
+
+def announces_another_task(messages: Sequence[Message]) -> bool:
+    """As in "one more thing". It tells two tasks apart even where they share most of their words."""
+    said, _ = _last_exchange(messages)
+    return bool(_TURNS_AWAY.search(said)) and not _DECLINES.search(said)
+
+
+def without_refusals(messages: Sequence[Message]) -> list[Message]:
+    """In mid-booking, "I don't need insurance" names what the task is not about."""
+
+    def kept(clause: re.Match[str]) -> str:
+        return "" if _DECLINES.search(clause[0]) else clause[0]
+
+    turns = [at for at, message in enumerate(messages) if message.role == "user"]
+    cleaned = list(messages)
+    for at in turns[1:][-3:]:
+        text = messages[at].content
+        if len(text) < 2000:  # A longer one is pasted matter.
+            cleaned[at] = messages[at].model_copy(update={"content": _CLAUSE.sub(kept, text)})
+    return cleaned
+
+
+def _last_exchange(messages: Sequence[Message]) -> tuple[str, str]:
+    """The user's last turn, and the agent's reply before it."""
+    said, prompt = (
+        next((message.content for message in reversed(messages) if message.role == role), "")
+        for role in ("user", "assistant")
+    )
+    return said, prompt
+
+
+def _vocabulary(episode: StoredEpisode) -> frozenset[str]:
+    steps = (step.tool or step.text for step in episode.steps)
+    return frozenset(keywords(" ".join([episode.situation, *episode.user_turns, *steps])))

@@ -1,0 +1,25 @@
+from contextlib import ExitStack, closing
+
+import pytest
+
+from extractor import EpisodeMiddleware
+from extractor.agents.tracker import ConversationTracker
+
+
+def opener(kind, cleanup):
+    defaults = {"timeout": 60, "worker": False}
+    return lambda memory, **options: cleanup.enter_context(closing(kind(memory, **defaults | options)))
+
+
+@pytest.fixture
+def attach(make):
+    """Makes middleware, by default patient and without a worker, and closes it before its memory."""
+    with ExitStack() as cleanup:
+        yield opener(EpisodeMiddleware, cleanup)
+
+
+@pytest.fixture
+def track(make):
+    """Likewise for trackers."""
+    with ExitStack() as cleanup:
+        yield opener(ConversationTracker, cleanup)
