@@ -15,6 +15,8 @@ from extractor.errors import (
 )
 
 if TYPE_CHECKING:
+    from extractor.agents.guidance import Guidance
+    from extractor.agents.tracker import ConversationTracker
     from extractor.integrations import EpisodeExampleSelector, create_search_tool
     from extractor.manager import EpisodeManager
     from extractor.middleware import EpisodeMiddleware
@@ -24,11 +26,13 @@ if TYPE_CHECKING:
     from extractor.records.report import Summary
 
 __all__ = [
+    "ConversationTracker",
     "Episode",
     "EpisodeExampleSelector",
     "EpisodeManager",
     "EpisodeMiddleware",
     "ExtractorError",
+    "Guidance",
     "InputError",
     "Lesson",
     "Message",
@@ -50,9 +54,11 @@ __all__ = [
 
 # Loaded when first named, so that `episodes --help` does not wait for LangChain.
 _HOMES = {
+    "ConversationTracker": "agents.tracker",
     "EpisodeExampleSelector": "integrations",
     "EpisodeManager": "manager",
     "EpisodeMiddleware": "middleware",
+    "Guidance": "agents.guidance",
     "Lesson": "records.knowledge",
     "Preference": "records.knowledge",
     "Recall": "recall.result",

@@ -20,6 +20,8 @@ NOTICE = "Made from the code by `make reference`."
 CLASSES = {
     "EpisodeManager": extractor.EpisodeManager,
     "Recall": extractor.Recall,
+    "ConversationTracker": extractor.ConversationTracker,
+    "Guidance": extractor.Guidance,
     "memory.lessons": Lessons,
     "memory.preferences": Preferences,
     "memory.task(...)": Task,
@@ -31,7 +33,7 @@ RETURNED = [
     *(report.MemoryStatus, report.Preview, report.Removed, report.Imported),
     *(knowledge.Consolidation, knowledge.TaskLog, knowledge.TaskEntry),
 ]
-BOOKKEEPING = {"version", "content_hash", "crashes"}
+BOOKKEEPING = {"version", "content_hash", "crashes", "prompt_version", "redaction_version", "sealed"}
 
 
 def _option(parameter):
@@ -99,7 +101,11 @@ def api_page():
     ]
     for title, cls in CLASSES.items():
         lines += ["", f"## {title}", ""]
-        lines += [*_described(title, cls), ""] if cls is extractor.EpisodeManager else []
+        lines += (
+            [*_described(title, cls), ""]
+            if cls in (extractor.EpisodeManager, extractor.ConversationTracker)
+            else []
+        )
         members = {
             n: m for n, m in vars(cls).items() if n[0] != "_" and (callable(m) or isinstance(m, property))
         }

@@ -23,7 +23,7 @@ def as_a_user(groq, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "fixtures/formats", "logs")
     opened = []
-    for cls in (extractor.EpisodeManager, extractor.EpisodeMiddleware):
+    for cls in (extractor.EpisodeManager, extractor.EpisodeMiddleware, extractor.ConversationTracker):
 
         def init(self, *arguments, _init=cls.__init__, **keywords):
             _init(self, *arguments, **keywords)
@@ -72,8 +72,8 @@ def test_links_lead_somewhere():
 
 def test_the_public_names():
     assert " ".join(extractor.__all__) == (
-        "Episode EpisodeExampleSelector EpisodeManager EpisodeMiddleware ExtractorError InputError Lesson "
-        "Message ModelError NotFoundError PausedError Preference Recall Report SetupError StorageError "
-        "StoredEpisode Summary TooLargeError ToolCall Transcript create_search_tool"
+        "ConversationTracker Episode EpisodeExampleSelector EpisodeManager EpisodeMiddleware ExtractorError "
+        "Guidance InputError Lesson Message ModelError NotFoundError PausedError Preference Recall Report "
+        "SetupError StorageError StoredEpisode Summary TooLargeError ToolCall Transcript create_search_tool"
     )
     assert all(getattr(extractor, name).__name__ == name for name in extractor.__all__)
