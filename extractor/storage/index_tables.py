@@ -4,6 +4,7 @@ from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
+    Float,
     Index,
     Integer,
     LargeBinary,
@@ -30,6 +31,7 @@ entries = Table(
     Column("draw", BigInteger, nullable=False),
     Column("user", BigInteger, nullable=False),
     Column("conversation", BigInteger, nullable=False),
+    # A place in `search.entries.VERDICTS`.
     Column("outcome", SmallInteger, nullable=False),
     Column("state", SmallInteger, nullable=False),
     Column("approved", Boolean, nullable=False),
@@ -44,6 +46,7 @@ entries = Table(
     # The vector and the terms as Postgres can index them. SQLite leaves these two, and their indexes, empty.
     Column("code", Text().with_variant(BIT(CODE_BITS), "postgresql")),
     Column("term_list", Text().with_variant(ARRAY(Integer), "postgresql")),
+    Column("usefulness", Float, nullable=False, server_default="0"),
     Index("episode_index_episode", "episode_id", "space", unique=True),
     Index("episode_index_scope", "space", "scope", "seq"),
     Index("episode_index_sample", "space", "scope", "draw", "seq", sqlite_where=text("0")),
@@ -64,5 +67,29 @@ removals = Table(
     metadata,
     Column("seq", Serial, primary_key=True),
     Column("entry", BigInteger, nullable=False),
+    sqlite_autoincrement=True,
+)
+
+# An episode's steps in the form that `search.trails` gives them. They do not depend on the embedding model.
+trails = Table(
+    "episode_trails",
+    metadata,
+    Column("episode_id", Text, primary_key=True),
+    Column("moves", LargeBinary, nullable=False),
+)
+
+# A row for each current lesson. Unlike the tables above, it holds the scope and the user by name.
+lesson_index = Table(
+    "episode_lesson_index",
+    metadata,
+    Column("seq", Serial, primary_key=True),
+    Column("lesson_id", Text, nullable=False),
+    Column("scope", Text, nullable=False),
+    Column("owner", Text, nullable=False),
+    Column("verified", Boolean, nullable=False),
+    Column("space", Integer),
+    Column("vector", LargeBinary),
+    Index("episode_lesson_index_lesson", "lesson_id", unique=True),
+    Index("episode_lesson_index_owner", "scope", "owner", "seq"),
     sqlite_autoincrement=True,
 )
