@@ -129,7 +129,10 @@ class Model:
     def call(
         self, messages: Sequence["BaseMessage"], meter: Meter, room: int | None = None, **options: Any
     ) -> "AIMessage":
-        """`options` go to the chat model: `response_format`, or `tools` to force a call."""
+        """`options` go to the chat model: `response_format`, or `tools`.
+
+        With `tools` a call is forced, unless `tool_choice` is `auto`.
+        """
         prompt = _Prompt(list(messages), options)
         outages = 0
         refusals = 0
@@ -224,8 +227,9 @@ class Model:
         chat = backends.for_one_call(chat, limit)
         if not (tools := options.pop("tools", None)):
             return backends.invoke(chat, prompt.messages, options)
+        choice = options.pop("tool_choice", "any" if self.loaded_profile.forces_tools else "auto")
         try:
-            bound = chat.bind_tools(tools, tool_choice="any" if self.loaded_profile.forces_tools else "auto")
+            bound = chat.bind_tools(tools, tool_choice=choice)
         except NotImplementedError:
             raise failures.BadRequestError(f"{self.name} has no tools.", names_the_form=True) from None
         return bound.invoke(prompt.messages, **options)
