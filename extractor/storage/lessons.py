@@ -8,6 +8,7 @@ from sqlalchemy import ColumnElement, delete, select, update
 from extractor.errors import NotFoundError
 from extractor.records import Record
 from extractor.records.knowledge import Lesson, LessonState
+from extractor.storage.index_lessons import LessonIndexRows
 from extractor.storage.learning_tables import evidence, lessons
 from extractor.storage.outbox import PublishedRows
 from extractor.storage.rows import PAGE
@@ -118,9 +119,11 @@ class LessonRows(PublishedRows):
 
     def _delete(self, lesson_id: str) -> None:
         self._connection.execute(delete(lessons).where(lessons.c.id == lesson_id))
+        LessonIndexRows(self._database, self._connection).remove(lesson_id)
         self._connection.execute(delete(evidence).where(evidence.c.lesson_id == lesson_id))
 
     def _publish(self, lesson: Lesson) -> None:
+        LessonIndexRows(self._database, self._connection).put(lesson)
         fields = lesson.model_dump(mode="json")
         content = {name: fields.pop(name) for name in ("applies_when", "do", "avoid")}
         value = {"kind": "Lesson", "content": content, **fields} if lesson.is_current else None
