@@ -45,10 +45,10 @@ class Advice:
             return shown  # The model is being asked again.
         messages = history.ends()
         found = self._recall(messages)
-        had_block = bool(shown.system)
-        if not had_block:
-            shown = self._with_first_block(shown, messages, found)
-        if had_block or not shown.system or shown.task != Task.of(_hits(found)):
+        first = None if shown.system else self._first_to_show(shown, len(messages), found)
+        if first and (block := self._passage(lasting_part(first), self._budget.max_tokens)):
+            shown = replace(shown.adding(block), task=Task.of(_hits(first)), task_passage=block)
+        if first is not found:
             shown, found = self._following_the_task(shown, messages, found)
         return replace(self._with_moment(shown, found), upto=history.end)
 
@@ -63,21 +63,15 @@ class Advice:
             record=False,
         )
 
-    def _with_first_block(self, shown: Shown, messages: list[Message], found: Recall) -> Shown:
+    def _first_to_show(self, shown: Shown, length: int, found: Recall) -> Recall | None:
+        """What belongs in the system prompt. None once changing that would cost too much of the cache."""
         opening = self._history.opening()
         turn_ends = [at + 1 for at, message in enumerate(opening) if message.role == "user"]
         if shown.upto is None:
             # Another process may have served the first turns. Recalling as it did gives the same block.
-            earlier = (
-                self._recall(opening[:end]) for end in turn_ends[:OPENING_TURNS] if end < len(messages)
-            )
-            found = next(filter(lasting_part, earlier), found)
-        elif len(turn_ends) > OPENING_TURNS or len(self._history) > HEAD:
-            return shown
-        block = self._passage(lasting_part(found), self._budget.max_tokens)
-        if block is None:
-            return shown
-        return replace(shown.adding(block), task=Task.of(_hits(found)), task_passage=block)
+            earlier = (self._recall(opening[:end]) for end in turn_ends[:OPENING_TURNS] if end < length)
+            return next(filter(lasting_part, earlier), found)
+        return found if len(turn_ends) <= OPENING_TURNS and len(self._history) <= HEAD else None
 
     def _following_the_task(
         self, shown: Shown, messages: list[Message], found: Recall
@@ -92,13 +86,13 @@ class Advice:
             messages = plain
         if task.covers(_hits(found)):
             if is_new_turn:
-                shown = replace(shown, task=replace(task, turns_astray=0))
+                shown = replace(shown, task=replace(task, is_in_doubt=False))
                 shown = self._with_news(shown, found, is_new_task=announces_another_task(messages))
             return shown, found
-        if is_new_turn and task.ends_at(messages):
+        if is_new_turn and task.gives_way_to(_hits(found)[0], messages):
             return self._with_news(shown, found, is_new_task=True), found
         if is_new_turn:
-            shown = replace(shown, task=task.astray())
+            shown = replace(shown, task=replace(task, is_in_doubt=True))
         return shown, replace(found, next_steps=[], cautions=[])
 
     def _with_news(self, shown: Shown, found: Recall, *, is_new_task: bool) -> Shown:

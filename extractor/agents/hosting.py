@@ -3,7 +3,10 @@
 import logging
 import os
 import tempfile
+from concurrent.futures import Future
 from pathlib import Path
+
+from extractor.threads import DaemonPool
 
 # Cloud Run, Lambda, ECS, Heroku, Fly, Render, Railway and Kubernetes.
 _PLATFORM_VARIABLES = (
@@ -21,16 +24,23 @@ _SILENCER = "EPISODES_DB_IS_DURABLE"
 
 log = logging.getLogger(__name__)
 
-_warned: set[str] = set()
+_checked: set[tuple[str, bool]] = set()
 
 
-def warn_if_ephemeral(location: str, *, is_served: bool = False) -> None:
+def warn_if_ephemeral(location: str, *, is_served: bool = False) -> Future[None] | None:
     """Once for each db. `is_served` says that a LangGraph server runs the agent."""
-    if "://" in location or location in _warned or os.environ.get(_SILENCER):
-        return
-    folder = Path(location).expanduser().absolute()
+    if "://" in location or (location, is_served) in _checked or os.environ.get(_SILENCER):
+        return None
+    _checked.add((location, is_served))
+    # On another thread, since `langgraph dev` refuses file access from its event loop.
+    with DaemonPool(1) as pool:
+        return pool.submit(lambda: _check(location, is_served))
+
+
+def _check(location: str, is_served: bool) -> None:
+    folder = Path(location)
     if host := _forgetful_host(folder, is_served):
-        _warned.add(location)
+        _checked.add((location, True))
         log.warning(
             "The memory at %s is a local folder, which %s loses when it is replaced. Pass a "
             "postgresql:// URL or a folder on a mounted volume as db=. If this one does last, set %s=1.",

@@ -3,14 +3,13 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from extractor.keywords import keywords
 from extractor.records import Message, StoredEpisode
 
 SAME_TASK = 0.27
 """The share of words above which two episodes are nearly always about one kind of task."""
-TURNS_TO_CONVINCE = 2
 
 _CLAUSE = re.compile(r"[^.,;!?\n]+?(?=\s+(?:but|and|just|so)\b|[.,;!?\n]|$)", re.I)
 _DECLINES = re.compile(
@@ -37,8 +36,8 @@ class Task:
     """What the conversation is about, told by the episodes that were shown for it."""
 
     vocabularies: tuple[frozenset[str], ...] = ()
-    turns_astray: int = 0
-    """For how many user turns in a row recall has found something else."""
+    is_in_doubt: bool = False
+    """At the user's last turn, recall found something else."""
 
     @classmethod
     def of(cls, episodes: Sequence[StoredEpisode]) -> "Task":
@@ -53,15 +52,17 @@ class Task:
             len(words & held) >= SAME_TASK * math.sqrt(len(words) * len(held)) for held in self.vocabularies
         )
 
-    def astray(self) -> "Task":
-        return replace(self, turns_astray=self.turns_astray + 1)
-
-    def ends_at(self, messages: Sequence[Message]) -> bool:
-        """Given that recall has found something else: a request ends the task, but a mere answer does not."""
+    def gives_way_to(self, episode: StoredEpisode, messages: Sequence[Message]) -> bool:
+        """A request for something else ends the task. An answer does so only if the talk stays there."""
         said, prompt = _last_exchange(messages)
         is_answer = prompt.rstrip().endswith(("?", "？", "؟")) and not _INVITES.search(prompt)
-        is_request = not is_answer or bool(_ASKS.search(said) or _TURNS_AWAY.search(said))
-        return self.turns_astray + 1 >= TURNS_TO_CONVINCE or (is_request and bool(keywords(said)))
+        if not is_answer or _ASKS.search(said) or _TURNS_AWAY.search(said):
+            words = keywords(said)
+        elif self.is_in_doubt:
+            words = keywords(f"{prompt} {said}")
+        else:
+            return False
+        return len(words & _vocabulary(episode)) > max(len(words & held) for held in self.vocabularies)
 
 
 def announces_another_task(messages: Sequence[Message]) -> bool:

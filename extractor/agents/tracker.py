@@ -26,7 +26,7 @@ from extractor.threads import DaemonPool, wait_async
 
 # A turn that is still running has not gone quiet, however short `after` is.
 MID_TURN_WAIT = timedelta(minutes=10)
-REMEMBERED = 5000
+REMEMBERED = 2000
 READERS = 8
 
 log = logging.getLogger(__name__)

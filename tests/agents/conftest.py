@@ -2,8 +2,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from extractor import EpisodeMiddleware
-from extractor.agents.tracker import ConversationTracker
+from extractor import ConversationTracker, EpisodeMiddleware
 
 
 def opener(kind, cleanup):
