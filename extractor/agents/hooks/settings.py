@@ -1,0 +1,132 @@
+"""Put the hooks into a coding agent's settings, and take them out again."""
+
+import json
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from extractor.errors import InputError, SetupError
+
+Settings = dict[str, Any]
+
+TIMEOUT_SECONDS = 30
+# Codex allows no more when a session ends. The hook only hands the work to another process then.
+END_TIMEOUT_SECONDS = 3
+
+_OUR_COMMAND = re.compile(r"""\b(?:episodes(?:\.exe)?["']?|-m extractor) hook\b""")
+
+
+@dataclass(frozen=True)
+class CodingAgent:
+    """Where an agent keeps a project's hooks, and what it calls its events."""
+
+    name: str
+    file: str
+    events: dict[str, str | None]
+    """Each with the tools that it is limited to."""
+    advice: str
+    timeout_unit: int = 1
+
+
+AGENTS = {
+    "claude": CodingAgent(
+        "Claude Code",
+        ".claude/settings.local.json",
+        dict.fromkeys(["UserPromptSubmit", "PostToolUseFailure", "Stop", "SessionEnd"]),
+        "Start a new session to use them.",
+    ),
+    "codex": CodingAgent(
+        "Codex",
+        ".codex/hooks.json",
+        {"UserPromptSubmit": None, "PostToolUse": "Bash", "Stop": None, "SessionEnd": None},
+        "Codex runs them once you have trusted them with /hooks.",
+    ),
+    "gemini": CodingAgent(
+        "Gemini CLI",
+        ".gemini/settings.json",
+        {"BeforeAgent": None, "AfterTool": "run_shell_command", "AfterAgent": None, "SessionEnd": None},
+        "Start a new session in this folder, and trust it, to use them.",
+        timeout_unit=1000,
+    ),
+}
+
+
+def agent_named(name: str) -> CodingAgent:
+    if name not in AGENTS:
+        raise InputError(f"There are no hooks for {name!r}; choose from {', '.join(AGENTS)}.")
+    return AGENTS[name]
+
+
+def with_hooks(settings: Settings, agent: CodingAgent, command: str) -> Settings:
+    """Any earlier version of ours is replaced."""
+    hooks = dict(without_hooks(settings).get("hooks", {}))
+    for event, tools in agent.events.items():
+        seconds = END_TIMEOUT_SECONDS if event == "SessionEnd" else TIMEOUT_SECONDS
+        handler = {"type": "command", "command": command, "timeout": seconds * agent.timeout_unit}
+        group = {"matcher": tools, "hooks": [handler]} if tools else {"hooks": [handler]}
+        hooks[event] = [*hooks.get(event, []), group]
+    return settings | {"hooks": hooks}
+
+
+def without_hooks(settings: Settings) -> Settings:
+    """A group or an event that held only ours goes too."""
+    hooks = {}
+    for event, groups in settings.get("hooks", {}).items():
+        if not isinstance(groups, list) or not any(map(_has_ours, groups)):
+            hooks[event] = groups
+        elif kept := [rest for group in groups if (rest := _others(group)) is not None]:
+            hooks[event] = kept
+    if hooks or not settings.get("hooks"):
+        return settings | ({"hooks": hooks} if hooks else {})
+    return {key: value for key, value in settings.items() if key != "hooks"}
+
+
+def load(path: Path, agent: CodingAgent) -> Settings:
+    remedy = "Nothing was changed. Mend it, or edit it by hand: without --write, the hooks are printed."
+    try:
+        settings = json.loads(path.read_text(encoding="utf-8-sig").strip() or "{}")
+    except FileNotFoundError:
+        return {}
+    except (ValueError, OSError) as error:
+        raise SetupError(f"{path} cannot be read as plain JSON ({error}). {remedy}") from None
+    hooks = settings.get("hooks", {}) if isinstance(settings, dict) else None
+    if not isinstance(hooks, dict) or not all(isinstance(hooks.get(name, []), list) for name in agent.events):
+        raise SetupError(f"{path} does not have the shape of {agent.name}'s settings. {remedy}")
+    return dict(settings)
+
+
+def save(path: Path, settings: Settings) -> None:
+    """Whole or not at all, since a running agent reads the file when it changes."""
+    target = path.resolve()
+    draft = target.with_name(f"{target.name}.new")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft.touch()
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.write_text(as_text(settings) + "\n", encoding="utf-8")
+        draft.replace(target)
+    except OSError as error:
+        raise SetupError(f"{path} cannot be written: {error.strerror}.") from error
+
+
+def as_text(settings: Settings) -> str:
+    return json.dumps(settings, indent=2, ensure_ascii=False)
+
+
+def _is_ours(handler: object) -> bool:
+    return isinstance(handler, dict) and bool(_OUR_COMMAND.search(str(handler.get("command"))))
+
+
+def _has_ours(group: object) -> bool:
+    handlers = group.get("hooks") if isinstance(group, dict) else None
+    return isinstance(handlers, list) and any(map(_is_ours, handlers))
+
+
+def _others(group: Any) -> Any:
+    if not _has_ours(group):
+        return group
+    handlers = [handler for handler in group["hooks"] if not _is_ours(handler)]
+    return group | {"hooks": handlers} if handlers else None
