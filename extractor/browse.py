@@ -7,9 +7,10 @@ from extractor.privacy.redact import PLACEHOLDER
 from extractor.records import Filters, Outcome, StoredEpisode, Transcript
 from extractor.records.conversation import Conversation, Use
 from extractor.records.knowledge import Lesson, TaskLog
-from extractor.records.paging import Cursor, Page
+from extractor.records.paging import Awaiting, Cursor, Page
 from extractor.storage.catalog import Catalog
 from extractor.storage.sessions import SessionRows
+from extractor.storage.standing import APPROVED_ONLY
 
 
 class Browse:
@@ -33,6 +34,10 @@ class Browse:
     def count(self, filters: Filters) -> int:
         with self._catalog.read() as transaction:
             return transaction.episodes.count(filters)
+
+    def count_matches(self, filters: Filters, search: str, most: int) -> int:
+        with self._catalog.read() as transaction:
+            return transaction.browsing.count_matches(filters, search, most)
 
     def page(self, filters: Filters, search: str, cursor: Cursor | None, limit: int) -> Page:
         with self._catalog.read() as transaction:
@@ -69,9 +74,14 @@ class Browse:
         with self._catalog.read() as transaction:
             return transaction.browsing.by_usefulness(scope, best=best, limit=limit)
 
-    def awaiting_review(self, scope: str) -> int:
+    def conversations_with(self, status: str, scope: str, offset: int, limit: int) -> list[Conversation]:
         with self._catalog.read() as transaction:
-            return transaction.browsing.awaiting_review(scope)
+            return transaction.browsing.conversations_with(status, scope, offset, limit)
+
+    def awaiting_review(self, scope: str) -> Awaiting:
+        with self._catalog.read() as transaction:
+            approved_only = bool(transaction.settings.get(APPROVED_ONLY))
+            return transaction.browsing.awaiting_review(scope, approved_only=approved_only)
 
     def lessons_to_review(self, scope: str) -> list[Lesson]:
         """Newest first."""

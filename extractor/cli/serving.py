@@ -5,7 +5,8 @@ import os
 import shlex
 import signal
 import sys
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,6 +14,9 @@ from extractor.cli import filters
 from extractor.cli.invocation import RECIPE, REDACTION, RETENTION, SCOPE, Invocation, command
 from extractor.cli.output import notice, print_json, say
 from extractor.errors import SetupError, needs_extra
+
+if TYPE_CHECKING:
+    from extractor.manager import EpisodeManager
 
 TOKENS_VARIABLE = "EPISODES_TOKENS"
 
@@ -29,8 +33,8 @@ def serve(
         list[str] | None,
         typer.Option(
             "--token",
-            metavar="SECRET[:SCOPE]",
-            help="Require a token, which may be limited to a scope. Repeatable. "
+            metavar="[read:]SECRET[:SCOPE]",
+            help="Require a token, which may be read-only or limited to a scope. Repeatable. "
             f"{TOKENS_VARIABLE} takes the same, and keeps them out of `ps`.",
         ),
     ] = None,
@@ -39,15 +43,18 @@ def serve(
     with needs_extra("web", "episodes serve"):
         from extractor.web.app import create_app
         from extractor.web.background import Background
+        from extractor.web.commands import Commands
         from extractor.web.listening import listen, server_for, url_of
         from extractor.web.tokens import Tokens
 
-    tokens, settings = Tokens(secrets or _tokens_from_environment()), call.settings
-    transcripts, episodes = filters.period(settings.keep_transcripts), filters.period(settings.keep_episodes)
+    tokens = Tokens(secrets or _tokens_from_environment())
+    transcripts = filters.period(call.settings.keep_transcripts)
+    episodes = filters.period(call.settings.keep_episodes)
     if no_worker and call.flags.keys() & RETENTION.keys():
         raise SetupError("The worker does the pruning. Leave out --no-worker, or use `episodes prune`.")
     with listen(host, port, tokens) as listener:
-        memory, worker = call.memory(create=True), None
+        memory = call.memory(create=True)
+        worker = None
         if not no_worker:
             try:
                 memory.admin.model.check()
@@ -58,7 +65,7 @@ def serve(
         memory.admin.check_store()
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with Background(worker) as background, contextlib.suppress(KeyboardInterrupt):
-            server = server_for(create_app(memory, tokens, background))
+            server = server_for(create_app(memory, tokens, background, Commands(_own_settings(call, memory))))
             doing = f"extracting with {memory.admin.model.name}" if worker else "without a worker"
             notice(f"Serving {memory.admin.location}, {doing}. Ctrl-C stops it.")
             print_json({"url": url_of(listener)}) if call.as_json else say(url_of(listener))
@@ -79,7 +86,8 @@ def mcp(
 
     # Stdout is the protocol's, and an --app module may print as it loads.
     with contextlib.redirect_stdout(sys.stderr):
-        memory, worker = call.memory(create=True), None
+        memory = call.memory(create=True)
+    worker = None
     try:
         memory.admin.model.check()
     except SetupError as error:
@@ -96,6 +104,17 @@ def mcp(
     finally:
         if worker:
             worker.stop()
+
+
+def _own_settings(call: Invocation, memory: "EpisodeManager") -> dict[str, str | bool]:
+    """What a command in another shell and folder needs in order to write here, and in the same way."""
+    if call.settings.app:
+        return {"app": call.settings.app}
+    chosen = {*RECIPE, *REDACTION} - {"concurrency", "rpm", "tpm"}
+    settings = call.settings.model_dump(include=chosen, exclude_defaults=True)
+    if "schema" in settings and (file := Path(settings["schema"])).is_file():
+        settings["schema"] = str(file.absolute())
+    return {"db": memory.admin.location, **settings}
 
 
 def _tokens_from_environment() -> list[str]:

@@ -1,4 +1,4 @@
-"""A page of episodes, and the way to the next."""
+"""What listings give: a page of episodes, the way to the next, and how much waits for review."""
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -36,3 +36,17 @@ class Page:
     episodes: list[StoredEpisode]
     newer: Cursor | None
     older: Cursor | None
+
+
+@dataclass(frozen=True)
+class Awaiting:
+    """What waits for a person in one scope."""
+
+    flagged: int
+    lessons: int
+    unapproved: int
+    """Active episodes that are out of recall because it is limited to approved ones."""
+
+    @property
+    def total(self) -> int:
+        return self.flagged + self.lessons + self.unapproved

@@ -1,6 +1,7 @@
 """Read-only questions about a scope's episodes as a whole, for the review page and the HTTP API."""
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import date
@@ -11,8 +12,8 @@ from sqlalchemy import ColumnElement, Text, and_, false, func, or_, select, tupl
 
 from extractor.errors import InputError
 from extractor.records import Episode, Filters, Outcome, Quote, Step, StoredEpisode
-from extractor.records.conversation import conversation_key
-from extractor.records.paging import Cursor, Page
+from extractor.records.conversation import Conversation, conversation_key
+from extractor.records.paging import Awaiting, Cursor, Page
 from extractor.storage.episodes import conditions
 from extractor.storage.learning_tables import lessons
 from extractor.storage.rows import Rows
@@ -20,6 +21,7 @@ from extractor.storage.tables import conversations, episodes
 from extractor.text import strings_in
 
 MAX_SEARCH_WORDS = 12
+_TERM = re.compile(r'["“„]([^"“”]+)["“”]|(\S+)')
 _LARGEST_BATCH = 5_000
 _SEARCHED = (
     "id",
@@ -59,34 +61,55 @@ class BrowsingRows(Rows):
         records = self._connection.scalars(query.order_by(score.desc() if best else score).limit(limit))
         return [StoredEpisode.model_validate_json(record) for record in records]
 
-    def awaiting_review(self, scope: str) -> int:
-        """Flagged episodes and unverified lessons."""
-        counts = [
-            select(func.count()).where(table.c.scope == scope, table.c.state == state)
-            for table, state in ((episodes, "flagged"), (lessons, "hypothesis"))
-        ]
-        return sum(self._connection.scalar(count) or 0 for count in counts)
+    def awaiting_review(self, scope: str, *, approved_only: bool) -> Awaiting:
+        def counted(*where: ColumnElement[bool]) -> int:
+            return self._connection.scalar(select(func.count()).where(*where)) or 0
+
+        blocked = Filters(scope=scope, states=("active",), approved=False)
+        return Awaiting(
+            flagged=counted(*conditions(Filters(scope=scope, states=("flagged",)))),
+            lessons=counted(lessons.c.scope == scope, lessons.c.state.in_(("hypothesis", "proposed"))),
+            unapproved=counted(*conditions(blocked)) if approved_only else 0,
+        )
+
+    def conversations_with(self, status: str, scope: str, offset: int, limit: int) -> list[Conversation]:
+        """Those with a reason come first, so that a setback is not lost among thousands that just wait."""
+        column = conversations.c
+        fields = [column[name] for name in Conversation.model_fields if name != "id"]
+        query = select(column.conversation_id.label("id"), *fields)
+        query = query.where(column.scope == scope, column.status == status)
+        query = query.order_by(column.reason.is_(None), column.submitted_at.desc(), column.key)
+        rows = self._connection.execute(query.offset(offset).limit(limit))
+        return [Conversation(**row._asdict()) for row in rows]
+
+    def count_matches(self, filters: Filters, search: str, most: int) -> int:
+        """A search has to read the records, so the count stops at `most`."""
+        return sum(1 for _ in itertools.islice(self._matches(filters, search, None, most), most))
 
     def page(self, filters: Filters, search: str, cursor: Cursor | None, limit: int) -> Page:
         """Newest first. It reads the records and not the recall index, so it finds every state."""
-        words = search.split()
-        if len(words) > MAX_SEARCH_WORDS:
-            raise InputError(f"search: use at most {MAX_SEARCH_WORDS} words.")
-        where = self._narrowed(filters)
-        if words:
-            # Postgres takes a bare LIKE for rare, and would read every record and not stop at a full page.
-            where.append(func.coalesce(and_(*map(self._may_contain, words)), false()))
-        wanted = [word.lower() for word in words]
-        matches = (record for record in self._scan(where, cursor, limit + 1) if _contains(record, wanted))
-        found = [StoredEpisode.model_validate_json(r) for r in itertools.islice(matches, limit + 1)]
-        shown, has_newer, has_older = found[:limit], cursor is not None, len(found) > limit
-        if cursor and cursor.towards_newer:
-            shown, has_newer, has_older = shown[::-1], has_older, True
+        records = itertools.islice(self._matches(filters, search, cursor, limit + 1), limit + 1)
+        found = [StoredEpisode.model_validate_json(record) for record in records]
+        has_more = len(found) > limit
+        is_rising = bool(cursor and cursor.towards_newer)
+        shown = found[:limit][::-1] if is_rising else found[:limit]
+        has_newer = has_more if is_rising else cursor is not None
+        has_older = is_rising or has_more
         return Page(
             shown,
             Cursor(shown[0].occurred_at, shown[0].id, towards_newer=True) if shown and has_newer else None,
             Cursor(shown[-1].occurred_at, shown[-1].id) if shown and has_older else None,
         )
+
+    def _matches(self, filters: Filters, search: str, cursor: Cursor | None, size: int) -> Iterator[str]:
+        terms = _search_terms(search)
+        where = self._narrowed(filters)
+        if terms:
+            longest_words = [max(term.split(), key=len) for term in terms]
+            # Postgres takes a bare LIKE for rare, and would read every record and not stop at a full page.
+            where.append(func.coalesce(and_(*map(self._may_contain, longest_words)), false()))
+        wanted = [term.lower() for term in terms]
+        return (record for record in self._scan(where, cursor, size) if _contains(record, wanted))
 
     def _narrowed(self, filters: Filters) -> list[ColumnElement[bool]]:
         if filters.scope and filters.conversation_id:
@@ -122,7 +145,16 @@ class BrowsingRows(Rows):
             yield from (row.record for row in rows)
             if len(rows) < size:
                 return
-            last, size = (rows[-1].occurred_at, rows[-1].id), min(size * 4, _LARGEST_BATCH)
+            last = (rows[-1].occurred_at, rows[-1].id)
+            size = min(size * 4, _LARGEST_BATCH)
+
+
+def _search_terms(search: str) -> list[str]:
+    """Words, and phrases in straight or curly quotes."""
+    terms = [" ".join((phrase or word).split()) for phrase, word in _TERM.findall(search)]
+    if len(terms) > MAX_SEARCH_WORDS:
+        raise InputError(f'search: use at most {MAX_SEARCH_WORDS} words. A "quoted phrase" counts as one.')
+    return list(filter(None, terms))
 
 
 def _contains(record: str, words: Sequence[str]) -> bool:
@@ -131,5 +163,5 @@ def _contains(record: str, words: Sequence[str]) -> bool:
     fields: dict[str, Any] = orjson.loads(record)
     values = [fields.get(name) for name in _SEARCHED]
     values += [value for step in fields["steps"] for name in _SEARCHED_IN_STEPS if (value := step.get(name))]
-    text = "\n".join(strings_in(values)).lower()
+    text = "\n".join(" ".join(value.split()) for value in strings_in(values)).lower()
     return all(word in text for word in words)

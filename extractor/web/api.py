@@ -82,13 +82,17 @@ def set_outcome(caller: Admitted, id: Id, report: shapes.OutcomeReport) -> shape
 def recall(caller: Admitted, asked: shapes.RecallRequest) -> shapes.Recalled:
     """Examples, warnings and lessons for a situation, and the prompt block made of them."""
     options = asked.model_dump(exclude={"query", "scope", "max_tokens", "format"})
-    found = caller.memory.recall(_query(asked.query), scope=caller.scope(asked.scope), **options)
+    scope = caller.scope(asked.scope)
+    found = caller.memory.recall(_query(asked.query), scope=scope, record=caller.can_write, **options)
     return shapes.Recalled(
         prompt=found.as_prompt(max_tokens=asked.max_tokens, format=asked.format),
         episodes=found.episodes,
         warnings=found.warnings,
         lessons=found.lessons,
         preferences=found.preferences,
+        next_steps=found.next_steps,
+        fixes=found.fixes,
+        cautions=found.cautions,
     )
 
 

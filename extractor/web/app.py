@@ -10,13 +10,16 @@ from starlette.staticfiles import StaticFiles
 from extractor.manager import EpisodeManager
 from extractor.web import api, monitoring
 from extractor.web.background import Background
+from extractor.web.commands import Commands
 from extractor.web.failures import MAX_BODY_BYTES, answer_failures
 from extractor.web.guard import Guard
-from extractor.web.pages import episode, episodes, overview, review, sign_in, trying
+from extractor.web.pages import adding, episode, episodes, lessons, overview, queue, review, sign_in, trying
 from extractor.web.tokens import Tokens
 
 
-def create_app(memory: EpisodeManager, tokens: Tokens, background: Background) -> FastAPI:
+def create_app(
+    memory: EpisodeManager, tokens: Tokens, background: Background, commands: Commands | None = None
+) -> FastAPI:
     request_seconds = monitoring.request_histogram()
     app = FastAPI(
         title="Episode Extractor",
@@ -35,12 +38,15 @@ def create_app(memory: EpisodeManager, tokens: Tokens, background: Background) -
             Middleware(RequestBodyLimitMiddleware, MAX_BODY_BYTES),
         ],
     )
-    app.state.memory, app.state.tokens, app.state.background = memory, tokens, background
+    app.state.memory = memory
+    app.state.tokens = tokens
+    app.state.background = background
+    app.state.commands = commands or Commands({"db": memory.admin.location})
     app.state.request_seconds = request_seconds
     answer_failures(app)
     app.include_router(api.router)
     app.include_router(monitoring.router)
-    for page in (overview, episodes, episode, review, trying, sign_in):
+    for page in (overview, episodes, episode, lessons, review, queue, adding, trying, sign_in):
         app.include_router(page.router, include_in_schema=False)
     app.mount("/static", StaticFiles(packages=[("extractor.web", "static")]))
     return app

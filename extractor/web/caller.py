@@ -17,9 +17,12 @@ Scoped = TypeVar("Scoped", StoredEpisode, Lesson)
 
 @dataclass(frozen=True)
 class Caller:
+    """The memory, as far as one request's token opens it."""
+
     memory: EpisodeManager
     limit: str | None
     """The one scope that their token opens; None for all."""
+    can_write: bool = True
 
     @property
     def browse(self) -> Browse:

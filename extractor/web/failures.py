@@ -29,6 +29,8 @@ def refusal(request: Request, status: int, detail: str, headers: Mapping[str, st
     detail = storable(detail)
     if is_api(request):
         return JSONResponse({"detail": detail}, status, headers)
+    if status == 413:
+        detail = f"That is more than the {MAX_BODY_BYTES // 10**6} MB that the server takes at once."
     response = render("failure.html", status, title=HTTPStatus(status).phrase, detail=detail)
     response.headers.update(headers or {})
     return response
@@ -57,6 +59,10 @@ async def _on_our_error(request: Request, error: ExtractorError) -> Response:
     for kind, status in ((TooLargeError, 413), (InputError, 422), (NotFoundError, 404)):
         if isinstance(error, kind):
             return refusal(request, status, str(error))
+    return unavailable(request, error)
+
+
+def unavailable(request: Request, error: ExtractorError) -> Response:
     log.error("%s", error)
     # The cause names the db and its set-up, which are the operator's business and not a tenant's.
     caller = getattr(request.state, "caller", None)

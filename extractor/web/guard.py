@@ -5,21 +5,25 @@ import logging
 import traceback
 from urllib.parse import urlencode, urlsplit
 
+from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from extractor.errors import ExtractorError
 from extractor.manager import EpisodeManager
 from extractor.records import utc_now
 from extractor.web.caller import Caller
-from extractor.web.failures import MAX_BODY_BYTES, TOO_LARGE, is_api, refusal
+from extractor.web.failures import MAX_BODY_BYTES, TOO_LARGE, is_api, refusal, unavailable
 from extractor.web.tokens import COOKIE, Token, Tokens
 
 _PUBLIC = ("/healthz", "/openapi.json", "/sign-in", "/sign-out")
+# These are POSTs only so that what is asked stays out of URLs.
+_READING_POSTS = ("/v1/recall", "/try")
 _HEADERS = {
     "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
         "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
     ),
     "X-Content-Type-Options": "nosniff",
@@ -35,12 +39,15 @@ class Guard:
     """A route is private unless it is listed here, and its body is not read before the token is."""
 
     def __init__(self, app: ASGIApp, memory: EpisodeManager, tokens: Tokens) -> None:
-        self._app, self._memory, self._tokens = app, memory, tokens
+        self._app = app
+        self._memory = memory
+        self._tokens = tokens
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        request, has_started = Request(scope), False
+        request = Request(scope)
+        has_started = False
 
         async def send_with_headers(message: Message) -> None:
             nonlocal has_started
@@ -52,7 +59,7 @@ class Guard:
             await send(message)
 
         try:
-            await (self._refusal(request) or self._app)(scope, receive, send_with_headers)
+            await (await self._refusal(request) or self._app)(scope, receive, send_with_headers)
         except ClientDisconnect:
             log.debug("A client left before its request was complete.")
         except Exception as error:  # noqa: BLE001 - the server would log its message, which may quote a transcript
@@ -63,38 +70,61 @@ class Guard:
                 await failure(scope, receive, send_with_headers)
         return None
 
-    def _refusal(self, request: Request) -> Response | None:
-        headers, path = request.headers, request.scope["path"]
+    async def _refusal(self, request: Request) -> Response | None:
+        headers = request.headers
+        path = request.scope["path"]
         # A site can point its own name at 127.0.0.1. That gains it nothing where a token is needed.
         if not self._tokens and not _names_loopback(headers.get("host", "")):
             return refusal(request, 403, "Host: without a token, the server answers only as localhost.")
         if _is_from_another_site(request.method, headers):
             return refusal(request, 403, "Origin: other websites cannot use this server.")
-        if path not in _PUBLIC and not path.startswith("/static/"):
-            token = self._token(request)
-            if self._tokens and token is None:
-                return _ask_for_token(request)
-            request.state.caller = Caller(self._memory, token.scope if token else None)
+        is_public = path in _PUBLIC or path.startswith("/static/")
+        if not is_public and (refused := await self._admit(request)):
+            return refused
         length = headers.get("content-length", "")
         if length.isdecimal() and int(length) > MAX_BODY_BYTES:
             return refusal(request, 413, TOO_LARGE)
         return None
 
-    def _token(self, request: Request) -> Token | None:
+    async def _admit(self, request: Request) -> Response | None:
+        if not self._tokens:
+            request.state.caller = Caller(self._memory, None)
+            return None
+        try:
+            token = await self._token(request)
+        except ExtractorError as error:
+            return unavailable(request, error)
+        if token is None:
+            return _ask_for_token(request)
+        only_reads = request.method in ("GET", "HEAD") or request.scope["path"] in _READING_POSTS
+        if token.is_read_only and not only_reads:
+            return refusal(request, 403, "Authorization: this token is read-only.")
+        request.state.caller = Caller(self._memory, token.scope, can_write=not token.is_read_only)
+        return None
+
+    async def _token(self, request: Request) -> Token | None:
         kind, _, secret = request.headers.get("authorization", "").partition(" ")
         if kind.lower() == "bearer":
             return self._tokens.with_secret(secret.strip())
         if is_api(request):
             return None
-        return self._tokens.with_session(request.cookies.get(COOKIE, ""), utc_now())
+        session = self._tokens.session_of(request.cookies.get(COOKIE, ""), utc_now())
+        has_ended = self._memory.admin.browse.has_session_ended
+        return session.token if session and not await run_in_threadpool(has_ended, session.digest) else None
 
 
 def _ask_for_token(request: Request) -> Response:
     if is_api(request):
         detail = "Authorization: send a valid token as `Authorization: Bearer SECRET`."
         return refusal(request, 401, detail, {"WWW-Authenticate": "Bearer"})
-    query = request.scope["query_string"].decode("latin-1")
-    back = request.scope["path"] + (f"?{query}" if query else "") if request.method == "GET" else "/"
+    if request.method == "GET":
+        path = request.scope["path"]
+        query = request.scope["query_string"].decode("latin-1")
+    else:
+        # The page that held the form. Signing in checks that it is one of ours.
+        _, _, rest = request.headers.get("referer", "").partition("://")
+        path, _, query = f"/{rest.partition('/')[2]}".partition("?")
+    back = f"{path}?{query}" if query else path
     return RedirectResponse(f"/sign-in?{urlencode({'back': back})}", 303)
 
 

@@ -59,8 +59,11 @@ def request_histogram() -> Histogram:
 
 
 class Timing:
+    """Middleware that measures how long each answer takes to begin."""
+
     def __init__(self, app: ASGIApp, seconds: Histogram) -> None:
-        self._app, self._seconds = app, seconds
+        self._app = app
+        self._seconds = seconds
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = time.perf_counter()

@@ -3,12 +3,14 @@
 import json
 import shlex
 from datetime import datetime
+from difflib import SequenceMatcher
 from urllib.parse import quote, urlencode
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from starlette.responses import HTMLResponse
 
-from extractor.records import DEFAULT_SCOPE, utc_now
+from extractor.records import StoredEpisode, utc_now
+from extractor.records.step_text import step_text
 from extractor.text import count, dollars, shorten
 
 
@@ -25,12 +27,48 @@ def as_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def prose(episode: StoredEpisode) -> dict[str, object]:
+    """Its fields in the order that they are read. A schema's own `takeaway` or `avoid` is the same text."""
+    content = dict(episode.content)
+    takeaway = content.pop("takeaway", None)
+    avoid = content.pop("avoid", None)
+    return {"takeaway": episode.takeaway or takeaway or "", **content, "avoid": episode.avoid or avoid or ""}
+
+
 def _ago(moment: datetime) -> str:
     seconds = int((utc_now() - moment).total_seconds())
     for unit, length in (("day", 86_400), ("hour", 3600), ("minute", 60)):
         if seconds >= length:
             return f"{count(seconds // length, unit)} ago"
     return "just now"
+
+
+def _when(moment: datetime) -> str:
+    """A time to come, such as a next try."""
+    seconds = round((moment - utc_now()).total_seconds())
+    if seconds <= 0:
+        return "now"
+    if seconds >= 3600:
+        return f"at {_minute(moment)}"
+    return f"in {count(round(seconds / 60), 'minute') if seconds >= 90 else count(seconds, 'second')}"
+
+
+def _minute(moment: datetime) -> str:
+    return f"{moment.day} {moment:%b %Y, %H:%M} UTC"
+
+
+def _changes(old: str, new: str) -> list[tuple[str, str]]:
+    """`new` word by word against `old`, as runs that are `kept`, `removed` or `added`."""
+    before = old.split()
+    after = new.split()
+    runs = []
+    for kind, start, end, new_start, new_end in SequenceMatcher(
+        None, before, after, autojunk=False
+    ).get_opcodes():
+        runs.append(("kept" if kind == "equal" else "removed", " ".join(before[start:end])))
+        if kind != "equal":
+            runs.append(("added", " ".join(after[new_start:new_end])))
+    return [(kind, text) for kind, text in runs if text]
 
 
 _templates = Environment(
@@ -45,14 +83,17 @@ _templates.globals["link"] = link
 _templates.filters.update(
     ago=_ago,
     as_text=as_text,
+    prose=prose,
     counted=count,
     shorten=shorten,
     shell=shlex.quote,
-    scope_flag=lambda scope: "" if scope == DEFAULT_SCOPE else f" --scope {shlex.quote(scope)}",
+    step_text=step_text,
+    changes=_changes,
+    when=_when,
     number="{:,}".format,
     signed=lambda score: f"{score:+.2f}".replace("-", "−"),
     dollars=dollars,
     day=lambda moment: f"{moment.day} {moment:%b %Y}",
-    minute=lambda moment: f"{moment.day} {moment:%b %Y, %H:%M} UTC",
+    minute=_minute,
     label=lambda name: name.replace("_", " ").capitalize(),
 )

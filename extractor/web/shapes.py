@@ -12,6 +12,7 @@ from extractor.records import EpisodeState, Outcome, StoredEpisode
 from extractor.records.base import JsonObject, Moment, Name, Text
 from extractor.records.episode import Hit
 from extractor.records.knowledge import Lesson, Preference
+from extractor.records.moments import Caution, Fix, NextStep
 
 Scope = Annotated[Name | None, Field(description="Omitted, it is the token's scope, else `default`.")]
 
@@ -132,10 +133,13 @@ class Recalled(BaseModel):
     warnings: list[Hit]
     lessons: list[Lesson]
     preferences: list[Preference]
+    next_steps: list[NextStep] = Field(description="What agents did next at this point. Empty when unsure.")
+    fixes: list[Fix] = Field(description="For the error that the messages end on, or that the query is.")
+    cautions: list[Caution] = Field(description="Calls that may come next and have often failed.")
 
 
 class EpisodeQuery(Narrowing):
-    search: Text = Field("", max_length=500, description="Words that must all occur.")
+    search: Text = Field("", max_length=500, description='Words and "quoted phrases" that must all occur.')
     user: Name | None = None
     conversation_id: Name | None = None
     state: list[EpisodeState] = Field([], description="Any of these.")

@@ -3,9 +3,10 @@
 import hashlib
 import hmac
 import re
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 from extractor.errors import SetupError
 
@@ -14,22 +15,36 @@ SESSION = timedelta(hours=12)
 MAKE_ONE = "Make one with `openssl rand -hex 24`."
 
 _SECRET = re.compile(r"[A-Za-z0-9._~+/=-]{16,}")
-_SESSION = re.compile(r"([0-9]{1,12})\.([0-9a-f]{64})")
+_SESSION = re.compile(r"(([0-9]{1,10})\.[0-9a-f]{32})\.([0-9a-f]{64})")
+_READ_ONLY = "read:"
 
 
 @dataclass(frozen=True)
 class Token:
+    """A secret, and what it opens."""
+
     secret: str = field(repr=False)
     scope: str | None
     """None opens every scope."""
+    is_read_only: bool = False
 
     def session(self, now: datetime) -> str:
         """Browsers send a cookie to every port of a host, so it must not hold the secret."""
-        ends = str(int((now + SESSION).timestamp()))
-        return f"{ends}.{self.signature(ends)}"
+        name = f"{int((now + SESSION).timestamp())}.{secrets.token_hex(16)}"
+        return f"{name}.{self.signature(name)}"
 
     def signature(self, text: str) -> str:
         return hmac.new(self.secret.encode(), f"session {text}".encode(), "sha256").hexdigest()
+
+
+@dataclass(frozen=True)
+class Session:
+    """One sign-in in one browser."""
+
+    token: Token
+    digest: str
+    """Names it in the db once it is signed out. The cookie cannot be made from it."""
+    expires_at: datetime
 
 
 class Tokens:
@@ -49,22 +64,25 @@ class Tokens:
         matches = [token for token in self._tokens if hmac.compare_digest(_hashed(token.secret), given)]
         return matches[0] if matches else None
 
-    def with_session(self, cookie: str, now: datetime) -> Token | None:
+    def session_of(self, cookie: str, now: datetime) -> Session | None:
+        """The caller has yet to check that it was not signed out."""
         parts = _SESSION.fullmatch(cookie)
-        if not parts or int(parts[1]) <= now.timestamp():
+        if not parts or int(parts[2]) <= now.timestamp():
             return None
-        matches = [t for t in self._tokens if hmac.compare_digest(t.signature(parts[1]), parts[2])]
-        return matches[0] if matches else None
+        name, ends, signature = parts.groups()
+        matches = [token for token in self._tokens if hmac.compare_digest(token.signature(name), signature)]
+        expires_at = datetime.fromtimestamp(int(ends), UTC)
+        return Session(matches[0], _hashed(cookie).hex(), expires_at) if matches else None
 
 
 def _parse(entry: str, number: int) -> Token:
-    secret, is_limited, scope = entry.partition(":")
+    secret, is_limited, scope = entry.removeprefix(_READ_ONLY).partition(":")
     if not _SECRET.fullmatch(secret):
         raise SetupError(f"Token {number} needs 16 or more letters, digits or ._~+/=- characters. {MAKE_ONE}")
     # As when a shell variable is unset: taking it for no limit would open every scope.
     if is_limited and (not scope or scope != scope.strip()):
         raise SetupError(f"Token {number} has no scope right after its colon. Write SECRET or SECRET:SCOPE.")
-    return Token(secret, scope or None)
+    return Token(secret, scope or None, is_read_only=entry.startswith(_READ_ONLY))
 
 
 def _hashed(secret: str) -> bytes:

@@ -8,7 +8,7 @@ from extractor.web.app import create_app
 from extractor.web.background import Background
 from extractor.web.listening import listen, server_for, url_of
 from extractor.web.tokens import Tokens
-from tests.web.support import EVERYTHING, ONLY_ACME
+from tests.web.support import TOKENS
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def connect():
     with ExitStack() as cleanup:
 
         def connect(memory, token=None, worker=None):
-            tokens = Tokens([] if token is None else [EVERYTHING, f"{ONLY_ACME}:acme"])
+            tokens = Tokens([] if token is None else TOKENS)
             app = create_app(memory, tokens, worker or Background())
             headers = {"Authorization": f"Bearer {token}"} if token else {}
             return cleanup.enter_context(TestClient(app, base_url="http://localhost", headers=headers))
@@ -36,10 +36,11 @@ def serve():
     """Runs the app on a free loopback port, and gives its URL."""
     with ExitStack() as cleanup:
 
-        def serve(memory, *secrets):
+        def serve(memory, *secrets, wrap=lambda app: app):
             tokens = Tokens(secrets)
             listener = cleanup.enter_context(listen("127.0.0.1", 0, tokens))
-            url, server = url_of(listener), server_for(create_app(memory, tokens, Background()))
+            url = url_of(listener)
+            server = server_for(wrap(create_app(memory, tokens, Background())))
             thread = threading.Thread(target=server.run, args=([listener],))
             thread.start()
             cleanup.callback(thread.join)

@@ -12,6 +12,8 @@ from extractor.storage.episodes import _row
 
 EVERYTHING = "opens-every-scope-0123"
 ONLY_ACME = "opens-only-acme-456789"
+READER = "reads-only-acme-012345"
+TOKENS = (EVERYTHING, f"{ONLY_ACME}:acme", f"read:{READER}:acme")
 START = datetime(2026, 3, 2, tzinfo=UTC)
 
 
@@ -43,6 +45,14 @@ def insert_bare(memory, episodes):
 
 def words_on(response):
     return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", response.text)).split())
+
+
+def edit_form(client, episode):
+    """The edit form's fields, as a browser would send them back untouched."""
+    page = client.get(f"/episodes/{episode.id}?edit=true").text
+    found = re.findall(r'<input (?:type="hidden" )?name="([^"]*)" value="([^"]*)"', page)
+    found += re.findall(r'<textarea name="([^"]*)"[^>]*>\n(.*?)</textarea>', page, re.DOTALL)
+    return {name: html.unescape(value) for name, value in found}
 
 
 def form_value(response, name):

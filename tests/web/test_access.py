@@ -12,7 +12,7 @@ from extractor.testing import ScriptedModel
 from extractor.web.failures import MAX_BODY_BYTES
 from extractor.web.tokens import COOKIE, SESSION, Token, Tokens
 from tests.samples import PARCEL, chat
-from tests.web.support import EVERYTHING, ONLY_ACME, remember
+from tests.web.support import EVERYTHING, ONLY_ACME, READER, remember
 
 RIVAL_CHAT = chat("My zeppelin parcel is late.", "I have sent another zeppelin.", "Great, thank you.")
 
@@ -63,7 +63,7 @@ def test_a_limited_token_reaches_nothing_of_another_scope_by_any_route(make, con
             else:
                 response = client.request(method, path, params=scope, data=form if method == "POST" else None)
             assert not re.search("zeppelin|rival", response.text, re.IGNORECASE), (method, path)
-            assert response.status_code in ((403, 404) if "{id}" in template else (200, 202, 403)), (
+            assert response.status_code in ((403, 404) if "{id}" in template else (200, 202, 403, 422)), (
                 method,
                 path,
             )
@@ -110,6 +110,45 @@ def test_signing_in_sets_a_cookie_that_opens_the_page_only(folder_memory, connec
     assert client.get("/v1/episodes").status_code == 401
     client.post("/sign-out")
     assert client.get("/").url.path == "/sign-in"
+
+
+def test_signing_out_ends_that_session_in_every_process_and_no_other(db, make, connect):
+    here, elsewhere, colleague = (connect(make(db=db), "") for _ in range(3))
+    for client in (here, colleague):
+        client.post("/sign-in", data={"token": EVERYTHING})
+    copied = {"Cookie": f"{COOKIE}={here.cookies[COOKIE]}"}
+    assert elsewhere.get("/", headers=copied).url.path == "/"
+
+    here.post("/sign-out")
+    assert elsewhere.get("/", headers=copied).url.path == "/sign-in"
+    form = {"is_on": "true"}
+    assert elsewhere.post("/review/approved-only", data=form, headers=copied).url.path == "/sign-in"
+    assert not make(db=db).approved_only
+    assert colleague.get("/").url.path == "/"
+
+
+def test_a_read_only_token_reads_and_recalls_and_changes_nothing(memory, connect, tmp_path):
+    episode = remember(memory, PARCEL, conversation_id="c", scope="acme")
+    memory.export_to(tmp_path / "before")
+    client = connect(memory, READER)
+    for method, template in routes_of(client):
+        if method == "POST" and template not in ("/v1/recall", "/try", "/sign-in", "/sign-out"):
+            refused = client.post(template.replace("{id}", episode.id))
+            assert (refused.status_code, "read-only" in refused.text) == (403, True), template
+    recalled = client.post("/v1/recall", json={"query": "my parcel is late", "conversation_id": "later"})
+    assert recalled.json()["episodes"][0]["id"] == episode.id
+    assert "Retire" not in client.get(f"/episodes/{episode.id}").text
+    memory.export_to(tmp_path / "after")
+    before, after = ((tmp_path / name).read_text().splitlines()[1:] for name in ("before", "after"))
+    assert before == after
+
+
+def test_a_limited_token_is_not_told_where_the_db_is(folder_memory, connect):
+    folder_memory.submit(PARCEL, scope="acme")
+    folder_memory.sharing = "strict"
+    client = connect(folder_memory, ONLY_ACME)
+    for path in ("/", "/queue", "/add", "/lessons"):
+        assert folder_memory.admin.location not in client.get(path).text
 
 
 @pytest.mark.parametrize("back", ["//elsewhere.test", "/\\elsewhere.test", "https://elsewhere.test", "/\t/x"])

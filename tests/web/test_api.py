@@ -218,3 +218,24 @@ def test_schemathesis_finds_no_server_error(folder_memory, serve, tmp_path):
     )
     assert run.returncode == 0, run.stdout + run.stderr
     assert "Tested: 11" in run.stdout
+
+
+def test_append_adds_the_new_messages_once_and_needs_an_id(folder_memory, connect):
+    client = connect(folder_memory)
+    for messages in (PARCEL[:2], PARCEL[2:], PARCEL):
+        client.post(
+            "/v1/conversations?append=true", json={"id": "c", "messages": messages}
+        ).raise_for_status()
+    assert [message.content for message in folder_memory.transcript("c").messages] == [
+        message["content"] for message in PARCEL
+    ]
+    assert client.post("/v1/conversations?append=true", json={"messages": PARCEL}).status_code == 422
+
+
+def test_a_usual_spelling_of_the_user_is_read_and_an_unknown_one_is_warned_of(folder_memory, connect):
+    client = connect(folder_memory)
+    known = client.post("/v1/conversations", json={"id": "a", "messages": PARCEL, "userId": "ann"})
+    assert known.json()["warnings"] == []
+    assert folder_memory.conversation("a").user == "ann"
+    unknown = client.post("/v1/conversations", json={"id": "b", "messages": PARCEL, "tenant_name": "acme"})
+    assert "tenant_name" in unknown.json()["warnings"][0]

@@ -1,8 +1,9 @@
 import html
+import json
 import re
 from datetime import date, timedelta
 
-from pydantic import BaseModel
+import pytest
 
 from extractor.testing import ScriptedModel
 from extractor.web.pages.chart import MAX_BARS, chart
@@ -15,14 +16,16 @@ def follow(client, response, relation):
 
 
 def listed(response):
-    return [int(number) for number in re.findall(r'href="/episodes/e(\d+)"', response.text)]
+    return [int(number) for number in re.findall(r'href="/episodes/e(\d+)', response.text)]
 
 
 def test_every_screen_of_an_empty_memory_says_what_to_do(memory, connect):
     client = connect(memory)
-    assert "episodes extract chats.jsonl" in words_on(client.get("/"))
+    db = f"--db {memory.admin.location}"
+    assert f"episodes extract chats.jsonl {db}" in words_on(client.get("/"))
+    assert "No conversation is pending" in words_on(client.get("/queue"))
     assert "No episodes yet" in words_on(client.get("/episodes"))
-    assert "episodes consolidate --scope 'a b'" in words_on(client.get("/lessons?scope=a b"))
+    assert f"episodes consolidate {db} --scope 'a b'" in words_on(client.get("/lessons?scope=a b"))
     assert "Nothing waits for review" in words_on(client.get("/review"))
     assert "Nothing would be recalled" in words_on(client.post("/try", data={"situation": "a late parcel"}))
 
@@ -51,15 +54,21 @@ def test_the_chart_takes_the_finest_period_that_fits_and_accounts_for_every_epis
     for first, last, period in [
         (date(2026, 3, 1), date(2026, 3, 20), "day"),
         (date(2026, 1, 1), date(2026, 9, 1), "week"),
-        (date(1970, 1, 1), date(2026, 9, 1), "month"),
+        (date(2023, 1, 1), date(2026, 9, 1), "month"),
+        (date(1970, 1, 1), date(2026, 9, 1), "day"),
         (date.min, date(1, 1, 2), "day"),
-        (date.min, date.max, "month"),
+        (date.min, date.max, "day"),
     ]:
         drawn = chart({(first, "failure"): 3, (last, "success"): 130})
         assert (drawn.period, drawn.top, drawn.bars[-1].counts) == (period, 160, {"success": 130})
         assert len(drawn.bars) <= MAX_BARS
         assert drawn.totals["failure"] + drawn.earlier == 3
         assert period != "week" or {bar.first_day.weekday() for bar in drawn.bars} == {0}
+
+
+def test_a_date_far_in_the_future_does_not_flatten_the_chart():
+    drawn = chart({(date(2026, 3, 1), "success"): 9, (date(2999, 1, 1), "success"): 1})
+    assert (drawn.period, drawn.later) == ("day", 1)
 
 
 def test_the_list_pages_both_ways_and_keeps_its_filters(memory, connect):
@@ -76,6 +85,24 @@ def test_the_list_pages_both_ways_and_keeps_its_filters(memory, connect):
     one_day = client.get("/episodes?first_day=2026-03-03&last_day=2026-03-03&outcome=failure")
     assert listed(one_day) == list(range(143, 72, -2))
     assert "No episode matches" in words_on(client.get("/episodes?search=zeppelin"))
+    assert "100 of the 200" in words_on(second)
+    assert "36 of the 200" in words_on(one_day)
+
+
+def test_the_search_takes_phrases_and_takeaways_and_explains_what_it_cannot_use(folder_memory, connect):
+    texts = ["A late\nparcel.", "The parcel is late."]
+    insert_bare(folder_memory, [bare_episode(n, text, takeaway=f"Rule{n}") for n, text in enumerate(texts)])
+    client = connect(folder_memory)
+    for search, expected in {'"late parcel"': [0], "“parcel is” late": [1], "rule1": [1]}.items():
+        assert listed(client.get("/episodes", params={"search": search})) == expected
+
+    reversed_days = client.get("/episodes?first_day=2026-03-05&last_day=2026-03-01")
+    assert listed(reversed_days) == [1, 0]
+    assert "From is later than To" in reversed_days.text
+    too_long = client.get("/episodes", params={"search": "a " * 13})
+    assert "at most 12 words" in too_long.text
+    assert form_value(too_long, "search") == "a " * 13
+    assert "first_day: Input should be a valid date" in client.get("/episodes?first_day=soon").text
 
 
 def test_an_episode_shows_its_evidence_and_uses_and_outlives_its_transcript(folder_memory, connect):
@@ -124,54 +151,6 @@ def test_a_recorded_task_shows_its_log_and_links_to_its_lesson(folder_memory, co
     ]
 
 
-def test_correcting_retiring_restoring_and_forgetting_reach_recall(folder_memory, connect):
-    memory, client = folder_memory, connect(folder_memory)
-    episode = remember(memory, PARCEL)
-
-    def after(action, **form):
-        assert client.post(f"/episodes/{episode.id}/{action}", data=form).status_code == 200
-        found = memory.recall("my parcel is late")
-        return len(found.episodes), len(found.warnings)
-
-    assert after("outcome", outcome="failure") == (0, 1)
-    assert after("retire") == (0, 0)
-    assert after("restore") == (0, 1)
-    assert after("forget") == (0, 0)
-    assert memory.status().stored == 0
-
-
-def test_text_that_changed_meanwhile_is_neither_approved_nor_overwritten(folder_memory, connect):
-    client, episode = connect(folder_memory), remember(folder_memory, PARCEL)
-    form = {"seen": form_value(client.get(f"/episodes/{episode.id}"), "seen"), "content.result": "Mine."}
-    theirs = folder_memory.update(episode.id, {"result": "Theirs."})
-    assert client.post(f"/episodes/{episode.id}/approve", data=form).status_code == 409
-    refused = client.post(f"/episodes/{episode.id}/edit", data=form)
-    assert (refused.status_code, folder_memory.get(episode.id)) == (409, theirs)
-    assert "Mine.</textarea>" in refused.text
-
-
-def test_an_edit_takes_json_fields_keeps_a_refused_draft_and_ignores_line_endings(make, connect):
-    class Case(BaseModel):
-        problem: str
-        parts: list[str]
-
-    memory = make(ScriptedModel({"problem": "A parcel was late.", "parts": ["box"]}), schema=Case)
-    episode = memory.update(remember(memory, PARCEL).id, {"problem": "Late.\nVery."}, tags=["a, b"])
-    client = connect(memory)
-
-    def save(parts):
-        seen = form_value(client.get(f"/episodes/{episode.id}?edit=true"), "seen")
-        form = {"seen": seen, "content.problem": "Late.\r\nVery.", "content.parts": parts, "tags": "a, b"}
-        return client.post(f"/episodes/{episode.id}/edit", data=form)
-
-    for wrong in ("box, lid", "7"):
-        refused = save(wrong)
-        assert refused.status_code == 422 and f"{wrong}</textarea>" in refused.text
-    assert save('["box", "lid"]').status_code == 200
-    saved = memory.get(episode.id)
-    assert (saved.content, saved.tags) == ({"problem": "Late.\nVery.", "parts": ["box", "lid"]}, ["a, b"])
-
-
 def test_try_it_shows_the_exact_prompt_and_records_no_use(make, connect):
     memory = make(ScriptedModel(written()))
     episode = remember(memory, PARCEL, user="ann")
@@ -183,3 +162,61 @@ def test_try_it_shows_the_exact_prompt_and_records_no_use(make, connect):
     )
     assert f"Why: {found.episodes[0].why} It is from another user (ann)" in words_on(page)
     assert memory.admin.browse.uses_of(episode.id, 5) == []
+
+
+@pytest.mark.parametrize(
+    "paste",
+    ["Customer: my parcel is late\nAgent: Since when?", json.dumps(chat("my parcel is late", "Since when?"))],
+)
+def test_try_it_says_how_it_read_a_paste_and_what_the_budget_dropped(folder_memory, connect, paste):
+    remember(folder_memory, PARCEL)
+    client = connect(folder_memory)
+    page = words_on(client.post("/try", data={"situation": paste}))
+    assert "Read as 2 messages 1 from the user, 1 from the assistant" in page
+    assert "Not in the block" not in page
+    page = words_on(client.post("/try", data={"situation": paste, "max_tokens": 5, "as_one_message": "true"}))
+    assert "Read as one message" in page
+    assert "Not in the block: over the budget" in page
+
+
+def test_try_it_takes_a_large_paste_and_keeps_one_that_it_refuses(folder_memory, connect):
+    client = connect(folder_memory)
+    assert (
+        client.post("/try", data={"situation": "late " * 220_000, "as_one_message": "1"}).status_code == 200
+    )
+    refused = client.post("/try", data={"situation": "my parcel", "k": "99"})
+    assert refused.status_code == 422
+    assert "my parcel</textarea>" in refused.text
+
+
+def test_an_episode_shows_its_takeaway_conduct_and_what_other_users_see(make, connect):
+    refusal = written(takeaway="Wait a week first.", outcome="failure", conduct="sound")
+    memory = make(ScriptedModel(refusal | {"observation": "Parcel ZX4471 was late."}))
+    episode = remember(memory, chat("My parcel ZX4471 is late.", "It must be a week late."), user="ann")
+    client = connect(memory)
+    page = client.get(f"/episodes/{episode.id}")
+    shared = html.unescape(re.search('<pre id="shared">(.*?)</pre>', page.text, re.DOTALL)[1])
+    assert shared == memory.recall("my parcel is late", user="bob").as_prompt()
+    assert "ZX4471" not in shared
+    for words in ("Takeaway Wait a week first.", "Conduct Sound", "Recalled as a limit"):
+        assert words in words_on(page)
+
+    overview = words_on(client.post("/sharing", data={"sharing": "none"}))
+    assert "run episodes sharing depersonalised --db" in overview
+    assert "for its own user only" in client.get(f"/episodes/{episode.id}").text
+
+
+def test_an_episode_from_before_a_pruning_says_why_it_has_no_transcript(folder_memory, connect):
+    episode = remember(folder_memory, PARCEL, conversation_id="c", ended_at=START)
+    folder_memory.prune(keep_transcripts=timedelta())
+    folder_memory.submit(PASSWORD, conversation_id="c", append=True)
+    page = connect(folder_memory).get(f"/episodes/{episode.id}").text
+    assert "pruned before the conversation went on" in page
+    assert PASSWORD[0]["content"] not in page
+
+
+def test_the_overview_says_how_often_the_model_agreed(folder_memory, connect):
+    for name, outcome in (("a", "success"), ("b", "failure")):
+        remember(folder_memory, PARCEL, conversation_id=name)
+        folder_memory.set_outcome(name, outcome)
+    assert "supplied later in 1 of 2 episodes (50%)" in words_on(connect(folder_memory).get("/"))

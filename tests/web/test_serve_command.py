@@ -18,6 +18,8 @@ def test_serve_extracts_what_is_posted_and_stops_cleanly(tmp_path):
             url = json.loads(server.stdout.readline())["url"]
             assert url.startswith("http://127.0.0.1:")
             assert httpx.get(f"{url}/v1/episodes", timeout=60).status_code == 401
+            empty = httpx.get(url, headers={"Authorization": f"Bearer {EVERYTHING}"}, timeout=60)
+            assert f"chats.jsonl --db {tmp_path / '.episodes'} --model verbatim<" in empty.text
             with httpx.Client(
                 base_url=url, headers={"Authorization": f"Bearer {ONLY_ACME}"}, timeout=60
             ) as client:

@@ -15,6 +15,8 @@ MAX_BARS = 60
 
 @dataclass(frozen=True)
 class Period:
+    """A length of time for one bar. Periods are numbered, so that neighbours differ by one."""
+
     name: str
     number_of: Callable[[date], int]
     first_day: Callable[[int], date]
@@ -30,6 +32,8 @@ _PERIODS = (
 
 @dataclass(frozen=True)
 class Bar:
+    """The outcomes of one period."""
+
     first_day: date
     last_day: date
     """The last one with an episode, for the link to them."""
@@ -38,19 +42,22 @@ class Bar:
 
 @dataclass(frozen=True)
 class Chart:
+    """`top` is the count at the highest grid line."""
+
     period: str
     bars: list[Bar]
     top: int
     totals: dict[Outcome, int]
     earlier: int
-    """Episodes from before the first bar."""
+    later: int
+    """Episodes from before the first bar, and from after the last."""
 
 
 def chart(counts: Mapping[tuple[date, Outcome], int]) -> Chart | None:
     """The finest period that fits. It ends at the latest episode, so an old import shows too."""
     if not counts:
         return None
-    first, last = min(counts)[0], max(counts)[0]
+    first, last = _busiest_span(counts)
     period = next((p for p in _PERIODS if p.number_of(last) - p.number_of(first) < MAX_BARS), _PERIODS[-1])
     end = period.number_of(last)
     start = max(
@@ -72,7 +79,20 @@ def chart(counts: Mapping[tuple[date, Outcome], int]) -> Chart | None:
     ]
     totals = {outcome: sum(bar.counts.get(outcome, 0) for bar in bars) for outcome in outcomes}
     tallest = max(sum(bar.counts.values()) for bar in bars)
-    return Chart(period.name, bars, _round_up(tallest), totals, sum(counts.values()) - sum(totals.values()))
+    later = sum(count for (number, _), count in tally.items() if number > end)
+    earlier = sum(count for (number, _), count in tally.items() if number < start)
+    return Chart(period.name, bars, _round_up(tallest), totals, earlier, later)
+
+
+def _busiest_span(counts: Mapping[tuple[date, Outcome], int]) -> tuple[date, date]:
+    """The first and last day of the five years with the most episodes, so a stray date flattens nothing."""
+    month_of = _PERIODS[-1].number_of
+    months: Counter[int] = Counter()
+    for (day, _), count in counts.items():
+        months[month_of(day)] += count
+    end = max(months, key=lambda last: (sum(months[last - back] for back in range(MAX_BARS)), last))
+    days = [day for day, _ in counts if end - MAX_BARS < month_of(day) <= end]
+    return min(days), max(days)
 
 
 def _round_up(count: int) -> int:

@@ -1,27 +1,34 @@
 """One episode beside its transcript, and what a person can do to it."""
 
-import json
 from collections.abc import Mapping
-from typing import Annotated, Any, cast
+from typing import Annotated, cast
 
 from fastapi import APIRouter, Query, Response
 
-from extractor.errors import InputError
+from extractor.browse import new_placeholders
+from extractor.errors import InputError, NotFoundError
+from extractor.manager import EpisodeManager
+from extractor.recall.result import Recall
 from extractor.records import Outcome, StoredEpisode
-from extractor.records.base import Name, Text, digest
-from extractor.web.pages.frame import Fields, Frame, Framed, go, local, with_plain_newlines
+from extractor.records.base import Name, Text
+from extractor.records.episode import Hit
+from extractor.web.pages.editing import Draft, blank_draft, posted_draft, update_arguments
+from extractor.web.pages.forms import Fields, go, local
+from extractor.web.pages.frame import Frame, Framed
+from extractor.web.pages.notices import fingerprint
 from extractor.web.pages.source import excerpt
-from extractor.web.rendering import as_text, link
+from extractor.web.rendering import link
 
 USES_SHOWN = 20
-_CHANGED = "This episode changed after you opened it, so nothing was done. Read it again first."
+
+_CHANGED = "This episode changed after you opened it, so it was not approved. Read it again first."
+_RETIRED = "This episode was retired after you opened it, so it was not approved. Restore it first."
+_CONFLICT = (
+    "Somebody else changed the same text while you edited it, so nothing was saved. "
+    "Their text is shown under yours. Saving again replaces it."
+)
 
 router = APIRouter(prefix="/episodes/{id}")
-
-
-def fingerprint(episode: StoredEpisode) -> str:
-    """Sent with a form, so that nobody approves or overwrites text that they have not seen."""
-    return digest(episode.content, episode.avoid, episode.outcome, episode.tags)
 
 
 @router.get("")
@@ -32,119 +39,125 @@ def episode(
     edit: bool = False,
     back: Text = "",
 ) -> Response:
+    """`back` is the list or the queue that it was opened from, with its filters and place."""
     found = frame.caller.episode(id)
-    return _show(frame, found, start=start, draft=_draft(found) if edit else None, back=back)
+    draft = blank_draft(found) if edit and frame.caller.can_write else None
+    return _show(frame, found, back, start=start, draft=draft)
 
 
 @router.post("/approve")
 def approve(frame: Framed, id: Name, fields: Fields) -> Response:
     found = frame.caller.episode(id)
+    if found.state == "retired":
+        return _show(frame, found, fields.get("back"), 409, problem=_RETIRED)
     if fields.get("seen") != fingerprint(found):
-        return _show(frame, found, 409, problem=_CHANGED)
-    frame.caller.memory.update(found.id, approved=True)
-    return _back(found, fields, "approved")
+        return _show(frame, found, fields.get("back"), 409, problem=_CHANGED)
+    return _done(frame.caller.memory.update(found.id, approved=True), fields, "approved")
+
+
+@router.post("/unapprove")
+def unapprove(frame: Framed, id: Name, fields: Fields) -> Response:
+    found = frame.caller.episode(id)
+    return _done(frame.caller.memory.update(found.id, approved=False), fields, "unapproved")
 
 
 @router.post("/retire")
 def retire(frame: Framed, id: Name, fields: Fields) -> Response:
-    return _back(frame.caller.memory.update(frame.caller.episode(id).id, state="retired"), fields, "retired")
+    found = frame.caller.episode(id)
+    return _done(frame.caller.memory.update(found.id, state="retired"), fields, "retired")
 
 
 @router.post("/restore")
 def restore(frame: Framed, id: Name, fields: Fields) -> Response:
-    return _back(frame.caller.memory.update(frame.caller.episode(id).id, state="active"), fields, "restored")
+    found = frame.caller.episode(id)
+    # Sent twice, it must not go on to clear the flag that came back the first time.
+    if found.state == "retired":
+        found = frame.caller.memory.update(found.id, state="active")
+    return _done(found, fields, "restored")
 
 
 @router.post("/outcome")
 def correct_outcome(frame: Framed, id: Name, fields: Fields) -> Response:
-    outcome = cast("Outcome", fields.get("outcome", ""))
-    return _back(
-        frame.caller.memory.update(frame.caller.episode(id).id, outcome=outcome), fields, "corrected"
-    )
+    found = frame.caller.episode(id)
+    try:
+        found = frame.caller.memory.update(found.id, outcome=cast("Outcome", fields.get("outcome", "")))
+    except InputError as error:
+        return _show(frame, found, fields.get("back"), 422, problem=str(error))
+    return _done(found, fields, "corrected")
 
 
 @router.post("/edit")
 def edit(frame: Framed, id: Name, fields: Fields) -> Response:
     found = frame.caller.episode(id)
-    before = _draft(found)
-    draft = {name: fields.get(name, text) for name, text in before.items()}
-    if fields.get("seen") != fingerprint(found):
-        problem = "This episode changed while you edited it. Saving again replaces that with your text."
-        return _show(frame, found, 409, draft=draft, problem=problem, back=fields.get("back"))
-    changed = {name: text for name, text in draft.items() if text != before[name]}
-    tags = [tag.strip() for tag in changed["tags"].split(",") if tag.strip()] if "tags" in changed else None
+    draft = posted_draft(found, fields)
+    if draft.conflicts:
+        return _show(frame, found, fields.get("back"), 409, draft=draft, problem=_CONFLICT)
     try:
-        frame.caller.memory.update(found.id, _content(found, changed), avoid=changed.get("avoid"), tags=tags)
+        saved = frame.caller.memory.update(found.id, **update_arguments(found, draft.changed))
     except InputError as error:
-        return _show(frame, found, 422, draft=draft, problem=str(error), back=fields.get("back"))
-    return _back(found, fields, "edited")
+        return _show(frame, found, fields.get("back"), 422, draft=draft, problem=str(error))
+    return _done(saved, fields, "edited", masked=len(new_placeholders(found, saved)))
 
 
 @router.post("/forget")
-def forget(frame: Framed, id: Name) -> Response:
-    found = frame.caller.episode(id)
+def forget(frame: Framed, id: Name, fields: Fields) -> Response:
+    try:
+        found = frame.caller.episode(id)
+    except NotFoundError:
+        # The page's own form, sent twice.
+        if "then" not in fields:
+            raise
+        return go(local(fields["then"], link("episodes")), "gone")
     frame.caller.memory.forget(conversation_id=found.conversation_id, scope=found.scope)
-    return go(link("episodes", scope=found.scope), "forgotten")
+    return go(local(fields.get("then"), link("episodes", scope=found.scope)), "forgotten")
 
 
 def _show(
     frame: Frame,
     found: StoredEpisode,
+    back: str | None,
     status: int = 200,
     *,
     start: int | None = None,
-    draft: Mapping[str, str] | None = None,
+    draft: Draft | None = None,
     problem: str | None = None,
-    back: str | None = None,
 ) -> Response:
     memory = frame.caller.memory
-    browse = memory.admin.browse
+    browse = frame.caller.browse
     conversation = memory.conversation(found.conversation_id, scope=found.scope)
     source = None if found.id in conversation.sealed else browse.source_of(conversation)
-    lessons = browse.lessons_citing(found.id)
-    family = browse.episodes_of(conversation)
+    back = local(back, "")
     return frame.show(
         "episode.html",
         status,
         scope=found.scope,
+        address=link("episodes", found.id, start=start, edit=draft and "true", back=back),
+        problem=problem,
         episode=found,
         seen=fingerprint(found),
         conversation=conversation,
         excerpt=excerpt(source, found, start) if source else None,
-        lessons=lessons,
-        siblings=[other for other in family if other.id != found.id],
+        lessons=browse.lessons_citing(found.id),
+        siblings=[other for other in browse.episodes_of(conversation) if other.id != found.id],
         uses=browse.uses_of(found.id, USES_SHOWN),
         uses_shown=USES_SHOWN,
         approved_only=memory.approved_only,
+        sharing=memory.sharing,
+        shared_block=_block_for_others(memory, found),
         draft=draft,
-        problem=problem,
-        back=local(back, link("episodes", found.id)),
+        back=back,
     )
 
 
-def _back(found: StoredEpisode, fields: Mapping[str, str], done: str) -> Response:
-    return go(local(fields.get("back"), link("episodes", found.id)), done)
+def _block_for_others(memory: EpisodeManager, found: StoredEpisode) -> str:
+    """Empty if no other user gets it."""
+    (copy,) = memory.admin.sharer.show(None, [Hit(**vars(found))]).episodes
+    if copy is None:
+        return ""
+    return (Recall(episodes=[copy]) if copy.purpose == "example" else Recall(warnings=[copy])).as_prompt()
 
 
-def _draft(found: StoredEpisode) -> dict[str, str]:
-    """The edit form's fields. A value that is not text is edited as JSON."""
-    draft = {f"content.{name}": as_text(value) for name, value in found.content.items() if name != "avoid"}
-    if found.avoid or found.outcome in ("failure", "partial"):
-        draft["avoid"] = found.avoid or ""
-    draft["tags"] = ", ".join(found.tags)
-    return {name: with_plain_newlines(text) for name, text in draft.items()}
-
-
-def _content(found: StoredEpisode, changed: Mapping[str, str]) -> dict[str, Any]:
-    content: dict[str, Any] = {}
-    for name, old in found.content.items():
-        text = changed.get("avoid" if name == "avoid" else f"content.{name}")
-        if text is None:
-            continue
-        try:
-            content[name] = text if isinstance(old, str) or name == "avoid" else json.loads(text)
-        except (ValueError, RecursionError):
-            raise InputError(
-                f'The field {name} must be JSON, such as "text", 3, ["a", "b"] or null.'
-            ) from None
-    return content
+def _done(found: StoredEpisode, fields: Mapping[str, str], done: str, masked: int = 0) -> Response:
+    """A form says where to go `then`. Otherwise the episode's page is shown, with its way `back`."""
+    own_page = link("episodes", found.id, back=local(fields.get("back"), ""))
+    return go(local(fields.get("then"), own_page), done, found.id, masked)

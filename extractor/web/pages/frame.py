@@ -1,39 +1,29 @@
-"""What all screens share: the scope in view, the navigation, notices, and reading forms."""
+"""What all screens share: the scope in view, the navigation, notices and problems."""
 
-import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated
-from urllib.parse import parse_qsl, urlencode
+from urllib.parse import urlencode
 
-from fastapi import Depends, Request
-from starlette.responses import HTMLResponse, RedirectResponse
+from fastapi import Depends, HTTPException, Request
+from starlette.responses import HTMLResponse
 
 from extractor.records import DEFAULT_SCOPE
-from extractor.records.base import Name, storable
+from extractor.records.base import Name
 from extractor.web.caller import Admitted, Caller
+from extractor.web.commands import Commands
+from extractor.web.pages.notices import notice_for
 from extractor.web.rendering import render
 
 MAX_SCOPES = 200
 
-# Chosen by key, so that a link cannot put its own words on the page.
-_NOTICES = {
-    "approved": "Approved.",
-    "edited": "Saved.",
-    "corrected": "Outcome corrected.",
-    "retired": "Retired. It is out of recall until you restore it.",
-    "restored": "Restored. It can be recalled again.",
-    "forgotten": "The conversation is forgotten, with its episodes.",
-    "verified": "Lesson verified.",
-    "withdrawn": "Lesson withdrawn.",
-    "retried": "The failed conversations are queued again.",
-    "limited": "Recall now uses only what is approved.",
-    "opened": "Recall now uses every active episode.",
-}
+_OF_THE_NOTICE = ("done", "of", "masked")
 
 
 @dataclass
 class Frame:
+    """One request for a screen."""
+
     request: Request
     caller: Caller
     asked_scope: str | None
@@ -49,8 +39,25 @@ class Frame:
             return self.caller.scope(self.asked_scope)
         return self.scopes[0]
 
-    def show(self, template: str, status: int = 200, /, *, scope: str, **values: object) -> HTMLResponse:
+    def require_every_scope(self) -> None:
+        if self.caller.limit is not None:
+            detail = "This setting holds for every scope, so it needs a token without a scope limit."
+            raise HTTPException(403, detail)
+
+    def show(
+        self,
+        template: str,
+        status: int = 200,
+        /,
+        *,
+        scope: str,
+        address: str | None = None,
+        problem: str | None = None,
+        **values: object,
+    ) -> HTMLResponse:
+        """A screen that answers a POST gives its `address`, which a reload or Back then asks for."""
         state = self.request.app.state
+        is_limited = self.caller.limit is not None
         halt = state.background.halt_cause()
         return render(
             template,
@@ -58,38 +65,27 @@ class Frame:
             scope=scope,
             scopes=sorted({*self.scopes, scope}),
             has_more_scopes=len(self.scopes) > MAX_SCOPES,
-            is_limited=self.caller.limit is not None,
+            is_limited=is_limited,
+            can_write=self.caller.can_write,
             has_tokens=bool(state.tokens),
             awaiting=self.caller.browse.awaiting_review(scope),
-            halt="The server's log has the cause." if halt and self.caller.limit else halt,
-            notice=_NOTICES.get(self.request.query_params.get("done", "")),
+            # The db and its set-up are the operator's business and not a tenant's.
+            halt="The server's log has the cause." if halt and is_limited else halt,
+            commands=Commands({}) if is_limited else state.commands,
+            notice=notice_for(self.caller, self.request.query_params),
+            here=address or self._address(),
+            problem=problem,
             **values,
         )
 
-
-def local(address: str | None, fallback: str) -> str:
-    """Only a path on this server: browsers read `//host` and `/\\host` as another site."""
-    return address if address and re.fullmatch(r"/(?![/\\])[^\x00-\x1f]*", address) else fallback
-
-
-def go(address: str, done: str) -> RedirectResponse:
-    path, _, query = address.partition("?")
-    return RedirectResponse(f"{path}?{urlencode([*parse_qsl(query), ('done', done)])}", 303)
+    def _address(self) -> str:
+        """Without its notice, which a reload should not repeat."""
+        query = [pair for pair in self.request.query_params.multi_items() if pair[0] not in _OF_THE_NOTICE]
+        return self.request.url.path + (f"?{urlencode(query)}" if query else "")
 
 
 async def _frame(request: Request, caller: Admitted, scope: Name | None = None) -> Frame:
     return Frame(request, caller, scope)
 
 
-async def _fields(request: Request) -> dict[str, str]:
-    async with request.form(max_files=0) as form:
-        return {name: with_plain_newlines(storable(value)) for name, value in form.items()}
-
-
-def with_plain_newlines(text: str) -> str:
-    """Browsers send every line break as CRLF."""
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
 Framed = Annotated[Frame, Depends(_frame)]
-Fields = Annotated[dict[str, str], Depends(_fields)]

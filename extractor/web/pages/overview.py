@@ -1,14 +1,22 @@
-"""The first screen: outcomes over time, the queue, failures, cost, and what helps."""
+"""The first screen: outcomes over time, the queue, trouble, cost, what helps, and the way of sharing."""
 
 import json
+from typing import TYPE_CHECKING, cast
 
 from fastapi import APIRouter, Response
 
 from extractor.web.pages.chart import chart
-from extractor.web.pages.frame import Framed, go
+from extractor.web.pages.forms import Fields, go
+from extractor.web.pages.frame import Framed
+from extractor.web.pages.queue import with_next_tries
 from extractor.web.rendering import link
 
+if TYPE_CHECKING:
+    from extractor.sharing import Sharing
+
 RANKED = 5
+SETBACKS_SHOWN = 5
+
 _FIRST_POST = """{
   "scope": %s, "messages": [
     {"role": "user", "content": "My parcel is late."},
@@ -19,20 +27,25 @@ router = APIRouter()
 
 @router.get("/")
 def overview(frame: Framed) -> Response:
-    scope, ask = frame.scope, frame.caller.browse
+    scope = frame.scope
+    browse = frame.caller.browse
+    status = frame.caller.memory.status(scope=scope)
     return frame.show(
         "overview.html",
         scope=scope,
-        status=frame.caller.memory.status(scope=scope),
-        chart=chart(ask.outcomes_by_day(scope)),
-        best=ask.by_usefulness(scope, best=True, limit=RANKED),
-        worst=ask.by_usefulness(scope, best=False, limit=RANKED),
+        status=status,
+        delayed=with_next_tries(status.delayed[:SETBACKS_SHOWN], status),
+        failures=with_next_tries(status.failures[:SETBACKS_SHOWN], status),
+        chart=chart(browse.outcomes_by_day(scope)),
+        best=browse.by_usefulness(scope, best=True, limit=RANKED),
+        worst=browse.by_usefulness(scope, best=False, limit=RANKED),
         origin=str(frame.request.base_url).rstrip("/"),
         sample=_FIRST_POST % json.dumps(scope),
     )
 
 
-@router.post("/retry")
-def retry(frame: Framed) -> Response:
-    frame.caller.memory.retry(scope=frame.scope)
-    return go(link(scope=frame.scope), "retried")
+@router.post("/sharing")
+def set_sharing(frame: Framed, fields: Fields) -> Response:
+    frame.require_every_scope()
+    frame.caller.memory.sharing = cast("Sharing", fields.get("sharing", ""))
+    return go(link(scope=frame.scope), "shared")

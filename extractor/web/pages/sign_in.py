@@ -4,8 +4,8 @@ from fastapi import APIRouter, Request, Response
 from starlette.responses import RedirectResponse
 
 from extractor.records import utc_now
-from extractor.web.pages.frame import Fields, local
-from extractor.web.rendering import render
+from extractor.web.pages.forms import Fields, local
+from extractor.web.rendering import link, render
 from extractor.web.tokens import COOKIE, SESSION, Tokens
 
 router = APIRouter()
@@ -15,7 +15,7 @@ router = APIRouter()
 async def ask(request: Request, back: str = "/") -> Response:
     if not request.app.state.tokens:
         return RedirectResponse("/", 303)
-    return render("sign_in.html", back=back, is_refused=False)
+    return _form(back, 200)
 
 
 @router.post("/sign-in")
@@ -24,7 +24,7 @@ async def sign_in(request: Request, fields: Fields) -> Response:
     back = local(fields.get("back"), "/")
     token = tokens.with_secret(fields.get("token", "").strip())
     if token is None:
-        return render("sign_in.html", 403, back=back, is_refused=True)
+        return _form(back, 403)
     response = RedirectResponse(back, 303)
     response.set_cookie(
         COOKIE,
@@ -39,7 +39,17 @@ async def sign_in(request: Request, fields: Fields) -> Response:
 
 
 @router.post("/sign-out")
-async def sign_out() -> Response:
+def sign_out(request: Request) -> Response:
+    """The session ends in the db, so a copy of its cookie is of no use at any process."""
+    state = request.app.state
+    if session := state.tokens.session_of(request.cookies.get(COOKIE, ""), utc_now()):
+        state.memory.admin.browse.end_session(session.digest, session.expires_at)
     response = RedirectResponse("/sign-in", 303)
     response.delete_cookie(COOKIE, httponly=True)
     return response
+
+
+def _form(back: str, status: int) -> Response:
+    return render(
+        "sign_in.html", status, back=back, is_refused=status != 200, here=link("sign-in", back=back)
+    )

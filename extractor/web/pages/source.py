@@ -11,6 +11,8 @@ LEAD_IN = 3
 
 @dataclass(frozen=True)
 class Line:
+    """One message, or one entry of a task's log."""
+
     number: int
     item: Message | TaskEntry
     is_inside: bool
@@ -21,6 +23,8 @@ class Line:
 
 @dataclass(frozen=True)
 class Excerpt:
+    """A window of lines, out of `total`."""
+
     is_task: bool
     lines: list[Line]
     total: int
@@ -36,7 +40,8 @@ def excerpt(source: Transcript | TaskLog, episode: StoredEpisode, start: int | N
     quotes = {quote.message: quote.text for quote in episode.evidence}
     lines = []
     for number in range(first, min(first + WINDOW, len(items) + 1)):
-        item, quote = items[number - 1], quotes.get(number, "")
+        item = items[number - 1]
+        quote = quotes.get(number, "")
         # The transcript may have been replaced since, and then the number points at other words.
         is_quoted = isinstance(item, Message) and item.content.strip().startswith(quote)
         is_inside = episode.first_message <= number <= episode.last_message

@@ -1,58 +1,82 @@
-"""Try it: what would be recalled for a situation, why, and the exact prompt block."""
+"""Try it: how a paste is read, what would be recalled for it and why, and the exact prompt block."""
 
-import re
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Any
 
-from fastapi import APIRouter, Form, Response
+from fastapi import APIRouter, Response
 from pydantic import BaseModel, Field
 
+from extractor.errors import InputError
 from extractor.llm.prices import estimate_tokens
-from extractor.recall.result import Recall
-from extractor.records.base import Text
-from extractor.web.pages.frame import Frame, Framed, with_plain_newlines
+from extractor.readers import ReadOptions
+from extractor.recall.result import MAX_TOKENS
+from extractor.records.base import Name, Text, validated
+from extractor.web.pages.forms import Fields
+from extractor.web.pages.frame import Frame, Framed
+from extractor.web.pages.uploads import Upload, read_upload
+from extractor.web.rendering import link
 
-_SPEAKER = re.compile(r"^(user|assistant):", re.IGNORECASE | re.MULTILINE)
-
-router = APIRouter()
+router = APIRouter(prefix="/try")
 
 
 class Trial(BaseModel):
-    situation: Text = ""
-    user: Text = Field(default="", max_length=512)
-    k: int = Field(default=2, ge=1, le=10)
+    """The form, once it has been checked."""
+
+    situation: Text
+    user: Name | None = None
+    k: int = Field(2, ge=1, le=10)
+    max_tokens: int = Field(MAX_TOKENS, ge=0, le=100_000)
+    as_one_message: bool = False
 
 
-@router.get("/try")
+@router.get("")
 def ask(frame: Framed) -> Response:
-    return _show(frame, Trial(), None)
+    return _show(frame, {})
 
 
-@router.post("/try")
-def answer(frame: Framed, trial: Annotated[Trial, Form()]) -> Response:
+@router.post("")
+def answer(frame: Framed, fields: Fields) -> Response:
     """A POST, so that a pasted conversation stays out of the browser's history and any proxy's log."""
-    turns = _turns(with_plain_newlines(trial.situation))
-    if not turns:
-        return _show(frame, trial, None)
-    user = trial.user.strip() or None
-    return _show(
-        frame, trial, frame.caller.memory.recall(turns, scope=frame.scope, user=user, k=trial.k, record=False)
+    given = {name: text.strip() for name, text in fields.items() if text.strip()}
+    if "situation" not in given:
+        return _show(frame, fields, 422, problem="Describe a situation, or paste a conversation.")
+    try:
+        return _recall(frame, fields, validated(Trial, **given))
+    except InputError as error:
+        return _show(frame, fields, 422, problem=str(error))
+
+
+def _recall(frame: Frame, fields: Mapping[str, str], trial: Trial) -> Response:
+    paste = (
+        Upload() if trial.as_one_message else read_upload("paste", trial.situation.encode(), ReadOptions())
     )
-
-
-def _show(frame: Frame, trial: Trial, found: Recall | None) -> Response:
-    prompt = found.as_prompt() if found else ""
-    return frame.show(
-        "try.html",
-        scope=frame.scope,
+    messages = next((found.messages for found in paste.conversations if found.messages), None)
+    found = frame.caller.memory.recall(
+        messages or trial.situation, scope=frame.scope, user=trial.user, k=trial.k, record=False
+    )
+    prompt = found.as_prompt(max_tokens=trial.max_tokens)
+    return _show(
+        frame,
+        fields,
         trial=trial,
+        paste=paste,
+        messages=messages,
         found=found,
+        left_out=found.left_out(max_tokens=trial.max_tokens),
+        # What no budget has room for is not shown to this user at all.
+        withheld=found.left_out(max_tokens=10**9),
         prompt=prompt,
         tokens=estimate_tokens(prompt),
-        approved_only=frame.caller.memory.approved_only,
     )
 
 
-def _turns(text: str) -> list[tuple[str, str]]:
-    parts = ["user", *_SPEAKER.split(text)]
-    pairs = zip(parts[::2], parts[1::2], strict=True)
-    return [(role.lower(), said.strip()) for role, said in pairs if said.strip()]
+def _show(frame: Frame, typed: Mapping[str, str], status: int = 200, **values: Any) -> Response:
+    return frame.show(
+        "try.html",
+        status,
+        scope=frame.scope,
+        address=link("try", scope=frame.scope),
+        typed={"situation": "", "user": "", "k": 2, "max_tokens": MAX_TOKENS, **typed},
+        approved_only=frame.caller.memory.approved_only,
+        **values,
+    )

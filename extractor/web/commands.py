@@ -1,0 +1,33 @@
+"""Command lines that the page suggests. They must reach the server's own db, from any shell."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from extractor.records import DEFAULT_SCOPE
+
+_PLACE = ("app", "db")
+# The settings that a command takes. One that is not listed takes them all.
+_TAKEN = {"consolidate": (*_PLACE, "model"), "sharing": _PLACE, "add-lesson": _PLACE}
+
+
+@dataclass(frozen=True)
+class Commands:
+    """`settings` are those that the server was started with, such as `{"db": ..., "model": ...}`."""
+
+    settings: Mapping[str, str | bool]
+
+    def line(self, name: str, *arguments: str, scope: str = DEFAULT_SCOPE) -> str:
+        words = ["episodes", name, *arguments]
+        for setting, value in self.settings.items():
+            if setting in _TAKEN.get(name, self.settings):
+                words += _option(setting.replace("_", "-"), value)
+        if scope != DEFAULT_SCOPE:
+            words += ["--scope", scope]
+        return shlex.join(words)
+
+
+def _option(flag: str, value: str | bool) -> list[str]:
+    if isinstance(value, bool):
+        return [f"--{flag}" if value else f"--no-{flag}"]
+    return [f"--{flag}", value]

@@ -1,0 +1,95 @@
+"""The edit form: its fields, and how it merges with what somebody else saved meanwhile."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from extractor.errors import InputError
+from extractor.records import StoredEpisode
+from extractor.records.base import digest
+from extractor.records.step_text import corrected_steps, step_text
+from extractor.web.pages.forms import with_plain_newlines
+from extractor.web.rendering import as_text, prose
+
+_ADVICE = ("takeaway", "avoid")
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The form for one episode. Its fields are named `takeaway`, `content.result`, `step.2` and so on."""
+
+    stored: dict[str, str]
+    changed: dict[str, str]
+    """The fields that this person has changed."""
+    conflicts: list[str]
+    """Those of them that somebody else has changed too."""
+
+    @property
+    def texts(self) -> dict[str, str]:
+        return self.stored | self.changed
+
+    @property
+    def steps(self) -> list[str]:
+        return [name for name in self.texts if name.startswith("step.")]
+
+    def base(self, name: str) -> str:
+        """The form sends this back as `was.<name>`, to tell who changed the field."""
+        return _hash(self.stored.get(name, ""))
+
+
+def blank_draft(episode: StoredEpisode) -> Draft:
+    return Draft(_stored_texts(episode), {}, [])
+
+
+def posted_draft(episode: StoredEpisode, fields: Mapping[str, str]) -> Draft:
+    stored = _stored_texts(episode)
+    changed = {}
+    conflicts = []
+    for name in fields:
+        if name not in stored and f"was.{name}" not in fields:
+            continue
+        text = "" if f"drop.{name}" in fields else fields[name]
+        base = fields.get(f"was.{name}")
+        if _hash(text) == base or text == stored.get(name, ""):
+            continue
+        changed[name] = text
+        if base != _hash(stored.get(name, "")):
+            conflicts.append(name)
+    return Draft(stored, changed, conflicts)
+
+
+def update_arguments(episode: StoredEpisode, changed: Mapping[str, str]) -> dict[str, Any]:
+    """The changed fields, as `memory.update` takes them."""
+    content = {
+        name: _value(name, old, changed[f"content.{name}"])
+        for name, old in episode.content.items()
+        if f"content.{name}" in changed
+    }
+    numbers = range(1, len(episode.steps) + 1)
+    steps = {number: changed[f"step.{number}"] for number in numbers if f"step.{number}" in changed}
+    tags = [tag.strip() for tag in changed["tags"].split(",") if tag.strip()] if "tags" in changed else None
+    advice = {name: changed.get(name) for name in _ADVICE}
+    return {"content": content, "steps": corrected_steps(episode.steps, steps), "tags": tags, **advice}
+
+
+def _stored_texts(episode: StoredEpisode) -> dict[str, str]:
+    """A value that is not text is edited as JSON."""
+    texts = {
+        name if name in _ADVICE else f"content.{name}": as_text(value)
+        for name, value in prose(episode).items()
+    }
+    texts |= {f"step.{number}": step_text(step) for number, step in enumerate(episode.steps, 1)}
+    texts["tags"] = ", ".join(episode.tags)
+    return {name: with_plain_newlines(text) for name, text in texts.items()}
+
+
+def _value(name: str, old: object, text: str) -> object:
+    try:
+        return text if isinstance(old, str) else json.loads(text)
+    except (ValueError, RecursionError):
+        raise InputError(f'The field {name} must be JSON, such as "text", 3, ["a", "b"] or null.') from None
+
+
+def _hash(text: str) -> str:
+    return digest(text)[:12]
