@@ -11,6 +11,7 @@ def commands(data):
     synthetic = {
         "throughput": ["-m", "benchmarks.throughput", *postgres],
         "batch_memory": ["-m", "benchmarks.batch_memory"],
+        "turn_cost": ["-m", "benchmarks.turn_cost"],
         "recall_speed": ["benchmarks/recall_speed.py"],
         "read_memory": ["benchmarks/read_memory.py"],
         "http_posts": ["benchmarks/http_load.py", "posts"],
@@ -18,6 +19,7 @@ def commands(data):
     }
     labelled = {
         "tokens": ["-m", "benchmarks.tokens", data],
+        "cost": ["-m", "benchmarks.cost", data],
         "privacy": ["-m", "benchmarks.privacy", data],
         "recall_quality": ["benchmarks/recall_quality.py", data],
         "outcomes": ["-m", "benchmarks.outcomes", data],

@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Annotated
 
 import typer
@@ -12,6 +14,8 @@ from extractor.cli import (
     correcting,
     evaluating,
     extracting,
+    hooks,
+    installing,
     learning,
     looking,
     moving,
@@ -35,7 +39,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-_COMMANDS = {
+_COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
     "Remember": {
         "check": checking.check,
         "read": reading.read_command,
@@ -72,7 +76,12 @@ _COMMANDS = {
         "preferences": learning.preferences,
         "eval": evaluating.evaluate,
     },
-    "Serve": {"serve": serving.serve, "mcp": serving.mcp},
+    "Serve": {
+        "serve": serving.serve,
+        "mcp": serving.mcp,
+        "install-hooks": installing.install_hooks,
+        "hook": hooks.hook,
+    },
     "Move": {
         "export": moving.export,
         "import": moving.import_,
@@ -107,7 +116,8 @@ def main() -> None:
     """Exit 0: all well. 1: some input failed or is pending. 2: a wrong call or set-up."""
     tolerate_any_character()
     try:
-        app()
+        with hooks.never_blocking() if sys.argv[1:2] == ["hook"] else nullcontext():
+            app()
     except ExtractorError as error:
         notice(f"Error: {error}")
         sys.exit(1 if isinstance(error, ModelError | StorageError) else 2)
