@@ -14,6 +14,7 @@ import pytest
 from extractor import EpisodeManager, ModelError
 from extractor.storage import migrations
 from extractor.testing import ScriptedModel
+from tests.released_on_postgres import copy_to_postgres
 from tests.samples import PARCEL, PASSWORD, REFUSED, ROOT, chat, tool_use, written
 
 FOLDER = ROOT / "fixtures/dbs"
@@ -30,9 +31,13 @@ def write_release(folder):
     """One of every kind of record, in every state."""
     march = datetime(2026, 3, 2, 9, 30, tzinfo=UTC)
     lesson = {"applies_when": "A parcel is late", "do": "Send a replacement", "avoid": "Refusing to look"}
-    with EpisodeManager(ScriptedModel(written()), db=folder) as memory:
+    with EpisodeManager(
+        ScriptedModel(written(takeaway="Resend a parcel that is lost.")), db=folder
+    ) as memory:
         for number in range(3):
             memory.extract(PARCEL, conversation_id=f"parcel-{number}", ended_at=march + timedelta(number))
+    refused = written(outcome="failure", result="It was not looked up.", avoid="Trace the parcel.")
+    with EpisodeManager(ScriptedModel(refused), db=folder) as memory:
         memory.extract(REFUSED, conversation_id="refused", ended_at=march)
     with EpisodeManager(ScriptedModel(lesson), db=folder) as memory:
         memory.lessons.verify(memory.lessons.consolidate().written[0].id)
@@ -50,7 +55,8 @@ def write_release(folder):
         memory.extract(chat("Hello", "Hello!"), conversation_id="skipped")
         memory.extract(PASSWORD, conversation_id="forgotten")
         memory.forget(conversation_id="forgotten")
-        memory.submit(PASSWORD, conversation_id="pending")
+        for turns in (PASSWORD[:2], PASSWORD[2:]):
+            memory.submit(turns, conversation_id="pending", append=True)
         memory.lessons.add("An order is locked", do="Unlock it first", source="the handbook")
         for tone in ("formal", "brief"):
             memory.preferences.add("u1", subject="tone", context="always", value=tone)
@@ -59,7 +65,7 @@ def write_release(folder):
             task.subtask("Run the tests").finish("All pass")
             task.finish("Fixed")
         memory.export_to(folder / "export.jsonl")
-    for path in folder.glob("*.lock"):
+    for path in [*folder.glob("*.lock"), *folder.glob("*.pulse")]:
         path.unlink()
     for path in folder.glob("*.sqlite"):
         with closing(sqlite3.connect(path)) as connection:
@@ -110,6 +116,21 @@ def test_a_released_export_imports_whole(version, db, make, tmp_path):
     memory = make("verbatim", db=db)
     assert memory.import_from(FOLDER / version / "export.jsonl").problems == []
     assert_whole(memory, FOLDER / version, tmp_path)
+
+
+@pytest.mark.parametrize("version", RELEASED)
+def test_a_released_postgres_db_opens_whole(version, postgres_url, make, tmp_path):
+    copy_to_postgres(shutil.copytree(FOLDER / version, tmp_path / "copy"), postgres_url)
+    assert_whole(make("verbatim", db=postgres_url), FOLDER / version, tmp_path)
+
+
+def test_the_first_releases_db_says_what_reprocess_would_improve(make, tmp_path):
+    shutil.copytree(FOLDER / "0003", tmp_path / "db")
+    memory = make("verbatim")
+    assert memory.status().improvable == 7  # Its eight stored conversations, less the task.
+
+    memory.reprocess(scope=None)
+    assert memory.status().improvable == 0
 
 
 def test_the_current_format_has_its_db():
