@@ -58,6 +58,8 @@ class Reviser:
     def appending(self, known: Conversation | None, said: Transcript, live: LiveTurn | None) -> Revision:
         if known is None:
             return self._fresh(said)
+        if live and said.user is None:
+            live = replace(live, own_from=0)  # Without users, no turn is somebody else's.
         with self._lock:
             # Taken out, since its redactor must not serve two threads at once.
             before = self._live.pop(_stamp(known), None)
