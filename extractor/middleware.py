@@ -14,7 +14,13 @@ from langgraph.runtime import Runtime
 from extractor.agents.background import logged
 from extractor.agents.hosting import warn_if_ephemeral
 from extractor.agents.langchain_prompts import DeliveryCheck, with_guidance
-from extractor.agents.langchain_runs import as_executed, delegation_of, has_edited_first_message, thread_of
+from extractor.agents.langchain_runs import (
+    as_executed,
+    delegation_of,
+    has_edited_first_message,
+    is_first_turn,
+    thread_of,
+)
 from extractor.agents.tracker import REMEMBERED, ConversationTracker, Whose
 from extractor.errors import SetupError
 from extractor.manager import EpisodeManager
@@ -26,6 +32,7 @@ from extractor.records import DEFAULT_SCOPE
 
 class _State(AgentState[Any]):
     episode_run: NotRequired[Annotated[str, UntrackedValue, PrivateStateAttr]]
+    episode_starts_over: NotRequired[Annotated[bool, UntrackedValue, PrivateStateAttr]]
 
 
 class EpisodeMiddleware(AgentMiddleware[_State, Any]):
@@ -72,7 +79,10 @@ class EpisodeMiddleware(AgentMiddleware[_State, Any]):
 
     def before_agent(self, state: _State, runtime: Runtime[Any]) -> dict[str, Any] | None:
         """Nothing is recorded yet, since a guard may still redact or block the input."""
-        return {"episode_run": f"run-{uuid.uuid4().hex}"}
+        return {
+            "episode_run": f"run-{uuid.uuid4().hex}",
+            "episode_starts_over": has_edited_first_message(state["messages"], runtime),
+        }
 
     async def abefore_agent(self, state: _State, runtime: Runtime[Any]) -> dict[str, Any] | None:
         return self.before_agent(state, runtime)
@@ -83,9 +93,7 @@ class EpisodeMiddleware(AgentMiddleware[_State, Any]):
         if not (whose := self._whose(request.state, request.runtime)):
             return handler(request)
         messages = as_executed(request.state)
-        guidance = self._tracker.before_model(
-            messages, start_over=has_edited_first_message(messages), **whose
-        )
+        guidance = self._tracker.before_model(messages, start_over=_starts_over(request.state), **whose)
         with self._delivery.of(guidance):
             return handler(with_guidance(request, guidance))
 
@@ -97,7 +105,7 @@ class EpisodeMiddleware(AgentMiddleware[_State, Any]):
         if not (whose := self._whose(request.state, request.runtime)):
             return await handler(request)
         messages = as_executed(request.state)
-        starts_over = has_edited_first_message(messages)
+        starts_over = _starts_over(request.state)
         guidance = await self._tracker.abefore_model(messages, start_over=starts_over, **whose)
         with self._delivery.of(guidance):
             return await handler(with_guidance(request, guidance))
@@ -159,6 +167,10 @@ class EpisodeMiddleware(AgentMiddleware[_State, Any]):
                 "use_runtime_store is on, but the graph has no store. Pass store= to create_agent."
             )
         self._memory.admin.use_store(runtime.store)
+
+
+def _starts_over(state: Mapping[str, Any]) -> bool:
+    return bool(state.get("episode_starts_over")) and is_first_turn(state["messages"])
 
 
 def _resolved(name: str, given: object, runtime: Runtime[Any]) -> str | None:

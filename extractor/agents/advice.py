@@ -48,6 +48,9 @@ class Advice:
         first = None if shown.system else self._first_to_show(shown, len(messages), found)
         if first and (block := self._passage(lasting_part(first), self._budget.max_tokens)):
             shown = replace(shown.adding(block), task=Task.of(_hits(first)), task_passage=block)
+        if history.last_speaker == "assistant":
+            # As after a hand-over. The model would take a note there for its own words.
+            return replace(shown, upto=history.end)
         if first is not found:
             shown, found = self._following_the_task(shown, messages, found)
         return replace(self._with_moment(shown, found), upto=history.end)

@@ -7,7 +7,7 @@ from typing import Any
 
 from extractor.errors import InputError
 from extractor.readers.messages import decode_messages
-from extractor.records import Message
+from extractor.records import Message, Role
 from extractor.transcripts.injected import without_injected
 
 OVERLAP = 8
@@ -63,10 +63,14 @@ class History:
         return place.length <= len(self) and self.place(place.length, place.span) == place
 
     @functools.cached_property
+    def last_speaker(self) -> Role | None:
+        latest_first = reversed(self.between(len(self) - OVERLAP))
+        return next((message.role for message in latest_first if message.role != "system"), None)
+
+    @property
     def awaits_answer(self) -> bool:
         """Whether the user has just spoken, so that a turn begins."""
-        roles = [message.role for message in self.between(len(self) - OVERLAP) if message.role != "system"]
-        return roles[-1:] == ["user"]
+        return self.last_speaker == "user"
 
     def opening(self) -> list[Message]:
         return self.between(0, HEAD)

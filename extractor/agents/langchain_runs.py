@@ -32,13 +32,18 @@ def delegation_of(runtime: Runtime[Any]) -> str | None:
     return None
 
 
-def has_edited_first_message(messages: Sequence[AnyMessage]) -> bool:
-    """Whether the run has gone back to a checkpoint from before the thread's first turn."""
-    is_first_turn = len(messages) <= TAIL and all(
+def has_edited_first_message(messages: Sequence[AnyMessage], runtime: Runtime[Any]) -> bool:
+    """Whether the run starts from a checkpoint before the thread's first turn. Ask before any trimming."""
+    # An agent inside another graph may be handed only the latest message.
+    is_nested = runtime.execution_info is not None and "|" in runtime.execution_info.checkpoint_ns
+    return not is_nested and bool(_metadata().get("checkpoint_id")) and is_first_turn(messages)
+
+
+def is_first_turn(messages: Sequence[AnyMessage]) -> bool:
+    return all(
         message.type in ("human", "system") and "lc_source" not in message.additional_kwargs
         for message in messages
     )
-    return is_first_turn and bool(_metadata().get("checkpoint_id"))
 
 
 def as_executed(state: Mapping[str, Any]) -> list[AnyMessage]:

@@ -165,8 +165,6 @@ class Recorder:
     def _own_from(self, messages: Sequence[Message], snapshot: Snapshot, is_shared: bool) -> int:
         """Where the messages begin that are known to be this user's."""
         user = self.address.user
-        if user is None:
-            return 0
         if not snapshot.saw_turn_begin:
             return len(messages)
         turns = [at for at, message in enumerate(messages) if message.role == "user"]
@@ -174,7 +172,7 @@ class Recorder:
             # A summary may hold what others said.
             return next((at for at, m in enumerate(messages) if m.role != "system"), len(messages))
         start = turns.pop()
-        if self._speakers.author(messages[start], user) != user:
+        if user and self._speakers.author(messages[start], user) != user:
             return len(messages)
         while not is_shared and turns and turns[-1] == start - 1:
             start = turns.pop()

@@ -59,6 +59,20 @@ def test_a_history_trimmed_to_its_first_and_last_messages_is_no_edit(make, attac
     assert said(memory) == ["u1", "a1", "u2", "", "lost", "a2"]
 
 
+def test_a_history_trimmed_to_its_last_message_is_no_new_start(make, attach):
+    @before_model
+    def trim(state, runtime):
+        return {"messages": [RemoveMessage(m.id) for m in state["messages"][:-1]]}
+
+    memory = make()
+    agent = agent_with(answers(), trim, attach(memory))
+    ask(agent, "u1")
+    # Chat interfaces name the latest checkpoint with every message.
+    agent.invoke({"messages": [("user", "u2")]}, agent.get_state(on("t")).config)
+
+    assert said(memory) == ["u1", "a1", "u2", "a2"]
+
+
 def test_without_a_thread_id_chats_stay_apart_and_a_passed_back_history_continues(make, attach):
     memory = make()
     agent = create_agent(ScriptedModel(DONE), middleware=[attach(memory)])
@@ -223,6 +237,15 @@ def test_each_user_of_a_shared_thread_keeps_their_own_words(make, attach, tmp_pa
     assert not on_disk(tmp_path, "bob says")
     memory.forget(user="ann")
     assert not on_disk(tmp_path, "ann says")
+
+
+def test_a_turn_without_a_user_does_not_bring_the_others_words_with_it(make, attach):
+    memory = make()
+    agent = agent_with(answers(), attach(memory, user=caller))
+    for user in ("ann", "bob", None):
+        ask(agent, f"{user} speaks", context={"user": user})
+
+    assert said(memory) == ["ann speaks", "a1", "None speaks", "a3"]
 
 
 def test_a_reviewer_who_resumes_a_run_does_not_become_its_speaker(make, attach):
