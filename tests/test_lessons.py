@@ -224,6 +224,14 @@ def test_only_a_person_undoes_a_persons_withdrawal(cases, learner):
     assert learner.lessons.restore(lesson.id) == lesson
 
 
+def test_a_restored_lesson_is_not_displaced_by_a_proposal(cases, writer, learner, make, db):
+    old = learner.lessons.withdraw(learner.lessons.consolidate().written[0].id)
+    reworded(writer, make, db, 10)
+    learner.lessons.restore(old.id)
+    assert reworded(writer, make, db, 11, "Ship a third one").replaces == [old.id]
+    assert recalled(learner) == [old.id]
+
+
 def test_withdrawn_advice_does_not_return_through_a_script_or_another_task(make):
     memory = make()
 

@@ -25,11 +25,13 @@ def file_successor(transaction: Transaction, filed: FiledLesson, group: Sequence
         kept = same.model_dump(include={"id", "replaces", "recorded_at"})
         lesson = lesson.model_copy(update={**kept, "state": _state_of(same), "links": same.links})
     elif is_held:
-        verified = [other for other in reviewed if _state_of(other) == "verified"]
-        decided = verified or sorted(withdrawn, key=lambda other: other.recorded_at)[-1:]
+        serving = [other for other in standing if _state_of(other) != "proposed"]
+        decided = serving or sorted(withdrawn, key=lambda other: other.recorded_at)[-1:]
         lesson = lesson.model_copy(update={"state": "proposed", "replaces": [other.id for other in decided]})
 
-    outdated = [other for other in standing if other.id != lesson.id and _state_of(other) != "verified"]
+    # What serves is not displaced by a mere proposal, and what is verified only by a person.
+    displaced = ("proposed",) if lesson.state == "proposed" else ("proposed", "hypothesis")
+    outdated = [other for other in standing if other.id != lesson.id and _state_of(other) in displaced]
     lesson = _superseding(transaction, lesson, outdated)
     transaction.lessons.add(filed.model_copy(update={"lesson": lesson}))
     return lesson

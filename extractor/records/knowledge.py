@@ -27,7 +27,7 @@ class Lesson(Record):
     former_state: LessonState | None = None
     """What it was before it was withdrawn or superseded, and is again if that is undone."""
     replaces: list[Name] = []
-    """The verified or withdrawn lessons whose place it would take. It is `proposed` until it is verified."""
+    """The serving or withdrawn lessons whose place it would take. It is `proposed` until it is verified."""
     origin: Literal["consolidated", "task", "added"]
     source: Text | None = None
     """Where an added fact comes from."""

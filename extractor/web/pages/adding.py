@@ -19,6 +19,8 @@ from extractor.web.pages.frame import Frame, Framed
 from extractor.web.pages.uploads import Upload, read_upload
 from extractor.web.rendering import link
 
+ROWS_SHOWN = 20
+
 router = APIRouter(prefix="/add")
 
 
@@ -65,7 +67,8 @@ def add(frame: Framed, form: Annotated[Addition, Form()]) -> Response:
     estimate = frame.caller.memory.extract_many(
         upload.conversations, dry_run=True, on_report=lambda report, _: reports.append(report)
     )
-    return _show(frame, form, name=name, upload=upload, estimate=estimate, reports=reports)
+    samples = [frame.caller.memory.admin.redacted(one) for one in upload.conversations[:ROWS_SHOWN]]
+    return _show(frame, form, name=name, upload=upload, estimate=estimate, reports=reports, samples=samples)
 
 
 def _in_scope(frame: Frame, upload: Upload) -> Upload:
@@ -101,6 +104,7 @@ def _show(frame: Frame, form: Addition, status: int = 200, **values: Any) -> Res
         address=link("add", scope=frame.scope),
         form=form,
         formats=sorted(BUILT_IN),
+        rows_shown=ROWS_SHOWN,
         most_bytes=MAX_BODY_BYTES,
         model=admin.model.name,
         has_worker=bool(admin.workers()),

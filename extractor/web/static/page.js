@@ -8,7 +8,12 @@ listenToKeys();
 listenToHistory();
 prepare();
 
-document.addEventListener("click", async ({ target }) => {
+document.addEventListener("click", async (event) => {
+  const { target } = event;
+  if (target.matches(".dismiss")) {
+    event.preventDefault();
+    target.closest(".toast").remove();
+  }
   if (!target.matches("[data-copy]")) return;
   await navigator.clipboard.writeText(document.getElementById(target.dataset.copy).textContent);
   target.textContent = "Copied";
