@@ -38,7 +38,7 @@ def is_proven(uses: Sequence[ToolUse]) -> bool:
     final = final_tests(uses)
     if final is None or not _verdict(final):
         return False
-    return any(_verdict(use) is False and use.call.arguments == final.call.arguments for use in uses)
+    return any(use.call.arguments == final.call.arguments and _verdict(use) is False for use in uses)
 
 
 def _verdict(use: ToolUse) -> bool | None:

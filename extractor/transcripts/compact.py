@@ -63,7 +63,7 @@ def compact(messages: Sequence[Message], allowance: Allowance, keep_system: bool
             text = _reply(message, allowance)
         elif message.role == "user" or keep_system:
             text = _tidy(message.content)
-            text = elide(text, allowance.user_turn) if allowance.user_turn else text
+            text = elide(_without_layout(text), allowance.user_turn) if allowance.user_turn else text
         else:
             continue
         if text := text.strip():

@@ -1,9 +1,10 @@
 """The parts of an episode that code copies from the transcript: steps, quotes and the user's words."""
 
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any, Literal
 
-from extractor.records import Message, Quote, Step
+from extractor.records import Message, Quote, Role, Step
 from extractor.text import elide, shorten, without_base64
 from extractor.transcripts import phrases
 from extractor.transcripts.logs import error_line
@@ -44,13 +45,19 @@ def quotes(messages: Sequence[Message], numbers: Sequence[int], first: int, last
     ]
     cited = [number for number in dict.fromkeys(numbers) if number in quotable][:5]
     if len(cited) < 2:
-        telling = [n for n in quotable if not phrases.is_courtesy(messages[n - 1].content)] or quotable
-        cited += [n for n in telling if messages[n - 1].role == "user"][:1]
-        cited += [n for n in telling if messages[n - 1].role == "assistant"][-1:]
+        cited += _first_of_substance(messages, quotable, "user")
+        cited += _first_of_substance(messages, quotable[::-1], "assistant")
     return [
         Quote(message=n, role=messages[n - 1].role, text=messages[n - 1].content.strip()[:QUOTE_LENGTH])
         for n in sorted(set(cited))
     ]
+
+
+def _first_of_substance(messages: Sequence[Message], numbers: list[int], role: Role) -> list[int]:
+    """The first of the role's turns that is more than a courtesy, else its first of all, if it has any."""
+    turns = [number for number in numbers if messages[number - 1].role == role]
+    telling = (number for number in turns if not phrases.is_courtesy(messages[number - 1].content))
+    return list(islice(telling, 1)) or turns[:1]
 
 
 def thoughts_source(messages: Sequence[Message], first: int, last: int) -> Literal["recorded", "inferred"]:

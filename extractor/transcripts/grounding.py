@@ -41,6 +41,7 @@ _VALUE_OF_WORD = {
 _LARGEST_COUNT = 10
 # In a long transcript nearly every number is some sum, so only neighbours are added up.
 _NEIGHBOURS = 6
+_LONGEST_AMOUNT = 20
 # A shorter run of characters is found in any long text by chance.
 _SHORTEST_ID = 6
 
@@ -116,7 +117,7 @@ class Facts:
     def _amounts(self) -> list[Decimal]:
         """The numbers that stand alone, in order. Parts of ids, dates and times are not added up."""
         alone = re.finditer(rf"(?<![\w:/.#-])(?:{_NUMBER.pattern})(?![\w/-]|[:.]\d)", self._text)
-        return [_value(found[0]) for found in alone]
+        return [_value(found[0]) for found in alone if len(found[0]) <= _LONGEST_AMOUNT]
 
     @cached_property
     def _numbers(self) -> set[Decimal]:

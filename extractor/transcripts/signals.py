@@ -132,6 +132,8 @@ def _ends_in_circles(span: Sequence[Message]) -> bool:
     turns = [_phrases_of(message.content) for message in span if message.role == "user"]
     if span[-1].role != "user" or len(turns) < _FEWEST_TURNS_TO_CIRCLE or len(turns[-1]) < _FEWEST_PHRASES:
         return False
+    if len(turns[-1]) <= _LONGEST_SIGN_OFF and phrases.THANKS.search(span[-1].content):
+        return False
     repeated = turns[-1] & set().union(*turns[:-1])
     return len(repeated) >= _REPEATED_SHARE * len(turns[-1])
 
@@ -200,7 +202,7 @@ class _Ending:
         self.attempted = self.attempted or reply.refuses or reply.completes or reply.informs
         if calls_tools or (reply.asks and not reply.completes and not self.result):
             self.open_at = number
-        elif reply.refuses or reply.completes or reply.informs or self.attempted:
+        elif self.attempted:
             self.open_at = None
 
     def hear_tool(self) -> None:

@@ -7,7 +7,6 @@ def local_profile(source: str) -> Profile:
     """`source` is what follows `local:` in the model's name."""
     return Profile(
         is_small=True,
-        is_trusted=False,
         # SmolLM2 tells success from failure no better than chance, and other files are unmeasured.
         can_judge=not source or "smollm3" in source.lower(),
         has_tools=False,
