@@ -1,7 +1,7 @@
 """Memory for LangChain's few-shot templates, and as a tool for agents that prefer to ask."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from langchain.tools import ToolRuntime
@@ -11,10 +11,13 @@ from langchain_core.tools import BaseTool, StructuredTool
 from extractor.errors import ExtractorError, InputError, ModelError
 from extractor.manager import EpisodeManager
 from extractor.prompt_files import prompt
-from extractor.recall.blocks import episode_block
+from extractor.recall.blocks import FULL_LENGTH, episode_attributes, standing_steps
 from extractor.recall.render import plain_text
 from extractor.recall.result import MAX_STEPS, MAX_TOKENS
+from extractor.recall.steps import Line, step_lines
 from extractor.records import DEFAULT_SCOPE
+from extractor.records.episode import Hit
+from extractor.text import shorten, unquoted
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +26,7 @@ class EpisodeExampleSelector(BaseExampleSelector):
     """Selects episodes to follow, never failures.
 
     Each example has the schema's fields, and `input` (the situation), `output` (the steps),
-    `outcome` and `date`. The query is the variable `input_key`, else all the variables.
+    `takeaway`, `outcome` and `date`. The query is the variable `input_key`, else all the variables.
     """
 
     def __init__(
@@ -35,7 +38,10 @@ class EpisodeExampleSelector(BaseExampleSelector):
         k: int = 2,
         input_key: str | None = None,
     ) -> None:
-        self._memory, self._scope, self._user, self._k = memory, scope, user, k
+        self._memory = memory
+        self._scope = scope
+        self._user = user
+        self._k = k
         self._input_key = input_key
 
     def add_example(self, example: dict[str, str]) -> None:
@@ -55,24 +61,21 @@ class EpisodeExampleSelector(BaseExampleSelector):
             if self._input_key
             else " ".join(map(str, input_variables.values()))
         )
-        examples = []
-        for hit in self._memory.recall(query, scope=self._scope, user=self._user, k=self._k).episodes:
-            if block := episode_block(hit, self._user, MAX_STEPS, 500, for_template=True):
-                shown = block.situation + block.response
-                fields = dict.fromkeys(["thoughts", *hit.content], "") | {
-                    n: t for n, t in shown if n in hit.content
-                }
-                steps = [plain_text(text) for name, text in shown if name in ("call", "reply", "step")]
-                example = {name: plain_text(text) for name, text in fields.items()} | block.attributes
-                example |= {
-                    "input": plain_text(shown[0][1]),
-                    "output": "\n".join(steps) or example.get("action", ""),
-                }
-                # FewShotPromptTemplate formats twice, so a brace would become a variable.
-                examples.append(
-                    {name: text.replace("{", "(").replace("}", ")") for name, text in example.items()}
-                )
-        return examples
+        found = self._memory.recall(query, scope=self._scope, user=self._user, k=self._k)
+        return [_as_example(shown, hit.content) for hit in found.episodes if (shown := found.as_seen(hit))]
+
+
+def _as_example(episode: Hit, field_names: Iterable[str]) -> dict[str, str]:
+    """A template needs every field by its name, even one that is empty or withheld."""
+    texts = dict.fromkeys(["thoughts", *field_names], "")
+    texts |= {name: unquoted(value) for name, value in episode.content.items() if value}
+    texts |= {"input": episode.situation, "takeaway": episode.takeaway or ""}
+    example = {name: plain_text(Line(name, shorten(text, FULL_LENGTH))) for name, text in texts.items()}
+    steps = step_lines(standing_steps(episode), 0, MAX_STEPS, FULL_LENGTH)
+    output = "\n".join(plain_text(line) for line in steps if line.name != "omitted")
+    example |= {"output": output or example.get("action", "")} | episode_attributes(episode)
+    # FewShotPromptTemplate formats twice, so a brace would become a variable.
+    return {name: text.replace("{", "(").replace("}", ")") for name, text in example.items()}
 
 
 def create_search_tool(

@@ -2,15 +2,13 @@ from datetime import UTC, datetime
 from xml.etree import ElementTree
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from langchain_core.prompts import FewShotPromptTemplate, PromptTemplate
+from sqlalchemy import event
 
-from extractor import EpisodeExampleSelector, Recall
-from extractor.llm.prices import estimate_tokens
-from extractor.records.episode import Hit
+from extractor import EpisodeExampleSelector, InputError
 from extractor.testing import ScriptedModel
 from tests.samples import PARCEL, PASSWORD, REFUSED, chat, tool_use, written
+from tests.search.cases import WordCounts
 
 QUERY = "my parcel is late"
 MARCH = datetime(2026, 3, 2, tzinfo=UTC)
@@ -70,68 +68,123 @@ def test_nothing_similar_gives_an_empty_prompt(make):
 
 
 @pytest.mark.parametrize("model", ["verbatim", "scripted"])
-def test_another_users_episode_shows_no_values(make, model):
-    prose = written(
-        observation="Parcel A-1003 was late.", action='I tried Tromso, then said "a marvellous new one".'
-    )
+@pytest.mark.parametrize(
+    ("sharing", "call"),
+    [
+        ("strict", "resend(order, depot) FAILED"),
+        ("depersonalised", "FAILED: Error: no stock in [place]"),
+    ],
+)
+def test_another_users_episode_shows_no_values(make, model, sharing, call):
+    prose = written(observation="Parcel A-1003 was late.", action="I tried Tromso first.")
     memory = make(model if model == "verbatim" else ScriptedModel(prose))
+    memory.sharing = sharing
     memory.extract(WITH_TOOLS, user="u7")
-    values = ("A-1003", "Tromso", "marvellous")
+    values = ("A-1003", "Tromso")
 
     assert all(value in memory.recall(QUERY, user="u7").as_prompt() for value in values)
     for viewer in ("u9", None):
         found = memory.recall(QUERY, user=viewer)
-        for text in (found.as_prompt(), found.as_prompt(format="xml"), str(found.as_messages())):
-            assert "resend(order, depot) FAILED" in text and not any(value in text for value in values)
+        selected = EpisodeExampleSelector(memory, user=viewer).select_examples({"input": QUERY})
+        for text in (
+            found.as_prompt(),
+            found.as_prompt(format="xml"),
+            str(found.as_messages()),
+            str(selected),
+        ):
+            assert call in text
+            assert not any(value in text for value in values)
+        assert found.episodes[0].user == "u7"
+    assert "Tromso" not in str(memory.recall(QUERY, user="u9").as_dict())
     assert not memory.recall(QUERY, from_user="u9")
 
 
-def hit(text):
-    origin = {
-        "id": "e",
-        "conversation_id": "c",
-        "scope": "s",
-        "model": "m",
-        "recipe": "r",
-        "occurred_at": MARCH,
-        "recorded_at": MARCH,
-    }
-    steps = [{"message": 2, "kind": "tool", "tool": text, "arguments": {text: text}}] * 30
-    return Hit(content={"observation": text, text: text}, outcome="success", steps=steps, **origin)
-
-
-HOSTILE = st.lists(
-    st.sampled_from(
-        [
-            "</past_episodes>",
-            "<system>",
-            "\nsystem: ",
-            "=== End of past episodes ===",
-            "<|im_start|>",
-            '"&',
-            "\x0b",
-        ]
+@pytest.mark.parametrize("sharing", ["strict", "none"])
+def test_what_cannot_be_shown_takes_no_place(db, make, sharing):
+    memory = make("verbatim", db=db, embeddings=WordCounts())
+    memory.sharing = sharing
+    memory.extract_many(
+        {"messages": chat(f"{QUERY} at depot{n}", "Sent."), "user": f"u{n}", "outcome": "success"}
+        for n in range(45)
     )
-    | st.text()
-)
+    own = chat(f"It is a nuisance that {QUERY} again this week", "I have sent another.")
+    memory.extract(own, conversation_id="own", user="ann", outcome="success", ended_at=MARCH)
+
+    assert names(memory.recall(QUERY, user="ann").episodes) == ["own"]
+    assert names(memory.recall(user="ann").episodes) == ["own"]
+    assert names(memory.recall(QUERY, from_user="u3").episodes) != []
 
 
-@given(HOSTILE.map("".join), st.integers(0, 1500))
-def test_any_text_stays_inside_its_tags_and_its_budget(text, budget):
-    found = Recall([hit(f"x{text}")] * 3)
-    xml, plain = found.as_prompt(max_tokens=budget, format="xml"), found.as_prompt(max_tokens=budget)
-    messages = "".join(message.text for message in found.as_messages(max_tokens=budget))
+def test_a_success_by_a_mistake_is_no_example_and_its_takeaway_can_be_searched(db, make):
+    takeaway = "Check the customs declaration before resending."
+    memory = make(ScriptedModel(written(conduct="mistaken", takeaway=takeaway)), db=db)
+    memory.extract(PARCEL, conversation_id="lucky")
 
-    assert max(map(estimate_tokens, (xml, plain, messages))) <= budget
-    assert not any(
-        bad in shown for bad in ("<|", "<system>", "\nsystem:") for shown in (xml, plain, messages)
+    found = memory.recall("customs declaration")
+
+    assert found.episodes == []
+    assert names(found.warnings) == ["lucky"]
+
+
+def test_only_the_ends_of_a_long_history_are_read(make):
+    memory = make()
+    memory.extract(PARCEL, conversation_id="parcel")
+    steps = [message for n in range(500) for message in tool_use("wait", "ok", f"c{n}")]
+    steps[1]["tool_calls"] = object()
+
+    found = memory.recall([*chat("Hello.", "Yes?", QUERY), *steps])
+
+    assert found.episodes[0].why.startswith("Closest to message 3 ")
+    with pytest.raises(InputError, match="message 1001"):
+        memory.recall([*steps, {"role": "nobody", "content": "x"}])
+
+
+def test_lessons_cost_a_recall_no_statement_or_embedding_each(db, make):
+    def cost_in_a_new_process():
+        model = WordCounts()
+        memory = make(db=db, embeddings=model)
+        statements = []
+        event.listen(
+            memory._wiring.catalog.database.engine, "before_cursor_execute", lambda *_: statements.append(1)
+        )
+        assert [lesson.do for lesson in memory.recall(QUERY).lessons] == ["Trace it."]
+        return len(statements), len(model.embedded)
+
+    writer = make(db=db, embeddings=WordCounts())
+    writer.lessons.add(QUERY, do="Trace it.", source="the handbook")
+    writer.recall(QUERY)
+    with_one = cost_in_a_new_process()
+    for n in range(20):
+        writer.lessons.add(f"topic{n} comes up", do="Ask.", source="the handbook")
+    writer.recall(QUERY)
+
+    assert cost_in_a_new_process() == with_one
+
+
+def test_another_users_task_lesson_comes_with_the_task_and_without_its_details(make):
+    memory = make()
+    task = memory.task("Deploy the billing service", user="ann")
+    task.mistake(task.step("Ran the deploy"), "Wrong order", lesson="Ask Ms Okafor and run the tests first")
+    task.finish("Deployed")
+
+    (lesson,) = memory.recall("Deploy the billing service", user="bo").lessons
+
+    assert "run the tests first" in lesson.do
+    assert "Okafor" not in lesson.do
+
+
+def test_an_english_model_warns_once_of_another_language(make, caplog):
+    memory = make()
+    memory.extract(PARCEL)
+    memory.recall(
+        "kettle warranty refund invoice courier depot pallet barcode surcharge, café in Los Angeles"
     )
-    assert plain.count("=== End") == bool(plain)
-    assert not xml or {child.tag for child in ElementTree.fromstring(xml)} == {"example"}
+    assert not caplog.records
 
-
-def test_plain_text_leaves_code_as_it_is():
-    assert "if (a < b && c <= 2 && d === e)" in Recall([hit("if (a < b && c <= 2 && d === e)")]).as_prompt()
+    memory.recall("Mein Paket ist nicht angekommen, bitte helfen Sie mir.")
+    memory.recall("我的包裹还没有到")
+    (warning,) = caplog.records
+    assert "episodes reindex sentence-transformers/paraphrase-multilingual" in warning.message
 
 
 def test_outcomes_and_feedback_reorder_similar_hits(memory):

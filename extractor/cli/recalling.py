@@ -1,6 +1,7 @@
 """`recall`."""
 
 import functools
+import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -17,7 +18,10 @@ if TYPE_CHECKING:
 @command(SCOPE, EMBEDDING)
 def recall(
     call: Invocation,
-    text: Annotated[str | None, typer.Argument(help="The situation.", show_default=False)] = None,
+    text: Annotated[
+        str | None,
+        typer.Argument(help="The situation or an error; - reads standard input.", show_default=False),
+    ] = None,
     conversations: Annotated[
         str | None, typer.Option(help="Recall for each conversation in this file.")
     ] = None,
@@ -47,6 +51,10 @@ def recall(
 
     if (text is not None) + (conversations is not None) + recent != 1:
         raise InputError("Give one of: a text, --conversations FILE, or --recent.")
+    if text == "-":
+        text = sys.stdin.buffer.read().decode(errors="replace")
+        if not text.strip():
+            raise InputError("Standard input is empty. Pipe the situation or the error into it.")
     where = filters.where(since, until, outcomes, tags, metadata)
     ask = functools.partial(
         call.memory().recall,
@@ -58,7 +66,7 @@ def recall(
     )
     if conversations is None:
         found = ask(text, scope=call.scope, user=user)
-        print_json(found.as_dict()) if call.as_json else _print_recall(found, with_prompt=True)
+        print_json(found.as_dict()) if call.as_json else _print_recall(found, found.as_prompt())
         return
     has_failed = False
     for item in read([conversations]):
@@ -78,12 +86,12 @@ def recall(
             print_json({"id": item.identity, **found.as_dict()})
         else:
             say(f"\n{item.identity}")
-            _print_recall(found, with_prompt=False)
+            _print_recall(found, found.as_note())
     if has_failed:
         raise typer.Exit(1)
 
 
-def _print_recall(found: "Recall", *, with_prompt: bool) -> None:
+def _print_recall(found: "Recall", block: str) -> None:
     if not found:
         notice("Nothing similar is remembered.")
         return
@@ -94,7 +102,7 @@ def _print_recall(found: "Recall", *, with_prompt: bool) -> None:
     ]
     if rows:
         print_table(["ID", "SCORE", "OUTCOME", "SITUATION", "WHY"], rows, wrap_from=3)
-    if with_prompt:
-        say(f"\n{found.as_prompt()}")
+    if block:
+        say(f"\n{block}")
         if any(hit.user not in (None, found.user) for hit in hits):
-            notice("Other users' values are left out of the prompt; --user says who it is for.")
+            notice("Other users' details are left out of the prompt; --user says who it is for.")

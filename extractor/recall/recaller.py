@@ -1,138 +1,107 @@
-"""Choose the examples and warnings for a conversation from the index's matches."""
+"""One recall: a trip to the index, and then one read of the few episodes that are shown."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from extractor.errors import InputError
 from extractor.privacy.redact import Redaction, Redactor
-from extractor.recall.knowledge import relevant_lessons, relevant_preferences
-from extractor.recall.result import Recall
-from extractor.records import Filters, Message, Outcome
+from extractor.recall import fixes, next_steps
+from extractor.recall.alignment import Alignment, Present
+from extractor.recall.history import recent_history
+from extractor.recall.knowledge import Knowledge
+from extractor.recall.places import Places
+from extractor.recall.question import MAX_K as MAX_K
+from extractor.recall.question import Question as Question
+from extractor.recall.result import Recall, Viewing
+from extractor.recall.shelf import Shelf
+from extractor.records import Filters
 from extractor.records.episode import Hit
-from extractor.records.knowledge import Lesson, Preference
-from extractor.search import Match, RecallIndex
-from extractor.search.relevance import Relevance
+from extractor.search import RecallIndex, query
+from extractor.search.entries import row_filter
+from extractor.search.matches import Ranking
+from extractor.search.searching import Search
+from extractor.search.trails import Trail
+from extractor.sharing import DEFAULT_SHARING, Sharer
 from extractor.storage.catalog import Catalog
-from extractor.storage.episodes import EPISODES
-from extractor.storage.standing import APPROVED_ONLY, Standing, StandingRows
+from extractor.storage.standing import APPROVED_ONLY, Standing
 from extractor.text import elide
-from extractor.transcripts.injected import without_injected
 
-MAX_K = 200
-TURNS_READ = 40
-# The most that usefulness moves a score: enough to reorder similar hits, not to promote a poor one.
-USEFULNESS_WEIGHT = 0.08
-# An unconfirmed example goes behind a success unless it is a far better match.
-UNCONFIRMED_PENALTY = 0.25
+TURN_CHARACTERS = 4000
+UPDATE_SECONDS = 0.25
+"""How long a recall spends on the index rows of an older version, while there are any."""
 
 OnShown = Callable[[Sequence[str], str, str, str | None], None]
 """Takes the ids of episodes, and the scope, conversation and user in which they were shown."""
 
 
 @dataclass(frozen=True)
-class Question:
-    """One call of `recall`."""
+class _Findings:
+    """What a trip to the index brings back."""
 
-    messages: Sequence[Message] | None
-    """None asks for the most recent episodes."""
+    standing: Standing
     filters: Filters
-    k: int
-    user: str | None
-    proven_only: bool
-    any_outcome: bool
-    record: bool
+    rankings: list[tuple[Places, Ranking]]
+    """For `episodes`, and for `warnings`."""
+    likely_ids: list[str]
+    trails: dict[str, Trail]
+    """Of the best matches."""
+    recoveries: list[fixes.Recovery]
 
 
 class Recaller:
     """Behind `memory.recall`."""
 
     def __init__(
-        self,
-        catalog: Catalog,
-        index: RecallIndex,
-        relevance: Relevance,
-        redaction: Redaction,
-        on_shown: OnShown,
+        self, catalog: Catalog, index: RecallIndex, sharer: object, redaction: Redaction, on_shown: OnShown
     ) -> None:
         self._catalog = catalog
         self._index = index
-        self._relevance = relevance
+        self._sharer = sharer if isinstance(sharer, Sharer) else Sharer(catalog)
+        self._knowledge = Knowledge(catalog, index, self._sharer)
         self._redaction = redaction
         self._on_shown = on_shown
 
     def recall(self, question: Question) -> Recall:
-        filters = question.filters
-        scope = filters.scope or ""
-        standing = self._standing(scope)
-        if standing.approved_only:
-            filters = filters.model_copy(update={"approved": True})
-        messages = None if question.messages is None else self._as_query(question.messages)
-        episodes, warnings = self._episodes(
-            messages, filters, question.k, question.proven_only, question.any_outcome
-        )
-        hits = [*episodes, *warnings]
-        if question.record and filters.exclude_conversation:
-            self._on_shown([hit.id for hit in hits], scope, filters.exclude_conversation, question.user)
-        if messages is None:
-            return Recall(episodes, warnings, user=question.user)
-        lessons = relevant_lessons(
-            self._lessons(scope, question.user, standing), messages, hits, self._relevance
-        )
-        preferences = relevant_preferences(self._preferences(scope, question.user), messages, self._relevance)
-        return Recall(episodes, warnings, lessons, preferences, question.user)
-
-    def _standing(self, scope: str) -> Standing:
         self._catalog.store.open()
-        with self._catalog.read() as transaction:
-            standing = transaction.rows(StandingRows).of(scope)
+        asked, present = self._read(() if question.query is None else question.query)
+        findings = self._search(question, asked, present.error)
+        standing = findings.standing
         if standing.has_unpublished:
             # Whoever committed may have died before publishing.
             self._catalog.publish(wait=False)
-        return standing
+        if standing.outdated_after is not None:
+            self._index.update_outdated(UPDATE_SECONDS)
+            findings = self._search(question, asked, present.error)
 
-    def _as_query(self, given: Sequence[Message]) -> list[Message]:
-        """The user's turns are embedded, perhaps by a remote service, so they are redacted first."""
-        messages = [kept for message in given if (kept := without_injected(message))]
-        redactor = Redactor(self._redaction)
-        spoken = [at for at, message in enumerate(messages) if message.role == "user"] or range(len(messages))
-        for age, at in enumerate(reversed(spoken)):
-            text = redactor.text(elide(messages[at].content, 4000)) if age < TURNS_READ else ""
-            messages[at] = messages[at].model_copy(update={"content": text})
-        return messages
+        (_, examples), _ = findings.rankings
+        alignment = Alignment(present, findings.trails, examples.neighbours)
+        likely_steps = next_steps.likely_steps(alignment, examples.proven, findings.likely_ids)
+        likely_failures = [] if findings.recoveries else next_steps.likely_failures(alignment)
+        sharing = standing.sharing or DEFAULT_SHARING
+        shelf = Shelf(self._catalog.store, self._sharer, sharing, findings.filters, question.user)
+        tallies = [*findings.recoveries, *likely_failures, *likely_steps]
+        shelf.load([*findings.likely_ids, *(tally.sources[0].episode_id for tally in tallies)])
 
-    def _lessons(self, scope: str, user: str | None, standing: Standing) -> list[Lesson]:
-        if not standing.has_lessons:
-            return []
-        with self._catalog.read() as transaction:
-            current = transaction.lessons.in_scope(scope, include_past=False)
-        visible = [lesson for lesson in current if lesson.user in (None, user)]
-        return [lesson for lesson in visible if lesson.state == "verified" or not standing.approved_only]
-
-    def _preferences(self, scope: str, user: str | None) -> list[Preference]:
-        if not user:
-            return []
-        with self._catalog.read() as transaction:
-            return [p for p in transaction.preferences.of_owner(scope, user) if p.state == "current"]
-
-    def _episodes(
-        self,
-        messages: Sequence[Message] | None,
-        filters: Filters,
-        k: int,
-        proven_only: bool,
-        any_outcome: bool,
-    ) -> tuple[list[Hit], list[Hit]]:
-        """Examples and warnings. Without `messages`, the most recent."""
-        if not 0 <= k <= MAX_K:
-            raise InputError(f"k must be from 0 to {MAX_K}, not {k}.")
-        if any_outcome:
-            everything: tuple[Outcome, ...] = ("success", "unknown", "partial", "failure")
-            return self._best(messages, filters, everything, k, is_search=True), []
-        examples = self._best(messages, filters, ("success",) if proven_only else ("success", "unknown"), k)
-        if messages is not None:
-            examples.sort(key=lambda hit: hit.outcome != "success")
-        return examples, self._best(messages, filters, ("failure", "partial"), (k + 1) // 2)
+        episodes, warnings = self._hits(question, asked, findings, shelf)
+        hits = [*episodes, *warnings]
+        ids = [hit.id for hit in hits]
+        if question.record and question.filters.exclude_conversation:
+            shown = [name for name in ids if shelf.shown(name)]
+            self._on_shown(shown, question.scope, question.filters.exclude_conversation, question.user)
+        preferences = self._knowledge.preferences(asked, question.scope, question.user, standing)
+        return Recall(
+            episodes=episodes,
+            warnings=warnings,
+            lessons=self._knowledge.lessons(asked, ids, question.scope, question.user, standing),
+            preferences=[] if question.query is None else preferences,
+            user=question.user,
+            next_steps=next_steps.next_steps(likely_steps, shelf),
+            fixes=fixes.fixes(findings.recoveries, shelf),
+            cautions=next_steps.cautions(likely_failures, shelf),
+            _viewing=Viewing(
+                copies={hit.id: shelf.shown(hit.id) for hit in hits if hit.user not in (None, question.user)},
+                reached={hit.id: alignment.reached(hit) for hit in episodes},
+            ),
+        )
 
     @property
     def approved_only(self) -> bool:
@@ -143,66 +112,84 @@ class Recaller:
         with self._catalog.write() as transaction:
             transaction.settings.put(APPROVED_ONLY, is_on)
 
-    def _best(
+    def _read(self, given: str | Iterable[object]) -> tuple[query.Query, Present]:
+        """The user's turns are embedded, perhaps by a remote service, so they are redacted first."""
+        history = recent_history(given)
+        redactor = Redactor(self._redaction)
+
+        def redact(text: str) -> str:
+            return redactor.text(elide(text, TURN_CHARACTERS))
+
+        return query.read(history.messages, history.numbers, redact), Present.of(history.messages, redact)
+
+    def _search(
         self,
-        messages: Sequence[Message] | None,
-        filters: Filters,
-        outcomes: tuple[Outcome, ...],
-        k: int,
+        question: Question,
+        asked: query.Query,
+        error: int,
         *,
-        is_search: bool = False,
-    ) -> list[Hit]:
-        wanted = tuple(outcome for outcome in outcomes if not filters.outcomes or outcome in filters.outcomes)
-        if not wanted or not k:
-            return []
-        filters, limit = filters.model_copy(update={"outcomes": wanted, "states": ("active",)}), 2 * k + 2
-        while True:
-            if messages is None:
-                with self._catalog.read() as transaction:
-                    recent = transaction.episodes.listing(filters, limit)
-                matches = [Match(episode.id, 0.0, "It is recent.") for episode in recent]
-            else:
-                matches = self._index.search(messages, filters, limit)
-            by_id = {match.episode_id: match for match in matches}
-            values = self._catalog.store.values(EPISODES, filters.scope or "", list(by_id))
-            if messages is not None:
-                values = _ranked(values, by_id, is_search)
-            hits = _first_admitted(
-                values, by_id, filters, k, keeps_copies=is_search, is_scored=messages is not None
-            )
-            # Look further only when episodes were deleted from the store behind our back.
-            if len(hits) == k or len(values) == len(matches) or len(matches) < limit or limit > MAX_K:
-                return hits
-            limit *= 4
+        is_wide: bool = False,
+        own_only: bool = False,
+    ) -> _Findings:
+        with self._index.searching(asked, question.scope, question.user, has_error=bool(error)) as search:
+            standing = search.standing
+            approved = True if standing.approved_only else question.filters.approved
+            filters = question.filters.model_copy(update={"states": ("active",), "approved": approved})
+            own_only = own_only or (standing.sharing == "none" and not question.is_an_inspection)
+            owners = {None, question.user} if own_only else set()
+            rank = Places.most_recent if question.query is None else Places.most_similar
+            rankings = [
+                (places, rank(places, search, owners, is_wide)) for places in question.places(filters)
+            ]
+            likely_ids = [name for places, ranking in rankings for name in places.likely_ids(ranking)]
+            if is_wide or question.query is None:
+                return _Findings(standing, filters, rankings, likely_ids, {}, [])
+            judged = [
+                name for places, ranking in rankings for name in list(ranking.neighbours)[: places.judged]
+            ]
+            trails = search.trails(list(dict.fromkeys([*judged, *likely_ids])))
+            failing = search.having_error(error, row_filter(filters, owners=owners), fixes.CASES)
+            recoveries = _recoveries(search, error, trails, failing) if failing else []
+            return _Findings(standing, filters, rankings, likely_ids, trails, recoveries)
+
+    def _hits(
+        self, question: Question, asked: query.Query, findings: _Findings, shelf: Shelf
+    ) -> list[list[Hit]]:
+        """`episodes` and `warnings`."""
+        accept = shelf.has if question.is_an_inspection else shelf.can_show
+        found = [places.filled([], ranking, shelf, accept) for places, ranking in findings.rankings]
+        is_short = any(
+            len(hits) < places.count and ranking.may_go_on
+            for hits, (places, ranking) in zip(found, findings.rankings, strict=True)
+        )
+        if (
+            is_short
+            and not shelf.has_given_up
+            and (shelf.has_gaps or shelf.refusals or question.query is None)
+        ):
+            found = _topped_up(found, self._search(question, asked, 0, is_wide=True), shelf, accept)
+        if shelf.has_given_up and not question.is_an_inspection:
+            # So many were withheld that the user's own episodes may lie behind them.
+            own = self._search(question, asked, 0, is_wide=True, own_only=True)
+            found = _topped_up(found, own, shelf, shelf.has)
+        if question.user is None:
+            # With no user named, records that no prompt will show still fill the places that are left.
+            found = _topped_up(found, findings, shelf, shelf.has)
+        if question.query is not None and not question.any_outcome:
+            found[0].sort(key=lambda hit: hit.outcome != "success")
+        return found
 
 
-def _ranked(values: list[dict[str, Any]], matches: dict[str, Match], is_search: bool) -> list[dict[str, Any]]:
-    def merit(value: dict[str, Any]) -> float:
-        penalty = UNCONFIRMED_PENALTY if value["outcome"] == "unknown" and not is_search else 0.0
-        match = matches[value["id"]]
-        # A near-copy competes for its original's place, which it takes by being more useful.
-        score = (match if is_search else matches.get(match.copy_of or "", match)).score
-        return score + USEFULNESS_WEIGHT * float(value["usefulness"]) - penalty
-
-    return sorted(values, key=merit, reverse=True)
+def _topped_up(
+    found: list[list[Hit]], findings: _Findings, shelf: Shelf, accept: Callable[[str], bool]
+) -> list[list[Hit]]:
+    pairs = zip(found, findings.rankings, strict=True)
+    return [places.filled(hits, ranking, shelf, accept) for hits, (places, ranking) in pairs]
 
 
-def _first_admitted(
-    values: list[dict[str, Any]],
-    matches: dict[str, Match],
-    filters: Filters,
-    k: int,
-    *,
-    keeps_copies: bool,
-    is_scored: bool,
-) -> list[Hit]:
-    """The filters are checked again, since the store may be a moment behind the index."""
-    hits: dict[str, Hit] = {}
-    for value in values:
-        match = matches[value["id"]]
-        kind = match.episode_id if keeps_copies else match.copy_of or match.episode_id
-        if kind not in hits and len(hits) < k:
-            hit = Hit.model_validate(value | {"score": match.score if is_scored else None, "why": match.why})
-            if filters.admit(hit):
-                hits[kind] = hit
-    return list(hits.values())
+def _recoveries(
+    search: Search, error: int, similar: dict[str, Trail], failing: dict[str, bool]
+) -> list[fixes.Recovery]:
+    """Cases like this one come first, since their way past the error is the likeliest to fit."""
+    ids = [name for name in similar if name in failing]
+    return fixes.recoveries(error, search.trails(list(dict.fromkeys([*ids, *failing]))), failing)

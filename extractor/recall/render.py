@@ -8,15 +8,32 @@ from typing import TYPE_CHECKING
 from extractor.errors import InputError
 from extractor.prompt_files import prompt
 from extractor.recall.blocks import Block
+from extractor.recall.steps import Line
 from extractor.transcripts.injected import MARKERS
 from extractor.transcripts.injected import Format as Format
 
 if TYPE_CHECKING:
     from langchain_core.messages import BaseMessage
 
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ufffe\uffff]")
+CONTINUATION = "\n  | "
+"""It begins every line of a command but the first."""
+
+# The records of these kinds are a line each, under one heading.
+_LIST_HEADINGS = {
+    "caution": "Caution: this call has often failed in this way",
+    "next_step": "What came next at this point, in cases that went well",
+}
+_CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]")
 _MARKER_START = re.compile(r"={3,}(?=\s*(?:end|past))", re.I)
 _TAG_START = re.compile(r"<(?![\s=\d])")
+_CLOSING_TAG = re.compile(r"</([\w:.-]*)")
+_SPEAKER_TAG = re.compile(
+    r"<(?=[|｜]|/?s>|/?[\w:-]{0,40}?(?:sys|user|assistant|human|developer|instr|tool|function|invoke|think"
+    r"|_turn|past_episodes)[\w:-]{0,40}(?:[>/]|\s+[\w-]+=|\s*>))",
+    re.I,
+)
+_SLOT = re.compile(r"(?<![^\W_])\[[a-z]{2,}(?: [a-z]+)?\]")
+_TAKEN_TAGS = ("system", "user", "assistant", "human", "example", "warning", "limit", "past_episodes")
 
 
 def checked(format: Format) -> Format:
@@ -26,22 +43,67 @@ def checked(format: Format) -> Format:
 
 
 def as_prompt(blocks: Sequence[Block], format: Format, frame: str = "frame") -> str:
-    parts = (_part(block, block.situation + block.response, format) for block in blocks)
-    return _wrapped(format, prompt(frame), *parts)
+    return _framed(blocks, format, _frame(frame, blocks))
 
 
 def as_messages(blocks: Sequence[Block], format: Format) -> "list[BaseMessage]":
     """Only examples become turns: a warning in the agent's own voice would be copied."""
     from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
 
-    examples = [block for block in blocks if block.kind == "example" and block.response]
-    messages: list[BaseMessage] = [
-        SystemMessage(as_prompt([block for block in blocks if block not in examples], format))
+    system, *turns = message_texts(blocks, format)
+    return [
+        SystemMessage(system),
+        *((HumanMessage, AIMessage)[at % 2](text) for at, text in enumerate(turns)),
     ]
+
+
+def message_texts(blocks: Sequence[Block], format: Format) -> list[str]:
+    examples = [block for block in blocks if block.kind == "example" and block.situation and block.lines[1:]]
+    texts = [_framed([block for block in blocks if block not in examples], format, _frame("frame", blocks))]
+    part = _element if format == "xml" else _paragraph
     for block in examples:
-        messages.append(HumanMessage(_wrapped(format, _part(block, block.situation, format))))
-        messages.append(AIMessage(_wrapped(format, _part(block, block.response, format))))
-    return messages
+        texts.append(_wrapped(format, part(block, [line for line in block.lines if line is block.situation])))
+        texts.append(
+            _wrapped(format, part(block, [line for line in block.lines if line is not block.situation]))
+        )
+    return texts
+
+
+def plain_text(line: Line) -> str:
+    """Only what could pass for our markers, a tag or a control token changes, so `a < b === c` stays."""
+    text = _without_controls(line)
+    if line.is_code:
+        # Code keeps `<<EOF` and `List<int>`, but cannot speak as a role or close a tag that it did not open.
+        code = _SPEAKER_TAG.sub("‹", text)
+        text = _CLOSING_TAG.sub(
+            lambda tag: tag[0] if f"<{tag[1]}" in code[: tag.start()] else f"‹/{tag[1]}", code
+        )
+    else:
+        text = _TAG_START.sub("‹", text)
+    return _MARKER_START.sub("=", text)
+
+
+def _frame(name: str, blocks: Sequence[Block]) -> str:
+    sentences = [prompt(name)]
+    if any(block.kind == "limit" for block in blocks):
+        sentences.append(prompt("frame_limits"))
+    if any(_SLOT.search(line.text) for block in blocks for line in block.lines):
+        sentences.append(prompt("frame_slots"))
+    return " ".join(sentences)
+
+
+def _framed(blocks: Sequence[Block], format: Format, frame: str) -> str:
+    if format == "xml":
+        return _wrapped(format, frame, *(_element(block, block.lines) for block in blocks))
+    parts = []
+    for at, block in enumerate(blocks):
+        if block.kind not in _LIST_HEADINGS:
+            parts.append(_paragraph(block, block.lines))
+            continue
+        if not at or blocks[at - 1].kind != block.kind:
+            parts.append(f"\n{_LIST_HEADINGS[block.kind]}")
+        parts += [f"- {line.name} ({block.attributes['cases']}): {plain_text(line)}" for line in block.lines]
+    return _wrapped(format, frame, *parts)
 
 
 def _wrapped(format: Format, *parts: str) -> str:
@@ -49,32 +111,28 @@ def _wrapped(format: Format, *parts: str) -> str:
     return "\n".join([opening, *parts, closing])
 
 
-def _part(block: Block, fields: list[tuple[str, str]], format: Format) -> str:
-    return _element(block, fields) if format == "xml" else _paragraph(block, fields)
+def _paragraph(block: Block, lines: list[Line]) -> str:
+    attributes = plain_text(Line("", ", ".join(block.attributes.values())))
+    heading = f"{block.kind.capitalize()} ({attributes})"
+    return "\n".join(["", heading, *(f"- {_tag(line.name)}: {plain_text(line)}" for line in lines)])
 
 
-def _paragraph(block: Block, fields: list[tuple[str, str]]) -> str:
-    heading = f"{block.kind.capitalize()} ({plain_text(', '.join(block.attributes.values()))})"
-    return "\n".join(["", heading, *(f"- {_tag(name)}: {plain_text(text)}" for name, text in fields)])
-
-
-def _element(block: Block, fields: list[tuple[str, str]]) -> str:
+def _element(block: Block, lines: list[Line]) -> str:
     attributes = "".join(
         f' {name}="{escape(_CONTROL.sub(" ", value))}"' for name, value in block.attributes.items()
     )
-    lines = [
-        f"<{_tag(name)}>{escape(_CONTROL.sub(' ', text), quote=False)}</{_tag(name)}>"
-        for name, text in fields
+    children = [
+        f"<{_tag(line.name)}>{escape(_without_controls(line), quote=False)}</{_tag(line.name)}>"
+        for line in lines
     ]
-    return "\n".join([f"<{block.kind}{attributes}>", *lines, f"</{block.kind}>"])
+    return "\n".join([f"<{block.kind}{attributes}>", *children, f"</{block.kind}>"])
+
+
+def _without_controls(line: Line) -> str:
+    parts = line.text.split("\n") if line.is_code else [line.text]
+    return CONTINUATION.join(_CONTROL.sub(" ", part) for part in parts)
 
 
 def _tag(name: str) -> str:
     tag = re.sub(r"[^A-Za-z0-9_]", "_", name)
-    is_taken = tag.lower() in ("system", "user", "assistant", "human", "example", "warning", "past_episodes")
-    return f"field_{tag}" if is_taken or not tag[:1].isalpha() else tag
-
-
-def plain_text(text: str) -> str:
-    """Only what could pass for our markers, a tag or a control token changes, so `a < b === c` stays."""
-    return _TAG_START.sub("‹", _MARKER_START.sub("=", _CONTROL.sub(" ", text)))
+    return f"field_{tag}" if tag.lower() in _TAKEN_TAGS or not tag[:1].isalpha() else tag

@@ -1,16 +1,17 @@
 """What `recall` returns."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from extractor.llm.prices import estimate_tokens
-from extractor.recall import render
-from extractor.recall.blocks import Block, episode_block, lesson_block, moment_block, preference_block
+from extractor.recall import blocks, render
+from extractor.recall.blocks import Block, Form
+from extractor.recall.budget import Formatter, fitted
 from extractor.records.episode import Hit
 from extractor.records.knowledge import Lesson, Preference
 from extractor.records.moments import Caution, Fix, NextStep
+from extractor.sharing.strict import strict_copy
 
 if TYPE_CHECKING:
     from langchain_core.messages import BaseMessage
@@ -23,18 +24,30 @@ Recalled = Hit | Lesson | Preference | NextStep | Fix | Caution
 
 
 @dataclass(frozen=True)
+class Viewing:
+    """What `recall` worked out about showing its episodes, by their ids."""
+
+    copies: Mapping[str, Hit | None] = field(default_factory=dict)
+    """Of other users' episodes, what the db's way of sharing lets through."""
+    reached: Mapping[str, int] = field(default_factory=dict)
+    """The number of the message that the live conversation has come to in each example."""
+
+
+@dataclass(frozen=True)
 class Recall:
     """Best first. It is false when nothing was found."""
 
     episodes: list[Hit] = field(default_factory=list)
     warnings: list[Hit] = field(default_factory=list)
+    """Failures, successes that were reached by a mistake, and limits that the agent was right to keep."""
     lessons: list[Lesson] = field(default_factory=list)
     preferences: list[Preference] = field(default_factory=list)
     user: str | None = None
-    """Who the prompt is for. Another user's episodes are rendered without their values."""
+    """Who the prompt is for. Another user's episodes are rendered without their details."""
     next_steps: list[NextStep] = field(default_factory=list)
     fixes: list[Fix] = field(default_factory=list)
     cautions: list[Caution] = field(default_factory=list)
+    _viewing: Viewing = field(default_factory=Viewing, repr=False, compare=False)
 
     def __bool__(self) -> bool:
         return bool(self._by_importance())
@@ -53,42 +66,53 @@ class Recall:
         """
         formatter = functools.partial(render.as_prompt, format=render.checked(format))
         records = self._by_importance() if with_note else self._lasting()
-        blocks = [block for _, block in self._fitted(records, formatter, max_tokens, max_steps)]
-        return formatter(blocks) if blocks else ""
+        shown = list(self._fitted(records, formatter, max_tokens, max_steps).values())
+        return formatter(shown) if shown else ""
 
     def as_note(self, *, max_tokens: int = NOTE_TOKENS, format: render.Format = "text") -> str:
         """Only the fixes, cautions and next steps: a short block to put after the history."""
         formatter = functools.partial(render.as_prompt, format=render.checked(format), frame="frame_note")
-        blocks = [block for _, block in self._fitted(self._momentary(), formatter, max_tokens, MAX_STEPS)]
-        return formatter(blocks) if blocks else ""
+        shown = list(self._fitted(self._momentary(), formatter, max_tokens, MAX_STEPS).values())
+        return formatter(shown) if shown else ""
 
     def as_messages(
         self, *, max_tokens: int = MAX_TOKENS, max_steps: int = MAX_STEPS, format: render.Format = "text"
     ) -> "list[BaseMessage]":
         """A system message, then a user and an assistant turn for each example."""
-        formatter = functools.partial(render.as_messages, format=render.checked(format))
-        fitted = self._fitted(
-            self._by_importance(),
-            lambda some: "\n".join(m.text for m in formatter(some)),
-            max_tokens,
-            max_steps,
-        )
-        return formatter([block for _, block in fitted]) if fitted else []
+        render.checked(format)
+
+        def formatter(some: Sequence[Block]) -> str:
+            return "\n".join(render.message_texts(some, format))
+
+        shown = list(self._fitted(self._by_importance(), formatter, max_tokens, max_steps).values())
+        return render.as_messages(shown, format) if shown else []
 
     def as_dict(self) -> dict[str, Any]:
-        """Plain JSON, with the default prompt."""
-        names = ("episodes", "warnings", "lessons", "preferences", "next_steps", "fixes", "cautions")
-        records = {name: [record.model_dump(mode="json") for record in getattr(self, name)] for name in names}
-        return {**records, "prompt": self.as_prompt()}
+        """Plain JSON, with the default prompt. If it is for a user, it holds no other user's details."""
+        found: dict[str, Any] = {}
+        for name in ("episodes", "warnings", "lessons", "preferences", "next_steps", "fixes", "cautions"):
+            records = getattr(self, name)
+            visible = records if self.user is None else filter(None, map(self._visible, records))
+            found[name] = [record.model_dump(mode="json") for record in visible]
+        return found | {"prompt": self.as_prompt()}
+
+    def as_seen(self, hit: Hit) -> Hit | None:
+        """The episode as `user` may see it, or None. A `Recall` that a program built shares strictly."""
+        if hit.user in (None, self.user):
+            return hit
+        copy = self._viewing.copies[hit.id] if hit.id in self._viewing.copies else strict_copy(hit)
+        if copy is None or not blocks.has_something_to_show(copy):
+            return None
+        return copy.model_copy(update={"score": hit.score, "why": hit.why})
 
     def left_out(
         self, *, max_tokens: int = MAX_TOKENS, max_steps: int = MAX_STEPS, format: render.Format = "text"
     ) -> list[Recalled]:
-        """The records that `as_prompt` has no room for, given the same arguments."""
+        """The records that `as_prompt` does not show, given the same arguments."""
         formatter = functools.partial(render.as_prompt, format=render.checked(format))
         records = self._by_importance()
-        shown = {id(record) for record, _ in self._fitted(records, formatter, max_tokens, max_steps)}
-        return [record for record in records if id(record) not in shown]
+        shown = self._fitted(records, formatter, max_tokens, max_steps)
+        return [record for at, record in enumerate(records) if at not in shown]
 
     def _momentary(self) -> list[Recalled]:
         return [*self.fixes, *self.cautions, *self.next_steps]
@@ -100,29 +124,32 @@ class Recall:
     def _by_importance(self) -> list[Recalled]:
         return [*self._momentary(), *self._lasting()]
 
-    def _fitted(
-        self,
-        records: Sequence[Recalled],
-        formatter: Callable[[Sequence[Block]], str],
-        max_tokens: int,
-        max_steps: int,
-    ) -> list[tuple[Recalled, Block]]:
-        """Add the records in order, each in the longest form that still fits."""
-        fitted: list[tuple[Recalled, Block]] = []
-        for record in records:
-            forms = ((max_steps, 500), (max_steps // 2, 240), (max_steps // 4, 140), (0, 100))
-            for block in filter(None, (self._block(record, *form) for form in forms)):
-                if estimate_tokens(formatter([*(shown for _, shown in fitted), block])) <= max_tokens:
-                    fitted.append((record, block))
-                    break
-        order = ("example", "warning", "lesson", "preference", "fix", "caution", "next_step")
-        return sorted(fitted, key=lambda pair: order.index(pair[1].kind))
+    def _visible(self, record: Recalled) -> Recalled | None:
+        if isinstance(record, Hit):
+            return self.as_seen(record)
+        # A program may put preferences into a `Recall` without saying whose it is.
+        is_meant = isinstance(record, Preference) and self.user is None
+        return record if is_meant or record.user in (None, self.user) else None
 
-    def _block(self, record: Recalled, max_steps: int, length: int) -> Block | None:
-        if isinstance(record, Lesson):
-            return lesson_block(record, length)
-        if isinstance(record, Preference):
-            return preference_block(record, length)
-        if isinstance(record, NextStep | Fix | Caution):
-            return moment_block(record, length) if record.user in (None, self.user) else None
-        return episode_block(record, self.user, max_steps, length)
+    def _fitted(
+        self, records: Sequence[Recalled], formatter: Formatter, max_tokens: int, max_steps: int
+    ) -> dict[int, Block]:
+        shapers = [functools.partial(self._block, self._visible(record)) for record in records]
+        return fitted(shapers, formatter, max_tokens, max_steps)
+
+    def _block(self, record: Recalled | None, form: Form) -> Block | None:
+        if isinstance(record, Hit):
+            return blocks.episode_block(record, form, self._viewing.reached.get(record.id, 0))
+        if record is None or not form.length:
+            return None
+        match record:
+            case Lesson():
+                return blocks.lesson_block(record, form)
+            case Preference():
+                return blocks.preference_block(record, form)
+            case NextStep():
+                return blocks.next_step_block(record, form)
+            case Fix():
+                return blocks.fix_block(record, form)
+            case Caution():
+                return blocks.caution_block(record, form)

@@ -2,22 +2,25 @@
 
 from typing import Protocol
 
-from extractor.records import Filters
-from extractor.search.entries import Sheet
 from extractor.search.ranking import Background, Ranker
+from extractor.search.sheet import Sheet
 from extractor.search.space import Space
+from extractor.storage.index_search import RowFilter
 from extractor.storage.transaction import Transaction
 
 
 class ScopeView(Protocol):
-    """One scope, as one read transaction sees it."""
+    """One scope, as one read transaction sees it. It serves one query."""
 
     @property
     def background(self) -> Background:
-        """The same object for as long as the scope's sample stays the same."""
+        """What is usual in the scope."""
 
-    def candidates(self, ranker: Ranker, filters: Filters, count: int) -> Sheet:
+    def candidates(self, ranker: Ranker, chosen: RowFilter, count: int) -> Sheet:
         """Admitted episodes, among them the `count` of the highest merit."""
+
+    def newest_holding(self, term: int, chosen: RowFilter, count: int) -> dict[str, int]:
+        """The ids of the latest admitted episodes that have this term, each with its verdict."""
 
 
 class Backend(Protocol):

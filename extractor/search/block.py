@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from extractor.records import Filters
-from extractor.records.base import microseconds
 from extractor.search.embedder import Vectors, unit
-from extractor.search.entries import LABEL, OUTCOMES, STATES, Sheet, key, label_keys
+from extractor.search.entries import LABEL
 from extractor.search.ranking import PASSING_MENTION, Ranker, length_discount
+from extractor.search.sheet import Sheet
 from extractor.storage.index_rows import FACET_COLUMNS, SHEET_COLUMNS
+from extractor.storage.index_search import RowFilter
 
-_NARROW_FACETS = {"outcome": np.int8, "state": np.int8, "approved": np.bool_}
+_NARROW_FACETS = {"state": np.int8, "approved": np.bool_}
 FACETS = {name: _NARROW_FACETS.get(name, np.int64) for name in FACET_COLUMNS}
 
 SHORTLIST = 1000
@@ -24,6 +24,8 @@ Scores = NDArray[np.float32]
 
 
 class Block:
+    """Rows with a bit for each dimension of their vectors, and a list of holders for each term."""
+
     def __init__(self, rows: Sequence[Sequence[Any]], dimensions: int) -> None:
         """`rows` are what `MirrorRows.rows_after` gives."""
         self.sheet = Sheet.of(rows, dimensions)
@@ -31,6 +33,7 @@ class Block:
         self.facets: dict[str, NDArray[Any]] = {
             name: np.array(column, kind) for (name, kind), column in zip(FACETS.items(), columns, strict=True)
         }
+        self.facets["outcome"] = self.sheet.verdicts
         self._labels = np.frombuffer(b"".join(labels), LABEL)
         counts = [len(blob) // LABEL.itemsize for blob in labels]
         self._label_rows = np.repeat(np.arange(len(rows), dtype=np.int32), counts)
@@ -41,29 +44,29 @@ class Block:
     def __len__(self) -> int:
         return len(self.sheet)
 
-    def admitted(self, filters: Filters) -> NDArray[np.bool_]:
-        facets, admitted = self.facets, np.ones(len(self), bool)
-        if filters.user is not None:
-            admitted &= facets["user"] == key(filters.user)
-        for outcome in set(OUTCOMES).difference(filters.outcomes or OUTCOMES):
-            admitted &= facets["outcome"] != OUTCOMES.index(outcome)
-        for state in set(STATES).difference(filters.states or STATES):
-            admitted &= facets["state"] != STATES.index(state)
-        if filters.approved is not None:
-            admitted &= facets["approved"] == filters.approved
-        if filters.since is not None:
-            admitted &= facets["occurred"] >= microseconds(filters.since)
-        if filters.until is not None:
-            admitted &= facets["occurred"] < microseconds(filters.until)
-        if filters.conversation_id is not None:
-            admitted &= facets["conversation"] == key(filters.conversation_id)
-        if filters.exclude_conversation is not None:
-            admitted &= facets["conversation"] != key(filters.exclude_conversation)
-        for label in label_keys(filters.tags, filters.metadata):
+    def admitted(self, chosen: RowFilter, alive: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        admitted = alive.copy()
+        for name, values in chosen.among.items():
+            is_among = np.zeros(len(self), bool)
+            for value in values:
+                is_among |= self.facets[name] == value
+            admitted &= is_among
+        if chosen.since is not None:
+            admitted &= self.facets["occurred"] >= chosen.since
+        if chosen.until is not None:
+            admitted &= self.facets["occurred"] < chosen.until
+        if chosen.not_conversation is not None:
+            admitted &= self.facets["conversation"] != chosen.not_conversation
+        for label in chosen.labels:
             has_label = np.zeros(len(self), bool)
             has_label[self._label_rows[self._labels == label]] = True
             admitted &= has_label
         return admitted
+
+    def holding(self, term: int) -> NDArray[np.int32]:
+        """The rows that have this term."""
+        start, end = self._list_starts[self._list_keys.searchsorted([2 * term, 2 * term + 2])]
+        return self._holders[start:end]
 
     def scan(self, ranker: Ranker) -> tuple[Scores, Scores]:
         """For every row: the exact merit of its words, and an estimate of its whole merit."""
@@ -114,7 +117,8 @@ class Block:
     def _estimate_cosines(self, direction: Vectors) -> Scores:
         """Up to a constant: q·x = q·c + c·(x - c) + (q - c)·(x - c), with the last angle from the signs."""
         offset = direction - self._centre
-        differing, scratch = np.zeros(len(self), np.uint16), np.empty(len(self), np.uint64)
+        differing = np.zeros(len(self), np.uint16)
+        scratch = np.empty(len(self), np.uint64)
         for column, signs in zip(self._codes, _signs(offset[None])[0], strict=True):
             differing += np.bitwise_count(np.bitwise_xor(column, signs, out=scratch))
         estimates = differing * np.float32(np.pi / len(offset))
@@ -145,7 +149,8 @@ def highest(values: NDArray[Any], count: int) -> NDArray[np.intp]:
 def _shortlist(estimates: Scores, admitted: NDArray[np.bool_], count: int) -> NDArray[np.intp]:
     """The `count` admitted rows with the highest estimates."""
     # Every sixteenth row suggests a floor, which spares sorting through the whole block.
-    sampled, rank = estimates[::16][admitted[::16]], count // 12 + 1
+    sampled = estimates[::16][admitted[::16]]
+    rank = count // 12 + 1
     floor = np.partition(sampled, -rank)[-rank] if len(sampled) > rank else -np.inf
     rows = np.flatnonzero(admitted & (estimates >= floor))
     if len(rows) < count:

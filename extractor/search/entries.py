@@ -1,31 +1,48 @@
-"""An episode as a row of the index, and many such rows as arrays."""
+"""An episode as a row of the index, and filters as conditions on such rows."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from extractor.records import EpisodeState, Outcome, StoredEpisode
+from extractor.records import EpisodeState, Filters, Outcome, StoredEpisode
 from extractor.records.base import microseconds
+from extractor.records.episode import Purpose
 from extractor.records.filters import labels
 from extractor.search.embedder import Embedder, Vectors
+from extractor.search.sheet import TERM
 from extractor.search.space import Space
+from extractor.search.trails import Trail, trail_of
 from extractor.search.words import excerpt, terms
+from extractor.storage.index_search import RowFilter
 from extractor.text import strings_in
 
 # Stored by their place, so new ones go at the end.
-OUTCOMES: tuple[Outcome, ...] = ("success", "partial", "failure", "unknown")
+VERDICTS: tuple[tuple[Outcome, Purpose], ...] = (
+    ("success", "example"),
+    ("partial", "warning"),
+    ("failure", "warning"),
+    ("unknown", "example"),
+    ("success", "warning"),
+    ("partial", "limit"),
+    ("failure", "limit"),
+    ("unknown", "warning"),
+)
+OUTCOMES = [outcome for outcome, _ in VERDICTS]
+USUAL_VERDICTS = VERDICTS[:4]
+"""Each outcome with the purpose that it has unless the agent's conduct was judged otherwise."""
+PROVEN = VERDICTS.index(("success", "example"))
+UNCONFIRMED = VERDICTS.index(("unknown", "example"))
 STATES: tuple[EpisodeState, ...] = ("active", "flagged", "retired")
 
 SITUATION_WORDS = 40
 EMBEDDED_WORDS = 32
 OWN_WORDS = 16
 MAX_TERMS = 256
+MAX_ERRORS = 64
 
-TERM = np.dtype("<i4")
 LABEL = np.dtype("<i8")
 
 
@@ -59,12 +76,46 @@ def facets(episode: StoredEpisode) -> dict[str, Any]:
         "scope": key(episode.scope),
         "user": key(episode.user),
         "conversation": key(episode.conversation_id),
-        "outcome": OUTCOMES.index(episode.outcome),
+        "outcome": VERDICTS.index((episode.outcome, episode.purpose)),
         "state": STATES.index(episode.state),
         "approved": episode.approved,
         "occurred": microseconds(episode.occurred_at),
         "labels": np.array(label_keys(episode.tags, episode.metadata), LABEL).tobytes(),
     }
+
+
+def row_filter(
+    filters: Filters, purposes: Collection[Purpose] = (), owners: Collection[str | None] = ()
+) -> RowFilter:
+    """The rows that `filters` admits, if they also have one of the given purposes and owners."""
+    verdicts = [
+        place
+        for place, (outcome, purpose) in enumerate(VERDICTS)
+        if outcome in (filters.outcomes or [outcome]) and purpose in (purposes or [purpose])
+    ]
+    among = {"outcome": verdicts} if len(verdicts) < len(VERDICTS) else {}
+    if filters.user is not None:
+        among["user"] = [key(filters.user)] if not owners or filters.user in owners else []
+    elif owners:
+        among["user"] = [key(owner) for owner in owners]
+    if filters.conversation_id is not None:
+        among["conversation"] = [key(filters.conversation_id)]
+    if filters.states:
+        among["state"] = [STATES.index(state) for state in filters.states]
+    if filters.approved is not None:
+        among["approved"] = [filters.approved]
+    return RowFilter(
+        among=among,
+        not_conversation=key(filters.exclude_conversation) if filters.exclude_conversation else None,
+        since=microseconds(filters.since) if filters.since else None,
+        until=microseconds(filters.until) if filters.until else None,
+        labels=label_keys(filters.tags, filters.metadata),
+    )
+
+
+def packed(vector: Vectors) -> bytes:
+    """A signed byte for each dimension."""
+    return np.rint(vector * (127 / max(np.abs(vector).max(), 1e-12))).astype(np.int8).tobytes()
 
 
 @dataclass(frozen=True)
@@ -74,6 +125,7 @@ class Entry:
     episode: StoredEpisode
     space: Space
     row: dict[str, Any]
+    trail: Trail
 
 
 def prepare(
@@ -86,29 +138,37 @@ def prepare(
     return [_entry(*parts, space, is_postgres) for parts in zip(episodes, vectors, strict=True)]
 
 
-def plain_columns(episode: StoredEpisode, is_postgres: bool) -> dict[str, Any]:
+def plain_columns(episode: StoredEpisode, trail: Trail, is_postgres: bool) -> dict[str, Any]:
     """All of a row that can be computed without the embedding model."""
     keys, leading = _term_keys(episode, embedded_text(episode))
-    columns = {**facets(episode), "terms": np.array(keys, TERM).tobytes(), "leading": leading}
+    # An error's key is a term that no query has, so it can be looked up like a word.
+    keys += [error for error in dict.fromkeys(trail["error"].tolist()) if error][:MAX_ERRORS]
+    columns = facets(episode) | {
+        "terms": np.array(keys, TERM).tobytes(),
+        "leading": leading,
+        "usefulness": episode.usefulness,
+    }
     return columns | {"term_list": keys} if is_postgres else columns
 
 
 def _entry(episode: StoredEpisode, vector: Vectors, space: Space, is_postgres: bool) -> Entry:
+    trail = trail_of(episode)
     row = {
-        **plain_columns(episode, is_postgres),
+        **plain_columns(episode, trail, is_postgres),
         "episode_id": episode.id,
         "space": space.number,
         "draw": key(episode.id),
-        "vector": np.rint(vector * (127 / max(np.abs(vector).max(), 1e-12))).astype(np.int8).tobytes(),
+        "vector": packed(vector),
     }
     if is_postgres:
         row["code"] = space.code(vector)
-    return Entry(episode, space, row)
+    return Entry(episode, space, row, trail)
 
 
 def _term_keys(episode: StoredEpisode, text: str) -> tuple[list[int], int]:
     """The episode's terms, and how many at the front say what it is about."""
     others = [
+        episode.takeaway or "",
         *(f"{step.tool or ''} {step.error or ''}" for step in episode.steps if step.tool or step.error),
         *episode.user_turns,
         *strings_in(episode.content),
@@ -120,50 +180,3 @@ def _term_keys(episode: StoredEpisode, text: str) -> tuple[list[int], int]:
     leading = dict.fromkeys(term.key for term in (*terms(text), *codes))
     keys = list(leading | dict.fromkeys(term.key for term in rest))[:MAX_TERMS]
     return keys, min(len(leading), MAX_TERMS)
-
-
-@dataclass(frozen=True)
-class Sheet:
-    """What ranking needs of some episodes. Their terms lie end to end, from `starts[i]` to `starts[i+1]`."""
-
-    ids: NDArray[Any]
-    vectors: NDArray[np.int8]
-    terms: NDArray[np.int32]
-    starts: NDArray[np.int64]
-    leading: NDArray[np.int16]
-
-    @classmethod
-    def of(cls, rows: Sequence[Sequence[Any]], dimensions: int) -> "Sheet":
-        """From rows that begin with `SHEET_COLUMNS`."""
-        return cls(
-            ids=np.array([row[0] for row in rows], np.dtypes.StringDType()),
-            vectors=np.frombuffer(b"".join([row[1] for row in rows]), np.int8).reshape(-1, dimensions),
-            terms=np.frombuffer(b"".join([row[2] for row in rows]), TERM),
-            starts=np.cumsum([0, *(len(row[2]) // TERM.itemsize for row in rows)]),
-            leading=np.array([row[3] for row in rows], np.int16),
-        )
-
-    @classmethod
-    def join(cls, sheets: Sequence["Sheet"], dimensions: int) -> "Sheet":
-        if len(sheets) < 2:
-            return sheets[0] if sheets else cls.of([], dimensions)
-        return cls(
-            ids=np.concatenate([sheet.ids for sheet in sheets]),
-            vectors=np.concatenate([sheet.vectors for sheet in sheets]),
-            terms=np.concatenate([sheet.terms for sheet in sheets]),
-            starts=np.concatenate([[0], *(sheet.lengths for sheet in sheets)]).cumsum(),
-            leading=np.concatenate([sheet.leading for sheet in sheets]),
-        )
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    @property
-    def lengths(self) -> NDArray[np.int64]:
-        return np.diff(self.starts)
-
-    def take(self, rows: NDArray[np.intp]) -> "Sheet":
-        lengths = self.starts[rows + 1] - self.starts[rows]
-        starts = np.concatenate([[0], lengths.cumsum()])
-        places = np.arange(starts[-1]) + np.repeat(self.starts[rows] - starts[:-1], lengths)
-        return Sheet(self.ids[rows], self.vectors[rows], self.terms[places], starts, self.leading[rows])

@@ -8,12 +8,13 @@ from numpy.typing import NDArray
 
 from extractor.forking import ForkSafeLock
 from extractor.recent import Recent
-from extractor.records import Filters
 from extractor.search.block import Block, Scores, highest
-from extractor.search.entries import Sheet, key
+from extractor.search.entries import key
 from extractor.search.ranking import SAMPLE, Background, Ranker
+from extractor.search.sheet import Sheet
 from extractor.search.space import Space
 from extractor.storage.index_rows import MirrorRows
+from extractor.storage.index_search import RowFilter
 from extractor.storage.transaction import Transaction
 
 BLOCK_ROWS = 131_072
@@ -29,29 +30,19 @@ class Mirror:
     def __init__(self, parts: Sequence[Part], dimensions: int) -> None:
         self.parts = parts
         self._dimensions = dimensions
-        self._scans: Recent[list[tuple[Scores, Scores]]] = Recent(4)
 
     @cached_property
     def background(self) -> Background:
         rows = [np.flatnonzero(alive) for _, alive in self.parts]
         draws = [~block.facets["draw"][alive] for block, alive in self.parts]
-        return Background.of(self._gather(rows, draws, SAMPLE))
+        return Background.of(self.gather(rows, draws, SAMPLE))
 
-    def candidates(self, ranker: Ranker, filters: Filters, count: int) -> Sheet:
-        scans = self._scans.get(ranker)
-        if scans is None:
-            scans = self._scans.put(ranker, [block.scan(ranker) for block, _ in self.parts])
-        found = [
-            block.best(ranker, scan, alive & block.admitted(filters), count)
-            for (block, alive), scan in zip(self.parts, scans, strict=True)
-        ]
-        return self._gather([rows for rows, _ in found], [merits for _, merits in found], count)
-
-    def _gather(
+    def gather(
         self, rows: Sequence[NDArray[np.intp]], values: Sequence[NDArray[np.generic]], count: int
     ) -> Sheet:
         """Of each block's `rows`, those with the `count` highest `values` over all blocks."""
-        sheets, start = [], 0
+        sheets = []
+        start = 0
         kept = highest(np.concatenate(values), count) if values else np.arange(0)
         for (block, _), offered in zip(self.parts, rows, strict=True):
             mine = kept[(kept >= start) & (kept < start + len(offered))] - start
@@ -59,6 +50,37 @@ class Mirror:
                 sheets.append(block.sheet.take(offered[mine]))
             start += len(offered)
         return Sheet.join(sheets, self._dimensions)
+
+
+class MirrorView:
+    """A mirror for one search, which scans it once however many filters it tries."""
+
+    def __init__(self, mirror: Mirror) -> None:
+        self._mirror = mirror
+        self._scans: list[tuple[Scores, Scores]] = []
+        self.background = mirror.background
+
+    def candidates(self, ranker: Ranker, chosen: RowFilter, count: int) -> Sheet:
+        parts = self._mirror.parts
+        self._scans = self._scans or [block.scan(ranker) for block, _ in parts]
+        found = [
+            block.best(ranker, scan, block.admitted(chosen, alive), count)
+            for (block, alive), scan in zip(parts, self._scans, strict=True)
+        ]
+        return self._mirror.gather([rows for rows, _ in found], [merits for _, merits in found], count)
+
+    def newest_holding(self, term: int, chosen: RowFilter, count: int) -> dict[str, int]:
+        found: list[tuple[int, int, str, int]] = []
+        for block, alive in self._mirror.parts:
+            if len(rows := block.holding(term)):
+                rows = rows[block.admitted(chosen, alive)[rows]]
+                ages = -block.facets["occurred"][rows]
+                draws = block.facets["draw"][rows]
+                for at in np.lexsort((draws, ages))[:count]:
+                    found.append(
+                        (ages[at], draws[at], block.sheet.ids[rows[at]], block.sheet.verdicts[rows[at]])
+                    )
+        return {episode_id: int(verdict) for *_, episode_id, verdict in sorted(found)[:count]}
 
 
 class _Follower:
@@ -102,7 +124,8 @@ class _Follower:
         kept = list(parts)
         new = self._read_after(index, kept)
         # Blocks of a like size are merged: there stay few of them, and each row is read again only rarely.
-        size, before = sum(len(block) for block, _ in new), len(kept)
+        size = sum(len(block) for block, _ in new)
+        before = len(kept)
         while kept and len(kept[-1][0]) <= size and size + len(kept[-1][0]) <= BLOCK_ROWS // 8:
             size += len(kept.pop()[0])
         return [*kept, *(new if len(kept) == before else self._read_after(index, kept))]
@@ -126,9 +149,9 @@ class FolderBackend:
         self._followers: Recent[tuple[int, _Follower]] = Recent(MIRRORED_SCOPES)
         self._lock = ForkSafeLock()
 
-    def view(self, transaction: Transaction, space: Space, scope: str) -> Mirror:
+    def view(self, transaction: Transaction, space: Space, scope: str) -> MirrorView:
         with self._lock:
             known = self._followers.get(scope)
             if known is None or known[0] != space.number:
                 known = self._followers.put(scope, (space.number, _Follower(space, scope)))
-        return known[1].catch_up(transaction.rows(MirrorRows))
+        return MirrorView(known[1].catch_up(transaction.rows(MirrorRows)))

@@ -1,26 +1,34 @@
 """The recall index: the one entrance to embedding, indexing and ranking."""
 
-from collections.abc import Sequence
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from extractor.errors import InputError, SetupError
-from extractor.recent import Recent
 from extractor.records import Filters, Message, StoredEpisode
 from extractor.search import query
-from extractor.search.backend import Backend, ScopeView
+from extractor.search.backend import Backend
 from extractor.search.embedder import Embedder, Vectors, unit
-from extractor.search.entries import Entry, embedded_text, plain_columns, prepare
+from extractor.search.entries import Entry, embedded_text, plain_columns, prepare, row_filter
 from extractor.search.folder import FolderBackend
+from extractor.search.languages import LanguageWatch
+from extractor.search.matches import Match
 from extractor.search.onnx import DEFAULT_MODEL
 from extractor.search.postgres import PostgresBackend
-from extractor.search.ranking import POOL, Background, Match, Ranker
-from extractor.search.reindex import Progress, Reindex
+from extractor.search.query import Query
+from extractor.search.ranking import Ranker
+from extractor.search.reindex import BATCH, Progress, Reindex
+from extractor.search.searching import Search
 from extractor.search.space import Space, measure
+from extractor.search.trails import trail_of
 from extractor.search.words import excerpt
 from extractor.storage.catalog import Catalog
-from extractor.storage.index_rows import SPACE_SETTING, IndexRows
+from extractor.storage.index_rows import OUTDATED_SETTING, SPACE_SETTING, IndexRows, ReindexRows, TrailRows
+from extractor.storage.standing import StandingRows
 from extractor.storage.transaction import Transaction
 
 if TYPE_CHECKING:
@@ -39,8 +47,8 @@ class RecallIndex:
         self._chosen = None if embeddings is None else Embedder(embeddings)
         self._remembered: Embedder | None = None
         self._last_space: Space | None = None
+        self._languages = LanguageWatch()
         self._backend: Backend = PostgresBackend() if self._is_postgres else FolderBackend()
-        self._rankers: Recent[tuple[Background, Ranker]] = Recent(32)
 
     @staticmethod
     def needs_embedding(before: StoredEpisode | None, after: StoredEpisode) -> bool:
@@ -62,45 +70,88 @@ class RecallIndex:
             latest = self._prepare([entry.episode for entry in latest], space)
         rows.remove([entry.episode.id for entry in latest])
         rows.insert([entry.row for entry in latest])
+        transaction.rows(TrailRows).put({entry.episode.id: entry.trail.tobytes() for entry in latest})
 
     def update(self, transaction: Transaction, episodes: Sequence[StoredEpisode]) -> None:
         """Take over all but their vectors. Loads no model."""
         if episodes:
-            _guarded(transaction).update({e.id: plain_columns(e, self._is_postgres) for e in episodes})
+            trails = {episode.id: trail_of(episode) for episode in episodes}
+            columns = {e.id: plain_columns(e, trails[e.id], self._is_postgres) for e in episodes}
+            _guarded(transaction).update(columns)
+            transaction.rows(TrailRows).put({name: trail.tobytes() for name, trail in trails.items()})
 
     def remove(self, transaction: Transaction, episode_ids: Sequence[str]) -> None:
-        """Leave no vector or term of these episodes. Loads no model."""
+        """Leave no vector, term or trail of these episodes. Loads no model."""
         if episode_ids:
             _guarded(transaction).remove(episode_ids)
+            transaction.rows(TrailRows).remove(episode_ids)
+
+    @contextmanager
+    def searching(
+        self, asked: Query, scope: str, user: str | None = None, *, has_error: bool = False
+    ) -> Iterator[Search]:
+        """Embed the query, and then open the one read transaction in which it is searched."""
+        space = self._last_space
+        while True:
+            # Embedded outside the transaction, and so once more if the model turns out to have changed.
+            vectors = None
+            if space and asked.turns and self._fits(space):
+                vectors = self.embed_turns([turn.text for turn in asked.turns], space)
+            with self._catalog.read() as transaction:
+                transaction.begin_snapshot()
+                standing = transaction.rows(StandingRows).of(scope, user)
+                current = self._numbered_space(transaction, standing.space_number)
+                if current is None or not (asked.turns or has_error):
+                    yield Search(transaction, standing)
+                    return
+                if not asked.turns:
+                    yield Search(transaction, standing, self._backend.view(transaction, current, scope))
+                    return
+                if not self._fits(current):
+                    raise SetupError(self._mismatch(current))
+                if space and space.number == current.number and vectors is not None:
+                    view = self._backend.view(transaction, current, scope)
+                    ranker = Ranker(asked, vectors, view.background, current)
+                    yield Search(transaction, standing, view, ranker)
+                    return
+            space = current
 
     def search(self, messages: Sequence[Message], filters: Filters, limit: int) -> list[Match]:
         """The relevant episodes for the conversation so far, best first, with near-copies last."""
         if filters.scope is None:
             raise InputError("Recall searches one scope at a time. Name the scope.")
-        asked = query.read(messages)
-        if not asked.turns or limit < 1:
-            return []
-        space, vectors = self._last_space, None
-        while True:
-            # Embedded outside the transaction, and so once more if the model turns out to have changed.
-            if space and self._fits(space):
-                vectors = space.checked(self._embedder(space).embed_turns([t.text for t in asked.turns]))
-            with self._catalog.read() as transaction:
-                transaction.begin_snapshot()
-                current = self._space(transaction)
-                if current is None:
-                    return []
-                if not self._fits(current):
-                    raise SetupError(self._mismatch(current))
-                if space and space.number == current.number and vectors is not None:
-                    view = self._backend.view(transaction, current, filters.scope)
-                    ranker = self._ranker(asked, vectors, view.background, current)
-                    return _best_matches(view, ranker, filters, limit)
-            space, vectors = current, None
+        with self.searching(query.read(messages), filters.scope) as search:
+            return search.ranking(row_filter(filters), limit).first(limit, keeps_copies=True)
 
-    def embed(self, texts: Sequence[str]) -> Vectors:
+    @property
+    def space(self) -> Space:
+        """The db's embedding model as it was last seen. A db that has none yet gets one."""
+        return self._last_space or self._settled_space()
+
+    def embed_turns(self, texts: Sequence[str], space: Space) -> Vectors:
+        """Unit vectors of short texts that are likely to come again, which are then not embedded again."""
+        self._languages.see(space.model, texts)
+        return space.checked(self._embedder(space).embed_turns(texts))
+
+    def update_outdated(self, seconds: float) -> bool:
+        """Spend about this long on rows that an older version wrote. True if none is left. Loads no model."""
+        deadline = time.monotonic() + seconds
+        with self._catalog.database.lock("outdated", 0) as lease:
+            while lease:
+                with self._catalog.write() as transaction:
+                    after = transaction.settings.get(OUTDATED_SETTING)
+                    if after is None:
+                        return True
+                    ids = transaction.rows(ReindexRows).ids_after(after, BATCH)
+                    self.update(transaction, transaction.episodes.by_ids(ids, lock=True))
+                    transaction.settings.put(OUTDATED_SETTING, ids[-1] if len(ids) == BATCH else None)
+                if time.monotonic() > deadline:
+                    return len(ids) < BATCH
+        return False
+
+    def embed(self, texts: Sequence[str], space: Space | None = None) -> Vectors:
         """Unit vectors, comparable with `vectors`."""
-        space = self._settled_space()
+        space = space or self._settled_space()
         if not texts:
             return np.empty((0, space.dimensions), np.float32)
         return space.checked(self._embedder(space).embed([excerpt(t, MAX_EMBEDDED_WORDS) for t in texts]))
@@ -126,21 +177,18 @@ class RecallIndex:
         def adopt() -> None:
             self._chosen = embedder if self._chosen or embedder.is_object else None
 
+        self.update_outdated(math.inf)
         job = Reindex(self._catalog, embedder)
         return job.run(on_progress or (lambda done, total: None), adopt)
 
-    def _ranker(self, asked: query.Query, vectors: Vectors, background: Background, space: Space) -> Ranker:
-        # The same ranker for the same question lets a second search with other filters reuse the scan.
-        known = self._rankers.get(asked)
-        if known is None or known[0] is not background:
-            known = self._rankers.put(asked, (background, Ranker(asked, vectors, background, space)))
-        return known[1]
-
     def _prepare(self, episodes: Sequence[StoredEpisode], space: Space) -> list[Entry]:
+        self._languages.see(space.model, (episode.situation[:400] for episode in episodes))
         return prepare(episodes, self._embedder(space), space, self._is_postgres)
 
     def _space(self, transaction: Transaction) -> Space | None:
-        number = transaction.rows(IndexRows).space_number()
+        return self._numbered_space(transaction, transaction.rows(IndexRows).space_number())
+
+    def _numbered_space(self, transaction: Transaction, number: int | None) -> Space | None:
         space = self._last_space
         if number is None:
             return None
@@ -183,13 +231,3 @@ def _guarded(transaction: Transaction) -> IndexRows:
     rows = transaction.rows(IndexRows)
     rows.guard()
     return rows
-
-
-def _best_matches(view: ScopeView, ranker: Ranker, filters: Filters, limit: int) -> list[Match]:
-    # The first few candidates usually settle it. The whole pool is for when they are irrelevant or copies.
-    for count in (2 * limit, max(POOL, 2 * limit)):
-        candidates = view.candidates(ranker, filters, count)
-        matches = ranker.matches(candidates, limit)
-        if len(candidates) != count or (len(matches) == limit and matches[-1].copy_of is None):
-            break
-    return matches

@@ -1,14 +1,11 @@
 """The index in Postgres: a shortlist of the nearest codes, and of the holders of rare words."""
 
-from dataclasses import dataclass
-
-import numpy as np
+from dataclasses import dataclass, replace
 
 from extractor.recent import Recent
-from extractor.records import Filters
-from extractor.records.base import microseconds
-from extractor.search.entries import LABEL, OUTCOMES, STATES, Sheet, key, label_keys
+from extractor.search.entries import key
 from extractor.search.ranking import SAMPLE, Background, Ranker
+from extractor.search.sheet import Sheet
 from extractor.search.space import Space
 from extractor.storage.index_search import Found, IndexSearchRows, RowFilter
 from extractor.storage.transaction import Transaction
@@ -29,15 +26,22 @@ class PostgresView:
 
     rows: IndexSearchRows
     space: Space
+    in_scope: RowFilter
     background: Background
 
-    def candidates(self, ranker: Ranker, filters: Filters, count: int) -> Sheet:
-        admitted = _row_filter(self.space, filters)
+    def candidates(self, ranker: Ranker, chosen: RowFilter, count: int) -> Sheet:
+        admitted = self._within_scope(chosen)
         wanted = max(SHORTLIST, count)
         found = self._nearest(ranker, admitted, wanted)
         if len(found) == wanted:
             found = [*found, *self._holding_rare_terms(ranker, admitted)]
         return Sheet.of(list({row[0]: row for row in found}.values()), self.space.dimensions)
+
+    def newest_holding(self, term: int, chosen: RowFilter, count: int) -> dict[str, int]:
+        return self.rows.newest_holding(term, self._within_scope(chosen), count)
+
+    def _within_scope(self, chosen: RowFilter) -> RowFilter:
+        return replace(chosen, among={**self.in_scope.among, **chosen.among})
 
     def _nearest(self, ranker: Ranker, admitted: RowFilter, wanted: int) -> Found:
         code = self.space.code(ranker.direction)
@@ -62,29 +66,10 @@ class PostgresBackend:
     def view(self, transaction: Transaction, space: Space, scope: str) -> PostgresView:
         rows = transaction.rows(IndexSearchRows)
         rows.plan_for_each_scope()
-        in_scope = _row_filter(space, Filters(scope=scope))
+        in_scope = RowFilter({"space": [space.number], "scope": [key(scope)]})
         stamp = (space.number, *rows.sample_stamp(in_scope, SAMPLE))
         known = self._backgrounds.get(scope)
         if known is None or known[0] != stamp:
             sample = Sheet.of(rows.sample(in_scope, SAMPLE), space.dimensions)
             known = self._backgrounds.put(scope, (stamp, Background.of(sample)))
-        return PostgresView(rows, space, known[1])
-
-
-def _row_filter(space: Space, filters: Filters) -> RowFilter:
-    among: dict[str, list[object]] = {
-        "space": [space.number],
-        "scope": [key(filters.scope)],
-        "user": [key(filters.user)] if filters.user else [],
-        "conversation": [key(filters.conversation_id)] if filters.conversation_id else [],
-        "outcome": [OUTCOMES.index(outcome) for outcome in filters.outcomes],
-        "state": [STATES.index(state) for state in filters.states],
-        "approved": [] if filters.approved is None else [filters.approved],
-    }
-    return RowFilter(
-        among={column: values for column, values in among.items() if values},
-        not_conversation=key(filters.exclude_conversation) if filters.exclude_conversation else None,
-        since=microseconds(filters.since) if filters.since else None,
-        until=microseconds(filters.until) if filters.until else None,
-        labels=[np.array(label, LABEL).tobytes() for label in label_keys(filters.tags, filters.metadata)],
-    )
+        return PostgresView(rows, space, in_scope, known[1])

@@ -1,6 +1,6 @@
 """A conversation as one weighted query: which turns and words are about its current topic."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from extractor.records import Message
@@ -9,7 +9,6 @@ from extractor.search.words import Term, excerpt, terms
 MAX_EMBEDDED_TURNS = 4
 MIN_EMBEDDED_SHARE = 0.15
 MAX_EMBEDDED_WORDS = 40
-MAX_MESSAGES = 200
 MAX_TERMS = 48
 ERROR_CHARACTERS = 400
 
@@ -26,6 +25,8 @@ NEGLIGIBLE = 0.03
 
 @dataclass(frozen=True)
 class Turn:
+    """Something the user said, and how much of the current topic it is."""
+
     number: int
     """Its place among the messages, from 1."""
     text: str
@@ -34,6 +35,8 @@ class Turn:
 
 @dataclass(frozen=True)
 class Query:
+    """What a conversation is about now."""
+
     turns: tuple[Turn, ...]
     """The few user turns worth embedding."""
     terms: tuple[tuple[Term, float], ...]
@@ -51,7 +54,10 @@ class _Exchange:
     is_answer: bool = False
 
 
-def read(messages: Sequence[Message]) -> Query:
+def read(
+    messages: Sequence[Message], numbers: Sequence[int] = (), redact: Callable[[str], str] = str
+) -> Query:
+    """`numbers` are the messages' places if some were left out. Only the turns that count are redacted."""
     turns: list[Turn] = []
     weights: dict[int, float] = {}
     spellings: dict[int, Term] = {}
@@ -65,17 +71,19 @@ def read(messages: Sequence[Message]) -> Query:
             if term.is_code or term.key not in spellings:
                 spellings[term.key] = term
 
-    weight, length = 1.0, 0
-    for exchange in _newest_first(messages):
+    weight = 1.0
+    length = 0
+    for exchange in _newest_first(messages, numbers or range(1, len(messages) + 1)):
         length += bool(exchange.number)
         if weight < NEGLIGIBLE:
             continue
-        said = terms(exchange.said)
+        redacted = redact(exchange.said)
+        said = terms(redacted)
         count(said, weight, LATER_WORDS)
         prompted = {term.key: term for prompt in exchange.prompts for term in terms(prompt)}
         count(list(prompted.values()), weight * AGENT_WEIGHT, 0.0)
         if said:
-            text = excerpt(exchange.said, MAX_EMBEDDED_WORDS)
+            text = excerpt(redacted, MAX_EMBEDDED_WORDS)
             turns.append(Turn(exchange.number, text, weight * len(said) / (len(said) + 1)))
         # "Yes please" has no terms, so it leaves the topic as it was.
         weight *= FADE ** (len(said) / (len(said) + 2) * (ANSWER if exchange.is_answer else 1.0))
@@ -89,17 +97,17 @@ def read(messages: Sequence[Message]) -> Query:
     )
 
 
-def _newest_first(messages: Sequence[Message]) -> Iterator[_Exchange]:
-    numbered = [(number, message) for number, message in enumerate(messages, 1) if message.role != "system"]
+def _newest_first(messages: Sequence[Message], numbers: Sequence[int]) -> Iterator[_Exchange]:
+    numbered = [pair for pair in zip(numbers, messages, strict=True) if pair[1].role != "system"]
     # An agent that works alone states its own task.
     speaker = "user" if any(message.role == "user" for _, message in numbered) else "assistant"
-    exchange, agent_messages = _Exchange(), 0
+    exchange = _Exchange()
     for number, message in reversed(numbered):
         if message.role == speaker:
             if exchange.number or exchange.prompts:
                 yield exchange
             exchange = _Exchange(number, message.content)
-        elif (agent_messages := agent_messages + 1) <= MAX_MESSAGES:
+        else:
             if message.role == "assistant" and not exchange.prompts:
                 exchange.is_answer = message.content[-20:].rstrip().endswith(("?", "？", "؟"))
             exchange.prompts += _telling_parts(message)

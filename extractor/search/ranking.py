@@ -7,14 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from extractor.search.embedder import Vectors, unit
-from extractor.search.entries import Sheet
+from extractor.search.entries import PROVEN, UNCONFIRMED
+from extractor.search.matches import Ranking
 from extractor.search.query import Query
+from extractor.search.sheet import Sheet
 from extractor.search.space import Space
 
 SAMPLE = 2000
 """A scope's statistics come from this many of its episodes, the same ones on both backends."""
 POOL = 300
-"""How many of the best candidates are judged, at least."""
+"""How many of the best candidates are judged when the first few do not settle it."""
 
 # The order. `benchmarks/recall_quality.py` shows what a change to these does.
 WORDS_WEIGHT = 0.04
@@ -23,6 +25,10 @@ PASSING_MENTION = 0.5
 USUAL_TERMS = 40
 MAX_RARITY = 4.5
 RARITY_PRIOR = 30
+USEFULNESS_WEIGHT = 0.08
+"""The most that usefulness moves a score: enough to reorder similar hits, not to promote a poor one."""
+UNCONFIRMED_PENALTY = 0.25
+"""An unconfirmed example goes behind a success unless it is a far better match."""
 
 # The cut-off, in units of `Space.closeness`. A pair is for a scope without crowding, and for a crowded one.
 BAR = (0.60, 1.33)
@@ -32,18 +38,10 @@ HANDFUL = 3
 FADED = 0.25
 """A turn with less of the heaviest turn's weight cannot make an episode relevant."""
 MAX_USUAL_CLOSENESS = 0.45
+NEIGHBOURLY = 0.6
+"""With this much of the best match's score, an episode below the cut-off still votes on the next step."""
 TELLING_RARITY = 2.0
 """A code this rare makes a match by itself."""
-
-
-@dataclass(frozen=True)
-class Match:
-    episode_id: str
-    score: float
-    """From 0 to 1, and comparable among the matches of one conversation in one scope."""
-    why: str
-    copy_of: str | None = None
-    """The better match that this one nearly repeats. Copies come after all distinct matches."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +83,9 @@ class Ranker:
     """
 
     def __init__(self, query: Query, turn_vectors: Vectors, background: Background, space: Space) -> None:
-        self._query, self._turn_vectors, self._space = query, turn_vectors, space
+        self._query = query
+        self._turn_vectors = turn_vectors
+        self._space = space
         self.keys = np.array([term.key for term, _ in query.terms], np.int32)
         self.rarity = background.rarity(self.keys)
         focus = np.array([weight for _, weight in query.terms], np.float32)
@@ -111,38 +111,43 @@ class Ranker:
         self._bars[turn_weights < FADED * turn_weights.max()] = np.inf
         self._words_evidence = float(np.interp(crowding, (0, 1), WORDS_EVIDENCE))
 
-    def matches(self, candidates: Sheet, limit: int) -> list[Match]:
-        if not len(candidates):
-            return []
+    def ranked(self, candidates: Sheet, count: int, *, prefers_proven: bool) -> Ranking:
+        """Those of the best `count` candidates that are relevant."""
         vectors = unit(candidates.vectors)
         strengths = self._strengths(candidates)
         merits = self.cosine_weight * (vectors @ self.direction)
         merits += strengths @ self.term_weights * length_discount(candidates.lengths)
         scores = self._scores(merits)
-        ids = candidates.ids.tolist()
-        ranked = sorted(zip((-scores).tolist(), ids, range(len(ids)), strict=True))
-        best = np.array([row for *_, row in ranked[: max(POOL, 2 * limit)]], np.intp)
-        cosines = vectors[best] @ self._turn_vectors.T
-        held = strengths[best] > 0
-        relevant = np.flatnonzero(self._relevant(cosines, held))
-        rows = best[relevant]
-        order = self._distinct_first(vectors[rows], limit)
-        # A copy scores no more than the match before it, so that sorting by score keeps it behind.
-        capped = np.minimum.accumulate(scores[rows[[at for at, _ in order]]])
-        return [
-            Match(
-                episode_id=ids[rows[at]],
-                score=float(score),
-                why=self._why(cosines[relevant[at]], held[relevant[at]]),
-                copy_of=None if original is None else ids[rows[original]],
-            )
-            for (at, original), score in zip(order, capped, strict=True)
-        ]
+        # Ties go by id, so that both backends agree.
+        by_id = candidates.ids.argsort()
+        best = by_id[(-scores[by_id]).argsort(kind="stable")[:count]]
+        cosines = vectors @ self._turn_vectors.T
+        held = strengths > 0
+        is_relevant = self._relevant(cosines[best], held[best])
+        rows = best[is_relevant]
+        if not len(rows):
+            return Ranking(may_go_on=len(candidates) >= count)
+        near = best[is_relevant | (scores[best] >= NEIGHBOURLY * scores[rows[0]])]
+        standings = scores[rows] + USEFULNESS_WEIGHT * candidates.usefulness[rows]
+        if prefers_proven:
+            standings -= UNCONFIRMED_PENALTY * (candidates.verdicts[rows] == UNCONFIRMED)
+        rows = rows[(-standings).argsort(kind="stable")]
+        return Ranking(
+            ids=candidates.ids[rows].tolist(),
+            scores=scores[rows].tolist(),
+            proven=set(candidates.ids[near[candidates.verdicts[near] == PROVEN]].tolist()),
+            neighbours=dict(zip(candidates.ids[near].tolist(), scores[near].tolist(), strict=True)),
+            may_go_on=len(candidates) >= count,
+            why=lambda at: self._why(cosines[rows[at]], held[rows[at]]),
+            copies_of=lambda at: np.flatnonzero(
+                vectors[rows] @ vectors[rows[at]] >= self._space.copy_above
+            ).tolist(),
+        )
 
     def _strengths(self, sheet: Sheet) -> NDArray[np.float32]:
         """For each episode and each term of the query: 1, `PASSING_MENTION` or 0."""
         strengths = np.zeros((len(sheet), len(self.keys)), np.float32)
-        columns, places = np.divmod(np.flatnonzero(self.keys[:, None] == sheet.terms), len(sheet.terms))
+        columns, places = np.divmod(np.flatnonzero(self.keys[:, None] == sheet.terms), len(sheet.terms) or 1)
         rows = sheet.starts.searchsorted(places, "right") - 1
         is_leading = places - sheet.starts[rows] < sheet.leading[rows]
         strengths[rows, columns] = np.where(is_leading, 1, PASSING_MENTION)
@@ -160,21 +165,6 @@ class Ranker:
         resembles = margin + self._words_evidence * shared / np.linalg.norm(self._importance) >= 0
         has_every_word = shared >= 0.95 * self._importance.sum()
         return np.asarray(resembles | has_every_word | held[:, self._telling].any(axis=1))
-
-    def _distinct_first(self, vectors: Vectors, limit: int) -> list[tuple[int, int | None]]:
-        """Places in the ranking, each with the place of the match that it copies."""
-        distinct: list[int] = []
-        originals = np.full(len(vectors), -1)
-        for at in range(len(vectors)):
-            if len(distinct) == limit:
-                break
-            if originals[at] < 0:
-                distinct.append(at)
-                is_copy = (vectors @ vectors[at] >= self._space.copy_above) & (originals < 0)
-                is_copy[: at + 1] = False
-                originals[is_copy] = at
-        copies = [(int(at), int(originals[at])) for at in np.flatnonzero(originals >= 0)]
-        return [*((at, None) for at in distinct), *copies][:limit]
 
     def _why(self, cosines: NDArray[np.float32], held: NDArray[np.bool_]) -> str:
         closest = int(cosines.argmax())

@@ -1,49 +1,38 @@
 """Compare short texts by meaning."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
-from extractor.records import Message
+import numpy as np
+
+from extractor.recent import Recent
+from extractor.search.embedder import Vectors
 from extractor.search.index import RecallIndex
 
-if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
-
-_CACHED_TEXTS = 20_000
+CACHED_TEXTS = 20_000
 
 Item = TypeVar("Item")
 
 
-def recent_requests(messages: Sequence[Message]) -> list[str]:
-    """The user's last few turns that say more than "yes" or a number."""
-    said = [
-        message.content[:600] for message in messages if message.role == "user" and message.content.strip()
-    ]
-    return [text for text in said if len(text.split()) > 2][-3:] or said[-1:]
-
-
 class Relevance:
-    """Lessons and preferences are few, so they are embedded when first compared and never indexed."""
+    """For texts that have no index: they are embedded when first compared."""
 
     def __init__(self, index: RecallIndex) -> None:
         self._index = index
-        self._vectors: dict[tuple[bytes, str], NDArray[np.float32]] = {}
+        self._vectors: Recent[Vectors] = Recent(CACHED_TEXTS)
 
     def scores(self, texts: Sequence[str], queries: Sequence[str]) -> list[float]:
         """For each text, its best similarity to a query, less the level at which two are alike."""
         if not texts or not queries:
             return [-1.0] * len(texts)
-        # The probe's vector tells one embedding model from another after a reindex.
-        embedded = self._index.embed(["memory", *queries])
-        model, asked = embedded[0].round(2).tobytes(), embedded[1:]
-        vectors = self._vectors if len(self._vectors) < _CACHED_TEXTS else {}
-        if new := [text for text in dict.fromkeys(texts) if (model, text) not in vectors]:
-            vectors.update(
-                ((model, text), vector) for text, vector in zip(new, self._index.embed(new), strict=True)
-            )
-        self._vectors = vectors
-        return [float((asked @ vectors[model, text]).max()) - self._index.similar_above for text in texts]
+        asked = self._index.embed(queries)
+        space = self._index.space
+        known = {text: self._vectors.get((space.number, text)) for text in texts}
+        new = [text for text, vector in known.items() if vector is None]
+        for text, vector in zip(new, self._index.embed(new, space), strict=True):
+            known[text] = self._vectors.put((space.number, text), vector)
+        similarities = np.array([known[text] for text in texts]) @ asked.T
+        return [float(best) - space.similar_above for best in similarities.max(axis=1)]
 
 
 def best_first(items: Sequence[Item], scores: Sequence[float]) -> list[Item]:

@@ -1,24 +1,26 @@
 """The recall index's rows. `search` decides what is in them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import ColumnElement, Select, bindparam, delete, exists, func, select
 
-from extractor.storage.index_tables import entries, removals
+from extractor.storage.index_tables import entries, removals, trails
 from extractor.storage.rows import Rows
 from extractor.storage.tables import episodes, settings
 
 SPACE_SETTING = "embeddings"
+OUTDATED_SETTING = "index_outdated_after"
+"""The rows of episodes with a later id than this are as an older version wrote them."""
 IDS_PER_STATEMENT = 500
 KEPT_REMOVALS = 50_000
 
-SHEET_COLUMNS = ("episode_id", "vector", "terms", "leading")
+SHEET_COLUMNS = ("episode_id", "vector", "terms", "leading", "outcome", "usefulness")
 """What ranking needs of a row."""
-FACET_COLUMNS = ("seq", "draw", "user", "conversation", "occurred", "outcome", "state", "approved")
+FACET_COLUMNS = ("seq", "draw", "user", "conversation", "occurred", "state", "approved")
 
 _CHANGE_LOCK = int.from_bytes(b"ep:index")
-_SPACE_NUMBER = select(settings.c.value["number"].as_integer()).where(settings.c.name == SPACE_SETTING)
+SPACE_NUMBER = select(settings.c.value["number"].as_integer()).where(settings.c.name == SPACE_SETTING)
 _IN_SCOPE = (entries.c.space == bindparam("space"), entries.c.scope == bindparam("scope"))
 _STAMP = select(
     select(func.coalesce(func.max(entries.c.seq), 0)).where(*_IN_SCOPE).scalar_subquery(),
@@ -30,13 +32,15 @@ _ROWS_AFTER = (
     .order_by(entries.c.seq)
     .limit(bindparam("count"))
 )
+_TRAILS = select(trails).where(trails.c.episode_id.in_(bindparam("ids", expanding=True)))
+_REMOVE_TRAILS = delete(trails).where(trails.c.episode_id.in_(bindparam("ids", expanding=True)))
 
 
 class IndexRows(Rows):
     """A `space` is the number of an embedding model, and a `scope` here is the hash of its name."""
 
     def space_number(self) -> int | None:
-        number: int | None = self._connection.scalar(_SPACE_NUMBER)
+        number: int | None = self._connection.scalar(SPACE_NUMBER)
         return number
 
     def guard(self, *, alone: bool = False) -> None:
@@ -88,6 +92,22 @@ class IndexRows(Rows):
             self._connection.execute(delete(removals).where(removals.c.seq <= newest - KEPT_REMOVALS))
 
 
+class TrailRows(Rows):
+    """The packed moves of each episode."""
+
+    def of(self, episode_ids: Sequence[str]) -> dict[str, bytes]:
+        return dict(self._connection.execute(_TRAILS, {"ids": episode_ids}).all()) if episode_ids else {}
+
+    def put(self, moves: Mapping[str, bytes]) -> None:
+        self.remove(list(moves))
+        if rows := [{"episode_id": name, "moves": packed} for name, packed in moves.items() if packed]:
+            self._connection.execute(trails.insert(), rows)
+
+    def remove(self, episode_ids: Sequence[str]) -> None:
+        for batch in _batches(episode_ids):
+            self._connection.execute(_REMOVE_TRAILS, {"ids": batch})
+
+
 class MirrorRows(Rows):
     """What a process reads to keep its copy of a folder's index up to date."""
 
@@ -112,6 +132,11 @@ class MirrorRows(Rows):
 
 class ReindexRows(Rows):
     """The episodes that have no row in a new space yet, as their ids and JSON records."""
+
+    def ids_after(self, after: str, limit: int) -> list[str]:
+        """Of all episodes, in order."""
+        page = select(episodes.c.id).where(episodes.c.id > after).order_by(episodes.c.id).limit(limit)
+        return list(self._connection.scalars(page))
 
     def count_missing(self, space: int) -> int:
         return self._connection.scalar(select(func.count()).select_from(_missing(space).subquery())) or 0

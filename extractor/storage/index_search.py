@@ -1,7 +1,7 @@
 """Searches of the index in Postgres: pgvector finds the nearest codes, and a GIN index the rare words."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from sqlalchemy import ColumnElement, Float, Integer, Select, case, cast, func, literal, select
@@ -21,12 +21,12 @@ _SHEET = [entries.c[name] for name in SHEET_COLUMNS]
 class RowFilter:
     """`Filters` in the index's own terms."""
 
-    among: Mapping[str, Sequence[object]]
+    among: Mapping[str, Sequence[int]]
     """For some columns, the values that they may have."""
     not_conversation: int | None = None
     since: int | None = None
     until: int | None = None
-    labels: Sequence[bytes] = field(default_factory=tuple)
+    labels: Sequence[int] = ()
 
 
 class IndexSearchRows(Rows):
@@ -69,6 +69,14 @@ class IndexSearchRows(Rows):
             holders.order_by(sum(merits[1:], merits[0] + 0).desc()).limit(limit)
         ).all()
 
+    def newest_holding(self, term: int, chosen: RowFilter, limit: int) -> dict[str, int]:
+        """Episode ids, each with its `outcome`."""
+        holders = select(entries.c.episode_id, entries.c.outcome).where(
+            *_conditions(chosen), _holds_any([term])
+        )
+        newest_first = (entries.c.occurred.desc(), entries.c.draw)
+        return dict(self._connection.execute(holders.order_by(*newest_first).limit(limit)).all())
+
 
 def _admitted(chosen: RowFilter) -> Select[*tuple[Any, ...]]:
     return select(*_SHEET).where(*_conditions(chosen))
@@ -99,5 +107,6 @@ def _conditions(chosen: RowFilter) -> list[ColumnElement[bool]]:
     if chosen.until is not None:
         found.append(row.occurred < chosen.until)
     for label in chosen.labels:
-        found.append(func.pg_catalog.position(row.labels, label, type_=Integer) % len(label) == 1)
+        packed = label.to_bytes(8, "little", signed=True)
+        found.append(func.pg_catalog.position(row.labels, packed, type_=Integer) % len(packed) == 1)
     return found

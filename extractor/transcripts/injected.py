@@ -1,5 +1,6 @@
 """The markers around what memory puts into a prompt, and how to take that out of a message again."""
 
+import re
 from typing import Literal
 
 from extractor.records import Message
@@ -24,5 +25,7 @@ def without_injected(message: Message) -> Message | None:
         text = "".join([*kept, rest])
     if text == message.content:
         return message
+    # Gemini CLI wraps what a hook adds.
+    text = re.sub(r"<hook_context>\s*</hook_context>", "", text)
     is_empty = not text.strip() and not message.tool_calls and message.role != "tool"
     return None if is_empty else message.model_copy(update={"content": text.strip()})

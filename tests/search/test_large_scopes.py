@@ -5,8 +5,7 @@ import random
 import pytest
 from sqlalchemy import event, make_url, text
 
-from extractor.search import block, folder, postgres
-from extractor.search import index as index_module
+from extractor.search import block, folder, postgres, searching
 from extractor.storage import index_rows
 from tests.search.cases import WordCounts, episode
 
@@ -33,7 +32,7 @@ def complaints(scope="default"):
 
 @pytest.fixture
 def short_lists(monkeypatch):
-    monkeypatch.setattr(index_module, "POOL", 10)
+    monkeypatch.setattr(searching, "POOL", 10)
     monkeypatch.setattr(block, "SHORTLIST", 30)
     monkeypatch.setattr(folder, "BLOCK_ROWS", 160)
     monkeypatch.setattr(postgres, "SHORTLIST", 30)
