@@ -94,7 +94,7 @@ def test_another_user_s_values_never_reach_the_calling_model(make):
     memory = make("verbatim")
     messages = [
         *chat("My parcel is late."),
-        *tool_use("track", "lost", order=PRIVATE),
+        *tool_use("track", "lost", order="KQ-72291"),
         *chat("Well?", "Resent."),
     ]
     memory.extract(messages, user="bob", outcome="success")
@@ -103,9 +103,10 @@ def test_another_user_s_values_never_reach_the_calling_model(make):
         call(create_server(memory, "default", user), "recall", query="my parcel is late")
         for user in ("bob", "ann")
     )
-    assert PRIVATE in own.model_dump_json() and PRIVATE not in other.model_dump_json()
-    assert [len(found.structured_content["episodes"]) for found in (own, other)] == [2, 1]
-    assert "track(order)" in other.structured_content["prompt"]
+    assert "72291" in own.model_dump_json()
+    assert "72291" not in other.model_dump_json()
+    assert [len(found.structured_content["episodes"]) for found in (own, other)] == [2, 2]
+    assert "track(order=[id])" in other.structured_content["prompt"]
 
 
 @pytest.mark.parametrize(
