@@ -11,7 +11,7 @@ from extractor.errors import InputError
 from extractor.readers import ReadProblem
 from extractor.readers.conversation import decode_conversation
 from extractor.readers.messages import decode_messages
-from extractor.records import EpisodeState, Filters, Message, Outcome, Report, Transcript, utc_now
+from extractor.records import EpisodeState, Filters, Outcome, Report, Transcript, utc_now
 from extractor.records.base import storable, validated
 from extractor.records.knowledge import Lesson
 
@@ -77,10 +77,6 @@ def check_keywords(given: Mapping[str, object], allowed: Any) -> None:
             f"Unexpected argument {min(unknown)!r}; choose from "
             f"{', '.join(sorted(allowed.__optional_keys__))}."
         )
-
-
-def to_messages(query: str | Messages) -> list[Message]:
-    return [Message(role="user", content=query)] if isinstance(query, str) else decode_messages(query)
 
 
 def to_transcript(messages: Messages | Transcript, about: About) -> Transcript:

@@ -22,7 +22,7 @@ from extractor.pipeline.configuration import Configuration
 from extractor.pipeline.extract.recipe import MetadataFns
 from extractor.pipeline.extract.schema import SchemaSource, load_schema
 from extractor.privacy.redact import Redaction
-from extractor.recall.recaller import Question
+from extractor.recall.question import Question
 from extractor.recall.result import Recall
 from extractor.records import (
     DEFAULT_SCOPE,
@@ -263,10 +263,9 @@ class EpisodeManager:
         """
         named = arguments.to_ids(user=from_user, exclude_conversation=conversation_id)
         filters = arguments.to_filters(where, Where, scope=DEFAULT_SCOPE if scope is None else scope, **named)
-        messages = None if query is None else arguments.to_messages(query)
         viewer = arguments.to_ids(user=user)["user"]
         return self._wiring.recaller.recall(
-            Question(messages, filters, k, viewer, proven_only, any_outcome, record)
+            Question(query, filters, k, viewer, proven_only, any_outcome, record)
         )
 
     def feedback(

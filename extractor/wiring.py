@@ -77,4 +77,4 @@ class Wiring:
         self.feedback = Feedback(catalog, committer)
         self.adopter = Adopter(catalog, committer, configuration, redaction)
         self.importer = Importer(catalog, committer)
-        self.recaller = Recaller(catalog, index, relevance, redaction, self.feedback.record_shown)
+        self.recaller = Recaller(catalog, index, self.sharer, redaction, self.feedback.record_shown)

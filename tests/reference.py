@@ -13,7 +13,7 @@ from extractor.jobs.worker import Worker
 from extractor.learning.lessons import Lessons
 from extractor.learning.preferences import Preferences
 from extractor.learning.tasks import Task
-from extractor.records import base, conversation, episode, knowledge, report
+from extractor.records import base, conversation, episode, knowledge, moments, report
 from tests.samples import ROOT
 
 NOTICE = "Made from the code by `make reference`."
@@ -32,6 +32,7 @@ RETURNED = [
     *(episode.Hit, episode.Step, episode.Quote, base.Link, report.Usage, conversation.Conversation),
     *(report.MemoryStatus, report.Preview, report.Removed, report.Imported),
     *(knowledge.Consolidation, knowledge.TaskLog, knowledge.TaskEntry),
+    *(moments.NextStep, moments.Fix, moments.Caution),
 ]
 BOOKKEEPING = {"version", "content_hash", "crashes", "prompt_version", "redaction_version", "sealed"}
 

@@ -18,7 +18,7 @@ from hypothesis.stateful import (
 from sqlalchemy import select
 
 from extractor import InputError
-from extractor.search.entries import OUTCOMES, STATES, key
+from extractor.search.entries import STATES, VERDICTS, key
 from extractor.storage.index_tables import entries
 from tests.samples import chat, on_disk
 from tests.search.cases import WordCounts
@@ -184,7 +184,8 @@ class Memory(RuleBasedStateMachine):
         with self.memory._wiring.catalog.database.read() as connection:
             indexed = connection.execute(columns.where(entries.c.scope == key(self.scope))).all()
         assert sorted(map(tuple, indexed)) == sorted(
-            (e.id, OUTCOMES.index(e.outcome), STATES.index(e.state), key(e.user)) for e in episodes
+            (e.id, VERDICTS.index((e.outcome, e.purpose)), STATES.index(e.state), key(e.user))
+            for e in episodes
         )
 
     @invariant()
