@@ -1,0 +1,260 @@
+"""The tracker by itself, with plain dicts that have no ids."""
+
+import threading
+
+import pytest
+
+from extractor import InputError
+from extractor.agents import hosting
+from extractor.agents.guidance import Guidance
+from extractor.agents.shown import MAX_NOTES
+from extractor.records.conversation import part_id
+from tests.agents.support import LATE, said
+from tests.samples import PARCEL, PASSWORD, chat, tool_use
+
+BOOKING = chat(
+    "I would like to book a flight to Lisbon.",
+    "Which day would you like to fly?",
+    "On Friday.",
+    "Your seat is booked.",
+)
+DISPUTE = chat(
+    "My insurance claim was refused and I need the insurance to pay.",
+    "I have opened a dispute with the underwriter.",
+)
+
+
+class Chat:
+    """A user's side of one conversation."""
+
+    def __init__(self, tracker, **whose):
+        self.tracker = tracker
+        self.whose = {"conversation_id": "t"} | whose
+        self.history = []
+
+    def ask(self, text, reply="Let me look."):
+        self.history.append({"role": "user", "content": text})
+        guidance = self.tracker.before_model(self.history, **self.whose)
+        self.history.append({"role": "assistant", "content": reply})
+        self.tracker.after_turn(self.history, **self.whose)
+        return guidance
+
+
+@pytest.fixture
+def desk(make):
+    memory = make("verbatim")
+    for name, messages in {"parcel": PARCEL, "login": PASSWORD, "booking": BOOKING, "claim": DISPUTE}.items():
+        memory.extract(messages, conversation_id=name, outcome="success")
+    return memory
+
+
+@pytest.mark.parametrize(
+    ("question", "remark"),
+    [
+        ("Will you pay by card?", "Yes. I don't need insurance or any claim cover."),
+        ("One moment.", "I don't need insurance or any claim cover"),
+        ("Will you pay by card?", "Yes, my insurance claim was finally paid."),
+    ],
+)
+def test_a_side_remark_does_not_bring_another_task(desk, track, question, remark):
+    assert desk.recall(chat(BOOKING[0]["content"], question, remark)).episodes[0].conversation_id == "claim"
+    user = Chat(track(desk, k=1))
+    first = user.ask(BOOKING[0]["content"], question)
+    later = [user.ask(remark, "Shall I book the flight?"), user.ask("Yes please.")]
+
+    assert "seat is booked" in first.system
+    assert "underwriter" not in str(later)
+
+
+def test_a_new_request_brings_its_example_once(desk, track):
+    user = Chat(track(desk))
+    user.ask(BOOKING[0]["content"], "Your seat is booked. Anything else?")
+    user.ask("My insurance claim was refused.", "Which claim?")
+    guidance = user.ask("The insurance claim from March.")
+
+    assert "underwriter" in guidance.notes[2]
+    assert str(guidance).count("Example (") == 2
+
+
+def test_after_a_greeting_the_first_block_still_goes_in_the_system_prompt_of_every_process(desk, track):
+    user = Chat(track(desk))
+    assert user.ask("Hello.") == Guidance()
+    block = user.ask(LATE).system
+    user.tracker = track(desk)
+    guidance = user.ask("Also, I forgot my password and cannot log in.")
+
+    assert "replacement" in block
+    assert guidance.system == block
+    assert "reset link" in guidance.notes[4]
+
+
+def test_only_what_was_shown_is_rated_by_the_outcome(desk, track):
+    user = Chat(track(desk, k=1))
+    user.ask(BOOKING[0]["content"], "One moment.")
+    user.ask("I don't need insurance or any claim cover")
+    desk.drain()
+    desk.set_outcome("t", "success")
+
+    assert [episode.conversation_id for episode in desk.list() if episode.usefulness] == ["booking"]
+
+
+@pytest.mark.parametrize("change", ["forget", "retire", "edit", "approval"])
+def test_a_persons_change_reaches_a_conversation_under_way(desk, track, change):
+    user = Chat(track(desk))
+    assert "Example (" in user.ask(LATE).system
+    [episode] = desk.list(conversation_id="parcel")
+    if change == "forget":
+        desk.forget(conversation_id="parcel")
+    elif change == "retire":
+        desk.update(episode.id, state="retired")
+    elif change == "edit":
+        desk.update(episode.id, outcome="failure", avoid="Ask for the order first.")
+    else:
+        desk.approved_only = True
+
+    assert "Example (" not in str(user.ask("It is order twelve."))
+
+
+def test_a_tool_error_brings_its_fix_after_the_result(make, track):
+    memory = make("verbatim")
+    failed = tool_use("shell", "Error: No module named pytest", "a", command="python -m pytest")
+    fixed = tool_use("shell", "5 passed", "b", command="tox -e py")
+    memory.extract([*chat("Mend the link checker."), *failed, *fixed, ("assistant", "It is mended.")])
+    tracker = track(memory)
+    history = chat("Add a dark theme.")
+    before = tracker.before_model(history, conversation_id="t")
+    guidance = tracker.before_model([*history, *failed], conversation_id="t")
+
+    assert guidance.system == before.system
+    assert "tox -e py" in guidance.with_notes([*history, *failed])[-1]["content"]
+    assert failed[-1]["content"] == "Error: No module named pytest"
+    assert tracker.before_model([*history, *failed], conversation_id="t") == guidance
+
+
+def test_notes_do_not_pile_up_and_leave_with_their_messages(make, track):
+    memory = make()
+    tracker = track(memory)
+    user = Chat(tracker, user="ann")
+    counts = []
+    for number in range(MAX_NOTES + 4):
+        memory.preferences.add(
+            "ann", subject=f"topic{chr(97 + number) * 3}", context="always", value="Be brief."
+        )
+        counts.append(len(user.ask(f"Question {number}.").notes))
+    assert max(counts) == MAX_NOTES
+    assert counts[-1] < 5
+
+    user.history = user.history[-2:]
+    assert list(user.ask("And now?").notes) in ([], [2])
+
+
+def test_a_turn_reads_and_redacts_only_the_end_of_a_long_thread(make, track):
+    class Counted(dict):
+        def __getitem__(self, key):
+            read.add(id(self))
+            return super().__getitem__(key)
+
+        def get(self, key, default=None):
+            read.add(id(self))
+            return super().get(key, default)
+
+    read = set()
+    redacted = []
+    memory = make(redact=lambda text: redacted.append(text) or text)
+    user = Chat(track(memory), user="ann")
+    user.history = [Counted(message) for message in chat(*(f"Message {n}." for n in range(600)))]
+    user.ask("One more.")
+    read.clear()
+    redacted.clear()
+    user.ask("And the last.")
+
+    assert 0 < len(read) < 120
+    assert len(redacted) < 120
+    assert said(memory) == [message["content"] for message in user.history]
+
+
+def test_users_of_one_history_without_ids_stay_apart(make, track):
+    memory = make()
+    user = Chat(track(memory))
+    for number, name in enumerate(["ann", "bob", "ann", "bob"]):
+        user.whose["user"] = name
+        user.ask(f"{name} says {number}", f"reply {number}")
+
+    assert said(memory) == ["ann says 0", "reply 0", "ann says 2", "reply 2"]
+    assert said(memory, part_id("t", "bob")) == ["bob says 1", "reply 1", "bob says 3", "reply 3"]
+
+
+def test_a_stall_delays_a_turn_once_and_keeps_the_block(desk, track, monkeypatch, caplog):
+    tracker = track(desk)
+    user = Chat(tracker)
+    block = user.ask(LATE).system
+    released = threading.Event()
+    monkeypatch.setattr(desk, "recall", lambda *a, **k: released.wait(60))
+    monkeypatch.setattr(tracker, "_timeout", 0.05)
+    history = [*user.history, *chat("It is order twelve.")]
+    calls = [history, [*history, *tool_use("find", "lost")]]
+    blocks = [tracker.before_model(messages, conversation_id="t").system for messages in calls]
+    released.set()
+
+    assert blocks == [block, block]
+    assert caplog.text.count("goes on without memory") == 1
+
+
+def test_a_wrong_call_raises_but_an_unreadable_message_is_only_logged(make, track, caplog):
+    tracker = track(make())
+    with pytest.raises(InputError, match="list of messages"):
+        tracker.before_model("Hello", conversation_id="t")
+    with pytest.raises(InputError, match="conversation_id is needed"):
+        tracker.before_model(PARCEL, conversation_id=None)
+    with pytest.raises(TypeError, match="user_id"):
+        tracker.after_turn(PARCEL, conversation_id="t", user_id="ann")
+
+    assert tracker.before_model([{"role": "oracle", "content": LATE}], conversation_id="t") == Guidance()
+    assert "unknown role" in caplog.text
+    assert LATE not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("message", "noted"),
+    [
+        (("user", "Hi"), ("user", "Hi\n\nN")),
+        (
+            {"type": "function_call_output", "output": "x"},
+            {"type": "function_call_output", "output": "x\n\nN"},
+        ),
+        ({"content": [{"type": "image"}]}, {"content": [{"type": "image"}, {"type": "text", "text": "N"}]}),
+        (
+            {"content": [{"type": "input_image"}]},
+            {"content": [{"type": "input_image"}, {"type": "input_text", "text": "N"}]},
+        ),
+    ],
+)
+def test_a_note_takes_the_shape_of_its_message(message, noted):
+    assert Guidance(notes={0: "N"}).with_notes([message]) == [noted]
+
+
+@pytest.mark.parametrize(
+    ("location", "variables", "is_served", "warns"),
+    [
+        ("/srv/app/a", ["K_SERVICE"], False, True),
+        ("/srv/app/b", [], True, True),
+        ("/srv/app/c", [], False, False),
+        ("/srv/app/d", ["K_SERVICE", "EPISODES_DB_IS_DURABLE"], True, False),
+        ("/volume/e", ["KUBERNETES_SERVICE_HOST"], True, False),
+        ("postgresql://db/episodes", ["K_SERVICE"], True, False),
+    ],
+)
+def test_a_db_that_a_deployment_would_lose_is_warned_of_once(
+    monkeypatch, caplog, location, variables, is_served, warns
+):
+    monkeypatch.setattr(hosting, "_CONTAINER_FILES", ())
+    monkeypatch.setattr(hosting.os.path, "ismount", lambda path: str(path) == "/volume")
+    for name in hosting._PLATFORM_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    for name in variables:
+        monkeypatch.setenv(name, "1")
+    for _ in range(2):
+        if checking := hosting.warn_if_ephemeral(location, is_served=is_served):
+            checking.result()
+
+    assert caplog.text.count("Pass a postgresql:// URL") == warns
