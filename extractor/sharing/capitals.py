@@ -9,13 +9,18 @@ from extractor.sharing import values
 from extractor.sharing.passage import STAYS, TOKEN, Passage
 
 _PLACE_WORDS = frozenset(
-    """street st road rd avenue ave lane boulevard blvd drive way square park hotel inn resort apartments
+    """street st road rd avenue ave lane boulevard blvd drive square park hotel inn resort apartments
     heights center centre hall airport station city town village county beach lake river hill tower building
     restaurant cafe grill clinic hospital school university college bank mall plaza terrace court bay
     island""".split()
 )
 _ARTICLES_OF_PLACES = frozenset("la las los el le de van".split())
 _NAMES_THAT_MOSTLY_OPEN_SENTENCES = frozenset("ah an do good he so fair".split())
+# A stored reply has lost its line breaks, so these may open a sentence with no full stop before them.
+_NEVER_NAMES = frozenset(
+    """please once would could should let if when thank here there since however unfortunately what which how
+    this these your you we it""".split()
+)
 _OFTEN_STRESSED = GRAMMAR | frozenset("all any yes now new one add run use".split())
 
 _BEFORE_A_PLACE = re.compile(r"\b(?:in|at|from|to|near|on|onto|towards?|via|into|visit(?:ing)?) (?:the )?$")
@@ -45,7 +50,10 @@ def capitalised(passage: Passage, start: int, end: int) -> Span:
     run_end = _end_of_the_run(passage, end)
     words = passage.lowered[start:run_end].split()
     opens_a_sentence = _BEFORE_A_SENTENCE.search(before) and not before.endswith(_TITLES)
-    if opens_a_sentence and _can_open_a_sentence(passage, words, run_end):
+    # In "Type: One Way" the first word belongs to the term. In "Thanks Driver" it does not.
+    if before.endswith((": ", ":** ")) and len(words) > 1 and _is_a_term(passage, words, before, run_end):
+        return Span(start, run_end, STAYS)
+    if word in _NEVER_NAMES or (opens_a_sentence and _can_open_a_sentence(passage, words, run_end)):
         return Span(start, end, STAYS)
     if passage.is_german:
         return Span(start, end, STAYS if passage.is_plain(word) else "detail")
@@ -69,7 +77,13 @@ def _end_of_the_run(passage: Passage, end: int) -> int:
         is_a_value = (
             word in values.CALENDAR_WORDS or word == "may" or values.value_at(passage.lowered, end + 1)
         )
-        if not token[0].istitle() or len(word) < 2 or is_a_value or word in passage.owner.words:
+        if (
+            not token[0].istitle()
+            or len(word) < 2
+            or is_a_value
+            or word in _NEVER_NAMES
+            or word in passage.owner.words
+        ):
             break
         end = token.end()
     return end
@@ -95,7 +109,7 @@ def _can_open_a_sentence(passage: Passage, words: list[str], run_end: int) -> bo
 def _is_a_term(passage: Passage, words: list[str], before: str, end: int) -> bool:
     if not all(map(passage.is_known, words)) or not word_list("first_names").isdisjoint(words):
         return False
-    is_a_heading = passage.rest.startswith((":", "**:"), end) and not all(map(is_also_a_name, words))
+    is_a_heading = passage.rest.startswith((":", "**:"), end)
     is_a_tier = before.endswith((" a ", " an ")) and _AFTER_A_TIER.match(passage.lowered, end)
     if is_a_heading or is_a_tier:
         return True

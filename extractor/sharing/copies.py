@@ -128,6 +128,6 @@ def _step(step: Step, wording: Wording, is_edited: bool) -> Step | None:
         text=text,
         tool=step.tool and wording.name(step.tool),
         arguments=wording.data(step.arguments, "argument", is_edited=is_edited),
-        result=step.result and wording.text(step.result, "agent"),
-        error=step.error and wording.text(step.error, "agent"),
+        result=step.result and wording.text(step.result, "agent", is_edited=is_edited),
+        error=step.error and wording.text(step.error, "agent", is_edited=is_edited),
     )

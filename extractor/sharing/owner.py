@@ -52,6 +52,10 @@ _NOT_A_NAME = GRAMMAR | frozenset(
     """wrong spelled spelt misspelled missing incorrect still now also actually just please required different
     correct already so he do good free fair early long low short right here there""".split()
 )
+_ONE_TOKEN = re.compile(r"[\w-]+")
+_NAMED_BY_AN_ID = frozenset(
+    "order account booking reservation ticket invoice parcel tracking confirmation code key number".split()
+)
 _CAPITALISED_INSIDE = re.compile(rf"(?<=[a-z,] )[A-Z](?:{LETTER})+(?: [A-Z](?:{LETTER})+)*")
 
 
@@ -66,6 +70,14 @@ def field_slot(key: str) -> str | None:
     return values.slot_of_a_field([lower(part) for part in name_parts(key)])
 
 
+def argument_slot(key: str, value: object) -> str | None:
+    """The same, but a single token is also an id if it is a slug, or if its field is named like `order`."""
+    if (slot := field_slot(key)) or not isinstance(value, str) or not _ONE_TOKEN.fullmatch(value):
+        return slot
+    is_a_reference = key.lower() in _NAMED_BY_AN_ID and value.lower() not in ("asc", "desc")
+    return "id" if is_a_reference or value.count("-") > 1 else None
+
+
 class Owner:
     """The words and numbers that are the owner's wherever they stand in some texts, in lower case."""
 
@@ -73,6 +85,8 @@ class Owner:
         self._text = fold("\n".join(texts)).replace("_", "-")
         self.words: dict[str, str] = {}
         """Each with its slot."""
+        self.phrases: dict[str, str] = {}
+        """Values of several words that a tool was given as a name, a place or an id, with their slots."""
         self.capitalised: set[str] = set()
         """Words that the owner wrote with a capital inside a sentence."""
         self.numbers: set[str] = set()
@@ -150,6 +164,8 @@ class EpisodeOwner(Owner):
         lowered = lower(fold(value))
         self.numbers |= values.numbers_in(lowered)
         words = [word for word in WORD.findall(lowered) if word not in GRAMMAR and len(word) > 1]
+        if slot in ("name", "place", "id", "secret") and len(words) > 1 and "[" not in lowered:
+            self.phrases[lowered] = slot
         if slot in ("name", "place") and IS_UNSPACED.match(lowered):
             self.words.setdefault(lowered, slot)
         elif slot in ("name", "place", "secret") and not lowered.startswith("["):
@@ -182,7 +198,7 @@ def _labelled(value: Any, slot: str | None = None) -> Iterator[tuple[str, str]]:
     """(slot, value) for every argument whose field says what it is."""
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _labelled(item, field_slot(key) or slot)
+            yield from _labelled(item, argument_slot(key, item) or slot)
     elif isinstance(value, list):
         for item in value:
             yield from _labelled(item, slot)

@@ -12,7 +12,7 @@ from extractor.privacy.vocabulary import GRAMMAR
 from extractor.sharing import instructions, values, words
 from extractor.sharing.crowd import Crowd
 from extractor.sharing.instructions import INSTRUCTION
-from extractor.sharing.owner import WORD, Owner, field_slot, name_parts
+from extractor.sharing.owner import WORD, Owner, argument_slot, name_parts
 from extractor.sharing.passage import STAYS, Passage
 from extractor.sharing.remarks import REMARK, private_remarks
 
@@ -70,6 +70,7 @@ class Wording:
         self._take_instructions(passage, voice)
         passage.take(private_remarks(passage.rest, passage.lowered, self._crowd, is_users=voice == "user"))
         passage.take(values.links(passage.lowered))
+        self._take_owners_phrases(passage)
         passage.take(values.streets(passage.lowered))
         passage.take(words.personal_spans(passage, is_users=voice == "user", is_a_rule=voice == "rule"))
         return passage.with_slots()
@@ -92,7 +93,7 @@ class Wording:
         """A copy of JSON data. `slot` is what an enclosing field has said of everything in it."""
         if isinstance(value, dict):
             return {
-                self.name(key): self.data(item, voice, field_slot(key) or slot, is_edited=is_edited)
+                self.name(key): self.data(item, voice, argument_slot(key, item) or slot, is_edited=is_edited)
                 for key, item in value.items()
             }
         if isinstance(value, list):
@@ -115,6 +116,12 @@ class Wording:
             ):
                 matches = re.finditer(rf"(?<![A-Za-z0-9]){re.escape(added)}(?![A-Za-z0-9])", passage.whole)
                 passage.take(Span(*match.span(), STAYS) for match in matches)
+
+    def _take_owners_phrases(self, passage: Passage) -> None:
+        for phrase, slot in self._owner.phrases.items():
+            if phrase in passage.lowered:
+                matches = re.finditer(rf"(?<![a-z0-9]){re.escape(phrase)}(?![a-z0-9])", passage.lowered)
+                passage.take(Span(*match.span(), slot) for match in matches)
 
     def _take_instructions(self, passage: Passage, voice: Voice) -> None:
         if takeover := instructions.takeover(passage.lowered):

@@ -54,7 +54,13 @@ def is_shareable_name(name: str, passage: Passage) -> bool:
     # A letter or a digit may be an axis or a version. More of them are a code.
     if sum(len(part) == 1 for part in parts) > 2 or sum(part.isdigit() for part in parts) > 1:
         return False
-    return all(len(part) == 1 or passage.is_known(part) for part in parts)
+    return all(len(part) == 1 or passage.is_known(part) or _is_two_words(part, passage) for part in parts)
+
+
+def _is_two_words(part: str, passage: Passage) -> bool:
+    """Programmers run words together, as in `search_onestop_flight`."""
+    cuts = range(3, len(part) - 2) if len(part) < 20 and not is_private(part) else ()
+    return any(passage.is_plain(part[:cut]) and passage.is_plain(part[cut:]) for cut in cuts)
 
 
 @functools.lru_cache(maxsize=20_000)

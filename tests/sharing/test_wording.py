@@ -126,6 +126,20 @@ def test_arguments_keep_their_shape_and_lose_their_values():
     assert copy.error == "No seat for [name]"
 
 
+def test_an_id_or_a_place_made_of_everyday_words_is_a_slot_wherever_it_recurs():
+    tracked = call("track", order="blue-box", city="long field", label="my-own-words", cabin="basic-economy")
+    step, reply = shown(steps=[tracked, "I sent blue-box to long field as my-own-words."]).steps
+    assert step.arguments == {"order": "[id]", "city": "[place]", "label": "[id]", "cabin": "basic-economy"}
+    assert reply.text == "I sent [id] to [place] as [id]."
+
+
+def test_a_tools_name_and_a_flattened_list_stay_usable():
+    reply = "Options: - Economy Price: $80 - Trip Type: One Way Once you confirm, I will book it."
+    searched, told = shown(steps=[call("search_onestop_flight"), reply]).steps
+    assert searched.tool == "search_onestop_flight"
+    assert told.text == reply.replace("$80", "[amount]")
+
+
 def test_a_copy_holds_nothing_but_what_is_shown():
     hidden = {
         "user": "tobermory",
