@@ -1,96 +1,168 @@
-"""`episodes eval` on STAR with the local model: does memory help, and in which form?
+"""Does memory help? `episodes eval` on STAR's replies and tau-bench's tool calls, every chat with a user.
 
-python -m benchmarks.replay DATA defaults|settings|writers [WORK]
-
-With a WORK folder, a run that was stopped goes on where it was.
+blocks   with no model: how often the block held the real next step
+prepare  only build the two memories in WORK
+run      replay a turn of each set in turn. Stop it at any time; it goes on where it was
+table    the results of the turns that have finished in WORK
 """
 
-import gzip
+import argparse
 import json
-import subprocess
-import sys
 import tempfile
+import time
+from contextlib import ExitStack
 from pathlib import Path
 
-from extractor.evaluation.scoring import bootstrap
+from extractor import EpisodeManager
+from extractor.evaluation import report
+from extractor.evaluation.memories import Budget
+from extractor.evaluation.results import Evaluation, TurnResult
+from extractor.evaluation.run import Evaluator, LeftOut
+from extractor.evaluation.scoring import summarise
+from extractor.evaluation.settings import DEFAULT_TURNS, Settings
+from extractor.llm.meter import Meter
+from extractor.readers import read
 
-SETTINGS = [
-    (30, "-k 1"),
-    (30, "-k 2"),
-    (20, "-k 1 --max-steps 4"),
-    (20, "-k 1 --style xml"),
-    (10, "-k 1 --style messages"),
-]
-
-
-def lines(path):
-    with gzip.open(path, "rt", encoding="utf-8") as file:
-        return file.readlines()
-
-
-def evaluate(logs, work, flags):
-    path = work / "logs.jsonl"
-    path.write_text("".join(logs), encoding="utf-8")
-    command = ["eval", path, "--model", "local", "--work", work, "--json", *flags.split()]
-    return json.loads(subprocess.check_output([sys.executable, "-m", "extractor", *command]))
+SPLITS = {
+    "star": {},
+    "tau": {"group_by": "task", "test_share": 0.4, "only_calls": True},
+}
+# Reading and writing take nearly all of a local model's time.
+SIZES = {
+    "star": {"history_tokens": 160, "answer_tokens": 24},
+    "tau": {"history_tokens": 300, "answer_tokens": 40},
+}
 
 
-def show(name, interval):
-    print(f"  {name:<24}{interval['mean']:+.3f} ({interval['low']:+.3f} to {interval['high']:+.3f})")
+def conversations(name, data):
+    """Each STAR dialogue has a user of its own, and each tau task one for its four trials."""
+    if name == "star":
+        logs = read([data / "star-memory.jsonl.gz"])
+        return [log.model_copy(update={"user": f"user-{log.id}"}) for log in logs]
+    labels = json.loads((data / "tau-labels.json").read_text(encoding="utf-8"))
+    logs = []
+    for log in read([data / "tau-runs.jsonl.gz"]):
+        task = labels[log.id]["task"]
+        outcome = "success" if labels[log.id]["reward"] == 1 else "failure"
+        about = {"user": f"user-{task}", "outcome": outcome, "metadata": {"task": task}}
+        logs.append(log.model_copy(update=about))
+    return logs
 
 
-def compare(name, one, other):
-    """On the turns that both runs have; each turn is from a conversation of its own."""
-    gains = [a - b for a, b in zip(one["scores"]["recalled"], other["scores"]["recalled"], strict=False)]
-    show(name, bootstrap(gains, [str(turn) for turn in range(len(gains))]).model_dump())
+def evaluator_for(name, settings, model, options, cleanup):
+    def open_memory(writer, db):
+        return cleanup.enter_context(EpisodeManager(writer or model, db=db))
+
+    logs = conversations(name, options.data)
+    return Evaluator(logs, settings, open_memory, options.work / name, memory_model="verbatim")
 
 
-def report(title, found):
-    added = ", ".join(f"{arm} {tokens:.0f}" for arm, tokens in found["tokens_added"].items())
-    print(f"{title}: {found['turns']} turns, {found['turns_with_recall']} with recall; tokens added: {added}")
-    for name, interval in found["intervals"].items():
-        show(name, interval)
+def replay_settings(name, options):
+    sizes = {} if options.uncut else SIZES[name]
+    shown = {"style": options.style, "with_random": options.random}
+    return Settings(turns=options.turns or DEFAULT_TURNS["replay"], **shown, **SPLITS[name], **sizes)
 
 
-def defaults(data, work):
-    found = evaluate(
-        lines(data / "star-memory.jsonl.gz"), work, "--memory-model verbatim --turns 100 --seed 1"
-    )
-    report("Defaults", found)
-    print(found["verdict"])
+def quietly(*_):
+    pass
 
 
-def tuning_logs(data):
-    """The part that `defaults` remembers, so that tuning never sees the turns that are tested there."""
-    logs = lines(data / "star-memory.jsonl.gz")
-    return logs[: round(0.7 * len(logs))]
+def blocks(options, cleanup):
+    for name, split in SPLITS.items():
+        turns = options.turns or DEFAULT_TURNS["block"]
+        settings = Settings(mode="block", turns=turns, style=options.style, **split)
+        started = time.process_time()
+        found = evaluator_for(name, settings, "verbatim", options, cleanup).run(None, quietly)
+        print(f"\n{name}: {' '.join(report.description(found))} {time.process_time() - started:.0f} CPU s.")
+        show(found)
 
 
-def settings(data, work):
-    first = None
-    for turns, flags in SETTINGS:
-        found = evaluate(tuning_logs(data), work, f"--memory-model verbatim --turns {turns} {flags}")
-        report(flags, found)
-        compare("minus_the_first_row", found, first := first or found)
-
-
-def writers(data, work):
-    """The memory is the 80 dialogues of `star-outcomes`, and the turns are those of `settings`."""
-    tuning = tuning_logs(data)
-    memory, tested = lines(data / "star-outcomes.jsonl.gz"), tuning[round(0.7 * len(tuning)) :]
-    logs = memory + tested
-    runs = []
-    for writer in ("verbatim", "local"):
-        found = evaluate(
-            logs, work, f"--memory-model {writer} --test-share {len(tested) / len(logs)} --turns 20 -k 1"
+def prepare(options, cleanup):
+    evaluators = {}
+    for name in SPLITS:
+        evaluators[name] = evaluator_for(
+            name, replay_settings(name, options), options.model, options, cleanup
         )
-        report(f"Written by {writer}", found)
-        runs.append(found)
-    compare("local_minus_verbatim", *runs[::-1])
+        evaluators[name].build_memory(Budget(), quietly)
+    return evaluators
+
+
+def run(options, cleanup):
+    evaluators = prepare(options, cleanup)
+    deadline = time.monotonic() + 60 * options.minutes
+    done = {(row["set"], row["number"]) for row in finished(options)}
+    for number in range(max(len(evaluator.turns) for evaluator in evaluators.values())):
+        for name, evaluator in evaluators.items():
+            if number < len(evaluator.turns) and (name, number) not in done and time.monotonic() < deadline:
+                replay_turn(name, number, evaluator, options)
+    table(options, cleanup)
+
+
+def replay_turn(name, number, evaluator, options):
+    started = time.monotonic()
+    result = evaluator.test(number, Meter())
+    row = {"set": name, "number": number, "seconds": round(time.monotonic() - started, 1)}
+    row |= {"left_out": result.reason} if isinstance(result, LeftOut) else {"result": result.model_dump()}
+    with results_file(options).open("a", encoding="utf-8") as file:
+        file.write(f"{json.dumps(row)}\n")
+    print(name, number + 1, f"{row['seconds']} s", row.get("left_out") or result.scores, flush=True)
+
+
+def results_file(options):
+    """One for each way of running, so that a table never mixes two."""
+    parts = [Path(options.model).name.replace(":", "-"), options.style]
+    parts += ["uncut"] * options.uncut + ["random"] * options.random
+    return options.work / f"{'_'.join(parts)}.jsonl"
+
+
+def finished(options):
+    path = results_file(options)
+    return list(map(json.loads, path.read_text(encoding="utf-8").splitlines())) if path.exists() else []
+
+
+def table(options, _):
+    for name in SPLITS:
+        rows = [row for row in finished(options) if row["set"] == name]
+        results = [TurnResult(**row["result"]) for row in rows if "result" in row]
+        minutes = sum(row["seconds"] for row in rows) / 60
+        print(
+            f"\n{name}: {len(results)} turns in {minutes:.1f} minutes; {len(rows) - len(results)} left out."
+        )
+        if not results:
+            continue
+        settings = replay_settings(name, options)
+        found = Evaluation(model="", memory_model="", remembered=0, settings=settings, **summarise(results))
+        better = sum(result.gain > 0 for result in results)
+        worse = sum(result.gain < 0 for result in results)
+        print(f"Something was recalled for {found.turns_with_recall}; {better} got better and {worse} worse.")
+        show(found)
+
+
+def show(found):
+    for figures in (one for one in report.tables(found) if one.wrap_from is None):
+        print()
+        for row in (figures.headings, ["---"] * len(figures.headings), *figures.rows):
+            print(f"| {' | '.join(row)} |")
+    print(f"\n{found.verdict}")
+
+
+def main():
+    parts = {"blocks": blocks, "prepare": prepare, "run": run, "table": table}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("work", type=Path, nargs="?", help="keeps the memories, the answers and the results")
+    parser.add_argument("--model", default="local")
+    parser.add_argument("--turns", type=int, help="of each set")
+    parser.add_argument("--minutes", type=float, default=120, help="begin no turn after this long")
+    parser.add_argument("--style", choices=["text", "xml", "messages", "note"], default="text")
+    parser.add_argument("--random", action="store_true", help="also replay with an unrelated block")
+    parser.add_argument("--uncut", action="store_true", help="do not shorten histories and answers")
+    options = parser.parse_args()
+    with ExitStack() as cleanup:
+        options.work = options.work or Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+        parts[options.part](options, cleanup)
 
 
 if __name__ == "__main__":
-    data, part, *kept = sys.argv[1:]
-    with tempfile.TemporaryDirectory() as scratch:
-        (work := Path(*kept or [scratch])).mkdir(exist_ok=True)
-        {"defaults": defaults, "settings": settings, "writers": writers}[part](Path(data), work)
+    main()

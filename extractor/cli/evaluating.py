@@ -1,8 +1,8 @@
-"""`eval`."""
+"""`episodes eval`."""
 
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -23,24 +23,52 @@ from extractor.text import count, dollars
 
 if TYPE_CHECKING:
     from extractor.evaluation.results import Evaluation
+    from extractor.evaluation.settings import Mode
+
+
+_TURNS = "Which turns"
+_SHOWN = "What they are shown"
+_REPLAY = "Replay"
+
+
+def _option(text: str, panel: str, *flags: str) -> Any:
+    return typer.Option(*flags, help=text, rich_help_panel=panel)
 
 
 @command(RECIPE, REDACTION)
 def evaluate(
     call: Invocation,
     paths: Paths,
-    turns: Annotated[int, typer.Option(help="How many turns to replay; each is three calls.")] = 100,
+    no_model: Annotated[
+        bool, typer.Option("--no-model", help="Only count how often the block held the real next step.")
+    ] = False,
     memory_model: Annotated[
-        str | None, typer.Option(help="What writes the episodes. Default: --model.")
+        str | None, typer.Option(help="What writes the episodes. Default: --model, or verbatim with none.")
     ] = None,
+    turns: Annotated[int | None, _option("How many. Default: 100, or 300 with no model.", _TURNS)] = None,
+    only_calls: Annotated[bool, _option("Only those that call a tool.", _TURNS, "--only-calls")] = False,
     group_by: Annotated[
-        str | None, typer.Option(help="Split by this metadata key (or user), not by time.")
+        str | None, _option("Split by this metadata key (or user), not by time.", _TURNS)
     ] = None,
-    test_share: Annotated[float, typer.Option(help="The part of the logs kept out of the memory.")] = 0.3,
-    k: Annotated[int, typer.Option("-k", help="How many examples.")] = 2,
-    max_steps: Annotated[int, typer.Option(help="Steps shown for each example.")] = 12,
-    style: Annotated[str, typer.Option(help="How examples are shown: text, xml or messages.")] = "text",
-    seed: Annotated[int, typer.Option(help="Chooses the turns and the random episodes.")] = 0,
+    test_share: Annotated[float, _option("The part of the logs kept out of the memory.", _TURNS)] = 0.3,
+    seed: Annotated[int, _option("Chooses the turns and the random episodes.", _TURNS)] = 0,
+    k: Annotated[int, _option("How many examples.", _SHOWN, "-k")] = 2,
+    max_steps: Annotated[int, _option("Steps shown for each example.", _SHOWN)] = 12,
+    style: Annotated[
+        str, _option("text, xml, messages, or note for the next steps and fixes alone.", _SHOWN)
+    ] = "text",
+    sharing: Annotated[
+        Literal["depersonalised", "strict", "none"],
+        _option("What one user's episodes show to another.", _SHOWN),
+    ] = "depersonalised",
+    with_random: Annotated[
+        bool, _option("Also test a block for an unrelated moment.", _SHOWN, "--random/--no-random")
+    ] = True,
+    tools: Annotated[
+        Path | None, _option("The agent's tool definitions, as JSON. Default: from the logs.", _REPLAY)
+    ] = None,
+    history_tokens: Annotated[int | None, _option("Cut each history to this size.", _REPLAY)] = None,
+    answer_tokens: Annotated[int | None, _option("Cut each answer to this size.", _REPLAY)] = None,
     labels: Annotated[
         Path | None, typer.Option(help="Known outcomes, JSON or CSV: also score the judgements.")
     ] = None,
@@ -59,30 +87,36 @@ def evaluate(
 ) -> None:
     """Measure whether memory would help on your logs. It leaves --db alone, and resumes when run again."""
     from extractor.evaluation.labels import read_labels
-    from extractor.evaluation.report import as_html
-    from extractor.evaluation.results import Settings
     from extractor.evaluation.run import Evaluator
+    from extractor.evaluation.settings import DEFAULT_TURNS, Settings
+    from extractor.evaluation.tools import read_tools
     from extractor.manager import EpisodeManager
     from extractor.readers import ReadProblem, read
     from extractor.records.base import validated
 
-    if call.settings.app:
-        raise SetupError("eval builds its own memory, so it takes --model and --schema instead of --app.")
+    mode = _choose_mode(call, no_model)
     settings = validated(
         Settings,
-        turns=turns,
+        mode=mode,
+        turns=DEFAULT_TURNS[mode] if turns is None else turns,
+        only_calls=only_calls,
         test_share=test_share,
         group_by=group_by,
+        seed=seed,
+        sharing=sharing,
         k=k,
         max_steps=max_steps,
         style=style,
-        seed=seed,
+        with_random=with_random,
+        history_tokens=history_tokens,
+        answer_tokens=answer_tokens,
     )
+    known_outcomes = read_labels(labels) if labels else None
+    defined_tools = read_tools(tools) if tools else []
     items = list(read(paths, read_options(format, columns, agent, date_order)))
     problems = [item for item in items if isinstance(item, ReadProblem)]
     for problem in problems:
         notice(str(problem))
-    call.fall_back_to_local()
     with ExitStack() as cleanup:
 
         def open_memory(model: str | None, db: Path) -> EpisodeManager:
@@ -90,43 +124,71 @@ def evaluate(
             given["model"] = model or given["model"]
             return cleanup.enter_context(EpisodeManager(db=db, **given))
 
-        logs = [item for item in items if not isinstance(item, ReadProblem)]
         evaluator = Evaluator(
-            logs, settings, open_memory, memory_model, read_labels(labels) if labels else None, work
+            [item for item in items if not isinstance(item, ReadProblem)],
+            settings,
+            open_memory,
+            work,
+            memory_model=memory_model or (call.settings.model if mode == "block" else None),
+            labels=known_outcomes,
+            tools=defined_tools,
         )
         cost = evaluator.estimate()
-        notice(
-            f"Estimate: {count(cost.calls, 'call')}, {cost.input_tokens + cost.output_tokens:,} "
-            f"tokens, {dollars(cost.cost)}."
-        )
+        if cost.calls or dry_run:
+            tokens = cost.input_tokens + cost.output_tokens
+            notice(f"Estimate: {count(cost.calls, 'call')}, {tokens:,} tokens, {dollars(cost.cost)}.")
         if dry_run:
-            return print_json(cost) if call.as_json else None
+            if call.as_json:
+                print_json(cost)
+            return
         with Progress("Evaluating") as progress:
             found = evaluator.run(max_cost, progress.update_stage)
-    print_json(found) if call.as_json else _print_evaluation(found)
-    page = report or work / "report.html"
-    try:
-        page.write_text(as_html(found), encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"Cannot write the report to {page}: {error.strerror}.") from error
-    notice(f"The report is {page}. Delete {work} when you are done: it holds redacted transcripts.")
+    if call.as_json:
+        print_json(found)
+    else:
+        _print_evaluation(found)
+    _write_page(found, report or work / "report.html")
+    notice(f"Delete {work} when you are done: it holds redacted transcripts.")
     if any(not problem.is_warning for problem in problems):
         raise typer.Exit(1)
-    return None
+
+
+def _choose_mode(call: Invocation, no_model: bool) -> "Mode":
+    """It also settles which model is under test."""
+    from extractor.llm.backends import profile_of
+    from extractor.llm.profile import VERBATIM
+
+    if call.settings.app:
+        raise SetupError("eval builds its own memory, so it takes --model and --schema instead of --app.")
+    if no_model:
+        if call.flags.get("model", VERBATIM) != VERBATIM:
+            raise SetupError(
+                "--no-model takes no --model. To have one write the episodes, use --memory-model."
+            )
+        call.settings.model = VERBATIM
+    if call.fall_back_to_local():
+        notice("On a CPU that takes hours. With --no-model, it takes about a minute.")
+    has_model = not call.settings.model or profile_of(call.settings.model).writes_prose
+    return "replay" if has_model else "block"
 
 
 def _print_evaluation(found: "Evaluation") -> None:
     from extractor.evaluation import report
 
-    if found.turns:
-        say(f"{report.description(found)}\n")
-        print_table(report.SCORE_HEADINGS, report.score_rows(found))
-    for title, turns in (("Helped most", found.helped), ("Hurt most", found.hurt)):
-        if turns:
-            say(f"\n{title}")
-            print_table(report.TURN_HEADINGS, report.turn_rows(turns), wrap_from=1)
-    if found.outcomes:
-        say("\nOutcome judgements")
-        print_table(["", ""], report.outcome_rows(found))
+    for line in report.description(found):
+        say(line)
+    for table in report.tables(found):
+        say(f"\n{table.title}" if table.title else "")
+        print_table(table.headings, table.rows, wrap_from=table.wrap_from)
     if found.verdict:
         say(f"\n{found.verdict}")
+
+
+def _write_page(found: "Evaluation", path: Path) -> None:
+    from extractor.evaluation.report import as_html
+
+    try:
+        path.write_text(as_html(found), encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"Cannot write the report to {path}: {error.strerror}.") from error
+    notice(f"The report is {path}.")

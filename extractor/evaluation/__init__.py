@@ -1,0 +1,1 @@
+"""`episodes eval`: measure on past logs whether memory would have helped."""

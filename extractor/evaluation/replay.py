@@ -1,104 +1,112 @@
-"""Ask the model for the agent's next step, and remember its answers so that a run can resume."""
+"""Have a model write the agent's next step in each arm."""
 
-import json
-import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage
-
-from extractor.evaluation.results import Move, Settings
+from extractor.evaluation.answers import SavedAnswers
+from extractor.evaluation.arms import Shown
+from extractor.evaluation.moves import Move, answer_text, read_move
+from extractor.evaluation.requests import Request, Requests, from_longest
 from extractor.evaluation.sampling import Turn
+from extractor.evaluation.settings import Arm, Settings
+from extractor.evaluation.tools import Tool
+from extractor.llm.failures import RequestTooLargeError, UnusableReplyError
 from extractor.llm.meter import Meter
 from extractor.llm.model import Model
-from extractor.llm.prices import estimate_tokens
-from extractor.prompt_files import prompt
-from extractor.recall.result import Recall
-from extractor.records import Message, Transcript
+from extractor.llm.prices import price
+from extractor.llm.profile import Profile
+from extractor.records import Usage
 from extractor.records.base import digest
-from extractor.text import elide
+
+_TRIES = 3
+_SMALL_MODEL_REPLY_TOKENS = 48
+_SMALL_MODEL_CALL_TOKENS = 160
+# For an estimate that is made before the memory exists.
+_TOKENS_PER_EXAMPLE = 300
+_TYPICAL_ANSWER_TOKENS = 200
 
 
 class Replayer:
+    """`tools` has each scope's tools, and `answers` is the file in which answers are saved."""
+
     def __init__(
-        self, model: Model, remembered: Sequence[Transcript], settings: Settings, cache: Path
+        self, model: Model, tools: Mapping[str, Sequence[Tool]], settings: Settings, answers: Path
     ) -> None:
-        self._model, self._settings, self._cache = model, settings, cache
-        self._writing = threading.Lock()
-        self._answers = _read_cache(cache)
-        tools: dict[str, set[str]] = {}
-        for call in (call for t in remembered for m in t.messages for call in m.tool_calls):
-            tools.setdefault(call.name, set()).update(call.arguments)
-        listed = "\n".join(
-            f"- {name}({', '.join(sorted(arguments))})" for name, arguments in sorted(tools.items())
+        self._model = model
+        self._tools = tools
+        self._settings = settings
+        self._saved = SavedAnswers(answers)
+
+    def moves(self, turn: Turn, shown: Mapping[Arm, Shown], meter: Meter) -> dict[Arm, Move]:
+        """If one arm's request is too large, all arms start again with a shorter history."""
+        names = {tool.name for tool in self._tools[turn.scope]}
+        for requests in self._versions(turn, shown, self._model.loaded_profile):
+            if not self._is_usable(requests, turn):
+                continue
+            # The largest goes first: if it is refused, nothing has been paid for the others.
+            arms = sorted(requests, key=lambda arm: -requests[arm].tokens)
+            with suppress(RequestTooLargeError):
+                answers = {arm: self._answer(requests[arm], turn, meter) for arm in arms}
+                return {arm: read_move(answers[arm], names) for arm in requests}
+        raise RequestTooLargeError(
+            f"Even with its history cut, the request is too large for {self._model.name}."
         )
-        # Logs do not hold tool definitions, so every arm is shown the names that the memory part used.
-        self._task = "\n\n".join(
-            [prompt("replay"), *([prompt("replay_tools", tools=listed)] if tools else [])]
-        )
-        self.room = (160 if tools else 48) if model.profile.is_small else model.output_room
 
-    def request(self, turn: Turn, found: Recall) -> list[BaseMessage]:
-        own = [elide(m.content, self._model.largest_request) for m in turn.before if m.role == "system"]
-        system = "\n\n".join([*own[:1], self._task])
-        style, steps = self._settings.style, self._settings.max_steps
-        if style == "messages":
-            examples = found.as_messages(max_steps=steps)
-            block = examples.pop(0).text if examples else ""
-        else:
-            examples, block = [], found.as_prompt(max_steps=steps, format=style)
-        return [SystemMessage(f"{system}\n\n{block}".strip()), *examples, *self._history(turn.before)]
+    def estimate(self, turn: Turn, shown: Mapping[Arm, Shown] | None) -> Usage:
+        """Without `shown`, the blocks are taken to be of the usual size."""
+        versions = self._versions(turn, shown or {"none": Shown()}, self._model.profile)
+        requests = next((version for version in versions if self._is_usable(version, turn)), {})
+        unanswered = {r.fingerprint: r.tokens for r in requests.values() if not self._is_answered(r)}
+        sizes = list(unanswered.values())
+        if sizes and shown is None:
+            sizes += [sizes[0] + _TOKENS_PER_EXAMPLE * self._settings.k] * (len(self._settings.arms) - 1)
+        written = len(sizes) * min(self._room(turn), _TYPICAL_ANSWER_TOKENS)
+        cost = price(self._model.name, sum(sizes), written) or 0.0
+        return Usage(calls=len(sizes), input_tokens=sum(sizes), output_tokens=written, cost=cost)
 
-    def is_answered(self, request: Sequence[BaseMessage]) -> bool:
-        return self._key(request) in self._answers
+    def _versions(self, turn: Turn, shown: Mapping[Arm, Shown], profile: Profile) -> list[Requests]:
+        """From the longest, but one that an earlier run finished comes first."""
+        versions = from_longest(turn, shown, self._tools[turn.scope], self._settings, profile)
+        return sorted(versions, key=lambda requests: not self._is_finished(requests))
 
-    def answer(self, request: Sequence[BaseMessage], meter: Meter) -> Move:
+    def _is_usable(self, requests: Requests, turn: Turn) -> bool:
+        largest = max(request.tokens for request in requests.values())
+        return largest + self._room(turn) <= self._model.largest_request or self._is_finished(requests)
+
+    def _is_finished(self, requests: Requests) -> bool:
+        return all(self._is_answered(request) for request in requests.values())
+
+    def _is_answered(self, request: Request) -> bool:
+        return self._saved.get(self._key(request)) is not None
+
+    def _answer(self, request: Request, turn: Turn, meter: Meter) -> str:
         key = self._key(request)
-        if key not in self._answers:
-            self._answers[key] = self._model.call(request, meter, self.room).text
-            with self._writing, self._cache.open("a", encoding="utf-8") as file:
-                file.write(f"\n{json.dumps([key, self._answers[key]])}")
-        return _read_move(self._answers[key])
+        if (answer := self._saved.get(key)) is None:
+            answer = self._ask(request, turn, meter)
+            self._saved.put(key, answer)
+        return answer
 
-    def _key(self, request: Sequence[BaseMessage]) -> str:
-        return digest(self._model.name, [(message.type, message.text) for message in request])
+    def _ask(self, request: Request, turn: Turn, meter: Meter) -> str:
+        for _ in range(_TRIES - 1):
+            with suppress(UnusableReplyError):
+                return self._ask_once(request, turn, meter)
+        return self._ask_once(request, turn, meter)
 
-    def _history(self, messages: Sequence[Message]) -> list[BaseMessage]:
-        """As many of the latest turns as fit a third of a request, the same in every arm."""
-        history: list[BaseMessage] = []
-        budget = self._model.largest_request // 3
-        for message in reversed([m for m in messages if m.role != "system"]):
-            text = elide(actual_move(message).text if message.role == "assistant" else message.content, 2000)
-            if (budget := budget - estimate_tokens(text)) < 0 and history:
-                break
-            label = f"Result of {message.name or 'the tool'}: " if message.role == "tool" else ""
-            history.append(AIMessage(text) if message.role == "assistant" else HumanMessage(label + text))
-        return history[::-1]
+    def _ask_once(self, request: Request, turn: Turn, meter: Meter) -> str:
+        reply = self._model.call(request.messages, meter, self._room(turn), **request.options)
+        if not (answer := answer_text(reply)).strip():
+            # A content filter, or reasoning that used up the allowance. It says nothing about memory.
+            raise UnusableReplyError("the reply was empty")
+        return answer
 
+    def _room(self, turn: Turn) -> int:
+        """The output allowance. A small model runs on a CPU, where each token takes long."""
+        if self._settings.answer_tokens:
+            return self._settings.answer_tokens
+        if not self._model.profile.is_small:
+            return self._model.output_room
+        return _SMALL_MODEL_CALL_TOKENS if self._tools[turn.scope] else _SMALL_MODEL_REPLY_TOKENS
 
-def actual_move(message: Message) -> Move:
-    call = next(iter(message.tool_calls), None)
-    return Move(tool=call.name, arguments=call.arguments) if call else Move(reply=message.content)
-
-
-def _read_move(text: str) -> Move:
-    try:
-        data, _ = json.JSONDecoder().raw_decode(text, text.index("{"))
-    except ValueError:
-        return Move(reply=text.strip())
-    if not isinstance(data.get("tool"), str):
-        return Move(reply=text.strip())
-    return Move(
-        tool=data["tool"], arguments=data["arguments"] if isinstance(data.get("arguments"), dict) else {}
-    )
-
-
-def _read_cache(path: Path) -> dict[str, str]:
-    answers = {}
-    for line in path.read_text(encoding="utf-8").split("\n") if path.exists() else ():
-        try:
-            key, answer = json.loads(line)
-        except ValueError:
-            continue  # Cut short by a kill: that call is simply made again.
-        answers[key] = answer
-    return answers
+    def _key(self, request: Request) -> str:
+        return digest(self._model.name, self._settings.answer_tokens, request.fingerprint)

@@ -1,155 +1,159 @@
-"""Would memory help on these logs? Replay turns with no examples, random ones and recalled ones."""
+"""Would memory help on these logs? Test held-out turns with no memory, an unrelated block and their own."""
 
 import functools
-import logging
-import random
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from langchain_core.messages import BaseMessage
-
-from extractor.errors import InputError, PausedError
-from extractor.evaluation import scoring
-from extractor.evaluation.replay import Replayer, actual_move
-from extractor.evaluation.results import ARMS, Arm, Evaluation, Judgements, Settings, TurnResult
-from extractor.evaluation.sampling import Turn, sample_turns, split
+from extractor.errors import InputError, ModelError, PausedError
+from extractor.evaluation import memories, scoring
+from extractor.evaluation.arms import Arms, Shown
+from extractor.evaluation.coverage import Coverage, suggested_move
+from extractor.evaluation.memories import Budget
+from extractor.evaluation.moves import score
+from extractor.evaluation.replay import Replayer
+from extractor.evaluation.results import Evaluation, Judgements, TurnResult
+from extractor.evaluation.sampling import Turn, group_of, sample_turns, split
+from extractor.evaluation.settings import Arm, Settings
+from extractor.evaluation.tools import Tool, tools_of
+from extractor.llm.failures import UnavailableError
 from extractor.llm.meter import CostCap, Meter
-from extractor.llm.prices import estimate_tokens, price
 from extractor.manager import EpisodeManager
-from extractor.recall.result import Recall
 from extractor.records import DEFAULT_SCOPE, Transcript, Usage
 from extractor.records.base import digest
-from extractor.records.episode import Hit
-from extractor.records.report import Summary
 from extractor.text import shorten
 from extractor.threads import DaemonPool
 
 OpenMemory = Callable[[str | None, Path], EpisodeManager]
+"""Takes a model's name, or None for the model under test, and a db folder."""
+
 OnProgress = Callable[[str, int, int], None]
 
-# A random draw serves this many turns in a row, so that its prompt prefix is cached.
-TURNS_PER_DRAW = 5
-TOKENS_PER_EXAMPLE = 300
-
-log = logging.getLogger(__name__)
+_TEXT_KEPT = 300
 
 
-@dataclass
-class _Budget:
-    dollars: float | None
-    usage: Usage
+@dataclass(frozen=True)
+class LeftOut:
+    """A turn that the model did not answer in every arm."""
 
-    @property
-    def left(self) -> float | None:
-        return None if self.dollars is None else max(self.dollars - self.usage.cost, 0.0)
+    reason: str
 
 
 class Evaluator:
-    """`open_memory` takes a model's name (None for the one under test) and a db folder."""
+    """One evaluation. All that it stores is under `folder`, from where a second run resumes."""
 
     def __init__(
         self,
         logs: Sequence[Transcript],
         settings: Settings,
         open_memory: OpenMemory,
-        memory_model: str | None,
-        labels: Mapping[str, bool] | None,
         folder: Path,
+        *,
+        memory_model: str | None = None,
+        labels: Mapping[str, bool] | None = None,
+        tools: Sequence[Tool] = (),
     ) -> None:
+        logs = _named(logs)
         self._settings = settings
-        # Its db holds the judged conversations; without labels only its model and redaction are used.
+        self._labels = labels or {}
+        self._judged = [] if labels is None else _to_judge(logs, labels)
+        # Its db holds the judged conversations. Without labels, only its model and redaction are used.
         self._judge = open_memory(None, folder / "judged")
         self._model = self._judge.admin.model
-        named = {
-            t.identity: t.model_copy(update={"id": t.identity, "scope": t.scope or DEFAULT_SCOPE})
-            for t in logs
-        }
-        self._labels = {name: won for name, won in (labels or {}).items() if name in named}
-        if labels is not None and len(set(self._labels.values())) < 2:
-            raise InputError(
-                "The labels must name at least one success and one failure among these conversations."
-            )
-        self._judged = [named[name].model_copy(update={"outcome": None}) for name in self._labels]
-        self._remembered, tested = (
-            split(list(named.values()), settings.test_share, settings.group_by, settings.seed)
-            if settings.turns
-            else ([], [])
-        )
-        self._turns = sample_turns(
-            [self._judge.admin.redacted(transcript) for transcript in tested], settings.turns, settings.seed
-        )
-        if not self._turns and (settings.turns or not self._labels):
-            raise InputError(
-                "There is no turn to replay: the test part has no successful conversation. "
-                "Supply outcomes or more logs."
-            )
+        self._remembered, self.turns = self._sample(logs)
         # Named by its contents, so that another split never finds test conversations in its memory.
         identities = sorted((t.scope, t.identity) for t in self._remembered)
         self._memory = open_memory(memory_model, folder / f"memory-{digest(identities, memory_model)[:12]}")
-        self._replayer = Replayer(self._model, self._remembered, settings, folder / "answers.jsonl")
+        self._arms = Arms(self._memory, self._remembered, settings)
+        self._coverage = Coverage(self._memory.admin.embed)
+        scopes = {turn.scope for turn in self.turns}
+        tools_by_scope = {name: tools_of((t for t in logs if t.scope == name), tools) for name in scopes}
+        self._replayer = Replayer(self._model, tools_by_scope, settings, folder / "answers.jsonl")
+
+    def _sample(self, logs: Sequence[Transcript]) -> tuple[list[Transcript], list[Turn]]:
+        settings = self._settings
+        if not settings.turns:
+            if not self._judged:
+                raise InputError("With --turns 0 there is nothing to do, unless you give --labels.")
+            return [], []
+        remembered, tested = split(logs, settings.test_share, settings.group_by, settings.seed)
+        redacted = map(self._judge.admin.redacted, tested)
+        if not (turns := sample_turns(redacted, settings.turns, settings.seed, settings.only_calls)):
+            lacking = "successful conversation" + " with a tool call" * settings.only_calls
+            raise InputError(
+                f"There is no turn to test: the test part has no {lacking}. Supply outcomes or more logs."
+            )
+        return remembered, turns
 
     def estimate(self) -> Usage:
-        usage = _usage(self._memory.extract_many(self._remembered, dry_run=True))
-        usage += _usage(self._judge.extract_many(self._judged, dry_run=True))
-        for request in (self._replayer.request(turn, Recall()) for turn in self._turns):
-            if not self._replayer.is_answered(request):
-                read = 3 * _tokens(request) + 2 * TOKENS_PER_EXAMPLE * self._settings.k
-                written = 3 * min(self._replayer.room, 200)
-                cost = price(self._model.name, read, written) or 0.0
-                usage += Usage(calls=3, input_tokens=read, output_tokens=written, cost=cost)
-        return usage
+        """What `run` would still have to ask of a model."""
+        usage = memories.estimate(self._memory, self._remembered)
+        is_built = not usage.calls and any(self._memory.count(scope=turn.scope) for turn in self.turns)
+        if is_built:
+            self._memory.sharing = self._settings.sharing
+        if self._settings.mode == "replay":
+            for number, turn in enumerate(self.turns):
+                usage += self._replayer.estimate(turn, self._arms.shown(turn, number) if is_built else None)
+        return usage + memories.estimate(self._judge, self._judged)
 
     def run(self, max_cost: float | None, on_progress: OnProgress) -> Evaluation:
         self._model.check()
-        budget = _Budget(max_cost, Usage())
-        self._extract(
-            self._memory, self._remembered, budget, functools.partial(on_progress, "Building the memory")
-        )
-        results = self._replay(budget, functools.partial(on_progress, "Replaying"))
-        outcomes = (
-            self._judgements(budget, functools.partial(on_progress, "Judging")) if self._labels else None
-        )
+        budget = Budget(max_cost)
+        self.build_memory(budget, functools.partial(on_progress, "Building the memory"))
+        tested = self._test_all(budget, functools.partial(on_progress, "Testing turns"))
+        results = [result for result in tested if isinstance(result, TurnResult)]
+        left_out = Counter(result.reason for result in tested if isinstance(result, LeftOut))
+        if left_out and not results:
+            raise ModelError(f"{self._model.name} answered no turn: {left_out.most_common(1)[0][0]}")
+        outcomes = self._judgements(budget, functools.partial(on_progress, "Judging"))
+        with_user = [
+            turn.transcript.user is not None and isinstance(result, TurnResult)
+            for turn, result in zip(self.turns, tested, strict=True)
+        ]
         return Evaluation(
             model=self._model.name,
             memory_model=self._memory.admin.model.name,
             settings=self._settings,
             remembered=len(self._remembered),
+            turns_with_user=sum(with_user),
+            left_out=left_out,
             outcomes=outcomes,
             usage=budget.usage,
             **(scoring.summarise(results) if results else {}),
         )
 
-    def _extract(
-        self,
-        memory: EpisodeManager,
-        logs: Sequence[Transcript],
-        budget: _Budget,
-        on_progress: Callable[[int, int], None],
-    ) -> None:
-        done = memory.extract_many(
-            logs, max_cost=budget.left, on_report=lambda _, s: on_progress(s.conversations, len(logs))
-        )
-        budget.usage += _usage(done)
-        if done.stopped:
-            raise PausedError(f"{done.stopped} Run the same command again to go on.")
-        if done.failed:
-            log.warning(
-                "%d of %d conversations could not be extracted and count as missing.", done.failed, len(logs)
-            )
+    def build_memory(self, budget: Budget, on_progress: Callable[[int, int], None]) -> None:
+        self._memory.sharing = self._settings.sharing
+        memories.fill(self._memory, self._remembered, budget, on_progress)
 
-    def _replay(self, budget: _Budget, on_progress: Callable[[int, int], None]) -> list[TurnResult]:
+    def test(self, number: int, meter: Meter) -> TurnResult | LeftOut:
+        """Test one of `turns`, once the memory is built. It raises only what would stop every turn."""
+        turn = self.turns[number]
+        shown = self._arms.shown(turn, number)
+        if self._settings.mode == "block":
+            return self._searched(turn, shown)
+        try:
+            return self._replayed(turn, shown, meter)
+        except (PausedError, UnavailableError):
+            raise
+        except ModelError as error:
+            return LeftOut(str(error))
+
+    def _test_all(
+        self, budget: Budget, on_progress: Callable[[int, int], None]
+    ) -> list[TurnResult | LeftOut]:
         cap = None if budget.left is None else CostCap(budget.left)
-        meters, results = [Meter(cap=cap) for _ in self._turns], []
-        with DaemonPool(self._judge.admin.concurrency) as pool:
-            jobs = [
-                pool.submit(functools.partial(self._replay_turn, at, meter))
-                for at, meter in enumerate(meters)
-            ]
+        meters = [Meter(cap=cap) for _ in self.turns]
+        results = []
+        with DaemonPool(self._judge.admin.concurrency if self._settings.mode == "replay" else 1) as pool:
+            jobs = [pool.submit(functools.partial(self.test, at, meter)) for at, meter in enumerate(meters)]
             try:
                 for job in jobs:
                     results.append(job.result())
                     on_progress(len(results), len(jobs))
+            except (PausedError, UnavailableError) as error:
+                raise PausedError(f"{error} The answers so far are saved: run it again to go on.") from error
             finally:
                 for job, meter in zip(jobs, meters, strict=True):
                     job.cancel()
@@ -157,54 +161,58 @@ class Evaluator:
         budget.usage = sum((meter.usage for meter in meters), budget.usage)
         return results
 
-    def _replay_turn(self, at: int, meter: Meter) -> TurnResult:
-        turn, memory = self._turns[at], self._memory
-        scope, user = turn.transcript.scope or DEFAULT_SCOPE, turn.transcript.user
-        shown: dict[Arm, Recall] = {
-            "none": Recall(),
-            "random": self._random(turn, at // TURNS_PER_DRAW),
-            "recalled": memory.recall(turn.before, scope=scope, user=user, k=self._settings.k),
-        }
-        requests = {arm: self._replayer.request(turn, shown[arm]) for arm in ARMS}
-        # The plain request goes last: the estimate takes its answer as the sign of a finished turn.
-        moves = {arm: self._replayer.answer(requests[arm], meter) for arm in ARMS[::-1]}
-        actual = actual_move(turn.actual)
+    def _replayed(self, turn: Turn, shown: Mapping[Arm, Shown], meter: Meter) -> TurnResult:
+        moves = self._replayer.moves(turn, shown, meter)
+        embed = self._memory.admin.embed
+        scores = {arm: max(score(move, real, embed) for real in turn.actual) for arm, move in moves.items()}
+        return self._result(turn, shown, {arm: move.text for arm, move in moves.items()}, scores)
+
+    def _searched(self, turn: Turn, shown: Mapping[Arm, Shown]) -> TurnResult:
+        scores = {arm: float(self._coverage.holds(one, turn.actual)) for arm, one in shown.items()}
+        suggested = shown["recalled"].next_steps
+        first = suggested_move(suggested[0]).text if suggested else ""
+        marks = [self._coverage.is_right(step, turn.actual) for step in suggested]
+        result = self._result(turn, shown, {"recalled": first}, scores)
+        return result.model_copy(update={"suggestions_right": marks})
+
+    def _result(
+        self, turn: Turn, shown: Mapping[Arm, Shown], answers: Mapping[Arm, str], scores: dict[Arm, float]
+    ) -> TurnResult:
+        asked = next(message for message in reversed(turn.before) if message.role in ("user", "tool"))
         return TurnResult(
             conversation_id=turn.transcript.identity,
             message=turn.position + 1,
-            asked=shorten(turn.before[-1].content, 300),
-            actual=shorten(actual.text, 300),
-            answers={arm: shorten(moves[arm].text, 300) for arm in ARMS},
-            scores={arm: scoring.score(moves[arm], actual, memory.admin.embed) for arm in ARMS},
-            tokens={arm: _tokens(requests[arm]) for arm in ARMS},
+            group=group_of(turn.transcript, self._settings.group_by),
+            kind="call" if turn.actual[0].tool else "reply",
+            asked=shorten(asked.content, _TEXT_KEPT),
+            actual=shorten(turn.actual[0].text, _TEXT_KEPT),
+            answers={arm: shorten(text, _TEXT_KEPT) for arm, text in answers.items()},
+            scores=scores,
+            tokens={arm: one.tokens for arm, one in shown.items()},
         )
 
-    def _random(self, turn: Turn, draw: int) -> Recall:
-        """Drawn in the order of the logs, since episodes of undated logs sort by when they were stored."""
-        pool = [t for t in self._remembered if t.scope == turn.transcript.scope]
-        random.Random(f"{self._settings.seed} {draw}").shuffle(pool)
-        examples: list[Hit] = []
-        for transcript in pool:
-            found = self._memory.list(
-                scope=transcript.scope, conversation_id=transcript.id, state="active", outcome="success"
-            )
-            examples += [Hit(**vars(episode)) for episode in found[:1]]
-            if len(examples) == self._settings.k:
-                break
-        return Recall(examples, user=turn.transcript.user)
-
-    def _judgements(self, budget: _Budget, on_progress: Callable[[int, int], None]) -> Judgements:
-        self._extract(self._judge, self._judged, budget, on_progress)
-        found = {
-            t.identity: {e.outcome for e in self._judge.list(scope=t.scope, conversation_id=t.id)}
-            for t in self._judged
-        }
-        return scoring.judge(self._labels, {name: set(outcomes) for name, outcomes in found.items()})
+    def _judgements(self, budget: Budget, on_progress: Callable[[int, int], None]) -> Judgements | None:
+        if not self._judged:
+            return None
+        memories.fill(self._judge, self._judged, budget, on_progress)
+        cases = []
+        for transcript in self._judged:
+            episodes = self._judge.list(scope=transcript.scope, conversation_id=transcript.id)
+            cases.append((self._labels[transcript.identity], {str(one.outcome) for one in episodes}))
+        return scoring.judge(cases)
 
 
-def _tokens(request: Sequence[BaseMessage]) -> int:
-    return estimate_tokens("".join(message.text for message in request))
+def _named(logs: Sequence[Transcript]) -> list[Transcript]:
+    """Each with an id and a scope. Of two with the same, the later one counts."""
+    named = (t.model_copy(update={"id": t.identity, "scope": t.scope or DEFAULT_SCOPE}) for t in logs)
+    return list({(transcript.scope, transcript.id): transcript for transcript in named}.values())
 
 
-def _usage(summary: Summary) -> Usage:
-    return Usage(**summary.model_dump(include=set(Usage.model_fields)))
+def _to_judge(logs: Sequence[Transcript], labels: Mapping[str, bool]) -> list[Transcript]:
+    """The labelled conversations, without the outcomes that they came with."""
+    labelled = [t.model_copy(update={"outcome": None}) for t in logs if t.identity in labels]
+    if len({labels[transcript.identity] for transcript in labelled}) < 2:
+        raise InputError(
+            "The labels must name at least one success and one failure among these conversations."
+        )
+    return labelled

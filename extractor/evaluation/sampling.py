@@ -1,11 +1,12 @@
-"""Split logs into a memory and a test part, and choose the turns to replay."""
+"""Split logs into a memory and a test part, and choose the turns to test."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from extractor.errors import InputError
-from extractor.records import Message, Transcript
+from extractor.evaluation.moves import Move, moves_in
+from extractor.records import DEFAULT_SCOPE, Message, Transcript
 from extractor.transcripts.signals import read_signals
 
 
@@ -17,12 +18,16 @@ class Turn:
     position: int
 
     @property
+    def scope(self) -> str:
+        return self.transcript.scope or DEFAULT_SCOPE
+
+    @property
     def before(self) -> list[Message]:
         return self.transcript.messages[: self.position]
 
     @property
-    def actual(self) -> Message:
-        return self.transcript.messages[self.position]
+    def actual(self) -> list[Move]:
+        return moves_in(self.transcript.messages[self.position])
 
 
 def split(
@@ -32,7 +37,7 @@ def split(
     if group_by:
         groups: dict[str, list[Transcript]] = {}
         for transcript in logs:
-            groups.setdefault(_group(transcript, group_by), []).append(transcript)
+            groups.setdefault(group_of(transcript, group_by), []).append(transcript)
         units = [groups[name] for name in sorted(groups)]
         random.Random(seed).shuffle(units)
     else:
@@ -44,20 +49,39 @@ def split(
     return [t for unit in units[:cut] for t in unit], [t for unit in units[cut:] for t in unit]
 
 
-def sample_turns(tested: Sequence[Transcript], count: int, seed: int) -> list[Turn]:
+def group_of(transcript: Transcript, key: str | None) -> str:
+    """Without a key, each conversation is a group of its own."""
+    if not key:
+        return f"{transcript.scope}/{transcript.identity}"
+    value = transcript.metadata.get(key, getattr(transcript, key) if key in ("user", "scope") else None)
+    if value is None:
+        raise InputError(
+            f"Conversation {transcript.identity} has no {key!r} to group by, in its metadata or as user."
+        )
+    return str(value)
+
+
+def turns_in(transcript: Transcript, only_calls: bool) -> list[Turn]:
+    """The agent's answers to a user or to a tool."""
+    turns = []
+    awaits_answer = False
+    for position, message in enumerate(transcript.messages):
+        if message.role in ("user", "tool"):
+            awaits_answer = True
+        elif message.role == "assistant" and (message.tool_calls or message.content.strip()):
+            if awaits_answer and (message.tool_calls or not only_calls):
+                turns.append(Turn(transcript, position))
+            # An agent may announce a call in one message and make it in the next.
+            awaits_answer = awaits_answer and only_calls and not message.tool_calls
+    return turns
+
+
+def sample_turns(tested: Iterable[Transcript], count: int, seed: int, only_calls: bool) -> list[Turn]:
     """One from each successful conversation before a second from any. A larger count extends a smaller."""
-    generator, pools = random.Random(seed), []
-    for transcript in filter(_succeeded, tested):
-        messages = transcript.messages
-        turns = [
-            Turn(transcript, at)
-            for at in range(1, len(messages))
-            if messages[at].role == "assistant"
-            and (messages[at].content.strip() or messages[at].tool_calls)
-            and messages[at - 1].role in ("user", "tool")
-        ]
-        generator.shuffle(turns)
-        pools.append(turns)
+    generator = random.Random(seed)
+    pools = [turns_in(transcript, only_calls) for transcript in tested if _succeeded(transcript)]
+    for pool in pools:
+        generator.shuffle(pool)
     generator.shuffle(pools)
     rounds = range(max(map(len, pools), default=0))
     return [pool[number] for number in rounds for pool in pools if number < len(pool)][:count]
@@ -68,12 +92,3 @@ def _succeeded(transcript: Transcript) -> bool:
         return transcript.outcome == "success"
     signal = read_signals(transcript.messages, 1, len(transcript.messages))
     return signal is not None and signal.outcome == "success"
-
-
-def _group(transcript: Transcript, key: str) -> str:
-    value = transcript.metadata.get(key, getattr(transcript, key) if key in ("user", "scope") else None)
-    if value is None:
-        raise InputError(
-            f"Conversation {transcript.identity} has no {key!r} to group by, in its metadata or as user."
-        )
-    return str(value)

@@ -1,96 +1,127 @@
-"""Score a predicted step against the real one, and say how sure the totals are."""
+"""Add up the turns, and say how sure the totals are."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from extractor.evaluation.results import ARMS, Interval, Judgements, Move, TurnResult
+from extractor.evaluation.results import Interval, Judgements, KindScores, StepKind, Suggestions, TurnResult
+from extractor.evaluation.settings import Arm
 from extractor.text import count
 
 RESAMPLES = 4000
 FEWEST_CONVERSATIONS = 20
-SHOWN = 3
-
-
-def score(predicted: Move, actual: Move, embed: Callable[[Sequence[str]], Any]) -> float:
-    """From 0 to 1. A call earns half for its tool and half for its arguments; a reply, its similarity."""
-    if actual.tool or predicted.tool:
-        if predicted.tool != actual.tool:
-            return 0.0
-        names = actual.arguments.keys() | predicted.arguments.keys()
-        same = sum(str(predicted.arguments.get(name)) == str(actual.arguments.get(name)) for name in names)
-        return 0.5 + 0.5 * (same / len(names) if names else 1.0)
-    if not predicted.reply:
-        return 0.0
-    one, other = embed([predicted.reply, actual.reply])
-    return min(max(float(one @ other), 0.0), 1.0)
+FEWEST_GROUPS = 10
+TURNS_SHOWN = 3
 
 
 def summarise(results: Sequence[TurnResult]) -> dict[str, Any]:
     """The fields of an `Evaluation` that come from its turns."""
-    columns: dict[str, list[float]] = {arm: [result.scores[arm] for result in results] for arm in ARMS}
-    for other in ("none", "random"):
-        columns[f"recalled_minus_{other}"] = [
-            a - b for a, b in zip(columns["recalled"], columns[other], strict=True)
-        ]
-    conversations = [result.conversation_id for result in results]
-    intervals = {name: bootstrap(values, conversations) for name, values in columns.items()}
-    by_gain = sorted(results, key=lambda result: result.gain)
-    return {
-        **{arm: intervals[arm].mean for arm in ARMS},
+    arms = list(results[0].scores)
+    columns: dict[str, list[float]] = {arm: [result.scores[arm] for result in results] for arm in arms}
+    for other in (arm for arm in arms if arm != "recalled"):
+        columns[f"recalled_minus_{other}"] = [r.scores["recalled"] - r.scores[other] for r in results]
+    groups = [result.group for result in results]
+    intervals = {name: bootstrap(values, groups) for name, values in columns.items()}
+    fields: dict[str, Any] = {
+        **{str(arm): intervals[arm].mean for arm in arms},
         "turns": len(results),
-        "turns_with_recall": sum(result.tokens["recalled"] > result.tokens["none"] for result in results),
+        "turns_with_recall": sum(result.tokens["recalled"] > 0 for result in results),
         "intervals": intervals,
-        "scores": {arm: columns[arm] for arm in ARMS},
-        "tokens_added": {
-            arm: float(np.mean([r.tokens[arm] - r.tokens["none"] for r in results])) for arm in ARMS
-        },
-        "verdict": _verdict(intervals, len(set(conversations))),
-        "helped": [result for result in by_gain[::-1][:SHOWN] if result.gain > 0],
-        "hurt": [result for result in by_gain[:SHOWN] if result.gain < 0],
+        "scores": {arm: columns[arm] for arm in arms},
+        "tokens_added": {arm: fmean(result.tokens[arm] for result in results) for arm in arms},
+        "by_kind": _by_kind(results, arms),
+    }
+    return fields | (_of_replay(results, intervals) if "none" in arms else _of_blocks(results, intervals))
+
+
+def _by_kind(results: Sequence[TurnResult], arms: Sequence[Arm]) -> dict[StepKind, KindScores]:
+    kinds: dict[StepKind, list[TurnResult]] = {}
+    for result in results:
+        kinds.setdefault(result.kind, []).append(result)
+    return {
+        kind: KindScores(turns=len(some), scores={arm: fmean(r.scores[arm] for r in some) for arm in arms})
+        for kind, some in sorted(kinds.items())
     }
 
 
-def judge(labels: Mapping[str, bool], found: Mapping[str, set[str]]) -> Judgements:
-    """`labels` says whether each conversation succeeded; `found` holds its episodes' outcomes."""
-    good, bad = (
-        [found.get(name, set()) for name, won in labels.items() if won == side] for side in (True, False)
+def _of_replay(results: Sequence[TurnResult], intervals: Mapping[str, Interval]) -> dict[str, Any]:
+    by_gain = sorted(results, key=lambda result: result.gain)
+    return {
+        "verdict": _too_small(results) or _replay_verdict(intervals),
+        "helped": [result for result in by_gain[::-1][:TURNS_SHOWN] if result.gain > 0],
+        "hurt": [result for result in by_gain[:TURNS_SHOWN] if result.gain < 0],
+    }
+
+
+def _of_blocks(results: Sequence[TurnResult], intervals: Mapping[str, Interval]) -> dict[str, Any]:
+    tokens = fmean(result.tokens["recalled"] for result in results)
+    finding = (
+        f"The block held the real next step at {intervals['recalled'].mean:.0%} of the turns, "
+        f"for {tokens:.0f} tokens a turn."
     )
-    kept = float(np.mean(["success" in outcomes for outcomes in good]))
-    caught = float(np.mean([bool(outcomes & {"failure", "partial"}) for outcomes in bad]))
-    return Judgements(
-        conversations=len(labels),
-        successes_kept=kept,
-        failures_caught=caught,
-        failures_stored_as_successes=float(np.mean([outcomes == {"success"} for outcomes in bad])),
-        balanced_accuracy=(kept + caught) / 2,
-    )
+    caveat = _too_small(results)
+    if not caveat and "random" in intervals and intervals["recalled_minus_random"].low <= 0:
+        caveat = "That is not clearly more than a block for an unrelated moment holds."
+    marks = [result.suggestions_right for result in results]
+    return {
+        "verdict": f"{finding} {caveat}".strip(),
+        "missed": [result for result in results if not result.scores["recalled"]][:TURNS_SHOWN],
+        "suggestions": Suggestions(
+            offered=fmean(bool(one) for one in marks),
+            first_right=fmean(any(one[:1]) for one in marks),
+            any_right=fmean(any(one) for one in marks),
+        ),
+    }
 
 
-def bootstrap(values: Sequence[float], conversations: Sequence[str]) -> Interval:
-    """Whole conversations are resampled, since turns of one are not independent."""
-    _, owner = np.unique(conversations, return_inverse=True)
-    sums, counts = np.bincount(owner, values), np.bincount(owner)
-    draws = np.random.default_rng(0).integers(len(sums), size=(RESAMPLES, len(sums)))
-    low, high = np.quantile(sums[draws].sum(axis=1) / counts[draws].sum(axis=1), [0.025, 0.975])
-    return Interval(mean=float(np.mean(values)), low=float(low), high=float(high))
+def _too_small(results: Sequence[TurnResult]) -> str:
+    conversations = len({(result.group, result.conversation_id) for result in results})
+    groups = len({result.group for result in results})
+    sizes = ((conversations, "conversation", FEWEST_CONVERSATIONS), (groups, "group", FEWEST_GROUPS))
+    for found, noun, fewest in sizes:
+        if found < fewest:
+            return f"The sample is too small to tell: {count(found, noun)}, and it takes {fewest} or more."
+    return ""
 
 
-def _verdict(intervals: Mapping[str, Interval], conversations: int) -> str:
-    over_none, over_random = intervals["recalled_minus_none"], intervals["recalled_minus_random"]
-    if conversations < FEWEST_CONVERSATIONS:
-        return (
-            f"The sample is too small to tell: {count(conversations, 'conversation')}, and it takes "
-            f"{FEWEST_CONVERSATIONS} or more."
-        )
+def _replay_verdict(intervals: Mapping[str, Interval]) -> str:
+    over_none = intervals["recalled_minus_none"]
     if over_none.high < 0:
         return "Recalled episodes made the model's next step worse."
     if over_none.low <= 0:
         return (
-            "The sample is too small to tell whether memory helps: the interval includes zero. Try "
-            "more --turns."
+            "The sample is too small to tell whether memory helps: the interval includes zero. "
+            "Try more --turns."
         )
-    if over_random.low <= 0:
+    if "random" not in intervals:
+        return "Recalled episodes beat no examples."
+    if intervals["recalled_minus_random"].low <= 0:
         return "Examples help, but the sample is too small to tell whether recalled ones beat random ones."
     return "Recalled episodes beat both no examples and random ones."
+
+
+def bootstrap(values: Sequence[float], groups: Sequence[str]) -> Interval:
+    """Whole groups are resampled, since the turns of one are not independent."""
+    _, owner = np.unique(groups, return_inverse=True)
+    sums = np.bincount(owner, values)
+    counts = np.bincount(owner)
+    draws = np.random.default_rng(0).integers(len(sums), size=(RESAMPLES, len(sums)))
+    low, high = np.quantile(sums[draws].sum(axis=1) / counts[draws].sum(axis=1), [0.025, 0.975])
+    return Interval(mean=fmean(values), low=float(low), high=float(high))
+
+
+def judge(cases: Sequence[tuple[bool, set[str]]]) -> Judgements:
+    """Each case says whether a conversation really succeeded, and gives its episodes' outcomes."""
+    good = [outcomes for succeeded, outcomes in cases if succeeded]
+    bad = [outcomes for succeeded, outcomes in cases if not succeeded]
+    kept = fmean("success" in outcomes for outcomes in good)
+    caught = fmean(bool(outcomes & {"failure", "partial"}) for outcomes in bad)
+    return Judgements(
+        conversations=len(cases),
+        successes_kept=kept,
+        failures_caught=caught,
+        failures_stored_as_successes=fmean(outcomes == {"success"} for outcomes in bad),
+        balanced_accuracy=(kept + caught) / 2,
+    )

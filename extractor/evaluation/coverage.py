@@ -1,0 +1,105 @@
+"""Look for the agent's real next step in a recalled block, with no language model."""
+
+import html
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from extractor.evaluation.arms import Shown
+from extractor.evaluation.moves import Embed, Move
+from extractor.evaluation.tools import portable_name
+from extractor.recall.blocks import FULL_LENGTH
+from extractor.recall.render import CONTINUATION
+from extractor.recall.steps import step_line
+from extractor.records import Step
+from extractor.records.moments import NextStep
+from extractor.text import shorten
+
+# The cosine from which two replies count as one step. docs/evaluation.md says how well it tells them apart.
+SAME_REPLY = 0.7
+# A block shows only the beginning of a long reply, so only beginnings are compared.
+_REPLY_LENGTH = 240
+_LINES_EMBEDDED = 3
+
+_FIELD = re.compile(r"- (\w+)(?: \([^)]*\))?: (.+)|<(\w+)>(.+)</\w+>")
+_CALL_FIELDS = ("call", "got_past_it_with")
+_REPLY_FIELDS = ("reply", "step")
+# A block writes a call as `refund(order=7)`, and a command as `bash: make test`.
+_CALL = re.compile(r"([^\s(]+?)(?:\(|: (.*))", re.DOTALL)
+# What comes after any `cd` and variables; for `python -m pytest` it is `pytest`.
+_PROGRAM = re.compile(r"\s*(?:cd\s+\S+\s*(?:&&|;)\s*|\w+=\S*\s+)*(?:\S*/)?([\w.-]+)(?:\s+-m\s+([\w.]+))?")
+
+
+@dataclass
+class _Steps:
+    calls: set[str] = field(default_factory=set)
+    """The gist of each."""
+    replies: list[str] = field(default_factory=list)
+
+
+class Coverage:
+    """Two steps are the same if they call one tool, run one program, or are replies of one meaning."""
+
+    def __init__(self, embed: Embed) -> None:
+        self._embed = embed
+
+    def holds(self, shown: Shown, actual: Sequence[Move]) -> bool:
+        return self._has(_steps_in(shown.text), actual)
+
+    def is_right(self, step: NextStep, actual: Sequence[Move]) -> bool:
+        steps = _Steps(calls={_gist_of(suggested_move(step))}) if step.tool else _Steps(replies=[step.text])
+        return self._has(steps, actual)
+
+    def _has(self, steps: _Steps, actual: Sequence[Move]) -> bool:
+        if actual[0].tool:
+            return not steps.calls.isdisjoint(map(_gist_of, actual))
+        reply = shorten(actual[0].reply, _REPLY_LENGTH)
+        texts = dict.fromkeys(shorten(text, _REPLY_LENGTH) for text in steps.replies)
+        if not texts:
+            return False
+        if reply in texts:
+            return True
+        closest = sorted(texts, key=lambda text: -_overlap(text, reply))[:_LINES_EMBEDDED]
+        wanted, *others = self._embed([reply, *closest])
+        return any(float(wanted @ other) >= SAME_REPLY for other in others)
+
+
+def suggested_move(step: NextStep) -> Move:
+    if step.tool:
+        return Move(tool=portable_name(step.tool), arguments=step.arguments)
+    return Move(reply=step.text)
+
+
+def _steps_in(block: str) -> _Steps:
+    """They are read from the text, so a step that the block had no room for does not count."""
+    steps = _Steps()
+    for line in block.replace(CONTINUATION, "; ").split("\n"):
+        if not (found := _FIELD.fullmatch(line)) or " FAILED" in line:
+            continue
+        name = found[1] or found[3]
+        text = found[2] or html.unescape(found[4])
+        if name in _CALL_FIELDS:
+            steps.calls.add(_gist(text))
+        elif name in _REPLY_FIELDS:
+            steps.replies.append(text)
+    return steps
+
+
+def _gist_of(call: Move) -> str:
+    step = Step(message=1, kind="tool", tool=call.tool, arguments=call.arguments)
+    return _gist(step_line(step, FULL_LENGTH).text.replace("\n", "; "))
+
+
+def _gist(written_call: str) -> str:
+    """The tool's name. A shell is one tool for everything, so there it is the program that is run."""
+    if not (call := _CALL.match(written_call)):
+        return written_call
+    if call[2] and (program := _PROGRAM.match(call[2])):
+        return f"$ {program[2] or program[1]}"
+    return portable_name(call[1])
+
+
+def _overlap(one: str, other: str) -> float:
+    """By runs of three letters, which works for scripts without spaces too."""
+    first, second = ({text[at : at + 3].lower() for at in range(len(text))} for text in (one, other))
+    return len(first & second) / len(first | second)
