@@ -72,7 +72,8 @@ def test_a_lesson_is_bounded_by_evidence_that_code_counted(cases, learner):
 def test_too_few_conversations_give_no_lesson(writer, learner):
     for number in range(2):
         late_parcel(writer, number)
-    assert learner.lessons.consolidate().groups == 0 and not learner.chat_model.requests
+    assert learner.lessons.consolidate().groups == 0
+    assert not learner.chat_model.requests
 
 
 def test_a_group_without_failures_gives_nothing_to_avoid(writer, learner):
@@ -91,7 +92,8 @@ def test_an_unchanged_group_costs_no_call_and_a_changed_one_supersedes(cases, wr
     (new,) = learner.lessons.consolidate().written
     old = learner.lessons.get(old.id)
     assert (old.state, old.links, new.links[0].target) == ("superseded", new.links, old.id)
-    assert learner.lessons.list() == [new] and len(learner.lessons.list(include_past=True)) == 2
+    assert learner.lessons.list() == [new]
+    assert len(learner.lessons.list(include_past=True)) == 2
 
 
 @on_both_backends
@@ -103,7 +105,8 @@ def test_forgetting_recounts_a_lesson_and_withdraws_it_below_its_minimum(cases, 
     assert learner.lessons.list()[0].cases_for == 3
 
     learner.forget(user="u1")
-    assert learner.lessons.get(lesson.id).state == "withdrawn" and not on_disk(tmp_path, LESSON["do"])
+    assert learner.lessons.get(lesson.id).state == "withdrawn"
+    assert not on_disk(tmp_path, LESSON["do"])
     assert learner.recall("my parcel is late").lessons == [] == learner.store.search(("lessons",))
 
 
@@ -118,7 +121,8 @@ def test_a_lesson_in_a_forgotten_users_words_goes_with_them(cases, writer, db, m
     learner = make(ScriptedModel(LESSON | {"do": "Send a xylophone"}), db=db)
     learner.lessons.consolidate()
     learner.forget(user="u7")
-    assert learner.lessons.list() == [] and not on_disk(tmp_path, "xylophone")
+    assert learner.lessons.list() == []
+    assert not on_disk(tmp_path, "xylophone")
 
 
 def test_a_model_that_counts_for_itself_fails_visibly(cases, db, make):
@@ -132,7 +136,8 @@ def test_a_worker_consolidates_and_prunes_if_asked(cases, db, make, groq):
     memory = make(MODEL, db=db)
     with memory.worker(consolidate=True, keep_transcripts=timedelta(0)):
         wait_for(memory.lessons.list)
-    assert groq.requests[0]["response_format"]["json_schema"]["strict"] and memory.transcript("c0") is None
+    assert groq.requests[0]["response_format"]["json_schema"]["strict"]
+    assert memory.transcript("c0") is None
 
 
 def test_a_fact_is_added_with_its_source_and_can_be_withdrawn(memory):
@@ -140,7 +145,8 @@ def test_a_fact_is_added_with_its_source_and_can_be_withdrawn(memory):
         "A customer wants to return an item", do="Mail returns@example.com", source="Returns policy"
     )
     assert "source: Returns policy" in memory.recall("I want to return an item").as_prompt()
-    assert fact.do == "Mail [EMAIL_1]" and not memory.recall("I want to return an item", scope="other")
+    assert fact.do == "Mail [EMAIL_1]"
+    assert not memory.recall("I want to return an item", scope="other")
 
     memory.lessons.withdraw(fact.id)
     assert not memory.recall("I want to return an item")

@@ -80,20 +80,12 @@ def set_outcome(caller: Admitted, id: Id, report: shapes.OutcomeReport) -> shape
 
 @router.post("/recall", dependencies=NO_QUERY)
 def recall(caller: Admitted, asked: shapes.RecallRequest) -> shapes.Recalled:
-    """Examples, warnings and lessons for a situation, and the prompt block made of them."""
+    """What bears on a situation, and the prompt block. With a `user`, no other user's details are in it."""
     options = asked.model_dump(exclude={"query", "scope", "max_tokens", "format"})
     scope = caller.scope(asked.scope)
     found = caller.memory.recall(_query(asked.query), scope=scope, record=caller.can_write, **options)
-    return shapes.Recalled(
-        prompt=found.as_prompt(max_tokens=asked.max_tokens, format=asked.format),
-        episodes=found.episodes,
-        warnings=found.warnings,
-        lessons=found.lessons,
-        preferences=found.preferences,
-        next_steps=found.next_steps,
-        fixes=found.fixes,
-        cautions=found.cautions,
-    )
+    prompt = found.as_prompt(max_tokens=asked.max_tokens, format=asked.format)
+    return shapes.Recalled.model_validate(found.as_dict() | {"prompt": prompt})
 
 
 @router.get("/episodes")

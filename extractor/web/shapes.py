@@ -57,6 +57,8 @@ class NativeRecord(BaseModel):
 
 
 class Submission(Strict):
+    """How a posted conversation is queued."""
+
     after: float = Field(
         0, ge=0, le=31_536_000, description="Extract it once it has been quiet this many seconds."
     )
@@ -66,6 +68,8 @@ class Submission(Strict):
 
 
 class Accepted(BaseModel):
+    """The conversation is durable, or there was nothing to do."""
+
     id: str
     scope: str
     status: Literal["pending", "unchanged", "skipped"]
@@ -76,10 +80,14 @@ class Accepted(BaseModel):
 
 
 class InScope(Strict):
+    """Names the scope that is meant."""
+
     scope: Scope = None
 
 
 class ConversationStatus(BaseModel):
+    """What became of a conversation."""
+
     id: str
     scope: str
     user: str | None
@@ -92,16 +100,22 @@ class ConversationStatus(BaseModel):
 
 
 class OutcomeReport(InScope):
+    """How a conversation really went."""
+
     outcome: Outcome
     reason: Text | None = Field(None, max_length=2000, examples=["The ticket was reopened."])
 
 
 class Feedback(Strict):
+    """Whether a recalled episode helped."""
+
     helpful: bool
     conversation_id: Name | None = Field(None, description="Where it was shown. With it, repeats count once.")
 
 
 class Narrowing(InScope):
+    """The filters that a recall and a listing share."""
+
     outcome: list[Outcome] = Field([], description="Any of these.")
     tags: list[Text] = Field([], max_length=50, description="All of these.")
     since: Moment | None = Field(None, description="Inclusive, by when it happened.")
@@ -109,6 +123,8 @@ class Narrowing(InScope):
 
 
 class RecallRequest(Narrowing):
+    """What to recall for, and how to render it."""
+
     query: SkipValidation[str | list[ChatMessage] | None] = Field(
         None, description="A text, or the messages so far. Omitted, the most recent episodes."
     )
@@ -126,9 +142,9 @@ class RecallRequest(Narrowing):
 
 
 class Recalled(BaseModel):
-    prompt: str = Field(
-        description="Append it to the system prompt. Only here are other users' values withheld."
-    )
+    """Each list is best first."""
+
+    prompt: str = Field(description="Append it to the system prompt. It holds no other user's details.")
     episodes: list[Hit]
     warnings: list[Hit]
     lessons: list[Lesson]
@@ -139,6 +155,8 @@ class Recalled(BaseModel):
 
 
 class EpisodeQuery(Narrowing):
+    """Which episodes to list."""
+
     search: Text = Field("", max_length=500, description='Words and "quoted phrases" that must all occur.')
     user: Name | None = None
     conversation_id: Name | None = None
@@ -149,15 +167,21 @@ class EpisodeQuery(Narrowing):
 
 
 class EpisodeList(BaseModel):
+    """One page of episodes."""
+
     episodes: list[StoredEpisode]
     next_cursor: str | None = Field(description="Null on the last page.")
 
 
 class LessonQuery(InScope):
+    """Which lessons to list."""
+
     search: Text = Field("", max_length=500, description="Only those that share a word or its meaning.")
 
 
 class LessonList(BaseModel):
+    """The lessons that can be recalled."""
+
     lessons: list[Lesson]
 
 
@@ -171,9 +195,13 @@ class Forgetting(Strict):
 
 
 class Health(BaseModel):
+    """Whether this process can serve and extract."""
+
     database: Literal["ok", "failing"]
     worker: Literal["running", "halted", "off"] = Field(description="This process's own worker.")
 
 
 class Failure(BaseModel):
+    """Why a request was refused."""
+
     detail: str = Field(description="What is wrong, beginning with the field where there is one.")

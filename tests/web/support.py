@@ -9,6 +9,7 @@ from sqlalchemy import insert
 from extractor.records import StoredEpisode
 from extractor.storage import tables
 from extractor.storage.episodes import _row
+from tests.samples import chat, tool_use
 
 EVERYTHING = "opens-every-scope-0123"
 ONLY_ACME = "opens-only-acme-456789"
@@ -20,6 +21,17 @@ START = datetime(2026, 3, 2, tzinfo=UTC)
 def remember(memory, messages, **about):
     (episode,) = memory.extract(messages, **about).episodes
     return episode
+
+
+def reshipped(parcel):
+    """A case whose first call fails, and is got past."""
+    return [
+        *chat(f"My parcel {parcel} is late and has not arrived."),
+        *tool_use("reship", "Error: a new shipment needs a loss report first", "a", parcel=parcel),
+        *tool_use("file_report", "filed", "b", parcel=parcel),
+        *tool_use("reship", "shipped", "c", parcel=parcel),
+        {"role": "assistant", "content": "A new one is on its way."},
+    ]
 
 
 def bare_episode(number, text="A parcel was late.", **changes):

@@ -105,7 +105,9 @@ def test_signing_in_sets_a_cookie_that_opens_the_page_only(folder_memory, connec
     response = client.post("/sign-in", data={"token": ONLY_ACME, "back": "/review"})
     cookie = response.history[0].headers["set-cookie"]
     assert (response.status_code, response.url.path) == (200, "/review")
-    assert "HttpOnly" in cookie and "SameSite=lax" in cookie and ONLY_ACME not in cookie
+    assert "HttpOnly" in cookie
+    assert "SameSite=lax" in cookie
+    assert ONLY_ACME not in cookie
     assert client.get("/?scope=rival").status_code == 403
     assert client.get("/v1/episodes").status_code == 401
     client.post("/sign-out")
@@ -210,8 +212,10 @@ def test_every_response_forbids_foreign_and_inline_code(folder_memory, connect):
     client = connect(folder_memory)
     for path in ("/", "/nowhere", "/static/page.js", "/v1/episodes"):
         policy = client.get(path).headers["Content-Security-Policy"]
-        assert "default-src 'none'" in policy and "frame-ancestors 'none'" in policy
-        assert "unsafe" not in policy and "http" not in policy
+        assert "default-src 'none'" in policy
+        assert "frame-ancestors 'none'" in policy
+        assert "unsafe" not in policy
+        assert "http" not in policy
 
 
 def test_the_body_limit_holds_with_and_without_a_declared_length(folder_memory, serve):

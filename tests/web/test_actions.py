@@ -6,7 +6,8 @@ from tests.web.support import bare_episode, edit_form, form_value, insert_bare, 
 
 
 def test_correcting_retiring_restoring_and_forgetting_reach_recall(folder_memory, connect):
-    memory, client = folder_memory, connect(folder_memory)
+    memory = folder_memory
+    client = connect(memory)
     episode = remember(memory, PARCEL)
 
     def after(action, **form):
@@ -108,7 +109,8 @@ def test_an_edit_takes_json_fields_keeps_a_refused_draft_and_ignores_line_ending
 
     for wrong in ("box, lid", "7"):
         refused = save(wrong)
-        assert refused.status_code == 422 and f"{wrong}</textarea>" in refused.text
+        assert refused.status_code == 422
+        assert f"{wrong}</textarea>" in refused.text
     assert save('["box", "lid"]').status_code == 200
     saved = memory.get(episode.id)
     assert (saved.content, saved.tags) == ({"problem": "Late.\nVery.", "parts": ["box", "lid"]}, ["a, b"])

@@ -9,7 +9,7 @@ from extractor.records import Step
 from extractor.web.background import Background
 from tests.provider import MODEL, refusal
 from tests.samples import PARCEL, PASSWORD, chat, wait_for
-from tests.web.support import bare_episode, insert_bare, remember, words_on
+from tests.web.support import bare_episode, insert_bare, remember, reshipped, words_on
 
 PRIVATE = "my-private-words"
 
@@ -239,3 +239,18 @@ def test_a_usual_spelling_of_the_user_is_read_and_an_unknown_one_is_warned_of(fo
     assert folder_memory.conversation("a").user == "ann"
     unknown = client.post("/v1/conversations", json={"id": "b", "messages": PARCEL, "tenant_name": "acme"})
     assert "tenant_name" in unknown.json()["warnings"][0]
+
+
+def test_recall_gives_next_steps_and_fixes_without_another_users_details(make, connect):
+    memory = make("verbatim")
+    for number in range(4):
+        remember(memory, reshipped(f"ZX447{number}"), user=f"u{number}", outcome="success")
+    client = connect(memory)
+    opening, failing = (
+        client.post("/v1/recall", json={"query": reshipped("AB1234")[:length], "user": "bob"})
+        for length in (1, 3)
+    )
+    assert opening.json()["next_steps"][0]["tool"] == "reship"
+    assert failing.json()["fixes"][0]["steps"][0]["tool"] == "file_report"
+    assert opening.json()["episodes"]
+    assert "ZX447" not in opening.text + failing.text

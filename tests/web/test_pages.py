@@ -8,7 +8,7 @@ import pytest
 from extractor.testing import ScriptedModel
 from extractor.web.pages.chart import MAX_BARS, chart
 from tests.samples import PARCEL, PASSWORD, chat, written
-from tests.web.support import START, bare_episode, form_value, insert_bare, remember, words_on
+from tests.web.support import START, bare_episode, form_value, insert_bare, remember, reshipped, words_on
 
 
 def follow(client, response, relation):
@@ -81,7 +81,8 @@ def test_the_list_pages_both_ways_and_keeps_its_filters(memory, connect):
     assert listed(follow(client, third, "prev")) == listed(second)
     newest = follow(client, second, "prev")
     assert listed(newest) == listed(first)
-    assert 'rel="prev"' not in newest.text and 'rel="next"' not in third.text
+    assert 'rel="prev"' not in newest.text
+    assert 'rel="next"' not in third.text
     one_day = client.get("/episodes?first_day=2026-03-03&last_day=2026-03-03&outcome=failure")
     assert listed(one_day) == list(range(143, 72, -2))
     assert "No episode matches" in words_on(client.get("/episodes?search=zeppelin"))
@@ -106,7 +107,8 @@ def test_the_search_takes_phrases_and_takeaways_and_explains_what_it_cannot_use(
 
 
 def test_an_episode_shows_its_evidence_and_uses_and_outlives_its_transcript(folder_memory, connect):
-    memory, client = folder_memory, connect(folder_memory)
+    memory = folder_memory
+    client = connect(memory)
     episode = remember(memory, PARCEL, ended_at=START)
     memory.recall("my parcel is late", conversation_id="later-chat")
     page = client.get(f"/episodes/{episode.id}")
@@ -115,14 +117,16 @@ def test_an_episode_shows_its_evidence_and_uses_and_outlives_its_transcript(fold
 
     memory.prune(keep_transcripts=timedelta())
     page = words_on(client.get(f"/episodes/{episode.id}"))
-    assert "The transcript was pruned" in page and episode.evidence[0].text in page
+    assert "The transcript was pruned" in page
+    assert episode.evidence[0].text in page
 
 
 def test_a_replaced_transcript_is_not_marked_as_evidence(folder_memory, connect):
     episode = remember(folder_memory, PARCEL, conversation_id="c")
     folder_memory.submit(PASSWORD, conversation_id="c")
     page = connect(folder_memory).get(f"/episodes/{episode.id}")
-    assert "<mark>" not in page.text and "from an earlier extraction" in page.text
+    assert "<mark>" not in page.text
+    assert "from an earlier extraction" in page.text
 
 
 def test_a_long_transcript_comes_in_windows(make, connect):
@@ -130,7 +134,8 @@ def test_a_long_transcript_comes_in_windows(make, connect):
     episode = remember(memory, chat("long " * 10_000, *(f"Turn {number}." for number in range(2, 251))))
     client = connect(memory)
     first, second = (client.get(f"/episodes/{episode.id}{query}").text for query in ("", "?start=201"))
-    assert "?start=201" in first and "too long to show" in first
+    assert "?start=201" in first
+    assert "too long to show" in first
     assert re.findall(r'id="m(\d+)"', first + second) == [str(number) for number in range(1, 251)]
 
 
@@ -220,3 +225,16 @@ def test_the_overview_says_how_often_the_model_agreed(folder_memory, connect):
         remember(folder_memory, PARCEL, conversation_id=name)
         folder_memory.set_outcome(name, outcome)
     assert "supplied later in 1 of 2 episodes (50%)" in words_on(connect(folder_memory).get("/"))
+
+
+def test_try_it_shows_next_steps_and_fixes(make, connect):
+    memory = make("verbatim")
+    for number in range(4):
+        remember(memory, reshipped(f"ZX447{number}"), outcome="success")
+    client = connect(memory)
+    opening, failing = (
+        words_on(client.post("/try", data={"situation": json.dumps(reshipped("AB1234")[:length])}))
+        for length in (1, 3)
+    )
+    assert "Next step 1 Source reship(" in opening
+    assert re.search(r"Fix Source .*needs a loss report first file_report\(", failing)

@@ -31,7 +31,8 @@ def test_serve_extracts_what_is_posted_and_stops_cleanly(tmp_path):
             server.terminate()
             _, log = server.communicate()
     assert server.returncode == 0
-    assert "parcel" not in log and ONLY_ACME not in log
+    assert "parcel" not in log
+    assert ONLY_ACME not in log
 
 
 @pytest.mark.parametrize(
@@ -53,11 +54,13 @@ def test_a_wrong_set_up_is_told_the_way_out_and_creates_nothing(episodes, tmp_pa
 def test_a_port_in_use_is_reported(episodes):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         run = episodes("serve", "--no-worker", "--port", taken.getsockname()[1])
-    assert run.code == 2 and "Choose another --port" in run.err
+    assert run.code == 2
+    assert "Choose another --port" in run.err
 
 
 def test_a_missing_extra_is_named(episodes, monkeypatch):
     monkeypatch.delitem(sys.modules, "extractor.web.app")
     monkeypatch.setitem(sys.modules, "fastapi", None)
     run = episodes("serve")
-    assert run.code == 2 and ".[web]" in run.err
+    assert run.code == 2
+    assert ".[web]" in run.err
