@@ -82,6 +82,18 @@ def test_a_schemas_own_takeaway_is_the_same_text(make):
     assert memory.update(episode.id, takeaway="Wait.").content["takeaway"] == "Wait."
 
 
+@pytest.mark.parametrize("user", ["ann", "bob"])
+def test_an_edited_action_or_result_of_a_verbatim_example_is_what_the_prompt_says(make, user):
+    memory = make("verbatim")
+    episode = remember(memory, REFUND, user="ann")
+    memory.update(episode.id, {"action": "Trace the parcel before any refund."})
+    block = memory.recall(QUERY, user=user).as_prompt()
+    assert "Trace the parcel before any refund." in block
+    assert "I have refunded it." not in block
+    memory.update(episode.id, {"result": "It turned up next door."})
+    assert "It turned up next door." in memory.recall(QUERY, user=user).as_prompt()
+
+
 def test_steps_can_be_corrected_and_dropped(make, tmp_path):
     memory = make("verbatim")
     episode = remember(memory, REFUND)

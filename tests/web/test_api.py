@@ -246,11 +246,12 @@ def test_recall_gives_next_steps_and_fixes_without_another_users_details(make, c
     for number in range(4):
         remember(memory, reshipped(f"ZX447{number}"), user=f"u{number}", outcome="success")
     client = connect(memory)
-    opening, failing = (
+    opening, failing, mended = (
         client.post("/v1/recall", json={"query": reshipped("AB1234")[:length], "user": "bob"})
-        for length in (1, 3)
+        for length in (1, 3, 5)
     )
-    assert opening.json()["next_steps"][0]["tool"] == "reship"
+    assert opening.json()["cautions"][0]["failed"]["tool"] == "reship"
+    assert mended.json()["next_steps"][0]["tool"] == "reship"
     assert failing.json()["fixes"][0]["steps"][0]["tool"] == "file_report"
     assert opening.json()["episodes"]
-    assert "ZX447" not in opening.text + failing.text
+    assert "ZX447" not in opening.text + failing.text + mended.text

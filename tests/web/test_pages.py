@@ -232,9 +232,10 @@ def test_try_it_shows_next_steps_and_fixes(make, connect):
     for number in range(4):
         remember(memory, reshipped(f"ZX447{number}"), outcome="success")
     client = connect(memory)
-    opening, failing = (
+    opening, failing, mended = (
         words_on(client.post("/try", data={"situation": json.dumps(reshipped("AB1234")[:length])}))
-        for length in (1, 3)
+        for length in (1, 3, 5)
     )
-    assert "Next step 1 Source reship(" in opening
+    assert "Next step 1 Source reship(" in mended
+    assert "Caution Source reship(" in opening
     assert re.search(r"Fix Source .*needs a loss report first file_report\(", failing)

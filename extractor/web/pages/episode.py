@@ -8,6 +8,7 @@ from fastapi import APIRouter, Query, Response
 from extractor.browse import new_placeholders
 from extractor.errors import InputError, NotFoundError
 from extractor.manager import EpisodeManager
+from extractor.recall.blocks import has_something_to_show
 from extractor.recall.result import Recall
 from extractor.records import Outcome, StoredEpisode
 from extractor.records.base import Name, Text
@@ -152,7 +153,7 @@ def _show(
 def _block_for_others(memory: EpisodeManager, found: StoredEpisode) -> str:
     """Empty if no other user gets it."""
     (copy,) = memory.admin.sharer.show(None, [Hit(**vars(found))]).episodes
-    if copy is None:
+    if copy is None or not has_something_to_show(copy):
         return ""
     return (Recall(episodes=[copy]) if copy.purpose == "example" else Recall(warnings=[copy])).as_prompt()
 
