@@ -21,6 +21,7 @@ from extractor.web.pages.source import excerpt
 from extractor.web.rendering import link
 
 USES_SHOWN = 20
+ROOMY_BUDGET = 100_000
 
 _CHANGED = "This episode changed after you opened it, so it was not approved. Read it again first."
 _RETIRED = "This episode was retired after you opened it, so it was not approved. Restore it first."
@@ -151,11 +152,12 @@ def _show(
 
 
 def _block_for_others(memory: EpisodeManager, found: StoredEpisode) -> str:
-    """Empty if no other user gets it."""
+    """Empty if no other user gets it. It has every step, since any may be the one that a prompt shows."""
     (copy,) = memory.admin.sharer.show(None, [Hit(**vars(found))]).episodes
     if copy is None or not has_something_to_show(copy):
         return ""
-    return (Recall(episodes=[copy]) if copy.purpose == "example" else Recall(warnings=[copy])).as_prompt()
+    recalled = Recall(episodes=[copy]) if copy.purpose == "example" else Recall(warnings=[copy])
+    return recalled.as_prompt(max_tokens=ROOMY_BUDGET, max_steps=len(copy.steps) or 1)
 
 
 def _done(found: StoredEpisode, fields: Mapping[str, str], done: str, masked: int = 0) -> Response:

@@ -73,7 +73,10 @@ async function keepRefreshing() {
 
 export function listenToHistory() {
   const isScreen = () => document.querySelector("main.width") !== null;
-  addEventListener("pagehide", ({ persisted }) => (document.documentElement.hidden = persisted && isScreen()));
+  addEventListener("pagehide", ({ persisted }) => {
+    document.documentElement.hidden = persisted && isScreen();
+    for (const token of document.querySelectorAll("[type=password]")) token.value = "";
+  });
   addEventListener("pageshow", ({ persisted }) => persisted && isScreen() && revive());
   setTimeout(keepRefreshing, REFRESH_MS);
 }
