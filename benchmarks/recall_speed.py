@@ -1,14 +1,17 @@
 """How fast `EpisodeManager.recall` is in one large scope, beside LangGraph's indexed stores.
 
-    python benchmarks/recall_speed.py                 10,000, 100,000 and 1,000,000 episodes
-    python benchmarks/recall_speed.py --json          100,000 alone; the last line is JSON
+    python -m benchmarks.recall_speed                 10,000, 100,000 and 1,000,000 episodes
+    python -m benchmarks.recall_speed --json          100,000 alone; the last line is JSON
 
-Every timing includes embedding the query with the real default model, and no text is asked twice. The
-stores search by the last user message alone, which is the least they can do for a conversation.
+Timings are CPU time and include embedding with the real default model. No text is asked twice.
 
-The episodes are synthetic. Each vector is the real embedding of one of 1,000 requests, plus half that of one
-of 120 circumstances, plus noise; the replies are made-up words with Zipf frequencies. All three systems get
-the same vectors. Agreement is the share of the exact top ten, from a full scan, that recall also returns.
+text          one request, from the user who owns the episodes
+agent's turn  the 20th turn of a stranger's conversation, rendered. As in an agent, the turns before it were
+              recalled too, so only the last is new to the embedder
+all new       the same with all 20 turns new
+
+The stores hold the same vectors, and search by the last user message alone. Agreement is the share of the
+exact top ten, from a full scan, that recall also returns.
 """
 
 import os
@@ -19,7 +22,6 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import argparse
 import itertools
 import json
-import random
 import resource
 import sqlite3
 import subprocess
@@ -32,9 +34,9 @@ from unittest.mock import patch
 
 import numpy as np
 
-from extractor.records import Step, StoredEpisode, utc_now
+from benchmarks.recall_corpus import OWNER, Corpus, conversations, episode
 from extractor.search import RecallIndex, block, entries
-from extractor.search.embedder import Embedder, unit
+from extractor.search.embedder import Embedder
 from extractor.search.onnx import DEFAULT_MODEL
 from extractor.search.space import measure
 from extractor.storage.backends import database_at
@@ -43,73 +45,19 @@ from extractor.storage.episodes import EPISODES
 from extractor.storage.index_rows import SPACE_SETTING
 
 SIZES = (10_000, 100_000, 1_000_000)
-BATCH = 2000
 QUERIES = 60
 TURNS = 20
+KINDS = ("text", "agent's turn", "all new")
 IN_MEMORY_LIMIT = 200_000
 """`InMemoryStore` keeps a vector as 384 Python floats: 12 GB at a million."""
-
-
-def listed(text):
-    return [item.strip() for item in text.split(",")]
-
-
-PRODUCTS = listed(
-    """kettle, laptop, router, camera, bicycle, fridge, doorbell, scooter, printer, monitor, headset, oven,
-    tablet, watch, speaker, drone, mattress, desk, treadmill, blender, projector, keyboard, thermostat, drill,
-    lawnmower, heater, television, guitar, tent, stroller, toaster, phone, dishwasher, vacuum, lamp, sofa,
-    microphone, console, telescope, freezer"""
-)
-PROBLEMS = listed(
-    """arrived broken, never arrived, was charged twice, will not switch on, makes a loud noise, overheats,
-    is missing a part, came in the wrong colour, needs a repair under warranty, leaks, smells of burning,
-    went to the wrong address, has no manual, is cheaper elsewhere, was recalled, keeps restarting,
-    is too large, needs installing, was stolen, is out of stock, has a scratch, should be returned,
-    needs an invoice, was a gift I want to swap, shows an error code"""
-)
-PEOPLE = listed(
-    "my mother, my landlord, a colleague, our school, my son, a neighbour, the club, my boss, a client, us"
-)
-NEEDS = listed(
-    """before the weekend, for a wedding, for work, by tomorrow, for a trip abroad, for an exam, after a move,
-    for a birthday, every morning, for a trade fair, this winter, in the workshop"""
-)
-REQUESTS = [f"My {product} {problem}." for product in PRODUCTS for problem in PROBLEMS]
-CIRCUMSTANCES = [f"It is needed by {person} {need}." for person in PEOPLE for need in NEEDS]
-WORDS = ["".join(parts) for parts in itertools.product(*["bdfgklmnprtvz", "aiou"] * 3)][::3]
-REPLIES = ["I see. Which model is it?", "When did you first notice that?", "Let me check the order for you."]
-
-
-class Corpus:
-    """The same episodes and vectors in every process."""
-
-    def __init__(self, folder):
-        path = folder / "parts.npy"
-        if not path.exists():
-            np.save(path, Embedder(DEFAULT_MODEL).embed(REQUESTS + CIRCUMSTANCES))
-        self.requests, self.circumstances = np.split(np.load(path), [len(REQUESTS)])
-
-    def batches(self, size):
-        """Episode ids, requests, replies and vectors."""
-        for start in range(0, size, BATCH):
-            chance, count = np.random.default_rng(start), min(BATCH, size - start)
-            request = chance.integers(len(REQUESTS), size=count)
-            detail = chance.integers(len(CIRCUMSTANCES), size=count)
-            noise = unit(chance.standard_normal((count, self.requests.shape[1]), np.float32))
-            words = (chance.zipf(1.2, (count, 40)) % len(WORDS)).tolist()
-            yield (
-                [f"episode-{number}" for number in range(start, start + count)],
-                [f"{REQUESTS[r]} {CIRCUMSTANCES[d]}" for r, d in zip(request, detail, strict=True)],
-                [f"{REPLIES[row[0] % 3]} {' '.join(WORDS[word] for word in row)}" for row in words],
-                unit(self.requests[request] + 0.5 * self.circumstances[detail] + 0.5 * noise),
-            )
 
 
 class Prepared:
     """Stands in for the model while a system is filled: it hands out the batch's vectors."""
 
     def __init__(self):
-        self.model, self.batch = Embedder(DEFAULT_MODEL), None
+        self.model = Embedder(DEFAULT_MODEL)
+        self.batch = None
 
     def embed(self, texts):
         return self.model.embed(texts) if self.batch is None else self.batch
@@ -124,38 +72,27 @@ class Ours:
     def __init__(self, folder, size):
         from extractor import EpisodeManager
 
-        self.folder, self.size = folder, size
+        self.folder = folder
+        self.size = size
         self.memory = EpisodeManager("verbatim", db=folder / "db")
 
     def fill(self):
         """Only the index and the store, which are what recall reads."""
         with closing(Catalog(database_at(self.folder / "db"))) as catalog:
-            index, vectors, now = RecallIndex(catalog, None), Prepared(), utc_now()
+            index = RecallIndex(catalog, None)
+            vectors = Prepared()
             space = measure(vectors.model)
             catalog.settle(SPACE_SETTING, space.model_dump())
-            for ids, requests, replies, vectors.batch in Corpus(self.folder).batches(self.size):
-                episodes = [
-                    StoredEpisode(
-                        id=name,
-                        conversation_id=name,
-                        scope="default",
-                        content={"observation": request, "action": reply, "result": "Settled."},
-                        outcome=("success", "success", "unknown", "failure")[at % 4],
-                        user_turns=[request],
-                        steps=[Step(message=2, kind="reply", text=reply)],
-                        occurred_at=now,
-                        recorded_at=now,
-                        model="verbatim",
-                        recipe="benchmark",
-                    )
-                    for at, (name, request, reply) in enumerate(zip(ids, requests, replies, strict=True))
-                ]
+            for numbers, requests, summaries, vectors.batch in Corpus(self.folder).batches(self.size):
+                episodes = list(map(episode, numbers, requests, summaries))
                 with catalog.write() as transaction:
                     index.write(transaction, entries.prepare(episodes, vectors, space, is_postgres=False))
                 catalog.store.apply({(EPISODES, e.scope, e.id): e.model_dump(mode="json") for e in episodes})
 
     def search(self, messages):
-        return self.memory.recall(messages, k=2).episodes
+        if len(messages) == 1:
+            return self.memory.recall(messages[0]["content"], user=OWNER).episodes
+        return self.memory.recall(messages, user="stranger").as_prompt()
 
     def agreement(self, messages):
         def top_ten():
@@ -169,7 +106,9 @@ class Ours:
 
 class LangGraph:
     def __init__(self, folder, size):
-        self.folder, self.size, self.vectors = folder, size, Prepared()
+        self.folder = folder
+        self.size = size
+        self.vectors = Prepared()
         self.store = self.open({"dims": 384, "embed": self.vectors, "fields": ["text"]})
 
     def fill(self):
@@ -180,7 +119,7 @@ class LangGraph:
             # The id keeps the texts apart: a store embeds equal texts once.
             values = [{"text": f"{request} {name}"} for name, request in zip(ids, requests, strict=True)]
             self.store.batch(
-                [PutOp((EPISODES,), name, value) for name, value in zip(ids, values, strict=True)]
+                [PutOp((EPISODES,), str(name), value) for name, value in zip(ids, values, strict=True)]
             )
         self.vectors.batch = None
 
@@ -212,30 +151,15 @@ class InMemory(LangGraph):
 SYSTEMS = {system.name: system for system in (Ours, Sqlite, InMemory)}
 
 
-def conversations(turns, seed):
-    """Endless conversations of `turns` user turns, in which no user turn ever comes again."""
-    chance, said = random.Random(seed), set()
-    while True:
-        messages, product, problem = [], chance.choice(PRODUCTS), chance.choice(PROBLEMS)
-        while len(messages) < 2 * turns:
-            if chance.random() < 0.1:
-                product, problem = chance.choice(PRODUCTS), chance.choice(PROBLEMS)
-            person, need = chance.choice(PEOPLE), chance.choice(NEEDS)
-            text = f"{'The' if turns == 1 else 'That'} {product} for {person} {problem}, it's wanted {need}"
-            if text not in said:
-                said.add(text)
-                reply = " ".join([chance.choice(REPLIES), *chance.sample(WORDS[:200], 6)])
-                messages += [{"role": "user", "content": text}, {"role": "assistant", "content": reply}]
-        yield messages[:-1]
-
-
-def systems_for(size):
+def systems_for(size, with_in_memory):
     systems = [Ours]
     if hasattr(sqlite3.Connection, "enable_load_extension"):
         systems.append(Sqlite)
     else:
         print("  SqliteStore is left out: this Python's sqlite3 cannot load the vector extension.")
         print("  It is the faster store, so the speedup against InMemoryStore alone is too flattering.")
+    if not with_in_memory:
+        return systems
     if size <= IN_MEMORY_LIMIT:
         systems.append(InMemory)
     else:
@@ -243,17 +167,22 @@ def systems_for(size):
     return systems
 
 
-def time_searches(systems, turns, store_queries):
+def time_searches(systems, kind, store_queries):
     """Interleaved, so that a busy machine slows all of them alike."""
-    seconds, silent = {system.name: [] for system in systems}, 0
-    for at, messages in enumerate(itertools.islice(conversations(turns, seed=turns), QUERIES)):
+    seconds = {system.name: [] for system in systems}
+    silent = 0
+    asked = conversations(1 if kind == "text" else TURNS, seed=KINDS.index(kind))
+    for at, messages in enumerate(itertools.islice(asked, QUERIES)):
+        if kind == "agent's turn":
+            for length in range(len(messages) - 6, len(messages), 2):
+                systems[0].search(messages[:length])
         for system in systems if at % (QUERIES // store_queries) == 0 else systems[:1]:
-            start = time.perf_counter()
+            start = time.process_time()
             found = system.search(messages)
-            seconds[system.name].append(time.perf_counter() - start)
+            seconds[system.name].append(time.process_time() - start)
             silent += not found
     if silent:
-        print(f"  {silent} of the {QUERIES} queries of {turns} turns found no relevant example.")
+        print(f"  {silent} of the {QUERIES} queries ({kind}) found no relevant example.")
     return {
         name: {"median_ms": round(1000 * np.median(s), 1), "p95_ms": round(1000 * np.percentile(s, 95), 1)}
         for name, s in seconds.items()
@@ -261,11 +190,11 @@ def time_searches(systems, turns, store_queries):
 
 
 def cold_start(name, folder, size):
-    """A new process, from its start to its first answer."""
-    start = time.perf_counter()
-    command = [sys.executable, __file__, "--first-answer", name, str(folder), "--sizes", str(size)]
+    """The CPU time of a new process, from its start to its first answer."""
+    start = sum(os.times()[2:4])
+    command = [sys.executable, "-m", __spec__.name, "--first-answer", name, str(folder), "--sizes", str(size)]
     peak = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    return {"cold_start_s": round(time.perf_counter() - start, 1), "peak_memory_mb": int(peak)}
+    return {"cold_start_s": round(sum(os.times()[2:4]) - start, 1), "peak_memory_mb": int(peak)}
 
 
 def first_answer(name, folder, size):
@@ -281,37 +210,36 @@ def first_answer(name, folder, size):
     os._exit(0)  # Tearing down is no part of starting.
 
 
-def run(size, folder):
+def run(size, folder, with_in_memory):
     print(f"{size:,} episodes")
-    systems = [system(folder, size) for system in systems_for(size)]
+    systems = [system(folder, size) for system in systems_for(size, with_in_memory)]
     for system in systems:
-        system.fill()
-        system.search([{"role": "user", "content": "Is my kettle under warranty?"}])
-    store_queries = 20 if size < 100_000 else 6
-    text, conversation = (
-        time_searches(systems, 1, store_queries),
-        time_searches(systems, TURNS, store_queries),
-    )
-    asked = [messages for turns in (1, TURNS) for messages in itertools.islice(conversations(turns, 7), 50)]
+        filled = folder / f"{system.name}.filled"
+        if isinstance(system, InMemory) or not filled.exists():
+            system.fill()
+            filled.touch()
+        system.search(next(conversations(2, seed=9)))
+    times = {kind: time_searches(systems, kind, 20 if size < 100_000 else 6) for kind in KINDS}
+    asked = [messages for turns in (1, TURNS) for messages in itertools.islice(conversations(turns, 7), 15)]
     agreed, exact = np.sum([systems[0].agreement(messages) for messages in asked], axis=0)
     result = {"episodes": size, "agreement": round(agreed / exact, 4), "speedup": None, "systems": {}}
-    for name in text:
-        row = {"text": text[name], "conversation": conversation[name], **cold_start(name, folder, size)}
+    for name in times["text"]:
+        row = {kind: times[kind][name] for kind in KINDS} | cold_start(name, folder, size)
         result["systems"][name] = row
-        times = [
-            f"{t['median_ms']:8.1f} ms (p95 {t['p95_ms']:8.1f})" for t in (text[name], conversation[name])
-        ]
-        print(
-            f"  {name:22} text {times[0]}  {TURNS} turns {times[1]}  "
-            f"cold start {row['cold_start_s']} s  peak {row['peak_memory_mb']} MB"
-        )
+        shown = "  ".join(f"{kind} {row[kind]['median_ms']} ms (p95 {row[kind]['p95_ms']})" for kind in KINDS)
+        print(f"  {name:22} {shown}  cold start {row['cold_start_s']} s  peak {row['peak_memory_mb']} MB")
     if stores := [system.name for system in systems[1:]]:
-        result["baseline"] = faster = min(stores, key=lambda name: text[name]["median_ms"])
-        for field, times in (("speedup", text), ("conversation_speedup", conversation)):
-            result[field] = round(times[faster]["median_ms"] / times[Ours.name]["median_ms"], 1)
-        print(
-            f"  against {faster}: {result['speedup']}x for text, {result['conversation_speedup']}x for turns"
-        )
+        faster = min(stores, key=lambda name: times["text"][name]["median_ms"])
+        ratios = {
+            kind: round(times[kind][faster]["median_ms"] / times[kind][Ours.name]["median_ms"], 1)
+            for kind in KINDS
+        }
+        result |= {
+            "baseline": faster,
+            "speedup": ratios["text"],
+            "conversation_speedup": ratios["agent's turn"],
+        }
+        print(f"  against {faster}: {', '.join(f'{ratio}x ({kind})' for kind, ratio in ratios.items())}")
     print(f"  agreement with exact search: {result['agreement']}", flush=True)
     return result
 
@@ -322,13 +250,17 @@ def main():
         "--json", action="store_true", help="100,000 episodes alone, and JSON as the last line"
     )
     parser.add_argument("--sizes", type=int, nargs="+", help="other numbers of episodes")
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the filled dbs for the next run")
+    parser.add_argument("--skip-in-memory", action="store_true", help="leave out the slower store")
     parser.add_argument("--first-answer", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.first_answer:
         first_answer(*options.first_answer, options.sizes[0])
     for size in options.sizes or ([100_000] if options.json else SIZES):
-        with tempfile.TemporaryDirectory() as folder:
-            result = run(size, Path(folder))
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = (options.keep or Path(temporary)) / str(size)
+            folder.mkdir(parents=True, exist_ok=True)
+            result = run(size, folder, not options.skip_in_memory)
         if options.json:
             print(json.dumps(result))
 

@@ -80,7 +80,7 @@ def test_a_contradicted_account_says_what_was_done():
     [
         ({}, ["observation", "call"]),
         ({"edited_fields": ["result"]}, ["observation", "result", "call"]),
-        ({"edited_fields": ["action"]}, ["observation", "action", "result"]),
+        ({"edited_fields": ["action"]}, ["observation", "action"]),
         ({"edited_fields": ["action", "steps"]}, ["observation", "action", "call"]),
         ({"edited": True}, ["observation", "action", "result", "call"]),
     ],

@@ -10,6 +10,7 @@ from extractor.cli import filters
 from extractor.cli.invocation import EMBEDDING, SCOPE, Invocation, command
 from extractor.cli.output import notice, print_json, print_table, say
 from extractor.errors import InputError
+from extractor.text import printable, shorten
 
 if TYPE_CHECKING:
     from extractor.recall.result import Recall
@@ -46,9 +47,6 @@ def recall(
     metadata: filters.Metadata = None,
 ) -> None:
     """Find past episodes like a situation, and print the block for the prompt."""
-    from extractor.readers import ReadProblem, read
-    from extractor.readers.accounting import NO_AGENT_TURN
-
     if (text is not None) + (conversations is not None) + recent != 1:
         raise InputError("Give one of: a text, --conversations FILE, or --recent.")
     if text == "-":
@@ -68,6 +66,9 @@ def recall(
         found = ask(text, scope=call.scope, user=user)
         print_json(found.as_dict()) if call.as_json else _print_recall(found, found.as_prompt())
         return
+    from extractor.readers import ReadProblem, read
+    from extractor.readers.accounting import NO_AGENT_TURN
+
     has_failed = False
     for item in read([conversations]):
         if isinstance(item, ReadProblem):
@@ -97,11 +98,21 @@ def _print_recall(found: "Recall", block: str) -> None:
         return
     hits = [*found.episodes, *found.warnings]
     rows = [
-        (hit.id, "" if hit.score is None else f"{hit.score:.2f}", hit.outcome, hit.situation[:160], hit.why)
+        (
+            hit.id,
+            "" if hit.score is None else f"{hit.score:.2f}",
+            hit.outcome,
+            shorten(hit.situation, 160),
+            hit.why,
+        )
         for hit in hits
     ]
-    if rows:
-        print_table(["ID", "SCORE", "OUTCOME", "SITUATION", "WHY"], rows, wrap_from=3)
+    headings = ("ID", "SCORE", "OUTCOME", "SITUATION", "WHY")
+    if rows and sys.stdout.isatty():
+        print_table(headings, rows, wrap_from=3)
+    elif rows:
+        # A pipe is better served by a line for each hit, which also spares importing rich.
+        print("\n".join("\t".join(map(printable, row)) for row in (headings, *rows)))
     if block:
         say(f"\n{block}")
         if any(hit.user not in (None, found.user) for hit in hits):

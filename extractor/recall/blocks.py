@@ -124,8 +124,11 @@ def _example_fields(episode: StoredEpisode, has_steps: bool) -> dict[str, str]:
         fields["avoid"] = episode.avoid or fields.get("avoid", "")
     # The first release did not note which field a person had edited.
     is_edited_somewhere = episode.edited and not episode.edited_fields
-    if episode.model in QUOTED and has_steps and not is_edited_somewhere:
-        repeating_the_steps = {"action", "result"} if episode.model == "verbatim" else {"action"}
+    # A verbatim result quotes the last replies, which a person may have replaced or dropped.
+    has_corrected_steps = bool({"action", "steps"}.intersection(episode.edited_fields))
+    if episode.model in QUOTED and (has_steps or has_corrected_steps) and not is_edited_somewhere:
+        repeating_the_steps = {"action"} if has_steps else set()
+        repeating_the_steps |= {"result"} if episode.model == "verbatim" else set()
         for name in repeating_the_steps.difference(episode.edited_fields):
             fields.pop(name, None)
     if episode.thoughts_source == "inferred" and "thoughts" not in episode.edited_fields:

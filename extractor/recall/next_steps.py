@@ -33,6 +33,8 @@ SOURCES_TRIED = 4
 LEAST_CASES = 2
 LEAST_SHARE = 0.01
 LEAST_SHARE_TOGETHER = 0.15
+LEAST_AGREEMENT = 0.12
+"""At least one of the steps must have been taken in this share of the cases."""
 
 # How often a call must have failed in one way: when it is about to be made, and when it only may be.
 FAILURES_IF_IMMINENT = (2, 0.3)
@@ -73,7 +75,8 @@ def likely_steps(alignment: Alignment, voters: Collection[str], at_hand: Collect
             sources = {alignment.source(moments[at]): float(alike[leader, at]) for at in members}
             tallies.append(Tally(_by_wording(sources, at_hand), support, len(set(cases.tolist()))))
             told_share += share
-    return tallies if told_share >= LEAST_SHARE_TOGETHER else []
+    is_backed = any(tally.support >= LEAST_AGREEMENT * tally.out_of for tally in tallies)
+    return tallies if is_backed and told_share >= LEAST_SHARE_TOGETHER else []
 
 
 def likely_failures(alignment: Alignment) -> list[Tally]:

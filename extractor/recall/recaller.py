@@ -10,7 +10,7 @@ from extractor.recall.history import recent_history
 from extractor.recall.knowledge import Knowledge
 from extractor.recall.places import Places
 from extractor.recall.question import MAX_K as MAX_K
-from extractor.recall.question import Question as Question
+from extractor.recall.question import Question
 from extractor.recall.result import Recall, Viewing
 from extractor.recall.shelf import Shelf
 from extractor.records import Filters
@@ -51,12 +51,12 @@ class Recaller:
     """Behind `memory.recall`."""
 
     def __init__(
-        self, catalog: Catalog, index: RecallIndex, sharer: object, redaction: Redaction, on_shown: OnShown
+        self, catalog: Catalog, index: RecallIndex, sharer: Sharer, redaction: Redaction, on_shown: OnShown
     ) -> None:
         self._catalog = catalog
         self._index = index
-        self._sharer = sharer if isinstance(sharer, Sharer) else Sharer(catalog)
-        self._knowledge = Knowledge(catalog, index, self._sharer)
+        self._sharer = sharer
+        self._knowledge = Knowledge(catalog, index, sharer)
         self._redaction = redaction
         self._on_shown = on_shown
 

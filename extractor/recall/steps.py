@@ -19,6 +19,12 @@ _READING_TOOL = re.compile(
     r"(?:^|[_.\W])(?i:get|list|search|find|look_?up|read|view|show|fetch|query|check|describe|grep|glob|ls"
     r"|think|calculate|todo)(?![a-z])"
 )
+_LIST = re.compile(r": (?:[-*•]|1\.|#+) ")
+_CLOSING_QUESTION = re.compile(r"\b(?:Would|Could|Do|Is|Shall|Can|Which|What|How|Please)\b[^.?!]*\?$")
+_GREETING = re.compile(
+    r"(?:hello|hi)\b\W+(?:how (?:can|may) i (?:help|assist)(?: you)?(?: today)?\W*)?", re.I
+)
+_FAREWELL = re.compile(r"(?:thanks?(?: you)?\W+(?:and )?)?(?:good)?bye\W*", re.I)
 
 
 class Line(NamedTuple):
@@ -47,7 +53,7 @@ def what_was_done(steps: Sequence[Step], limit: int, length: int) -> str:
 
 
 def step_line(step: Step, length: int, *, with_values: bool = True) -> Line:
-    text = _call(step, length, with_values) if step.kind == "tool" else shorten(step.text, length // 2)
+    text = _call(step, length, with_values) if step.kind == "tool" else _prose(step.text, length // 2)
     if step.result:
         text += f" -> {shorten(step.result, length // 4)}"
     space = "\n" if "\n" in text else " "
@@ -58,6 +64,14 @@ def step_line(step: Step, length: int, *, with_values: bool = True) -> Line:
             "" if step.error in (WITHHELD, "failed") else f": {shorten(step.error, length // 2)}"
         )
     return Line({"tool": "call", "reply": "reply", "action": "step"}[step.kind], text, step.kind == "tool")
+
+
+def _prose(text: str, length: int) -> str:
+    """A list in a long reply holds one case's details. What leads up to it and the closing question teach."""
+    if len(text) > length and (listing := _LIST.search(text)):
+        question = _CLOSING_QUESTION.search(text, listing.end())
+        text = f"{text[: listing.start() + 1]} … {question[0] if question else ''}"
+    return shorten(text, length)
 
 
 def _call(step: Step, length: int, with_values: bool) -> str:
@@ -97,6 +111,7 @@ def _by_importance(steps: Sequence[Step], reached: int) -> list[int]:
     """Places of steps. Of those already passed, only errors, recoveries and changes are of any use."""
     with_calls = {step.message for step in steps if step.kind == "tool"}
     deeds = [at for at, step in enumerate(steps) if step.kind != "reply" or step.message not in with_calls]
+    deeds = [at for at in deeds if not _GREETING.fullmatch(steps[at].text)]
     # Of the calls that failed in one way, the last stands for all: it is the one that a recovery follows.
     last_failures = {steps[at].error: at for at in deeds}
     deeds = [at for at in deeds if not steps[at].error or last_failures[steps[at].error] == at]
@@ -110,12 +125,13 @@ def _by_importance(steps: Sequence[Step], reached: int) -> list[int]:
         if steps[at].error and at in weighty
     ]
     changes = [at for at in (*reversed(coming), *passed) if _changes_something(steps[at])]
+    rest = [at for at in coming if not _FAREWELL.fullmatch(steps[at].text)]
     ordered = [
         *[at for at in coming if reached or at in weighty][: COMING_FIRST if reached else 1],
         *(at for pair in recoveries[:2] for at in pair),
         *changes[:3],
         *(at for pair in recoveries[2:] for at in pair if at in coming),
-        *sorted(coming, key=lambda at: (at not in weighty, steps[at].kind == "reply")),
+        *sorted(rest, key=lambda at: (at not in weighty, steps[at].kind == "reply")),
         *(range(len(steps)) if len(steps) <= SHORT_EPISODE else ()),
     ]
     return list(dict.fromkeys(ordered))

@@ -30,7 +30,6 @@ VERDICTS: tuple[tuple[Outcome, Purpose], ...] = (
     ("failure", "limit"),
     ("unknown", "warning"),
 )
-OUTCOMES = [outcome for outcome, _ in VERDICTS]
 USUAL_VERDICTS = VERDICTS[:4]
 """Each outcome with the purpose that it has unless the agent's conduct was judged otherwise."""
 PROVEN = VERDICTS.index(("success", "example"))

@@ -1,26 +1,34 @@
-"""Embedding models that run in this process, through fastembed."""
+"""Embedding models that run in this process: the default one directly, and others through fastembed."""
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
 
 from extractor.errors import SetupError
 from extractor.forking import ForkSafeLock
+from extractor.search import default_model
 from extractor.text import first_line
 
-if TYPE_CHECKING:
-    from fastembed import TextEmbedding
-
-DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
+DEFAULT_MODEL = default_model.NAME
 WEIGHTS = ("onnx/model_quantized.onnx", "onnx/model.onnx", "model.onnx")
 SETTINGS = ["config.json", "tokenizer*.json", "special_tokens_map.json", "1_Pooling/config.json"]
 
-_loaded: dict[str, "TextEmbedding"] = {}
+
+class LoadedModel(Protocol):
+    """What the embedder needs of a model."""
+
+    def embed(self, documents: list[str], batch_size: int) -> Iterable[NDArray[Any]]: ...
+
+
+_loaded: dict[str, LoadedModel] = {}
 _loading = ForkSafeLock()
 
 
-def load(name: str) -> "TextEmbedding":
+def load(name: str) -> LoadedModel:
     """The process's one instance of a fastembed model, a hub repo with ONNX weights, or a folder."""
     with _loading:
         if name not in _loaded:
@@ -37,7 +45,9 @@ def load(name: str) -> "TextEmbedding":
         return _loaded[name]
 
 
-def _open(name: str) -> "TextEmbedding":
+def _open(name: str) -> LoadedModel:
+    if name == DEFAULT_MODEL and (snapshot := default_model.downloaded_snapshot()):
+        return default_model.DefaultModel(snapshot)
     from fastembed import TextEmbedding
     from fastembed.common.model_description import ModelSource, PoolingType
     from huggingface_hub.constants import HF_HUB_CACHE

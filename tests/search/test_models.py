@@ -9,8 +9,8 @@ import pytest
 from langchain_core.embeddings import DeterministicFakeEmbedding, Embeddings
 
 from extractor.errors import ModelError, SetupError
-from extractor.search import onnx
-from extractor.search.embedder import Embedder
+from extractor.search import default_model, onnx
+from extractor.search.embedder import Embedder, unit
 from tests.search.cases import DESK, REWORDED, UNRELATED, WordCounts, desk
 
 
@@ -86,6 +86,21 @@ def test_a_folder_without_weights_is_reported_and_not_remembered(open_memory, tm
     memory = open_memory(tmp_path / "db")
     memory.add(*desk())
     assert memory.find("printer") == ["printer"]
+
+
+def test_the_default_model_gives_the_vectors_that_fastembed_gives(tmp_path):
+    texts = ["The printer jams on every second page.", "打印机 naïve", "word " * 700]
+    onnx.load(onnx.DEFAULT_MODEL)
+    snapshot = default_model.downloaded_snapshot()
+    expected = unit(np.array(list(onnx.load(str(snapshot)).embed(texts, batch_size=1))))
+    fresh = tmp_path / "snapshots/one"
+    fresh.parent.mkdir()
+    fresh.symlink_to(snapshot)
+
+    for _ in ("optimising", "from the optimised copy"):
+        found = unit(np.array(list(default_model.DefaultModel(fresh).embed(texts, 1))))
+        assert found == pytest.approx(expected, abs=1e-6)
+        assert len(list(tmp_path.glob("*.ort"))) == 1
 
 
 def test_the_model_loads_late_once_and_without_the_network(memory):
