@@ -1,5 +1,8 @@
 """The `episodes` command. Modules here import the rest of the package only when a command runs."""
 
+import atexit
+import copy
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -114,15 +117,32 @@ def _options(
 
 def main() -> None:
     """Exit 0: all well. 1: some input failed or is pending. 2: a wrong call or set-up."""
+    _start_quickly()
     tolerate_any_character()
     try:
         with hooks.never_blocking() if sys.argv[1:2] == ["hook"] else nullcontext():
-            app()
+            _narrowed_to(sys.argv[1:2])()
     except ExtractorError as error:
         notice(f"Error: {error}")
         sys.exit(1 if isinstance(error, ModelError | StorageError) else 2)
     finally:
         _flush()
+
+
+def _narrowed_to(names: list[str]) -> typer.Typer:
+    """Typer works out the options of every command at each run, so it is given only the one that is named."""
+    narrowed = copy.copy(app)
+    narrowed.registered_commands = [command for command in app.registered_commands if command.name in names]
+    return narrowed if narrowed.registered_commands else app
+
+
+def _start_quickly() -> None:
+    """A hook runs a command at every prompt, and most of its time goes on imports."""
+    # Imports make many objects and no garbage, and what is alive at the exit need not be searched for any.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
+    # numpy would start a thread for each core, and they spin while they wait.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def _flush() -> None:

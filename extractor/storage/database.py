@@ -3,9 +3,9 @@
 import sqlite3
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Connection, Engine, Table
 from sqlalchemy.dialects import postgresql, sqlite
@@ -98,6 +98,10 @@ class Database(ABC):
     @abstractmethod
     def open_store(self) -> "BaseStore":
         """The db's own LangGraph store. The same object serves after `close` and after a fork."""
+
+    def peek_into_store(self, prefix: str, keys: Sequence[str]) -> dict[str, Any] | None:
+        """The values in the db's own store, if they can be had without opening it, which loads LangChain."""
+        return None
 
     @abstractmethod
     def _create_engine(self) -> Engine: ...

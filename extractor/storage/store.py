@@ -45,6 +45,14 @@ class LangGraphStore:
         self._opened = runtimes_store
 
     def open(self) -> "BaseStore":
+        self.prepare()
+        if self._opened is None:
+            with self._reporting_failures():
+                self._opened = self._database.open_store()
+        return self._opened
+
+    def prepare(self) -> None:
+        """Check the owner, and refill a user's store that has lost its items."""
         self.check_owner()
         if not self._is_inspected and self.inspect:
             from langgraph.store.memory import InMemoryStore
@@ -55,10 +63,6 @@ class LangGraphStore:
             except StorageError:
                 self._is_inspected = False
                 raise
-        if self._opened is None:
-            with self._reporting_failures():
-                self._opened = self._database.open_store()
-        return self._opened
 
     def check_owner(self) -> None:
         """Refuse a db whose episodes live in another store than this process has."""
@@ -96,9 +100,15 @@ class LangGraphStore:
 
     def values(self, collection: str, scope: str, record_ids: Sequence[str]) -> list[dict[str, Any]]:
         """Those of the records that the store holds, in the order asked."""
+        place = namespace(collection, scope)
+        if self._opened is None:
+            self.check_owner()
+            with self._reporting_failures():
+                found = self._database.peek_into_store(".".join(place), record_ids)
+            if found is not None:
+                return [found[record_id] for record_id in record_ids if record_id in found]
         from langgraph.store.base import GetOp
 
-        place = namespace(collection, scope)
         with self._reporting_failures():
             items: list[Any] = self.open().batch([GetOp(place, record_id) for record_id in record_ids])
         return [item.value for item in items if item is not None]

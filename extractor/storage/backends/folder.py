@@ -2,14 +2,16 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import orjson
 from filelock import FileLock, Timeout
 from sqlalchemy import URL, Connection, Engine, Table, create_engine, event
 from sqlalchemy.dialects import sqlite
+from sqlalchemy.exc import OperationalError
 
 from extractor.errors import SetupError, StorageError
 from extractor.forking import ForkSafeLock
@@ -20,6 +22,8 @@ from extractor.storage.database import BUSY_SECONDS, SETUP_SECONDS, Database
 
 if TYPE_CHECKING:
     from extractor.storage.backends.folder_store import FolderStore
+
+_STORED_VALUES = "SELECT key, value FROM store WHERE prefix = ? AND key IN (SELECT value FROM json_each(?))"
 
 
 class FolderDatabase(Database):
@@ -34,6 +38,7 @@ class FolderDatabase(Database):
         self._writing = ForkSafeLock()
         self._pulses: dict[str, _Pulse] = {}
         self._store: FolderStore | None = None
+        self._store_engine = _engine_for(self.folder / "store.sqlite")
         gate.watch(self)
 
     def __str__(self) -> str:
@@ -60,9 +65,20 @@ class FolderDatabase(Database):
             self._store = self._store or FolderStore(self.folder / "store.sqlite")
         return self._store
 
+    def peek_into_store(self, prefix: str, keys: Sequence[str]) -> dict[str, Any] | None:
+        if self._store or not (self.folder / "store.sqlite").exists():
+            return None
+        try:
+            with gate.passing(), self._store_engine.connect() as connection:
+                rows = connection.exec_driver_sql(_STORED_VALUES, (prefix, orjson.dumps(keys).decode()))
+                return {key: orjson.loads(value) for key, value in rows}
+        except OperationalError:
+            return None  # It is not set up yet, or has another layout. The store itself knows what to do.
+
     def disconnect(self) -> None:
         if engine := self._engine:
             engine.dispose()
+        self._store_engine.dispose()
         if self._store:
             self._store.disconnect()
 
@@ -79,13 +95,7 @@ class FolderDatabase(Database):
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise SetupError(f"Cannot use {self.folder} as the db folder: {error.strerror}.") from error
-        engine = create_engine(
-            URL.create("sqlite", database=str(self.folder / "catalog.sqlite")),
-            max_overflow=-1,
-            hide_parameters=True,
-        )
-        event.listen(engine, "connect", lambda connection, _: sqlite_files.tune(connection))
-        return engine
+        return _engine_for(self.folder / "catalog.sqlite")
 
     @contextmanager
     def _transaction(self, engine: Engine) -> Iterator[Connection]:
@@ -101,6 +111,13 @@ class FolderDatabase(Database):
     def _claim(self, engine: Engine, name: str) -> "_FileClaim":
         pulse = self._pulses.setdefault(name, _Pulse(self.folder / f"{name}.pulse"))
         return _FileClaim(self.folder / f"{name}.lock", pulse)
+
+
+def _engine_for(path: Path) -> Engine:
+    """It connects on first use."""
+    engine = create_engine(URL.create("sqlite", database=str(path)), max_overflow=-1, hide_parameters=True)
+    event.listen(engine, "connect", lambda connection, _: sqlite_files.tune(connection))
+    return engine
 
 
 class _Pulse:
