@@ -10,6 +10,7 @@ from extractor.records import Outcome
 from extractor.records.episode import Conduct
 
 _TEXT = {"type": "string"}
+_LONGEST_TEXT = 300
 _NUMBER = {"type": "integer"}
 # Made to begin so, a small model keeps the two speakers apart.
 _OPENINGS = {
@@ -17,7 +18,6 @@ _OPENINGS = {
     "thoughts": "I needed ",
     "action": "The agent ",
     "result": "In the end, the agent ",
-    "takeaway": "Next time, ",
 }
 # The rest of one sentence: a full stop may stand inside a word or number, or after a title such as "Dr".
 _REST = r'([^".\\\x00-\x1f]|\.[A-Za-z0-9]| [A-Z][a-z]{0,2}\. )+\.'
@@ -41,11 +41,20 @@ def full_answer(schema: Schema) -> type[BaseModel]:
 
 def brief_answer(schema: Schema) -> type[BaseModel]:
     """Prose only. A small model miscounts messages, invents second episodes and judges badly as it writes."""
-    properties = _own_fields(schema)
-    properties.setdefault("takeaway", _TEXT)
-    if properties.keys() == _OPENINGS.keys():
-        properties = {name: _TEXT | {"pattern": f"^{opening}{_REST}$"} for name, opening in _OPENINGS.items()}
+    properties = {name: _bounded(field) for name, field in _own_fields(schema).items()}
+    if schema.is_default:
+        properties = {name: _sentence(opening) for name, opening in _OPENINGS.items()}
+    properties.setdefault("takeaway", _sentence("Next time, "))
     return _answer(schema, properties, minItems=1, maxItems=1)
+
+
+def _sentence(opening: str) -> dict[str, Any]:
+    return _TEXT | {"pattern": f"^{opening}{_REST}$"}
+
+
+def _bounded(field: dict[str, Any]) -> dict[str, Any]:
+    """Without a limit, a small model may repeat itself until its output runs out."""
+    return {"maxLength": _LONGEST_TEXT} | field if field.get("type") == "string" else field
 
 
 def _answer(schema: Schema, properties: dict[str, Any], **limits: int) -> type[BaseModel]:
