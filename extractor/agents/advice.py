@@ -12,10 +12,14 @@ from extractor.recall.render import Format
 from extractor.recall.result import NOTE_TOKENS, Recall
 from extractor.records import Message
 from extractor.records.episode import Hit
+from extractor.records.moments import Caution, NextStep
 
 OPENING_TURNS = 3
 """Until then, a first block may enter the system prompt, since there is little history to send again."""
 NEW_TASK_TOKENS = 500
+NEXT_STEPS_TOKENS = 110
+LIKELY_SHARE = 0.25
+"""Every note stays in the prompt, so a step that fewer of the cases took is not worth its room."""
 
 
 @dataclass(frozen=True)
@@ -111,17 +115,35 @@ class Advice:
         return shown
 
     def _with_moment(self, shown: Shown, found: Recall) -> Shown:
-        text = found.as_note(max_tokens=min(self._budget.max_tokens, NOTE_TOKENS), format=self._budget.format)
+        """A fix comes with each error. A caution comes once, and a step only if the last note lacked it."""
+        cautioned = {subject for passage in shown.passages for subject in passage.subjects}
+        suggested = shown.passages[-1].subjects if shown.passages else frozenset()
+        likely = [step for step in found.next_steps if step.support >= LIKELY_SHARE * step.out_of]
+        moment = replace(
+            momentary_part(found),
+            cautions=[caution for caution in found.cautions if _subject(caution) not in cautioned],
+            next_steps=[] if set(map(_subject, likely)) <= suggested else likely,
+        )
+        tokens = NOTE_TOKENS if moment.fixes or moment.cautions else NEXT_STEPS_TOKENS
+        text = moment.as_note(max_tokens=min(self._budget.max_tokens, tokens), format=self._budget.format)
         if not text or any(passage.text == text for passage in shown.passages[-1:]):
             return shown
-        versions = self._versions.behind(momentary_part(found))
-        return shown.adding(Passage(text, versions, self._history.end, is_lasting=False))
+        subjects = frozenset([*map(_subject, moment.cautions), *map(_subject, moment.next_steps)])
+        versions = self._versions.behind(moment)
+        return shown.adding(Passage(text, versions, self._history.end, is_lasting=False, subjects=subjects))
 
     def _passage(self, found: Recall, max_tokens: int) -> Passage | None:
         format = self._budget.format
         if not (text := found.as_prompt(max_tokens=max_tokens, format=format)):
             return None
         return Passage(text, self._versions.behind(fitted_part(found, max_tokens, format)))
+
+
+def _subject(record: Caution | NextStep) -> str:
+    """What it is about, whatever the counts."""
+    if isinstance(record, Caution):
+        return f"caution {record.failed.tool} {record.failed.arguments.get('command', '')}"
+    return f"step {record.tool} {record.arguments.get('command', '')} {record.text}"
 
 
 def _hits(found: Recall) -> list[Hit]:

@@ -12,7 +12,7 @@ from extractor.manager import EpisodeManager
 from extractor.recall.render import Format
 from extractor.recall.result import Recall
 
-MAX_NOTES = 16
+MAX_NOTES = 48
 
 Source = tuple[str, str]
 """The kind and id of a record."""
@@ -30,6 +30,8 @@ class Passage:
     """What it follows. The block in the system prompt has no place."""
     is_lasting: bool = True
     """False for next steps and fixes, which matter only for the call that they came with."""
+    subjects: frozenset[str] = frozenset()
+    """The cautions and next steps in it."""
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,8 @@ import threading
 import pytest
 
 from extractor import InputError
-from extractor.agents import hosting
+from extractor.agents import hosting, shown
 from extractor.agents.guidance import Guidance
-from extractor.agents.shown import MAX_NOTES
 from extractor.records.conversation import part_id
 from tests.agents.support import LATE, said
 from tests.samples import PARCEL, PASSWORD, chat, tool_use
@@ -131,21 +130,46 @@ def test_a_tool_error_brings_its_fix_after_the_result(make, track):
     assert tracker.before_model([*history, *failed], conversation_id="t") == guidance
 
 
-def test_notes_do_not_pile_up_and_leave_with_their_messages(make, track):
+def test_a_caution_is_given_once_and_a_next_step_when_it_changes(make, track):
+    memory = make("verbatim")
+    asked = chat("Please book the flight to Lisbon.")
+    looked = tool_use("find_flight", "TP12", "a", to="Lisbon")
+    priced = tool_use("get_fare", "100", "e", flight="TP12")
+    refused = tool_use("book", "Error: the payment does not add up", "b", paid=90)
+    booked = [*tool_use("book", "Booked.", "c", paid=100), ("assistant", "Your seat is booked.")]
+    for number in range(5):
+        memory.extract(
+            [*asked, *looked, *priced, *refused, *booked], conversation_id=f"c{number}", outcome="success"
+        )
+    tracker = track(memory)
+    for history in (
+        asked,
+        [*asked, *looked],
+        [*asked, *looked, *tool_use("find_flight", "TP14", "d", to="Lisbon")],
+    ):
+        notes = tracker.before_model(history, conversation_id="t").notes
+
+    assert "find_flight(to)" in notes[0]
+    assert "get_fare(flight)" in notes[2]
+    assert str(notes).count("Caution") == 1
+    assert 4 not in notes
+
+
+def test_notes_do_not_pile_up_and_leave_with_their_messages(make, track, monkeypatch):
+    monkeypatch.setattr(shown, "MAX_NOTES", 3)
     memory = make()
     tracker = track(memory)
     user = Chat(tracker, user="ann")
     counts = []
-    for number in range(MAX_NOTES + 4):
+    for number in range(6):
         memory.preferences.add(
             "ann", subject=f"topic{chr(97 + number) * 3}", context="always", value="Be brief."
         )
         counts.append(len(user.ask(f"Question {number}.").notes))
-    assert max(counts) == MAX_NOTES
-    assert counts[-1] < 5
+    assert counts == [0, 1, 2, 3, 1, 2]
 
     user.history = user.history[-2:]
-    assert list(user.ask("And now?").notes) in ([], [2])
+    assert list(user.ask("And now?").notes) == [2]
 
 
 def test_a_turn_reads_and_redacts_only_the_end_of_a_long_thread(make, track):
