@@ -33,7 +33,7 @@ class Allowance:
     """None keeps the user's turns whole."""
 
 
-ROOMY = Allowance(result=400, error=1000, reply=480, argument=1500, reasoning=600, diff=3000)
+ROOMY = Allowance(result=400, error=1000, reply=400, argument=1500, reasoning=600, diff=3000)
 # A small model is slow to read, and loses the thread in a long text.
 TIGHT = Allowance(result=100, error=200, reply=240, argument=200, reasoning=200, diff=400)
 
