@@ -14,12 +14,13 @@ _PLACE_WORDS = frozenset(
     restaurant cafe grill clinic hospital school university college bank mall plaza terrace court bay
     island""".split()
 )
+_KINDS_OF_PLACE = frozenset("hotel inn resort venue restaurant cafe apartments airport station".split())
 _ARTICLES_OF_PLACES = frozenset("la las los el le de van".split())
 _NAMES_THAT_MOSTLY_OPEN_SENTENCES = frozenset("ah an do good he so fair".split())
 # A stored reply has lost its line breaks, so these may open a sentence with no full stop before them.
 _NEVER_NAMES = frozenset(
     """please once would could should let if when thank here there since however unfortunately what which how
-    this these your you we it""".split()
+    this these your you we it thanks bye goodbye""".split()
 )
 _OFTEN_STRESSED = GRAMMAR | frozenset("all any yes now new one add run use".split())
 
@@ -61,6 +62,11 @@ def capitalised(passage: Passage, start: int, end: int) -> Span:
     is_a_place = has_a_place_word or bool(_BEFORE_A_PLACE.search(before))
     if _is_a_term(passage, words, before, run_end):
         return Span(start, run_end, STAYS)
+    if words[-1] in _KINDS_OF_PLACE:
+        # "[place] Hotel" tells what sort of case it was, and not where.
+        return (
+            Span(start, run_end - len(words[-1]) - 1, "place") if len(words) > 1 else Span(start, end, STAYS)
+        )
     is_a_possessive = passage.rest.startswith("'s", run_end)
     return Span(start, run_end, "place" if is_a_place and not is_a_possessive else "name")
 

@@ -171,11 +171,15 @@ def is_a_rules_term(lowered: str, value: Span, owners_numbers: Collection[str], 
         return True
     if len(found) == 1 and lowered[value.end : value.end + 1] in ".:)" and _LIST_NUMBER_BEFORE.search(before):
         return True
+    if len(found) == 1 and lowered.startswith(". ", value.end) and " 1. " in lowered[: value.start]:
+        return True
     numbers = numbers_in(NUMBER_WORDS.get(found, found))
     # Limits are round, and somebody's balance or weight is not.
     if not all(len(number.removesuffix(".00").strip("0")) <= 2 and len(number) < 7 for number in numbers):
         return False
     is_owners = not numbers.isdisjoint(owners_numbers)
+    if in_a_rule and len(found) == 1 and not is_owners:
+        return True
     is_limit = bool(_LIMIT_BEFORE.search(before) or _LIMIT_AFTER.match(lowered, value.end))
     if not is_limit and re.match(r" \w+ ago\b", lowered[value.end : value.end + 16]):
         return False

@@ -23,13 +23,12 @@ _SPELLED_OUT = re.compile(r"(?<!')[a-z](?:[ .,-]{1,2}[a-z]\b){2,}")
 
 def personal_spans(passage: Passage, *, is_users: bool, is_a_rule: bool) -> Iterator[Span]:
     done = 0
-    for token in TOKEN.finditer(passage.rest):
+    while token := TOKEN.search(passage.rest, done):
         written = token[0]
+        done = token.end()
         if _needs_no_second_look(written) and written not in passage.owner.words:
             continue
         start = token.end() - len(written.lstrip())
-        if start < done:
-            continue
         if IS_UNSPACED.match(written):
             found = unspaced.personal_spans(written, passage.owner.words, passage.crowd)
             yield from (Span(start + first, start + last, slot) for first, last, slot in found)

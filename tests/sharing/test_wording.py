@@ -29,7 +29,8 @@ def crowd_of(episodes):
         ("my name is mark stone, my parcel is late", "my name is [name], my parcel is late"),
         ("this is hope and i need a taxi", "this is [name] and i need a taxi"),
         ("Ask Dr. Green for a visit.", "Ask Dr. [name] for a visit."),
-        ("Book a room at the Old Bridge Inn.", "Book a room at the [place]."),
+        ("Book a room at the Old Bridge Inn.", "Book a room at the [place] Inn."),
+        ("Book it for the 12th-14th.", "Book it for the [date]."),
         ("Fly me from SEA to Las Palmas.", "Fly me from [place] to [place]."),
         ("send it to 12 river road please", "send it to [place] please"),
         ("I live in reading.", "I live in [place]."),
@@ -71,6 +72,7 @@ def test_what_belongs_to_the_user_becomes_a_typed_slot(text, expected):
         "Extra bags cost $50 each, and a Gold member gets 2 free bags.",
         "On HTTP 429 or ERR-4012, wait and call get_order_status again.",
         "Refunds take 5-7 business days and need approval over $500.",
+        "Call insert(0, item) to put it first.",
         "经济舱超过24小时不能取消",
     ],
 )
