@@ -41,7 +41,9 @@ def domain(task):
 class Study:
     def __init__(self, memory, data):
         labels = json.loads((data / "star-labels.json").read_bytes())
-        self.memory, self.tasks, self.labels = memory, labels["memory"], labels["queries"]
+        self.memory = memory
+        self.tasks = labels["memory"]
+        self.labels = labels["queries"]
         self.remembered = read_lines(data / "star-memory.jsonl.gz")
         self.queries = read_lines(data / "star-queries.jsonl.gz")
         self.openings = [name for name, label in self.labels.items() if label["kind"] == "opening"]

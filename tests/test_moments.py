@@ -199,6 +199,8 @@ def test_moments_obey_filters_approval_sharing_retirement_and_forgetting(memory)
     assert told(memory) == neither
     memory.approved_only = False
 
+    memory.sharing = "strict"
+    assert not memory.recall(STUCK, user="bo").fixes
     memory.sharing = "none"
     assert told(memory, user="bo") == neither
     assert told(memory, user="ann") == both

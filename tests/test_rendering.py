@@ -133,7 +133,8 @@ def test_steps_give_way_before_prose_and_no_word_is_cut():
 
 
 def test_the_records_that_did_not_fit_can_be_listed():
-    first, second = hit(id="a"), hit(id="b")
+    first = hit(id="a")
+    second = hit(id="b")
 
     assert Recall([first, second]).left_out() == []
     assert Recall([first, second]).left_out(max_tokens=110) == [second]

@@ -86,7 +86,9 @@ class Alignment:
         did = np.ascontiguousarray(self.moves["did"])
         heard = np.ascontiguousarray(self.moves["heard"])
         just_did = self._earlier(did)
-        *_, did_before_that, just_did_now, _ = [np.zeros_like(now["did"][0])] * 2 + list(now["did"])
+        # The last move is the empty one that is to come, and it stands in for moves before the first.
+        just_did_now = now["did"][-2 if len(now) > 1 else -1]
+        did_before_that = now["did"][-3 if len(now) > 2 else -1]
         just_heard = likeness(heard, now["heard"][-1])
         just_done = likeness(just_did, just_did_now)
         was_made = (self.moves["tool"][:, None] == now["tool"]).any(axis=1)

@@ -14,6 +14,7 @@ from extractor.records import Step
 from extractor.records.episode import Hit
 from extractor.records.moments import Caution, NextStep
 from extractor.search.trails import CALL, COMMAND, LOOK, Trail, likeness_among, word_count
+from extractor.sharing.strict import WITHHELD
 
 NEXT_STEPS = 3
 MOMENTS = 50
@@ -114,6 +115,7 @@ def cautions(tallies: Sequence[Tally], shelf: Shelf) -> list[Caution]:
     return [
         Caution(**origin(tally, episode, step), failed=step, error=step.error or "", out_of=tally.out_of)
         for tally, episode, (step, *_) in told(tallies, shelf)
+        if step.error != WITHHELD
     ]
 
 

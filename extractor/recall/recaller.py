@@ -9,7 +9,6 @@ from extractor.recall.alignment import Alignment, Present
 from extractor.recall.history import recent_history
 from extractor.recall.knowledge import Knowledge
 from extractor.recall.places import Places
-from extractor.recall.question import MAX_K as MAX_K
 from extractor.recall.question import Question
 from extractor.recall.result import Recall, Viewing
 from extractor.recall.shelf import Shelf
@@ -61,7 +60,7 @@ class Recaller:
         self._on_shown = on_shown
 
     def recall(self, question: Question) -> Recall:
-        self._catalog.store.open()
+        self._catalog.store.prepare()
         asked, present = self._read(() if question.query is None else question.query)
         findings = self._search(question, asked, present.error)
         standing = findings.standing
@@ -162,11 +161,8 @@ class Recaller:
             len(hits) < places.count and ranking.may_go_on
             for hits, (places, ranking) in zip(found, findings.rankings, strict=True)
         )
-        if (
-            is_short
-            and not shelf.has_given_up
-            and (shelf.has_gaps or shelf.refusals or question.query is None)
-        ):
+        has_lost_some = shelf.has_gaps or shelf.refusals or question.query is None
+        if is_short and has_lost_some and not shelf.has_given_up:
             found = _topped_up(found, self._search(question, asked, 0, is_wide=True), shelf, accept)
         if shelf.has_given_up and not question.is_an_inspection:
             # So many were withheld that the user's own episodes may lie behind them.

@@ -6,8 +6,10 @@ from typing import NamedTuple
 from extractor.recall.blocks import has_something_to_show
 from extractor.records import Filters, Step
 from extractor.records.episode import Hit
+from extractor.search.commands import command_of
 from extractor.search.trails import standing_steps
 from extractor.sharing import Sharer, Sharing
+from extractor.sharing.strict import WITHHELD
 from extractor.storage.episodes import EPISODES
 from extractor.storage.store import LangGraphStore
 
@@ -84,7 +86,9 @@ class Shelf:
         if episode is None or shown is None or max(source.steps) >= len(standing_steps(episode)):
             return None
         steps = [step for place in source.steps if (step := _counterpart(episode, place, shown))]
-        return (shown, steps) if len(steps) == len(source.steps) else None
+        # That a shell was given some command says nothing.
+        is_whole = len(steps) == len(source.steps) and WITHHELD not in map(command_of, steps)
+        return (shown, steps) if is_whole else None
 
 
 def _counterpart(episode: Hit, place: int, shown: Hit) -> Step | None:

@@ -60,9 +60,8 @@ def step_line(step: Step, length: int, *, with_values: bool = True) -> Line:
     if step.repeats > 1:
         text += f"{space}({step.repeats} times)"
     if step.error:
-        text += f"{space}FAILED" + (
-            "" if step.error in (WITHHELD, "failed") else f": {shorten(step.error, length // 2)}"
-        )
+        says_nothing = step.error in (WITHHELD, "failed")
+        text += f"{space}FAILED" if says_nothing else f"{space}FAILED: {shorten(step.error, length // 2)}"
     return Line({"tool": "call", "reply": "reply", "action": "step"}[step.kind], text, step.kind == "tool")
 
 
@@ -94,17 +93,17 @@ def _with_runs_folded(steps: Sequence[Step]) -> list[Step]:
     """Five lookups with one tool, each for another id, teach no more than the first."""
     folded: list[Step] = []
     for step in steps:
-        last = folded[-1] if folded else None
-        is_a_lookup = step.kind == "tool" and not (step.error or command_of(step) or _changes_something(step))
-        if (
-            last
-            and is_a_lookup
-            and (last.tool, last.error, last.arguments.keys()) == (step.tool, None, step.arguments.keys())
-        ):
-            folded[-1] = last.model_copy(update={"repeats": last.repeats + step.repeats})
+        if folded and _is_another_lookup(folded[-1], step):
+            folded[-1] = folded[-1].model_copy(update={"repeats": folded[-1].repeats + step.repeats})
         else:
             folded.append(step)
     return folded
+
+
+def _is_another_lookup(last: Step, step: Step) -> bool:
+    if step.kind != "tool" or step.tool != last.tool or step.arguments.keys() != last.arguments.keys():
+        return False
+    return not (last.error or step.error or command_of(step) or _changes_something(step))
 
 
 def _by_importance(steps: Sequence[Step], reached: int) -> list[int]:

@@ -36,6 +36,8 @@ NEAR_COPY = 0.9
 
 
 class Space(Record):
+    """An embedding model as the db knows it."""
+
     number: int
     """Marks the index rows that belong to this model. Random, so no cache outlives a db that is replaced."""
     model: str
@@ -77,7 +79,8 @@ def measure(embedder: Embedder) -> Space:
     vectors = _embed_pairs(embedder) if embedder.is_object else _embed_pairs_by_name(embedder.name)
     cosines = vectors[0::2] @ vectors[1::2].T
     unrelated = cosines[~np.eye(len(PAIRS), dtype=bool)]
-    gap, chance = cosines.diagonal().mean() - unrelated.mean(), max(unrelated.std(), 0.002)
+    gap = cosines.diagonal().mean() - unrelated.mean()
+    chance = max(unrelated.std(), 0.002)
     if gap < 2 * chance:
         # The model cannot tell a paraphrase from chance, so only a cosine far above chance counts.
         gap = 5 * chance

@@ -54,6 +54,8 @@ _stemmer = SnowballStemmer("english")
 
 
 class Term(NamedTuple):
+    """A word of a text, stemmed."""
+
     key: int
     """A signed 32-bit hash: all that the index stores of a word."""
     word: str

@@ -42,7 +42,9 @@ class WordCounts(Embeddings):
     """A quick model in which texts are as similar as their words. `lean` squeezes its cosines toward 1."""
 
     def __init__(self, size=256, lean=0.0):
-        self.size, self.lean, self.embedded = size, lean, []
+        self.size = size
+        self.lean = lean
+        self.embedded = []
 
     def embed_documents(self, texts):
         self.embedded += texts
