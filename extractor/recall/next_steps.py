@@ -84,7 +84,7 @@ def likely_failures(alignment: Alignment) -> list[Tally]:
     """The call, if any, that is still to come and has most often failed in one way."""
     moves = alignment.moves
     present = alignment.present
-    failing = np.flatnonzero((moves["error"] != 0) & np.isin(moves["kind"], (CALL, COMMAND)))
+    failing = np.flatnonzero((moves["error"] != 0) & ((moves["kind"] == CALL) | (moves["kind"] == COMMAND)))
     occurrences = {
         (int(moves["tool"][at]), int(moves["error"][at]), int(alignment.cases[at])): int(at)
         for at in failing[::-1]

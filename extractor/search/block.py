@@ -17,7 +17,8 @@ _NARROW_FACETS = {"state": np.int8, "approved": np.bool_}
 FACETS = {name: _NARROW_FACETS.get(name, np.int64) for name in FACET_COLUMNS}
 
 SHORTLIST = 1000
-"""How many of a block's rows get their exact cosine. The others are ruled out by one bit a dimension."""
+"""Up to this many of a block's rows get their exact cosine. Their sign bits rule out the others."""
+SHORTLIST_PER_CANDIDATE = 12
 CHUNK = 4096
 
 Scores = NDArray[np.float32]
@@ -89,7 +90,10 @@ class Block:
     ) -> tuple[NDArray[np.intp], Scores]:
         """The `count` admitted rows of the highest merit, and those merits."""
         words, estimates = scanned
-        rows = _shortlist(estimates, admitted, max(SHORTLIST, count))
+        length = (
+            SHORTLIST if len(self) <= SHORTLIST else min(SHORTLIST, SHORTLIST_PER_CANDIDATE * (count + 10))
+        )
+        rows = _shortlist(estimates, admitted, max(length, count))
         cosines = (
             self.sheet.vectors.take(rows, axis=0).astype(np.float32) @ ranker.direction * self._scales[rows]
         )

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -132,6 +133,7 @@ class Ranker:
         if prefers_proven:
             standings -= UNCONFIRMED_PENALTY * (candidates.verdicts[rows] == UNCONFIRMED)
         rows = rows[(-standings).argsort(kind="stable")]
+        vectors = vectors[rows]
         return Ranking(
             ids=candidates.ids[rows].tolist(),
             scores=scores[rows].tolist(),
@@ -139,9 +141,9 @@ class Ranker:
             neighbours=dict(zip(candidates.ids[near].tolist(), scores[near].tolist(), strict=True)),
             may_go_on=len(candidates) >= count,
             why=lambda at: self._why(cosines[rows[at]], held[rows[at]]),
-            copies_of=lambda at: np.flatnonzero(
-                vectors[rows] @ vectors[rows[at]] >= self._space.copy_above
-            ).tolist(),
+            copies_of=cache(
+                lambda at: np.flatnonzero(vectors @ vectors[at] >= self._space.copy_above).tolist()
+            ),
         )
 
     def _strengths(self, sheet: Sheet) -> NDArray[np.float32]:
