@@ -2,7 +2,7 @@
 
 blocks   with no model: how often the block held the real next step
 prepare  only build the two memories in WORK
-run      replay a turn of each set in turn. Stop it at any time; it goes on where it was
+run      replay a turn of each set in turn, for two hours. With WORK, a stopped run goes on where it was
 table    the results of the turns that have finished in WORK
 """
 

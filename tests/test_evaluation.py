@@ -309,6 +309,13 @@ def test_a_block_holds_a_step_only_where_it_shows_it_as_done(make):
     assert held == list(expected)
 
 
+def test_another_users_reply_holds_the_step_that_fills_in_its_slots(make):
+    shown = Shown("- reply (4 of 9): It will be [name] all day on [date] in [place].")
+    coverage = Coverage(make("verbatim").admin.embed)
+    assert coverage.holds(shown, [Move(reply="It will be Sunny all day on Sunday in Pittsburgh.")])
+    assert not coverage.holds(shown, [Move(reply="On what day will it be?")])
+
+
 def test_labels_score_the_outcome_judgements(episodes, tmp_path):
     logs = {"a": PARCEL, "b": REFUSED, "c": chat("Book it.", "I have booked it.", "Thanks.")}
     records = [{"id": name, "messages": messages, "outcome": "failure"} for name, messages in logs.items()]

@@ -45,7 +45,7 @@ def evaluate(
     memory_model: Annotated[
         str | None, typer.Option(help="What writes the episodes. Default: --model, or verbatim with none.")
     ] = None,
-    turns: Annotated[int | None, _option("How many. Default: 100, or 300 with no model.", _TURNS)] = None,
+    turns: Annotated[int | None, _option("How many. Default: 100, or 200 with no model.", _TURNS)] = None,
     only_calls: Annotated[bool, _option("Only those that call a tool.", _TURNS, "--only-calls")] = False,
     group_by: Annotated[
         str | None, _option("Split by this metadata key (or user), not by time.", _TURNS)

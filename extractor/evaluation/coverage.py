@@ -1,5 +1,6 @@
 """Look for the agent's real next step in a recalled block, with no language model."""
 
+import functools
 import html
 import re
 from collections.abc import Sequence
@@ -20,6 +21,13 @@ SAME_REPLY = 0.7
 # A block shows only the beginning of a long reply, so only beginnings are compared.
 _REPLY_LENGTH = 240
 _LINES_EMBEDDED = 3
+_VECTORS_KEPT = 10_000
+
+_SLOT = re.compile(r"\[[a-z ]+\]")
+_WORD = re.compile(r"[^\W\d_]+")
+_FEWEST_TEMPLATE_WORDS = 4
+_TEMPLATE_WORDS_IN_REPLY = 0.85
+_REPLY_WORDS_IN_TEMPLATE = 0.5
 
 _FIELD = re.compile(r"- (\w+)(?: \([^)]*\))?: (.+)|<(\w+)>(.+)</\w+>")
 _CALL_FIELDS = ("call", "got_past_it_with")
@@ -41,7 +49,7 @@ class Coverage:
     """Two steps are the same if they call one tool, run one program, or are replies of one meaning."""
 
     def __init__(self, embed: Embed) -> None:
-        self._embed = embed
+        self._vector = functools.lru_cache(_VECTORS_KEPT)(lambda text: embed([text])[0])
 
     def holds(self, shown: Shown, actual: Sequence[Move]) -> bool:
         return self._has(_steps_in(shown.text), actual)
@@ -55,13 +63,10 @@ class Coverage:
             return not steps.calls.isdisjoint(map(_gist_of, actual))
         reply = shorten(actual[0].reply, _REPLY_LENGTH)
         texts = dict.fromkeys(shorten(text, _REPLY_LENGTH) for text in steps.replies)
-        if not texts:
-            return False
-        if reply in texts:
+        if reply in texts or any(_fills_in(reply, text) for text in texts):
             return True
         closest = sorted(texts, key=lambda text: -_overlap(text, reply))[:_LINES_EMBEDDED]
-        wanted, *others = self._embed([reply, *closest])
-        return any(float(wanted @ other) >= SAME_REPLY for other in others)
+        return any(float(self._vector(reply) @ self._vector(text)) >= SAME_REPLY for text in closest)
 
 
 def suggested_move(step: NextStep) -> Move:
@@ -97,6 +102,20 @@ def _gist(written_call: str) -> str:
     if call[2] and (program := _PROGRAM.match(call[2])):
         return f"$ {program[2] or program[1]}"
     return portable_name(call[1])
+
+
+def _fills_in(reply: str, template: str) -> bool:
+    """Whether a reply is another user's with its slots filled, which moves an embedding a long way."""
+    if not _SLOT.search(template):
+        return False
+    wanted = set(_WORD.findall(_SLOT.sub(" ", template).lower()))
+    said = set(_WORD.findall(reply.lower()))
+    least = (
+        _FEWEST_TEMPLATE_WORDS,
+        _TEMPLATE_WORDS_IN_REPLY * len(wanted),
+        _REPLY_WORDS_IN_TEMPLATE * len(said),
+    )
+    return len(wanted & said) >= max(least)
 
 
 def _overlap(one: str, other: str) -> float:

@@ -16,7 +16,7 @@ Style = Literal["text", "xml", "messages", "note"]
 Arm = Literal["none", "random", "recalled"]
 """What a turn is shown: nothing, what is recalled at an unrelated moment, or what is recalled for it."""
 
-DEFAULT_TURNS: dict[Mode, int] = {"replay": 100, "block": 300}
+DEFAULT_TURNS: dict[Mode, int] = {"replay": 100, "block": 200}
 
 
 class Settings(Record):
