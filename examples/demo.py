@@ -1,4 +1,7 @@
-"""The main job, end to end: extract five conversations, recall for a new complaint, and answer it."""
+"""Learn from two finished chats, then answer a new customer without and with that memory.
+
+The shop and its lamp are made up, so no model knows the fix. Every episode and answer is written live.
+"""
 
 import logging
 import os
@@ -7,53 +10,66 @@ import time
 from pathlib import Path
 
 from rich.console import Console
+from rich.table import Table
 
 from extractor import EpisodeManager
 from extractor.readers import read
 
-COMPLAINT = "I ordered a lamp two weeks ago and the parcel still has not arrived. Can you help?"
+CHATS = Path(__file__).parent.parent / "fixtures/demo.jsonl"
+AGENT = "You are the support agent of a lamp shop. Tell the customer what to do, in one or two sentences."
+QUESTION = "The lamp you sent me just blinks red. What do I do?"
 
-console = Console(highlight=False, markup=False)
-logging.basicConfig(format="%(message)s")
-logging.getLogger("extractor").setLevel(logging.INFO)
+console = Console(highlight=False, markup=False, emoji=False)
 
-if os.environ.get("GROQ_API_KEY"):
-    model = "groq:openai/gpt-oss-120b"
-    console.print(f"GROQ_API_KEY is set, so this uses {model}.")
-else:
-    model = "local"
-    console.print("GROQ_API_KEY is not set, so this uses a small model on this machine: SmolLM2-1.7B.")
 
-with tempfile.TemporaryDirectory() as folder, EpisodeManager(model, db=folder) as memory:
-    chat_model = memory.chat_model
-    console.rule("1. Finished conversations become episodes")
-    for number, transcript in enumerate(read([Path(__file__).parent.parent / "fixtures/support.jsonl"]), 1):
-        started = time.monotonic()
-        with console.status(f"Extracting conversation {number} of 5"):
-            report = memory.extract(transcript)
-        seconds = time.monotonic() - started
+def choose_model():
+    if os.environ.get("GROQ_API_KEY"):
+        console.print("GROQ_API_KEY is set, so this uses openai/gpt-oss-120b on Groq.")
+        return "groq:openai/gpt-oss-120b"
+    console.print("GROQ_API_KEY is not set, so this uses a small model on this machine: SmolLM3-3B.")
+    return "local"
+
+
+def learn(memory, chat):
+    console.print(f"\nChat {chat.id}", style="bold")
+    for message in chat.messages:
         console.print(
-            f"{report.conversation_id}: {report.status} in {seconds:.0f} s. {report.reason or ''}",
-            style="bold",
+            f"  {'Customer' if message.role == 'user' else 'Agent'}: {message.content}", style="dim"
         )
-        for episode in report.episodes:
-            fields = {
-                **episode.content,
-                "outcome": episode.outcome,
-                "avoid": episode.avoid,
-                "flagged": episode.state_reason,
-            }
-            console.print("".join(f"  {name:<12}{text}\n" for name, text in fields.items() if text))
+    started = time.monotonic()
+    with console.status("Writing its episode"):
+        report = memory.extract(chat)
+    console.print(f"  -> {report.status} in {time.monotonic() - started:.0f} s. {report.reason or ''}")
+    for episode in report.episodes:
+        console.print(f"  -> {episode.outcome}: {episode.avoid or episode.takeaway or episode.situation}")
 
-    console.rule("2. A new complaint recalls the similar ones")
-    found = memory.recall(COMPLAINT, k=1)
-    block = found.as_prompt()
-    console.print(f"Customer: {COMPLAINT}\n\n{block}")
 
-    console.rule("3. The model answers with that block in its prompt")
-    system = (
-        f"{block}\n\nYou are a shop's support agent. In two sentences, tell the customer what you will do."
-    )
+def answer(chat_model, system_prompt):
     with console.status("Answering"):
-        answer = chat_model.invoke([("system", system), ("user", COMPLAINT)])
-    console.print(f"Agent: {answer.text}")
+        return chat_model.invoke([("system", system_prompt), ("user", QUESTION)]).text.strip()
+
+
+def main():
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("extractor").setLevel(logging.INFO)
+    with tempfile.TemporaryDirectory() as folder, EpisodeManager(choose_model(), db=folder) as memory:
+        chat_model = memory.chat_model
+
+        console.rule("1. Finished chats become episodes")
+        for chat in read([CHATS]):
+            learn(memory, chat)
+
+        console.rule("2. A new customer's question recalls the one that matters")
+        block = memory.recall(QUESTION, user="new-customer").as_prompt()
+        console.print(f"Customer: {QUESTION}\n\n{block or '(Nothing was recalled.)'}\n")
+
+        console.rule("3. The same model answers twice")
+        answers = Table("Without memory", "With that block in its prompt", expand=True)
+        for column in answers.columns:
+            column.ratio = 1
+        answers.add_row(answer(chat_model, AGENT), answer(chat_model, f"{AGENT}\n\n{block}"))
+        console.print(answers)
+
+
+if __name__ == "__main__":
+    main()
