@@ -97,6 +97,7 @@ _LIMIT_AFTER = any_of(
     r"|or (?:more|less|fewer)|in advance|(?:business|working) days?)\b",
     r".{0,3}(?:以?内|以上|工作日|営業日|이내)",
 )
+_OWN_MONEY = re.compile(r"refund|difference|total|balance|paid|pay |charged|price|fare|your")
 _ERROR_CODE_BEFORE = re.compile(r"\b(?:http|status|error|errno|exit)(?: code| status)?:? $")
 _LIST_NUMBER_BEFORE = re.compile(r"(?:\b(?:option|step) |^|[:.?] )$")
 _ERROR_CODE = re.compile(r"(?:err(?:or)?|ora|http)[_-]?\d{1,5}")
@@ -177,6 +178,11 @@ def is_a_rules_term(lowered: str, value: Span, owners_numbers: Collection[str], 
     # Limits are round, and somebody's balance or weight is not.
     if not all(len(number.removesuffix(".00").strip("0")) <= 2 and len(number) < 7 for number in numbers):
         return False
+    if value.kind == "amount" and not in_a_rule:
+        # In a reply, "$38 per passenger" is more often what this customer pays than a fee for everybody.
+        is_like_a_fee = all(number.removesuffix(".00").endswith(("0", "5")) for number in numbers)
+        if not is_like_a_fee or _OWN_MONEY.search(before):
+            return False
     is_owners = not numbers.isdisjoint(owners_numbers)
     if in_a_rule and len(found) == 1 and not is_owners:
         return True

@@ -88,6 +88,11 @@ def test_the_owners_numbers_are_no_part_of_a_rule():
     assert copy.takeaway == "Refunds over [amount] need approval, and [amount] is too much."
 
 
+def test_a_reply_keeps_a_fee_and_loses_what_the_customer_pays():
+    (reply,) = shown(steps=["Bags are $50 each. It comes to $38 each, with a refund of $40 per seat."]).steps
+    assert reply.text == "Bags are $50 each. It comes to [amount] each, with a refund of [amount] per seat."
+
+
 def test_a_name_found_once_is_a_slot_in_every_text():
     copy = shown(
         "The user, will, asked about a bill.",
