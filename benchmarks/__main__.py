@@ -24,9 +24,8 @@ def commands(data):
         "recall_quality": ["benchmarks/recall_quality.py", data],
         "recall_moments": ["-m", "benchmarks.recall_moments", data],
         "outcomes": ["-m", "benchmarks.outcomes", data],
-        "replay": ["-m", "benchmarks.replay", data, "defaults"],
-        "replay_settings": ["-m", "benchmarks.replay", data, "settings"],
-        "replay_writers": ["-m", "benchmarks.replay", data, "writers"],
+        "blocks": ["-m", "benchmarks.replay", data, "blocks"],
+        "replay": ["-m", "benchmarks.replay", data, "run"],
     }
     return synthetic | (labelled if data else {})
 
