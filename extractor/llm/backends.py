@@ -52,7 +52,7 @@ def profile_of(name: str) -> Profile:
     """What the name alone tells."""
     provider, _, model = name.partition(":")
     if name == VERBATIM:
-        return Profile(writes_prose=False, is_trusted=False, can_judge=False, concurrency=2)
+        return Profile(writes_prose=False, can_judge=False, concurrency=2)
     if provider == LOCAL:
         return local_profile(model)
     profile = _PROFILES.get(provider, _OTHER)

@@ -15,10 +15,8 @@ class Profile:
     """False for `verbatim`, which makes no call."""
     is_small: bool = False
     """It gets a shorter transcript, a simpler prompt and one case at a time."""
-    is_trusted: bool = True
-    """Its judgement of an outcome stands."""
     can_judge: bool = True
-    """Its verdict on an outcome is better than chance, even if it is not trusted to stand alone."""
+    """Asked plainly, it tells success from failure better than chance."""
     has_tools: bool = True
     forces_tools: bool = True
     """It can be told that it must call a tool."""
