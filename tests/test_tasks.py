@@ -95,10 +95,12 @@ def test_routine_steps_are_folded_and_long_tasks_get_checkpoints(memory):
     assert len(memory.transcript(long.id).entries) == 46
 
 
-def test_tasks_are_redacted_private_and_forgotten_like_conversations(memory, tmp_path):
+def test_tasks_are_redacted_shared_and_forgotten_like_conversations(memory, tmp_path):
     _, lesson = refactor(memory, user="u1")
     running = memory.task("Mail kim@example.com the xylophone", user="u1")
     assert "[EMAIL_1]" in memory.transcript(running.id).entries[0].text
+    assert "Update fixtures first" in memory.recall("Refactor the auth module", user="u2").as_prompt()
+    memory.sharing = "none"
     assert not memory.recall("Refactor the auth module", user="u2").as_prompt()
 
     memory.forget(user="u1")

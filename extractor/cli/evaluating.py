@@ -167,7 +167,7 @@ def _choose_mode(call: Invocation, no_model: bool) -> "Mode":
             )
         call.settings.model = VERBATIM
     if call.fall_back_to_local():
-        notice("On a CPU that takes hours. With --no-model, it takes about a minute.")
+        notice("On a CPU that takes hours. With --no-model, it takes minutes.")
     has_model = not call.settings.model or profile_of(call.settings.model).writes_prose
     return "replay" if has_model else "block"
 

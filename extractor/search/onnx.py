@@ -46,6 +46,8 @@ def load(name: str) -> LoadedModel:
 
 
 def _open(name: str) -> LoadedModel:
+    # onnxruntime would report usage from a thread, which a forked child then waits for in vain at its exit.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     if name == DEFAULT_MODEL and (snapshot := default_model.downloaded_snapshot()):
         return default_model.DefaultModel(snapshot)
     from fastembed import TextEmbedding

@@ -33,7 +33,7 @@ def test_the_first_conversation_appears_in_the_seconds_prompt(memory, attach, is
     middleware = attach(memory, after=0, worker=True)
     agent = agent_with(model, middleware, system_prompt="Be kind.", checkpointer=saver)
     ask(agent, LATE, "one", is_async=is_async)
-    wait_for(memory.count)
+    wait_for(lambda: memory.recall(LATE))
     state = ask(agent, "My parcel is late too.", "two", is_async=is_async)
     middleware.close()
 
@@ -196,7 +196,7 @@ def test_closing_leaves_no_threads(make, attach):
     before = set(threading.enumerate())
     middleware = attach(memory, worker=True)
     ask(agent_with(ScriptedModel(DONE), middleware), LATE)
-    assert set(threading.enumerate()) > before
+    assert set(threading.enumerate()) - before
 
     middleware.close()
     wait_for(lambda: set(threading.enumerate()) <= before)
