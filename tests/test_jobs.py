@@ -1,3 +1,5 @@
+"""Background jobs, bulk runs and reprocessing."""
+
 import asyncio
 import signal
 import threading
@@ -9,6 +11,7 @@ from sqlalchemy import text
 from extractor import PausedError, SetupError, StorageError
 from extractor.jobs import attempts, handler
 from extractor.records import utc_now
+from extractor.storage import tables
 from extractor.testing import ScriptedModel
 from tests.provider import MODEL, refusal
 from tests.samples import PARCEL, PASSWORD, REFUSED, chat, records, wait_for, written
@@ -74,7 +77,8 @@ def test_two_workers_do_each_job_once(db, make):
         for at, record in enumerate(records(24)):
             managers[at % 2].submit(record["messages"], conversation_id=record["id"])
         wait_for(lambda: managers[0].status().stored == 24)
-    assert sum(len(memory.chat_model.requests) for memory in managers) == managers[0].count() == 24
+    assert sum(len(memory.chat_model.requests) for memory in managers) == 24
+    assert managers[0].count() == 24
 
 
 def test_a_conversation_that_keeps_failing_blocks_nothing_and_can_be_retried(db, make):
@@ -104,6 +108,35 @@ def test_a_conversation_that_keeps_failing_blocks_nothing_and_can_be_retried(db,
     assert memory.drain().stored == 1
 
 
+def test_a_damaged_transcript_fails_its_conversation_and_no_other(memory):
+    memory.submit(PASSWORD, conversation_id="damaged")
+    with memory._wiring.catalog.database.write() as connection:
+        connection.execute(tables.transcripts.update().values(record='{"messages": "I forgot my password"}'))
+    memory.submit(PARCEL)
+
+    with memory.worker():
+        wait_for(lambda: memory.status().pending == 0)
+    (failure,) = memory.status().failures
+    assert failure.id == "damaged"
+    assert failure.reason == handler.DAMAGED
+    assert memory.count() == 1
+
+    memory.forget(conversation_id="damaged")
+    memory.submit(PASSWORD, conversation_id="damaged", restore_forgotten=True)
+    assert memory.drain().stored == 1
+
+
+def test_an_unexpected_error_around_a_job_stops_the_worker_and_is_raised_to_the_host(memory, monkeypatch):
+    def broken(*_, **__):
+        raise RuntimeError("a bug")
+
+    monkeypatch.setattr(attempts.Attempts, "make", broken)
+    memory.submit(PARCEL)
+    with pytest.raises(RuntimeError, match="a bug"):
+        memory.drain()
+    assert memory.status().pending == 1
+
+
 def test_a_refused_key_halts_the_worker_and_is_raised_to_the_host(db, make, groq):
     groq.script = lambda *_: refusal(401, "invalid_api_key")
     memory = make(MODEL, db=db)
@@ -116,7 +149,8 @@ def test_a_refused_key_halts_the_worker_and_is_raised_to_the_host(db, make, groq
 def test_on_a_daily_limit_a_worker_waits_and_drain_says_when_to_come_back(make, groq):
     daily = refusal(429, "rate_limit_exceeded", "requests per day (RPD). Please try again in 1.5s.")
     groq.script = lambda number, _: daily if number < 2 else None
-    (memory := make(MODEL)).submit(PARCEL)
+    memory = make(MODEL)
+    memory.submit(PARCEL)
     with pytest.raises(PausedError, match="Come back at"):
         memory.drain()
     with memory.worker():
@@ -125,14 +159,16 @@ def test_on_a_daily_limit_a_worker_waits_and_drain_says_when_to_come_back(make, 
 
 
 def test_a_full_disk_is_a_clear_error_and_loses_nothing(make):
-    (memory := make()).submit(PARCEL)
+    memory = make()
+    memory.submit(PARCEL)
     database = memory._wiring.catalog.database
     with database.read() as connection:
         connection.exec_driver_sql("PRAGMA max_page_count = 1")  # SQLite's own way to be full.
     with pytest.raises(StorageError, match="disk is full"):
         memory.submit(chat("word " * 50_000, "Noted."))
     memory.close()
-    assert memory.drain().stored == memory.status().stored == 1
+    assert memory.drain().stored == 1
+    assert memory.status().stored == 1
 
 
 def test_a_worker_outlives_its_database_connections(postgres_url, make, monkeypatch):
@@ -172,14 +208,10 @@ def test_a_bulk_run_accounts_for_every_conversation(memory):
     ]
     reports = []
     done = memory.extract_many(logs, on_report=lambda report, _: reports.append(report))
-    assert (done.conversations, done.stored, done.unchanged, done.skipped, done.failed, done.calls) == (
-        7,
-        2,
-        2,
-        2,
-        1,
-        2,
-    )
+    assert (done.stored, done.unchanged, done.skipped, done.failed) == (2, 2, 2, 1)
+    assert done.conversations == 7
+    assert done.calls == 2
+    assert len(reports) == 7
     assert all(report.reason for report in reports if report.status in ("skipped", "failed"))
     assert memory.count(scope="acme") == 1
 
@@ -193,11 +225,16 @@ def test_a_bulk_run_reads_only_a_little_ahead_and_runs_concurrently(make):
             together.wait()
         return written()
 
-    memory = make(model := ScriptedModel(meet), concurrency=4)
+    def logs():
+        for record in records(21):
+            read.append(record)
+            yield record
+
+    model = ScriptedModel(meet)
+    memory = make(model, concurrency=4)
     ahead = []
-    logs = (read.append(record) or record for record in records(21))
     done = memory.extract_many(
-        logs, on_report=lambda _, summary: ahead.append(len(read) - summary.conversations)
+        logs(), on_report=lambda _, summary: ahead.append(len(read) - summary.conversations)
     )
     assert done.stored == 21
     assert max(ahead) <= 8
@@ -219,12 +256,10 @@ def test_reprocess_takes_only_stale_conversations_and_keeps_what_people_did(db, 
 
     new = make(ScriptedModel(while_old_ones_serve), db=db, instructions="Be brief.")
     (pair,) = new.preview(1, conversation_id="rated")
-    assert (
-        pair.new[0].situation
-        == written()["observation"]
-        != new.get(rated.id).situation
-        == pair.old[0].situation
-    )
+    assert pair.old[0].situation == rated.situation
+    assert pair.new[0].situation == written()["observation"]
+    assert pair.new[0].situation != rated.situation
+    assert new.get(rated.id).situation == rated.situation
 
     assert new.reprocess(outcome="failure").stored == 1
     assert new.reprocess().stored == 2
@@ -269,7 +304,8 @@ def test_an_approved_episode_takes_a_new_outcome_and_does_not_hide_later_turns(m
 
 
 def test_reprocess_moves_a_db_to_another_schema(make):
-    (old := make()).extract(REFUSED)
+    old = make()
+    old.extract(REFUSED)
     make(ScriptedModel(written(category="delivery", sentiment="negative")), schema="support").reprocess()
     assert old.list()[0].content["category"] == "delivery"
     with pytest.raises(SetupError, match="SupportEpisode"):

@@ -1,11 +1,13 @@
-"""A worker's handling of one job: count crashes, and isolate the suspects."""
+"""A worker's handling of one job: count crashes, and run a job alone if it may be causing them."""
 
 import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from extractor.errors import ExtractorError, PausedError, SetupError, StorageError
+from pydantic import ValidationError
+
+from extractor.errors import StorageError
 from extractor.jobs.attempts import Attempts
 from extractor.llm.meter import Meter, StoppedError
 from extractor.pipeline.accept.acceptor import Accepted
@@ -18,11 +20,16 @@ CRASHES_BEFORE_ISOLATION = 2
 MAX_CRASHES = 4
 STORAGE_PAUSE_SECONDS = 3
 
+DAMAGED = "Its stored transcript is damaged. Forget it, and then submit it with restore_forgotten=True."
+
 log = logging.getLogger(__name__)
 
 
 class JobHandler:
-    """A patient one waits out a database outage. Whatever else holds up every job goes to `on_halt`."""
+    """Runs the jobs that a queue delivers.
+
+    An error that holds up every job goes to `on_halt`. With `is_patient`, a database outage is waited out.
+    """
 
     def __init__(
         self,
@@ -30,7 +37,7 @@ class JobHandler:
         attempts: Attempts,
         stop: threading.Event,
         on_report: Callable[[Report], None],
-        on_halt: Callable[[ExtractorError], None],
+        on_halt: Callable[[Exception], None],
         is_patient: bool,
     ) -> None:
         self._catalog = catalog
@@ -40,10 +47,12 @@ class JobHandler:
         self._on_halt = on_halt
         self._is_patient = is_patient
         self._in_hand: dict[str, tuple[Conversation, Meter]] = {}
-        self._not_crashed: dict[str, int] = {}
+        self._true_crashes: dict[str, int] = {}
+        """The crash counts of jobs that met a database outage, which left the stored count one too high."""
         self._turns = threading.Condition()
         self._running = 0
-        self._wanting_solitude = 0
+        self._solo_jobs = 0
+        """How many jobs are running alone or waiting to."""
 
     def run(self, key: str) -> None:
         try:
@@ -52,11 +61,11 @@ class JobHandler:
             log.debug("A job was returned to the queue.")
         except StorageError as error:
             self._wait_out(error)
-        except (SetupError, PausedError) as error:
+        except Exception as error:  # noqa: BLE001 - the queue would drop it and repeat the job for ever
             self._on_halt(error)
 
     def return_jobs(self) -> None:
-        """Calls that outlast the grace period are not crashes."""
+        """Put back the jobs that outlasted the grace period, so that they do not count as crashes."""
         for conversation, meter in list(self._in_hand.values()):
             self._attempts.put_back(conversation, "The worker was stopped.", meter)
 
@@ -65,7 +74,7 @@ class JobHandler:
             seen = transaction.conversations.get(key)
         if not seen or seen.status != "pending" or seen.due_at > utc_now():
             return
-        seen = seen.model_copy(update={"crashes": self._not_crashed.get(key, seen.crashes)})
+        seen = seen.model_copy(update={"crashes": self._true_crashes.get(key, seen.crashes)})
         meter = Meter(self._stop)
         with self._turn(alone=seen.crashes >= CRASHES_BEFORE_ISOLATION):
             meter.check()
@@ -79,20 +88,23 @@ class JobHandler:
         if seen.crashes >= MAX_CRASHES:
             cause = f"The worker died {seen.crashes} times while extracting it."
             return self._attempts.fail(seen, cause, meter, is_final=True)
-        with self._catalog.write() as transaction:
-            if not transaction.conversations.lock_if_current(seen):
-                return None
-            # Counted beforehand and cleared afterwards, since a crash gives no chance to count.
-            transaction.conversations.change(seen.key, crashes=seen.crashes + 1)
-            transcript = transaction.transcripts.get(seen.key)
+        try:
+            with self._catalog.write() as transaction:
+                if not transaction.conversations.lock_if_current(seen):
+                    return None
+                # A crash gives no chance to count it, so one is counted beforehand and cleared afterwards.
+                transaction.conversations.change(seen.key, crashes=seen.crashes + 1)
+                transcript = transaction.transcripts.get(seen.key)
+        except ValidationError:
+            return self._attempts.fail(seen, DAMAGED, meter, is_final=True)
         if transcript is None:
             return self._attempts.fail(seen, "Its transcript was pruned.", meter, is_final=True)
         self._in_hand[seen.key] = seen, meter
-        self._not_crashed.pop(seen.key, None)
+        self._true_crashes.pop(seen.key, None)
         try:
             return self._attempts.make(Accepted(seen, transcript), meter, retry_later=True)
         except StorageError:
-            self._not_crashed[seen.key] = seen.crashes
+            self._true_crashes[seen.key] = seen.crashes
             raise
         finally:
             self._in_hand.pop(seen.key, None)
@@ -106,14 +118,15 @@ class JobHandler:
 
     @contextmanager
     def _turn(self, alone: bool) -> Iterator[None]:
+        """A job that must run alone waits for the running ones to end, and new ones wait for it."""
         with self._turns:
-            self._wanting_solitude += alone
-            self._turns.wait_for(lambda: not self._running if alone else not self._wanting_solitude)
+            self._solo_jobs += alone
+            self._turns.wait_for(lambda: not self._running if alone else not self._solo_jobs)
             self._running += 1
         try:
             yield
         finally:
             with self._turns:
                 self._running -= 1
-                self._wanting_solitude -= alone
+                self._solo_jobs -= alone
                 self._turns.notify_all()
