@@ -36,41 +36,47 @@ def test_the_next_run_converges_after_a_kill_at_any_step(db, make, step):
 
     status = memory.status()
     assert (status.stored, status.pending, status.episodes, status.unpublished) == (1, 0, 1, 0)
-    assert (
-        len(memory.store.search(("episodes",))) == len(memory.recall("my parcel is late", k=5).episodes) == 1
-    )
+    assert len(memory.store.search(("episodes",))) == 1
+    assert len(memory.recall("my parcel is late", k=5).episodes) == 1
 
 
 def test_a_conversation_that_keeps_killing_the_worker_ends_as_failed(make, tmp_path):
     for _ in range(MAX_CRASHES):
         crash(tmp_path / "db", "during the model call")
-    (memory := make("verbatim")).submit(PASSWORD)
+    memory = make("verbatim")
+    memory.submit(PASSWORD)
 
     done = memory.drain()
-    assert (done.stored, done.failed) == (1, 1) and "died" in memory.conversation("c1").reason
+    assert (done.stored, done.failed) == (1, 1)
+    assert "died" in memory.conversation("c1").reason
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_a_batch_resumes_where_it_was_stopped(make, groq, tmp_path, how):
-    groq.latency, log = 0.2, write_lines(tmp_path / "log.jsonl", records(30))
+def test_a_bulk_run_resumes_where_it_was_stopped(make, groq, tmp_path, how):
+    groq.latency = 0.2
+    log = write_lines(tmp_path / "log.jsonl", records(30))
     options = ["--db", tmp_path / "db", "--model", MODEL, "--concurrency", 2, "--json"]
     with start(
         "extract", log, *options, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
-    ) as batch:
+    ) as process:
         wait_for(lambda: len(groq.requests) >= 6)
-        batch.send_signal(how)
-        out, err = batch.communicate()
+        process.send_signal(how)
+        out, err = process.communicate()
     if how == signal.SIGINT:
-        assert batch.returncode == 1 and json.loads(out)["stored"] >= 4 and "Traceback" not in err
+        assert process.returncode == 1
+        assert json.loads(out)["stored"] >= 4
+        assert "Traceback" not in err
 
     groq.latency = 0
     done = make(MODEL).extract_many(records(30))
-    assert done.unchanged >= 3 and done.stored + done.unchanged == 30
+    assert done.unchanged >= 3
+    assert done.stored + done.unchanged == 30
     assert len(groq.requests) <= (30 if how == signal.SIGINT else 32)
 
 
 def test_sigterm_finishes_or_returns_the_jobs_in_hand(db, make, groq):
-    groq.latency, memory = 0.5, make(MODEL, db=db)
+    groq.latency = 0.5
+    memory = make(MODEL, db=db)
     for record in records(12):
         memory.submit(record["messages"], conversation_id=record["id"])
     with start("worker", "--db", db, "--concurrency", 2) as worker:
@@ -80,7 +86,9 @@ def test_sigterm_finishes_or_returns_the_jobs_in_hand(db, make, groq):
 
     status = memory.status()
     assert worker.returncode == 0, err
-    assert (status.stored, status.pending, status.workers) == (len(groq.requests), 12 - status.stored, 0)
+    assert status.stored == len(groq.requests)
+    assert status.stored + status.pending == 12
+    assert status.workers == 0
     assert not any(memory.conversation(record["id"]).crashes for record in records(12))
 
 
@@ -94,7 +102,8 @@ for name in "ab":
     if not os.fork():
         memory.extract({PASSWORD!r}, conversation_id=name)
         sys.exit(not memory.recall("my parcel is late"))
-assert [os.wait()[1] for _ in "ab"] == [0, 0] and memory.recall("I forgot my password")
+assert [os.wait()[1] for _ in "ab"] == [0, 0]
+assert memory.recall("I forgot my password")
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=90)
     assert done.returncode == 0, done.stderr

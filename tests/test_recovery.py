@@ -31,7 +31,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning
 
 @pytest.fixture
 def quick(make):
-    """As `make`, without a model of either kind."""
+    """Like `make`, but the managers load neither a language model nor an embedding model."""
     return lambda **options: make("verbatim", embeddings=WordCounts(32), **options)
 
 
@@ -62,7 +62,8 @@ def test_a_child_keeps_what_it_accepts_after_its_parent_has_closed(db, quick, in
     memory = quick(db=db)
     memory.extract(PASSWORD)
     store = memory.store
-    has_written, has_closed = FORK.Event(), FORK.Event()
+    has_written = FORK.Event()
+    has_closed = FORK.Event()
 
     def child():
         memory.extract(PARCEL, conversation_id="first")
@@ -79,7 +80,8 @@ def test_a_child_keeps_what_it_accepts_after_its_parent_has_closed(db, quick, in
     process.join(60)
 
     assert process.exitcode == 0
-    assert quick(db=db).count() == len(store.search(("episodes",), limit=99)) == 7
+    assert quick(db=db).count() == 7
+    assert len(store.search(("episodes",), limit=99)) == 7
 
 
 def test_a_child_forked_in_the_middle_of_a_long_transaction_refuses_the_folder(quick, in_child, monkeypatch):
@@ -141,8 +143,13 @@ def test_a_frozen_publisher_loses_its_lock_and_brings_nothing_back_when_it_wakes
 
     def child():
         store = memory.store
-        put = store.batch
-        store.batch = lambda operations: (vars(store).pop("batch"), freeze(), put(operations))[-1]
+
+        def freeze_once_before(operations):
+            del store.batch
+            freeze()
+            return store.batch(operations)
+
+        store.batch = freeze_once_before
         memory.extract(PARCEL, conversation_id="frozen")
 
     process = in_child(child)
@@ -153,10 +160,8 @@ def test_a_frozen_publisher_loses_its_lock_and_brings_nothing_back_when_it_wakes
     process.join(60)
 
     assert process.exitcode == 0
-    assert {item.value["conversation_id"] for item in memory.store.search(("episodes",))} == {
-        "before",
-        "meanwhile",
-    }
+    published = {item.value["conversation_id"] for item in memory.store.search(("episodes",))}
+    assert published == {"before", "meanwhile"}
 
 
 def test_a_frozen_transaction_does_not_hold_up_forget_on_postgres(postgres_url, quick, in_child, monkeypatch):
@@ -240,6 +245,7 @@ def test_bytes_that_a_long_read_holds_are_reported_and_removed_later(quick, tmp_
         reader.execute("SELECT * FROM episode_records").fetchall()
         with pytest.raises(StorageError, match="keeps their bytes"):
             memory.forget(user="ann")
+    assert on_disk(tmp_path, "replacement")
 
     memory.drain()
     assert not on_disk(tmp_path, "replacement")
@@ -277,7 +283,8 @@ def test_a_record_that_the_store_refuses_blocks_no_other(db, quick):
                 raise ValueError("not this one")
             return super().batch(operations)
 
-    memory = quick(db=db, store=(store := Picky()))
+    store = Picky()
+    memory = quick(db=db, store=store)
     assert memory.extract_many(records(4)).stored == 4
     assert len(store.search(("episodes",))) == 3
     assert memory.status().unpublished == 1

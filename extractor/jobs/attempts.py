@@ -31,7 +31,10 @@ log = logging.getLogger(__name__)
 
 
 class Attempts:
-    """Whatever happens, what the calls cost is booked and the conversation has a status with a reason."""
+    """Runs the pipeline on one conversation at a time.
+
+    However an attempt ends, the cost of its calls is booked and the conversation gets a status and a reason.
+    """
 
     def __init__(self, catalog: Catalog, pipeline: Pipeline, model_name: str) -> None:
         self._catalog = catalog
@@ -41,9 +44,10 @@ class Attempts:
     def make(
         self, accepted: Accepted, meter: Meter, *, retry_later: bool = False, send: Send | None = None
     ) -> Report:
-        """Raises only what is not this conversation's fault, and then leaves it pending.
+        """Extract the conversation, and report how that ended.
 
-        A worker passes `retry_later`, and a batch run passes `send`.
+        An error that is not this conversation's fault, such as a refused key, is raised and leaves it
+        pending. A worker passes `retry_later`, and a batch run passes `send`.
         """
         seen = accepted.conversation
         with self._catalog.read() as transaction:
@@ -76,19 +80,20 @@ class Attempts:
         report = conversation_report(seen, status, stored.conversation.reason, meter)
         return report.model_copy(update={"episodes": stored.episodes})
 
-    def put_back(self, seen: Conversation, reason: str, meter: Meter, due_at: datetime | None = None) -> None:
+    def put_back(self, seen: Conversation, reason: str, meter: Meter) -> None:
+        """Return the conversation to the queue, without counting an attempt or a crash."""
         with self._catalog.write() as transaction:
-            self._put_back(transaction, seen, reason, meter, due_at)
+            self._put_back(transaction, seen, reason, meter, due_at=None)
 
     def fail(self, seen: Conversation, cause: str, meter: Meter, *, is_final: bool) -> Report:
-        """Its old episodes, if it has any, go on serving."""
+        """Count a failed attempt, and schedule the next if any is left. Earlier episodes stay in recall."""
         attempts = seen.attempts + 1
         status: Status = "failed" if is_final or attempts >= MAX_ATTEMPTS else "pending"
         due_at = utc_now()
         if status == "pending":
             due_at += FIRST_RETRY * 4 ** (attempts - 1) * random.uniform(0.5, 1.5)
         with self._catalog.write() as transaction:
-            if not self._settle(transaction, seen, meter):
+            if not self._book_and_lock(transaction, seen, meter):
                 return conversation_report(seen, "skipped", OVERTAKEN, meter)
             transaction.conversations.change(
                 seen.key, status=status, reason=cause, attempts=attempts, crashes=0, due_at=due_at
@@ -102,7 +107,11 @@ class Attempts:
             transaction.usage.add(seen.scope, self._model_name, meter.usage)
 
     def _belongs_to_batches(self, seen: Conversation, is_worker: bool) -> bool:
-        """If not, its enrolment is dropped. A caller takes over what is unpaid or has other settings."""
+        """Whether to leave an enrolled conversation to the batches. If not, its enrolment is dropped.
+
+        A worker leaves it unless its transcript has changed. A direct call also takes it over when
+        nothing has been paid for yet, or when it was enrolled with another recipe.
+        """
         recipe = self.pipeline.configuration.recipe.id
         with self._catalog.write() as transaction:
             current = transaction.conversations.lock(seen.key)
@@ -120,7 +129,7 @@ class Attempts:
         with self._catalog.write() as transaction:
             current = transaction.conversations.lock_if_current(seen)
             if current and current.status == "pending":
-                # Never earlier than it was: that keeps workers off a conversation whose caller is waiting.
+                # The due time never moves earlier, or a worker could take what a caller is still extracting.
                 due_at = max(current.due_at, next_try_at)
                 transaction.conversations.change(seen.key, reason=cause, due_at=due_at)
             return note_retry(transaction, self._model_name, cause, next_try_at)
@@ -138,20 +147,22 @@ class Attempts:
     def _put_back(
         self, transaction: Transaction, seen: Conversation, reason: str, meter: Meter, due_at: datetime | None
     ) -> None:
-        current = self._settle(transaction, seen, meter)
+        current = self._book_and_lock(transaction, seen, meter)
         if current and current.status == "pending":
             transaction.conversations.change(
                 seen.key, reason=reason, due_at=due_at or utc_now(), crashes=seen.crashes
             )
 
-    def _settle(self, transaction: Transaction, seen: Conversation, meter: Meter) -> Conversation | None:
+    def _book_and_lock(
+        self, transaction: Transaction, seen: Conversation, meter: Meter
+    ) -> Conversation | None:
         """Book what the calls cost, and lock the conversation if it is still the one that was read."""
         transaction.usage.add(seen.scope, self._model_name, meter.usage)
         return transaction.conversations.lock_if_current(seen)
 
 
 def leave_to_batches(transaction: Transaction, current: Conversation) -> None:
-    """Workers look at it again when a batch would have expired. A stored one stays as it is."""
+    """Keep workers off a pending conversation until its batch would have expired."""
     if current.status == "pending":
         due_at = utc_now() + BATCH_WAIT
         transaction.conversations.change(current.key, reason=IN_BATCHES, due_at=due_at, crashes=0)

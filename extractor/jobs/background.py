@@ -13,7 +13,7 @@ from extractor.records.report import Summary
 
 @dataclass
 class BackgroundExtraction:
-    """Behind `submit`, `worker`, `retry` and `drain`."""
+    """Implements the manager's `submit`, `worker`, `retry` and `drain`."""
 
     acceptor: Acceptor
     resources: WorkerResources
@@ -28,7 +28,7 @@ class BackgroundExtraction:
         return Worker(self.resources, chores)
 
     def retry(self, scope: str | None, conversation_id: str | None) -> int:
-        """Workers in every process stop waiting too. If the trouble is not over, they note it again."""
+        """Make failed and delayed conversations due now, and end the waits of workers in every process."""
         with self.resources.catalog.write() as transaction:
             count = transaction.queue.try_now(scope, conversation_id)
             ask_to_try_now(transaction)
@@ -36,7 +36,7 @@ class BackgroundExtraction:
         return count
 
     def drain(self, *, due_only: bool) -> Summary:
-        """Work until nothing is left, here or through another worker. Retries do not wait their turn.
+        """Work until the queue is empty, whichever worker empties it. Retries are made without their delay.
 
         Batches that have ended are collected, and the others are not waited for.
         """

@@ -34,13 +34,14 @@ class BatchResources:
     """What a batch run works with."""
 
     attempts: Attempts
-    """Its model makes no calls, so it learns no per-minute limit that would change the requests."""
+    """These use a model that makes no calls, so it learns no per-minute limit to change the requests."""
     direct_model: Model
+    """The model to call for a conversation that is still unfinished after `MAX_ROUNDS`."""
     concurrency: int
 
 
 class BatchRun:
-    """Each `step` does all that can be done now, and waits for no batch."""
+    """Collects ended batches and sends the next ones. Each `step` does what it can now, without waiting."""
 
     def __init__(
         self,
@@ -61,13 +62,15 @@ class BatchRun:
         self._cap = None if max_cost is None else CostCap(max_cost)
         self._cancel = cancel
         self._reserved: dict[str, float] = {}
+        """The dollars held against the cost cap for each open batch, by its tag."""
         self._part: list[Outgoing] = []
+        """The requests gathered for the next batch."""
         self._part_bytes = 0
         self.at_cap: CapReachedError | None = None
         """Set if the last step left conversations waiting for the sake of the cost cap."""
 
     def step(self) -> bool:
-        """False if another process is at it."""
+        """Returns False, having done nothing, if another process holds the lock on batches."""
         with self._catalog.database.lock("batches", 0) as lease:
             if lease:
                 self._collect()
@@ -75,12 +78,14 @@ class BatchRun:
         return lease is not None
 
     def withdraw_waiting(self, reason: str, *, keep_paid: bool) -> None:
-        """Give up on batches for the conversations that are in none now."""
+        """Hand the enrolled conversations that are in no batch right now back to the workers."""
         recipe = None if self._cancel else self._recipe
         for enrolment in itertools.chain(
             self._waiting(recipe, has_begun=True), self._waiting(recipe, has_begun=False)
         ):
-            if not (keep_paid and enrolment.is_paid_for) and (report := self._withdraw(enrolment, reason)):
+            if keep_paid and enrolment.is_paid_for:
+                continue
+            if report := self._withdraw(enrolment, reason):
                 self._tally.count(report)
 
     def _collect(self) -> None:
@@ -95,7 +100,7 @@ class BatchRun:
                     self._cap.spend(used.cost - self._reserved.pop(batch.tag, 0.0))
 
     def _advance(self) -> None:
-        """Those with replies come first, so that a cap is spent on finishing what was begun."""
+        """Conversations with replies come first, so that a cost cap is spent on finishing what was begun."""
         self.at_cap = None
         fresh = itertools.takewhile(
             lambda _: self.at_cap is None, self._waiting(self._recipe, has_begun=False)
@@ -104,23 +109,25 @@ class BatchRun:
         concurrency = self._resources.concurrency
         with DaemonPool(concurrency) as pool:
             while not self._stop.is_set() and (some := list(itertools.islice(waiting, concurrency * 2))):
-                self._handle([pool.submit(functools.partial(self._take_further, each)) for each in some])
+                self._gather([pool.submit(functools.partial(self._take_further, each)) for each in some])
         self._send_part()
 
     def _take_further(self, enrolment: Enrolment) -> Report | Outgoing | None:
+        """Replay the stored replies. Returns a report if they finish it, or else its next request."""
         with self._catalog.read() as transaction:
             conversation = transaction.conversations.get(enrolment.key)
             transcript = transaction.transcripts.get(enrolment.key)
         if not conversation or not transcript or conversation.content_hash != enrolment.content_hash:
             return self._withdraw(enrolment, None)
         meter = Meter(self._stop, self._cap)
-        is_last_resort = enrolment.rounds >= MAX_ROUNDS and not (self._cancel or enrolment.is_cancelled)
+        is_cancelled = self._cancel or enrolment.is_cancelled
+        is_last_resort = enrolment.rounds >= MAX_ROUNDS and not is_cancelled
         otherwise = direct(self._resources.direct_model, meter) if is_last_resort else None
         send = from_replies(self._model, enrolment.exchanges, otherwise)
         try:
             report = self._resources.attempts.make(Accepted(conversation, transcript), meter, send=send)
         except UnansweredError as request:
-            if self._cancel or enrolment.is_cancelled:
+            if is_cancelled:
                 return self._withdraw(enrolment, CANCELLED)
             line = request_line(enrolment.key, request.body)
             return Outgoing(enrolment, request.exchange, line, request.most_cost)
@@ -131,8 +138,8 @@ class BatchRun:
             transaction.rows(EnrolmentRows).remove_if_same(enrolment)
         return report
 
-    def _handle(self, futures: list[Future[Report | Outgoing | None]]) -> None:
-        """What was stored is counted first, since anything after that may raise."""
+    def _gather(self, futures: list[Future[Report | Outgoing | None]]) -> None:
+        """Count the reports, and then add the requests to the next batch, which may raise."""
         outcomes = [future.result() for future in futures if future.exception() is None]
         for outcome in outcomes:
             if isinstance(outcome, Report):
@@ -167,7 +174,7 @@ class BatchRun:
             self._cap.spend(batch.most_cost)
 
     def _withdraw(self, enrolment: Enrolment, reason: str | None) -> Report | None:
-        """A pending conversation goes back to the workers. Without a reason, it was replaced meanwhile."""
+        """Drop the enrolment and leave the conversation to workers. `reason` is None if it was replaced."""
         with self._catalog.write() as transaction:
             conversation = transaction.conversations.lock(enrolment.key)
             if not transaction.rows(EnrolmentRows).remove_if_same(enrolment) or conversation is None:

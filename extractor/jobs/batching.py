@@ -32,10 +32,10 @@ log = logging.getLogger(__name__)
 
 
 class BatchExtraction:
-    """Behind `batch=True` and `collect`. A worker collects through it too."""
+    """Implements the manager's `batch=True` and `collect`. A worker collects through it too."""
 
     def __init__(self, attempts: Attempts, concurrency: int) -> None:
-        """`attempts` is the one for direct calls."""
+        """`attempts` is set up for direct calls. The batches get their own, from the same pipeline."""
         direct = attempts.pipeline.configuration
         pipeline = attempts.pipeline.for_batches
         self._catalog = direct.catalog
@@ -59,7 +59,7 @@ class BatchExtraction:
         wait: bool,
         cancel: bool = False,
     ) -> Summary:
-        """The summary also counts what earlier runs with these settings left with the provider."""
+        """Enrol and send the items. The summary includes what earlier runs of this recipe left unfinished."""
         catalog = self._catalog
         tally = Tally(catalog, on_report)
         stop = threading.Event()
@@ -68,7 +68,8 @@ class BatchExtraction:
         with presence.showing(catalog, presence.EXTRACTING):
             # All are enrolled before any is finished, or `force` would enrol a finished one again.
             for number, item in enumerate(items, 1):
-                if report := item if isinstance(item, Report) else self._enrol(item, started):
+                report = item if isinstance(item, Report) else self._enrol(item, started)
+                if report:
                     tally.count(report)
                 if number % TELL_EVERY == 0:
                     log.info("Read %s.", count(number, "conversation"))
@@ -93,7 +94,7 @@ class BatchExtraction:
         return self.run((), None, on_report, wait=wait, cancel=cancel)
 
     def step_for_worker(self, stop: threading.Event) -> Summary:
-        """A failure is logged and left for the next step. A command that waits for its batches goes first."""
+        """Take one step, unless a command is extracting. A failure is logged and left for the next step."""
         tally = Tally(self._catalog, None)
         has_work = has_batches(self._configuration.model.name) and self._has_any()
         if has_work and not presence.is_showing(self._catalog, presence.EXTRACTING):
@@ -103,11 +104,11 @@ class BatchExtraction:
                 log.debug("The worker was stopped while it finished a batch.")
             except (SetupError, PausedError, UnavailableError) as error:
                 log.warning("%s The worker looks at its batches again shortly.", error)
-                self._note(error)
+                self._note_halt(error)
         return tally.summary
 
     def _enrol(self, accepted: Accepted, started: datetime) -> Report | None:
-        """A report stands for a conversation that this run has enrolled already, or that is gone."""
+        """Returns a report only if the conversation is gone, or this run has enrolled it already."""
         seen = accepted.conversation
         enrolment = Enrolment(
             key=seen.key,
@@ -142,7 +143,7 @@ class BatchExtraction:
                 log.warning("%s Trying again.", error)
                 has_stepped = False
             except (SetupError, PausedError) as error:
-                self._note(error)
+                self._note_halt(error)
                 raise
             progress = self._progress(of_any_recipe=cancel)
             if has_stepped and not (wait and progress):
@@ -156,15 +157,17 @@ class BatchExtraction:
             pause = min(pause * 1.3, LONGEST_POLL_SECONDS)
 
     def _progress(self, of_any_recipe: bool) -> str:
-        """Empty when the provider has nothing of ours."""
+        """A sentence for the log, or an empty string when the provider has no batch of ours."""
         recipe = self._configuration.recipe.id
         with self._catalog.read() as transaction:
             batches = [b for b in transaction.rows(BatchRows).all() if of_any_recipe or b.recipe == recipe]
+        if not batches:
+            return ""
         requests = count(sum(batch.requests for batch in batches), "request")
         answered = sum(batch.answered for batch in batches)
-        return f"Waiting for the provider, which has answered {answered:,} of {requests}." if batches else ""
+        return f"Waiting for the provider, which has answered {answered:,} of {requests}."
 
-    def _note(self, error: ExtractorError) -> None:
+    def _note_halt(self, error: ExtractorError) -> None:
         resume_at = error.resume_at if isinstance(error, PausedError) else None
         with self._catalog.write() as transaction:
             note_halt(transaction, self._configuration.model.name, error, resume_at)

@@ -32,7 +32,7 @@ def accepting(
     take: Callable[[Transcript], Accepted | Report],
     before_each: Callable[[str], None] | None = None,
 ) -> Iterator[Accepted | Report]:
-    """Accept one transcript at a time. `before_each` gets its key."""
+    """Accept one transcript at a time with `take`. `before_each` is first called with its key."""
     started = utc_now()
     for item in items:
         if isinstance(item, Report):
@@ -51,7 +51,7 @@ def accepting(
 
 
 class BulkRun:
-    """One run. Once it stops calling the model, what is left is still accepted, as pending."""
+    """Extracts many conversations by direct calls. After a halt, it still accepts the rest, as pending."""
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class BulkRun:
         self._tally = Tally(catalog, on_report, publish_every=1 if concurrency == 1 else PUBLISH_EVERY)
 
     def wait_for(self, key: str) -> None:
-        """A file may hold a conversation twice, and the second must see how the first ended."""
+        """Wait while this conversation is running. If a file holds it twice, the second sees the result."""
         while any(accepted.conversation.key == key for accepted, _ in self._running.values()):
             self._collect()
 

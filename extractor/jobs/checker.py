@@ -37,7 +37,7 @@ _TURNS = (
 
 @dataclass
 class Checker:
-    """Behind `check`."""
+    """Implements the manager's `check`: it tries the db, store, embedder, schema and model in turn."""
 
     pipeline: Pipeline
     index: RecallIndex

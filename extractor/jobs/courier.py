@@ -1,6 +1,6 @@
 """Carry requests to the provider in batches, and their replies back into the catalog.
 
-Each step is noted before or with the next, so that a process can die anywhere:
+Each step is noted in the catalog before the next begins, so that a process can die anywhere:
 
 1. A batch is noted as `sending` under a random tag, with its conversations.
 2. Its file is uploaded under that tag, and the file's id is noted.
@@ -45,7 +45,10 @@ class Outgoing:
 
 
 class Courier:
-    """Its caller holds the lock on batches, so a batch that is `sending` here was left by a failure."""
+    """Sends and collects batches.
+
+    Its caller holds the lock on batches, so any batch that it finds still `sending` was left by a failure.
+    """
 
     def __init__(self, catalog: Catalog, model: Model) -> None:
         self._catalog = catalog
@@ -53,13 +56,13 @@ class Courier:
         self._api = BatchApi(model)
 
     def batches(self) -> list[ProviderBatch]:
-        """Those that this model's provider has, whichever process sent them."""
+        """The open batches at this model's provider, whichever process sent them."""
         with self._catalog.read() as transaction:
             noted = transaction.rows(BatchRows).all()
         return [batch for batch in noted if provider_of(batch.model) == provider_of(self._model_name)]
 
     def send(self, part: Sequence[Outgoing]) -> ProviderBatch | None:
-        """None if all its conversations have been changed or forgotten since their requests were made."""
+        """Send the requests as one batch. None if all their conversations were changed or forgotten since."""
         batch, lines = self._note(part)
         if not lines:
             return None
@@ -68,7 +71,7 @@ class Courier:
             batch = self._change(batch, files=[file_id], sent_at=utc_now())
             remote = self._api.create(batch.tag, file_id)
         except SetupError:
-            # A plain refusal, so there is no batch. After any other failure there may be one.
+            # The provider refused outright, so it has no batch. After any other failure it may have one.
             self._take_back(batch)
             raise
         log.info("Sent a batch of %s.", count(len(lines), "request"))
@@ -125,7 +128,7 @@ class Courier:
         return self._api.find(batch.tag) if batch.files else None
 
     def _give_up(self, batch: ProviderBatch, cancel: bool) -> Usage | None:
-        """The provider has no such batch."""
+        """Deal with a batch that the provider does not have. Returns None while it may yet appear."""
         if batch.provider_id and not cancel:
             raise SetupError(
                 f"This key's account has no batch {batch.provider_id}. Use the key that sent it, "
@@ -137,7 +140,7 @@ class Courier:
         return Usage()
 
     def _take_back(self, batch: ProviderBatch) -> None:
-        """Its requests were never made, so they do not count as a round."""
+        """Undo a batch that the provider never ran, so that it does not count as a round."""
         batch = batch.model_copy(update={"state": "collected"})
         with self._catalog.write() as transaction:
             enrolments = transaction.rows(EnrolmentRows)
@@ -147,7 +150,7 @@ class Courier:
         self._delete(batch)
 
     def _is_deserted(self, batch: ProviderBatch) -> bool:
-        """All its conversations have been forgotten, or taken up in another way."""
+        """Whether all of the batch's conversations have since been forgotten or extracted another way."""
         with self._catalog.read() as transaction:
             return not transaction.rows(EnrolmentRows).has_any_in(batch.tag)
 

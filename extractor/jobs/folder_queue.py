@@ -22,7 +22,7 @@ class FolderQueue:
         renew_after_fork(self)
 
     def prepare(self) -> None:
-        """It needs only the catalog."""
+        """There is nothing to create, since this queue needs only the catalog."""
 
     def enqueue(self, transaction: Transaction, conversation: Conversation) -> None:
         """The pending row is the job, and the worker's next poll finds it."""
@@ -51,10 +51,10 @@ class FolderQueue:
                 while not consumer.stop.is_set() and lease.is_held():
                     self._news.clear()
                     in_hand = {key: job for key, job in in_hand.items() if not job.done()}
-                    # Topped up in bulk: a query for each finished job would cost more than it saves.
-                    for key in (
-                        self._due(consumer.concurrency * 2) if len(in_hand) <= consumer.concurrency else ()
-                    ):
+                    # Jobs are fetched in bulk: a query for each finished job would cost more than it saves.
+                    is_running_low = len(in_hand) <= consumer.concurrency
+                    due = self._due(consumer.concurrency * 2) if is_running_low else []
+                    for key in due:
                         if key not in in_hand:
                             in_hand[key] = pool.submit(functools.partial(consumer.run, key))
                             in_hand[key].add_done_callback(lambda _: self._news.set())

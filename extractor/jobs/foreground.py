@@ -30,7 +30,7 @@ LEASE = timedelta(minutes=15)
 
 @dataclass
 class ForegroundExtraction:
-    """Behind `extract`, `extract_many`, `reprocess`, `collect` and `preview`."""
+    """Implements the manager's `extract`, `extract_many`, `reprocess`, `collect` and `preview`."""
 
     catalog: Catalog
     configuration: Configuration
@@ -39,7 +39,7 @@ class ForegroundExtraction:
     attempts: Attempts
     concurrency: int
     keeps_stale: bool = False
-    """A stored conversation counts as unchanged, whatever recipe wrote it."""
+    """If set, a stored conversation counts as unchanged, whatever recipe wrote it."""
 
     def one(self, transcript: Transcript, restore_forgotten: bool) -> Report:
         self.configuration.checked_recipe()
@@ -67,7 +67,7 @@ class ForegroundExtraction:
         take = functools.partial(self._take, restore_forgotten=restore_forgotten)
         if batches:
             return batches.run(accepting(items, take), max_cost, on_report, wait=wait)
-        run = BulkRun(self.attempts, self.catalog, self.concurrency, max_cost, on_report)
+        run = self._bulk_run(max_cost, on_report)
         return run.run(accepting(items, take, run.wait_for))
 
     def estimate(
@@ -93,15 +93,15 @@ class ForegroundExtraction:
         batch: bool,
         wait: bool,
     ) -> Summary:
-        """Nothing is marked beforehand: what a stopped run did not reach is still stale for the next."""
+        """Extract stale conversations again. What a stopped run does not reach stays stale for the next."""
         batches = self._checked_batches(batch, wait, max_cost)
         self.catalog.store.check_owner()
         self.configuration.model.check()
         self.configuration.adopt_schema()
+        stale = self._stale(filters, force)
         if batches:
-            return batches.run(self._stale(filters, force), max_cost, on_report, wait=wait)
-        run = BulkRun(self.attempts, self.catalog, self.concurrency, max_cost, on_report)
-        return run.run(self._stale(filters, force))
+            return batches.run(stale, max_cost, on_report, wait=wait)
+        return self._bulk_run(max_cost, on_report).run(stale)
 
     def collect(self, on_report: OnReport | None, wait: bool, cancel: bool) -> Summary:
         return BatchExtraction(self.attempts, self.concurrency).collect(on_report, wait=wait, cancel=cancel)
@@ -125,6 +125,7 @@ class ForegroundExtraction:
 
     @property
     def _sufficient_recipes(self) -> set[str] | None:
+        """The recipes whose work need not be done again. None stands for any recipe."""
         recipe = self.configuration.recipe
         return None if self.keeps_stale else {recipe.id, *recipe.earlier_ids}
 
@@ -136,6 +137,9 @@ class ForegroundExtraction:
         batches = BatchExtraction(self.attempts, self.concurrency)
         batches.check(max_cost)
         return batches
+
+    def _bulk_run(self, max_cost: float | None, on_report: OnReport | None) -> BulkRun:
+        return BulkRun(self.attempts, self.catalog, self.concurrency, max_cost, on_report)
 
     def _take(self, transcript: Transcript, restore_forgotten: bool) -> Accepted | Report:
         terms = Terms(

@@ -36,7 +36,10 @@ log = logging.getLogger(__name__)
 
 
 class PostgresQueue:
-    """Jobs take no Procrastinate lock: a delayed job would block a newer one, and commits check versions."""
+    """The queue of a Postgres db.
+
+    Jobs take no Procrastinate lock: a delayed job would block a newer one, and a repeat is harmless.
+    """
 
     def __init__(self, catalog: Catalog, conninfo: str) -> None:
         self._catalog = catalog
@@ -116,6 +119,7 @@ class PostgresQueue:
             await asyncio.sleep(POLL_SECONDS / 2)
 
     def _sweep(self) -> None:
+        """Queue a job for each due conversation that has none, such as a retry."""
         with self._catalog.database.lock("sweep", 0) as lease:
             if lease:
                 with self._catalog.write() as transaction:

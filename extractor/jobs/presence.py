@@ -1,4 +1,4 @@
-"""Let other processes see that something is going on here. A lock does it, since a crash frees that."""
+"""Let other processes see what this one is doing. It holds a lock to show that, since a crash frees locks."""
 
 import logging
 import threading

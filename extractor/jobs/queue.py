@@ -23,19 +23,19 @@ class Consumer:
 
 
 class JobQueue(Protocol):
-    """A folder has one kind, and Postgres another."""
+    """Delivers due conversations to workers. `FolderQueue` and `PostgresQueue` implement it."""
 
     def prepare(self) -> None:
         """Create what the queue needs. Call it before the transaction that enqueues."""
 
     def enqueue(self, transaction: Transaction, conversation: Conversation) -> None:
-        """Inside the transaction that stores the transcript."""
+        """Add a job, inside the transaction that stores the transcript."""
 
     def serve(self, consumer: Consumer) -> None:
-        """Run due jobs until told to stop, then give those in hand their grace."""
+        """Run due jobs until told to stop, then give the running ones `grace_seconds` to finish."""
 
     def wake(self) -> None:
-        """Rows were made due without `enqueue`."""
+        """Look for due conversations now, since some were made due without `enqueue`."""
 
     def workers(self) -> int:
-        """How many are at work, in any process."""
+        """How many workers serve this queue, in any process."""

@@ -35,11 +35,11 @@ def read_status(catalog: Catalog, queue: JobQueue, scope: str | None) -> MemoryS
         }
         trouble = current_trouble(transaction)
     extracting = presence.is_showing(catalog, presence.EXTRACTING)
-    is_held_up = extracting or counts.get("pending") or counts["in_batches"]
+    has_work = extracting or counts.get("pending") or counts["in_batches"]
     return MemoryStatus(
         **counts,
         workers=queue.workers() + extracting + presence.is_showing(catalog, presence.WAITING),
         extracting=extracting,
-        trouble=trouble if is_held_up else None,
+        trouble=trouble if has_work else None,
         paused_until=trouble.next_try_at if trouble and trouble.kind == "daily_limit" else None,
     )

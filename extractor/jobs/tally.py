@@ -45,11 +45,11 @@ class Tally:
             self._on_report(report, self.summary)
 
     def count_usage(self, usage: Usage) -> None:
-        """What a batch has used, which no single report holds."""
+        """Add what a batch has used, which no single report holds."""
         self._summary += Summary(**usage.model_dump())
 
     def count_pending(self, number: int) -> None:
-        """Those that are still on their way through batches."""
+        """Add the conversations that are still on their way through batches."""
         self._summary += Summary(conversations=number, pending=number)
 
     def close(self) -> Summary:

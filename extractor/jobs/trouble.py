@@ -1,4 +1,4 @@
-"""Tell every process why extraction is held up, and pass on a person's wish to try again now."""
+"""Tell every process why extraction is held up, and pass on a person's request to try again now."""
 
 import uuid
 from datetime import datetime, timedelta
@@ -25,11 +25,12 @@ def note_retry(transaction: Transaction, model: str, cause: str, next_try_at: da
 def note_halt(
     transaction: Transaction, model: str, error: BaseException, next_try_at: datetime | None
 ) -> None:
-    """Only what holds up every run is noted: an interruption or a cost cap is one run's own affair."""
-    if not isinstance(error, SetupError) and not (isinstance(error, PausedError) and error.resume_at):
+    """Note an error that holds up every run. An interruption or a cost cap stops only one, and is ignored."""
+    is_daily_limit = isinstance(error, PausedError) and error.resume_at is not None
+    if not (is_daily_limit or isinstance(error, SetupError)):
         return
     trouble = Trouble(
-        kind="daily_limit" if isinstance(error, PausedError) else "halted",
+        kind="daily_limit" if is_daily_limit else "halted",
         model=model,
         cause=str(error),
         since=utc_now(),
@@ -48,7 +49,7 @@ def current_trouble(transaction: Transaction) -> Trouble | None:
 
 
 def clear_trouble(catalog: Catalog, outlived: Trouble) -> None:
-    """A later trouble stays: a call that began before it says nothing about it."""
+    """Clear the trouble after a call has succeeded. A newer one stays, since the call began before it."""
     with catalog.write() as transaction:
         if current_trouble(transaction) == outlived:
             transaction.settings.put(_TROUBLE, {})
@@ -59,7 +60,7 @@ def ask_to_try_now(transaction: Transaction) -> None:
     transaction.settings.put(_TRY_NOW, uuid.uuid4().hex)
 
 
-def last_wish_to_try(catalog: Catalog) -> object:
-    """It changes whenever someone asks to try now."""
+def last_retry_request(catalog: Catalog) -> object:
+    """A token that changes whenever `ask_to_try_now` is called, in any process."""
     with catalog.read() as transaction:
         return transaction.settings.get(_TRY_NOW)

@@ -15,7 +15,7 @@ from extractor.jobs.attempts import Attempts
 from extractor.jobs.batching import BatchExtraction
 from extractor.jobs.handler import STORAGE_PAUSE_SECONDS, JobHandler
 from extractor.jobs.queue import Consumer, JobQueue
-from extractor.jobs.trouble import last_wish_to_try, note_halt
+from extractor.jobs.trouble import last_retry_request, note_halt
 from extractor.llm.failures import MendableError
 from extractor.pipeline.commit.eraser import Eraser
 from extractor.pipeline.configuration import Configuration
@@ -66,7 +66,9 @@ class _Threads:
 
 
 class Worker:
-    """Use it in `with` or `async with`, or call `start` and `stop`. It does not follow a fork.
+    """Extracts submitted conversations in the background.
+
+    Use it in `with` or `async with`, or call `start` and `stop`. Its threads do not run in a forked child.
 
     A refused key, an empty account or a broken embedder halts it. It then tries again by itself,
     after half a minute at first and every ten minutes at most, or as soon as someone calls `retry`.
@@ -82,10 +84,13 @@ class Worker:
         self._resources = resources
         self._chores = chores
         self._is_patient = is_patient
+        """False for `drain`, which raises at an outage, a halt or a daily limit instead of waiting."""
         self._error: Exception | None = None
+        """What stopped the worker for good."""
         self._setback: MendableError | PausedError | None = None
+        """What the worker is waiting out before it tries again."""
         self._halts_in_a_row = 0
-        self._last_wish: object = None
+        self._seen_retry_request: object = None
         self.summary = Summary()
         """What this worker has finished so far."""
         self._threads = _Threads()
@@ -96,18 +101,20 @@ class Worker:
         return self._error or (self._setback if isinstance(self._setback, MendableError) else None)
 
     def start(self) -> Self:
-        """Raises at once for a missing key, or a db that was set up another way."""
+        """Start the threads. It raises at once for a missing key, or a db that was set up another way."""
         if not self._threads.running:
             self._resources.configuration.model.check()
             self._resources.configuration.checked_recipe()
-            self._last_wish = last_wish_to_try(self._resources.catalog)
+            self._seen_retry_request = last_retry_request(self._resources.catalog)
             self._error = None
             self._setback = None
             self._threads.stop.clear()
             self._threads.at_rest.clear()
             loops = [self._serve, self._publish, self._listen, self._finish_erasures]
-            loops += [self._follow_batches] if self._is_patient else []
-            loops += [self._do_chores] if self._chores else []
+            if self._is_patient:
+                loops.append(self._follow_batches)
+            if self._chores:
+                loops.append(self._do_chores)
             self._threads.running = [
                 threading.Thread(target=self._keep_going, args=(loop,), daemon=True) for loop in loops
             ]
@@ -124,7 +131,7 @@ class Worker:
         return self._threads.stop.wait(timeout)
 
     def stop(self) -> None:
-        """Jobs in hand get a few seconds to finish; the others stay pending."""
+        """Stop the worker. Running jobs get a few seconds to finish, and the others stay pending."""
         self._signal_stop()
         threads = self._threads.running
         self._threads.running = []
@@ -168,7 +175,8 @@ class Worker:
         """One turn at the queue. A halted worker leaves it, so that one with a good key can take its jobs."""
         resources = self._resources
         threads = self._threads
-        leave = threads.leave_queue = threading.Event()
+        leave = threading.Event()
+        threads.leave_queue = leave
         threads.try_now.clear()
         threads.at_rest.clear()
         if threads.stop.is_set():
@@ -197,10 +205,10 @@ class Worker:
             self._threads.try_now.wait((next_try_at - utc_now()).total_seconds())
 
     def _listen(self) -> None:
-        """Hear of a `retry` in any process."""
-        wish = last_wish_to_try(self._resources.catalog)
-        if wish != self._last_wish:
-            self._last_wish = wish
+        """Stop waiting when someone has called `retry`, in any process."""
+        request = last_retry_request(self._resources.catalog)
+        if request != self._seen_retry_request:
+            self._seen_retry_request = request
             self._resources.configuration.model.stop_waiting()
             self._threads.try_now.set()
         self._threads.stop.wait(LISTEN_EVERY_SECONDS)

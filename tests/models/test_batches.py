@@ -75,7 +75,8 @@ def test_what_was_left_with_the_provider_is_collected_later(make, provider, coll
     assert send_and_leave(make(MODEL), provider, records(3)).pending == 3
     memory = make(MODEL, tpm=2_000)
     status = memory.status()
-    assert status.in_batches == status.batches[0].requests == 3
+    assert status.in_batches == 3
+    assert status.batches[0].requests == 3
     assert not status.delayed
 
     if collector == "worker":
@@ -115,7 +116,9 @@ def test_a_crash_at_any_step_pays_for_nothing_twice(make, provider, monkeypatch,
 
     def crash(*arguments):
         if is_done:
-            list(real(*arguments)) if step == "results" else real(*arguments)
+            returned = real(*arguments)
+            if step == "results":  # It is a generator, which fetches nothing until it is read.
+                list(returned)
         raise Crash
 
     provider.batches |= {f"other_{n}": {"id": f"other_{n}", "status": "completed"} for n in range(3)}
@@ -125,7 +128,8 @@ def test_a_crash_at_any_step_pays_for_nothing_twice(make, provider, monkeypatch,
 
     memory = make(MODEL)
     assert memory.extract_many(records(3), batch=True).stored == 3
-    assert len(provider.lines) == memory.status().calls == 3
+    assert len(provider.lines) == 3
+    assert memory.status().calls == 3
     assert not provider.files
 
 
@@ -141,7 +145,8 @@ def test_kill_9_between_making_a_batch_and_noting_it(make, provider, tmp_path):
     memory = make(MODEL)
     assert memory.status().batches[0].provider_id is None
 
-    assert memory.collect().stored == len(provider.lines) == 3
+    assert memory.collect().stored == 3
+    assert len(provider.lines) == 3
     assert not provider.files
 
 
@@ -157,7 +162,8 @@ def test_an_outage_at_every_step_is_ridden_out(make, provider, when):
         return None
 
     setattr(provider, when, fail_once)
-    assert make(MODEL).extract_many(records(2), batch=True).stored == len(provider.lines) == 2
+    assert make(MODEL).extract_many(records(2), batch=True).stored == 2
+    assert len(provider.lines) == 2
     assert not provider.files
 
 
@@ -182,7 +188,8 @@ def test_a_batch_that_keeps_failing_is_finished_directly(make, provider, caplog)
             batch.update(status="failed", errors=[{"code": "invalid_file", "message": "Parcel 0"}])
 
     provider.before = fail
-    assert make(MODEL).extract_many(records(1), batch=True).stored == len(provider.requests) == 1
+    assert make(MODEL).extract_many(records(1), batch=True).stored == 1
+    assert len(provider.requests) == 1
     assert len(provider.batches) == batch_run.MAX_ROUNDS
     assert "(invalid_file)" in caplog.text
     assert not provider.files
@@ -193,6 +200,8 @@ def test_a_long_conversation_takes_a_round_a_window_and_then_goes_direct(make, p
     memory = make(MODEL)
     assert memory.extract_many([{"id": "long", "messages": LONG}], batch=True).stored == 1
     assert len(provider.lines) == 1
+    assert "[2] assistant" in provider.lines[0]["messages"][-1]["content"]
+    assert f"[{len(LONG)}] assistant" in provider.sent
     assert "[2] assistant" not in provider.sent
     assert memory.list()[0].last_message == len(LONG)
 
@@ -212,7 +221,8 @@ def test_what_changed_meanwhile_is_not_overwritten_or_brought_back(db, make, pro
     memory.set_outcome("c3", "failure")
     done = memory.collect()
 
-    assert (done.stored, done.calls, len(provider.lines)) == (1, 4, 4)
+    assert (done.stored, done.calls) == (1, 4)
+    assert len(provider.lines) == 4
     assert not memory.list(conversation_id="c0")
     assert "password" in memory.list(conversation_id="c1")[0].situation
     assert memory.conversation("c2").status == "pending"
@@ -263,7 +273,8 @@ def test_another_accounts_key_loses_no_batch(make, provider):
         memory.collect()
 
     provider.before = lambda *_: None
-    assert memory.collect().stored == len(provider.lines) == 1
+    assert memory.collect().stored == 1
+    assert len(provider.lines) == 1
 
 
 def test_reprocess_keeps_the_old_episodes_serving_and_pays_once_even_with_force(make, provider):
@@ -274,7 +285,8 @@ def test_reprocess_keeps_the_old_episodes_serving_and_pays_once_even_with_force(
     assert {episode.model for episode in memory.list()} == {"verbatim"}
 
     provider.is_open = True
-    assert memory.reprocess(batch=True, force=True).stored == len(provider.lines) == 2
+    assert memory.reprocess(batch=True, force=True).stored == 2
+    assert len(provider.lines) == 2
     assert {episode.model for episode in memory.list()} == {MODEL}
 
 

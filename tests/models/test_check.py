@@ -1,3 +1,5 @@
+"""`check` tries each part of a set-up, and says what to do about those that fail."""
+
 from langchain_core.embeddings import DeterministicFakeEmbedding
 from langgraph.store.memory import InMemoryStore
 
@@ -10,7 +12,8 @@ def failures(checkup):
 
 
 def test_check_shows_the_episode_the_form_the_limits_and_the_cost(episodes, groq):
-    groq.tpm = groq._level = 8_000
+    groq.tpm = 8_000
+    groq._level = 8_000
     groq.script = lambda _, request: refusal(400) if "response_format" in request else None
     done = episodes("check")
 

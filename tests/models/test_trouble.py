@@ -65,11 +65,14 @@ def test_retry_in_another_process_ends_a_halt_or_a_pause(db, make, groq, refused
 def test_a_halted_worker_tries_again_by_itself_more_and_more_slowly(make, groq, monkeypatch):
     monkeypatch.setattr(worker_module, "FIRST_HALT", timedelta(seconds=0.1))
     monkeypatch.setattr(model, "STOPPING_SECONDS", 0)
+    # The worker's clock stands still, so each next try shows the length of its wait and nothing else.
+    now = utc_now()
+    monkeypatch.setattr(worker_module, "utc_now", lambda: now)
     waits = []
     note_halt = worker_module.note_halt
 
     def noting(transaction, name, error, next_try_at):
-        waits.append(next_try_at)
+        waits.append((next_try_at - now).total_seconds())
         note_halt(transaction, name, error, next_try_at)
 
     monkeypatch.setattr(worker_module, "note_halt", noting)
@@ -79,7 +82,7 @@ def test_a_halted_worker_tries_again_by_itself_more_and_more_slowly(make, groq, 
     with memory.worker():
         wait_for(memory.count)
     assert groq.statuses == [400, 400, 400, 200]
-    assert waits[2] - waits[1] >= timedelta(seconds=0.4)
+    assert waits == [0.1, 0.2, 0.4]
 
 
 def test_a_worker_with_a_good_key_takes_over_from_a_halted_one(db, make, groq):
