@@ -86,7 +86,7 @@ class Ours:
             for numbers, requests, summaries, vectors.batch in Corpus(self.folder).batches(self.size):
                 episodes = list(map(episode, numbers, requests, summaries))
                 with catalog.write() as transaction:
-                    index.write(transaction, entries.prepare(episodes, vectors, space, is_postgres=False))
+                    index.add(transaction, entries.prepare(episodes, vectors, space, is_postgres=False))
                 catalog.store.apply({(EPISODES, e.scope, e.id): e.model_dump(mode="json") for e in episodes})
 
     def search(self, messages):

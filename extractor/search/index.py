@@ -56,21 +56,23 @@ class RecallIndex:
 
     def prepare(self, episodes: Sequence[StoredEpisode]) -> list[Entry]:
         """Embed: one entry for each episode. It is slow, so it runs before the transaction."""
-        return self._prepare(episodes, self._settled_space()) if episodes else []
+        if not episodes:
+            return []
+        # The model that was last seen will do: `add` notices if the db has moved to another since.
+        space = self._last_space
+        return self._prepare(episodes, space if space and self._fits(space) else self._settled_space())
 
-    def write(self, transaction: Transaction, entries: Sequence[Entry]) -> None:
-        """Add prepared entries, replacing those of the same episodes."""
+    def add(self, transaction: Transaction, entries: Sequence[Entry]) -> None:
+        """Write prepared entries. An episode that is in the index already must be removed first."""
         if not entries:
             return
         rows = _guarded(transaction)
         space = self._space(transaction)
-        latest = list({entry.episode.id: entry for entry in entries}.values())
-        if space and any(entry.space.number != space.number for entry in latest):
+        if space and any(entry.space.number != space.number for entry in entries):
             # A reindex finished since `prepare`. That is rare enough to embed inside the transaction.
-            latest = self._prepare([entry.episode for entry in latest], space)
-        rows.remove([entry.episode.id for entry in latest])
-        rows.insert([entry.row for entry in latest])
-        transaction.rows(TrailRows).put({entry.episode.id: entry.trail.tobytes() for entry in latest})
+            entries = self._prepare([entry.episode for entry in entries], space)
+        rows.insert([entry.row for entry in entries])
+        transaction.rows(TrailRows).add({entry.episode.id: entry.trail.tobytes() for entry in entries})
 
     def update(self, transaction: Transaction, episodes: Sequence[StoredEpisode]) -> None:
         """Take over all but their vectors. Loads no model."""
@@ -78,7 +80,9 @@ class RecallIndex:
             trails = {episode.id: trail_of(episode) for episode in episodes}
             columns = {e.id: plain_columns(e, trails[e.id], self._is_postgres) for e in episodes}
             _guarded(transaction).update(columns)
-            transaction.rows(TrailRows).put({name: trail.tobytes() for name, trail in trails.items()})
+            trail_rows = transaction.rows(TrailRows)
+            trail_rows.remove(list(trails))
+            trail_rows.add({name: trail.tobytes() for name, trail in trails.items()})
 
     def remove(self, transaction: Transaction, episode_ids: Sequence[str]) -> None:
         """Leave no vector, term or trail of these episodes. Loads no model."""

@@ -18,6 +18,7 @@ Conditions = list[ColumnElement[bool]]
 
 _column = conversations.c
 _GET = select(conversations).where(_column.key == bindparam("key"))
+_ADD = insert(conversations)
 _CHANGE = update(conversations).where(_column.key == bindparam("conversation_key"))
 WAS_READ = or_(_column.status != "pending", _column.reason == AWAITS_REWRITING)
 _HAS_TRANSCRIPT = exists().where(transcripts.c.key == _column.key)
@@ -55,7 +56,7 @@ class ConversationRows(Rows):
     def save(self, conversation: Conversation, *, is_new: bool) -> None:
         row = conversation.model_dump(exclude={"id"}) | {"conversation_id": conversation.id}
         if is_new:
-            self._connection.execute(insert(conversations), row | {"key": conversation.key})
+            self._connection.execute(_ADD, row | {"key": conversation.key})
         else:
             self.change(conversation.key, **row)
 

@@ -15,6 +15,7 @@ from extractor.storage.tables import episodes
 EPISODES = "episodes"
 
 _OF_CONVERSATION = select(episodes.c.record).where(episodes.c.conversation_key == bindparam("key"))
+_ADD = insert(episodes)
 _CHANGE = update(episodes).where(episodes.c.id == bindparam("episode_id"))
 _NEWEST_FIRST = (episodes.c.occurred_at.desc(), episodes.c.id.desc())
 
@@ -24,7 +25,7 @@ class EpisodeRows(PublishedRows):
 
     def add(self, new: Sequence[StoredEpisode]) -> None:
         if new:
-            self._connection.execute(insert(episodes), [_row(episode) for episode in new])
+            self._connection.execute(_ADD, [_row(episode) for episode in new])
             self._publish(new)
 
     def change(self, changed: Sequence[StoredEpisode]) -> None:

@@ -33,6 +33,8 @@ _ROWS_AFTER = (
     .limit(bindparam("count"))
 )
 _TRAILS = select(trails).where(trails.c.episode_id.in_(bindparam("ids", expanding=True)))
+_ADD = entries.insert()
+_ADD_TRAILS = trails.insert()
 _REMOVE_TRAILS = delete(trails).where(trails.c.episode_id.in_(bindparam("ids", expanding=True)))
 
 
@@ -51,7 +53,7 @@ class IndexRows(Rows):
 
     def insert(self, rows: Sequence[dict[str, Any]]) -> None:
         if rows:
-            self._connection.execute(entries.insert(), list(rows))
+            self._connection.execute(_ADD, list(rows))
 
     def remove(self, episode_ids: Sequence[str]) -> None:
         """From every space, so that a reindex under way cannot bring back what is gone or changed."""
@@ -98,10 +100,9 @@ class TrailRows(Rows):
     def of(self, episode_ids: Sequence[str]) -> dict[str, bytes]:
         return dict(self._connection.execute(_TRAILS, {"ids": episode_ids}).all()) if episode_ids else {}
 
-    def put(self, moves: Mapping[str, bytes]) -> None:
-        self.remove(list(moves))
+    def add(self, moves: Mapping[str, bytes]) -> None:
         if rows := [{"episode_id": name, "moves": packed} for name, packed in moves.items() if packed]:
-            self._connection.execute(trails.insert(), rows)
+            self._connection.execute(_ADD_TRAILS, rows)
 
     def remove(self, episode_ids: Sequence[str]) -> None:
         for batch in _batches(episode_ids):

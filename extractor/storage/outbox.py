@@ -20,6 +20,7 @@ IS_DUE = or_(outbox.c.retry_at.is_(None), outbox.c.retry_at <= bindparam("now"))
 _DUE = select(outbox).where(IS_DUE, outbox.c.seq > bindparam("after")).order_by(outbox.c.seq)
 _ANY_DUE = select(outbox.c.seq).where(IS_DUE).limit(1)
 _ANY_UNTRIED = select(outbox.c.seq).where(outbox.c.refusals == 0).limit(1)
+_ADD = insert(outbox)
 _DONE = delete(outbox).where(outbox.c.seq.in_(bindparam("seqs", expanding=True)))
 _SUPERSEDED = delete(outbox).where(
     outbox.c.record_id.in_(bindparam("ids", expanding=True)), outbox.c.collection == bindparam("collection")
@@ -66,7 +67,7 @@ class OutboxRows(Rows):
                 address._asdict() | {"value": None if value is None else orjson.dumps(value).decode()}
             )
             self.added.add(address)
-        self._connection.execute(insert(outbox), rows)
+        self._connection.execute(_ADD, rows)
 
     def due(self, after: int, limit: int) -> list[Change]:
         return [

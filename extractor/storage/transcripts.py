@@ -19,7 +19,7 @@ _PARTS = union_all(
         appendices.c.conversation_key == bindparam("key")
     ),
 ).order_by("position")
-_DROP_APPENDICES = delete(appendices).where(appendices.c.conversation_key == bindparam("key"))
+_ADD = transcripts.insert()
 
 
 class TranscriptRows(Rows):
@@ -36,11 +36,14 @@ class TranscriptRows(Rows):
     def has(self, key: str) -> bool:
         return bool(self._connection.scalar(select(exists().where(transcripts.c.key == key))))
 
+    def add(self, key: str, transcript: Transcript) -> None:
+        """For a conversation that has no transcript yet."""
+        self._connection.execute(_ADD, {"key": key, "record": _record(transcript)})
+
     def put(self, key: str, transcript: Transcript) -> None:
-        self._connection.execute(_DROP_APPENDICES, {"key": key})
-        row = self._database.insert(transcripts)
-        upsert = row.on_conflict_do_update(index_elements=["key"], set_={"record": row.excluded.record})
-        self._connection.execute(upsert, {"key": key, "record": _record(transcript)})
+        """Replace the conversation's transcript, if it has one."""
+        self.remove([key])
+        self.add(key, transcript)
 
     def append(self, key: str, appendix: Transcript) -> None:
         """`appendix` has the new messages only. Its other fields replace the transcript's."""

@@ -7,6 +7,8 @@ from extractor.records.base import digest
 from extractor.storage.rows import Rows
 from extractor.storage.tables import usage
 
+_ADD = insert(usage)
+
 
 class UsageRows(Rows):
     """The scope is hashed, so that totals outlive a forgotten scope without naming it."""
@@ -14,7 +16,7 @@ class UsageRows(Rows):
     def add(self, scope: str, model: str, used: Usage) -> None:
         if used.calls:
             row = {"at": utc_now(), "scope_digest": digest(scope), "model": model, **used.model_dump()}
-            self._connection.execute(insert(usage), row)
+            self._connection.execute(_ADD, row)
 
     def total(self, scope: str | None) -> Usage:
         sums = select(*(func.coalesce(func.sum(usage.c[name]), 0).label(name) for name in Usage.model_fields))

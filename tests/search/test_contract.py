@@ -99,7 +99,7 @@ def test_another_process_sees_each_write_change_and_removal(db, memory, open_mem
 def test_a_rolled_back_write_is_never_found(memory):
     entries = memory.index.prepare(desk())
     with pytest.raises(ZeroDivisionError), memory.catalog.write() as transaction:
-        memory.index.write(transaction, entries)
+        memory.index.add(transaction, entries)
         raise ZeroDivisionError
     assert memory.find(PARCEL) == []
 

@@ -136,7 +136,9 @@ def _store(
     conversation = _pending(known, revision, terms)
     is_same = known is not None and known.has_transcript_of(conversation)
     transaction.conversations.save(conversation, is_new=known is None)
-    if not revision.kept:
+    if known is None:
+        transaction.transcripts.add(key, clean)
+    elif not revision.kept:
         transaction.transcripts.put(key, clean)
     elif not is_same:
         transaction.transcripts.append(

@@ -107,10 +107,11 @@ class Committer:
         transaction.episodes.add(change.added)
         if gone := [episode.id for episode in change.removed]:
             transaction.uses.remove_of_episodes(gone)
-            self._index.remove(transaction, gone)
         embedded = {entry.episode.id for entry in entries}
+        reworded = [episode.id for episode in change.changed if episode.id in embedded]
+        self._index.remove(transaction, [*gone, *reworded])
         self._index.update(transaction, [episode for episode in change.changed if episode.id not in embedded])
-        self._index.write(transaction, entries)
+        self._index.add(transaction, entries)
         for follower in self._followers:
             follower(transaction, change)
 
