@@ -1,3 +1,4 @@
+import socket
 import sqlite3
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
@@ -149,3 +150,21 @@ def test_a_postgres_problem_never_shows_the_password(postgres_url):
         problem = only_problem(wrong)
         assert "cannot be read" in problem.cause
         assert "hunter2" not in str(problem)
+
+
+@pytest.mark.parametrize(
+    ("login", "query", "is_named"),
+    [
+        ("me:hunter2@", "", True),
+        ("", "?password=hunter2", True),
+        ("", "?password=x@hunter2", False),
+        ("", "?user=me@shop&password=hunter2", False),
+    ],
+)
+def test_a_password_is_not_shown_wherever_the_url_holds_it(login, query, is_named):
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{refusing.getsockname()[1]}/threads"
+        problem = only_problem(f"postgresql://{login}{address}{query}")
+    assert problem.place == (f"postgresql://{address}" if is_named else "postgresql://…")
+    assert "hunter2" not in problem.cause

@@ -63,8 +63,7 @@ def read_postgres(url: str, on_progress: Callable[[float], None]) -> Iterator[It
     from langgraph.checkpoint.postgres import PostgresSaver
     from psycopg.rows import dict_row
 
-    # Everything before the last @ and after the ? may hold a password.
-    origin = Origin("postgresql://" + url.partition("://")[2].rpartition("@")[2].partition("?")[0])
+    origin = Origin(_without_password(url))
     try:
         with psycopg.connect(
             _POSTGRES_URL.sub("postgresql://", url, 1), row_factory=dict_row, connect_timeout=10
@@ -82,6 +81,14 @@ def read_postgres(url: str, on_progress: Callable[[float], None]) -> Iterator[It
         is_safe = isinstance(error, psycopg.Error) and (error.sqlstate or "connection" in str(error)[:20])
         cause = str(error).partition("\n")[0] if is_safe else type(error).__name__
         yield origin.problem(f"the database cannot be read ({cause}); check the URL and the server")
+
+
+def _without_password(url: str) -> str:
+    """The server and the database. A password may stand before the last `@`, or anywhere after the `?`."""
+    address, _, query = url.partition("://")[2].partition("?")
+    if "@" in query:  # The `?` may be inside a password, or the `@` may be, so neither side is safe to show.
+        return "postgresql://…"
+    return f"postgresql://{address.rpartition('@')[2]}"
 
 
 class _DataOnly:
