@@ -60,6 +60,11 @@ def test_only_a_thumb_on_chatgpts_last_answer_is_an_outcome(save, tmp_path, rate
     assert read_one(tmp_path).outcome == outcome
 
 
+def test_a_log_with_the_field_names_of_chatgpts_comparisons_is_still_read(save):
+    row = {"conversation_id": "c", "input": "Hi", "output": "Hello", "create_time": 1616682600}
+    assert turns(read_one(save([row]))) == [("user", "Hi"), ("assistant", "Hello")]
+
+
 def test_an_older_claude_export_has_only_text_and_attachments(save):
     attached = [{"file_name": "bill.pdf", "extracted_content": "x" * 5000}]
     messages = [

@@ -27,7 +27,6 @@ from extractor.readers.values import (
 from extractor.records import Message, Outcome, ToolCall
 
 _NOT_SHOWN = frozenset({"user_editable_context", "model_editable_context", "reasoning_recap"})
-# model_comparisons.json repeats pieces of the conversations.
 _COMPARISON_KEYS = frozenset({"conversation_id", "input", "output", "create_time"})
 # Private-use characters delimit citations and widgets; older exports use lenticular brackets.
 _ENTITY = re.compile('\ue200entity\ue202\\["[^"]*", ?"([^"]*)"[^\ue200\ue201]*\ue201')
@@ -46,11 +45,11 @@ class ChatGptReader(JsonReader):
     def recognises(self, fields: Fields) -> bool:
         is_rating = "conversation_id" in fields and as_word(fields.get("rating")).startswith("thumbs")
         is_conversation = isinstance(fields.get("mapping"), dict) or "linear_conversation" in fields
-        return is_conversation or is_rating or fields.keys() >= _COMPARISON_KEYS
+        return is_conversation or is_rating or _is_comparison(fields)
 
     def add(self, record: JsonRecord) -> Iterator[Item]:
         fields = record.fields
-        if fields.keys() >= _COMPARISON_KEYS:
+        if _is_comparison(fields):
             return
         if "mapping" not in fields and "linear_conversation" not in fields:
             self._ratings[as_name(first(fields, "message_id", "id"))] = outcome_named(fields["rating"])
@@ -68,6 +67,11 @@ class ChatGptReader(JsonReader):
             outcome=self._ratings.get(shown[-1].id) if is_answered else None,
             title=fields.get("title"),
         )
+
+
+def _is_comparison(fields: Fields) -> bool:
+    """Whether it is a record of model_comparisons.json, which only repeats pieces of the conversations."""
+    return fields.keys() >= _COMPARISON_KEYS and isinstance(fields["input"], dict)
 
 
 def _final_branch(conversation: Fields) -> list[Fields]:
