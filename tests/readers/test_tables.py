@@ -228,6 +228,21 @@ def test_an_id_written_once_applies_to_the_rows_below_with_a_warning(save):
     assert problem.is_warning
 
 
+@pytest.mark.parametrize(
+    "broken", ["2,,c\n", "2,customer,c, d\n", '2,"customer,c, d\n', "1.03082E+12,customer,c\n"]
+)
+def test_rows_below_a_broken_one_do_not_join_the_conversation_above_it(save, broken):
+    path = save(HEADER + "1,customer,a\n,agent,b\n" + broken + ",agent,For someone else\n")
+    (conversation,), problems = read_all(path)
+    assert turns(conversation) == [("user", "a"), ("assistant", "b")]
+    assert [problem.place for problem in problems if not problem.is_warning] == [f"{path}:4", f"{path}:5"]
+
+
+def test_roles_that_were_guessed_in_an_earlier_cell_of_a_conversation_are_warned_of(save):
+    text = 'chat_id,transcript\n1,"Ines: a\nSam: b"\n1,"Customer: c\nAgent: d"\n'
+    assert "--agent" in only_problem(save(text)).cause
+
+
 def test_a_table_without_a_conversation_column_says_how_to_name_one(save):
     assert (
         "--columns conversation="

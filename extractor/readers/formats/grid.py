@@ -32,6 +32,7 @@ def read_grid(rows: Iterable[NumberedRow | ReadProblem], options: ReadOptions) -
     with closing(Table(options)) as table:
         for row in remaining:
             if isinstance(row, ReadProblem):
+                table.skip_row()
                 yield row
             elif list(row[1]) != header:  # Files that were joined repeat their header.
                 yield from reported(row[0], _add_row, table, row, header, columns)
@@ -58,6 +59,7 @@ def _add_row(table: Table, row: NumberedRow, header: Sequence[object], columns: 
     origin, cells = row
     needed = max(position for part, position in columns.items() if part in _ESSENTIAL_PARTS)
     if count_filled(cells[len(header) :]) or len(cells) <= needed:
+        table.skip_row()
         raise InputError(
             f"the row has {len(cells)} cells and the header has {len(header)}; "
             "put quotes around text that holds the separator or a line break"

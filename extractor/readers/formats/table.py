@@ -35,7 +35,7 @@ class Table:
         self._linked_rows = Spool[Row]()
         self._parents = Spool[str]()
         self._appearances = Spool[str]()
-        self._previous_conversation: str | None = None
+        self._id_above: str | None = None
         self._warnings = Warnings()
         self._headings: Sequence[object] = ()
         self._user_id_position: int | None = None
@@ -49,6 +49,8 @@ class Table:
         *,
         has_other_columns: bool,
     ) -> Iterator[Item]:
+        id_above = self._id_above
+        self._id_above = None  # It stays so if this row is refused.
         row = Row(origin, {part: clean_cell(part, values[position]) for part, position in columns.items()})
         if headings != self._headings:
             yield from self._take_headings(origin, columns, headings, values)
@@ -66,7 +68,7 @@ class Table:
             self._linked_rows.add(_WHOLE_FILE, row)
             return
         if key is None and "conversation" in columns:
-            if (key := self._previous_conversation) is None:
+            if (key := id_above) is None:
                 raise InputError("the row has no conversation id; fill it in, or remove the row")
             yield from self._warnings.once(
                 origin, "rows without a conversation id were given the id above them"
@@ -76,8 +78,12 @@ class Table:
         elif key is None and has_other_columns:
             cause = "the table was read as one conversation; if a column tells them apart, "
             yield from self._warnings.once(origin, cause + "name it with --columns conversation=HEADING")
-        self._previous_conversation = key
+        self._id_above = key
         self._keep(key or _WHOLE_FILE, row)
+
+    def skip_row(self) -> None:
+        """Note a broken row. It may have begun a conversation, so the id above it does not pass below it."""
+        self._id_above = None
 
     def conversations(self) -> Iterator[Item]:
         for row in self._linked_rows.each(_WHOLE_FILE):
@@ -141,7 +147,8 @@ class Table:
             if role == "user" and not (casting.warning or role_named(row.user_id or "")):
                 user_id = user_id or row.user_id
             if "messages" in row.cells:
-                listed, warning = self._listed_in(row.cells["messages"])
+                listed, cell_warning = self._listed_in(row.cells["messages"])
+                warning = warning or cell_warning
                 items += listed
             else:
                 items += _row_items(row, role)
