@@ -62,6 +62,28 @@ def test_a_broken_line_is_named_and_the_rest_is_imported(make, tmp_path):
     assert memory.count() == 1
 
 
+@pytest.mark.parametrize("target", ["notes.txt/export.jsonl", "missing/export.jsonl", "folder", "."])
+def test_an_export_to_a_path_that_cannot_be_written_is_an_input_error(make, tmp_path, monkeypatch, target):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "notes.txt").touch()
+    (tmp_path / "folder").mkdir()
+
+    with pytest.raises(InputError, match="Cannot write"):
+        make().export_to(target)
+    assert list(tmp_path.glob(".*.partial")) == []
+
+
+@pytest.mark.parametrize("schema", ["episode", {"name": "Episode"}, None])
+def test_a_damaged_header_is_refused_and_leaves_the_db_usable(make, tmp_path, schema):
+    path = tmp_path / "export.jsonl"
+    path.write_text(json.dumps({"type": "header", "format": 2, "settings": {"schema": schema}}))
+    memory = make()
+
+    with pytest.raises(InputError, match="header is damaged"):
+        memory.import_from(path)
+    assert memory.extract(PARCEL).status == "stored"
+
+
 def test_other_files_are_refused(make, tmp_path):
     (tmp_path / "newer.jsonl").write_text(json.dumps({"type": "header", "format": 99, "settings": {}}))
     with pytest.raises(SetupError, match="format 99"):

@@ -4,6 +4,7 @@ import gzip
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -26,12 +27,18 @@ def export_file(catalog: Catalog, path: str | os.PathLike[str], scope: str | Non
     """Returns the number of records, which leaves out the header."""
 
     def write(file: IO[bytes] | gzip.GzipFile) -> int:
-        return sum(bool(file.write(orjson.dumps(line) + b"\n")) for line in _lines(catalog, scope)) - 1
+        count = 0
+        for line in _lines(catalog, scope):
+            file.write(orjson.dumps(line) + b"\n")
+            count += 1
+        return count - 1
 
     if path == "-":
         return write(sys.stdout.buffer)
     target = Path(path)
-    # Renamed when whole, so that a failed export does not replace a good one.
+    if not target.name:
+        raise InputError(f"Cannot write {target}: it is a folder. Give the name of a file.")
+    # The file is renamed once it is whole, so that a failed export does not replace a good one.
     partial = target.with_name(f".{target.name}.partial")
     try:
         with gzip.open(partial, "wb") if target.suffix == ".gz" else partial.open("wb") as file:
@@ -40,7 +47,8 @@ def export_file(catalog: Catalog, path: str | os.PathLike[str], scope: str | Non
     except OSError as error:
         raise InputError(f"Cannot write {target}: {error.strerror}.") from error
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):  # It was renamed, or never made for the reason that is being raised.
+            partial.unlink()
     return count
 
 

@@ -55,7 +55,7 @@ class NamespacePattern:
             except Exception as error:  # A user's store may raise anything.
                 raise StorageError(
                     f"The store cannot be read ({type(error).__name__}: {first_line(error)}). "
-                    "What was adopted is kept; run again to go on."
+                    "Nothing was adopted; run again once it can be read."
                 ) from error
             yield from (item for item in page if self.match(item.namespace) is not None)
             if len(page) < ITEMS_PER_READ:

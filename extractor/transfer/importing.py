@@ -94,6 +94,8 @@ class Importer:
                 f"{place} has export format {version}; this version reads up to {FORMAT}. "
                 "Upgrade episode-extractor."
             )
+        if SCHEMA_SETTING in settings and not _describes_schema(settings[SCHEMA_SETTING]):
+            raise InputError(f"{place}: the header is damaged, and describes no schema. Export it again.")
         if version == 1:
             # The first release knew only the strict way, and an import must not show more than it did.
             settings[SHARING] = "strict"
@@ -135,6 +137,11 @@ class Importer:
         return commit_unless_forgotten(
             self.committer, conversation, conversation.submitted_at, decide, line.transcript
         )
+
+
+def _describes_schema(setting: object) -> bool:
+    """A new db keeps the header's schema for good, so a damaged one must not get that far."""
+    return isinstance(setting, dict) and setting.keys() >= {"name", "shape", "definition"}
 
 
 def commit_unless_forgotten(
