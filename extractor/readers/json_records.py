@@ -12,9 +12,10 @@ from extractor.readers.formats.chat import ChatReader, MessageListReader
 from extractor.readers.formats.chatgpt import ChatGptReader
 from extractor.readers.formats.claude_ai import ClaudeAiReader
 from extractor.readers.formats.claude_code import ClaudeCodeReader
-from extractor.readers.formats.cli_logs import CopilotCliReader, GeminiCliReader
 from extractor.readers.formats.codex import CodexReader
+from extractor.readers.formats.copilot_cli import CopilotCliReader
 from extractor.readers.formats.dialects import AdkReader, AtifReader, VapiReader
+from extractor.readers.formats.gemini_cli import GeminiCliReader
 from extractor.readers.formats.intercom import IntercomReader
 from extractor.readers.formats.json_rows import JsonRowReader
 from extractor.readers.formats.langfuse import LangfuseReader
@@ -31,7 +32,7 @@ from extractor.readers.problems import Doubt, Item, Origin, UnknownFormatError, 
 from extractor.readers.times import Dates
 from extractor.readers.values import Fields, as_fields, snake_case
 
-# From the most telling shape to the most general.
+# The readers are asked in this order, from the most distinctive shape to the most general.
 _READERS: tuple[type[JsonReader], ...] = (
     *(ChatGptReader, ClaudeAiReader, ClaudeCodeReader, CodexReader, GeminiCliReader, CopilotCliReader),
     *(AtifReader, AdkReader, VapiReader, LangSmithReader, LangfuseReader, OtelReader),
@@ -92,7 +93,8 @@ class JsonRecords:
             fields = _as_record(found.value)
             matches = list(self._matches(fields, used))
             for reader, held in matches:
-                used += [] if reader in used else [reader]
+                if reader not in used:
+                    used.append(reader)
                 record = JsonRecord(held, found.origin, dates, found.array)
                 yield from reported(found.origin, reader.add, record)
                 yield from record.doubts
@@ -103,7 +105,7 @@ class JsonRecords:
             if found.is_wrapper and any(isinstance(reader, ChatReader) for reader in used):
                 yield from _owners_beside(fields, found.origin)
             if used:
-                yield from (item for stranger in unknown for item in stranger.reported_beside(used[0]))
+                yield from (item for unread in unknown for item in unread.reported_beside(used[0]))
                 unknown = []
             if len(unknown) >= _GIVE_UP_AFTER:
                 break
@@ -119,9 +121,10 @@ class JsonRecords:
             reader.close()
 
     def _matches(self, fields: Fields, used: list[JsonReader]) -> Iterator[tuple[JsonReader, Fields]]:
-        """The record with its reader, or else those that it holds under keys, which may be their ids."""
+        """The record with its reader, or else each record inside it, as in `{"a": [...], "b": [...]}`."""
         is_in_log = bool(fields and used) and isinstance(used[0], SessionReader)
-        if reader := used[0] if is_in_log else self._reader_of(fields, used):
+        reader = used[0] if is_in_log else self._reader_of(fields, used)
+        if reader:
             yield reader, fields
             return
         held = {key: record for key, value in fields.items() if self._is_record(record := _as_record(value))}

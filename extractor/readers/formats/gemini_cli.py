@@ -1,0 +1,92 @@
+"""The session logs of Gemini CLI."""
+
+from extractor.readers.content import plain_gemini_parts, plain_text
+from extractor.readers.envelopes import stated_role
+from extractor.readers.formats.base import JsonRecord
+from extractor.readers.formats.headed_logs import HeadedLogReader, Log
+from extractor.readers.values import Fields, as_name, as_text, dig, first, objects
+from extractor.records import Message
+
+_ADDED_CONTEXT = (
+    "<session_context>",
+    "<state_snapshot>",
+    "This is the Gemini CLI.",
+    "System: Please continue",
+)
+
+
+class GeminiCliReader(HeadedLogReader):
+    """Older versions write one JSON object; newer ones write a header, then a line for each change."""
+
+    name = "gemini-cli"
+    takes_messages = True
+    bookkeeping = ("$patch",)
+
+    def recognises(self, fields: Fields) -> bool:
+        return {"sessionId", "projectHash"} <= fields.keys()
+
+    def kind_of(self, line: Fields) -> str:
+        return as_text(line.get("type") or next(iter(line), None))
+
+    def take(self, record: JsonRecord) -> bool:
+        line = record.fields
+        is_header = self.recognises(line)
+        log = self.log_for(record, line if is_header else {})
+        if is_header or "$set" in line:
+            self._take_snapshot(objects(line.get("messages") or dig(line, "$set", "messages")), log, record)
+        elif (rewound := as_name(line.get("$rewindTo"))) in log.entries:
+            while log.entries.popitem()[0] != rewound:
+                pass
+        else:
+            return self._take_message(line, log, record)
+        return True
+
+    def _take_snapshot(self, messages: list[Fields], log: Log, record: JsonRecord) -> None:
+        """Once the agent has spoken, a snapshot is only the model's shortened history, and is ignored."""
+        if any(message.role == "assistant" for entry in log.entries.values() for message in entry):
+            return
+        for message in messages:
+            if not self._take_message(message, log, record):
+                self.account_for(message, record)
+
+    def _take_message(self, line: Fields, log: Log, record: JsonRecord) -> bool:
+        role = stated_role(line)
+        if role is None:
+            return False
+        content = line.get("content")
+        if role == "user":
+            content = line.get("displayContent") or content  # without the text of files named with @
+            if log.header.get("kind") == "subagent" or plain_text(content).startswith(_ADDED_CONTEXT):
+                role = "system"
+        calls = objects(line.get("toolCalls"))
+        thoughts = (
+            as_text(first(thought, "description", "subject")) for thought in objects(line.get("thoughts"))
+        )
+        said = {
+            "role": role,
+            "content": plain_gemini_parts(content) or content,
+            "reasoning": "\n".join(thoughts),
+            "tool_calls": calls,
+            "id": line.get("id"),
+            "at": line.get("timestamp"),
+        }
+        # Newer versions log each result again, in a user turn.
+        messages = [
+            m for m in record.decode([said]) if m.role != "tool" or m.tool_call_id not in log.call_ids
+        ]
+        results = [self._result(call, record) for call in calls if first(call, "result", "resultDisplay")]
+        log.call_ids.update(result.tool_call_id for result in results)
+        log.entries[as_name(line.get("id")) or object()] = [*messages, *results]
+        return True
+
+    def _result(self, call: Fields, record: JsonRecord) -> Message:
+        output = plain_gemini_parts(call.get("result")) or first(call, "result", "resultDisplay")
+        pieces = record.decode([{"role": "tool", "content": output}])
+        return Message(
+            role="tool",
+            content="\n".join(piece.content for piece in pieces),
+            tool_call_id=as_name(call.get("id")),
+            name=as_name(call.get("name")),
+            is_error=call.get("status") in ("error", "cancelled") or any(piece.is_error for piece in pieces),
+            at=record.dates.parse(call.get("timestamp")),
+        )
