@@ -21,7 +21,8 @@ _SPEECH_KEYS = frozenset(
     observation transcript arguments args input command function function_call tool_calls""".split()
 )
 _LIKE_STEPS = re.compile(r"tool|function|calls?$|observation|children|replies")
-_READ_OR_REPEATED = frozenset(
+# These fields look like steps, but are read, repeat what is read, or only list the tools on offer.
+_KNOWN_TOOL_FIELDS = frozenset(
     """tool_calls invalid_tool_calls tool_call_chunks function_call tool_invocations
     tools functions tool_choice tool_definitions""".split()
 )
@@ -63,11 +64,11 @@ def unread_in_message(fields: Fields, pieces: Sequence[Content]) -> Iterator[str
 @lru_cache(maxsize=1024)
 def _may_hold_steps(key: object) -> bool:
     name = snake_case(str(key))
-    return name not in _READ_OR_REPEATED and bool(_LIKE_STEPS.search(name))
+    return name not in _KNOWN_TOOL_FIELDS and bool(_LIKE_STEPS.search(name))
 
 
 def _shown(name: str) -> str:
-    """A name from the file is quoted only when it is an identifier, which a transcript's words are not."""
+    """Only an identifier is quoted, so that a warning never holds a transcript's words."""
     return name if _SAFE_NAME.fullmatch(name) else "(unnamed)"
 
 
@@ -99,5 +100,7 @@ class Ledger:
         for cause, places in self._places.items():
             first_place, *others = places.shown
             unlisted = places.count - len(places.shown)
-            also = "; ".join([*map(str, others), *([f"and {unlisted:,} more"] if unlisted else [])])
+            also = "; ".join(map(str, others))
+            if unlisted:
+                also += f"; and {unlisted:,} more"
             yield first_place.warning(f"{cause} (also at {also})" if also else cause)

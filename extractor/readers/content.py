@@ -24,6 +24,10 @@ _TEXT = frozenset(
     {"text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal", "user_prompt"}
 )
 _REASONING = frozenset({"thinking", "reasoning", "reasoning_content", "redacted_thinking"})
+_REASONING_KEYS = (
+    *("thinking", "reasoning", "text", "content", "summary"),
+    *("reasoning_content", "reasoning_text"),
+)
 _CALLS = (
     "tool_use",
     "tool_call",
@@ -47,8 +51,6 @@ _MEDIA = {
     **dict.fromkeys(("file", "input_file", "document", "document_url", "container_upload"), "file"),
     **dict.fromkeys(("inline_data", "file_data", "blob", "uri", "binary", "media", "text_plain"), "file"),
 }
-
-
 # The OpenAI Agents SDK marks a failed tool only by the words that it sends in place of the result.
 _FAILURE_OPENINGS = (
     "An error occurred while running the tool",
@@ -176,15 +178,7 @@ def _plain_gemini_part(part: object) -> object:
 
 def reasoning_text(fields: Fields) -> str:
     """The readable part of a reasoning block; encrypted reasoning has none."""
-    for name in (
-        "thinking",
-        "reasoning",
-        "text",
-        "content",
-        "summary",
-        "reasoning_content",
-        "reasoning_text",
-    ):
+    for name in _REASONING_KEYS:
         value = fields.get(name)
         parts = as_list(value) or [value]
         texts = [part if isinstance(part, str) else dig(part, "text") for part in parts]
@@ -248,8 +242,11 @@ def _add_block(content: Content, kind: str, fields: Fields, block: object) -> No
         content.texts.append(as_text(block))
     elif kind not in _NOT_SPOKEN:
         text = first(fields, "text", "content")
-        content.texts.append(text if isinstance(text, str) else placeholder(kind[:40]))
-        content.unknown += [] if isinstance(text, str) else [(kind, block)]
+        if isinstance(text, str):
+            content.texts.append(text)
+        else:
+            content.texts.append(placeholder(kind[:40]))
+            content.unknown.append((kind, block))
 
 
 def _add_vercel_tool(content: Content, part: Fields) -> None:

@@ -51,7 +51,7 @@ def decode_record(record: Mapping[str, object], dates: Dates) -> Transcript:
 
 
 def with_messages(record: Mapping[str, object], messages: list[Message], dates: Dates) -> Transcript:
-    """A native record whose messages have been decoded."""
+    """The transcript of a native record whose messages have already been decoded."""
     try:
         ended_at = dates.parse(record.get("ended_at"))
     except InputError as error:
@@ -83,7 +83,10 @@ def assemble(
     outcome: Outcome | None = None,
     **metadata: object,
 ) -> Transcript:
-    """The conversation ends at its last message. `fallback_time` is second best: a rename moves it too."""
+    """A transcript that ends at its last message's time.
+
+    `fallback_time` serves only where no message has a time, since even a rename moves an app's `updated_at`.
+    """
     return Transcript(
         messages=messages,
         id=as_name(id),
@@ -100,12 +103,12 @@ def last_time(messages: Sequence[Message]) -> datetime | None:
 
 
 def is_blank(message: Message) -> bool:
-    """An empty tool result still answers its call."""
+    """Whether the message says nothing. A tool's result is never blank, since it answers its call."""
     return message.role != "tool" and not (message.content.strip() or message.tool_calls or message.reasoning)
 
 
 def with_system_as_agent(messages: list[Message]) -> list[Message]:
-    """Dialogue corpora call the agent `system`. That is plain when it alone answers every user turn."""
+    """Dialogue corpora call the agent `system`. Take it so where `user` and `system` strictly alternate."""
     roles = [message.role for message in messages]
     if len(roles) < 4 or set(pairwise(roles)) != _TAKING_TURNS:
         return messages

@@ -9,7 +9,7 @@ from typing import TextIO
 from extractor.readers.problems import UnknownFormatError
 from extractor.readers.sources import Source
 
-_MARKS = (
+_BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF8, "utf-8-sig"),
@@ -34,7 +34,9 @@ class Text:
 
     stream: TextIO
     head: str
+    """The start of the text, for detecting its format. The stream has not moved past it."""
     guessed_encoding: str | None
+    """None where the encoding was evident."""
 
 
 def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
@@ -56,7 +58,7 @@ def open_text(source: Source) -> Text:
 
 
 def _evident_encoding(head: bytes) -> str | None:
-    for mark, encoding in _MARKS:
+    for mark, encoding in _BYTE_ORDER_MARKS:
         if head.startswith(mark):
             return encoding
     for signature, cause in _OTHER_FILES.items():
@@ -66,10 +68,10 @@ def _evident_encoding(head: bytes) -> str | None:
         raise UnknownFormatError("it is a tar archive; unpack it first")
     start = head[:4096]
     # UTF-16 without a mark has a zero in every other byte of Latin text.
-    even = start[0::2].count(0)
-    odd = start[1::2].count(0)
-    if max(even, odd) > max(len(start) / 20, min(even, odd) * 8):
-        return "utf-16-le" if odd > even else "utf-16-be"
+    even_zeros = start[0::2].count(0)
+    odd_zeros = start[1::2].count(0)
+    if max(even_zeros, odd_zeros) > max(len(start) / 20, min(even_zeros, odd_zeros) * 8):
+        return "utf-16-le" if odd_zeros > even_zeros else "utf-16-be"
     if len(_CONTROL_BYTES.findall(start)) > 2 + len(start) / 50:
         raise UnknownFormatError("it is not text, gzip, zip, xlsx or a LangGraph SQLite file")
     text = codecs.getincrementaldecoder("utf-8")("replace").decode(head)
@@ -85,6 +87,6 @@ def _evident_encoding(head: bytes) -> str | None:
 def _guess_encoding(head: bytes) -> str:
     from charset_normalizer import from_bytes
 
-    telling_lines = b"\n".join(line for line in head.splitlines()[:-1] if not line.isascii())
-    match = from_bytes(telling_lines or head, cp_exclusion=["utf_16", "utf_32"]).best()
+    non_ascii_lines = b"\n".join(line for line in head.splitlines()[:-1] if not line.isascii())
+    match = from_bytes(non_ascii_lines or head, cp_exclusion=["utf_16", "utf_32"]).best()
     return match.encoding if match else "cp1252"

@@ -73,6 +73,7 @@ def message_fields(item: object) -> Fields:
 
 
 def stated_role(fields: Fields) -> Role | None:
+    """The role that a message's fields give, or None if they hold only a name or nothing."""
     if role := _spoken_role(fields) or _MESSAGE_ROLES.get(as_word(first(fields, *ROLE_KEYS))):
         return role
     is_user = first(fields, "isCreatedByUser", "is_user")  # LibreChat, SillyTavern

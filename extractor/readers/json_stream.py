@@ -30,7 +30,7 @@ class JsonValue:
     array: int = 0
     """Which of the file's arrays held it; 0 for none."""
     is_wrapper: bool = False
-    """What is left of an object whose records were yielded before it."""
+    """True for what is left of an object whose records were yielded before it."""
 
 
 class JsonStream:
@@ -43,6 +43,7 @@ class JsonStream:
         self._arrays = 0
         self._held_characters = 0
         self._has_lost_place = False
+        """Set once an array has run into the file's end, so that its wrappers do not report that again."""
 
     def __iter__(self) -> Iterator[JsonValue | ReadProblem]:
         cursor = self._cursor

@@ -28,6 +28,8 @@ def decode_listed(
 
 
 class _Listing:
+    """Finds a role for the messages of one list that state none, and notes each doubt."""
+
     def __init__(self, items: Sequence[object], dates: Dates, origin: Origin, agents: Sequence[str]) -> None:
         self._items = items
         self._origin = origin

@@ -7,7 +7,7 @@ from extractor.readers.content import placeholder
 
 _LOOKS_LIKE_HTML = re.compile(r"\s*<(?:p|div|br|html|span|ul|ol|h\d|table)\b[^<>]*>", re.IGNORECASE)
 _BLOCKS = frozenset("p div li ul ol tr table blockquote pre hr h1 h2 h3 h4 h5 h6".split())
-_REMARKS = re.compile(r"<!--.*?(?:-->|\Z)|<![^<>]*>", re.DOTALL)
+_COMMENTS = re.compile(r"<!--.*?(?:-->|\Z)|<![^<>]*>", re.DOTALL)
 _NOT_A_TAG = re.compile(r"<(?![^<>]*>)")
 _INVISIBLE = frozenset({"script", "style", "title"})
 
@@ -15,14 +15,14 @@ _INVISIBLE = frozenset({"script", "style", "title"})
 def html_to_text(html: str) -> str:
     parser = _TextCollector()
     # Older versions of the parser raise on Outlook's marked sections, and take quadratic time on open tags.
-    parser.feed(_NOT_A_TAG.sub("&lt;", _REMARKS.sub("", html)))
+    parser.feed(_NOT_A_TAG.sub("&lt;", _COMMENTS.sub("", html)))
     parser.close()
     lines = (line.rstrip() for line in "".join(parser.pieces).replace("\xa0", " ").split("\n"))
     return re.sub(r"\n{3,}", "\n\n", "\n".join(lines)).strip()
 
 
 def text_of(body: str) -> str:
-    """For a field that holds HTML in some exports and plain text in others."""
+    """The text of a field that holds HTML in some exports and plain text in others."""
     is_html = _LOOKS_LIKE_HTML.match(body) and body.rstrip().endswith(">")
     return html_to_text(body) if is_html else body.strip()
 

@@ -34,7 +34,7 @@ from extractor.records import Message, Role
 from extractor.records.base import storable
 
 OtherRole = Callable[[str | None], Role | None]
-"""Decides for a message whose label, if it has one, is no known role. None refuses the message."""
+"""Gets the label, if any, of a message with no known role. Returns a role, or None to refuse the message."""
 OnUnread = Callable[[str], None]
 """Is told of each part of a message that seems to hold text or a call and is not read."""
 

@@ -3,7 +3,16 @@
 import re
 from collections.abc import Iterator, Mapping
 
-from extractor.readers.values import Fields, as_fields, as_name, first, objects, snake_keys, unwrap_json
+from extractor.readers.values import (
+    Fields,
+    as_fields,
+    as_name,
+    first,
+    objects,
+    snake_case,
+    snake_keys,
+    unwrap_json,
+)
 
 USER_FIELDS = (
     *("user", "user_id", "userid", "user_uuid", "end_user", "end_user_id", "enduser_id"),
@@ -44,9 +53,12 @@ def owner_warnings(record: Fields) -> list[str]:
 def unread_owners(
     fields: Fields, *, has_user: bool, has_scope: bool, remedy: str = "put it in a field named {part}"
 ) -> Iterator[str]:
-    """`remedy` says how to supply the `{part}`, which is `user` or `scope`, from the field `{name}`."""
+    """A warning for each field that looks like the missing user or scope.
+
+    `remedy` says how to supply the `{part}`, which is `user` or `scope`, from the field `{name}`.
+    """
     for name, value in fields.items():
-        (key,) = snake_keys({name: value})
+        key = snake_case(str(name))
         if len(str(name)) > 60 or not _is_identifier(value):
             continue
         if not has_user and _LIKE_A_USER.fullmatch(key):

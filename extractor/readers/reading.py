@@ -33,7 +33,7 @@ def read(
             require_postgres()
         elif name != STANDARD_INPUT:
             _require_path(name)
-    added_readers()
+    added_readers()  # A plug-in that cannot be imported raises now, before any reading.
     return Run(_checked(options), on_progress).read(list(dict.fromkeys(inputs)))
 
 
@@ -42,7 +42,7 @@ def _require_path(name: str) -> None:
     if is_url:  # The rest of a URL may hold a password.
         raise InputError(f"{scheme}:// cannot be read; give a file's path or a postgresql:// URL")
     try:
-        Path(name or "\0").stat()
+        Path(name or "\0").stat()  # An empty name would otherwise mean the current folder.
     except (FileNotFoundError, ValueError):
         raise InputError(f"{name}: no such file or folder") from None
     except OSError as error:

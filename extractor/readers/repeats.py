@@ -36,7 +36,10 @@ def _continues(before: Message, message: Message) -> bool:
 
 
 def without_repeated_calls(messages: Sequence[Message]) -> list[Message]:
-    """Some models give every call the same id, so a repeat is dropped only if it has no result of its own."""
+    """Drop the calls that were logged twice.
+
+    Some models give every call the same id, so a repeat is dropped only if it has no result of its own.
+    """
     calls = Counter(call.id for message in messages for call in message.tool_calls if call.id)
     results = Counter(message.tool_call_id for message in messages if message.role == "tool")
     suspects = {call_id for call_id, count in calls.items() if count > max(results[call_id], 1)}

@@ -28,6 +28,7 @@ STANDARD_INPUT = "-"
 # A pipe or a server states no size; this gives it a share of the progress.
 _NOMINAL_BYTES = 2**20
 _PROGRESS_STEPS = 10_000
+_MAX_EXAMPLES = 5
 
 
 @dataclass
@@ -62,7 +63,7 @@ class Run:
                     ledger.inspect(item)
                     item = item.transcript
                 is_silent = False
-                yield _composed(item) if isinstance(item, Transcript) else item
+                yield _with_composed_accents(item) if isinstance(item, Transcript) else item
         yield from ledger.warnings()
         if is_silent and inputs:
             place = "the input" if len(inputs) > 1 or is_postgres_url(inputs[0]) else inputs[0]
@@ -139,7 +140,8 @@ def _accounted(name: str, items: Iterator[Item], tally: _Tally, is_found: bool) 
     except UnknownFormatError as error:
         if is_found:
             tally.skipped += 1
-            tally.examples += [name] if len(tally.examples) < 5 else []
+            if len(tally.examples) < _MAX_EXAMPLES:
+                tally.examples.append(name)
             return
         yield ReadProblem(name, str(error))
     except InputError as error:
@@ -179,7 +181,7 @@ def _size(entry: str | Path | ReadProblem) -> int:
     return Path(entry).stat().st_size if _is_file(str(entry)) else _NOMINAL_BYTES
 
 
-def _composed(transcript: Transcript) -> Transcript:
+def _with_composed_accents(transcript: Transcript) -> Transcript:
     """With accents composed, a file that passed through a Mac gives the same conversation and hash."""
 
     def compose(record: Message | dict[str, object]) -> dict[str, object]:

@@ -43,7 +43,7 @@ class Source:
     """Takes a size that the file stands for beyond its bytes. Raises `TooLargeError` past the limit."""
     is_workbook: bool = False
     is_member: bool = False
-    """It was found in a zip archive, not asked for by name."""
+    """True if it was found in a zip archive, and not asked for by name."""
 
 
 def files_in(folder: Path) -> Iterator[Path | ReadProblem]:
@@ -85,7 +85,7 @@ def _reading_order(name: str) -> tuple[bool, str]:
     return not name.endswith(_READ_FIRST), name
 
 
-class _Tap(io.RawIOBase):
+class _CountingStream(io.RawIOBase):
     """Reports the bytes that pass. Damage ends the stream, so that what came before it is still read."""
 
     def __init__(self, stream: IO[bytes], on_read: Callable[[int], None]) -> None:
@@ -95,6 +95,7 @@ class _Tap(io.RawIOBase):
         self.damage: Exception | None = None
 
     def take_head(self) -> bytes:
+        """The stream's first bytes, which later reads then give again."""
         head = bytearray()
         while len(head) < HEAD_BYTES and (more := self.read(HEAD_BYTES - len(head))):
             head += more
@@ -143,10 +144,10 @@ class Unpacker:
     def _open(
         self, name: str, stream: IO[bytes], on_read: Callable[[int], None], *, depth: int, is_member: bool
     ) -> Iterator[Source | ReadProblem]:
-        tap = _Tap(stream, on_read)
+        counted = _CountingStream(stream, on_read)
         try:
-            head = tap.take_head()
-            buffered = io.BufferedReader(tap, 64 * 2**10)
+            head = counted.take_head()
+            buffered = io.BufferedReader(counted, 64 * 2**10)
             is_gzip = head.startswith(b"\x1f\x8b")
             is_zip = head.startswith((b"PK\x03\x04", b"PK\x05\x06"))
             if (is_gzip or is_zip) and depth >= MAX_ARCHIVE_DEPTH:
@@ -165,14 +166,14 @@ class Unpacker:
                         stream = stack.enter_context(tempfile.TemporaryFile())
                         shutil.copyfileobj(buffered, stream)
                     yield from self._open_zip(name, stream, head, depth, is_member)
-            elif head or not tap.damage:
+            elif head or not counted.damage:
                 yield Source(name, buffered, head, self._count_unpacked, is_member=is_member)
         except InputError as error:
             yield ReadProblem(name, str(error))
         except (*DAMAGE, ValueError, NotImplementedError) as error:
-            tap.damage = error
-        if tap.damage:
-            yield ReadProblem(name, describe_damage(tap.damage))
+            counted.damage = error
+        if counted.damage:
+            yield ReadProblem(name, describe_damage(counted.damage))
 
     def _open_zip(
         self, name: str, stream: IO[bytes], head: bytes, depth: int, is_member: bool

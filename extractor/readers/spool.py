@@ -12,7 +12,7 @@ _Value = TypeVar("_Value")
 
 
 class Spool(Generic[_Value]):
-    """Lists of values by key, in a private temporary database that vanishes with the process."""
+    """A dict of lists, kept in a private temporary database that vanishes with the process."""
 
     def __init__(self) -> None:
         self._connection: sqlite3.Connection | None = None

@@ -53,6 +53,7 @@ class Dates:
         self._spreadsheet = spreadsheet
 
     def learn(self, values: Iterable[object]) -> None:
+        """Look ahead for a date that settles the order, so that it also holds for the dates before it."""
         for value in values:
             if self._order:
                 return
@@ -60,7 +61,7 @@ class Dates:
                 self._order = _evident_order(found)
 
     def parse(self, value: object) -> datetime | None:
-        """None for an empty value, and for one without a date, such as an offset into a recording."""
+        """The time in UTC. None for an empty value, or one with no date, like an offset into a recording."""
         try:
             moment = self._parse(value)
             return moment and as_utc(moment)
@@ -131,7 +132,9 @@ def is_time_alone(value: object) -> bool:
 def _evident_order(found: re.Match[str]) -> DateOrder | None:
     left = int(found[1])
     right = int(found[3])
-    return "dmy" if left > 12 >= right else "mdy" if right > 12 >= left else None
+    if left > 12 >= right:
+        return "dmy"
+    return "mdy" if right > 12 >= left else None
 
 
 def _parse_spelling(text: str, *, day_first: bool) -> datetime:

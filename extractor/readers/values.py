@@ -73,7 +73,9 @@ def as_flag(value: object) -> bool | None:
     word = str(value).strip().lower() if isinstance(value, str | int | float) else ""
     if word in ("true", "t", "yes", "y", "1", "1.0", "wahr", "vrai", "verdadero"):
         return True
-    return False if word in ("false", "f", "no", "n", "0", "0.0", "falsch", "faux", "falso") else None
+    if word in ("false", "f", "no", "n", "0", "0.0", "falsch", "faux", "falso"):
+        return False
+    return None
 
 
 def as_number(value: object) -> object:
@@ -123,8 +125,10 @@ def snake_case(name: str) -> str:
 @lru_cache(maxsize=4096)
 def _snake_case(name: str) -> str:
     name = unicodedata.normalize("NFKC", name)
-    letters = [
-        f"_{letter}" if letter.isupper() and before.islower() else letter if letter.isalnum() else "_"
-        for before, letter in zip(f" {name}", name, strict=False)
-    ]
+    letters = []
+    for before, letter in zip(f" {name}", name, strict=False):
+        if letter.isupper() and before.islower():
+            letters.append(f"_{letter}")
+        else:
+            letters.append(letter if letter.isalnum() else "_")
     return "_".join(filter(None, "".join(letters).lower().split("_")))

@@ -13,7 +13,7 @@ from extractor.transcripts.logs import excerpt, has_diff
 from extractor.transcripts.tools import is_error
 
 _CLOSING_TAG = re.compile(r"<(?=\s?/?\s?conversation)", re.I)
-# Not the power in `a ** b` or `a**2 + b**2`, nor the unpacking in `f(**a, **b)`.
+# Markdown's bold type, but not the power in `a ** b` or `a**2 + b**2`, nor the unpacking in `f(**a, **b)`.
 _BOLD = re.compile(r"(?<!\S)\*\*([^\s*](?:[^*]{0,200}[^\s*])?)\*\*(?![\w(])")
 _LINE_LABEL = re.compile(r"\[(\d+)\](?=\s*(?:user|assistant|tool|system)\s*:)", re.I)
 
@@ -28,7 +28,7 @@ class Allowance:
     argument: int
     reasoning: int
     diff: int
-    """For the last result that holds a diff, which is what a coding task delivered."""
+    """The limit for the last result that holds a diff, which is what a coding task delivered."""
     user_turn: int | None = None
     """None keeps the user's turns whole."""
 
@@ -77,7 +77,7 @@ def one_line(text: str) -> str:
 
 
 def _defused(text: str) -> str:
-    """With no label and no closing tag, text cannot pose as another message or as our prompt."""
+    """Alter `[2] user:` and `</conversation>`, so that text cannot pose as another message or our prompt."""
     return _CLOSING_TAG.sub("&lt;", _LINE_LABEL.sub(r"(\1)", text))
 
 

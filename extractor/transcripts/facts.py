@@ -37,7 +37,7 @@ def user_turns(messages: Sequence[Message], first: int, last: int) -> list[str]:
 
 
 def quotes(messages: Sequence[Message], numbers: Sequence[int], first: int, last: int) -> list[Quote]:
-    """Exact beginnings of the cited messages; without a usable citation, the request and its answer."""
+    """The beginnings of the cited messages. With fewer than two, the request and its answer are added."""
     quotable = [
         n
         for n in range(first, last + 1)
@@ -78,18 +78,19 @@ def _folded(steps: list[Step]) -> list[Step]:
     """A run of the very same call or reply becomes its first step with a count."""
     folded: list[Step] = []
     for step in steps:
-        if folded and _deed(folded[-1]) == _deed(step):
+        if folded and _what_was_done(folded[-1]) == _what_was_done(step):
             folded[-1] = folded[-1].model_copy(update={"repeats": folded[-1].repeats + 1})
         else:
             folded.append(step)
     return folded
 
 
-def _deed(step: Step) -> tuple[object, ...]:
+def _what_was_done(step: Step) -> tuple[object, ...]:
     return step.tool, step.arguments, step.text, step.error
 
 
 def _capped(steps: list[Step]) -> list[Step]:
+    """Of too many steps, keep both ends and put a count in place of the middle."""
     if len(steps) <= MAX_STEPS:
         return steps
     half = MAX_STEPS // 2

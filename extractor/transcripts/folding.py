@@ -15,16 +15,20 @@ _OVERRUN = 4
 
 
 def fold_json(value: object, limit: int, used: Set[str]) -> str:
-    """`used` holds what the agent passed to its tools. A list keeps the items that those values pick out."""
+    """Write a JSON value in about `limit` characters.
+
+    `used` holds the values that the agent passed to its tools. A long list keeps the items that those pick
+    out, such as the one product that the agent went on to order.
+    """
     for count in _ITEM_COUNTS:
-        text = _Folder(count, limit, used).text(value)
+        text = _FoldingWriter(count, limit, used).text(value)
         if len(text) <= limit:
             break
     return elide(text, limit * _OVERRUN)
 
 
 @dataclass(frozen=True)
-class _Folder:
+class _FoldingWriter:
     item_count: int
     text_limit: int
     used: Set[str]

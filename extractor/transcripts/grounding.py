@@ -42,7 +42,7 @@ _LARGEST_COUNT = 10
 # In a long transcript nearly every number is some sum, so only neighbours are added up.
 _NEIGHBOURS = 6
 _LONGEST_AMOUNT = 20
-# A shorter run of characters is found in any long text by chance.
+# A run of fewer characters than this is found in any long text by chance.
 _SHORTEST_ID = 6
 
 
@@ -57,7 +57,10 @@ class Facts:
         self._text = without_base64("\n".join([*parts, allowed])).lower()
 
     def flaw(self, content: object, had_example: bool) -> str | None:
-        """What is not in the transcript. It names only invented text, so it is safe to store and log."""
+        """Describe the first thing in `content` that the transcript lacks, or return None.
+
+        The description quotes only invented text, so it is safe to store and log.
+        """
         for prose in strings_in(content):
             copied = (word for word in EXAMPLE_WORDS if word in prose.lower() and word not in self._text)
             if had_example and (word := next(copied, None)):

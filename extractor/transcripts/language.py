@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from extractor.records import Message
 
-# Frequent in English, and not words of their own in other languages that use the Latin alphabet.
+# These are frequent in English, and are not words in other languages that use the Latin alphabet.
 _COMMON_WORDS = re.compile(
     "the|and|you|your|my|it|its|that|this|have|has|had|are|be|been|not|for|with|what|how|why|when|where|which"
     "|can|cannot|could|would|should|does|did|please|thanks|thank|sorry|from|there|they|she|we|our|just|of"
     "|need|done|here|but|if|at|or|about"
 )
 _LEAST_SHARE = 0.1
-# Too few words to tell: "Refund order 12." / "Refunded."
+# A text with fewer words, such as "Refund order 12.", gives too little to go by and counts as English.
 _FEWEST_WORDS = 8
 
 

@@ -104,7 +104,7 @@ NEGATION = _any(
     r"not|no|never|cannot|\w+n't|unable|fail\w*|un\w+ed|unavailable|without|refus\w+|declin\w+|denied"
 )
 
-# Also before a question that is tacked on with a comma: "It is booked, can I do anything else?"
+# A sentence also ends before a question that is tacked on: "It is booked, can I do anything else?"
 _SENTENCE_END = re.compile(
     r"(?<=[.!?])\s+|\n+|(?<=[？。])|, (?=(?:can|shall|should) I |is there |(?:do|would) you )", re.I
 )
@@ -125,7 +125,7 @@ def _is_courteous(sentence: str) -> bool:
 
 
 def sentences(text: str) -> list[str]:
-    """Of a long text only the ends, where people and agents say how it went."""
+    """The text's sentences. Of a long text only the two ends are read, since they say how it went."""
     text = text if len(text) <= 2000 else f"{text[:1000]}\n{text[-1000:]}"
     text = re.sub(r"```.*?```", " (code shown here). ", text.replace("’", "'"), flags=re.S)
     return [part.strip() for part in _SENTENCE_END.split(text) if part.strip()]

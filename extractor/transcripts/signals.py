@@ -31,7 +31,7 @@ _FEWEST_PHRASES = 6
 _LONGEST_SIGN_OFF = 20
 
 # Tools that succeed without doing what was asked.
-_ASIDE = re.compile(r"think|reason|todo|plan$|transfer|escalat|hand_?off|^log", re.I)
+_SIDE_TOOLS = re.compile(r"think|reason|todo|plan$|transfer|escalat|hand_?off|^log", re.I)
 
 _MEANING: dict[Kind, tuple[Outcome, str]] = {
     "tool_error": ("failure", "a call of {tool} failed and the agent never recovered"),
@@ -67,6 +67,8 @@ class Signal:
 
 @dataclass(frozen=True)
 class _Reply:
+    """What one turn of the agent does, going by its wording."""
+
     refuses: bool
     completes: bool
     informs: bool
@@ -118,7 +120,7 @@ def read_signals(messages: Sequence[Message], first: int, last: int) -> Signal |
     span = messages[first - 1 : last]
     said = _read_wording(messages, uses, first, last) if is_english(span) else None
     if coding.changes_code(uses):
-        # Of a coding agent's work only the user's words count: its own are a claim, or talk about the bug.
+        # Only the user's words count here. A coding agent's own are a claim, or talk about the bug.
         if said and said.kind in ("accepted", "objection", "gave_up"):
             return said
         return Signal("tested" if coding.is_proven(uses) else "unconfirmed", last)
@@ -139,6 +141,7 @@ def _ends_in_circles(span: Sequence[Message]) -> bool:
 
 
 def _phrases_of(text: str) -> set[tuple[str, ...]]:
+    """Every run of three words in the text."""
     words = re.findall(r"\w+", text[:2000].lower())
     return set(zip(words, words[1:], words[2:], strict=False))
 
@@ -160,7 +163,11 @@ def _read_wording(
 
 
 class _Ending:
-    """Follows a case turn by turn: trouble stands until a fix, and a result until new trouble."""
+    """Follows a case turn by turn, to find how it ended.
+
+    `trouble` is a sign of failure, and stands until a fix. `result` is a sign of success, and stands until
+    new trouble. `open_at` is the number of a message that still waits for an answer.
+    """
 
     def __init__(self) -> None:
         self.trouble: Signal | None = None
@@ -244,11 +251,11 @@ def _read_reply(text: str) -> _Reply:
 
 
 def _did_work(use: ToolUse) -> bool:
-    return use.result is not None and not use.failed and not _ASIDE.search(use.call.name)
+    return use.result is not None and not use.failed and not _SIDE_TOOLS.search(use.call.name)
 
 
 def unrecovered_error(uses: Sequence[ToolUse], messages: Sequence[Message], last: int) -> Signal | None:
-    """The last real tool use failed, and the user did not go on to say that the problem was solved."""
+    """A signal if the last real tool use failed and the user did not then say that it was solved."""
     final = next((use for use in reversed(uses) if use.failed or _did_work(use)), None)
     if final is None:
         return None

@@ -31,7 +31,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Adopter:
-    """Each such episode gets a conversation of its own, so that it can be forgotten and exported like any."""
+    """Stores episodes that have no transcript.
+
+    Each gets a conversation of its own, so that it can be forgotten and exported like any other.
+    """
 
     catalog: Catalog
     committer: Committer
@@ -43,7 +46,9 @@ class Adopter:
             raise InputError(f"outcome must be one of {', '.join(get_args(Outcome))}, not {outcome!r}.")
         pattern = NamespacePattern.of(namespace)
         schema = self.configuration.checked_schema()
-        added = skipped = ownerless = 0
+        added = 0
+        skipped = 0
+        ownerless = 0
         problems = []
         # Read whole first: the store may be the one that we publish to, and would shift under its pages.
         for item in [item for item in pattern.items_in(store) if not _is_ours(item)]:
@@ -66,7 +71,7 @@ class Adopter:
         return Imported(added=added, skipped=skipped, problems=problems)
 
     def add(self, fields: Mapping[str, Any], about: Mapping[str, Any]) -> StoredEpisode:
-        """`about` has other fields of the episode, such as its scope and outcome."""
+        """Store an episode that a person wrote. `about` holds its scope, outcome, takeaway and the like."""
         schema = self.configuration.checked_schema()
         if unknown := sorted(fields.keys() - schema.fields.keys()):
             raise InputError(f"An episode has no field {unknown[0]}; it has {', '.join(schema.fields)}.")
@@ -107,7 +112,7 @@ class Adopter:
         others = {
             name: value for name, value in fields.items() if name not in content and own.get(name) != value
         }
-        # A hash, since an id is stored as it is, and a namespace may hold an e-mail address.
+        # Ids are not redacted and a namespace may hold an e-mail address, so the id is a hash.
         name = f"adopted-{digest(storable(item.namespace), storable(item.key))[:16]}"
         return _episode(
             name, schema, item.created_at, ADOPTED, {**owner, **own, "content": content, "metadata": others}
@@ -170,6 +175,7 @@ def _episode(
 
 
 def _is_ours(item: "Item") -> bool:
+    """Whether this package published the item, in which case there is nothing to adopt."""
     return {"id", "scope", "recorded_at"} <= item.value.keys()
 
 

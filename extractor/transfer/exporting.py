@@ -24,7 +24,7 @@ Line = dict[str, Any]
 
 
 def export_file(catalog: Catalog, path: str | os.PathLike[str], scope: str | None) -> int:
-    """Returns the number of records, which leaves out the header."""
+    """Write the export, and return the number of its records, not counting the header."""
 
     def write(file: IO[bytes] | gzip.GzipFile) -> int:
         count = 0
@@ -53,7 +53,7 @@ def export_file(catalog: Catalog, path: str | os.PathLike[str], scope: str | Non
 
 
 def _lines(catalog: Catalog, scope: str | None) -> Iterator[Line]:
-    """Each record comes after those that it refers to."""
+    """The export's lines. Each record comes after those that it refers to."""
     with catalog.read() as transaction:
         settings = {name: value for name in SETTINGS if (value := transaction.settings.get(name)) is not None}
     yield {"type": "header", "format": FORMAT, "settings": settings}

@@ -1,5 +1,6 @@
 """Add an export's records to a db. What it has already, or has forgotten, is left as it is."""
 
+import codecs
 import os
 import sys
 from collections.abc import Callable, Iterable
@@ -37,7 +38,7 @@ class _ForgottenError(Exception):
 
 @dataclass(frozen=True)
 class Importer:
-    """Each line is a transaction of its own, so an import that was cut short can simply be run again."""
+    """Imports each line in a transaction of its own, so an import that was cut short can be run again."""
 
     catalog: Catalog
     committer: Committer
@@ -56,10 +57,12 @@ class Importer:
         self, lines: Iterable[bytes], place: str, on_line: Callable[[], None] | None
     ) -> Imported:
         self.catalog.store.check_owner()
-        added = skipped = 0
+        added = 0
+        skipped = 0
         problems: list[str] = []
         numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
-        self._adopt_header(next(numbered, (1, b""))[1], place)
+        _, header = next(numbered, (1, b""))
+        self._apply_header(header, place)
         for number, line in numbered:
             try:
                 is_new = self._import_line(orjson.loads(line))
@@ -79,9 +82,10 @@ class Importer:
         self.catalog.publish()
         return Imported(added=added, skipped=skipped, problems=problems)
 
-    def _adopt_header(self, line: bytes, place: str) -> None:
+    def _apply_header(self, line: bytes, place: str) -> None:
+        """Check the header, and take over those of its settings that the db does not have yet."""
         try:
-            header = orjson.loads(line.removeprefix(b"\xef\xbb\xbf"))
+            header = orjson.loads(line.removeprefix(codecs.BOM_UTF8))
             version = int(header["format"])
             settings = dict(header["settings"])
         except (ValueError, TypeError, KeyError):
@@ -97,7 +101,7 @@ class Importer:
         if SCHEMA_SETTING in settings and not _describes_schema(settings[SCHEMA_SETTING]):
             raise InputError(f"{place}: the header is damaged, and describes no schema. Export it again.")
         if version == 1:
-            # The first release knew only the strict way, and an import must not show more than it did.
+            # The first release had only strict sharing, and an import must not show more than it did.
             settings[SHARING] = "strict"
         for name in filter(settings.__contains__, SETTINGS):
             settled = self.catalog.settle(name, settings[name])
@@ -108,7 +112,7 @@ class Importer:
                 )
 
     def _import_line(self, line: object) -> bool:
-        """Whether it was added."""
+        """Import one record, and return whether it was new."""
         if not isinstance(line, dict) or not isinstance(kind := line.get("type"), str):
             raise InputError("the line has no type")
         fields = {name: value for name, value in line.items() if name != "type"}
@@ -151,7 +155,10 @@ def commit_unless_forgotten(
     decide: Callable[[Stored], Stored | None],
     transcript: Transcript | None = None,
 ) -> bool:
-    """Whether it was stored. A user or scope that was forgotten after `dated` keeps it out too."""
+    """Commit a conversation, and return whether it was stored.
+
+    It stays out if it was forgotten, or if its user or scope was forgotten after `dated`.
+    """
     key = conversation.key
 
     def alongside(transaction: Transaction) -> None:

@@ -38,7 +38,7 @@ class JsonReader:
 
     name: ClassVar[str]
     takes_messages: ClassVar[bool] = False
-    """True if its records may have a field named `messages`. Such a record is offered to these first."""
+    """True if its records may have a field named `messages`. It is then asked first about those."""
 
     def __init__(self, options: ReadOptions) -> None:
         self.options = options
@@ -52,10 +52,11 @@ class JsonReader:
         raise NotImplementedError
 
     def end_file(self, name: str) -> Iterable[Item]:
+        """What is complete now that this file has ended."""
         return ()
 
     def finish(self) -> Iterable[Item]:
-        """The conversations that any of the files could have added to."""
+        """The conversations that had to wait for the last file, since any file could add to them."""
         return ()
 
     def close(self) -> None:

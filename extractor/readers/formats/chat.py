@@ -138,11 +138,12 @@ def _find_messages(fields: Fields) -> tuple[Fields, list[Any] | None]:
 
 
 def _is_pair(item: object) -> bool:
+    """Whether it holds both sides of an exchange, like `{"human": ..., "assistant": ...}`."""
     return isinstance(item, dict) and len(item.keys() & _SIDES) == 2
 
 
 def _is_exchange(fields: Fields) -> bool:
-    """A request with a plain prompt, or a response alone."""
+    """Whether it is a request with a plain prompt, or a response alone."""
     if isinstance(fields.get("input"), str):
         return "model" in fields or "output" in fields
     replies = objects(first(fields, "choices", "output"))

@@ -125,22 +125,21 @@ def _message(fields: Fields, record: JsonRecord) -> Message | None:
         thoughts = (
             as_text(first(thought, "content", "summary")) for thought in objects(content.get("thoughts"))
         )
-        return _with(message, reasoning="\n".join(thoughts) or None)
+        return _filled_in(message, reasoning="\n".join(thoughts) or None)
     if role == "assistant" and recipient != "all":
-        return _with(message, tool_calls=[ToolCall(name=recipient, arguments=decode_arguments(text))])
+        return _filled_in(message, tool_calls=[ToolCall(name=recipient, arguments=decode_arguments(text))])
     if role == "tool":
         name = as_name(dig(fields, "author", "name"))
-        return _with(message, content=text, name=name, is_error=kind == "system_error") if text else None
+        return _filled_in(message, content=text, name=name, is_error=kind == "system_error") if text else None
     if role == "user":
         files = [file for file in objects(metadata.get("attachments")) if not _is_shown_image(file, text)]
-        return _with(
-            message, content="\n".join([text, *(placeholder("file", f.get("name")) for f in files)]).strip()
-        )
-    return _with(message, content=_CITATION.sub("", _ENTITY.sub(r"\1", text)))
+        names = [placeholder("file", file.get("name")) for file in files]
+        return _filled_in(message, content="\n".join([text, *names]).strip())
+    return _filled_in(message, content=_CITATION.sub("", _ENTITY.sub(r"\1", text)))
 
 
-def _with(message: Message, **fields: object) -> Message:
-    """Unlike `model_copy`, this validates."""
+def _filled_in(message: Message, **fields: object) -> Message:
+    """The message with these fields added. Unlike `model_copy`, this validates them."""
     return Message.model_validate({"role": message.role, "id": message.id, "at": message.at, **fields})
 
 

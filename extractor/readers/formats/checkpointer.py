@@ -26,7 +26,7 @@ _THREADS = "SELECT DISTINCT thread_id FROM checkpoints WHERE checkpoint_ns = '' 
 _NOT_A_CHECKPOINTER = (
     "the database has no LangGraph checkpoints table; give the one that the checkpointer uses"
 )
-_DELTA_SNAPSHOT = 7
+_DELTA_SNAPSHOT = 7  # LangGraph's msgpack extension code for a delta channel's whole value
 _REMOVE_ALL = "__remove_all__"
 
 
@@ -45,13 +45,13 @@ def read_sqlite(path: Path, on_progress: Callable[[float], None]) -> Iterator[It
     try:
         uri = f"{path.resolve().as_uri()}?mode=ro"
         with closing(sqlite3.connect(uri, uri=True, check_same_thread=False)) as connection:
-            tables = "SELECT 1 FROM pragma_table_info(?) WHERE name = ?"
-            if not connection.execute(tables, ("checkpoints", "checkpoint_ns")).fetchone():
+            has_column = "SELECT 1 FROM pragma_table_info(?) WHERE name = ?"
+            if not connection.execute(has_column, ("checkpoints", "checkpoint_ns")).fetchone():
                 raise UnknownFormatError(_NOT_A_CHECKPOINTER)
             saver = SqliteSaver(connection, serde=_DataOnly())
             # The saver's own setup would switch the journal mode and migrate an older file.
             saver.is_setup = True
-            saver._has_task_path = bool(connection.execute(tables, ("writes", "task_path")).fetchone())
+            saver._has_task_path = bool(connection.execute(has_column, ("writes", "task_path")).fetchone())
             threads = [thread for (thread,) in connection.execute(_THREADS)]
             yield from _conversations(str(path), saver, threads, on_progress)
     except sqlite3.Error as error:
@@ -101,7 +101,9 @@ class _DataOnly:
         kind, content = data
         if kind not in ("msgpack", "json", "null", "bytes", "bytearray"):
             raise InputError("it is encrypted or pickled; export its messages from your own program")
-        return self._unpack(content) if kind == "msgpack" else json.loads(content) if kind == "json" else None
+        if kind == "msgpack":
+            return self._unpack(content)
+        return json.loads(content) if kind == "json" else None
 
     def _unpack(self, content: bytes) -> Any:
         import ormsgpack

@@ -67,16 +67,8 @@ class ClaudeCodeReader(SessionReader):
     name = "claude-code"
     bookkeeping = (
         *_OPENING_LINES,
-        *(
-            "system",
-            "progress",
-            "attachment",
-            "result",
-            "stream_event",
-            "last-prompt",
-            "*-title",
-            "*_summary",
-        ),
+        *("system", "progress", "attachment", "result", "stream_event"),
+        *("last-prompt", "*-title", "*_summary"),
     )
 
     def __init__(self, options: ReadOptions) -> None:
@@ -187,7 +179,10 @@ def _without_rewound(lines: dict[str, _Line]) -> Iterator[_Line]:
 
 
 def _messages(record: JsonRecord, *, is_typed: bool) -> list[Message] | None:
-    """None for a line that holds no message of a known role."""
+    """The line's messages, or None if it holds none of a known role.
+
+    `is_typed` is false where no person can have typed the line, as in a subagent's log.
+    """
     fields = record.fields
     role = as_word(fields.get("type"))
     message = (

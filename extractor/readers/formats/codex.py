@@ -42,10 +42,13 @@ _EXIT_CODE = re.compile(r"^(?:Process exited with code|Exit code:) (-?\d{1,9})$"
 
 @dataclass
 class _Rollout:
+    """One session's log, which Codex calls a rollout."""
+
     origin: Origin
     meta: Fields
     messages: list[Message] = field(default_factory=list)
     unpaired: Counter[tuple[str, str, str]] = field(default_factory=Counter)
+    """The turns that only one channel has logged so far, by channel, role and words."""
 
     def is_repeat(self, channel: str, role: str, text: str) -> bool:
         """Most turns are logged twice, as an event and as a response item; either may be missing."""
@@ -65,14 +68,8 @@ class CodexReader(SessionReader):
     bookkeeping = (
         *("turn_context", "turn.*", "item.started", "item.updated", "error", "world_state"),
         *("*_begin", "*_end", "*_delta", "*_request", "*/task_*", "*/turn_*", "*/item_*", "*/thread_*"),
-        *(
-            "*/agent_reasoning_*",
-            "*_review_mode",
-            "*/plan_update",
-            "*error",
-            "*/warning",
-            "*/background_event",
-        ),
+        *("*/agent_reasoning_*", "*_review_mode", "*/plan_update"),
+        *("*error", "*/warning", "*/background_event"),
         *("*/token_count", "*/ghost_snapshot", "*/context_compacted", "*/raw_response_item", "*/todo_list"),
     )
 

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from extractor.errors import InputError
 from extractor.readers.values import snake_case
 
-# For each part, its usual headings from the surest to the least sure. Two in one rank are ambiguous.
+# A part is what a column holds. Each string lists headings that are equally likely for it, likeliest first.
+# A table with two headings from one string, such as `message` and `body`, is ambiguous.
 _HEADINGS = {
     "conversation": (
         "conversation_id conv_id convo_id dialogue_id dialog_id conversation_uuid",
@@ -76,18 +77,21 @@ _RANKS = {
     part: [frozenset(name.replace("_", "") for name in rank.split()) for rank in ranks]
     for part, ranks in _HEADINGS.items()
 }
-_WHO = ("role", "speaker", "from_user", "from_agent")
+_SPEAKER_PARTS = ("role", "speaker", "from_user", "from_agent")
+# A table with one of these headings surely has a row for each message.
 _SURE_SPEAKERS = frozenset[str]().union(*_RANKS["role"][:2], *_RANKS["speaker"][:2])
 _MUST_BE_CLEAR = ("conversation", "text")
 # A table has a row for each message (`text`), for each question and answer (`prompt`), or for each
 # conversation (`messages`). Each layout is listed with the parts that it cannot have.
-_OTHER_LAYOUTS = {
+_EXCLUDED_PARTS = {
     "text": ("prompt", "reply", "messages"),
-    "prompt": ("text", "messages", *_WHO),
-    "messages": ("text", "prompt", "reply", *_WHO),
+    "prompt": ("text", "messages", *_SPEAKER_PARTS),
+    "messages": ("text", "prompt", "reply", *_SPEAKER_PARTS),
 }
+_LAYOUTS = tuple(_EXCLUDED_PARTS)
 
 Columns = dict[str, int]
+"""The position of each part, such as `{"speaker": 0, "text": 1}`."""
 
 
 class AmbiguousColumnsError(InputError):
@@ -100,18 +104,19 @@ def find_columns(headings: Sequence[object], named: Mapping[str, str]) -> Column
     if not all(_key(heading) in keys for heading in named.values()):
         return None
     given = {part: keys.index(_key(heading)) for part, heading in named.items()}
-    for layout in [layout for layout in _OTHER_LAYOUTS if layout in given] or _OTHER_LAYOUTS:
+    for layout in [layout for layout in _LAYOUTS if layout in given] or _LAYOUTS:
         columns = dict(given)
         ties = {}
+        # The layout's own parts choose first, since a heading such as `user` suits several parts.
         for part in sorted(PARTS, key=lambda part: part not in (layout, "reply")):
-            if part not in columns and part not in _OTHER_LAYOUTS[layout]:
+            if part not in columns and part not in _EXCLUDED_PARTS[layout]:
                 ties[part] = _best_positions(part, keys, taken=set(columns.values()))
                 if ties[part]:
                     columns[part] = ties[part][0]
         if _is_complete(layout, columns, keys, given):
             _refuse_ties(ties, headings)
             return {
-                part: position for part, position in columns.items() if part not in _OTHER_LAYOUTS[layout]
+                part: position for part, position in columns.items() if part not in _EXCLUDED_PARTS[layout]
             }
     return None
 
@@ -143,12 +148,12 @@ def _is_complete(layout: str, columns: Columns, keys: Sequence[str], given: Colu
         return False
     if layout == "prompt":
         return "reply" in columns
-    is_per_message = not _SURE_SPEAKERS.isdisjoint(keys) or any(part in given for part in _WHO)
+    is_per_message = not _SURE_SPEAKERS.isdisjoint(keys) or any(part in given for part in _SPEAKER_PARTS)
     if layout == "messages":
         return layout in given or not is_per_message
     # Beside a mere `name` or `user`, a `transcript` is a whole conversation.
     is_whole = keys[columns["text"]] == "transcript" and not (is_per_message or "text" in given)
-    return any(part in columns for part in _WHO) and not is_whole
+    return any(part in columns for part in _SPEAKER_PARTS) and not is_whole
 
 
 def _refuse_ties(ties: Mapping[str, list[int]], headings: Sequence[object]) -> None:

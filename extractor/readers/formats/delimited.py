@@ -121,7 +121,7 @@ def _delimited_rows(name: str, text: TextIO, delimiter: str) -> Iterator[Numbere
             lines.keep_only_first()
             # Many TSV writers never quote, so there a quote is just a character.
             readings = (_split(lines.taken[0], delimiter, quoted=quoted) for quoted in (False, True))
-            cells = next((cells for cells in readings if len(cells) == width), None)
+            cells = next((reading for reading in readings if len(reading) == width), None)
         origin = Origin(name, number)
         number += len(lines.taken)
         if cells is None:

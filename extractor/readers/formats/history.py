@@ -55,8 +55,9 @@ class History:
         results = [m for m in turns[:matched] if m.tool_call_id and signature(m) not in present]
         if matched and new and self._is_reworded_answer(new[0], known):
             new = new[1:]
-        self.messages += [*results, *new, *produced]
-        self._signatures += map(signature, [*results, *new, *produced])
+        added = [*results, *new, *produced]
+        self.messages += added
+        self._signatures += map(signature, added)
 
     def _is_only_new_prompts(self, turns: Sequence[Message]) -> bool:
         if any(message.role != "user" for message in turns):
@@ -64,7 +65,7 @@ class History:
         return not (turns and turns[-1].id and any(message.id == turns[-1].id for message in self.messages))
 
     def _align(self, signatures: Sequence[Hashable]) -> tuple[int, int]:
-        """How far into the history, and into `signatures`, the two agree in order."""
+        """Where the last message that both have ends: in the history, and then in `signatures`."""
         count = len(self._signatures)
         for overlap in range(min(count, len(signatures)), 0, -1):  # the whole history, or its last turns
             if self._signatures[count - overlap] == signatures[0] and (
@@ -86,7 +87,8 @@ class History:
         if [signature(message) for message in produced[: len(repeated)]] == repeated:
             return produced[len(repeated) :]
         if all(message.role == "assistant" for message in self.messages[known:]):
-            del self.messages[known:], self._signatures[known:]
+            del self.messages[known:]
+            del self._signatures[known:]
         return produced
 
     def _is_reworded_answer(self, message: Message, known: int) -> bool:

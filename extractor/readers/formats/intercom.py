@@ -74,7 +74,7 @@ def _conversation_in(fields: Fields) -> Fields:
 
 
 def _message(part: Fields, record: JsonRecord) -> Message | None:
-    """None for an event without words, such as an assignment."""
+    """The part as a message, or None for an event without words, such as an assignment."""
     body = as_text(part.get("body"))
     # With display_as=plaintext the body has no tags, and its line breaks count.
     text = html_to_text(body) if "<" in body and ">" in body else body.strip()

@@ -86,7 +86,7 @@ def _after_cast_list(labels: list[Label], lines: Sequence[str]) -> list[Label]:
     end = next((n for n in range(labels[0].line, len(lines)) if not lines[n].strip()), len(lines))
     heading = [label for label in labels if label.line < end]
     rest = [label for label in labels if label.line > end]
-    cast = {lines[x.line][x.text_start :].strip(): x.role for x in heading if x.role}
+    cast = {lines[label.line][label.text_start :].strip(): label.role for label in heading if label.role}
     if len(rest) < 2 or not all(name.istitle() and name.replace(" ", "").isalpha() for name in cast):
         return labels
     roles = {as_word(alias): role for name, role in cast.items() for alias in (name, name.split()[0])}
@@ -112,10 +112,9 @@ def _without_field_roles(labels: list[Label]) -> list[Label]:
 
 def _candidate_labels(lines: Sequence[str], agents: Sequence[str]) -> Iterator[Label]:
     fences = [number for number, line in enumerate(lines) if line.lstrip().startswith("```")]
-    # A fence before any speaker is around the whole transcript, not around code in a turn.
-    code = {
-        n for start, end in zip(fences[::2], fences[1::2], strict=False) for n in range(start, end) if start
-    }
+    # A fence on the first line is around the whole transcript, not around code in a turn.
+    blocks = zip(fences[::2], fences[1::2], strict=False)
+    code = {number for opening, closing in blocks if opening > 0 for number in range(opening, closing)}
     for number, line in enumerate(lines):
         start = line[:160].replace("\xa0", " ").replace("\u202f", " ")
         found = _LABEL.match(start)

@@ -68,7 +68,9 @@ class LangSmithReader(TraceReader):
         )
         self._trace_of_run.add(run_id, trace)
         run_type = as_word(run.get("run_type"))
-        kind = _KINDS.get(run_type) or (None if not run_type else "other" if parent else "root")
+        kind = _KINDS.get(run_type)
+        if run_type and not kind:  # A patch has no type, and leaves the kind to the run's other record.
+            kind = "other" if parent else "root"
         metadata = as_fields(
             dig(unwrap_json(run.get("extra")), "metadata") or first(run, "metadata", "custom_metadata")
         )

@@ -46,6 +46,7 @@ _THREAD_KEYS = (
     "ai.telemetry.metadata.sessionId",
 )
 _USER_KEYS = ("user.id", "enduser.id", "langfuse.user.id", "traceloop.association.properties.user_id")
+_STATUS_ERROR = 2
 _TOOL_MARKS = ("gen_ai.tool.name", "gcp.vertex.agent.tool_call_args")
 _CALL_ID_KEYS = ("gen_ai.tool.call.id", "tool_call.id", "ai.toolCall.id", "tool.id")
 _TOOL_INPUT_KEYS = (
@@ -139,8 +140,10 @@ def _add_exchange(span: Span, attributes: Fields) -> None:
         span.outputs = first(attributes, *_TOOL_OUTPUT_KEYS)
         return
     has_messages = span.inputs or span.outputs or span.events
-    is_model = kind is None and (has_messages or as_word(attributes.get("openinference.span.kind")) == "llm")
-    span.kind = "model" if is_model else "root" if kind == "root" or not span.parent else None
+    if kind is None and (has_messages or as_word(attributes.get("openinference.span.kind")) == "llm"):
+        span.kind = "model"
+    else:
+        span.kind = "root" if kind == "root" or not span.parent else None
     if span.kind:
         span.inputs = span.inputs or first(attributes, "input.value", "traceloop.entity.input")
         outputs = first(attributes, "pydantic_ai.all_messages", "output.value", "traceloop.entity.output")
@@ -186,7 +189,7 @@ def _time(record: JsonRecord, value: object) -> datetime | None:
 
 def _error(fields: Fields, attributes: Fields) -> str | None:
     code = dig(fields, "status", "code") or dig(fields, "status", "status_code") or fields.get("status_code")
-    if code == 2 or as_word(code).endswith("error") or attributes.get("error.type"):
+    if code == _STATUS_ERROR or as_word(code).endswith("error") or attributes.get("error.type"):
         cause = dig(fields, "status", "message") or dig(fields, "status", "description")
         return as_text(cause or attributes.get("error.type")) or "error"
     return None

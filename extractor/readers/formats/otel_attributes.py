@@ -30,6 +30,7 @@ def decode_attributes(attributes: object) -> dict[str, Any]:
 
 
 def decode_value(value: object) -> Any:
+    """The plain value in an OTLP wrapper such as `{"stringValue": "a"}`."""
     if not isinstance(value, dict) or len(value) != 1:
         return value
     ((kind, inner),) = value.items()
@@ -72,7 +73,9 @@ def event_messages(name: str, attributes: Fields, body: object = None) -> list[t
     if not found:
         sent, produced = exchange_in(fields)
         return [*((False, item) for item in sent), *((True, item) for item in produced)]
-    if is_output := not found[1]:
+    role = found[1]
+    is_output = role is None  # The event `gen_ai.choice` names no role.
+    if is_output:
         if fields.get("index") not in (None, 0, "0"):
             return []
         message = unwrap_json(fields.get("message"))
@@ -80,10 +83,10 @@ def event_messages(name: str, attributes: Fields, body: object = None) -> list[t
     content = first(fields, "content", "parts")
     blocks = unwrap_json(content)
     item = {
-        "role": found[1] or "assistant",
+        "role": role or "assistant",
         "content": blocks if objects(blocks) else dig(content, "parts") or content,
         "tool_calls": fields.get("tool_calls"),
-        "tool_call_id": first(fields, "id", "tool_call_id") if found[1] == "tool" else None,
+        "tool_call_id": first(fields, "id", "tool_call_id") if role == "tool" else None,
     }
     return [(is_output, item)]
 
@@ -117,6 +120,7 @@ def _is_index(part: str) -> bool:
 
 
 def _with_lists(node: object) -> Any:
+    """Turn each `{"0": a, "1": b}` in the tree into `[a, b]`."""
     if not isinstance(node, dict):
         return node
     if all(map(_is_index, node)):

@@ -13,7 +13,7 @@ from extractor.readers.values import Fields, as_text
 
 
 class SessionReader(JsonReader):
-    """Once it has recognised a line, it is given the rest of that file.
+    """A reader of logs. Once it has recognised one line, it is given the rest of that file.
 
     Its sessions come after all the files, because any of them may be a fork of another.
     """
@@ -30,7 +30,7 @@ class SessionReader(JsonReader):
         raise NotImplementedError
 
     def end_sessions(self) -> Iterable[Session]:
-        """Give up the sessions of the file that has just ended."""
+        """Hand over the sessions of the file that has just ended."""
         raise NotImplementedError
 
     def kind_of(self, line: Fields) -> str:
@@ -42,6 +42,7 @@ class SessionReader(JsonReader):
         return ()
 
     def account_for(self, unread: Fields, record: JsonRecord) -> None:
+        """Warn of a line that was not read, unless it is bookkeeping or holds no text or call."""
         kind = self.kind_of(unread)
         if not self.is_bookkeeping(kind) and holds_speech(unread):
             record.doubt(unknown_kind("log entry", kind))

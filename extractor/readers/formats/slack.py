@@ -34,7 +34,7 @@ class _Post:
 
 
 class SlackReader(JsonReader):
-    """Each thread is a conversation, across files. So are a file's messages that are in no thread."""
+    """Each thread is a conversation, across files. A file's messages outside threads make one more."""
 
     name = "slack"
     takes_messages = True
@@ -72,11 +72,10 @@ class SlackReader(JsonReader):
         )
         name = first(as_fields(post.get("user_profile")), "real_name", "name") or post.get("username")
         author = as_name(first(post, "user", "bot_id", "username")) or ""
+        text = _ESCAPED.sub(lambda found: html.unescape(found[0]), text.strip())
         message = Message(
-            role="user",
-            content="\n".join(
-                filter(None, [_ESCAPED.sub(lambda found: html.unescape(found[0]), text.strip()), *files])
-            ),
+            role="user",  # The real role is set once the whole thread is known.
+            content="\n".join(filter(None, [text, *files])),
             name=as_name(name or dig(post, "bot_profile", "name") or author),
             id=as_name(post.get("ts")),
             at=record.dates.parse(post.get("ts")),

@@ -8,7 +8,9 @@ from typing import Literal
 from extractor.readers.problems import Origin
 
 SpanKind = Literal["model", "tool", "root", "other"]
+"""A `root` span is the application's own run, whose input and output are what the user said and saw."""
 Score = tuple[str, object]
+"""A score's name and its value."""
 
 LONG_AGO = datetime.min.replace(tzinfo=UTC)
 

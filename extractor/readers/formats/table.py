@@ -23,6 +23,7 @@ from extractor.readers.values import as_flag, as_name, first, objects, unwrap_js
 from extractor.records import Message, Role
 
 _WHOLE_FILE = "\0"
+"""The key of a table that is one conversation. It also starts any other key that is no id of the source."""
 
 
 class Table:
@@ -32,9 +33,13 @@ class Table:
         self._agents = options.agents
         self._dates = Dates(options.date_order, spreadsheet=spreadsheet)
         self._rows = Spool[Row]()
+        """The rows by conversation."""
         self._linked_rows = Spool[Row]()
+        """The rows that name no conversation, and wait to be grouped by their reply links."""
         self._parents = Spool[str]()
+        """For a row's id, the id that it replies to."""
         self._appearances = Spool[str]()
+        """For a speaker of unknown role, the conversations that they speak in."""
         self._id_above: str | None = None
         self._warnings = Warnings()
         self._headings: Sequence[object] = ()
@@ -199,6 +204,7 @@ class Table:
         return role_within(speaker or "")
 
     def _is_regular(self, speaker: str, key: str) -> bool:
+        """Whether the speaker is in other conversations too, as an agent would be."""
         return any(other != key for other in self._appearances.each(speaker))
 
     def _listed_in(self, cell: object) -> tuple[Sequence[object], str | None]:
@@ -234,7 +240,7 @@ def _row_items(row: Row, role: Role | None) -> list[object]:
     return [
         {
             "role": "system" if row.is_private else role,
-            "content": PRIVATE_NOTE + text if row.is_private and text else objects(cells["text"]) or text,
+            "content": PRIVATE_NOTE + text if row.is_private and text else (objects(cells["text"]) or text),
             "name": None if speaker is None or role_named(speaker) else speaker,
             "at": row.at,
             "parent_id": row.name("reply_to"),

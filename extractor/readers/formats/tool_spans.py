@@ -19,7 +19,7 @@ class Completed:
 
 
 def with_tool_spans(messages: Sequence[Message], tools: Sequence[Span]) -> Completed:
-    """`messages` are those of this trace's own turn, without the history that it started from."""
+    """Add the calls and results that only the spans have. `messages` are this turn's, without history."""
     calls = [call for message in messages for call in message.tool_calls]
     if not calls:
         is_answered = any(message.role == "tool" for message in messages)

@@ -24,16 +24,17 @@ class TraceReader(JsonReader):
     def __init__(self, options: ReadOptions) -> None:
         super().__init__(options)
         self.spans = Spool[Span]()
-        """By trace id."""
+        """The spans by the id of their trace."""
         self.thread_scores = Spool[Score]()
         self._turns = Spool[Turn]()
         self._threads = Spool[tuple[float, str, Origin]]()
+        """For each thread, the start time, id and origin of its traces."""
         self._first_without_messages: Origin | None = None
         self._count_without_messages = 0
         self._numbers = count()
 
     def unique_id(self) -> str:
-        """For a span that has none."""
+        """An id for a span that has none."""
         return f"{UNNAMED}{next(self._numbers)}"
 
     def finish(self) -> Iterator[Item]:

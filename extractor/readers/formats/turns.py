@@ -46,8 +46,10 @@ class _Chain:
 
 
 def read_turn(spans: dict[str, Span]) -> Turn:
+    """Take the messages from a graph's final state, else the main model calls, else the root span."""
     ordered = sorted(spans.values(), key=lambda span: span.started or LONG_AGO)
-    own = [span for span in ordered if all(up.kind != "tool" for up in ancestors(span, spans))]
+    # A span inside a tool is the tool's work, and not the agent's own.
+    own = [span for span in ordered if all(ancestor.kind != "tool" for ancestor in ancestors(span, spans))]
     exchanges = [_application_exchange(root) for root in _of_kind("root", own, ordered)]
     asked, answered = next(filter(any, exchanges), ([], []))
     doubts: list[Doubt] = []
@@ -58,18 +60,18 @@ def read_turn(spans: dict[str, Span]) -> Turn:
     if any(message.role == "user" for message in answered):
         # A graph's final state is the conversation itself, across all of its agents.
         messages = answered if answered[0].role == "system" else [*system, *answered]
-        boundary = _after_last_prompt(messages)
+        sent_count = _after_last_prompt(messages)
     elif chain:
         unsent = [] if _last_prompt(chain.history.messages) else [m for m in asked if m.role == "user"]
         messages = [*system, *unsent, *_as_typed(chain.history.messages, asked)]
-        boundary = len(system) + len(unsent) + sum(message.role != "system" for message in chain.sent)
+        sent_count = len(system) + len(unsent) + sum(message.role != "system" for message in chain.sent)
         doubts += [Doubt(other.first_call.origin, SIDE_CALL) for other in chains if other is not chain]
     else:
         messages = [*asked, *answered] if len(answered) > 1 or not _is_answer(answered) else asked
-        boundary = len(asked)
+        sent_count = len(asked)
     answer = next((said for _, said in exchanges if _is_answer(said)), [])
     if messages or answer:
-        start = min(boundary, _after_last_prompt(messages))
+        start = min(sent_count, _after_last_prompt(messages))
         completed = with_tool_spans(messages[start:], _called_tools(own, calls, spans))
         messages = [*messages[:start], *completed.messages]
         messages += _missing_answer(completed.messages, answer, has_model_calls=chain is not None)
@@ -79,8 +81,8 @@ def read_turn(spans: dict[str, Span]) -> Turn:
         started=next((span.started for span in ordered if span.started), None),
         user=next((span.user for span in ordered if span.user), None),
         scores=[score for span in ordered for score in span.scores],
-        sent=messages[:boundary],
-        produced=messages[boundary:],
+        sent=messages[:sent_count],
+        produced=messages[sent_count:],
         doubts=doubts,
     )
 
@@ -105,20 +107,20 @@ def _missing_answer(
 
 
 def _of_kind(kind: SpanKind, own: Sequence[Span], every: Sequence[Span]) -> list[Span]:
-    """What runs inside a tool is that tool's business, unless the trace has nothing else of its kind."""
+    """The agent's own spans of this kind. Only where it has none do those inside tools count."""
     return [span for span in own if span.kind == kind] or [span for span in every if span.kind == kind]
 
 
 def _innermost(calls: Sequence[Span], spans: dict[str, Span]) -> list[Span]:
-    """A framework and a provider's SDK may both record a call, the one inside the other."""
+    """Keep only the inner span where a framework and a provider's SDK have both recorded one call."""
     recorded = (call for call in calls if call.events or (call.inputs and call.outputs))
-    wrappers = {up.id for call in recorded for up in ancestors(call, spans)}
+    wrappers = {ancestor.id for call in recorded for ancestor in ancestors(call, spans)}
     return [call for call in calls if call.id not in wrappers]
 
 
 def _called_tools(own: Sequence[Span], calls: Sequence[Span], spans: dict[str, Span]) -> list[Span]:
-    """Leaves out a tool that the agent itself runs in, and the span in which ADK merges parallel results."""
-    enclosing = {up.id for call in calls for up in ancestors(call, spans)}
+    """The tool spans, less one that the agent runs inside and one in which ADK merges parallel results."""
+    enclosing = {ancestor.id for call in calls for ancestor in ancestors(call, spans)}
     tools = (span for span in own if span.kind == "tool" and span.id not in enclosing)
     return [tool for tool in tools if "(merged" not in (tool.name or "")]
 
@@ -131,7 +133,7 @@ def _recorded_items(span: Span) -> tuple[list[object], list[object]]:
 
 
 def _application_exchange(root: Span) -> tuple[list[Message], list[Message]]:
-    """An application's own arguments only sometimes look like messages."""
+    """What the application was asked and what it answered, each only if it has the shape of messages."""
     asked, answered = (items if all(map(is_message, items)) else [] for items in _recorded_items(root))
     return _decode(asked, root.started), _decode(answered, root.ended or root.started)
 
@@ -181,14 +183,16 @@ def _chains(calls: Sequence[Span], doubts: list[Doubt]) -> list[_Chain]:
     for call in calls:
         sent, produced = _model_exchange(call)
         if not (sent or produced):
-            doubts += [Doubt(call.origin, _UNREAD_CALL)] if call.inputs and call.outputs else []
+            if call.inputs and call.outputs:
+                doubts.append(Doubt(call.origin, _UNREAD_CALL))
             continue
-        recent = chains[: -_MAX_OPEN_CHAINS - 1 : -1]
+        recent = chains[-_MAX_OPEN_CHAINS:][::-1]
         chain = next((chain for chain in recent if chain.history.is_continued_by(sent)), None)
         if chain is None and _records_no_history(call, sent):
             chain = next((chain for chain in recent if _is_same_step(chain.first_call, call)), None)
         if chain is None:
-            chains.append(chain := _Chain(call, sent))
+            chain = _Chain(call, sent)
+            chains.append(chain)
         elif _is_placeholder(call):
             sent = []
         chain.history.add(sent, produced)
@@ -221,8 +225,8 @@ def _main_chain(chains: Sequence[_Chain], asked: Sequence[Message]) -> _Chain | 
     # chain that quotes no other.
     best = max(chains, key=rank, default=None)
     tied = [chain for chain in chains if best and rank(chain) == rank(best)]
-    unjudging = [chain for chain in tied if not any(_quotes(chain, other) for other in tied)]
-    return unjudging[-1] if unjudging and question else best
+    not_judges = [chain for chain in tied if not any(_quotes(chain, other) for other in tied)]
+    return not_judges[-1] if not_judges and question else best
 
 
 def _quotes(chain: _Chain, other: _Chain) -> bool:

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
-_MARKS = "\u200e\u200f\u202a\u202b\u202c\u2068\u2069"
+_DIRECTION_MARKS = "\u200e\u200f\u202a\u202b\u202c\u2068\u2069"
 _DATE = r"(?P<date>\d{1,4}[./-] ?\d\d?[./-] ?\d{1,4})\.?"
 _MORNING = (
     r"a\.? *m\.?|vorm\.|da manhã|da madrugada|in the morning|π\.μ\.|ÖÖ|"
@@ -35,7 +35,7 @@ _MEDIA = re.compile(r"[:<]|omitted|omitid|weggela|omess|absent|ocultad")
 
 
 def as_plain_lines(lines: Sequence[str]) -> list[str]:
-    """Localised times in one spelling, and notices blanked. Any other text is returned as it is."""
+    """Spell a WhatsApp export's times in one way, and blank its notices. Other text is returned as it is."""
     opening = [line for line in lines[:5] if line.strip()][:2]
     if not any(map(_stamp_of, opening)):
         return list(lines)
@@ -48,7 +48,7 @@ def as_plain_lines(lines: Sequence[str]) -> list[str]:
 def _stamp_of(line: str) -> re.Match[str] | None:
     """The date and time that start a line, matched in a copy with plain digits and spaces."""
     start = "".join(map(_plain_character, line[:60]))
-    found = next(filter(None, (pattern.match(start.lstrip(_MARKS)) for pattern in _STAMPS)), None)
+    found = next(filter(None, (pattern.match(start.lstrip(_DIRECTION_MARKS)) for pattern in _STAMPS)), None)
     # Program logs start with an ISO date too, and there a line without a speaker is part of a turn.
     is_log_line = (
         found and re.match(r"\d{4}-", found["date"]) and not _SENDER.match(found.string, found.end())
@@ -63,16 +63,19 @@ def _plain_character(character: str) -> str:
 
 
 def _turn(line: str, stamp: re.Match[str]) -> str:
-    """Empty for a notice. Android gives it no sender; an iPhone starts its text with an invisible mark."""
-    rest = line.lstrip(_MARKS)[stamp.end() :].lstrip(_MARKS)
+    """The line in plain form, or "" for a notice.
+
+    Android gives a notice no sender, and an iPhone starts its text with an invisible mark.
+    """
+    rest = line.lstrip(_DIRECTION_MARKS)[stamp.end() :].lstrip(_DIRECTION_MARKS)
     sender = _SENDER.match(rest)
     if sender is None or _QUOTING_NOTICE.fullmatch(sender["name"]):
         return ""
     text = rest[sender.end() :]
     is_marked = text.startswith(" \u200e") and not line.startswith("\u200e") and not _MEDIA.search(text)
-    if is_marked or _ENCRYPTION_NOTICE.match(text.lstrip(" " + _MARKS)):
+    if is_marked or _ENCRYPTION_NOTICE.match(text.lstrip(" " + _DIRECTION_MARKS)):
         return ""
-    name = "".join(character for character in sender["name"] if character not in _MARKS)
+    name = "".join(character for character in sender["name"] if character not in _DIRECTION_MARKS)
     return f"{stamp['date'].replace(' ', '')} {_clock(stamp)} - {name}:{text}"
 
 

@@ -32,7 +32,7 @@ from extractor.records import Message, Role
 _USER_ROLES: dict[str, Role] = {"end-user": "user", "agent": "assistant", "admin": "assistant"}
 _TICKET_IN_URL = re.compile(r"/tickets/(\d+)")
 _NO_ID = "\0"
-_AUTOMATION = "-1"
+_AUTOMATION = "-1"  # the author id of triggers and automations
 _TICKET_KEYS = ("subject", "status", "satisfaction_rating", "collaborator_ids", "description", "created_at")
 
 
@@ -64,11 +64,8 @@ class ZendeskReader(JsonReader):
     def add(self, record: JsonRecord) -> Iterable[Item]:
         fields = record.fields
         ticket = as_fields(fields.get("ticket")) or fields
-        for person in [
-            fields,
-            *objects(fields.get("users")),
-            *objects([ticket.get(key) for key in ("requester", "submitter", "assignee")]),
-        ]:
+        on_ticket = objects([ticket.get(key) for key in ("requester", "submitter", "assignee")])
+        for person in [fields, *objects(fields.get("users")), *on_ticket]:
             self._add_person(person)
         comments = [fields] if _is_comment(fields) else _comments_in(fields) or _comments_in(ticket)
         part = _Part(record.origin, comments=[_comment(comment, record) for comment in comments])
@@ -115,9 +112,12 @@ class ZendeskReader(JsonReader):
                 parts[0].origin, f"{casting.warning}; include=users exports the roles"
             )
         score = dig(ticket, "satisfaction_rating", "score")
+        conversation_id: str | None = key
+        if key.startswith(_NO_ID):
+            conversation_id = comments[0].id and f"comment-{comments[0].id}"
         yield assemble(
             [self._spoken(comment, casting.roles) for comment in comments if comment.content],
-            id=comments[0].id and f"comment-{comments[0].id}" if key.startswith(_NO_ID) else key,
+            id=conversation_id,
             user=requester or next((name for name, role in casting.roles.items() if role == "user"), None),
             fallback_time=Dates().parse(ticket.get("created_at")),
             outcome=outcome_named(as_word(score).removesuffix("_with_comment")),
@@ -130,8 +130,10 @@ class ZendeskReader(JsonReader):
         requester = as_name(ticket.get("requester"))
         if is_named_agent(self.options.agents, author, name):
             return "assistant"
-        if author == requester or role:
-            return "user" if author == requester else role
+        if author == requester:
+            return "user"
+        if role:
+            return role
         if any(comment.role == "system" and comment.name == author for comment in comments):
             return "assistant"  # Only agents can write private notes.
         if author in map(as_name, as_list(ticket.get("collaborator_ids"))):
@@ -173,6 +175,7 @@ def _comments_in(fields: Fields) -> list[Fields]:
 
 
 def _comment(fields: Fields, record: JsonRecord) -> Message:
+    """Until the roles are known, a public comment is a `user` message and a private one a `system` one."""
     text = text_of(as_text(fields.get("body"))) or html_to_text(as_text(fields.get("html_body")))
     text = text or as_text(fields.get("plain_body")).replace("&nbsp;", " ").strip()
     files = [placeholder("file", file.get("file_name")) for file in objects(fields.get("attachments"))]
