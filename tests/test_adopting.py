@@ -33,7 +33,8 @@ def test_what_the_plain_recipe_stored_is_adopted_and_recalled(db, make):
     )
     recipe.invoke({"messages": PARCEL})
     (item,) = store.search(EPISODES)
-    memory = make(model := ScriptedModel(), db=db, store=store)
+    model = ScriptedModel()
+    memory = make(model, db=db, store=store)
 
     assert memory.adopt(store, EPISODES).added == 1
     (hit,) = memory.recall("My parcel is late").episodes
@@ -51,7 +52,8 @@ def test_a_second_run_adds_nothing_and_takes_over_an_edit_at_the_source(make):
 
     done = memory.adopt(store, EPISODES)
 
-    assert (done.added, done.skipped) == (1, 1)
+    assert done.added == 1
+    assert done.skipped == 1
     assert sorted(e.content["result"] for e in memory.list()) == ["It came after all.", PRINTER["result"]]
 
 
@@ -64,7 +66,8 @@ def test_labels_can_name_the_user_and_the_scope(make):
     done = memory.adopt(store, ("{scope}", "{user}", "episodes"), outcome="success")
 
     (episode,) = memory.list(scope="acme")
-    assert (episode.user, episode.outcome) == ("u1", "success")
+    assert episode.user == "u1"
+    assert episode.outcome == "success"
     assert done.problems == []
 
 
@@ -82,6 +85,7 @@ def test_what_was_forgotten_is_not_adopted_again(make):
     store = store_with({(*EPISODES, "u1", "a"): written()})
     memory = make()
     memory.adopt(store, (*EPISODES, "{user}"))
+    assert memory.count() == 1
     memory.forget(user="u1")
 
     assert memory.adopt(store, (*EPISODES, "{user}")).skipped == 1
@@ -108,7 +112,8 @@ def test_items_that_do_not_fit_are_reported_and_the_rest_is_redacted_and_whole(m
     ]
     (episode,) = memory.list()
     assert episode.content["action"] == "I wrote to [EMAIL_1]."
-    assert (episode.outcome, episode.metadata) == ("failure", {"channel": "chat"})
+    assert episode.outcome == "failure"
+    assert episode.metadata == {"channel": "chat"}
 
 
 @pytest.mark.parametrize("namespace", ["memories", (), ("memories", "{tenant}")])
@@ -163,7 +168,8 @@ def test_an_in_memory_store_is_filled_again_after_a_restart(make):
     before.extract(PARCEL)
     before.lessons.add("A parcel is late", do="Trace it", source="the handbook")
 
-    after = make(store=(store := InMemoryStore()))
+    store = InMemoryStore()
+    after = make(store=store)
 
     assert len(after.recall("My parcel is late").episodes) == 1
     assert len(store.search(("lessons",))) == 1
@@ -182,7 +188,8 @@ def test_a_lasting_store_that_is_empty_gets_a_warning_and_can_be_filled(make, ca
 
 def test_a_deployments_store_is_taken_over_only_by_a_db_that_has_none_of_its_own(make, tmp_path):
     memory = make()
-    memory.admin.use_store(store := InMemoryStore())
+    store = InMemoryStore()
+    memory.admin.use_store(store)
     memory.extract(PARCEL)
     assert len(store.search(("episodes",))) == 1
 

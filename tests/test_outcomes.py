@@ -120,7 +120,8 @@ def test_verbatim_goes_by_the_wording(make, name):
 def test_a_scripted_model_without_replies_goes_by_the_wording_too(make, name):
     expected, messages = CASES[name]
     (episode,) = make(ScriptedModel()).extract(messages).episodes
-    assert (episode.outcome, episode.state) == (expected, "active")
+    assert episode.outcome == expected
+    assert episode.state == "active"
     assert bool(episode.avoid) == (expected == "failure")
 
 
@@ -129,7 +130,8 @@ def test_no_signal_overrules_a_capable_model_or_enters_its_prompt(make, name):
     model = ScriptedModel(written(takeaway="Resend a lost parcel at once."))
     (episode,) = make(model).extract(CASES[name][1]).episodes
 
-    assert (episode.outcome, episode.outcome_source) == ("success", "model")
+    assert episode.outcome == "success"
+    assert episode.outcome_source == "model"
     assert episode.content == written()
     assert episode.avoid is None
     assert episode.takeaway == "Resend a lost parcel at once."
@@ -186,7 +188,8 @@ def test_verbatim_does_not_take_a_coding_agents_word(make, work, expected):
 )
 def test_english_wording_rules_are_silent_in_another_language(make, messages):
     (episode,) = make("verbatim").extract(messages).episodes
-    assert (episode.outcome, episode.outcome_source) == ("unknown", "none")
+    assert episode.outcome == "unknown"
+    assert episode.outcome_source == "none"
 
 
 def test_a_user_who_ends_by_repeating_themselves_was_not_helped(make):
@@ -223,5 +226,7 @@ def test_a_happy_ending_does_not_overrule_the_model(make):
         outcome="failure", result="It went to the old address.", avoid="Check the address first."
     )
     (episode,) = make(ScriptedModel(answer)).extract(PARCEL).episodes
-    assert (episode.outcome, episode.outcome_source, episode.avoid) == ("failure", "model", answer["avoid"])
+    assert episode.outcome == "failure"
+    assert episode.outcome_source == "model"
+    assert episode.avoid == answer["avoid"]
     assert episode.content["result"] == answer["result"]

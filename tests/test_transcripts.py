@@ -94,8 +94,12 @@ def test_inline_base64_reaches_neither_the_model_nor_the_steps(inline):
         *chat(f"See {inline} please", f"I see {inline}"),
         *tool_use("upload", {"f": inline}, f=inline),
     ]
-    assert len(shown(messages)) < 300
-    assert len(json.dumps([step.model_dump() for step in steps_of(messages)])) < 500
+    text = shown(messages)
+    assert "please" in text
+    assert len(text) < 300
+    steps = steps_of(messages)
+    assert [step.kind for step in steps] == ["reply", "tool"]
+    assert len(json.dumps([step.model_dump() for step in steps])) < 500
 
 
 @pytest.mark.parametrize("text", ["ACGT" * 200, "3fa9" * 32, "/".join(["src", "Main2"] * 12)])
@@ -110,6 +114,8 @@ def test_half_an_emoji_in_a_json_result_can_be_sent():
 @given(st.lists(st.text("abcé", min_size=1, max_size=12), min_size=1, max_size=80), st.integers(45, 200))
 def test_shortened_text_holds_only_whole_words(words, limit):
     text = " ".join(words)
+    assert shorten(text, limit).startswith(words[0])
+    assert elide(text, limit).startswith(words[0])
     assert len(shorten(text, limit)) <= limit
     assert set(shorten(text, limit).rstrip("…").split()) <= set(words)
     assert set(elide(text, limit).split()) <= {*words, "…(shortened)…"}
@@ -194,8 +200,12 @@ def test_grounding_allows_sums_and_other_spellings_and_nothing_new(prose, invent
     said = "find_order says A-1003 is $1,200.00 and a $45 fee for two nights, 19:00 on 2026-05-03"
     messages = [Message(role="user", content=text) for text in (said, "LS165QT, phone (555)0142817")]
     flaw = Facts(messages, "").flaw({"result": prose}, had_example=True)
-    assert flaw == invented or f"'{invented}'" in flaw
+    if invented is None:
+        assert flaw is None
+    else:
+        assert flaw.startswith(f"'{invented}' ")
 
 
 def test_the_leak_check_knows_the_words_of_the_example():
-    assert all(word in prompt("example").lower() for word in EXAMPLE_WORDS)
+    assert EXAMPLE_WORDS
+    assert [word for word in EXAMPLE_WORDS if word not in prompt("example").lower()] == []

@@ -1,3 +1,5 @@
+"""Export and import."""
+
 import json
 
 import pytest
@@ -8,6 +10,7 @@ from tests.samples import PARCEL, PASSWORD, REFUSED, SUPPORT
 
 
 def fill(memory):
+    """Add conversations in several states, an edit, feedback, a lesson, a preference and a task."""
     (episode,) = memory.extract(PARCEL, conversation_id="kept", user="u1", metadata={"tier": 2}).episodes
     memory.extract(REFUSED, conversation_id="refused", scope="other")
     memory.extract(PASSWORD, conversation_id="gone")
@@ -23,7 +26,8 @@ def fill(memory):
 
 
 def test_an_export_moves_everything_to_either_backend(db, make, tmp_path):
-    source, target = make(db=tmp_path / "source"), make(ScriptedModel(), db=db)
+    source = make(db=tmp_path / "source")
+    target = make(ScriptedModel(), db=db)
     fill(source)
     count = source.export_to(tmp_path / "first.jsonl")
 
@@ -44,20 +48,25 @@ def test_an_old_export_does_not_bring_back_a_forgotten_user(make, tmp_path):
     memory = make()
     fill(memory)
     memory.export_to(tmp_path / "old.jsonl.gz")
+    assert memory.count(user="u1") == 1
+    assert len(memory.preferences.list("u1")) == 1
     memory.forget(user="u1")
 
     assert memory.import_from(tmp_path / "old.jsonl.gz").added == 0
-    assert memory.count(user="u1") == 0 and memory.preferences.list("u1") == []
+    assert memory.count(user="u1") == 0
+    assert memory.preferences.list("u1") == []
 
 
 def test_a_broken_line_is_named_and_the_rest_is_imported(make, tmp_path):
-    source, path = make(db=tmp_path / "source"), tmp_path / "export.jsonl"
+    source = make(db=tmp_path / "source")
+    path = tmp_path / "export.jsonl"
     source.extract(PARCEL)
     source.export_to(path)
     header, *rest = path.read_text().splitlines()
     path.write_text("\n".join([header, "{oops", '{"type": "conversation"}', *rest]))
 
-    done = (memory := make()).import_from(path)
+    memory = make()
+    done = memory.import_from(path)
     assert [problem.split(": ")[0] for problem in done.problems] == [f"{path}:2", f"{path}:3"]
     assert memory.count() == 1
 

@@ -87,7 +87,7 @@ def test_an_unknown_line_of_a_log_is_warned_of_only_if_it_holds_text(save, log, 
     assert problem.cause == "a log entry of the unknown kind whisper holds text or a call, and was left out"
 
 
-def test_an_unknown_author_in_an_export_costs_nothing(save):
+def test_a_message_by_an_unknown_author_in_an_export_is_kept_as_a_note(save):
     export = json.loads((SAMPLES / "chatgpt.json").read_text("utf-8"))
     export[0]["mapping"]["thank"]["message"]["author"]["role"] = "critic"
     (conversation,), (problem,) = read_all(save(export))

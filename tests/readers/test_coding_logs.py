@@ -6,7 +6,7 @@ from tests.readers.support import calls, lines, read_clean, read_one, results, r
 
 
 def claude_log(session, texts, **more):
-    """A line's id and time follow from its text, as they are the same in a fork's copy of it."""
+    """A log with a turn for each letter. A line's id and time follow from it, as in a fork's copy."""
     return lines(
         *(
             {

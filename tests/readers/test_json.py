@@ -121,7 +121,9 @@ def test_a_broken_item_of_an_array_costs_only_itself(save, wrap, indent, damage)
     path = save(text)
     conversations, (problem,) = read_all(path)
     assert ids(conversations) == ["c0", "c2"]
-    assert problem.place == f"{path}:{max(text[: text.index(damage + ',')].count(chr(10)), 1)}"
+    # The item opens on the line above its damaged id, unless the whole file is one line.
+    line = text[: text.index(damage + ",")].count("\n") if indent else 1
+    assert problem.place == f"{path}:{line}"
     assert problem.cause.startswith("item 2: not valid JSON")
 
 

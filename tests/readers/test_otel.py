@@ -122,7 +122,7 @@ def test_the_spans_of_one_large_otlp_resource_are_streamed(save, monkeypatch):
     text = json.dumps(export).replace('"trace_id": 50', '"trace_id": oops')
     conversations, (problem,) = read_all(save(text))
     assert len(conversations) == 97
-    assert problem.cause[:8] == "item 50:"
+    assert problem.cause.startswith("item 50:")
 
 
 def test_traces_without_content_say_how_to_record_it(save):

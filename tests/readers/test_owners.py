@@ -75,6 +75,7 @@ def test_an_owner_beside_a_list_of_conversations_is_warned_of(save):
     "table",
     [
         "chat_id,userId,role,text\n1,u7,customer,Hi\n1,a2,agent,Hello\n",
+        "chat_id,userId,role,text\n1,a2,agent,Hello\n1,u7,customer,Hi\n",
         "chat_id,User ID,speaker,text\n1,u7,customer,Hi\n1,u7,agent,Hello\n",
         "user_id,question,answer\nu7,Hi,Hello\n",
     ],

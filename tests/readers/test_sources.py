@@ -59,9 +59,8 @@ def test_a_gzip_that_is_cut_short_gives_what_it_has_and_says_so(save):
     packed = gzip.compress(lines(*map(chat, range(3000))).encode())
     conversations, problems = read_all(save(packed[: len(packed) // 2]))
     assert len(conversations) > 1000
-    assert ["damaged or cut short" in problem.cause for problem in problems if not problem.is_warning] == [
-        True
-    ]
+    (failure,) = [problem for problem in problems if not problem.is_warning]
+    assert "damaged or cut short" in failure.cause
 
 
 @pytest.mark.parametrize("pack", [gzip.compress, lambda content: zipped({"a": content})])

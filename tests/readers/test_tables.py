@@ -60,19 +60,11 @@ def test_a_workbook_without_messages_names_the_flag(save):
 @pytest.mark.parametrize(
     "spelling",
     [
-        *(
-            "25/03/2021 14:30",
-            "3/25/21 2:30 PM",
-            "25.03.2021 14:30:00",
-            "2021/03/25 14:30",
-            "25-Mar-2021 14:30",
-        ),
+        *("25/03/2021 14:30", "3/25/21 2:30 PM", "25.03.2021 14:30:00"),
+        *("2021/03/25 14:30", "25-Mar-2021 14:30"),
         *("March 25th, 2021 at 2:30pm", "Thu Mar 25 14:30:00 +0000 2021", "2021-03-25 10:30 EDT"),
-        *(
-            "Thu Mar 25 2021 16:30:00 GMT+0200 (Eastern European Time)",
-            "2021-03-25T20:00+0530",
-            "2021年3月25日 14:30",
-        ),
+        "Thu Mar 25 2021 16:30:00 GMT+0200 (Eastern European Time)",
+        *("2021-03-25T20:00+0530", "2021年3月25日 14:30"),
         *("1616682600", "1616682600000", "1.6166826e9", "20210325143000", "44280.6041666667"),
     ],
 )
@@ -244,10 +236,8 @@ def test_roles_that_were_guessed_in_an_earlier_cell_of_a_conversation_are_warned
 
 
 def test_a_table_without_a_conversation_column_says_how_to_name_one(save):
-    assert (
-        "--columns conversation="
-        in only_problem(save("ref,speaker,text\n1,customer,a\n2,customer,b\n")).cause
-    )
+    path = save("ref,speaker,text\n1,customer,a\n2,customer,b\n")
+    assert "--columns conversation=" in only_problem(path).cause
 
 
 def test_a_conversation_over_the_limit_is_refused_alone(save, monkeypatch):

@@ -28,6 +28,7 @@ def said(script):
 
 
 def run(number, sent, answer, *, trace=None, **more):
+    """A LangSmith model run in the thread `t`. `sent` and `answer` may be scripts for `said`."""
     return {
         "id": f"r{number}",
         "trace_id": trace or f"r{number}",
@@ -106,9 +107,8 @@ def test_a_model_inside_a_tool_is_left_out_and_the_last_result_is_kept(save):
 
 def test_a_call_that_two_instruments_recorded_counts_once(save):
     outer = run(1, "s:Outer u:A", "a:one", trace="x")
-    assert (
-        script_of(read_one(save([outer, run(2, "u:A", "a:1", trace="x", parent_run_id="r1")]))) == "u:A a:1"
-    )
+    inner = run(2, "u:A", "a:1", trace="x", parent_run_id="r1")
+    assert script_of(read_one(save([outer, inner]))) == "u:A a:1"
 
 
 def test_a_thread_is_joined_across_files_and_posts_with_their_patches(save):
