@@ -27,7 +27,6 @@ from extractor.readers.values import (
 from extractor.records import Message, Outcome, ToolCall
 
 _NOT_SHOWN = frozenset({"user_editable_context", "model_editable_context", "reasoning_recap"})
-# model_comparisons.json repeats pieces of the conversations.
 _COMPARISON_KEYS = frozenset({"conversation_id", "input", "output", "create_time"})
 # Private-use characters delimit citations and widgets; older exports use lenticular brackets.
 _ENTITY = re.compile('\ue200entity\ue202\\["[^"]*", ?"([^"]*)"[^\ue200\ue201]*\ue201')
@@ -46,11 +45,11 @@ class ChatGptReader(JsonReader):
     def recognises(self, fields: Fields) -> bool:
         is_rating = "conversation_id" in fields and as_word(fields.get("rating")).startswith("thumbs")
         is_conversation = isinstance(fields.get("mapping"), dict) or "linear_conversation" in fields
-        return is_conversation or is_rating or fields.keys() >= _COMPARISON_KEYS
+        return is_conversation or is_rating or _is_comparison(fields)
 
     def add(self, record: JsonRecord) -> Iterator[Item]:
         fields = record.fields
-        if fields.keys() >= _COMPARISON_KEYS:
+        if _is_comparison(fields):
             return
         if "mapping" not in fields and "linear_conversation" not in fields:
             self._ratings[as_name(first(fields, "message_id", "id"))] = outcome_named(fields["rating"])
@@ -68,6 +67,11 @@ class ChatGptReader(JsonReader):
             outcome=self._ratings.get(shown[-1].id) if is_answered else None,
             title=fields.get("title"),
         )
+
+
+def _is_comparison(fields: Fields) -> bool:
+    """Whether it is a record of model_comparisons.json, which only repeats pieces of the conversations."""
+    return fields.keys() >= _COMPARISON_KEYS and isinstance(fields["input"], dict)
 
 
 def _final_branch(conversation: Fields) -> list[Fields]:
@@ -121,22 +125,21 @@ def _message(fields: Fields, record: JsonRecord) -> Message | None:
         thoughts = (
             as_text(first(thought, "content", "summary")) for thought in objects(content.get("thoughts"))
         )
-        return _with(message, reasoning="\n".join(thoughts) or None)
+        return _filled_in(message, reasoning="\n".join(thoughts) or None)
     if role == "assistant" and recipient != "all":
-        return _with(message, tool_calls=[ToolCall(name=recipient, arguments=decode_arguments(text))])
+        return _filled_in(message, tool_calls=[ToolCall(name=recipient, arguments=decode_arguments(text))])
     if role == "tool":
         name = as_name(dig(fields, "author", "name"))
-        return _with(message, content=text, name=name, is_error=kind == "system_error") if text else None
+        return _filled_in(message, content=text, name=name, is_error=kind == "system_error") if text else None
     if role == "user":
         files = [file for file in objects(metadata.get("attachments")) if not _is_shown_image(file, text)]
-        return _with(
-            message, content="\n".join([text, *(placeholder("file", f.get("name")) for f in files)]).strip()
-        )
-    return _with(message, content=_CITATION.sub("", _ENTITY.sub(r"\1", text)))
+        names = [placeholder("file", file.get("name")) for file in files]
+        return _filled_in(message, content="\n".join([text, *names]).strip())
+    return _filled_in(message, content=_CITATION.sub("", _ENTITY.sub(r"\1", text)))
 
 
-def _with(message: Message, **fields: object) -> Message:
-    """Unlike `model_copy`, this validates."""
+def _filled_in(message: Message, **fields: object) -> Message:
+    """The message with these fields added. Unlike `model_copy`, this validates them."""
     return Message.model_validate({"role": message.role, "id": message.id, "at": message.at, **fields})
 
 
