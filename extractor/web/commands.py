@@ -7,20 +7,28 @@ from dataclasses import dataclass
 from extractor.records import DEFAULT_SCOPE
 
 _PLACE = ("app", "db")
-# The settings that a command takes. One that is not listed takes them all.
-_TAKEN = {"consolidate": (*_PLACE, "model"), "sharing": _PLACE, "add-lesson": _PLACE}
+_RECIPE = (*_PLACE, "model", "schema", "instructions", "keep_system", "preferences", "embeddings")
+# The settings that each suggested command has a flag for. It would refuse any other.
+_TAKEN = {
+    "extract": (*_RECIPE, "redact"),
+    "reprocess": _RECIPE,
+    "collect": _RECIPE,
+    "worker": _RECIPE,
+    "consolidate": (*_PLACE, "model"),
+    "sharing": _PLACE,
+}
 
 
 @dataclass(frozen=True)
 class Commands:
-    """`settings` are those that the server was started with, such as `{"db": ..., "model": ...}`."""
+    """Writes command lines with the settings that the server was started with, such as `db` and `model`."""
 
     settings: Mapping[str, str | bool]
 
     def line(self, name: str, *arguments: str, scope: str = DEFAULT_SCOPE) -> str:
         words = ["episodes", name, *arguments]
         for setting, value in self.settings.items():
-            if setting in _TAKEN.get(name, self.settings):
+            if setting in _TAKEN[name]:
                 words += _option(setting.replace("_", "-"), value)
         if scope != DEFAULT_SCOPE:
             words += ["--scope", scope]

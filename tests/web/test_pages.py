@@ -1,11 +1,16 @@
 import html
 import json
 import re
+import shlex
 from datetime import date, timedelta
 
 import pytest
+import typer
 
+from extractor.cli import app
+from extractor.cli.invocation import RECIPE, REDACTION
 from extractor.testing import ScriptedModel
+from extractor.web.commands import Commands
 from extractor.web.pages.chart import MAX_BARS, chart
 from tests.samples import PARCEL, PASSWORD, chat, written
 from tests.web.support import START, bare_episode, form_value, insert_bare, remember, reshipped, words_on
@@ -28,6 +33,14 @@ def test_every_screen_of_an_empty_memory_says_what_to_do(memory, connect):
     assert f"episodes consolidate {db} --scope 'a b'" in words_on(client.get("/lessons?scope=a b"))
     assert "Nothing waits for review" in words_on(client.get("/review"))
     assert "Nothing would be recalled" in words_on(client.post("/try", data={"situation": "a late parcel"}))
+
+
+@pytest.mark.parametrize("name", ["extract", "reprocess", "collect", "worker", "consolidate", "sharing"])
+def test_a_suggested_command_gets_exactly_the_servers_settings_that_it_has_flags_for(name):
+    names = {"db", "app", *RECIPE, *REDACTION} - {"concurrency", "rpm", "tpm"}
+    suggested = shlex.split(Commands(dict.fromkeys(names, True)).line(name))
+    options = typer.main.get_command(app).commands[name].params
+    assert set(suggested[2:]) == {option.opts[0] for option in options if option.name in names}
 
 
 def test_the_overview_opens_on_a_scope_with_data_and_retries_its_failures(db, make, connect):
