@@ -88,6 +88,13 @@ def test_the_options_say_how_a_table_is_read(folder_memory, connect):
     assert "part=heading" in add(client, table, "chats.csv", columns="who").text
 
 
+def test_a_heading_and_an_agents_name_may_hold_a_comma(folder_memory, connect):
+    table = b'k,who,"what, plain"\n1,"Lee, Sam",Can I help?\n1,Kim,My parcel is late.\n'
+    columns = "conversation=k, text=what, plain, speaker=who"
+    page = words_on(add(connect(folder_memory), table, "chats.csv", columns=columns, agent="Lee, Sam"))
+    assert "1 Assistant Lee, Sam Can I help? 2 User Kim My parcel is late." in page
+
+
 def test_a_file_reaches_only_the_tokens_scope(folder_memory, connect):
     ours, theirs = records(2)
     page = add(connect(folder_memory, ONLY_ACME), lines(ours, theirs | {"scope": "rival"}), step="queue")

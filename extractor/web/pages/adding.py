@@ -3,6 +3,7 @@
 The file is not redacted yet, so the server keeps nothing between the two steps. The browser sends it twice.
 """
 
+import re
 from collections import Counter
 from typing import Annotated, Any, Literal
 
@@ -35,13 +36,16 @@ class Addition(BaseModel):
     date_order: Literal["", "dmy", "mdy"] = ""
 
     def options(self) -> ReadOptions:
-        pairs = [entry.partition("=") for entry in self.columns.split(",") if entry.strip()]
+        # As with the flags, a heading such as "Body, plain" or a name such as "Lee, Sam" may hold a comma.
+        entries = re.split(r",(?=\s*\w+\s*=)", self.columns.strip(", "))
+        agents = (name.strip() for name in (self.agent, *self.agent.split(",")))
+        pairs = [entry.partition("=") for entry in entries if entry.strip()]
         if not all(heading.strip() for _, _, heading in pairs):
             raise InputError("Columns takes part=heading pairs, like text=Body, speaker=From.")
         return ReadOptions(
             format=self.format or None,
             columns={part.strip().lower(): heading.strip() for part, _, heading in pairs},
-            agents=[name.strip() for name in self.agent.split(",") if name.strip()],
+            agents=tuple(dict.fromkeys(filter(None, agents))),
             date_order=self.date_order or None,
         )
 
