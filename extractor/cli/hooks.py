@@ -162,7 +162,8 @@ class _Call:
         if not self.app:
             return EpisodeManager(self.model, db=self.db, **self.options)
         os.chdir(self.repository)
-        memory = imported(self.app if ":" in self.app else f"{self.app}:memory", "--app")
+        module, _, attribute = self.app.partition(":")
+        memory = imported(f"{module}:{attribute or 'memory'}", "--app")
         if not isinstance(memory, EpisodeManager):
             raise SetupError(f"--app {self.app} is a {type(memory).__name__}, not an EpisodeManager.")
         return memory

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 
@@ -243,6 +244,15 @@ def test_a_repositorys_settings_file_is_not_obeyed(fire, monkeypatch, repo):
     (repo / "episodes.toml").write_text('app = "its_own_code"')
 
     assert fire(STOP, log=claude_log("s")).err == ""
+
+
+@pytest.mark.parametrize("app", ["hooked_app", "hooked_app:", "hooked_app:memory"])
+def test_an_app_is_named_as_for_any_other_command(fire, make, monkeypatch, repo, tmp_path, app):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setitem(sys.modules, "hooked_app", SimpleNamespace(memory=make("verbatim")))
+
+    assert fire(STOP, "s", "--app", app, "--no-extract", log=claude_log("s")).err == ""
+    assert make("verbatim").conversation("s", scope=str(repo)).status == "pending"
 
 
 def test_events_that_need_no_memory_import_none(repo):
