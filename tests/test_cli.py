@@ -4,7 +4,9 @@ import sys
 from datetime import datetime, timedelta
 
 import pytest
+from pydantic import BaseModel
 
+from extractor.testing import ScriptedModel
 from tests.provider import refusal
 from tests.samples import PARCEL, SUPPORT, chat, start, write_lines
 
@@ -181,6 +183,30 @@ def test_questions_about_past_work(episodes, make):
         fact["id"] in episodes("review").out
         and episodes("approve", fact["id"], "--json").json["state"] == "verified"
     )
+
+
+def test_show_gives_a_schemas_fields_beside_the_episodes_own_of_the_same_name(episodes, make):
+    class Delivery(BaseModel):
+        state: str
+        steps: str
+
+    memory = make(ScriptedModel({"state": "late", "steps": "sent a replacement"}), schema=Delivery)
+    (episode,) = memory.extract(PARCEL).episodes
+    memory.update(episode.id, state="retired")
+    shown = " ".join(episodes("show", episode.id, "--db", "db").out.split())
+
+    assert "state retired:" in shown
+    assert "state late" in shown
+    assert "steps sent a replacement" in shown
+
+
+def test_thoughts_that_a_person_wrote_are_not_shown_as_inferred(episodes, make):
+    (episode,) = make().extract(PARCEL).episodes
+    assert "(inferred)" in episodes("show", episode.id, "--db", "db").out
+
+    edited = episodes("edit", episode.id, "--set", "thoughts=It was lost.", "--db", "db").out
+    assert "It was lost." in edited
+    assert "(inferred)" not in edited
 
 
 def test_stored_text_cannot_drive_the_terminal(episodes, tmp_path):

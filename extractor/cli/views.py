@@ -39,8 +39,11 @@ def print_episode(episode: "StoredEpisode") -> None:
         name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         for name, value in episode.content.items()
     }
-    if episode.thoughts_source == "inferred":
+    if episode.thoughts_source == "inferred" and "thoughts" not in episode.edited_fields:
         fields["thoughts"] += " (inferred)"
+    # A schema's own `takeaway` or `avoid` is the same text as the episode's, so it is shown once.
+    fields.pop("takeaway", None)
+    fields.pop("avoid", None)
     span = f"messages {episode.first_message}-{episode.last_message}"
     origin = [f"conversation {episode.conversation_id}", span, f"scope {episode.scope}"]
     written = [f"{episode.recorded_at:%Y-%m-%d %H:%M} UTC by {episode.model}"]
@@ -51,7 +54,7 @@ def print_episode(episode: "StoredEpisode") -> None:
     if episode.approved:
         written.append("approved")
     decided = "; ".join(filter(None, [episode.outcome_source, episode.outcome_reason]))
-    rows = {
+    above = {
         "episode": episode.id,
         "from": ", ".join(origin),
         "happened": f"{episode.occurred_at:%Y-%m-%d %H:%M} UTC",
@@ -61,16 +64,19 @@ def print_episode(episode: "StoredEpisode") -> None:
         "outcome": f"{episode.outcome} (decided by: {decided})",
         "conduct": episode.conduct,
         "recalled as": episode.state == "active" and _PURPOSES[episode.purpose],
-        "takeaway": episode.takeaway,
-        **fields,
-        "avoid": episode.avoid,
+        "takeaway": episode.takeaway or episode.content.get("takeaway"),
+    }
+    below = {
+        "avoid": episode.avoid or episode.content.get("avoid"),
         "steps": "\n".join(_step(number, step) for number, step in enumerate(episode.steps, 1)),
         "evidence": "\n".join(f"[{quote.message}] {quote.role}: {quote.text}" for quote in episode.evidence),
         "usefulness": episode.usefulness and f"{episode.usefulness:+.2f}",
         "tags": ", ".join(episode.tags),
         "metadata": episode.metadata and json.dumps(episode.metadata, ensure_ascii=False),
     }
-    print_table(["", ""], [row for row in rows.items() if row[1]])
+    # The rows are not merged by name, since a schema may have a `state` or `steps` of its own.
+    rows = [*above.items(), *fields.items(), *below.items()]
+    print_table(["", ""], [row for row in rows if row[1]])
 
 
 def print_lessons(lessons: "Sequence[Lesson]", browse: "Browse") -> None:
