@@ -33,9 +33,8 @@ def choose_model():
 def learn(memory, chat):
     console.print(f"\nChat {chat.id}", style="bold")
     for message in chat.messages:
-        console.print(
-            f"  {'Customer' if message.role == 'user' else 'Agent'}: {message.content}", style="dim"
-        )
+        speaker = "Customer" if message.role == "user" else "Agent"
+        console.print(f"  {speaker}: {message.content}", style="dim")
     started = time.monotonic()
     with console.status("Writing its episode"):
         report = memory.extract(chat)

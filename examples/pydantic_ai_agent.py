@@ -11,7 +11,7 @@ from extractor import ConversationTracker, EpisodeManager
 
 @dataclass
 class Episodes(AbstractCapability):
-    """Takes the user from the run's `deps`."""
+    """Gives an agent memory. It takes the user's id from the run's `deps`."""
 
     tracker: ConversationTracker
 

@@ -64,9 +64,9 @@ class Admin:
     def check_store(self) -> None:
         self._wiring.catalog.store.open()
 
-    def use_store(self, runtimes_store: "BaseStore") -> None:
+    def use_store(self, store: "BaseStore") -> None:
         """Publish to a deployment's store from now on. It does no I/O, and may be called at every turn."""
-        self._wiring.catalog.store.hand_over(runtimes_store)
+        self._wiring.catalog.store.hand_over(store)
 
     def submit_live(self, transcript: Transcript, wait: timedelta, turn: LiveTurn) -> None:
         """As `submit(append=True)`, for a running agent whose history may branch or have several users."""
@@ -78,7 +78,7 @@ class Admin:
     def record_shown(
         self, episode_ids: Sequence[str], scope: str, conversation_id: str, user: str | None
     ) -> None:
-        """For a caller that recalls with `record=False`, because it shows only some of the hits."""
+        """Note what was shown, for a caller that recalls with `record=False` and shows only some hits."""
         self._wiring.feedback.record_shown(episode_ids, scope, conversation_id, user)
 
     def check_recipe(self) -> None:
@@ -91,9 +91,8 @@ class Admin:
     def keep_better_episodes(self) -> str | None:
         """If a larger model has written here, name it, and count what it wrote as unchanged from now on."""
         with self._wiring.catalog.read() as transaction:
-            better = next(
-                (name for name in transaction.usage.models() if not profile_of(name).is_small), None
-            )
+            models = transaction.usage.models()
+        better = next((name for name in models if not profile_of(name).is_small), None)
         self._wiring.foreground.keeps_stale = better is not None
         return better
 
@@ -108,6 +107,7 @@ class Admin:
     def chores(
         self, consolidate: bool, keep_transcripts: timedelta | None, keep_episodes: timedelta | None
     ) -> list[Callable[[], object]]:
+        """The upkeep that a worker does from time to time: pruning, and writing lessons."""
         chores: list[Callable[[], object]] = []
         if keep_transcripts is not None or keep_episodes is not None:
             chores.append(
@@ -127,7 +127,7 @@ class Admin:
         return self._wiring.index.reindex(embeddings, on_progress)
 
     def redacted(self, transcript: Transcript) -> Transcript:
-        """As it would be stored."""
+        """The transcript as it would be stored."""
         return redacted(as_said(transcript), Redactor(self._wiring.redaction))
 
     def embed(self, texts: Sequence[str]) -> "Vectors":

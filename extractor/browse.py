@@ -14,7 +14,7 @@ from extractor.storage.standing import APPROVED_ONLY
 
 
 class Browse:
-    """Each call is one short transaction."""
+    """The queries behind listings and the review page. Each call is one short transaction."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
@@ -28,7 +28,7 @@ class Browse:
             return transaction.conversations.scopes_with(conversation_id)
 
     def stream(self, filters: Filters) -> Iterator[StoredEpisode]:
-        """Newest first, in constant memory."""
+        """The matching episodes, newest first, read a page at a time."""
         return self._catalog.stream(lambda transaction, after: transaction.episodes.page(filters, after))
 
     def count(self, filters: Filters) -> int:
@@ -84,12 +84,13 @@ class Browse:
             return transaction.browsing.awaiting_review(scope, approved_only=approved_only)
 
     def lessons_to_review(self, scope: str) -> list[Lesson]:
-        """Newest first."""
+        """The lessons that no person has verified yet, newest first."""
         with self._catalog.read() as transaction:
             found = transaction.lessons.with_states(scope, ("hypothesis", "proposed"))
         return sorted(found, key=lambda lesson: lesson.recorded_at, reverse=True)
 
     def replaced_by(self, lesson: Lesson) -> list[Lesson]:
+        """The earlier lessons that `lesson` takes the place of."""
         with self._catalog.read() as transaction:
             return list(filter(None, map(transaction.lessons.find, lesson.replaces)))
 
@@ -104,5 +105,8 @@ class Browse:
 
 def new_placeholders(before: StoredEpisode, after: StoredEpisode) -> list[str]:
     """What redaction put into an edit, such as `[EMAIL_2]`, so that the editor can be told."""
-    old, new = ({m[0] for m in PLACEHOLDER.finditer(one.model_dump_json())} for one in (before, after))
-    return sorted(new - old)
+    return sorted(_placeholders(after) - _placeholders(before))
+
+
+def _placeholders(episode: StoredEpisode) -> set[str]:
+    return {found[0] for found in PLACEHOLDER.finditer(episode.model_dump_json())}

@@ -86,7 +86,10 @@ def create_search_tool(
     k: int = 2,
     max_tokens: int = MAX_TOKENS,
 ) -> BaseTool:
-    """`scope` and `user` take a value or a function of the tool's runtime; the model cannot choose them."""
+    """A tool with which an agent searches the memory itself.
+
+    `scope` and `user` take a value or a function of the tool's runtime; the model cannot choose them.
+    """
 
     def search_episodes(situation: str, runtime: ToolRuntime[Any, Any] = None) -> str:  # type: ignore[assignment]
         in_scope = scope(runtime) if callable(scope) else scope

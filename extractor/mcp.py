@@ -65,7 +65,7 @@ class Rated(BaseModel):
 
 
 class _Tools:
-    """Their docstrings are what the calling model reads."""
+    """Each public method is a tool, and its docstring is what the calling model reads."""
 
     def __init__(self, memory: EpisodeManager, scope: str, user: str | None, worker: Worker | None) -> None:
         self._memory = memory
@@ -112,7 +112,10 @@ class _Tools:
         report = self._memory.submit(
             messages, conversation_id=conversation_id, scope=self._scope, user=self._user, outcome=outcome
         )
-        note = self._prospect() if report.status == "pending" else report.reason or "It is stored already."
+        if report.status == "pending":
+            note = self._what_happens_next()
+        else:
+            note = report.reason or "It is stored already."
         return Submitted(conversation_id=report.conversation_id, status=report.status, note=note)
 
     def give_feedback(
@@ -133,7 +136,7 @@ class _Tools:
         episode = self._memory.feedback(episode_id, helpful, conversation_id=conversation_id)
         return Rated(episode_id=episode.id, state=episode.state, usefulness=episode.usefulness)
 
-    def _prospect(self) -> str:
+    def _what_happens_next(self) -> str:
         has_halted = self._worker is not None and self._worker.wait(0)
         if has_halted:
             return "It is stored, but the worker halted (see the log), so it waits for `episodes worker`."
@@ -144,7 +147,7 @@ class _Tools:
 
 class _Server(MCPServer[None]):
     async def call_tool(self, name: str, arguments: dict[str, Any], *more: Any, **named: Any) -> Any:
-        """The SDK quotes rejected arguments, which are transcript text, and hides our own messages."""
+        """Reword errors, as the SDK would quote rejected transcript text and hide our own messages."""
         try:
             return await super().call_tool(name, arguments, *more, **named)
         except ToolError as error:

@@ -36,7 +36,9 @@ class _State(AgentState[Any]):
 
 
 class EpisodeMiddleware(AgentMiddleware[_State, Any]):
-    """If memory fails or takes longer than `timeout` seconds, it logs and the agent goes on.
+    """Gives a `create_agent` agent memory: it recalls before each model call, and records each turn.
+
+    If memory fails or takes longer than `timeout` seconds, it logs and the agent goes on.
 
     Args:
         scope: A value, or a function of the runtime.
@@ -123,8 +125,8 @@ class EpisodeMiddleware(AgentMiddleware[_State, Any]):
         self._tracker.close()
 
     def _finished(self, state: _State, runtime: Runtime[Any]) -> Whose | None:
-        """None if a guard ended the run before the model saw its input. A resumed run has no name."""
-        run = state.get("episode_run")
+        """The conversation of a finished run. None if a guard ended it before the model saw its input."""
+        run = state.get("episode_run")  # A run that was resumed after an interrupt has none.
         whose = self._runs.get(run) if run else self._whose(state, runtime)
         if whose and state["messages"] and not thread_of(runtime):
             reply = (whose["scope"], whose["user"], state["messages"][-1].id)
@@ -178,9 +180,8 @@ def _resolved(name: str, given: object, runtime: Runtime[Any]) -> str | None:
         raise SetupError(f"The {name}= function is async. Make it a plain function of the runtime.")
     try:
         value = given(runtime) if callable(given) else given
-    except (
-        Exception
-    ) as error:  # The user's own code. Its message may hold anything, so only its type is told.
+    except Exception as error:
+        # The error comes from the user's code. Its message may hold anything, so only its type is told.
         remedy = (
             "runtime.context is None: pass context= to every invoke, also when resuming after an interrupt"
             if runtime.context is None

@@ -15,7 +15,7 @@ from extractor.records.episode import Hit
 from extractor.records.moments import Caution, NextStep
 
 OPENING_TURNS = 3
-"""Until then, a first block may enter the system prompt, since there is little history to send again."""
+"""For this many user turns, a first block may still enter the system prompt: little is cached yet."""
 NEW_TASK_TOKENS = 500
 NEXT_STEPS_TOKENS = 110
 LIKELY_SHARE = 0.25
@@ -32,7 +32,7 @@ class Budget:
 
 
 class Advice:
-    """The work for one call. It changes nothing, so a result that comes too late can be thrown away."""
+    """Works out what one call is shown. It changes nothing, so a late result can be thrown away."""
 
     def __init__(self, memory: EpisodeManager, budget: Budget, address: Address, history: History) -> None:
         self._memory = memory
@@ -42,6 +42,7 @@ class Advice:
         self._versions = Versions(memory, address.scope, address.user)
 
     def after(self, shown: Shown) -> Shown:
+        """What the conversation has been shown once this call's block or notes are added to `shown`."""
         history = self._history
         if history.awaits_answer:
             shown = shown.still_true(self._versions)
@@ -53,7 +54,7 @@ class Advice:
         if first and (block := self._passage(lasting_part(first), self._budget.max_tokens)):
             shown = replace(shown.adding(block), task=Task.of(_hits(first)), task_passage=block)
         if history.last_speaker == "assistant":
-            # As after a hand-over. The model would take a note there for its own words.
+            # Another agent has just handed over. The model would take a note there for its own words.
             return replace(shown, upto=history.end)
         if first is not found:
             shown, found = self._following_the_task(shown, messages, found)
@@ -83,7 +84,7 @@ class Advice:
     def _following_the_task(
         self, shown: Shown, messages: list[Message], found: Recall
     ) -> tuple[Shown, Recall]:
-        """Adds what is new and lasting. Also returns the part of `found` that bears on the task."""
+        """Add the lasting records that are new. Also return the part of `found` that bears on the task."""
         task = shown.task
         is_new_turn = self._history.awaits_answer
         if not task.vocabularies:
@@ -103,6 +104,7 @@ class Advice:
         return shown, replace(found, next_steps=[], cautions=[])
 
     def _with_news(self, shown: Shown, found: Recall, *, is_new_task: bool) -> Shown:
+        """Add a note with unseen lessons and preferences and, for a new task, one example and one warning."""
         examples = found.episodes[:1] if is_new_task else []
         warnings = found.warnings[:1] if is_new_task else []
         news = lasting_part(replace(found, episodes=examples, warnings=warnings), without=shown.record_ids)
@@ -115,7 +117,10 @@ class Advice:
         return shown
 
     def _with_moment(self, shown: Shown, found: Recall) -> Shown:
-        """A fix comes with each error. A caution comes once, and a step only if the last note lacked it."""
+        """Add a note with fixes, cautions and next steps.
+
+        A fix comes with each error. A caution comes once, and a step only if the last note lacked it.
+        """
         cautioned = {subject for passage in shown.passages for subject in passage.subjects}
         suggested = shown.passages[-1].subjects if shown.passages else frozenset()
         likely = [step for step in found.next_steps if step.support >= LIKELY_SHARE * step.out_of]
@@ -140,7 +145,7 @@ class Advice:
 
 
 def _subject(record: Caution | NextStep) -> str:
-    """What it is about, whatever the counts."""
+    """Names a caution or a step without its counts, so that it is recognised when it comes again."""
     if isinstance(record, Caution):
         return f"caution {record.failed.tool} {record.failed.arguments.get('command', '')}"
     return f"step {record.tool} {record.arguments.get('command', '')} {record.text}"

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def logged(what: str) -> Iterator[None]:
-    """Memory never takes the agent down."""
+    """Log an error in the block instead of raising it, since memory must never take the agent down."""
     try:
         yield
     except Exception as error:  # noqa: BLE001
@@ -31,7 +31,7 @@ def logged(what: str) -> Iterator[None]:
 
 
 class Background:
-    """Nothing starts before the first turn, since a web server may still fork."""
+    """A tracker's threads and worker. None starts before the first turn, as a web server may still fork."""
 
     def __init__(self, memory: EpisodeManager, wants_worker: bool, timeout: float) -> None:
         self._timeout = timeout
@@ -43,7 +43,7 @@ class Background:
 
     def after_fork(self) -> None:
         self._writes: set[Future[None]] = set()
-        self._behind: dict[Recorder, Collection[str]] = {}
+        self._failed_writes: dict[Recorder, Collection[str]] = {}
         self._has_tried_worker = False
 
     def write(self, recorder: Recorder, shown: Collection[str]) -> Future[None] | None:
@@ -76,18 +76,19 @@ class Background:
             try:
                 recorder.write(shown)
             except StorageError:
-                if len(self._behind) < MAX_BACKLOG:
-                    self._behind[recorder] = shown
+                if len(self._failed_writes) < MAX_BACKLOG:
+                    self._failed_writes[recorder] = shown
                 raise
-            self._behind.pop(recorder, None)
+            self._failed_writes.pop(recorder, None)
             self._catch_up()
             self._start_worker()
 
     def _catch_up(self) -> None:
+        """Try again the writes that failed while the db was unavailable."""
         with self._lock:
-            behind = self._behind
-            self._behind = {}
-        for recorder, shown in behind.copy().items():
+            failed = self._failed_writes
+            self._failed_writes = {}
+        for recorder, shown in failed.copy().items():
             self.write(recorder, shown)
 
     def _start_worker(self) -> None:
@@ -100,7 +101,7 @@ class Background:
             try:
                 self._worker.start()
             except StorageError:
-                self._has_tried_worker = False  # An outage passes, unlike a missing key.
+                self._has_tried_worker = False  # An outage passes, so the next turn tries again.
                 raise
 
 

@@ -9,7 +9,7 @@ from extractor.errors import InputError
 
 @dataclass(frozen=True)
 class Guidance:
-    """Each call's guidance extends the last one's, so the provider's prompt cache stays valid."""
+    """What memory adds to one model call. It extends the last call's, so the prompt cache stays valid."""
 
     system: str = ""
     """The block for the end of the system prompt. It is the same on every call of a conversation."""
@@ -29,7 +29,7 @@ class Guidance:
 
 
 def with_note(message: Any, note: str) -> Any:
-    """The note ends the message. As a turn of its own, it would be refused where roles must alternate."""
+    """A copy that ends with the note. A turn of its own would be refused where roles must alternate."""
     if isinstance(message, Mapping):
         key = "output" if "output" in message else "content"
         return {**message, key: _extended(message.get(key), note)}
@@ -50,7 +50,5 @@ def _extended(content: Any, note: str) -> Any:
         return content  # A screenshot from a computer tool has no place for text.
     kinds = [str(part.get("type")) for part in content if isinstance(part, Mapping)]
     # OpenAI's Responses API calls its parts `input_text`, `input_image` and so on.
-    kind = (
-        "input_text" if any(kind.startswith("input_") and kind != "input_audio" for kind in kinds) else "text"
-    )
-    return [*content, {"type": kind, "text": note}]
+    is_responses_api = any(kind.startswith("input_") and kind != "input_audio" for kind in kinds)
+    return [*content, {"type": "input_text" if is_responses_api else "text", "text": note}]

@@ -1,4 +1,4 @@
-"""An agent's messages, decoded only where they are read, so that a long thread costs no more than a short."""
+"""An agent's messages. Only those that are read are decoded, so a long thread costs no extra time."""
 
 import functools
 from collections.abc import Iterable, Mapping
@@ -13,7 +13,9 @@ from extractor.transcripts.injected import without_injected
 OVERLAP = 8
 """How many messages must be unchanged for a history to count as a longer version of an earlier one."""
 HEAD = 30
+"""How many messages count as the opening of a history."""
 TAIL = 80
+"""How many of the latest messages are read at each call."""
 
 # The OpenAI Agents SDK gives this one id to every message of a model that has none.
 _PLACEHOLDER_ID = "__fake_id__"
@@ -21,7 +23,7 @@ _PLACEHOLDER_ID = "__fake_id__"
 
 @dataclass(frozen=True)
 class Place:
-    """A point in a history: how many messages come before it, and a hash of the last of them."""
+    """A point in a history: `length` messages come before it, and `content` hashes the last `span`."""
 
     length: int
     span: int

@@ -28,7 +28,7 @@ _checked: set[tuple[str, bool]] = set()
 
 
 def warn_if_ephemeral(location: str, *, is_served: bool = False) -> Future[None] | None:
-    """Once for each db. `is_served` says that a LangGraph server runs the agent."""
+    """Log a warning, once for each db. `is_served` says that a LangGraph server runs the agent."""
     if "://" in location or (location, is_served) in _checked or os.environ.get(_SILENCER):
         return None
     _checked.add((location, is_served))

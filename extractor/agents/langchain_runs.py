@@ -74,7 +74,7 @@ def as_executed(state: Mapping[str, Any]) -> list[AnyMessage]:
 
 
 def _notice(result: AnyMessage) -> tuple[str, dict[str, Any], str] | None:
-    """The tool and arguments that it names, and the result without it."""
+    """If a result begins with the notice of an edit: the tool, its arguments, and the rest of the result."""
     text = str(result.text)
     if not (found := _NOTICE.match(text)):
         return None

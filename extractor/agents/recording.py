@@ -18,7 +18,7 @@ from extractor.records.conversation import DELEGATED_BY, Conversation, LiveTurn,
 
 MAX_UNWRITTEN = 100
 CURRENT_SECONDS = 20
-"""An older snapshot takes no turns away, since another process may have recorded later ones."""
+"""A snapshot older than this removes no stored turns, since another process may have recorded later ones."""
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Snapshot:
     history: History
     after: timedelta
     saw_turn_begin: bool
-    """Otherwise the last turn may be somebody else's, as when a reviewer resumes a customer's run."""
+    """If False, the last turn may be somebody else's, as when a reviewer resumes a customer's run."""
     starts_over: bool = False
     taken_at: float = field(default_factory=time.monotonic)
 
@@ -60,14 +60,14 @@ class Speakers:
 
 
 class Recorder:
-    """Keeps what the db could not take, and writes it first when the db is back.
+    """Writes one user's side of a conversation, and keeps what the db could not take until it is back.
 
     A thread's id goes to its first user. Each further user's turns become a part with an id of its own.
     """
 
     def __init__(self, memory: EpisodeManager, address: Address, speakers: Speakers) -> None:
         self.address = address
-        """Its id becomes the part's, once the thread is found to be another user's."""
+        """If the thread turns out to be another user's, `conversation_id` changes to this user's part."""
         self._memory = memory
         self._thread = address.conversation_id
         self._speakers = speakers
@@ -95,6 +95,7 @@ class Recorder:
                 try:
                     self._write(snapshot)
                 except StorageError:
+                    # It is dated back, so that it no longer counts as current when it is tried again.
                     self._unwritten.appendleft(replace(snapshot, taken_at=-CURRENT_SECONDS))
                     raise
             if new := sorted(set(shown) - self._shown):
@@ -142,7 +143,7 @@ class Recorder:
         own_from = self._own_from(messages, snapshot, is_shared)
         has_ids = any(message.id for message in messages if message.role == "user")
         if is_shared and not (self._is_stored and has_ids):
-            # Nothing would tell this user's earlier turns from the others'.
+            # Without stored ids, this user's earlier turns cannot be told from other users'.
             messages = messages[own_from:]
             own_from = 0
         if not messages:

@@ -27,7 +27,7 @@ class Passage:
     text: str
     versions: Mapping[Source, int]
     place: Place | None = None
-    """What it follows. The block in the system prompt has no place."""
+    """The point in the history that a note follows. None for the block in the system prompt."""
     is_lasting: bool = True
     """False for next steps and fixes, which matter only for the call that they came with."""
     subjects: frozenset[str] = frozenset()
@@ -68,7 +68,7 @@ class Shown:
     def adding(self, passage: Passage) -> "Shown":
         shown = self
         if len(self.passages) > MAX_NOTES:
-            # All at once, since each removal costs the cache whatever came after it.
+            # Old notes are dropped all at once, since each removal spoils the prompt cache from there on.
             shown = self.keeping(p for p in self.passages if p.place is None or p is self.task_passage)
         return replace(shown, passages=(*shown.passages, passage))
 
@@ -85,14 +85,14 @@ class Shown:
         return self.keeping(p for p in self.passages if p.place is None or history.passes(p.place))
 
     def still_true(self, versions: "Versions") -> "Shown":
-        """Without what has been forgotten, retired or corrected since. That outranks the cache."""
+        """Without what has been forgotten, retired or corrected since, even if that spoils the cache."""
         kept = [p for p in self.passages if all(versions.of(source) == v for source, v in p.versions.items())]
         shown = self.keeping(kept)
         return Shown() if self.system and not shown.system else shown
 
 
 class Versions:
-    """Looks up how records stand now, each once."""
+    """Gives each record a number that changes when the record does. Each record is looked up once."""
 
     def __init__(self, memory: EpisodeManager, scope: str, user: str | None) -> None:
         self._memory = memory
@@ -147,10 +147,11 @@ def lasting_part(found: Recall, without: Container[str] = ()) -> Recall:
 
 
 def momentary_part(found: Recall) -> Recall:
+    """The fixes, cautions and next steps, which matter only for one call."""
     return replace(found, episodes=[], warnings=[], lessons=[], preferences=[])
 
 
 def fitted_part(found: Recall, max_tokens: int, format: Format) -> Recall:
-    """Without the lasting records that the block has no room for."""
+    """The episodes, lessons and preferences that a block of `max_tokens` has room for."""
     left_out = found.left_out(max_tokens=max_tokens, format=format)
     return lasting_part(found, without={getattr(record, "id", "") for record in left_out})

@@ -44,7 +44,7 @@ class Task:
         return cls(tuple(map(_vocabulary, episodes)))
 
     def covers(self, episodes: Sequence[StoredEpisode]) -> bool:
-        """Whether the best of them is a case of this task. Nothing at all is no reason to leave it."""
+        """Whether the best of the episodes is a case of this task. With no episodes, the task still holds."""
         if not episodes:
             return True
         words = _vocabulary(episodes[0])
@@ -53,7 +53,11 @@ class Task:
         )
 
     def gives_way_to(self, episode: StoredEpisode, messages: Sequence[Message]) -> bool:
-        """A request for something else ends the task. An answer does so only if the talk stays there."""
+        """Whether the user has moved on to the task of `episode`.
+
+        A request can do that at once. An answer to the agent's question can only if the turn before it
+        strayed too.
+        """
         said, prompt = _last_exchange(messages)
         is_answer = prompt.rstrip().endswith(("?", "？", "؟")) and not _INVITES.search(prompt)
         if not is_answer or _ASKS.search(said) or _TURNS_AWAY.search(said):
@@ -66,13 +70,13 @@ class Task:
 
 
 def announces_another_task(messages: Sequence[Message]) -> bool:
-    """As in "one more thing". It tells two tasks apart even where they share most of their words."""
+    """Whether the user says something like "one more thing", which parts even two very similar tasks."""
     said, _ = _last_exchange(messages)
     return bool(_TURNS_AWAY.search(said)) and not _DECLINES.search(said)
 
 
 def without_refusals(messages: Sequence[Message]) -> list[Message]:
-    """In mid-booking, "I don't need insurance" names what the task is not about."""
+    """The messages without clauses such as "I don't need insurance", which name what the task is not."""
 
     def kept(clause: re.Match[str]) -> str:
         return "" if _DECLINES.search(clause[0]) else clause[0]
@@ -81,18 +85,15 @@ def without_refusals(messages: Sequence[Message]) -> list[Message]:
     cleaned = list(messages)
     for at in turns[1:][-3:]:
         text = messages[at].content
-        if len(text) < 2000:  # A longer one is pasted matter.
+        if len(text) < 2000:  # A longer turn was pasted, not typed.
             cleaned[at] = messages[at].model_copy(update={"content": _CLAUSE.sub(kept, text)})
     return cleaned
 
 
 def _last_exchange(messages: Sequence[Message]) -> tuple[str, str]:
     """The user's last turn, and the agent's reply before it."""
-    said, prompt = (
-        next((message.content for message in reversed(messages) if message.role == role), "")
-        for role in ("user", "assistant")
-    )
-    return said, prompt
+    latest = {message.role: message.content for message in messages}
+    return latest.get("user", ""), latest.get("assistant", "")
 
 
 def _vocabulary(episode: StoredEpisode) -> frozenset[str]:

@@ -43,15 +43,15 @@ class Whose(TypedDict, total=False):
 
 
 @dataclass
-class _Live:
+class _Conversation:
     """What this process knows of one user's side of a conversation."""
 
     recorder: Recorder
     shown: Shown = field(default_factory=Shown)
     saw_turn_begin: bool | None = None
-    """None between turns."""
+    """Whether this process saw the user's message that began the turn. None between turns."""
     was_late: bool = False
-    """Set for the rest of a turn, so that a stalled db delays it only once."""
+    """Recall has timed out in this turn. It is not tried again, so a stalled db delays a turn only once."""
 
 
 class ConversationTracker:
@@ -85,7 +85,7 @@ class ConversationTracker:
         self._timeout = timeout
         self._readers = DaemonPool(READERS)
         self._background = Background(memory, worker, timeout)
-        self._live: Recent[_Live] = Recent(REMEMBERED)
+        self._live: Recent[_Conversation] = Recent(REMEMBERED)
         self._speakers: Recent[Speakers] = Recent(REMEMBERED)
         self._opening = ForkSafeLock()
         warn_if_ephemeral(memory.admin.location)
@@ -138,18 +138,19 @@ class ConversationTracker:
     def __exit__(self, *raised: object) -> None:
         self.close()
 
-    def _conversation(self, whose: Whose) -> _Live:
+    def _conversation(self, whose: Whose) -> _Conversation:
         address = _address(whose)
         thread = (address.scope, address.conversation_id)
         with self._opening:
             speakers = self._speakers.get(thread) or self._speakers.put(thread, Speakers())
             known = self._live.get(address)
-            return known or self._live.put(address, _Live(Recorder(self._memory, address, speakers)))
+            return known or self._live.put(address, _Conversation(Recorder(self._memory, address, speakers)))
 
-    def _begin(self, live: _Live, history: History, starts_over: bool) -> Future[Shown] | None:
-        """The history is recorded before each call, since a turn may end in an error or an interrupt."""
+    def _begin(self, live: _Conversation, history: History, starts_over: bool) -> Future[Shown] | None:
+        """Start recording and recalling. Recording cannot wait for the turn's end, which may never come."""
         with logged("Reading the history"):
-            live.shown = shown = Shown() if starts_over else live.shown.within(history)
+            shown = Shown() if starts_over else live.shown.within(history)
+            live.shown = shown
             if history.awaits_answer:
                 live.was_late = False
             live.saw_turn_begin = history.awaits_answer or bool(live.saw_turn_begin)
@@ -161,7 +162,7 @@ class ConversationTracker:
                 return self._readers.submit(lambda: advice.after(shown))
         return None
 
-    def _guidance(self, live: _Live, history: History, advising: Future[Shown] | None) -> Guidance:
+    def _guidance(self, live: _Conversation, history: History, advising: Future[Shown] | None) -> Guidance:
         if advising and advising.done():
             with logged("Recall"):
                 live.shown = advising.result()
@@ -171,8 +172,8 @@ class ConversationTracker:
             log.warning("Recall took over %g s, so this turn goes on without memory.", self._timeout)
         return live.shown.guidance(len(history))
 
-    def _finish(self, live: _Live, history: History) -> Future[None] | None:
-        """Returns the write, if it is worth waiting for."""
+    def _finish(self, live: _Conversation, history: History) -> Future[None] | None:
+        """Start recording the finished turn, and return that write if it is worth waiting for."""
         live.recorder.add(Snapshot(history, self._after, live.saw_turn_begin is not False))
         live.saw_turn_begin = None
         writing = self._background.write(live.recorder, live.shown.episode_ids)
@@ -193,7 +194,7 @@ def _address(whose: Whose) -> Address:
     return Address(conversation_id, scope, named.get("user"), parent)
 
 
-def _note_if_slow(live: _Live, writing: Future[None]) -> None:
+def _note_if_slow(live: _Conversation, writing: Future[None]) -> None:
     if not writing.done():
         conversation_id = live.recorder.address.conversation_id
         log.warning("Recording conversation %s is slow; it goes on in the background.", conversation_id)

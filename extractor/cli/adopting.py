@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from extractor.records import Outcome
 
 _SCHEMA = {"schema": RECIPE["schema"]}
-_OUTCOMES = "success, partial, failure or unknown."
 
 
 @command(SCOPE, _SCHEMA, EMBEDDING, REDACTION)
@@ -33,7 +32,7 @@ def adopt(
     namespace: Annotated[
         str, typer.Argument(help="Labels with / between them. {user} and {scope} name one, and * is any.")
     ],
-    outcome: Annotated[str, typer.Option(help=f"What to assume: {_OUTCOMES}")] = "unknown",
+    outcome: Annotated[str, typer.Option(help=f"What to assume: {filters.OUTCOMES_HELP}")] = "unknown",
 ) -> None:
     """Take over the episodes in a LangGraph store, such as the LangMem recipe's, with no model call."""
     with _opened(store) as source:
@@ -51,7 +50,7 @@ def add_episode(
     fields: Annotated[
         list[str], typer.Option("--set", help="field=text, once for each field of the schema.")
     ],
-    outcome: Annotated[str, typer.Option(help=_OUTCOMES)] = "success",
+    outcome: Annotated[str, typer.Option(help=filters.OUTCOMES_HELP)] = "success",
     takeaway: Annotated[str | None, typer.Option(help="The step or rule that decided the case.")] = None,
     avoid: Annotated[str | None, typer.Option(help="What went wrong and what to do instead.")] = None,
     tags: Annotated[list[str] | None, typer.Option("--tag", help="Give it this tag.")] = None,
@@ -90,16 +89,15 @@ def _opened(source: str) -> Iterator["BaseStore"]:
             with PostgresStore.from_conn_string(source) as in_postgres:
                 yield in_postgres
         except psycopg.ProgrammingError:
-            raise InputError(
-                "The store's URL cannot be parsed."
-            ) from None  # The cause may quote the password.
+            # The cause is left out, since it may quote the password.
+            raise InputError("The store's URL cannot be parsed.") from None
         except psycopg.OperationalError as error:
             raise SetupError(f"Cannot connect to the store: {first_line(error)}") from error
     elif Path(source).is_file():
         from langgraph.store.sqlite import SqliteStore
 
         with SqliteStore.from_conn_string(source) as in_file:
-            in_file.is_setup = True  # Or it would create its tables in a file that is not ours.
+            in_file.is_setup = True  # This keeps the store from creating tables in the user's file.
             yield in_file
     elif ":" not in source:
         raise InputError(

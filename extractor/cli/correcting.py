@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 Ids = Annotated[list[str], typer.Argument(metavar="ID...", help="Episodes or lessons.")]
 EpisodeId = Annotated[str, typer.Argument(metavar="ID", help="An episode.")]
-_OUTCOMES = "success, partial, failure or unknown."
 
 
 @command()
@@ -28,7 +27,7 @@ def approve(call: Invocation, ids: Ids) -> None:
     memory = call.memory()
     for name in ids:
         record = memory.lessons.verify(name) if _is_lesson(name) else memory.update(name, approved=True)
-        _done(call, "Approved", record)
+        _print_changed(call, "Approved", record)
 
 
 @command()
@@ -37,7 +36,7 @@ def retire(call: Invocation, ids: Ids) -> None:
     memory = call.memory()
     for name in ids:
         record = memory.lessons.withdraw(name) if _is_lesson(name) else memory.update(name, state="retired")
-        _done(call, "Retired", record)
+        _print_changed(call, "Retired", record)
 
 
 @command()
@@ -46,7 +45,7 @@ def restore(call: Invocation, ids: Ids) -> None:
     memory = call.memory()
     for name in ids:
         record = memory.lessons.restore(name) if _is_lesson(name) else memory.update(name, state="active")
-        _done(call, "Restored", record)
+        _print_changed(call, "Restored", record)
 
 
 @command(REDACTION)
@@ -56,7 +55,7 @@ def edit(
     fields: Annotated[
         list[str] | None, typer.Option("--set", help="field=text, such as result='Refunded.'")
     ] = None,
-    outcome: Annotated[str | None, typer.Option(help=_OUTCOMES)] = None,
+    outcome: Annotated[str | None, typer.Option(help=filters.OUTCOMES_HELP)] = None,
     takeaway: Annotated[str | None, typer.Option(help="The step or rule that decided the case.")] = None,
     avoid: Annotated[str | None, typer.Option(help="What went wrong and what to do instead.")] = None,
     tags: Annotated[list[str] | None, typer.Option("--tag", help="Replace the tags.")] = None,
@@ -98,7 +97,7 @@ def edit(
 def set_outcome(
     call: Invocation,
     conversation: Annotated[str, typer.Argument(help="The conversation's id.")],
-    outcome: Annotated[str, typer.Argument(help=_OUTCOMES)],
+    outcome: Annotated[str, typer.Argument(help=filters.OUTCOMES_HELP)],
     reason: Annotated[str | None, typer.Option(help="Such as: the ticket was reopened.")] = None,
 ) -> None:
     """Report how a conversation really went."""
@@ -143,25 +142,24 @@ def forget(
         if not sys.stdin.isatty():
             raise InputError(f"{question} Add --yes to confirm.")
         typer.confirm(question, abort=True, err=True)
-    _removed(call, memory.forget(conversation_id=conversation, user=user, scope=scope))
+    _print_removed(call, memory.forget(conversation_id=conversation, user=user, scope=scope))
 
 
 @command(RETENTION)
 def prune(call: Invocation) -> None:
     """Drop transcripts or conversations past their retention period, in every scope."""
-    transcripts, episodes = (
-        filters.period(text) for text in (call.settings.keep_transcripts, call.settings.keep_episodes)
-    )
+    transcripts = filters.period(call.settings.keep_transcripts)
+    episodes = filters.period(call.settings.keep_episodes)
     if transcripts is None and episodes is None:
         raise InputError("Give --keep-transcripts, --keep-episodes or both, such as 90d.")
-    _removed(call, call.memory().prune(keep_transcripts=transcripts, keep_episodes=episodes))
+    _print_removed(call, call.memory().prune(keep_transcripts=transcripts, keep_episodes=episodes))
 
 
 def _is_lesson(name: str) -> bool:
     return name.startswith("l-")
 
 
-def _done(call: Invocation, verb: str, record: "StoredEpisode | Lesson") -> None:
+def _print_changed(call: Invocation, verb: str, record: "StoredEpisode | Lesson") -> None:
     if call.as_json:
         print_json(record)
     elif verb != "Retired" and record.state_reason:
@@ -180,6 +178,6 @@ def _steps(episode: "StoredEpisode", texts: dict[str, str], dropped: list[int]) 
     return corrected_steps(episode.steps, {int(number): text for number, text in changes.items()})
 
 
-def _removed(call: Invocation, removed: "Removed") -> None:
+def _print_removed(call: Invocation, removed: "Removed") -> None:
     counts = [count(number, name.removesuffix("s")) for name, number in removed]
     print_json(removed) if call.as_json else say(f"Removed {', '.join(counts)}.")

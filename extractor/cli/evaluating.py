@@ -154,7 +154,7 @@ def evaluate(
 
 
 def _choose_mode(call: Invocation, no_model: bool) -> "Mode":
-    """It also settles which model is under test."""
+    """Choose between a replay and a count with no model, and set the model that is under test."""
     from extractor.llm.backends import profile_of
     from extractor.llm.profile import VERBATIM
 

@@ -111,7 +111,8 @@ def reprocess(
         },
     )
     if not (total := memory.admin.count_to_reprocess(where, force)):
-        notice("Nothing to reprocess in this selection." + " --force takes current ones too." * (not force))
+        hint = "" if force else " --force takes current ones too."
+        notice(f"Nothing to reprocess in this selection.{hint}")
     if elsewhere := memory.admin.count_to_reprocess({**where, "scope": None}, force) - total:
         notice(f"Other scopes hold {elsewhere:,} more: use --scope or --all-scopes.")
     if preview:
@@ -161,7 +162,7 @@ def collect(
 def read_with_progress(
     paths: list[str], options: "ReadOptions", progress: Progress
 ) -> "Iterator[Transcript | ReadProblem]":
-    """The total is not known while streaming, so it is estimated from the bytes read."""
+    """Read the files, and keep `progress.total` at an estimate from the share of bytes read so far."""
     from extractor.readers import read
 
     fraction = 0.0
@@ -181,6 +182,7 @@ def read_with_progress(
 
 
 def finish(call: Invocation, summary: "Summary", *, pending_is_fine: bool = False) -> None:
+    """Print a run's summary, and exit with 1 if any of its work is left undone."""
     _print_summary(call, summary)
     if summary.stopped:
         notice(f"Stopped: {summary.stopped}")
@@ -227,10 +229,8 @@ def _print_summary(call: Invocation, summary: "Summary") -> None:
 def _print_preview(pair: "Preview") -> None:
     def column(episodes: "list[StoredEpisode]") -> str:
         fields = [{"outcome": episode.outcome, **episode.content} for episode in episodes]
-        return (
-            "\n\n".join("\n".join(f"{name}: {value}" for name, value in each.items()) for each in fields)
-            or "(none)"
-        )
+        texts = ["\n".join(f"{name}: {value}" for name, value in each.items()) for each in fields]
+        return "\n\n".join(texts) or "(none)"
 
     print_table(
         ["CONVERSATION", "OLD", "NEW"],

@@ -12,6 +12,8 @@ from extractor.errors import InputError
 if TYPE_CHECKING:
     from extractor.arguments import Where
 
+OUTCOMES_HELP = "success, partial, failure or unknown."
+
 _PANEL = "Filters"
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
@@ -19,10 +21,7 @@ Since = Annotated[
     str | None, typer.Option(help="From this time on: yesterday, 7d or 2026-03-01.", rich_help_panel=_PANEL)
 ]
 Until = Annotated[str | None, typer.Option(help="Before this time.", rich_help_panel=_PANEL)]
-Outcomes = Annotated[
-    list[str] | None,
-    typer.Option("--outcome", help="success, partial, failure or unknown.", rich_help_panel=_PANEL),
-]
+Outcomes = Annotated[list[str] | None, typer.Option("--outcome", help=OUTCOMES_HELP, rich_help_panel=_PANEL)]
 Tags = Annotated[list[str] | None, typer.Option("--tag", help="Must have this tag.", rich_help_panel=_PANEL)]
 Metadata = Annotated[
     list[str] | None, typer.Option("--metadata", help="Must have this key=value.", rich_help_panel=_PANEL)
@@ -43,16 +42,19 @@ def period(text: str | None) -> timedelta | None:
 
 
 def moment(text: str | None) -> datetime | None:
-    """Days begin at local midnight."""
+    """Read a time such as `yesterday`, `7d` or `2026-03-01T09:00`. Days begin at local midnight."""
     if text is None:
         return None
-    now, word = datetime.now().astimezone(), text.strip().lower()
+    now = datetime.now().astimezone()
+    word = text.strip().lower()
+    if word == "now":
+        return now
     days = {"yesterday": -1, "today": 0, "tomorrow": 1}
     if word in days:
         return datetime.combine(now.date() + timedelta(days[word]), datetime.min.time()).astimezone()
     try:
-        if word == "now" or re.fullmatch(r"[\d.]+ ?[smhdw]", word):
-            return now - (timedelta() if word == "now" else period(word) or timedelta())
+        if re.fullmatch(r"[\d.]+ ?[smhdw]", word):
+            return now - (period(word) or timedelta())
         return datetime.fromisoformat(text.strip()).astimezone()
     except (ValueError, OverflowError):
         raise InputError(
@@ -81,7 +83,8 @@ def where(
     tags: list[str] | None,
     metadata: list[str] | None,
 ) -> "Where":
-    start, end = moment(since), moment(until)
+    start = moment(since)
+    end = moment(until)
     if start and start == end:
         end = start + timedelta(days=1)  # "From yesterday until yesterday" means that day.
     values = {key: as_value(value) for key, value in pairs(metadata, "--metadata").items()}

@@ -74,12 +74,15 @@ def hook(
             extracts=not no_extract,
         )
         with _logging_to(call.workspace), _faults_logged():
-            call.extract() if detached else call.respond()
+            if detached:
+                call.extract()
+            else:
+                call.respond()
 
 
 @contextmanager
 def never_blocking() -> Iterator[None]:
-    """To these agents, exit status 2 means "block it", and that is also the status of a mistyped flag."""
+    """Exit with 1 for a mistyped flag. The usual 2 would tell the coding agent to block the action."""
     try:
         yield
     except SystemExit as stop:
@@ -124,7 +127,7 @@ class _Call:
             print(answer(event, context))
 
     def extract(self) -> None:
-        """This runs in the detached process."""
+        """Do the slow work, in the detached process."""
         with self._session() as session:
             if self.event.kind == "end":
                 session.submit_unfinished_turn()
@@ -137,7 +140,7 @@ class _Call:
         with self._session() as session:
             if self.event.kind == "failure":
                 return session.context_for_failure()
-            is_opening = self.workspace.is_first(self.event, "prompt")
+            is_opening = self.workspace.mark_seen(self.event, "prompt")
             context = session.context_for_prompt(is_opening=is_opening)
             if is_opening and self.extracts and session.has_pending():
                 self._detach()  # The session before this one may hold the fix that it is about to need.
@@ -145,7 +148,7 @@ class _Call:
 
     @property
     def _wait(self) -> timedelta:
-        """Without a model, extracting again after every turn costs nothing."""
+        """How long a session must be quiet. Without a model, extracting after every turn costs nothing."""
         return timedelta() if self.model == "verbatim" and not self.app else self.after
 
     @contextmanager
@@ -169,7 +172,7 @@ class _Call:
         return memory
 
     def _detach(self) -> None:
-        """The same command again, with none of the agent's pipes, so that the agent does not wait for it."""
+        """Run the same command again without the agent's pipes, so that the agent does not wait for it."""
         process = subprocess.Popen(
             # -P keeps the repository's own files from being imported in place of ours.
             [sys.executable, "-P", "-m", "extractor", *sys.argv[1:], "--detached"],
@@ -182,7 +185,7 @@ class _Call:
         assert process.stdin
         with process.stdin as pipe:
             pipe.write(self.payload)
-        process.returncode = 0  # Nobody is to wait for it, or to warn that it still runs.
+        process.returncode = 0  # This keeps `subprocess` from warning that it is still running.
 
 
 def _located(db: str) -> str:
@@ -212,7 +215,7 @@ def _faults_logged() -> Iterator[None]:
 
 @contextmanager
 def _logging_to(workspace: Workspace) -> Iterator[None]:
-    """The agents hide a hook's standard error, and the detached process has none."""
+    """Copy warnings to the workspace's log file, since nobody sees a hook's standard error."""
 
     class Faults(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:

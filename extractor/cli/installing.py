@@ -53,13 +53,13 @@ def install_hooks(
 
 
 def _checkout() -> Path:
-    """An agent reads the settings of the worktree that it runs in."""
+    """The top of the current worktree, which is where an agent reads its settings."""
     here = Path.cwd()
     return next((top for top in (here, *here.parents) if (top / ".git").exists()), here)
 
 
 def _hook_command(call: Invocation) -> str:
-    """It names this installation and every setting, since the agent has its own PATH and folder."""
+    """Name this installation and every setting, since the agent has its own PATH and folder."""
     script = shutil.which("episodes", path=Path(sys.executable).parent)
     words = [script] if script else [sys.executable, "-P", "-m", "extractor"]
     words.append("hook")
@@ -77,7 +77,7 @@ def _options(call: Invocation) -> dict[str, str]:
         options = {
             "db": _db(given.db),
             "scope": given.scope,
-            # Named now, so that a key that appears later does not start sending code to a provider.
+            # The model is named now, so that a key that appears later does not start sending code to a provider.
             "model": given.model or _default_model(),
             "schema": str(Path(given.schema or "").absolute()) if is_file else given.schema,
             "embeddings": given.embeddings,
@@ -105,12 +105,10 @@ def _db(db: str) -> str | None:
 def _what_happens(call: Invocation) -> str:
     options = _options(call)
     repository = repository_of(Path.cwd())
-    place = (
-        ["--app", options["app"]]
-        if "app" in options
-        else ["--db", options.get("db", repository / DEFAULT_DB)]
-    )
-    listing = shlex.join(map(str, ["episodes", "list", *place, "--scope", options.get("scope", repository)]))
+    db = options.get("db", str(repository / DEFAULT_DB))
+    scope = options.get("scope", str(repository))
+    place = ["--app", options["app"]] if "app" in options else ["--db", db]
+    listing = shlex.join(["episodes", "list", *place, "--scope", scope])
     model = options.get("model", "your manager's model")
     reader = "No model reads them." if model == "verbatim" else f"They are sent to {model}."
     return f"Sessions are redacted and stored. {reader} To see what is learnt:\n  {listing}"

@@ -94,8 +94,8 @@ def review(
     lessons = memory.admin.browse.lessons_to_review(call.scope)
     if call.as_json:
         records = {
-            "episodes": [e.model_dump(mode="json") for e in flagged],
-            "lessons": [x.model_dump(mode="json") for x in lessons],
+            "episodes": [episode.model_dump(mode="json") for episode in flagged],
+            "lessons": [lesson.model_dump(mode="json") for lesson in lessons],
         }
         print_json({**records, "approved_only": memory.approved_only})
         return
@@ -139,13 +139,11 @@ def _show_conversation(call: Invocation, memory: "EpisodeManager", name: str) ->
         memory.list(scope=scope, conversation_id=name), key=lambda episode: episode.first_message
     )
     if call.as_json:
-        parts = {
-            "task" if isinstance(source, TaskLog) else "transcript": source and source.model_dump(mode="json")
-        }
+        kind = "task" if isinstance(source, TaskLog) else "transcript"
         print_json(
             {
                 **conversation.model_dump(mode="json"),
-                **parts,
+                kind: source and source.model_dump(mode="json"),
                 "episodes": [e.model_dump(mode="json") for e in episodes],
             }
         )

@@ -45,9 +45,10 @@ def reindex(
     memory = call.memory()
     with Progress("Embedding") as progress:
         episodes = memory.admin.reindex(embeddings, progress.update)
-    print_json({"episodes": episodes}) if call.as_json else say(
-        f"Indexed {count(episodes, 'episode')} with {embeddings}."
-    )
+    if call.as_json:
+        print_json({"episodes": episodes})
+    else:
+        say(f"Indexed {count(episodes, 'episode')} with {embeddings}.")
 
 
 def print_imported(call: Invocation, done: "Imported", noun: str) -> None:

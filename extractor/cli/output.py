@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def tolerate_any_character() -> None:
-    """A console with a legacy code page gets a question mark for an emoji, and not a traceback."""
+    """On a console with a legacy code page, print a question mark for an emoji instead of failing."""
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
         sys.stdout.reconfigure(errors="replace")
 

@@ -15,7 +15,7 @@ LOG_EVERY_SECONDS = 15
 
 
 class Progress:
-    """Use it in `with`. `total` may be set later, once it is known."""
+    """Shows how far the work in a `with` block has come. `total` may be set later, once it is known."""
 
     def __init__(self, label: str, total: int | None = None) -> None:
         from rich import progress
@@ -56,7 +56,8 @@ class Progress:
         self.update(done, total)
 
     def update(self, done: int, total: int | None) -> None:
-        now = self._updated = time.monotonic()
+        now = time.monotonic()
+        self._updated = now
         self._done = done
         rate = done / max(now - self._started, 1e-6)
         parts = [f"{self._label} {done:,}" + (f" of {total:,}" if total else "")]

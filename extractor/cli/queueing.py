@@ -137,7 +137,8 @@ def retry(call: Invocation) -> None:
     if call.as_json:
         print_json({"requeued": requeued})
     else:
-        say(f"Queued {count(requeued, 'conversation')} again." + " A worker will take them." * bool(requeued))
+        hint = " A worker will take them." if requeued else ""
+        say(f"Queued {count(requeued, 'conversation')} again.{hint}")
 
 
 @command(SCOPE)
@@ -149,6 +150,7 @@ def status(call: Invocation) -> None:
     if call.as_json:
         print_json(found)
         return
+    extracting = " (an extract or reprocess is running)" if found.extracting else ""
     rows = {
         "Conversations": (
             f"{found.stored:,} stored, {found.skipped:,} skipped, {found.failed:,} failed, "
@@ -156,8 +158,7 @@ def status(call: Invocation) -> None:
         ),
         "Episodes": f"{found.episodes:,} ({found.flagged:,} flagged, {found.retired:,} retired)",
         "Oldest pending": found.oldest_pending and f"submitted {found.oldest_pending:%Y-%m-%d %H:%M:%S} UTC",
-        "Workers": str(found.workers or "none alive")
-        + " (an extract or reprocess is running)" * found.extracting,
+        "Workers": f"{found.workers or 'none alive'}{extracting}",
         "Held up": found.trouble and found.trouble.kind != "daily_limit" and _described(found.trouble),
         "Daily limit": found.paused_until and f"used up until {found.paused_until:%Y-%m-%d %H:%M} UTC",
         "In batches": found.in_batches
@@ -188,9 +189,9 @@ def status(call: Invocation) -> None:
 
 
 def _described(trouble: "Trouble") -> str:
-    return trouble.cause + (
-        f" Next try at {trouble.next_try_at:%H:%M:%S} UTC." if trouble.next_try_at else ""
-    )
+    if trouble.next_try_at:
+        return f"{trouble.cause} Next try at {trouble.next_try_at:%H:%M:%S} UTC."
+    return trouble.cause
 
 
 def _batch_row(batch: "ProviderBatch") -> tuple[str, ...]:

@@ -1,11 +1,14 @@
 """`episodes read`, and the input options that every command which reads files shares."""
 
+import re
+import shutil
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
+from extractor.errors import InputError
 from extractor.text import count, printable, shorten
 
 if TYPE_CHECKING:
@@ -55,10 +58,6 @@ def read_options(
     format: str | None, columns: Sequence[str] | None, agent: Sequence[str] | None, date_order: str | None
 ) -> "ReadOptions":
     """The four input flags as `ReadOptions`."""
-    import re
-    from typing import cast
-
-    from extractor.errors import InputError
     from extractor.readers import ReadOptions
     from extractor.readers.times import DateOrder
 
@@ -139,9 +138,7 @@ def _summary(transcript: "Transcript") -> str:
 def _table_row(
     identity: str, ended: str, messages: str, user: str, calls: str, outcome: str, text: str
 ) -> str:
-    """Fixed widths, so that rows can be printed as they are read."""
-    import shutil
-
+    """The columns have fixed widths, so that rows can be printed as they are read."""
     start = f"{shorten(identity, 20):<20}  {ended:<16}  {messages:>8}  {user:>4}  {calls:>5}  {outcome:<7}  "
     room = max(20, shutil.get_terminal_size((130, 24)).columns - len(start))
     return printable(start + shorten(text, room)).rstrip()

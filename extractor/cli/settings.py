@@ -22,6 +22,8 @@ warnings.filterwarnings("ignore", message='Field name "schema" in "Settings"')
 
 
 class Settings(BaseSettings):
+    """The options that commands share. Each can also be an `EPISODES_*` variable or a line in the file."""
+
     model_config = SettingsConfigDict(env_prefix="EPISODES_", env_ignore_empty=True, extra="forbid")
 
     db: str = ".episodes"

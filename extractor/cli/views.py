@@ -80,17 +80,17 @@ def print_episode(episode: "StoredEpisode") -> None:
 
 
 def print_lessons(lessons: "Sequence[Lesson]", browse: "Browse") -> None:
-    """A proposal comes with the text that it would replace."""
+    """Print each lesson, and for a proposed one also the lessons that it would replace."""
     for lesson in lessons:
+        reason = f". {lesson.state_reason}" if lesson.state_reason else ""
         rows = {
-            lesson.id: f"{lesson.state}, {lesson.basis}"
-            + (f". {lesson.state_reason}" if lesson.state_reason else ""),
+            lesson.id: f"{lesson.state}, {lesson.basis}{reason}",
             "when": lesson.applies_when,
             "do": lesson.do,
             "avoid": lesson.avoid,
             "seen": lesson.since and f"{lesson.since:%Y-%m-%d} to {lesson.until:%Y-%m-%d}",
-            "for": _some(lesson.supporting),
-            "against": _some(lesson.contradicting),
+            "for": _first_ids(lesson.supporting),
+            "against": _first_ids(lesson.contradicting),
             "links": _links(lesson.links),
         }
         if lesson.state == "proposed":
@@ -104,13 +104,11 @@ def print_lessons(lessons: "Sequence[Lesson]", browse: "Browse") -> None:
 
 
 def print_task(log: "TaskLog") -> None:
-    say(
-        f"Task {log.id} in scope {log.scope}"
-        + ("" if log.is_finished else ": not finished (running, or it crashed)")
-    )
+    remark = "" if log.is_finished else ": not finished (running, or it crashed)"
+    say(f"Task {log.id} in scope {log.scope}{remark}")
     rows = []
     for entry in log.entries:
-        kind = entry.outcome or entry.kind + " (routine)" * entry.routine
+        kind = entry.outcome or (f"{entry.kind} (routine)" if entry.routine else entry.kind)
         text = entry.text + (f"\n-> {entry.result}" if entry.result else "")
         rows.append((f"{entry.at:%m-%d %H:%M}", entry.id, kind, text, _links(entry.links, entry.id)))
     print_table(["TIME", "ID", "KIND", "WHAT", "LINKS"], rows, wrap_from=3)
@@ -128,7 +126,7 @@ def _replaced(lesson: "Lesson") -> str:
     return "\n".join([f"{lesson.id} ({lesson.state})", *lines])
 
 
-def _some(ids: Sequence[str]) -> str:
+def _first_ids(ids: Sequence[str]) -> str:
     return " ".join(ids[:5]) + (f" and {len(ids) - 5} more" if len(ids) > 5 else "")
 
 

@@ -49,7 +49,7 @@ class Arms:
                 self._moments.setdefault(moment.scope, []).append(moment)
 
     def shown(self, turn: Turn, number: int) -> dict[Arm, Shown]:
-        """`number` is the turn's place in the sample."""
+        """What each arm adds to the request for `turn`, whose place in the sample is `number`."""
         moments = {"none": None, "random": self._random_moment(turn, number), "recalled": turn}
         return {arm: self._recalled_at(moments[arm], turn) for arm in self._settings.arms}
 

@@ -41,12 +41,15 @@ _PROGRAM = re.compile(r"\s*(?:cd\s+\S+\s*(?:&&|;)\s*|\w+=\S*\s+)*(?:\S*/)?([\w.-
 @dataclass
 class _Steps:
     calls: set[str] = field(default_factory=set)
-    """The gist of each."""
+    """The gist of each call, such as `refund` or `$ pytest`."""
     replies: list[str] = field(default_factory=list)
 
 
 class Coverage:
-    """Two steps are the same if they call one tool, run one program, or are replies of one meaning."""
+    """Tells whether a block holds the agent's real next step.
+
+    Two steps are the same if they call one tool, run one program, or are replies of one meaning.
+    """
 
     def __init__(self, embed: Embed) -> None:
         self._vector = functools.lru_cache(_VECTORS_KEPT)(lambda text: embed([text])[0])
@@ -76,7 +79,7 @@ def suggested_move(step: NextStep) -> Move:
 
 
 def _steps_in(block: str) -> _Steps:
-    """They are read from the text, so a step that the block had no room for does not count."""
+    """The steps are read from the block's text, so one that it had no room for does not count."""
     steps = _Steps()
     for line in block.replace(CONTINUATION, "; ").split("\n"):
         if not (found := _FIELD.fullmatch(line)) or " FAILED" in line:
@@ -119,6 +122,6 @@ def _fills_in(reply: str, template: str) -> bool:
 
 
 def _overlap(one: str, other: str) -> float:
-    """By runs of three letters, which works for scripts without spaces too."""
+    """The share of three-letter runs that two texts have in common. It needs no spaces between words."""
     first, second = ({text[at : at + 3].lower() for at in range(len(text))} for text in (one, other))
     return len(first & second) / len(first | second)

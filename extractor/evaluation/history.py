@@ -78,7 +78,7 @@ def _native_calls(text: str, uses: Sequence[ToolUse], length: int) -> Exchange:
 
 
 def _written_calls(text: str, uses: Sequence[ToolUse], length: int) -> Exchange:
-    """The calls stand alone, since a model imitates its own earlier turns."""
+    """Calls as text, for a model without tools. The words around a call go, as a model would copy them."""
     exchange: Exchange = []
     for use in uses:
         call = Move(tool=portable_name(use.call.name), arguments=_cut_arguments(use, length))

@@ -11,6 +11,7 @@ _SUCCEEDED |= dict.fromkeys(("failure", "partial", "false", "0", "0.0"), False)
 
 
 def read_labels(path: Path) -> dict[str, bool]:
+    """Whether each conversation succeeded, by its id."""
     try:
         text = path.read_text(encoding="utf-8-sig")
         if text.lstrip().startswith("{"):

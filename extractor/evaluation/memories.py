@@ -36,7 +36,7 @@ def fill(
     budget: Budget,
     on_progress: Callable[[int, int], None],
 ) -> None:
-    """What an earlier run extracted is kept, unless the logs now give it another user."""
+    """Extract the logs. What an earlier run extracted is kept, unless the logs now give it another user."""
     users = {(transcript.scope, transcript.id): transcript.user for transcript in logs}
     for scope in {transcript.scope for transcript in logs if transcript.scope}:
         stored = {episode.conversation_id: episode.user for episode in memory.list(scope=scope)}

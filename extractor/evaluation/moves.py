@@ -38,7 +38,7 @@ class Move(Record):
 
 
 def moves_in(message: Message) -> list[Move]:
-    """Its calls, which could have come in any order, or else its reply."""
+    """The message's calls, which could have come in any order, or else its reply."""
     calls = [Move(tool=portable_name(call.name), arguments=call.arguments) for call in message.tool_calls]
     return calls or [Move(reply=message.content)]
 
@@ -53,7 +53,7 @@ def answer_text(reply: "AIMessage") -> str:
 
 
 def read_move(text: str, tools: Collection[str]) -> Move:
-    """A call that was cut off at the output limit keeps the arguments that are whole."""
+    """Read a model's answer. A call that was cut off keeps the arguments that were complete."""
     if (call := _json_call(text)) is not None:
         return call
     written = _WRITTEN_CALL.fullmatch(text)

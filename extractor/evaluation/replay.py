@@ -28,7 +28,10 @@ _TYPICAL_ANSWER_TOKENS = 200
 
 
 class Replayer:
-    """`tools` has each scope's tools, and `answers` is the file in which answers are saved."""
+    """Asks a model for a turn's next step in every arm.
+
+    `tools` has each scope's tools, and `answers` is the file in which answers are saved.
+    """
 
     def __init__(
         self, model: Model, tools: Mapping[str, Sequence[Tool]], settings: Settings, answers: Path
@@ -39,7 +42,7 @@ class Replayer:
         self._saved = SavedAnswers(answers)
 
     def moves(self, turn: Turn, shown: Mapping[Arm, Shown], meter: Meter) -> dict[Arm, Move]:
-        """If one arm's request is too large, all arms start again with a shorter history."""
+        """Each arm's answer. If one arm's request is too large, all start again with a shorter history."""
         names = {tool.name for tool in self._tools[turn.scope]}
         for requests in self._versions(turn, shown, self._model.loaded_profile):
             if not self._is_usable(requests, turn):
@@ -54,7 +57,7 @@ class Replayer:
         )
 
     def estimate(self, turn: Turn, shown: Mapping[Arm, Shown] | None) -> Usage:
-        """Without `shown`, the blocks are taken to be of the usual size."""
+        """What the turn would still cost. Without `shown`, the blocks are taken to be of the usual size."""
         versions = self._versions(turn, shown or {"none": Shown()}, self._model.profile)
         requests = next((version for version in versions if self._is_usable(version, turn)), {})
         unanswered = {r.fingerprint: r.tokens for r in requests.values() if not self._is_answered(r)}
@@ -66,7 +69,7 @@ class Replayer:
         return Usage(calls=len(sizes), input_tokens=sum(sizes), output_tokens=written, cost=cost)
 
     def _versions(self, turn: Turn, shown: Mapping[Arm, Shown], profile: Profile) -> list[Requests]:
-        """From the longest, but one that an earlier run finished comes first."""
+        """The turn's requests from longest to shortest, but any that an earlier run finished first."""
         versions = from_longest(turn, shown, self._tools[turn.scope], self._settings, profile)
         return sorted(versions, key=lambda requests: not self._is_finished(requests))
 
@@ -96,7 +99,7 @@ class Replayer:
     def _ask_once(self, request: Request, turn: Turn, meter: Meter) -> str:
         reply = self._model.call(request.messages, meter, self._room(turn), **request.options)
         if not (answer := answer_text(reply)).strip():
-            # A content filter, or reasoning that used up the allowance. It says nothing about memory.
+            # A content filter or long reasoning empties a reply, which says nothing about memory.
             raise UnusableReplyError("the reply was empty")
         return answer
 

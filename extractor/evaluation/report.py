@@ -31,7 +31,7 @@ Row = tuple[str, ...]
 
 @dataclass(frozen=True)
 class Table:
-    """The columns from `wrap_from` on hold prose."""
+    """A table for the terminal or the page. The columns from `wrap_from` on hold prose."""
 
     title: str
     headings: Row

@@ -58,11 +58,11 @@ class Evaluator:
         self._settings = settings
         self._labels = labels or {}
         self._judged = [] if labels is None else _to_judge(logs, labels)
-        # Its db holds the judged conversations. Without labels, only its model and redaction are used.
+        # This manager extracts the labelled conversations. It also supplies the model and the redaction.
         self._judge = open_memory(None, folder / "judged")
         self._model = self._judge.admin.model
         self._remembered, self.turns = self._sample(logs)
-        # Named by its contents, so that another split never finds test conversations in its memory.
+        # The folder is named by its contents, so another split never finds test conversations in it.
         identities = sorted((t.scope, t.identity) for t in self._remembered)
         self._memory = open_memory(memory_model, folder / f"memory-{digest(identities, memory_model)[:12]}")
         self._arms = Arms(self._memory, self._remembered, settings)
@@ -80,7 +80,7 @@ class Evaluator:
         remembered, tested = split(logs, settings.test_share, settings.group_by, settings.seed)
         redacted = map(self._judge.admin.redacted, tested)
         if not (turns := sample_turns(redacted, settings.turns, settings.seed, settings.only_calls)):
-            lacking = "successful conversation" + " with a tool call" * settings.only_calls
+            lacking = "successful conversation" + (" with a tool call" if settings.only_calls else "")
             raise InputError(
                 f"There is no turn to test: the test part has no {lacking}. Supply outcomes or more logs."
             )
@@ -203,7 +203,7 @@ class Evaluator:
 
 
 def _named(logs: Sequence[Transcript]) -> list[Transcript]:
-    """Each with an id and a scope. Of two with the same, the later one counts."""
+    """The logs, each with an id and a scope. Of two that share both, the later one counts."""
     named = (t.model_copy(update={"id": t.identity, "scope": t.scope or DEFAULT_SCOPE}) for t in logs)
     return list({(transcript.scope, transcript.id): transcript for transcript in named}.values())
 

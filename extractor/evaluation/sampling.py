@@ -33,7 +33,10 @@ class Turn:
 def split(
     logs: Sequence[Transcript], test_share: float, group_by: str | None, seed: int
 ) -> tuple[list[Transcript], list[Transcript]]:
-    """By time (by order in the file, unless all are dated), or at random by whole groups."""
+    """Return the conversations to remember and those to test.
+
+    The split goes by time (by order in the file, unless all are dated), or at random by whole groups.
+    """
     if group_by:
         groups: dict[str, list[Transcript]] = {}
         for transcript in logs:
@@ -50,7 +53,7 @@ def split(
 
 
 def group_of(transcript: Transcript, key: str | None) -> str:
-    """Without a key, each conversation is a group of its own."""
+    """The conversation's value for `key`. Without a key, each conversation is a group of its own."""
     if not key:
         return f"{transcript.scope}/{transcript.identity}"
     value = transcript.metadata.get(key, getattr(transcript, key) if key in ("user", "scope") else None)
@@ -77,7 +80,10 @@ def turns_in(transcript: Transcript, only_calls: bool) -> list[Turn]:
 
 
 def sample_turns(tested: Iterable[Transcript], count: int, seed: int, only_calls: bool) -> list[Turn]:
-    """One from each successful conversation before a second from any. A larger count extends a smaller."""
+    """Take one turn from each successful conversation before a second from any.
+
+    With the same seed, a larger sample begins with the smaller one.
+    """
     generator = random.Random(seed)
     pools = [turns_in(transcript, only_calls) for transcript in tested if _succeeded(transcript)]
     for pool in pools:

@@ -33,7 +33,9 @@ def summarise(results: Sequence[TurnResult]) -> dict[str, Any]:
         "tokens_added": {arm: fmean(result.tokens[arm] for result in results) for arm in arms},
         "by_kind": _by_kind(results, arms),
     }
-    return fields | (_of_replay(results, intervals) if "none" in arms else _of_blocks(results, intervals))
+    if "none" in arms:
+        return fields | _replay_fields(results, intervals)
+    return fields | _block_fields(results, intervals)
 
 
 def _by_kind(results: Sequence[TurnResult], arms: Sequence[Arm]) -> dict[StepKind, KindScores]:
@@ -46,7 +48,7 @@ def _by_kind(results: Sequence[TurnResult], arms: Sequence[Arm]) -> dict[StepKin
     }
 
 
-def _of_replay(results: Sequence[TurnResult], intervals: Mapping[str, Interval]) -> dict[str, Any]:
+def _replay_fields(results: Sequence[TurnResult], intervals: Mapping[str, Interval]) -> dict[str, Any]:
     by_gain = sorted(results, key=lambda result: result.gain)
     return {
         "verdict": _too_small(results) or _replay_verdict(intervals),
@@ -55,7 +57,7 @@ def _of_replay(results: Sequence[TurnResult], intervals: Mapping[str, Interval])
     }
 
 
-def _of_blocks(results: Sequence[TurnResult], intervals: Mapping[str, Interval]) -> dict[str, Any]:
+def _block_fields(results: Sequence[TurnResult], intervals: Mapping[str, Interval]) -> dict[str, Any]:
     tokens = fmean(result.tokens["recalled"] for result in results)
     finding = (
         f"The block held the real next step at {intervals['recalled'].mean:.0%} of the turns, "
@@ -103,7 +105,7 @@ def _replay_verdict(intervals: Mapping[str, Interval]) -> str:
 
 
 def bootstrap(values: Sequence[float], groups: Sequence[str]) -> Interval:
-    """Whole groups are resampled, since the turns of one are not independent."""
+    """The mean and its interval. Whole groups are resampled, since a group's turns are not independent."""
     _, owner = np.unique(groups, return_inverse=True)
     sums = np.bincount(owner, values)
     counts = np.bincount(owner)

@@ -43,7 +43,7 @@ class Tool(Record):
 
 
 def portable_name(name: str) -> str:
-    """Logs hold names such as `github.search`, which providers refuse."""
+    """A name that providers accept: `github.search` becomes `github_search`."""
     return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "tool"
 
 

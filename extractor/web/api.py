@@ -30,7 +30,7 @@ Id = Annotated[Name, Path()]
 
 
 async def _only_the_body(request: Request) -> None:
-    """Ignoring `?scope=` here would act on another scope than the caller meant."""
+    """Refuse a query string. Ignoring `?scope=` would act on another scope than the caller meant."""
     if request.query_params:
         raise InputError("query string: this route takes none. Put every field in the JSON body.")
 
@@ -125,7 +125,7 @@ def list_lessons(caller: Admitted, asked: Annotated[shapes.LessonQuery, Query()]
 @router.post("/forget", dependencies=NO_QUERY)
 def forget(caller: Admitted, what: shapes.Forgetting) -> Removed:
     """Erase for good, with everything derived. A later post does not bring it back."""
-    # Checked before the token's scope is filled in, or an empty body would erase that scope.
+    # Counting refuses an empty body. That must happen before the token's scope is filled in.
     caller.memory.admin.count_to_forget(what.conversation_id, what.user, what.scope)
     # A client's unset variable drops `user` from the body, and what is left names a whole tenant.
     if what.whole_scope == bool(what.conversation_id or what.user):

@@ -7,14 +7,16 @@ from extractor.jobs.worker import Worker
 
 
 class Background:
-    """A halted worker leaves the server up: conversations are still accepted, and recall needs no model."""
+    """Runs the worker. If it halts, the server stays up: it still accepts conversations and recalls."""
 
     def __init__(self, worker: Worker | None = None) -> None:
         self._worker = worker
 
     @property
     def state(self) -> Literal["running", "halted", "off"]:
-        return "off" if self._worker is None else "halted" if self._worker.wait(0) else "running"
+        if self._worker is None:
+            return "off"
+        return "halted" if self._worker.wait(0) else "running"
 
     def halt_cause(self) -> str | None:
         error = self._worker.halted_by if self._worker else None

@@ -21,7 +21,7 @@ class Caller:
 
     memory: EpisodeManager
     limit: str | None
-    """The one scope that their token opens; None for all."""
+    """The one scope that the token opens, or None if it opens all."""
     can_write: bool = True
 
     @property

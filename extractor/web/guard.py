@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 class Guard:
-    """A route is private unless it is listed here, and its body is not read before the token is."""
+    """Refuses a request before its body is read. Every route needs a token unless it is in `_PUBLIC`."""
 
     def __init__(self, app: ASGIApp, memory: EpisodeManager, tokens: Tokens) -> None:
         self._app = app
@@ -59,7 +59,8 @@ class Guard:
             await send(message)
 
         try:
-            await (await self._refusal(request) or self._app)(scope, receive, send_with_headers)
+            respond = await self._refusal(request) or self._app
+            await respond(scope, receive, send_with_headers)
         except ClientDisconnect:
             log.debug("A client left before its request was complete.")
         except Exception as error:  # noqa: BLE001 - the server would log its message, which may quote a transcript
@@ -121,7 +122,7 @@ def _ask_for_token(request: Request) -> Response:
         path = request.scope["path"]
         query = request.scope["query_string"].decode("latin-1")
     else:
-        # The page that held the form. Signing in checks that it is one of ours.
+        # Go back to the page that held the form. Signing in checks that it is one of ours.
         _, _, rest = request.headers.get("referer", "").partition("://")
         path, _, query = f"/{rest.partition('/')[2]}".partition("?")
     back = f"{path}?{query}" if query else path
@@ -137,7 +138,7 @@ def _names_loopback(host: str) -> bool:
 
 
 def _is_from_another_site(method: str, headers: Headers) -> bool:
-    """Following a link here is fine. Programs send neither header, and pages cannot forge them."""
+    """A link from another site is allowed. Programs send neither header, and pages cannot forge them."""
     if site := headers.get("sec-fetch-site"):
         is_link = method == "GET" and headers.get("sec-fetch-dest") == "document"
         return site not in ("same-origin", "none") and not is_link

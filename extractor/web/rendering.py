@@ -28,7 +28,7 @@ def as_text(value: object) -> str:
 
 
 def prose(episode: StoredEpisode) -> dict[str, object]:
-    """Its fields in the order that they are read. A schema's own `takeaway` or `avoid` is the same text."""
+    """An episode's fields in reading order. A schema's own `takeaway` or `avoid` appears only once."""
     content = dict(episode.content)
     takeaway = content.pop("takeaway", None)
     avoid = content.pop("avoid", None)
@@ -62,9 +62,8 @@ def _changes(old: str, new: str) -> list[tuple[str, str]]:
     before = old.split()
     after = new.split()
     runs = []
-    for kind, start, end, new_start, new_end in SequenceMatcher(
-        None, before, after, autojunk=False
-    ).get_opcodes():
+    matcher = SequenceMatcher(None, before, after, autojunk=False)
+    for kind, start, end, new_start, new_end in matcher.get_opcodes():
         runs.append(("kept" if kind == "equal" else "removed", " ".join(before[start:end])))
         if kind != "equal":
             runs.append(("added", " ".join(after[new_start:new_end])))

@@ -18,7 +18,7 @@ Scope = Annotated[Name | None, Field(description="Omitted, it is the token's sco
 
 
 class Strict(BaseModel):
-    """A misspelt `scope` or `user` must not pass for an omitted one."""
+    """Refuses unknown fields, so that a misspelt `scope` or `user` does not pass for an omitted one."""
 
     model_config = ConfigDict(extra="forbid")
 

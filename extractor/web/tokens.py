@@ -29,7 +29,7 @@ class Token:
     is_read_only: bool = False
 
     def session(self, now: datetime) -> str:
-        """Browsers send a cookie to every port of a host, so it must not hold the secret."""
+        """A new session's cookie. Browsers send it to every port of a host, so it holds no secret."""
         name = f"{int((now + SESSION).timestamp())}.{secrets.token_hex(16)}"
         return f"{name}.{self.signature(name)}"
 
@@ -48,7 +48,7 @@ class Session:
 
 
 class Tokens:
-    """With none, the server is open to whoever can reach it."""
+    """The server's tokens. With none, it is open to whoever can reach it."""
 
     def __init__(self, entries: Sequence[str] = ()) -> None:
         self._tokens = [_parse(entry, number) for number, entry in enumerate(entries, 1)]
@@ -65,7 +65,7 @@ class Tokens:
         return matches[0] if matches else None
 
     def session_of(self, cookie: str, now: datetime) -> Session | None:
-        """The caller has yet to check that it was not signed out."""
+        """The session of a valid cookie. The caller has yet to check that it was not signed out."""
         parts = _SESSION.fullmatch(cookie)
         if not parts or int(parts[2]) <= now.timestamp():
             return None
@@ -79,7 +79,7 @@ def _parse(entry: str, number: int) -> Token:
     secret, is_limited, scope = entry.removeprefix(_READ_ONLY).partition(":")
     if not _SECRET.fullmatch(secret):
         raise SetupError(f"Token {number} needs 16 or more letters, digits or ._~+/=- characters. {MAKE_ONE}")
-    # As when a shell variable is unset: taking it for no limit would open every scope.
+    # An unset shell variable gives `SECRET:`. Taking that for no limit would open every scope.
     if is_limited and (not scope or scope != scope.strip()):
         raise SetupError(f"Token {number} has no scope right after its colon. Write SECRET or SECRET:SCOPE.")
     return Token(secret, scope or None, is_read_only=entry.startswith(_READ_ONLY))

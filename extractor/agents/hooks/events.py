@@ -32,7 +32,7 @@ _END_OF_OUTPUT = 1500
 
 @dataclass(frozen=True)
 class Event:
-    """Something that memory answers or learns from."""
+    """A hook event that memory answers or learns from."""
 
     name: str
     kind: Kind
@@ -102,7 +102,7 @@ def repository_of(folder: Path) -> Path:
 
 
 def _error(fields: dict[str, Any]) -> str:
-    """Empty if the call did not fail. Only Claude Code has an event for failures alone."""
+    """The tool's error, or nothing if the call went well. Only Claude Code has an event for failures."""
     if fields["hook_event_name"] == "PostToolUseFailure":
         return "" if fields.get("is_interrupt") else _text(fields, "error")
     response = fields.get("tool_response")

@@ -34,7 +34,7 @@ class Session:
     workspace: Workspace
 
     def context_for_prompt(self, *, is_opening: bool) -> str:
-        """Only what this session has not been shown yet."""
+        """The block for the user's prompt, without what this session has been shown already."""
         found = self._recall([Message(role="user", content=self.event.text)], k=2)
         seen = {key for _, key in sources_of(found) if self.workspace.has_seen(self.event, key)}
         news = fitted_part(lasting_part(found, without=seen), MAX_TOKENS, "text")
@@ -44,7 +44,7 @@ class Session:
             news = replace(news, next_steps=found.next_steps, cautions=found.cautions)
         shown = fitted_part(news, MAX_TOKENS, "text")
         for _, key in sources_of(shown):
-            self.workspace.is_first(self.event, key)
+            self.workspace.mark_seen(self.event, key)
         hits = [hit.id for hit in [*shown.episodes, *shown.warnings]]
         self.memory.admin.record_shown(hits, self.scope, self.event.session, None)
         return news.as_prompt()
@@ -70,13 +70,13 @@ class Session:
             )
 
     def submit_unfinished_turn(self) -> None:
-        """No stop is reported for a turn that the user interrupts."""
+        """Submit the log if it has grown since the last stop: an interrupted turn sends no stop event."""
         try:
             stored = self.memory.transcript(self.event.session, scope=self.scope)
         except NotFoundError:
             stored = None
-        known = _work_in([stored]) if isinstance(stored, Transcript) else 0
-        if _work_in(self._read_log()) > known:
+        known = _count_inputs([stored]) if isinstance(stored, Transcript) else 0
+        if _count_inputs(self._read_log()) > known:
             self.submit_log(timedelta())
 
     def has_pending(self) -> bool:
@@ -89,7 +89,7 @@ class Session:
     def extract_when_quiet(self) -> None:
         """One process waits for all the sessions of a db, and ends when nothing is pending."""
         deadline = time.monotonic() + LONGEST_WAIT_SECONDS
-        # Checked again once the lock is free, since a process that found it taken has left its work here.
+        # Look again after releasing the lock: a process that found it taken has left its work to this one.
         while self._is_waiting(deadline):
             try:
                 with FileLock(self.workspace.waiting_lock, timeout=0):
@@ -117,7 +117,7 @@ class Session:
         return [
             fix
             for fix in found.fixes
-            if self.workspace.is_first(self.event, f"fix {fix.conversation_id} {fix.message}")
+            if self.workspace.mark_seen(self.event, f"fix {fix.conversation_id} {fix.message}")
         ]
 
     def _read_log(self) -> list[Transcript]:
@@ -129,13 +129,15 @@ class Session:
         transcripts = []
         for item in read([path]):
             if not isinstance(item, ReadProblem):
-                transcripts += [item] if item.messages else []
+                if item.messages:
+                    transcripts.append(item)
             elif not item.is_warning:
                 log.warning("%s", item)
         return transcripts
 
 
-def _work_in(transcripts: list[Transcript]) -> int:
+def _count_inputs(transcripts: list[Transcript]) -> int:
+    """The number of prompts and tool results. Replies are left out, as the log may get the last one late."""
     return sum(message.role in ("user", "tool") for one in transcripts for message in one.messages)
 
 

@@ -25,9 +25,11 @@ class CodingAgent:
     name: str
     file: str
     events: dict[str, str | None]
-    """Each with the tools that it is limited to."""
+    """Each event's name, with the tool that its hook is limited to, if any."""
     advice: str
+    """What the user must do before the hooks run."""
     timeout_unit: int = 1
+    """1 if the agent counts timeouts in seconds, and 1000 if in milliseconds."""
 
 
 AGENTS = {
@@ -60,7 +62,7 @@ def agent_named(name: str) -> CodingAgent:
 
 
 def with_hooks(settings: Settings, agent: CodingAgent, command: str) -> Settings:
-    """Any earlier version of ours is replaced."""
+    """The settings with our hooks, in place of any that were installed earlier."""
     hooks = dict(without_hooks(settings).get("hooks", {}))
     for event, tools in agent.events.items():
         seconds = END_TIMEOUT_SECONDS if event == "SessionEnd" else TIMEOUT_SECONDS
@@ -71,12 +73,12 @@ def with_hooks(settings: Settings, agent: CodingAgent, command: str) -> Settings
 
 
 def without_hooks(settings: Settings) -> Settings:
-    """A group or an event that held only ours goes too."""
+    """The settings without our hooks, and without any group or event that held nothing else."""
     hooks = {}
     for event, groups in settings.get("hooks", {}).items():
         if not isinstance(groups, list) or not any(map(_has_ours, groups)):
             hooks[event] = groups
-        elif kept := [rest for group in groups if (rest := _others(group)) is not None]:
+        elif kept := [rest for group in groups if (rest := _without_ours(group)) is not None]:
             hooks[event] = kept
     if hooks or not settings.get("hooks"):
         return settings | ({"hooks": hooks} if hooks else {})
@@ -98,7 +100,7 @@ def load(path: Path, agent: CodingAgent) -> Settings:
 
 
 def save(path: Path, settings: Settings) -> None:
-    """Whole or not at all, since a running agent reads the file when it changes."""
+    """Replace the file in one step, since a running agent reads it whenever it changes."""
     target = path.resolve()
     draft = target.with_name(f"{target.name}.new")
     try:
@@ -125,7 +127,8 @@ def _has_ours(group: object) -> bool:
     return isinstance(handlers, list) and any(map(_is_ours, handlers))
 
 
-def _others(group: Any) -> Any:
+def _without_ours(group: Any) -> Any:
+    """The group with only the user's own handlers, or None if it has none."""
     if not _has_ours(group):
         return group
     handlers = [handler for handler in group["hooks"] if not _is_ours(handler)]

@@ -32,8 +32,8 @@ class Workspace:
     def has_seen(self, event: Event, key: str) -> bool:
         return self._marker(event, key).exists()
 
-    def is_first(self, event: Event, key: str) -> bool:
-        """True once for each key in a session, even when parallel calls fire their hooks together."""
+    def mark_seen(self, event: Event, key: str) -> bool:
+        """Return whether the key was new to the session. Of hooks that fire together, only one gets True."""
         marker = self._marker(event, key)
         marker.parent.mkdir(parents=True, exist_ok=True)
         try:

@@ -89,7 +89,7 @@ def _in_scope(frame: Frame, upload: Upload) -> Upload:
 
 
 def _submit(frame: Frame, transcript: Transcript, problems: list[ReadProblem]) -> str:
-    """Returns its status."""
+    """Queue one conversation, and return its status. A refusal is added to `problems`."""
     if not transcript.messages:
         return "skipped"
     try:

@@ -36,13 +36,13 @@ class Bar:
 
     first_day: date
     last_day: date
-    """The last one with an episode, for the link to them."""
+    """The last day that has an episode, for the link to the period's episodes."""
     counts: dict[Outcome, int]
 
 
 @dataclass(frozen=True)
 class Chart:
-    """`top` is the count at the highest grid line."""
+    """The bars and their totals. `top` is the count at the highest grid line."""
 
     period: str
     bars: list[Bar]
@@ -54,7 +54,7 @@ class Chart:
 
 
 def chart(counts: Mapping[tuple[date, Outcome], int]) -> Chart | None:
-    """The finest period that fits. It ends at the latest episode, so an old import shows too."""
+    """Chart by the finest period that fits. The bars end at the latest episode, so an old import shows."""
     if not counts:
         return None
     first, last = _busiest_span(counts)
@@ -96,7 +96,7 @@ def _busiest_span(counts: Mapping[tuple[date, Outcome], int]) -> tuple[date, dat
 
 
 def _round_up(count: int) -> int:
-    """To a round number whose half is whole, for the middle grid line."""
+    """The next round number whose half is whole, for the middle grid line."""
     tops: Iterator[int] = (
         step * 10**power for power in itertools.count() for step in (2, 4, 6, 8, 10, 12, 16)
     )

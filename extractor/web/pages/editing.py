@@ -23,7 +23,7 @@ class Draft:
     changed: dict[str, str]
     """The fields that this person has changed."""
     conflicts: list[str]
-    """Those of them that somebody else has changed too."""
+    """The changed fields that somebody else has changed too."""
 
     @property
     def texts(self) -> dict[str, str]:
@@ -34,7 +34,7 @@ class Draft:
         return [name for name in self.texts if name.startswith("step.")]
 
     def base(self, name: str) -> str:
-        """The form sends this back as `was.<name>`, to tell who changed the field."""
+        """A hash of the stored text. The form sends it back as `was.<name>`, to tell who changed it."""
         return _hash(self.stored.get(name, ""))
 
 
@@ -74,7 +74,7 @@ def update_arguments(episode: StoredEpisode, changed: Mapping[str, str]) -> dict
 
 
 def _stored_texts(episode: StoredEpisode) -> dict[str, str]:
-    """A value that is not text is edited as JSON."""
+    """Each field's text, by its name in the form. A value that is not text is edited as JSON."""
     texts = {
         name if name in _ADVICE else f"content.{name}": as_text(value)
         for name, value in prose(episode).items()

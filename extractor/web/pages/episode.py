@@ -72,7 +72,7 @@ def retire(frame: Framed, id: Name, fields: Fields) -> Response:
 @router.post("/restore")
 def restore(frame: Framed, id: Name, fields: Fields) -> Response:
     found = frame.caller.episode(id)
-    # Sent twice, it must not go on to clear the flag that came back the first time.
+    # If the form is sent twice, the second must not clear the flag that the first brought back.
     if found.state == "retired":
         found = frame.caller.memory.update(found.id, state="active")
     return _done(found, fields, "restored")
@@ -106,7 +106,7 @@ def forget(frame: Framed, id: Name, fields: Fields) -> Response:
     try:
         found = frame.caller.episode(id)
     except NotFoundError:
-        # The page's own form, sent twice.
+        # Only the page's own form has `then`. It was sent twice, and the first has erased the episode.
         if "then" not in fields:
             raise
         return go(local(fields["then"], link("episodes")), "gone")
@@ -152,7 +152,7 @@ def _show(
 
 
 def _block_for_others(memory: EpisodeManager, found: StoredEpisode) -> str:
-    """Empty if no other user gets it. It has every step, since any may be the one that a prompt shows."""
+    """The episode as other users see it, or nothing. It has every step, since a prompt may show any."""
     (copy,) = memory.admin.sharer.show(None, [Hit(**vars(found))]).episodes
     if copy is None or not has_something_to_show(copy):
         return ""

@@ -18,7 +18,7 @@ MOST_COUNTED = 1000
 router = APIRouter()
 
 
-class Chosen(BaseModel):
+class FilterForm(BaseModel):
     """The list's form, as it comes in the query string."""
 
     search: Text = Field("", max_length=500)
@@ -54,7 +54,7 @@ class Chosen(BaseModel):
 def episodes(frame: Framed) -> Response:
     """A filter that cannot be used is reported beside the form, which keeps what was typed."""
     query = frame.request.query_params
-    typed = {name: storable(query[name]) for name in Chosen.model_fields if query.get(name)}
+    typed = {name: storable(query[name]) for name in FilterForm.model_fields if query.get(name)}
     values: dict[str, Any] = {
         "scope": frame.scope,
         "typed": typed,
@@ -62,7 +62,7 @@ def episodes(frame: Framed) -> Response:
         "total": frame.caller.memory.count(scope=frame.scope),
     }
     try:
-        chosen = validated(Chosen, **typed)
+        chosen = validated(FilterForm, **typed)
         filters = chosen.filters(frame.scope)
         cursor = Cursor.parse(chosen.cursor) if chosen.cursor else None
         page = frame.caller.browse.page(filters, chosen.search, cursor, PAGE_SIZE)

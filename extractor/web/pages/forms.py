@@ -12,12 +12,12 @@ from extractor.web.failures import MAX_BODY_BYTES
 
 
 def local(address: str | None, fallback: str) -> str:
-    """Only a path on this server: browsers read `//host` and `/\\host` as another site."""
+    """The address if it is a path on this server. Browsers read `//host` and `/\\host` as another site."""
     return address if address and re.fullmatch(r"/(?![/\\])[^\x00-\x1f]*", address) else fallback
 
 
 def go(address: str, done: str, of: str | None = None, masked: int = 0) -> RedirectResponse:
-    """The next page says what was `done`, and to which record; see `notices`."""
+    """Redirect to a page that says what was `done`, and to which record; see `notices`."""
     path, _, query = address.partition("?")
     notice = {name: value for name, value in {"done": done, "of": of, "masked": masked}.items() if value}
     return RedirectResponse(f"{path}?{urlencode([*parse_qsl(query), *notice.items()])}", 303)

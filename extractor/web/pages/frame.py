@@ -17,7 +17,7 @@ from extractor.web.rendering import render
 
 MAX_SCOPES = 200
 
-_OF_THE_NOTICE = ("done", "of", "masked")
+_NOTICE_PARAMETERS = ("done", "of", "masked")
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Frame:
 
     @cached_property
     def scope(self) -> str:
-        """Unless one is asked for, a scope that has something to show."""
+        """The scope that was asked for, or else one that has something to show."""
         if self.asked_scope or DEFAULT_SCOPE in self.scopes or not self.scopes:
             return self.caller.scope(self.asked_scope)
         return self.scopes[0]
@@ -79,8 +79,9 @@ class Frame:
         )
 
     def _address(self) -> str:
-        """Without its notice, which a reload should not repeat."""
-        query = [pair for pair in self.request.query_params.multi_items() if pair[0] not in _OF_THE_NOTICE]
+        """The request's address without its notice, which a reload should not repeat."""
+        given = self.request.query_params.multi_items()
+        query = [(name, value) for name, value in given if name not in _NOTICE_PARAMETERS]
         return self.request.url.path + (f"?{urlencode(query)}" if query else "")
 
 

@@ -27,17 +27,17 @@ _MASKED = "Personal details in it were masked, as in [EMAIL_1]."
 
 @dataclass(frozen=True)
 class Notice:
-    """It reads: `done` “`subject`”. `remark`"""
+    """A line such as: Retired “My parcel is late.” It is out of recall."""
 
     done: str
     subject: str = ""
     remark: str = ""
     undo: str | None = None
-    """The address to post to."""
+    """The address to post to in order to undo the action."""
 
 
 def fingerprint(episode: StoredEpisode) -> str:
-    """Sent with a form, so that nobody approves what they have not seen."""
+    """A hash of what the page shows. A form sends it, so that nobody approves what they have not seen."""
     seen = {"content", "takeaway", "avoid", "steps", "outcome", "tags"}
     return digest(episode.model_dump(mode="json", include=seen))
 

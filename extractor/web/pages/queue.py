@@ -49,7 +49,7 @@ def with_next_tries(
 
 
 def _next_try(conversation: Conversation, status: MemoryStatus) -> datetime | None:
-    """None if no time can be promised."""
+    """When a worker will next try the conversation, or None if no time can be promised."""
     if conversation.status != "pending" or not status.workers:
         return None
     trouble = status.trouble

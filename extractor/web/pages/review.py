@@ -12,14 +12,14 @@ from extractor.web.pages.notices import fingerprint
 from extractor.web.rendering import link
 
 QUEUE_SIZE = 25
-"""Of each kind of card."""
+"""How many cards of each kind are shown: flagged episodes, lessons and unapproved episodes."""
 
 router = APIRouter()
 
 
 @router.get("/review")
 def review(frame: Framed, at: Annotated[int, Query(ge=0)] = 0, card: str = "", of: str = "") -> Response:
-    """The place is the `card` with that id. Once it has left the queue, it is the card now `at` its place."""
+    """Focus the card whose id is `card` or, once that has left the queue, the one at position `at`."""
     browse = frame.caller.browse
     scope = frame.scope
     approved_only = frame.caller.memory.approved_only

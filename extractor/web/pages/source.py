@@ -16,7 +16,7 @@ class Line:
     number: int
     item: Message | TaskEntry
     is_inside: bool
-    """It is part of this episode, not just of its conversation."""
+    """Whether it is part of this episode, and not just of its conversation."""
     quote: str = ""
     """How the message begins, if the episode cites it."""
 

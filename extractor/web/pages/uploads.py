@@ -16,14 +16,14 @@ MAX_CHARACTERS = 50_000_000
 
 @dataclass(frozen=True)
 class Upload:
-    """What the readers made of it."""
+    """What the readers made of a file or a paste."""
 
     conversations: list[Transcript] = field(default_factory=list)
     problems: list[ReadProblem] = field(default_factory=list)
 
 
 def read_upload(name: str, content: bytes, options: ReadOptions) -> Upload:
-    """The readers take paths, so it is on disk for as long as they need, in a folder of its own."""
+    """The readers take paths, so the content lies in a temporary folder while they read it."""
     upload = Upload()
     characters = 0
     with tempfile.TemporaryDirectory() as folder:
@@ -36,10 +36,8 @@ def read_upload(name: str, content: bytes, options: ReadOptions) -> Upload:
             else:
                 upload.conversations.append(item)
                 characters += len(item.model_dump_json())
-            if (
-                len(upload.conversations) + len(upload.problems) > MAX_CONVERSATIONS
-                or characters > MAX_CHARACTERS
-            ):
+            records = len(upload.conversations) + len(upload.problems)
+            if records > MAX_CONVERSATIONS or characters > MAX_CHARACTERS:
                 raise TooLargeError(
                     f"The page takes up to {MAX_CONVERSATIONS:,} conversations and "
                     f"{MAX_CHARACTERS // 10**6} MB of text at once. Use the command line for more."
