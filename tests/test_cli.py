@@ -13,24 +13,25 @@ from tests.samples import PARCEL, SUPPORT, chat, start, write_lines
 COMPLAINT = "My parcel is late and has not arrived"
 
 
-def test_the_main_job(episodes, groq):
-    first, again = episodes("extract", SUPPORT, "--json"), episodes("extract", SUPPORT)
-    assert (first.code, first.json["stored"], first.json["episodes"]) == (0, 5, 5) and first.json[
-        "input_tokens"
-    ]
-    assert "5 unchanged" in again.out and len(groq.requests) == 5
+def test_logs_are_extracted_once_and_can_be_listed_recalled_and_shown(episodes, groq):
+    first = episodes("extract", SUPPORT, "--json")
+    assert (first.code, first.json["stored"], first.json["episodes"]) == (0, 5, 5)
+    assert first.json["input_tokens"] > 0
+    assert "5 unchanged" in episodes("extract", SUPPORT).out
+    assert len(groq.requests) == 5
 
     listed = episodes("list", "--json").lines
     found = episodes("recall", COMPLAINT, "--json").json
-    assert len(listed) == 5 and found["episodes"][0].items() >= listed[-1].items()
-    assert found["warnings"][0]["conversation_id"] == "missed-birthday" and "track_parcel" in found["prompt"]
+    assert len(listed) == 5
+    assert found["episodes"][0].items() >= listed[-1].items()
+    assert found["warnings"][0]["conversation_id"] == "missed-birthday"
+    assert "track_parcel" in found["prompt"]
     assert "send_replacement" in episodes("show", listed[-1]["id"]).out
     assert "[EMAIL_1]" in episodes("show", "double-charge").out
-    assert listed[0]["id"] in episodes("list").out and "WHY" in episodes("recall", COMPLAINT).out
+    assert listed[0]["id"] in episodes("list").out
+    assert "WHY" in episodes("recall", COMPLAINT).out
     assert episodes("status", "--json").json["stored"] == 5
-    assert [line["id"] for line in episodes("recall", "--conversations", SUPPORT, "--json").lines][
-        -1
-    ] == "wrong-size"
+    assert episodes("recall", "--conversations", SUPPORT, "--json").lines[-1]["id"] == "wrong-size"
 
 
 def test_a_bad_line_is_named_and_the_rest_goes_on(episodes, tmp_path):
@@ -38,13 +39,15 @@ def test_a_bad_line_is_named_and_the_rest_goes_on(episodes, tmp_path):
     good = [json.dumps({"id": name, "messages": PARCEL}) for name in "ab"]
     log.write_text(f'{good[0]}\n{{"messages": [\n{good[1]}\n')
     done = episodes("extract", log, "--model", "verbatim", "--json")
-    assert (done.code, done.json["stored"], done.json["failed"]) == (1, 2, 1) and "log.jsonl:2" in done.err
+    assert (done.code, done.json["stored"], done.json["failed"]) == (1, 2, 1)
+    assert "log.jsonl:2" in done.err
 
 
 def test_a_refused_key_exits_2_and_accounts_for_everything(episodes, groq):
     groq.script = lambda *_: refusal(401, "invalid_api_key")
     done = episodes("extract", SUPPORT, "--json")
-    assert (done.code, done.json["pending"]) == (2, 5) and "refused the API key" in done.err
+    assert (done.code, done.json["pending"]) == (2, 5)
+    assert "refused the API key" in done.err
 
 
 @pytest.mark.parametrize(
@@ -64,7 +67,9 @@ def test_a_refused_key_exits_2_and_accounts_for_everything(episodes, groq):
 )
 def test_a_wrong_call_exits_2_with_its_cause(episodes, arguments, cause):
     done = episodes(*arguments)
-    assert done.code == 2 and cause in done.err and not done.out
+    assert done.code == 2
+    assert cause in done.err
+    assert not done.out
 
 
 def test_flags_beat_the_environment_which_beats_the_file(episodes, tmp_path, monkeypatch):
@@ -99,7 +104,8 @@ def test_submit_and_a_worker_configured_in_code(episodes, tmp_path):
 def test_a_conversation_that_waits_for_quiet_is_explained_and_can_be_drained(episodes):
     episodes("submit", SUPPORT, "--after", "10m")
     idle = episodes("worker", "--model", "verbatim", "--until-idle", "--json")
-    assert (idle.code, idle.json["pending"]) == (1, 5) and "--drain" in idle.err
+    assert (idle.code, idle.json["pending"]) == (1, 5)
+    assert "--drain" in idle.err
     drained = episodes("worker", "--model", "verbatim", "--drain", "--json")
     assert (drained.code, drained.json["stored"]) == (0, 5)
 
@@ -116,7 +122,8 @@ def test_reprocess_previews_and_retry_requeues(episodes, groq):
 
     groq.script = lambda *_: "No JSON today."
     assert episodes("reprocess", "--until", "2026-03-03", "--json").json["failed"] == 1
-    assert "late-parcel" in episodes("status").out and episodes("retry", "--json").json == {"requeued": 1}
+    assert "late-parcel" in episodes("status").out
+    assert episodes("retry", "--json").json == {"requeued": 1}
 
 
 def test_a_missing_key_does_not_replace_what_a_hosted_model_wrote(episodes, groq, monkeypatch):
@@ -125,40 +132,37 @@ def test_a_missing_key_does_not_replace_what_a_hosted_model_wrote(episodes, groq
     monkeypatch.delenv("GROQ_API_KEY")
 
     again = episodes("extract", SUPPORT, "--json")
-    assert again.json["unchanged"] == 5 and "is kept" in again.err
+    assert again.json["unchanged"] == 5
+    assert "is kept" in again.err
     assert episodes("list", "--json").lines == before
 
 
-def test_review_actions(episodes):
+def test_an_episode_is_corrected_reviewed_and_forgotten_and_the_rest_is_exported(episodes):
     episodes("extract", SUPPORT, "--model", "verbatim")
     name = episodes("recall", COMPLAINT, "--json").json["episodes"][0]["id"]
 
-    assert (
-        episodes("edit", name, "--set", "result=Resent.", "--tag", "vip", "--json").json["content"]["result"]
-        == "Resent."
-    )
+    edited = episodes("edit", name, "--set", "result=Resent.", "--tag", "vip", "--json").json
+    assert edited["content"]["result"] == "Resent."
     assert [line["id"] for line in episodes("list", "--tag", "vip", "--json").lines] == [name]
-    assert [episodes(verb, name, "--json").json["state"] for verb in ("retire", "restore")] == [
-        "retired",
-        "active",
-    ]
+    assert episodes("retire", name, "--json").json["state"] == "retired"
+    assert episodes("restore", name, "--json").json["state"] == "active"
     assert episodes("feedback", name, "--unhelpful", "--json").json["usefulness"] < 0
     assert episodes("review", "--approved-only", "--json").json["approved_only"]
     episodes("approve", name)
     assert len(episodes("recall", "--recent", "-k", 9, "--json").json["episodes"]) == 1
-    assert (
-        episodes("set-outcome", "late-parcel", "failure", "--json").json["episodes"][0]["outcome"]
-        == "failure"
-    )
+    corrected = episodes("set-outcome", "late-parcel", "failure", "--json").json
+    assert corrected["episodes"][0]["outcome"] == "failure"
     assert episodes("forget", "--conversation", "late-parcel", "--yes", "--json").json["episodes"] == 1
     assert episodes("prune", "--keep-transcripts", "0d", "--json").json["transcripts"] == 4
 
     episodes("export", "all.jsonl")
     assert episodes("import", "all.jsonl", "--db", "copy").code == 0
-    assert episodes("list", "--db", "copy", "--json").lines == episodes("list", "--json").lines
+    copied = episodes("list", "--db", "copy", "--json").lines
+    assert len(copied) == 4
+    assert copied == episodes("list", "--json").lines
 
 
-def test_questions_about_past_work(episodes, make):
+def test_past_work_is_found_by_day_by_topic_and_by_task(episodes, make):
     memory = make(db=".episodes")
     memory.extract(PARCEL, conversation_id="earlier", ended_at=datetime.now().astimezone() - timedelta(1))
     with memory.task("Refactor the auth module", task_id="auth-1", scope="eng") as task:
@@ -169,20 +173,14 @@ def test_questions_about_past_work(episodes, make):
         assert [line["conversation_id"] for line in done.lines] == ["earlier"]
     assert episodes("lessons", "auth", "--scope", "eng", "--json").json["do"] == "Update fixtures first"
     assert "caused by auth-1#plan" in episodes("show", "auth-1").out
-    assert [entry["kind"] for entry in episodes("show", "auth-1", "--json").json["task"]["entries"]] == [
-        "plan",
-        "step",
-        "mistake",
-        "result",
-    ]
+    entries = episodes("show", "auth-1", "--json").json["task"]["entries"]
+    assert [entry["kind"] for entry in entries] == ["plan", "step", "mistake", "result"]
 
     fact = episodes(
         "add-lesson", "A refund is asked for", "--do", "Check the date", "--source", "policy", "--json"
     ).json
-    assert (
-        fact["id"] in episodes("review").out
-        and episodes("approve", fact["id"], "--json").json["state"] == "verified"
-    )
+    assert fact["id"] in episodes("review").out
+    assert episodes("approve", fact["id"], "--json").json["state"] == "verified"
 
 
 def test_show_gives_a_schemas_fields_beside_the_episodes_own_of_the_same_name(episodes, make):
@@ -216,7 +214,8 @@ def test_stored_text_cannot_drive_the_terminal(episodes, tmp_path):
     )
     episodes("extract", log, "--model", "verbatim")
     for shown in (episodes("list").out, episodes("show", "c").out):
-        assert "\x1b" not in shown and "[bold]Help[/x]" in shown
+        assert "\x1b" not in shown
+        assert "[bold]Help[/x]" in shown
 
 
 def test_help_and_import_load_nothing_heavy_and_create_nothing(tmp_path, episodes):
@@ -225,12 +224,16 @@ def test_help_and_import_load_nothing_heavy_and_create_nothing(tmp_path, episode
         "'pydantic') if m in sys.modules])"
     )
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert done.stdout.strip() == "[]" and list(tmp_path.iterdir()) == []
+    assert done.stdout.strip() == "[]"
+    assert list(tmp_path.iterdir()) == []
     assert episodes("--version").out.startswith("episodes 0.")
 
 
 def test_a_flag_is_not_shown_as_taking_a_value(episodes):
-    assert "bool" not in episodes("--help").out + episodes("extract", "--help").out
+    for command, flag in (([], "--version"), (["extract"], "--dry-run")):
+        shown = episodes(*command, "--help").out
+        assert flag in shown
+        assert "bool" not in shown
 
 
 def test_a_listing_survives_a_console_with_a_legacy_code_page(make, tmp_path, monkeypatch):

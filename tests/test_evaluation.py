@@ -181,9 +181,10 @@ def test_a_long_history_is_cut_alike_in_every_arm_and_not_paid_for_twice(episode
     ]
     assert groq.statuses[0] == 413
     assert answered[0][1]["content"] == "My parcel is late."
+    assert len(answered) > 1
     assert all(sent[1:] == answered[0][1:] for sent in answered)
     groq.requests.clear()
-    episodes("eval", log, *REPLAY)
+    assert episodes("eval", log, *REPLAY).code == 0
     assert not groq.requests
 
 

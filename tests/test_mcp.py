@@ -74,7 +74,8 @@ def test_stdout_holds_only_protocol_and_without_a_model_conversations_wait(tmp_p
         rest, log = server.communicate()
     assert "waits for `episodes worker`" in replies[1]["result"]["structuredContent"]["note"]
     assert (rest, server.returncode) == ("", 0)
-    assert "Loading." in log and "GROQ_API_KEY" in log
+    assert "Loading." in log
+    assert "GROQ_API_KEY" in log
 
 
 def test_the_tools_reach_nothing_of_another_scope(make):
@@ -84,7 +85,8 @@ def test_the_tools_reach_nothing_of_another_scope(make):
     found = call(server, "recall", query="my parcel is late", scope="rival").structured_content
     assert found == {"prompt": "Nothing similar is in memory.", "episodes": []}
     refused = call(server, "give_feedback", episode_id=theirs.id, helpful=False)
-    assert refused.is_error and f"There is no episode {theirs.id} in scope acme" in refused.content[0].text
+    assert refused.is_error
+    assert f"There is no episode {theirs.id} in scope acme" in refused.content[0].text
     call(server, "submit_conversation", messages=PASSWORD, scope="rival")
     assert memory.get(theirs.id) == theirs
     assert [memory.status(scope=scope).pending for scope in ("acme", "rival")] == [1, 0]
@@ -118,7 +120,8 @@ def test_another_user_s_values_never_reach_the_calling_model(make):
 )
 def test_a_bad_call_names_its_field_and_echoes_nothing(make, caplog, arguments, field):
     refused = call(create_server(make(), "default"), "submit_conversation", **arguments)
-    assert refused.is_error and field in refused.content[0].text
+    assert refused.is_error
+    assert field in refused.content[0].text
     assert PRIVATE not in refused.model_dump_json() + caplog.text
 
 
@@ -137,4 +140,5 @@ def test_a_submitter_is_told_once_the_worker_has_halted(make, groq):
 
 def test_a_named_model_that_cannot_run_is_an_error(episodes):
     run = episodes("mcp", "--model", "groq:openai/gpt-oss-20b")
-    assert (run.code, run.out) == (2, "") and "GROQ_API_KEY" in run.err
+    assert (run.code, run.out) == (2, "")
+    assert "GROQ_API_KEY" in run.err

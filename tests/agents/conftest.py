@@ -19,6 +19,6 @@ def attach(make):
 
 @pytest.fixture
 def track(make):
-    """Likewise for trackers."""
+    """Makes trackers, by default patient and without a worker, and closes them before their memory."""
     with ExitStack() as cleanup:
         yield opener(ConversationTracker, cleanup)

@@ -28,6 +28,14 @@ def desk(make):
     return memory
 
 
+def assert_tuesday_was_shown_monday(prompts):
+    """Each day has two model calls: one that asks for the tool, and one that answers."""
+    assert prompts[0] == OWN_PROMPT
+    assert prompts[2].startswith(OWN_PROMPT)
+    assert "find_parcel(" in prompts[2]
+    assert prompts[3] == prompts[2]
+
+
 def test_pydantic_ai_learns_from_one_conversation_for_the_next(example, make, tmp_path):
     from pydantic_ai import ModelResponse, TextPart, ToolCallPart
     from pydantic_ai.models.function import FunctionModel
@@ -41,10 +49,7 @@ def test_pydantic_ai_learns_from_one_conversation_for_the_next(example, make, tm
     prompts = []
     asyncio.run(example("pydantic_ai_agent")["main"](FunctionModel(reply)))
 
-    assert prompts[0] == OWN_PROMPT
-    assert prompts[2].startswith(OWN_PROMPT)
-    assert "find_parcel(" in prompts[2]
-    assert prompts[3] == prompts[2]
+    assert_tuesday_was_shown_monday(prompts)
     assert said(make(db=tmp_path / ".episodes"), "monday") == MONDAY
 
 
@@ -86,10 +91,7 @@ def test_the_openai_agents_sdk_learns_from_one_conversation_for_the_next(example
     asyncio.run(example("openai_agents_sdk")["main"](model))
 
     prompts = [call.system_instructions for call in model.calls]
-    assert prompts[0] == OWN_PROMPT
-    assert prompts[2].startswith(OWN_PROMPT)
-    assert "find_parcel(" in prompts[2]
-    assert prompts[3] == prompts[2]
+    assert_tuesday_was_shown_monday(prompts)
     assert said(make(db=tmp_path / ".episodes"), "monday") == MONDAY
 
 

@@ -209,8 +209,9 @@ def test_the_end_of_a_session_does_not_pay_for_it_again(fire, groq, monkeypatch)
     last = {"type": "assistant", "uuid": "last", "parentUuid": "line4", "sessionId": "s"}
     last |= {"timestamp": "2026-03-02T09:00:00Z", "message": {"role": "assistant", "content": REPLY}}
     fire(STOP, "s", "--after", "0", log=claude_log("s"))
-    fire({"hook_event_name": "SessionEnd", "reason": "other"}, log=[*claude_log("s"), last])
+    assert len(groq.requests) == 1
 
+    fire({"hook_event_name": "SessionEnd", "reason": "other"}, log=[*claude_log("s"), last])
     assert len(groq.requests) == 1
 
 
@@ -270,6 +271,7 @@ def test_an_interrupted_call_is_no_failure(fire):
     fire(STOP, "monday", log=claude_log("monday"))
 
     assert fire(FAILURE | {"is_interrupt": True}).out == ""
+    assert FIX in fire(FAILURE).context
 
 
 def test_a_worktree_shares_its_repositorys_memory_and_a_submodule_does_not(repo, tmp_path):
@@ -324,4 +326,5 @@ def test_a_password_is_never_written_into_the_settings(episodes):
     done = episodes("install-hooks", "--db", "postgresql://me:hunter2@127.0.0.1/memory")
 
     assert done.code == 2
+    assert "PGPASSWORD" in done.err
     assert "hunter2" not in done.out + done.err

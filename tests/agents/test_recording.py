@@ -108,6 +108,7 @@ def test_what_a_guard_redacts_or_blocks_is_not_stored(make, attach, tmp_path, is
     middleware.close()
 
     assert said(memory) == ["I am [REDACTED_PATIENT].", DONE]
+    assert memory.status().pending == 1
     assert not on_disk(tmp_path, "PAT-881")
 
 
@@ -117,7 +118,9 @@ def test_input_that_a_guard_answers_by_itself_is_not_stored(make, attach):
         return {"messages": [AIMessage("I cannot help with that.")], "jump_to": "end"}
 
     memory = make()
-    ask(agent_with(ScriptedModel(DONE), attach(memory), refuse), "Something forbidden.")
+    middleware = attach(memory)
+    ask(agent_with(ScriptedModel(DONE), middleware, refuse), "Something forbidden.")
+    middleware.close()
 
     assert memory.status().pending == 0
 
@@ -198,13 +201,14 @@ def test_a_subagents_task_is_a_part_of_its_own_that_is_forgotten_with_the_thread
     assert memory.forget(conversation_id="t").conversations == 2
 
 
-def test_no_preference_is_sought_in_a_subagents_task(make, track):
+@pytest.mark.parametrize(("delegated_by", "calls"), [(None, 2), ("t", 1)])
+def test_no_preference_is_sought_in_a_subagents_task(make, track, delegated_by, calls):
     writer = ScriptedModel()
     memory = make(writer, preferences=True)
-    track(memory).after_turn(PARCEL, conversation_id="stock", user="ann", delegated_by="t")
+    track(memory).after_turn(PARCEL, conversation_id="stock", user="ann", delegated_by=delegated_by)
     memory.drain()
 
-    assert len(writer.requests) == 1
+    assert len(writer.requests) == calls
 
 
 def test_an_agent_that_is_a_node_of_a_graph_records_the_thread(make, attach):
@@ -232,9 +236,11 @@ def test_each_user_of_a_shared_thread_keeps_their_own_words(make, attach, tmp_pa
     assert said(memory, part_id("t", "bob")) == ["bob says 1", "a2", "bob says 3", "a4"]
     assert ["verse" in str(request) for request in model.requests] == [True, False, True, False]
 
+    assert on_disk(tmp_path, "bob says")
     memory.forget(user="bob")
     ask(agents[0], "ann again", context={"user": "ann"})
     assert not on_disk(tmp_path, "bob says")
+    assert on_disk(tmp_path, "ann says")
     memory.forget(user="ann")
     assert not on_disk(tmp_path, "ann says")
 

@@ -193,7 +193,7 @@ def test_a_turn_reads_and_redacts_only_the_end_of_a_long_thread(make, track):
     user.ask("And the last.")
 
     assert 0 < len(read) < 120
-    assert len(redacted) < 120
+    assert 0 < len(redacted) < 120
     assert said(memory) == [message["content"] for message in user.history]
 
 

@@ -35,7 +35,7 @@ def reshipped(parcel):
 
 
 def bare_episode(number, text="A parcel was late.", **changes):
-    """Three share each moment, so that paging has ties to get right."""
+    """An episode without a conversation. Three share each time, so that paging has ties to get right."""
     values = {
         "id": f"e{number:04}",
         "conversation_id": f"c{number}",
@@ -50,7 +50,7 @@ def bare_episode(number, text="A parcel was late.", **changes):
 
 
 def insert_bare(memory, episodes):
-    """Into the catalog alone: listing needs no embeddings."""
+    """Put episodes straight into the catalog, since listing needs no embeddings."""
     with memory._wiring.catalog.database.write() as connection:
         connection.execute(insert(tables.episodes), [_row(episode) for episode in episodes])
 

@@ -27,12 +27,12 @@ def routes_of(client):
 
 def test_every_route_but_the_public_ones_needs_a_token(folder_memory, connect):
     for token in ("", "not-the-secret-at-all", f"{ONLY_ACME}:acme"):
-        client, answered = connect(folder_memory, token), set()
+        client = connect(folder_memory, token)
+        answered = set()
         for method, path in routes_of(client):
             response = client.request(method, path.replace("{id}", "x"), follow_redirects=False)
-            if response.status_code != 401 and not response.headers.get("location", "").startswith(
-                "/sign-in?"
-            ):
+            is_sent_to_sign_in = response.headers.get("location", "").startswith("/sign-in?")
+            if response.status_code != 401 and not is_sent_to_sign_in:
                 answered.add(path)
         assert answered == {"/healthz", "/openapi.json", "/sign-in", "/sign-out"}
 
@@ -51,7 +51,13 @@ def test_a_limited_token_reaches_nothing_of_another_scope_by_any_route(make, con
         "/v1/recall": {"query": "my parcel is late", "user": "ann"},
         "/v1/forget": {"user": "ann"},
     }
-    form = {"situation": "my parcel is late", "is_on": "true", "outcome": "failure", "tags": "x"}
+    form = {
+        "situation": "my parcel is late",
+        "is_on": "true",
+        "sharing": "none",
+        "outcome": "failure",
+        "tags": "x",
+    }
 
     for method, template in routes_of(client):
         name = "c" if "conversations" in template else lesson.id if "lessons" in template else theirs.id
@@ -63,10 +69,8 @@ def test_a_limited_token_reaches_nothing_of_another_scope_by_any_route(make, con
             else:
                 response = client.request(method, path, params=scope, data=form if method == "POST" else None)
             assert not re.search("zeppelin|rival", response.text, re.IGNORECASE), (method, path)
-            assert response.status_code in ((403, 404) if "{id}" in template else (200, 202, 403, 422)), (
-                method,
-                path,
-            )
+            allowed = (403, 404) if "{id}" in template else (200, 202, 403, 422)
+            assert response.status_code in allowed, (method, path)
 
     assert client.post("/v1/forget", json={"conversation_id": "c"}).json()["conversations"] == 0
     assert client.post("/v1/forget", json={"scope": "rival", "whole_scope": True}).status_code == 403
@@ -79,6 +83,7 @@ def test_a_limited_token_reaches_nothing_of_another_scope_by_any_route(make, con
     before, after = ((tmp_path / name).read_text().splitlines()[1:] for name in ("before", "after"))
     assert set(before) <= set(after)
     assert not memory.approved_only
+    assert memory.sharing == "depersonalised"
 
 
 def test_another_scope_s_episode_looks_like_one_that_does_not_exist(folder_memory, connect):
@@ -136,10 +141,13 @@ def test_a_read_only_token_reads_and_recalls_and_changes_nothing(memory, connect
     for method, template in routes_of(client):
         if method == "POST" and template not in ("/v1/recall", "/try", "/sign-in", "/sign-out"):
             refused = client.post(template.replace("{id}", episode.id))
-            assert (refused.status_code, "read-only" in refused.text) == (403, True), template
+            assert refused.status_code == 403, template
+            assert "read-only" in refused.text, template
     recalled = client.post("/v1/recall", json={"query": "my parcel is late", "conversation_id": "later"})
     assert recalled.json()["episodes"][0]["id"] == episode.id
-    assert "Retire" not in client.get(f"/episodes/{episode.id}").text
+    assert memory.admin.browse.uses_of(episode.id, 5) == []
+    assert "Retire" in connect(memory, ONLY_ACME).get(f"/episodes/{episode.id}").text
+    assert "Retire" not in client.get(f"/episodes/{episode.id}").raise_for_status().text
     memory.export_to(tmp_path / "after")
     before, after = ((tmp_path / name).read_text().splitlines()[1:] for name in ("before", "after"))
     assert before == after
@@ -148,22 +156,25 @@ def test_a_read_only_token_reads_and_recalls_and_changes_nothing(memory, connect
 def test_a_limited_token_is_not_told_where_the_db_is(folder_memory, connect):
     folder_memory.submit(PARCEL, scope="acme")
     folder_memory.sharing = "strict"
-    client = connect(folder_memory, ONLY_ACME)
+    operator = connect(folder_memory, EVERYTHING)
+    tenant = connect(folder_memory, ONLY_ACME)
+    location = folder_memory.admin.location
     for path in ("/", "/queue", "/add", "/lessons"):
-        assert folder_memory.admin.location not in client.get(path).text
+        assert location in operator.get(path, params={"scope": "acme"}).text, path
+        assert location not in tenant.get(path).raise_for_status().text, path
 
 
 @pytest.mark.parametrize("back", ["//elsewhere.test", "/\\elsewhere.test", "https://elsewhere.test", "/\t/x"])
 def test_signing_in_never_leads_to_another_site(folder_memory, connect, back):
     form = {"token": EVERYTHING, "back": back}
-    assert (
-        connect(folder_memory, "").post("/sign-in", data=form, follow_redirects=False).headers["location"]
-        == "/"
-    )
+    response = connect(folder_memory, "").post("/sign-in", data=form, follow_redirects=False)
+    assert response.headers["location"] == "/"
 
 
 def test_an_old_altered_or_foreign_cookie_is_refused(folder_memory, connect):
-    client, token, now = connect(folder_memory, ""), Token(EVERYTHING, None), utc_now()
+    client = connect(folder_memory, "")
+    token = Token(EVERYTHING, None)
+    now = utc_now()
     cookies = {
         token.session(now): 200,
         token.session(now - SESSION - timedelta(seconds=1)): 303,

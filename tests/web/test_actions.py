@@ -72,7 +72,12 @@ def test_forgetting_or_restoring_twice_does_it_once(make, connect):
 
 def test_a_link_cannot_make_the_page_claim_what_did_not_happen(folder_memory, connect):
     episode = remember(folder_memory, PARCEL)
-    assert "toast" not in connect(folder_memory).get(f"/review?done=approved&of={episode.id}").text
+    client = connect(folder_memory)
+    address = f"/review?done=approved&of={episode.id}"
+    assert "toast" not in client.get(address).text
+
+    folder_memory.update(episode.id, approved=True)
+    assert "toast" in client.get(address).text
 
 
 def test_with_approved_only_on_the_blocked_episodes_wait_for_review(memory, connect):

@@ -20,7 +20,8 @@ def samples(response):
 
 
 def test_a_posted_conversation_is_stored_once_however_often_it_is_sent(memory, connect):
-    client, record = connect(memory), {"id": "tickets/7 ü", "scope": "shop", "messages": PARCEL}
+    client = connect(memory)
+    record = {"id": "tickets/7 ü", "scope": "shop", "messages": PARCEL}
     first, again = (client.post("/v1/conversations", json=record) for _ in range(2))
     assert (first.status_code, again.status_code) == (202, 202)
     assert first.json() == {
@@ -35,7 +36,8 @@ def test_a_posted_conversation_is_stored_once_however_often_it_is_sent(memory, c
     memory.drain()
     assert client.post("/v1/conversations", json=record).json()["status"] == "unchanged"
     status = client.get(first.headers["Location"]).json()
-    assert (status["status"], len(status["episodes"]), memory.count(scope=None)) == ("stored", 1, 1)
+    assert status["status"] == "stored"
+    assert len(status["episodes"]) == memory.count(scope=None) == 1
 
     report = {"scope": "shop", "outcome": "failure", "reason": "It was reopened."}
     (episode,) = client.post("/v1/conversations/tickets%2F7%20ü/outcome", json=report).json()["episodes"]
@@ -51,7 +53,8 @@ def test_a_conversation_without_an_id_is_known_by_its_content_and_can_wait(folde
 
 
 def test_recall_gives_the_library_s_prompt_and_feedback_counts_once(folder_memory, connect):
-    client, parcel = connect(folder_memory), remember(folder_memory, PARCEL)
+    client = connect(folder_memory)
+    parcel = remember(folder_memory, PARCEL)
     remember(folder_memory, PASSWORD)
     for query in ("my parcel is late", chat("my parcel is late")):
         found = client.post("/v1/recall", json={"query": query, "conversation_id": "now"}).json()
@@ -70,18 +73,20 @@ def test_recall_gives_the_library_s_prompt_and_feedback_counts_once(folder_memor
 
 
 def test_what_is_forgotten_stays_out(folder_memory, connect):
-    client, episode = connect(folder_memory), remember(folder_memory, PARCEL, conversation_id="c", user="ann")
+    client = connect(folder_memory)
+    episode = remember(folder_memory, PARCEL, conversation_id="c", user="ann")
     assert client.get(f"/v1/episodes/{episode.id}").json() == episode.model_dump(mode="json")
     assert client.post("/v1/forget", json={"user": "ann"}).json()["episodes"] == 1
     assert client.get(f"/v1/episodes/{episode.id}").status_code == 404
-    assert (
-        client.post("/v1/conversations", json={"id": "c", "messages": PARCEL}).json()["status"] == "skipped"
-    )
+    again = client.post("/v1/conversations", json={"id": "c", "messages": PARCEL})
+    assert again.json()["status"] == "skipped"
 
 
 def test_listing_pages_through_every_episode_once_while_new_ones_arrive(memory, connect):
     insert_bare(memory, map(bare_episode, range(20)))
-    client, seen, cursor = connect(memory), [], {}
+    client = connect(memory)
+    seen = []
+    cursor = {}
     while cursor.get("cursor", "") is not None:
         page = client.get("/v1/episodes", params={"limit": 7, **cursor}).json()
         seen += [episode["id"] for episode in page["episodes"]]
@@ -103,10 +108,8 @@ def test_search_finds_words_in_every_state_and_never_the_record_s_own_keys(memor
     client = connect(memory)
 
     def found(**asked):
-        return [
-            int(e["id"][1:])
-            for e in client.get("/v1/episodes", params={"limit": 2, **asked}).json()["episodes"]
-        ]
+        page = client.get("/v1/episodes", params={"limit": 2, **asked}).json()
+        return [int(episode["id"][1:]) for episode in page["episodes"]]
 
     assert found(search="error") == found(search="INVOICE an") == found(state="flagged") == [0]
     assert found(search='"100%"') == found(search="%") == found(search="c:\\b") == [1]
@@ -119,7 +122,8 @@ def test_search_finds_words_in_every_state_and_never_the_record_s_own_keys(memor
 
 
 def test_a_bad_request_names_its_field_and_echoes_nothing(folder_memory, connect, caplog):
-    client, said = connect(folder_memory), chat(PRIVATE)
+    client = connect(folder_memory)
+    said = chat(PRIVATE)
     cases = [
         ("/v1/conversations", {"turns": said}, "messages"),
         ("/v1/conversations", {"messages": PRIVATE}, "messages"),
@@ -174,7 +178,8 @@ def test_a_crash_is_logged_without_its_message(folder_memory, connect, caplog, m
 
 
 def test_metrics_count_the_memory_and_label_requests_by_route(folder_memory, connect):
-    client, episode = connect(folder_memory), remember(folder_memory, PARCEL, scope="shop")
+    client = connect(folder_memory)
+    episode = remember(folder_memory, PARCEL, scope="shop")
     client.post("/v1/conversations", json={"messages": PASSWORD})
     client.get(f"/v1/episodes/{episode.id}")
     found = samples(client.get("/metrics"))
@@ -196,7 +201,8 @@ def test_a_refused_key_shows_everywhere_and_loses_nothing(make, groq, connect):
     assert health.json()["worker"] == "halted"
     assert f"The worker has halted. {worker.halt_cause()}" in words_on(page)
     assert samples(metrics)["episodes_worker_halted",] == 1
-    assert (later.status_code, memory.status().pending) == (202, 2)
+    assert later.status_code == 202
+    assert memory.status().pending == 2
 
 
 def test_a_broken_database_is_unhealthy_and_never_an_empty_result(make, connect, tmp_path):

@@ -20,6 +20,10 @@ def follow(client, response, relation):
     return client.get(html.unescape(re.search(rf'rel="{relation}" href="([^"]*)"', response.text)[1]))
 
 
+def block_on(response, name):
+    return html.unescape(re.search(f'<pre id="{name}">(.*?)</pre>', response.text, re.DOTALL)[1])
+
+
 def listed(response):
     return [int(number) for number in re.findall(r'href="/episodes/e(\d+)', response.text)]
 
@@ -57,10 +61,8 @@ def test_the_overview_opens_on_a_scope_with_data_and_retries_its_failures(db, ma
     assert "Most useful It helped. +0.50 Least useful It misled. −0.25" in page
     assert f"1 conversation failed Retry broken {memory.conversation('broken', scope='shop').reason}" in page
     assert "No worker is running" in words_on(client.post("/retry?scope=shop"))
-    assert [memory.conversation("broken", scope=scope).status for scope in ("shop", "zoo")] == [
-        "pending",
-        "failed",
-    ]
+    assert memory.conversation("broken", scope="shop").status == "pending"
+    assert memory.conversation("broken", scope="zoo").status == "failed"
 
 
 def test_the_chart_takes_the_finest_period_that_fits_and_accounts_for_every_episode():
@@ -76,7 +78,8 @@ def test_the_chart_takes_the_finest_period_that_fits_and_accounts_for_every_epis
         assert (drawn.period, drawn.top, drawn.bars[-1].counts) == (period, 160, {"success": 130})
         assert len(drawn.bars) <= MAX_BARS
         assert drawn.totals["failure"] + drawn.earlier == 3
-        assert period != "week" or {bar.first_day.weekday() for bar in drawn.bars} == {0}
+        if period == "week":
+            assert {bar.first_day.weekday() for bar in drawn.bars} == {0}
 
 
 def test_a_date_far_in_the_future_does_not_flatten_the_chart():
@@ -125,6 +128,7 @@ def test_an_episode_shows_its_evidence_and_uses_and_outlives_its_transcript(fold
     episode = remember(memory, PARCEL, ended_at=START)
     memory.recall("my parcel is late", conversation_id="later-chat")
     page = client.get(f"/episodes/{episode.id}")
+    assert episode.evidence
     assert re.findall("<mark>(.*?)</mark>", page.text) == [quote.text for quote in episode.evidence]
     assert "later-chat No verdict" in words_on(page)
 
@@ -175,9 +179,7 @@ def test_try_it_shows_the_exact_prompt_and_records_no_use(make, connect):
     situation = "user: my parcel is late\r\nassistant: Shall I look?\r\nUser: yes please"
     page = connect(memory).post("/try", data={"situation": situation, "user": "bob"})
     found = memory.recall(chat("my parcel is late", "Shall I look?", "yes please"), user="bob")
-    assert (
-        html.unescape(re.search('<pre id="prompt">(.*?)</pre>', page.text, re.DOTALL)[1]) == found.as_prompt()
-    )
+    assert block_on(page, "prompt") == found.as_prompt()
     assert f"Why: {found.episodes[0].why} It is from another user (ann)" in words_on(page)
     assert memory.admin.browse.uses_of(episode.id, 5) == []
 
@@ -213,7 +215,7 @@ def test_an_episode_shows_its_takeaway_conduct_and_what_other_users_see(make, co
     episode = remember(memory, chat("My parcel ZX4471 is late.", "It must be a week late."), user="ann")
     client = connect(memory)
     page = client.get(f"/episodes/{episode.id}")
-    shared = html.unescape(re.search('<pre id="shared">(.*?)</pre>', page.text, re.DOTALL)[1])
+    shared = block_on(page, "shared")
     assert shared == memory.recall("my parcel is late", user="bob").as_prompt()
     assert "ZX4471" not in shared
     for words in ("Takeaway Wait a week first.", "Conduct Sound", "Recalled as a limit"):

@@ -77,6 +77,7 @@ def test_a_file_is_priced_and_accounted_for_before_anything_is_stored(make, groq
 
     assert "Queued 2 conversations" in words_on(add(client, content, step="queue"))
     assert memory.status().pending == 2
+    assert on_disk(tmp_path, "Parcel 1 is late")
 
 
 def test_the_options_say_how_a_table_is_read(folder_memory, connect):

@@ -40,16 +40,15 @@ def try_it(page, situation):
 
 
 def holds(page, condition):
-    """Playwright's own waiting and locators do not survive a page's return from the back/forward cache."""
+    """Wait for a JavaScript condition. Playwright cannot, once a page is back from the browser's cache."""
     session = page.context.new_cdp_session(page)
 
     def check():
         try:
-            return session.send("Runtime.evaluate", {"expression": f"Boolean({condition})"})["result"].get(
-                "value"
-            )
+            answer = session.send("Runtime.evaluate", {"expression": f"Boolean({condition})"})
         except Error:
             return False  # The page is between two documents.
+        return answer["result"].get("value")
 
     wait_for(check)
 

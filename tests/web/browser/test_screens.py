@@ -129,20 +129,20 @@ def test_a_transcript_full_of_html_is_shown_as_text(make, serve, page):
     lesson = memory.lessons.add(MARKUP, do=MARKUP, source=MARKUP, scope=MARKUP)
     url = serve(memory)
 
-    def is_inert():
+    def assert_inert():
         assert page.locator("#got, body script, main img, [onerror]").count() == 0
-        return page.title() != "ran"
+        assert page.title() != "ran"
 
     page.goto(f"{url}/episodes/{episode.id}")
     expect(page.locator("#m1 .text")).to_have_text(f"My parcel is late {MARKUP}")
-    assert is_inert()
+    assert_inert()
     for path in ("/", "/episodes", "/review", f"/lessons/{lesson.id}", f"/episodes/{episode.id}?edit=true"):
         page.goto(url + path)
-        assert is_inert()
+        assert_inert()
         assert MARKUP[:30] in page.locator("main").inner_text()
     expect(page.get_by_label("Observation")).to_have_value(episode.content["observation"])
     press(page, "Control+Enter")
-    assert is_inert()
+    assert_inert()
     try_it(page, f"My parcel is late {MARKUP}")
     expect(page.get_by_role("article", name="Example")).to_contain_text(MARKUP)
-    assert is_inert()
+    assert_inert()
