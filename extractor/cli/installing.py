@@ -77,7 +77,7 @@ def _options(call: Invocation) -> dict[str, str]:
         options = {
             "db": _db(given.db),
             "scope": given.scope,
-            # The model is named now, so that a key that appears later does not start sending code to a provider.
+            # The model is named now, or a key that appears later would start sending code to a provider.
             "model": given.model or _default_model(),
             "schema": str(Path(given.schema or "").absolute()) if is_file else given.schema,
             "embeddings": given.embeddings,

@@ -75,7 +75,7 @@ def print_episode(episode: "StoredEpisode") -> None:
         "metadata": episode.metadata and json.dumps(episode.metadata, ensure_ascii=False),
     }
     # The rows are not merged by name, since a schema may have a `state` or `steps` of its own.
-    rows = [*above.items(), *fields.items(), *below.items()]
+    rows: list[tuple[str, object]] = [*above.items(), *fields.items(), *below.items()]
     print_table(["", ""], [row for row in rows if row[1]])
 
 
