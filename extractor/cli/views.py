@@ -39,8 +39,11 @@ def print_episode(episode: "StoredEpisode") -> None:
         name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         for name, value in episode.content.items()
     }
-    if episode.thoughts_source == "inferred":
+    if episode.thoughts_source == "inferred" and "thoughts" not in episode.edited_fields:
         fields["thoughts"] += " (inferred)"
+    # A schema's own `takeaway` or `avoid` is the same text as the episode's, so it is shown once.
+    fields.pop("takeaway", None)
+    fields.pop("avoid", None)
     span = f"messages {episode.first_message}-{episode.last_message}"
     origin = [f"conversation {episode.conversation_id}", span, f"scope {episode.scope}"]
     written = [f"{episode.recorded_at:%Y-%m-%d %H:%M} UTC by {episode.model}"]
@@ -51,7 +54,7 @@ def print_episode(episode: "StoredEpisode") -> None:
     if episode.approved:
         written.append("approved")
     decided = "; ".join(filter(None, [episode.outcome_source, episode.outcome_reason]))
-    rows = {
+    above = {
         "episode": episode.id,
         "from": ", ".join(origin),
         "happened": f"{episode.occurred_at:%Y-%m-%d %H:%M} UTC",
@@ -61,30 +64,33 @@ def print_episode(episode: "StoredEpisode") -> None:
         "outcome": f"{episode.outcome} (decided by: {decided})",
         "conduct": episode.conduct,
         "recalled as": episode.state == "active" and _PURPOSES[episode.purpose],
-        "takeaway": episode.takeaway,
-        **fields,
-        "avoid": episode.avoid,
+        "takeaway": episode.takeaway or episode.content.get("takeaway"),
+    }
+    below = {
+        "avoid": episode.avoid or episode.content.get("avoid"),
         "steps": "\n".join(_step(number, step) for number, step in enumerate(episode.steps, 1)),
         "evidence": "\n".join(f"[{quote.message}] {quote.role}: {quote.text}" for quote in episode.evidence),
         "usefulness": episode.usefulness and f"{episode.usefulness:+.2f}",
         "tags": ", ".join(episode.tags),
         "metadata": episode.metadata and json.dumps(episode.metadata, ensure_ascii=False),
     }
-    print_table(["", ""], [row for row in rows.items() if row[1]])
+    # The rows are not merged by name, since a schema may have a `state` or `steps` of its own.
+    rows: list[tuple[str, object]] = [*above.items(), *fields.items(), *below.items()]
+    print_table(["", ""], [row for row in rows if row[1]])
 
 
 def print_lessons(lessons: "Sequence[Lesson]", browse: "Browse") -> None:
-    """A proposal comes with the text that it would replace."""
+    """Print each lesson, and for a proposed one also the lessons that it would replace."""
     for lesson in lessons:
+        reason = f". {lesson.state_reason}" if lesson.state_reason else ""
         rows = {
-            lesson.id: f"{lesson.state}, {lesson.basis}"
-            + (f". {lesson.state_reason}" if lesson.state_reason else ""),
+            lesson.id: f"{lesson.state}, {lesson.basis}{reason}",
             "when": lesson.applies_when,
             "do": lesson.do,
             "avoid": lesson.avoid,
             "seen": lesson.since and f"{lesson.since:%Y-%m-%d} to {lesson.until:%Y-%m-%d}",
-            "for": _some(lesson.supporting),
-            "against": _some(lesson.contradicting),
+            "for": _first_ids(lesson.supporting),
+            "against": _first_ids(lesson.contradicting),
             "links": _links(lesson.links),
         }
         if lesson.state == "proposed":
@@ -98,13 +104,11 @@ def print_lessons(lessons: "Sequence[Lesson]", browse: "Browse") -> None:
 
 
 def print_task(log: "TaskLog") -> None:
-    say(
-        f"Task {log.id} in scope {log.scope}"
-        + ("" if log.is_finished else ": not finished (running, or it crashed)")
-    )
+    remark = "" if log.is_finished else ": not finished (running, or it crashed)"
+    say(f"Task {log.id} in scope {log.scope}{remark}")
     rows = []
     for entry in log.entries:
-        kind = entry.outcome or entry.kind + " (routine)" * entry.routine
+        kind = entry.outcome or (f"{entry.kind} (routine)" if entry.routine else entry.kind)
         text = entry.text + (f"\n-> {entry.result}" if entry.result else "")
         rows.append((f"{entry.at:%m-%d %H:%M}", entry.id, kind, text, _links(entry.links, entry.id)))
     print_table(["TIME", "ID", "KIND", "WHAT", "LINKS"], rows, wrap_from=3)
@@ -122,7 +126,7 @@ def _replaced(lesson: "Lesson") -> str:
     return "\n".join([f"{lesson.id} ({lesson.state})", *lines])
 
 
-def _some(ids: Sequence[str]) -> str:
+def _first_ids(ids: Sequence[str]) -> str:
     return " ".join(ids[:5]) + (f" and {len(ids) - 5} more" if len(ids) > 5 else "")
 
 

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 
@@ -208,8 +209,9 @@ def test_the_end_of_a_session_does_not_pay_for_it_again(fire, groq, monkeypatch)
     last = {"type": "assistant", "uuid": "last", "parentUuid": "line4", "sessionId": "s"}
     last |= {"timestamp": "2026-03-02T09:00:00Z", "message": {"role": "assistant", "content": REPLY}}
     fire(STOP, "s", "--after", "0", log=claude_log("s"))
-    fire({"hook_event_name": "SessionEnd", "reason": "other"}, log=[*claude_log("s"), last])
+    assert len(groq.requests) == 1
 
+    fire({"hook_event_name": "SessionEnd", "reason": "other"}, log=[*claude_log("s"), last])
     assert len(groq.requests) == 1
 
 
@@ -245,6 +247,15 @@ def test_a_repositorys_settings_file_is_not_obeyed(fire, monkeypatch, repo):
     assert fire(STOP, log=claude_log("s")).err == ""
 
 
+@pytest.mark.parametrize("app", ["hooked_app", "hooked_app:", "hooked_app:memory"])
+def test_an_app_is_named_as_for_any_other_command(fire, make, monkeypatch, repo, tmp_path, app):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setitem(sys.modules, "hooked_app", SimpleNamespace(memory=make("verbatim")))
+
+    assert fire(STOP, "s", "--app", app, "--no-extract", log=claude_log("s")).err == ""
+    assert make("verbatim").conversation("s", scope=str(repo)).status == "pending"
+
+
 def test_events_that_need_no_memory_import_none(repo):
     (repo / ".episodes").mkdir()
     went_well = {"hook_event_name": "PostToolUse", **BASH, "tool_response": "5 passed in 0.4s"}
@@ -260,6 +271,7 @@ def test_an_interrupted_call_is_no_failure(fire):
     fire(STOP, "monday", log=claude_log("monday"))
 
     assert fire(FAILURE | {"is_interrupt": True}).out == ""
+    assert FIX in fire(FAILURE).context
 
 
 def test_a_worktree_shares_its_repositorys_memory_and_a_submodule_does_not(repo, tmp_path):
@@ -314,4 +326,5 @@ def test_a_password_is_never_written_into_the_settings(episodes):
     done = episodes("install-hooks", "--db", "postgresql://me:hunter2@127.0.0.1/memory")
 
     assert done.code == 2
+    assert "PGPASSWORD" in done.err
     assert "hunter2" not in done.out + done.err

@@ -77,6 +77,7 @@ def test_a_file_is_priced_and_accounted_for_before_anything_is_stored(make, groq
 
     assert "Queued 2 conversations" in words_on(add(client, content, step="queue"))
     assert memory.status().pending == 2
+    assert on_disk(tmp_path, "Parcel 1 is late")
 
 
 def test_the_options_say_how_a_table_is_read(folder_memory, connect):
@@ -86,6 +87,13 @@ def test_the_options_say_how_a_table_is_read(folder_memory, connect):
     page = words_on(add(client, table, "chats.csv", columns=columns, agent="Sam"))
     assert "1 Assistant Sam Can I help? 2 User Kim My parcel is late." in page
     assert "part=heading" in add(client, table, "chats.csv", columns="who").text
+
+
+def test_a_heading_and_an_agents_name_may_hold_a_comma(folder_memory, connect):
+    table = b'k,who,"what, plain"\n1,"Lee, Sam",Can I help?\n1,Kim,My parcel is late.\n'
+    columns = "conversation=k, text=what, plain, speaker=who"
+    page = words_on(add(connect(folder_memory), table, "chats.csv", columns=columns, agent="Lee, Sam"))
+    assert "1 Assistant Lee, Sam Can I help? 2 User Kim My parcel is late." in page
 
 
 def test_a_file_reaches_only_the_tokens_scope(folder_memory, connect):
