@@ -3,14 +3,17 @@
 import logging
 import threading
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 
 from extractor import SetupError
+from extractor.llm import pacing
 from extractor.llm.diagnosis import seconds
 from extractor.llm.local.weights import gguf_path
 from extractor.llm.meter import Meter
 from extractor.records import utc_now
+from tests.models.servers import OpenAI
 from tests.provider import MODEL, refusal, tokens_in
 from tests.samples import PARCEL, chat, on_disk, records
 
@@ -35,7 +38,8 @@ def test_groq_is_called_deterministically_and_its_usage_is_counted_once(make, gr
     assert "tools" not in request
     assert memory.chat_model.request_timeout
     assert (usage.calls, usage.input_tokens, usage.output_tokens) == (1, tokens_in(request), 100)
-    assert memory.status().cost == usage.cost > 0
+    assert usage.cost > 0
+    assert memory.status().cost == usage.cost
 
 
 @pytest.mark.parametrize(
@@ -85,9 +89,11 @@ def test_a_permanent_error_stops_the_run_and_leaves_the_rest_pending(make, groq,
 def test_a_daily_limit_stops_the_run_and_says_when_to_come_back(make, groq):
     daily = refusal(429, "rate_limit_exceeded", "tokens per day (TPD). Please try again in 1h2m3s.")
     groq.script = lambda number, _: daily if number >= 2 else None
-    done = (memory := make(MODEL, concurrency=1)).extract_many(records(6))
+    memory = make(MODEL, concurrency=1)
+    done = memory.extract_many(records(6))
 
-    assert (done.stored, done.pending, len(groq.requests)) == (2, 4, 3)
+    assert (done.stored, done.pending) == (2, 4)
+    assert len(groq.requests) == 3
     assert "Come back at" in done.stopped
     assert memory.status().paused_until > utc_now() + timedelta(hours=1)
 
@@ -110,18 +116,23 @@ def test_an_outage_fails_after_a_bounded_number_of_calls(make, groq, no_backoff)
 
 def test_without_a_key_extraction_names_both_ways_out_and_recall_works(make, monkeypatch):
     make("verbatim").extract(PARCEL)
-    monkeypatch.setenv("OPENAI_API_KEY", "other")
-    memory = make(MODEL)
-    for attempt in (lambda: memory.extract(PARCEL), memory.worker().start):
-        with pytest.raises(SetupError, match=r"GROQ_API_KEY.*--model local on the command line.$"):
-            attempt()
+    with OpenAI() as other_provider:
+        for name, value in other_provider.environment.items():
+            monkeypatch.setenv(name, value)
+        memory = make(MODEL)
+        for attempt in (lambda: memory.extract(PARCEL), memory.worker().start):
+            with pytest.raises(SetupError, match=r"GROQ_API_KEY.*--model local on the command line.$"):
+                attempt()
+    assert not other_provider.requests
     assert memory.recall("my parcel is late").episodes
 
 
 def test_a_cost_cap_is_never_passed_and_a_dry_run_calls_nothing(make, groq):
     memory = make(MODEL)
     estimate = memory.extract_many(records(20), dry_run=True)
-    assert (estimate.pending, estimate.calls, groq.requests, memory.status().pending) == (20, 20, [], 0)
+    assert (estimate.pending, estimate.calls) == (20, 20)
+    assert not groq.requests
+    assert memory.status().pending == 0
 
     done = memory.extract_many(records(20), max_cost=estimate.cost / 2)
     assert 0 < done.cost <= estimate.cost / 2
@@ -147,9 +158,7 @@ def test_workers_that_share_a_key_are_rarely_refused(make, groq, tmp_path):
     ("limits", "wait"), [({"requests_per_minute": 30}, 2), ({"tokens_per_minute": 6000}, 5)]
 )
 def test_given_limits_space_the_calls(monkeypatch, limits, wait):
-    from extractor.llm import pacing
-
-    monkeypatch.setattr(pacing, "time", type("Clock", (), {"monotonic": staticmethod(lambda: 100.0)}))
+    monkeypatch.setattr(pacing, "time", SimpleNamespace(monotonic=lambda: 100.0))
     pacer = pacing.Pacer(**limits)
     pacer.settle(pacer.admit(900, 300, Meter()), 500, {})
     assert pacer._delay(900) == pytest.approx(wait)
@@ -178,6 +187,6 @@ def test_a_real_small_model_writes_an_episode_that_is_recalled(make):
     # So small a model may well be flagged for copying the example.
     memory.update(episode.id, approved=True)
     assert memory.recall("my parcel is late and has not arrived").episodes[0].id == episode.id
-    assert (
-        make(f"local:{gguf_path(SMALLEST.removeprefix('local:'))}").chat_model.invoke("Hi", max_tokens=4).text
-    )
+
+    file = gguf_path(SMALLEST.removeprefix("local:"))
+    assert make(f"local:{file}").chat_model.invoke("Hi", max_tokens=4).text

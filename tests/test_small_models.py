@@ -2,7 +2,7 @@
 
 import json
 
-import huggingface_hub
+import huggingface_hub.constants
 import pytest
 
 from extractor import SetupError
@@ -40,7 +40,8 @@ class Small(ScriptedModel):
 
 
 def test_a_wording_rule_settles_the_outcome_before_a_small_model_writes(make):
-    (episode,) = make(model := Small()).extract(REFUSED).episodes
+    model = Small()
+    (episode,) = make(model).extract(REFUSED).episodes
     assert len(model.requests) == 1
     assert "The outcome is failure." in model.requests[0][-1].text
     assert (episode.outcome, episode.outcome_source) == ("failure", "signal")
@@ -57,7 +58,8 @@ def test_a_happy_ending_written_for_a_failure_is_set_aside(make):
 
 @pytest.mark.parametrize(("verdict", "outcome"), [("yes", "success"), ("no", "failure")])
 def test_where_the_rules_are_silent_it_is_asked_plainly_with_the_same_prefix(make, verdict, outcome):
-    (episode,) = make(model := Small(verdict=verdict)).extract(GERMAN).episodes
+    model = Small(verdict=verdict)
+    (episode,) = make(model).extract(GERMAN).episodes
     question, request = ("".join(m.text for m in sent).split("</conversation>") for sent in model.requests)
     assert question[0] == request[0]
     assert f"The outcome is {outcome}." in request[1]
@@ -65,14 +67,16 @@ def test_where_the_rules_are_silent_it_is_asked_plainly_with_the_same_prefix(mak
 
 
 def test_when_the_user_had_the_last_word_only_the_agent_is_heard(make):
-    (episode,) = make(model := Small(verdict="no")).extract(LESSON).episodes
+    model = Small(verdict="no")
+    (episode,) = make(model).extract(LESSON).episodes
     assert "A cake cut in three" in model.requests[0][-1].text
     assert "a third is larger" not in model.requests[0][-1].text
     assert episode.outcome == "failure"
 
 
 def test_a_model_that_judges_by_chance_is_not_asked(make):
-    (episode,) = make(model := Small("HuggingFaceTB/SmolLM2-1.7B-Instruct")).extract(GERMAN).episodes
+    model = Small("HuggingFaceTB/SmolLM2-1.7B-Instruct")
+    (episode,) = make(model).extract(GERMAN).episodes
     assert len(model.requests) == 1
     assert episode.outcome == "unknown"
 
@@ -80,7 +84,8 @@ def test_a_model_that_judges_by_chance_is_not_asked(make):
 def test_it_reads_the_two_ends_of_a_long_case_in_one_request(make):
     middle = [text for n in range(200) for text in (f"What about shelf {n}?", f"Shelf {n} is empty too.")]
     messages = chat("Where is my parcel?", *middle, *(m["content"] for m in PARCEL[1:]))
-    (episode,) = make(model := Small()).extract(messages).episodes
+    model = Small()
+    (episode,) = make(model).extract(messages).episodes
     (request,) = model.requests
     assert "Where is my parcel?" in request[-1].text
     assert "I have sent a replacement." in request[-1].text

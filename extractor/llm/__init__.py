@@ -1,0 +1,1 @@
+"""Calling a language model: loading it, the forms of a request, pacing, errors, cost and batches."""

@@ -37,7 +37,7 @@ def _gather_references(node: Any, source: dict[str, Any], definitions: dict[str,
     if isinstance(reference := node.get("$ref"), str):
         name = reference.removeprefix("#/$defs/").removeprefix("#").replace("/", "_") or "_root"
         if name not in definitions:
-            definitions[name] = {}  # Taken before it is filled, since a definition may refer to itself.
+            definitions[name] = {}  # The name is claimed first, since a definition may refer to itself.
             definitions[name] = _gather_references(_target(reference, source), source, definitions)
         copy["$ref"] = f"#/$defs/{name}"
     return copy

@@ -13,7 +13,11 @@ log = logging.getLogger(__name__)
 
 
 def ask(model: Model, question: Question, meter: Meter) -> dict[str, Any]:
-    """A form is remembered once it has been accepted, so one odd conversation cannot lower the rest."""
+    """Try each form in turn until the provider accepts one.
+
+    Only an accepted form is remembered, so a conversation that is refused in every form changes nothing
+    for the others.
+    """
     *better, last = forms_to_try(model, question.shape)
     for form in better:
         try:
@@ -26,7 +30,7 @@ def ask(model: Model, question: Question, meter: Meter) -> dict[str, Any]:
 
 
 def forms_to_try(model: Model, shape: Shape) -> list[Form]:
-    """The form that worked last, or else the best, and then those below it."""
+    """The forms in order, starting from the one that the provider last accepted for this schema."""
     forms = forms_for(model.loaded_profile, shape)
     accepted = model.accepted_forms.get(_key(shape))
     return forms[forms.index(accepted) :] if accepted in forms else forms
@@ -49,5 +53,5 @@ def _ask_in(form: Form, model: Model, question: Question, meter: Meter) -> dict[
 
 
 def _key(shape: Shape) -> str:
-    """A provider may refuse one schema in a form and accept another."""
+    """Forms are remembered for each schema, since a provider may decode one strictly and not another."""
     return json.dumps(shape.schema)

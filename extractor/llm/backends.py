@@ -24,7 +24,7 @@ _PROFILES = {
     "groq": Profile(takes_output_limit=True, deadline=90),
     "openai": _REASONING,
     "anthropic": _REASONING,
-    # A quarter of its context is spare, because it cuts what does not fit without a word.
+    # A quarter of the context is left spare, because Ollama silently cuts a request that does not fit.
     "ollama": Profile(
         decodes_json_schema=True,
         hides_json_schema=True,
@@ -34,7 +34,7 @@ _PROFILES = {
     ),
 }
 _OTHER = Profile(deadline=600)
-# LangChain's profiles miss that these cannot be made to call a tool.
+# These models cannot be made to call a tool, though LangChain's profiles do not say so.
 _UNFORCED = ("anthropic:claude-fable-5-1",)
 _OUTPUT_LIMITS = ("max_tokens", "max_output_tokens", "max_completion_tokens", "num_predict", "max_new_tokens")
 
@@ -49,7 +49,7 @@ def name_of(model: "str | BaseChatModel | None") -> str:
 
 
 def profile_of(name: str) -> Profile:
-    """What the name alone tells."""
+    """The profile that follows from the model's name alone, without loading the model."""
     provider, _, model = name.partition(":")
     if name == VERBATIM:
         return Profile(writes_prose=False, can_judge=False, concurrency=2)
@@ -61,7 +61,7 @@ def profile_of(name: str) -> Profile:
 
 def refined(profile: Profile, chat: "BaseChatModel") -> Profile:
     """Add what LangChain knows of the loaded model."""
-    known = _known(chat)
+    known = _langchain_profile(chat)
     name = name_of(chat)
     has_schemas = name.startswith(("openai:", "anthropic:")) and bool(known.get("structured_output"))
     thinking = getattr(chat, "thinking", None)
@@ -75,7 +75,7 @@ def refined(profile: Profile, chat: "BaseChatModel") -> Profile:
 
 def token_limits(chat: "BaseChatModel | None") -> tuple[int | None, int | None]:
     """The most that the model reads and the most that it writes, where LangChain knows."""
-    known = _known(chat)
+    known = _langchain_profile(chat)
     return getattr(chat, "num_ctx", None) or known.get("max_input_tokens"), known.get("max_output_tokens")
 
 
@@ -139,7 +139,7 @@ def invoke(chat: "BaseChatModel", messages: list["BaseMessage"], options: dict[s
     return AIMessage("", response_metadata={"finish_reason": "length"}, usage_metadata=usage)
 
 
-def _known(chat: "BaseChatModel | None") -> dict[str, Any]:
+def _langchain_profile(chat: "BaseChatModel | None") -> dict[str, Any]:
     return dict(getattr(chat, "profile", None) or {})
 
 
@@ -148,7 +148,7 @@ def _is_gpt_oss_on_groq(name: str) -> bool:
 
 
 def _client_options(name: str) -> dict[str, Any]:
-    """An HTTP client of our own shows us the headers. LangChain's is also shared across a fork."""
+    """We pass our own HTTP client: LangChain's hides the response headers, and is shared across a fork."""
     provider = name.partition(":")[0]
     timeout = profile_of(name).deadline
     hooks = {"response": [note_response]}
@@ -167,8 +167,8 @@ def _client_options(name: str) -> dict[str, Any]:
 
 
 def _settings(chat: "BaseChatModel", may_set_temperature: bool) -> dict[str, Any]:
-    """The likeliest words, little thinking and no copy at the provider, where the model lets us ask."""
-    known = _known(chat)
+    """Temperature 0, low reasoning effort and no stored copy at the provider, where the model takes them."""
+    known = _langchain_profile(chat)
     name = name_of(chat)
     settings: dict[str, Any] = {}
     takes_temperature = known.get("temperature") is not False

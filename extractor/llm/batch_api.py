@@ -1,4 +1,7 @@
-"""A provider's Files and Batch API. Groq's follows OpenAI's, so another provider needs only `_CLIENTS`."""
+"""A provider's Files and Batch API.
+
+Groq's follows OpenAI's, so another provider that does needs only an entry in `_CLIENTS`.
+"""
 
 import json
 from collections.abc import Callable, Iterator
@@ -78,7 +81,10 @@ def request_line(custom_id: str, body: dict[str, Any]) -> bytes:
 
 
 class BatchApi:
-    """A `tag` is our own name for a batch. It finds the batch and its file again when their ids were lost."""
+    """Uploads, creates, fetches and cancels batches, and raises our errors in place of the provider's.
+
+    A `tag` is our own name for a batch. It finds the batch and its file again when their ids were lost.
+    """
 
     def __init__(self, model: Model) -> None:
         check_batches(model.name)
@@ -117,7 +123,7 @@ class BatchApi:
             with self._translating():
                 self._client.batches.cancel(batch_id)
         except AccountError:
-            # It is no fault if the batch has ended meanwhile.
+            # The provider refuses to cancel a batch that has just ended, which is harmless.
             if (batch := self.fetch(batch_id)) and not batch.has_ended:
                 raise
 

@@ -14,7 +14,10 @@ Result = TypeVar("Result")
 
 
 class Call:
-    """A client's timeout restarts with every byte, so alone it never ends a reply that trickles."""
+    """One call to a model, with a deadline for the whole reply.
+
+    A client's own timeout restarts with every byte, so it never ends a reply that trickles.
+    """
 
     def __init__(self, model: str, deadline: float | None) -> None:
         self._model = model
@@ -47,7 +50,7 @@ class Call:
         return outcome.result()
 
     def _hang_up(self) -> None:
-        """This ends the thread that reads the reply. Shutting down is safe meanwhile; closing is not."""
+        """End the thread that reads the reply. Its socket is shut down: closing it mid-read is unsafe."""
         stream = self.response and self.response.extensions.get("network_stream")
         if stream and (connection := stream.get_extra_info("socket")):
             with suppress(OSError):

@@ -1,4 +1,4 @@
-"""The other way for a request to travel: in a batch, with its reply coming hours later.
+"""Send requests in a provider's batch, where a reply may come hours later.
 
 Drafting is run again from the start whenever a reply has come. The requests that were answered get
 their stored replies, and the first one that was not ends the run with `UnansweredError`.
@@ -37,7 +37,7 @@ _LASTING = {
 
 @dataclass(eq=False)
 class UnansweredError(Exception):
-    """The next request of a conversation, ready for a batch."""
+    """A request has no stored reply yet. The error carries that request, ready for a batch."""
 
     exchange: Exchange
     body: dict[str, Any]
@@ -45,7 +45,10 @@ class UnansweredError(Exception):
 
 
 def from_replies(model: Model, exchanges: list[Exchange], otherwise: Send | None = None) -> Send:
-    """`otherwise` takes the requests that have no stored reply, in place of another batch."""
+    """A sender that answers from stored replies.
+
+    A request without one goes to `otherwise` if that is given, and else raises `UnansweredError`.
+    """
     unused = [exchange for exchange in exchanges if exchange.is_answered]
 
     def answer(model: Model, question: Question) -> dict[str, Any]:
@@ -72,7 +75,7 @@ def from_replies(model: Model, exchanges: list[Exchange], otherwise: Send | None
 
 
 def answered(exchange: Exchange, result: Result) -> Exchange:
-    """A request that expired or met an outage stays unanswered, and so is sent again."""
+    """The exchange with its result filled in. After an outage or an expiry it stays unanswered."""
     if result.completion:
         choice = result.completion["choices"][0]
         message = choice.get("message") or {}
@@ -98,7 +101,7 @@ def usage_of(model_name: str, result: Result) -> Usage:
 
 
 def _key(question: Question) -> str:
-    """Without the note, so that an outcome reported meanwhile does not waste a reply that was paid for."""
+    """The note is left out of the hash, so that an outcome reported meanwhile wastes no paid reply."""
     return digest([message.text for message in question.messages], question.shape.schema)
 
 

@@ -70,7 +70,10 @@ def headers_of(error: BaseException) -> Mapping[str, str]:
 
 
 def interpret(error: Exception, model: str, sent: str | None) -> ExtractorError:
-    """The provider's words are shown only if `sent`, the request's text, is there to check them against."""
+    """Turn any client's error into one of ours.
+
+    The provider's words are shown only if `sent`, the request's text, is there to check them against.
+    """
     if isinstance(error, ExtractorError):
         return error
     if refusal := refusal_in(error):
@@ -100,7 +103,7 @@ def refusal_in(error: Exception) -> Refusal | None:
 
 
 def diagnose(refusal: Refusal, model: str, sent: str | None) -> ExtractorError:
-    # These quote what the model wrote, so their text must decide nothing.
+    # These errors quote the model's reply, so they are settled by code before any text is searched.
     if refusal.code == "json_validate_failed":
         return failures.OutOfRoomError(f"the reply was not complete JSON ({refusal.label})")
     if refusal.code in ("tool_use_failed", "output_parse_failed"):

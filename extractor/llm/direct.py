@@ -1,4 +1,4 @@
-"""The usual way for a request to travel: one call, now."""
+"""Send a request to the model at once, and wait for the reply."""
 
 import functools
 from typing import Any

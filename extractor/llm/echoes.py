@@ -25,7 +25,10 @@ _WORD = re.compile(r"[^\W_]+(?:_[^\W_]+)*")
 
 
 def without_echo(explanation: str, sent: str) -> str:
-    """Its first line up to any quotation, without the words that the request holds or that look like ids."""
+    """The explanation's first line up to any quotation, with ids and the request's own words masked.
+
+    If the request names Ottoline, "Invalid content: Ottoline" becomes "Invalid content: …".
+    """
     line = explanation.strip().partition("\n")[0][: LONGEST * 2]
     if quotation := _QUOTATION.search(line):
         line = line[: quotation.start()] + _GAP

@@ -4,7 +4,7 @@ from extractor.errors import ModelError, SetupError
 
 
 class MendableError(SetupError):
-    """Stop, but try again later: it can be mended elsewhere, without a restart."""
+    """A set-up problem that can be mended without a restart, so a worker halts and later tries again."""
 
 
 class AccountError(MendableError):
@@ -32,7 +32,7 @@ class BadRequestError(RefusedError):
 
 
 class RequestTooLargeError(ModelError):
-    """Split the input; waiting never helps. `limit` is the most tokens allowed, if the provider said."""
+    """The request is too large, so split it. `limit` is the most tokens allowed, if the provider said."""
 
     def __init__(self, message: str, limit: int | None = None) -> None:
         super().__init__(message)
@@ -40,15 +40,15 @@ class RequestTooLargeError(ModelError):
 
 
 class AllowanceTooLargeError(RequestTooLargeError):
-    """Ask for a shorter answer."""
+    """The output allowance is more than the provider permits, so ask with a smaller one."""
 
 
 class UnusableReplyError(ModelError):
-    """Ask again."""
+    """The reply cannot be read as an answer, so ask again."""
 
 
 class OutOfRoomError(UnusableReplyError):
-    """Ask again with a larger output allowance."""
+    """The reply was cut off, so ask again with a larger output allowance."""
 
 
 class UnavailableError(ModelError):
@@ -60,7 +60,7 @@ class DeadlineError(UnavailableError):
 
 
 class RateLimitedError(UnavailableError):
-    """Wait for `wait` seconds."""
+    """A per-minute limit is used up, so try again in `wait` seconds."""
 
     def __init__(self, message: str, wait: float, requests_per_minute: int | None = None) -> None:
         super().__init__(message)

@@ -26,7 +26,7 @@ _DECLINED = {"refusal", "content_filter", "content_filtered", "guardrail_interve
 
 
 class Form(enum.StrEnum):
-    """From the most dependable to the most widely accepted."""
+    """A way to ask for a structured answer. They run from the most dependable to the most widely accepted."""
 
     STRICT = "strict JSON schema"
     TOOL = "tool call"
@@ -53,8 +53,9 @@ class Question:
     messages: Sequence["BaseMessage"]
     shape: Shape
     note: str = ""
-    """It ends the last message."""
+    """Text to add at the end of the last message."""
     room: int | None = None
+    """The output allowance in tokens. None takes the model's usual one."""
 
 
 def forms_for(profile: Profile, shape: Shape) -> list[Form]:

@@ -31,7 +31,7 @@ _NO_REPAIR: RunnableConfig = {"configurable": {"max_attempts": 1}}
 
 
 @dataclass(frozen=True)
-class _Errand:
+class _RunOptions:
     """What `StructuredModel` needs for one run, and LangMem has no way to pass along."""
 
     answerer: Answerer
@@ -39,20 +39,20 @@ class _Errand:
     note: str
 
 
-_errand: contextvars.ContextVar[_Errand] = contextvars.ContextVar("errand")
+_run_options: contextvars.ContextVar[_RunOptions] = contextvars.ContextVar("run_options")
 
 
 def write_with_langmem(model: Model, request: Request, answerer: Answerer) -> dict[str, Any]:
     inputs = {"system": request.system, "messages": [HumanMessage(f"{request.text}\n")]}
     chain = _thread_extractor(model, request.answer)
-    return dict(_run(chain, inputs, _Errand(answerer, request.room, request.note)))
+    return dict(_run(chain, inputs, _RunOptions(answerer, request.room, request.note)))
 
 
 def run_langmem(
     chain: Runnable[Any, Any], inputs: dict[str, Any], meter: Meter, room: int | None = None, note: str = ""
 ) -> Any:
     """Invoke a LangMem runnable built on `StructuredModel`. `note` ends the last message."""
-    return _run(chain, inputs, _Errand(functools.partial(ask, meter=meter), room, note))
+    return _run(chain, inputs, _RunOptions(functools.partial(ask, meter=meter), room, note))
 
 
 @functools.lru_cache(maxsize=16)
@@ -64,10 +64,10 @@ def _thread_extractor(model: Model, answer: type[BaseModel]) -> Runnable[Any, An
     return chain
 
 
-def _run(chain: Runnable[Any, Any], inputs: dict[str, Any], errand: _Errand) -> Any:
+def _run(chain: Runnable[Any, Any], inputs: dict[str, Any], options: _RunOptions) -> Any:
     # A fresh context keeps the run out of a host graph's callbacks and stream.
     context = contextvars.Context()
-    context.run(_errand.set, errand)
+    context.run(_run_options.set, options)
     try:
         return context.run(chain.invoke, inputs, _NO_REPAIR)
     except ExtractorError as error:
@@ -77,11 +77,11 @@ def _run(chain: Runnable[Any, Any], inputs: dict[str, Any], errand: _Errand) -> 
 
 
 class StructuredModel(BaseChatModel):
-    """Always answers with one call of the first bound tool, or raises."""
+    """Stands between LangMem and a `Model`. It answers with one call of the first bound tool, or raises."""
 
     model: Model
     cache: BaseCache | bool | None = False
-    """A host's cache would see one model here, whichever does the writing."""
+    """Caching is off, since a host's cache could not tell the models behind this class apart."""
 
     @property
     def _llm_type(self) -> str:
@@ -102,8 +102,8 @@ class StructuredModel(BaseChatModel):
         run_manager: CallbackManagerForLLMRun | None = None,
         **bound: Any,
     ) -> ChatResult:
-        errand = _errand.get()
+        options = _run_options.get()
         shape: Shape = bound["shape"]
-        answer = errand.answerer(self.model, Question(messages, shape, errand.note, errand.room))
+        answer = options.answerer(self.model, Question(messages, shape, options.note, options.room))
         call = {"name": shape.name, "args": answer, "id": "answer"}
         return ChatResult(generations=[ChatGeneration(message=AIMessage("", tool_calls=[call]))])

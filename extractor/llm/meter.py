@@ -22,7 +22,7 @@ class CapReachedError(PausedError):
 
 
 class CostCap:
-    """Each call sets aside the most it could cost, so concurrent calls cannot overshoot together."""
+    """A limit on a run's cost. Each call sets aside the most it could cost, so none can overshoot it."""
 
     def __init__(self, dollars: float) -> None:
         self._dollars = dollars
@@ -33,7 +33,7 @@ class CostCap:
     @contextmanager
     def setting_aside(self, at_most: float) -> Iterator[None]:
         with self._changed:
-            while self.spent + sum(self._set_aside) + at_most > self._dollars:
+            while self._would_pass(at_most):
                 if not self._set_aside:
                     raise self._reached()
                 self._changed.wait()
@@ -46,29 +46,32 @@ class CostCap:
                 self._changed.notify_all()
 
     def reserve(self, at_most: float) -> None:
-        """Count it as spent. The caller corrects that with `spend` once the true cost is known."""
+        """Count the amount as spent. The caller corrects that with `spend` once the true cost is known."""
         with self._changed:
-            if self.spent + sum(self._set_aside) + at_most > self._dollars:
+            if self._would_pass(at_most):
                 raise self._reached()
             self.spent += at_most
-
-    def _reached(self) -> CapReachedError:
-        return CapReachedError(f"Another call could pass the cost cap of ${self._dollars:g}.")
 
     def spend(self, dollars: float) -> None:
         with self._changed:
             self.spent += dollars
 
+    def _would_pass(self, dollars: float) -> bool:
+        return self.spent + sum(self._set_aside) + dollars > self._dollars
+
+    def _reached(self) -> CapReachedError:
+        return CapReachedError(f"Another call could pass the cost cap of ${self._dollars:g}.")
+
 
 @dataclass
 class Meter:
-    """It travels with every call of one job."""
+    """Adds up what one job's calls use, and carries the job's stop signal and cost cap to each call."""
 
     stop: threading.Event = field(default_factory=threading.Event)
     cap: CostCap | None = None
     usage: Usage = field(default_factory=Usage)
     on_wait: Callable[[str, datetime], None] | None = None
-    """Is told the cause and the time of the next try whenever a call has to be repeated."""
+    """Called with the cause and the time of the next try whenever a call has to be repeated."""
 
     def add(self, usage: Usage) -> None:
         self.usage += usage

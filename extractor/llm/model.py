@@ -45,7 +45,10 @@ class _Prompt:
 
 
 class Model:
-    """Loads on first use, so that recall and submit need no key. It keeps what refusals teach it."""
+    """A chat model that is loaded on first use, so that recall and submit need no key.
+
+    It remembers the limits that the provider's refusals reveal, and keeps later calls within them.
+    """
 
     def __init__(
         self, model: "str | BaseChatModel | None", rpm: int | None = None, tpm: int | None = None
@@ -60,7 +63,9 @@ class Model:
         self._stated_output_limit: int | None = None
         self._stated_request_limit: int | None = None
         self._typical_output = 300.0
+        """A running average of the tokens in a reply."""
         self._tokens_per_estimate = 1.0
+        """A running average of the provider's count of input tokens, divided by our estimate."""
         self._chat = self._given
         self._loading = ForkSafeLock()
         self._pacer = Pacer(rpm, tpm)
@@ -129,9 +134,10 @@ class Model:
     def call(
         self, messages: Sequence["BaseMessage"], meter: Meter, room: int | None = None, **options: Any
     ) -> "AIMessage":
-        """`options` go to the chat model: `response_format`, or `tools`.
+        """Get one reply, trying again after a rate limit or a short outage.
 
-        With `tools` a call is forced, unless `tool_choice` is `auto`.
+        `options` go to the chat model: `response_format`, or `tools`. With `tools` a tool call is forced,
+        unless `tool_choice` is `auto`.
         """
         prompt = _Prompt(list(messages), options)
         outages = 0
@@ -147,16 +153,19 @@ class Model:
                 self._stated_request_limit = error.limit or self._stated_request_limit
                 raise
             except failures.TemperatureError:
-                if self._given or getattr(chat, "temperature", None) is None or not self._forgo(chat):
+                is_our_setting = not self._given and getattr(chat, "temperature", None) is not None
+                if not (is_our_setting and self._drop_temperature(chat)):
                     raise
             except failures.RateLimitedError as error:
-                if (refusals := refusals + 1) == RATE_LIMIT_TRIES:
+                refusals += 1
+                if refusals == RATE_LIMIT_TRIES:
                     raise
                 wait = error.wait * random.uniform(1.0, 1.2)
                 self._pacer.hold(wait, error.requests_per_minute)
                 meter.announce_wait(error, wait)
             except failures.UnavailableError as error:
-                if (outages := outages + 1) == OUTAGE_TRIES:
+                outages += 1
+                if outages == OUTAGE_TRIES:
                     raise
                 wait = random.uniform(0.5, 1.0) * 2 ** (outages - 1)
                 meter.announce_wait(error, wait)
@@ -168,7 +177,7 @@ class Model:
             raise SetupError(f"{error} It leaves no room for an episode. Choose another model.") from None
         self._stated_output_limit = min(lower, self.largest_output)
 
-    def _forgo(self, refused: "BaseChatModel") -> bool:
+    def _drop_temperature(self, refused: "BaseChatModel") -> bool:
         """Load the model again without a temperature. False if the refused one was loaded so already."""
         with self._loading:
             if refused is self._chat:
@@ -212,7 +221,7 @@ class Model:
             if isinstance(failure, SetupError) and not isinstance(failure, failures.TemperatureError):
                 # The run needs a moment to stop, and the calls in line would all be refused meanwhile.
                 self._pacer.begin_again(STOPPING_SECONDS)
-            # Not chained: a traceback would print the provider's echo of the transcript.
+            # The cause is not chained, or a traceback would print the provider's echo of the transcript.
             raise failure from None
         finally:
             self._pacer.settle(ticket, used, call.headers or headers or {})

@@ -26,23 +26,29 @@ class Ticket:
 
 
 class Pacer:
-    """Mirrors the provider's token bucket: its last reported level, refilled, less what we sent since."""
+    """Delays each request until the provider's token bucket should have room for it.
+
+    The bucket's level is taken as the last one reported, plus the refill since, less what we have sent since.
+    """
 
     def __init__(self, requests_per_minute: int | None = None, tokens_per_minute: int | None = None) -> None:
         self._given_limit = tokens_per_minute
         self._reported_limit: int | None = None
         self._gap = 60 / requests_per_minute if requests_per_minute else 0.0
+        """The shortest time between two requests, in seconds."""
         self._level = 0.0
         self._level_at = time.monotonic()
         self._sent_since: deque[Ticket] = deque()
         self._others_rate = 0.0
+        """The tokens a second that other clients of the same key seem to use."""
         self._last_sent_at = -math.inf
         self._held_until = 0.0
         self._given_not_before = 0.0
+        """When the user's own token limit next allows a request."""
         self._answered = False
         self._in_flight = 0
         self._changed = threading.Condition()
-        self._line = threading.Lock()
+        self._first_in_line = threading.Lock()
 
     @property
     def token_limit(self) -> int | None:
@@ -51,7 +57,7 @@ class Pacer:
     def admit(self, needed: int, expected: float, meter: Meter) -> Ticket:
         """Wait until `needed` tokens are free, then charge `expected`."""
         # One waiter at a time, so that small requests cannot starve a large one.
-        with self._line, self._changed:
+        with self._first_in_line, self._changed:
             while (delay := self._delay(needed)) > 0:
                 meter.check()
                 self._changed.wait(min(delay, 0.1))
@@ -67,18 +73,21 @@ class Pacer:
             return ticket
 
     def settle(self, ticket: Ticket, used: int, headers: Mapping[str, str]) -> None:
+        """Replace a finished request's expected tokens with those it used, and read the bucket's level."""
         with self._changed:
             self._in_flight -= 1
             if self._given_limit:
                 self._given_not_before += (used - ticket.tokens) * 60 / self._given_limit
             ticket.tokens = used
-            limit, left = (headers.get(f"x-ratelimit-{name}-tokens", "") for name in ("limit", "remaining"))
+            limit = headers.get("x-ratelimit-limit-tokens", "")
+            left = headers.get("x-ratelimit-remaining-tokens", "")
             if limit.isdigit() and left.isdigit() and int(limit) and ticket.sent_at > self._level_at:
                 self._observe(ticket, int(limit), int(left))
             self._answered = self._answered or bool(used)
             self._changed.notify_all()
 
     def hold(self, seconds: float, requests_per_minute: int | None) -> None:
+        """Send nothing for a while, and from then on keep to the request limit, if a refusal stated one."""
         with self._changed:
             self._held_until = max(self._held_until, time.monotonic() + seconds)
             if requests_per_minute:
@@ -91,6 +100,7 @@ class Pacer:
         self.hold(seconds, None)
 
     def release(self) -> None:
+        """End a `hold` early."""
         with self._changed:
             self._held_until = 0.0
 

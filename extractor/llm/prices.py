@@ -12,7 +12,7 @@ BATCH_SHARE = 0.5
 
 
 def estimate_tokens(text: str) -> int:
-    # Bytes, not characters: other scripts take more tokens for each character.
+    # Bytes are counted, since scripts other than Latin take more tokens for each character.
     return math.ceil(len(text.encode(errors="replace")) / 3.8)
 
 

@@ -9,7 +9,7 @@ LOCAL = "local"
 
 @dataclass(frozen=True)
 class Profile:
-    """The defaults describe a capable hosted model."""
+    """A model's abilities and limits. The defaults describe a capable hosted model."""
 
     writes_prose: bool = True
     """False for `verbatim`, which makes no call."""
@@ -28,6 +28,7 @@ class Profile:
     largest_request: int = 32_000
     """In tokens. Models read more than this, but what they write about it gets vaguer."""
     output_room: int = 2_000
+    """The usual output allowance, in tokens."""
     concurrency: int = 16
     deadline: float | None = None
     """The seconds that one call may take in all. None is for a model that runs in this process."""

@@ -1,4 +1,4 @@
-"""A question for the model, apart from how it travels."""
+"""A request to the model, which may be sent directly or in a batch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

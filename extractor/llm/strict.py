@@ -16,11 +16,11 @@ _NULL = {"type": "null"}
 
 
 class _NotStrictError(Exception):
-    """Free keys, a schema that holds itself, or a choice between objects."""
+    """The schema has what strict decoding cannot express: free keys, recursion, or a choice of objects."""
 
 
 def strict_schema(schema: Node) -> Node | None:
-    """Every property is required and no others are allowed. None when the schema cannot be put so."""
+    """The schema with every property required and no others allowed, or None if it cannot be put so."""
     try:
         return _strict(schema, schema.get("$defs", {}), ())
     except _NotStrictError:
@@ -28,7 +28,7 @@ def strict_schema(schema: Node) -> Node | None:
 
 
 def as_declared(value: Any, node: Any, definitions: Node) -> Any:
-    """Undo what the form did to an answer: a null stands for an optional field that was left out."""
+    """The answer as the original schema describes it. An optional field that is null is left out."""
     node = _branch_for(value, node, definitions)
     if isinstance(value, str) and node.get("type") in ("array", "object"):
         # Some models write a tool's nested argument as JSON text.
@@ -66,7 +66,7 @@ def _referred(node: Node, definitions: Node) -> Node:
 
 
 def _strict(node: Any, definitions: Node, inside: tuple[str, ...]) -> Node:
-    """`inside` holds the references that led here. They are written out: Groq refuses one in a choice."""
+    """References are written out, as Groq refuses one in a choice. `inside` holds those that led here."""
     if not isinstance(node, dict) or node.get("$ref") in inside:
         raise _NotStrictError
     if "$ref" in node:

@@ -6,6 +6,8 @@ from tests.provider import Provider, answer, refusal, strict_mode_objection, tex
 
 
 class OpenAI(Provider):
+    """Serves both the chat API and the Responses API."""
+
     @property
     def environment(self):
         url = f"{self.url}/v1"
@@ -67,6 +69,8 @@ def _as_response(completion):
 
 
 class Anthropic(Provider):
+    """Serves the Messages API. Every reply begins with a thinking block."""
+
     @property
     def environment(self):
         return {"ANTHROPIC_BASE_URL": self.url, "ANTHROPIC_API_URL": self.url, "ANTHROPIC_API_KEY": "test"}

@@ -191,14 +191,20 @@ def test_a_reply_that_trickles_is_given_up_at_the_deadline_and_counts_toward_the
 def test_a_first_reply_that_trickles_holds_up_no_other(make, groq, monkeypatch):
     monkeypatch.setattr(pacing, "FIRST_REPLY_SECONDS", 0.1)
     over = threading.Event()
+    was_overtaken = threading.Event()
+
+    def first_reply():
+        yield from trickle(over)
+        was_overtaken.set()  # This is never reached if the client hangs up at its deadline.
 
     def first_waits_for_the_rest(number, _):
         if number == 3:
             over.set()
-        return (503, trickle(over), {}) if number == 0 else None
+        return (503, first_reply(), {}) if number == 0 else None
 
     groq.script = first_waits_for_the_rest
     assert make(MODEL).extract_many(records(4)).stored == 4
+    assert was_overtaken.is_set()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -149,7 +149,8 @@ def test_ollama_is_never_sent_more_than_its_context(make, serve, own):
 @pytest.mark.parametrize("names", [("groq:openai/gpt-oss-20b", MODEL), ("ollama:qwen3", "ollama:gemma3")])
 def test_a_hosts_cache_is_neither_read_nor_written(make, serve, names):
     server = serve(names[0])
-    set_llm_cache(cache := InMemoryCache())
+    cache = InMemoryCache()
+    set_llm_cache(cache)
     try:
         make(names[0]).extract(PARCEL)
         make(names[1]).reprocess()
