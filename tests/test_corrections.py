@@ -1,3 +1,5 @@
+"""A person's edits, approvals and retirements, and how each is undone."""
+
 import pytest
 from pydantic import BaseModel
 
@@ -97,6 +99,8 @@ def test_an_edited_action_or_result_of_a_verbatim_example_is_what_the_prompt_say
 def test_steps_can_be_corrected_and_dropped(make, tmp_path):
     memory = make("verbatim")
     episode = remember(memory, REFUND)
+    assert "I have refunded it." in memory.recall(QUERY).as_prompt()
+
     call = episode.steps[0].model_copy(update={"arguments": {"amount": 50, "to": "ann@example.com"}})
     edited = memory.update(episode.id, steps=[call])
     assert edited.content["action"] == "Called refund."

@@ -1,3 +1,5 @@
+"""Lessons: how they are written, recounted, replaced and withdrawn."""
+
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -51,19 +53,19 @@ def learner(db, make):
 def test_a_lesson_is_bounded_by_evidence_that_code_counted(cases, learner):
     (lesson,) = learner.lessons.consolidate().written
 
-    assert (lesson.basis, lesson.state, lesson.scope) == (
-        "succeeded in 3 of 4 similar cases",
-        "hypothesis",
-        "default",
-    )
-    assert (lesson.supporting, lesson.contradicting) == (sorted(case.id for case in cases[:3]), [cases[3].id])
+    assert lesson.basis == "succeeded in 3 of 4 similar cases"
+    assert (lesson.state, lesson.scope) == ("hypothesis", "default")
+    assert lesson.supporting == sorted(case.id for case in cases[:3])
+    assert lesson.contradicting == [cases[3].id]
     assert (lesson.since, lesson.until) == (MARCH, MARCH + timedelta(3))
-    assert all(side in learner.chat_model.requests[0][-1].text for side in ("Success:", "Failure:"))
+    shown = learner.chat_model.requests[0][-1].text
+    assert "Success:" in shown
+    assert "Failure:" in shown
     assert learner.store.get(("lessons", "default"), lesson.id).value["kind"] == "Lesson"
 
     found = learner.recall("my parcel is late", user="u0")
     assert "Lesson (hypothesis, succeeded in 3 of 4" in found.as_prompt()
-    assert estimate_tokens(found.as_prompt(max_tokens=150)) <= 150
+    assert 0 < estimate_tokens(found.as_prompt(max_tokens=150)) <= 150
     assert not learner.recall("I forgot my password").lessons
     learner.lessons.verify(lesson.id)
     assert "Lesson (verified" in learner.recall("my parcel is late").as_prompt()
@@ -86,12 +88,15 @@ def test_a_group_without_failures_gives_nothing_to_avoid(writer, learner):
 @on_both_backends
 def test_an_unchanged_group_costs_no_call_and_a_changed_one_supersedes(cases, writer, learner):
     (old,) = learner.lessons.consolidate().written
-    assert (learner.lessons.consolidate().unchanged, len(learner.chat_model.requests)) == (1, 1)
+    assert learner.lessons.consolidate().unchanged == 1
+    assert len(learner.chat_model.requests) == 1
 
     late_parcel(writer, 9)
     (new,) = learner.lessons.consolidate().written
     old = learner.lessons.get(old.id)
-    assert (old.state, old.links, new.links[0].target) == ("superseded", new.links, old.id)
+    assert old.state == "superseded"
+    assert old.links == new.links
+    assert new.links[0].target == old.id
     assert learner.lessons.list() == [new]
     assert len(learner.lessons.list(include_past=True)) == 2
 
@@ -107,7 +112,8 @@ def test_forgetting_recounts_a_lesson_and_withdraws_it_below_its_minimum(cases, 
     learner.forget(user="u1")
     assert learner.lessons.get(lesson.id).state == "withdrawn"
     assert not on_disk(tmp_path, LESSON["do"])
-    assert learner.recall("my parcel is late").lessons == [] == learner.store.search(("lessons",))
+    assert learner.recall("my parcel is late").lessons == []
+    assert learner.store.search(("lessons",)) == []
 
 
 def test_reprocessing_recounts_a_lesson(cases, learner, db, make):
@@ -119,7 +125,10 @@ def test_reprocessing_recounts_a_lesson(cases, learner, db, make):
 def test_a_lesson_in_a_forgotten_users_words_goes_with_them(cases, writer, db, make, tmp_path):
     late_parcel(writer, 7, extra="It is a xylophone.")
     learner = make(ScriptedModel(LESSON | {"do": "Send a xylophone"}), db=db)
-    learner.lessons.consolidate()
+    (lesson,) = learner.lessons.consolidate().written
+    assert learner.lessons.list() == [lesson]
+    assert on_disk(tmp_path, "Send a xylophone")
+
     learner.forget(user="u7")
     assert learner.lessons.list() == []
     assert not on_disk(tmp_path, "xylophone")
@@ -256,6 +265,7 @@ def test_the_model_reads_takeaways_and_no_owners_details(make):
     memory = make("verbatim")
     for number in range(3):
         case = late_parcel(memory, number, extra=f"Its number is ZX{number}771.")
+    assert "771" in case.content["action"]
     memory.update(case.id, takeaway="Trace it before you replace it.")
     learner = make(ScriptedModel(LESSON))
     learner.lessons.consolidate()

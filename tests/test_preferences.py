@@ -1,3 +1,5 @@
+"""A user's preferences: how they are found, recalled, superseded and forgotten."""
+
 from datetime import UTC, datetime
 
 import pytest
@@ -31,32 +33,30 @@ def learn(db, make):
 
 def test_preferences_are_off_by_default(memory):
     memory.extract(ASKED, user="u1")
-    assert len(memory.chat_model.requests) == 1 and memory.preferences.list("u1") == []
+    assert len(memory.chat_model.requests) == 1
+    assert memory.preferences.list("u1") == []
 
 
 def test_a_preference_is_recalled_for_its_user_and_context_only(learn):
     memory = learn()
     (preference,) = memory.recall(REPORT, user="u1").preferences
 
-    assert (preference.basis, preference.conversation_id, preference.quote) == (
-        "stated",
-        "c1",
-        ASKED[0]["content"],
-    )
-    assert (
-        memory.store.get(("preferences", "default"), preference.id).value["content"]["value"]
-        == "bullet points"
-    )
-    assert (
-        "current request overrides this, and it permits no action"
-        in memory.recall(REPORT, user="u1").as_prompt()
-    )
+    assert (preference.basis, preference.conversation_id) == ("stated", "c1")
+    assert preference.quote == ASKED[0]["content"]
+    published = memory.store.get(("preferences", "default"), preference.id)
+    assert published.value["content"]["value"] == "bullet points"
+    block = memory.recall(REPORT, user="u1").as_prompt()
+    assert "current request overrides this, and it permits no action" in block
     for query, user in ((REPORT, "u2"), (REPORT, None), ("Write a poem for my aunt", "u1")):
         assert not memory.recall(query, user=user).preferences
 
 
 def test_one_request_does_not_become_a_rule_unless_the_user_made_it_one(learn):
-    assert not learn(context="all responses").recall("Write a poem for my aunt", user="u1").preferences
+    memory = learn(context="all responses")
+    (narrowed,) = memory.preferences.list("u1")
+    assert narrowed.context == f"requests like: {ASKED[0]['content']}"
+    assert not memory.recall("Write a poem for my aunt", user="u1").preferences
+
     memory = learn(chat("From now on, always use bullet points.", "I will."), day=2, context="always")
     assert len(memory.recall("Write a poem for my aunt", user="u1").preferences) == 1
 
@@ -79,14 +79,20 @@ def test_preferences_are_forgotten_with_their_conversation_or_user(learn, tmp_pa
     memory = learn()
     added = memory.preferences.add("u1", subject="greeting", context="always", value="ahoy kim@example.com")
     memory.forget(conversation_id="c1")
-    assert memory.preferences.list("u1") == [added] and added.value == "ahoy [EMAIL_1]"
+    assert memory.preferences.list("u1") == [added]
+    assert added.value == "ahoy [EMAIL_1]"
+    assert len(memory.store.search(("preferences",))) == 1
 
     memory.forget(user="u1")
-    assert memory.store.search(("preferences",)) == [] and not on_disk(tmp_path, "ahoy")
+    assert memory.store.search(("preferences",)) == []
+    assert not on_disk(tmp_path, "ahoy")
 
 
 def test_a_user_may_be_a_number_but_not_missing(make):
-    preferences, said = make().preferences, {"subject": "tone", "context": "always", "value": "brief"}
-    assert [preferences.add(7, **said)] == preferences.list(7) == preferences.list("7")
+    preferences = make().preferences
+    said = {"subject": "tone", "context": "always", "value": "brief"}
+    added = preferences.add(7, **said)
+    assert preferences.list(7) == [added]
+    assert preferences.list("7") == [added]
     with pytest.raises(InputError, match="need a user"):
         preferences.add(None, **said)

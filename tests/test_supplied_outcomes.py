@@ -9,7 +9,8 @@ from tests.samples import PARCEL, REFUSED, written
 
 
 def test_a_supplied_outcome_wins_and_the_model_is_told(make):
-    memory = make(model := ScriptedModel(written()))
+    model = ScriptedModel(written())
+    memory = make(model)
     (episode,) = memory.extract(REFUSED, outcome="success").episodes
     assert (episode.outcome, episode.outcome_source) == ("success", "supplied")
     assert "known to be success" in model.requests[0][-1].text
@@ -41,7 +42,8 @@ def test_an_outcome_set_during_the_call_is_not_lost(db, make):
 
 def test_a_contradicted_account_is_written_again_once(make):
     truth = written(outcome="failure", result="It went to the old address.", avoid="Check the address first.")
-    memory = make(model := ScriptedModel(written(takeaway="Resend at once."), truth))
+    model = ScriptedModel(written(takeaway="Resend at once."), truth)
+    memory = make(model)
     memory.extract(PARCEL, conversation_id="c1")
 
     (meanwhile,) = memory.set_outcome("c1", "failure", reason="It never came")

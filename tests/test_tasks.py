@@ -1,3 +1,5 @@
+"""Tasks that are recorded step by step, and the episodes and lessons that they become."""
+
 import pytest
 
 from extractor import InputError, NotFoundError
@@ -7,7 +9,7 @@ from tests.samples import PARCEL, on_disk
 
 @pytest.fixture
 def memory(db, make):
-    """With no key, so that any model call would raise."""
+    """A manager with no key, so that any model call would raise."""
     return make(MODEL, db=db)
 
 
@@ -23,21 +25,18 @@ def test_a_finished_task_is_an_episode_with_a_lesson_and_links(memory):
     task, lesson = refactor(memory, scope="eng")
     found = memory.recall("Refactor the auth code", scope="eng")
 
-    assert found.episodes[0].id == task.episode.id and found.lessons == [lesson]
-    assert all(
-        text in found.as_prompt()
-        for text in ("Run the tests -> 3 fail", "47 of 47", "Update fixtures first", "hypothesis")
-    )
+    assert found.episodes[0].id == task.episode.id
+    assert found.lessons == [lesson]
+    for text in ("Run the tests -> 3 fail", "47 of 47", "Update fixtures first", "hypothesis"):
+        assert text in found.as_prompt()
     assert [(link.source, link.kind, link.target) for link in task.episode.links] == [
         ("auth-1#1", "caused_by", "auth-1#plan"),
         (lesson.id, "corrects", "auth-1#1"),
         ("auth-1#result", "summarises", "auth-1#plan"),
     ]
     assert memory.store.get(("lessons", "eng"), lesson.id).value["content"]["do"] == "Update fixtures first"
-    assert (
-        memory.lessons.list("auth", scope="eng") == [lesson]
-        and memory.lessons.list("gardening", scope="eng") == []
-    )
+    assert memory.lessons.list("auth", scope="eng") == [lesson]
+    assert memory.lessons.list("gardening", scope="eng") == []
 
     later = memory.task("Refactor billing", scope="eng", derived_from=lesson).finish("Done")
     assert (later.links[0].kind, later.links[0].target) == ("derived_from", lesson.id)
@@ -48,15 +47,15 @@ def test_a_crash_leaves_the_steps_so_far_and_the_task_can_go_on(memory, db, make
 
     after = make(MODEL, db=db)
     log = after.transcript("t1")
-    assert [entry.text for entry in log.entries] == [
-        "Migrate the db",
-        "Take a backup",
-    ] and not log.is_finished
-    assert after.count() == after.status().pending == 0
+    assert [entry.text for entry in log.entries] == ["Migrate the db", "Take a backup"]
+    assert not log.is_finished
+    assert after.count() == 0
+    assert after.status().pending == 0
 
     with after.task("Migrate the db", task_id="t1") as task:
         assert task.step("Run it").id == "t1#2"
-    assert (task.episode.outcome, len(task.episode.steps)) == ("unknown", 2)
+    assert task.episode.outcome == "unknown"
+    assert len(task.episode.steps) == 2
 
 
 def test_an_exception_ends_a_task_and_its_subtask_as_failures(memory):
@@ -104,8 +103,10 @@ def test_tasks_are_redacted_shared_and_forgotten_like_conversations(memory, tmp_
     assert not memory.recall("Refactor the auth module", user="u2").as_prompt()
 
     memory.forget(user="u1")
-    assert memory.lessons.list(include_past=True) == [] == memory.store.search(("lessons",))
-    assert not on_disk(tmp_path, "xylophone") and not on_disk(tmp_path, lesson.do)
+    assert memory.lessons.list(include_past=True) == []
+    assert memory.store.search(("lessons",)) == []
+    assert not on_disk(tmp_path, "xylophone")
+    assert not on_disk(tmp_path, lesson.do)
     with pytest.raises(NotFoundError, match="forgotten"):
         running.step("Go on")
 

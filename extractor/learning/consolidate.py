@@ -40,14 +40,19 @@ class Consolidator:
         if min_support < 2:
             raise InputError("A lesson needs at least 2 conversations; one case is an episode.")
         self._catalog.store.check_owner()
-        groups = unchanged = calls = 0
+        groups = 0
+        unchanged = 0
+        calls = 0
         written: list[Lesson] = []
         failures: list[str] = []
         for members in self._groups(scope, min_support):
             with self._catalog.read() as transaction:
                 cases = transaction.episodes.by_ids(members[-MAX_CASES:])
                 is_known = transaction.lessons.has_group(_hash(cases))
-            if not cases or (outline := _outline(cases, min_support)).cases_for < min_support:
+            if not cases:
+                continue
+            outline = _outline(cases, min_support)
+            if outline.cases_for < min_support:
                 continue
             groups += 1
             meter = Meter()
@@ -96,7 +101,7 @@ class Consolidator:
 
 
 def _outline(cases: Sequence[StoredEpisode], min_support: int) -> Lesson:
-    """All of a lesson but its text. The majority decides whether successes or failures support it."""
+    """A lesson without its text yet. Whichever are more, the successes or the failures, support it."""
     now = utc_now()
     successes = sum(case.outcome == "success" for case in cases)
     lesson = Lesson(

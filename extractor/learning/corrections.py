@@ -20,7 +20,7 @@ from extractor.storage.transaction import Transaction
 
 @dataclass
 class Corrections:
-    """Behind `update`, `delete` and `set_outcome`."""
+    """Implements the manager's `update`, `delete` and `set_outcome`."""
 
     catalog: Catalog
     committer: Committer
@@ -53,7 +53,7 @@ class Corrections:
     def set_outcome(
         self, scope: str, conversation_id: str, outcome: Outcome, reason: str | None
     ) -> list[StoredEpisode]:
-        """It also holds for episodes that are not written yet. A person's verdict on one episode stands."""
+        """Set the outcome of a conversation's episodes, present and future, except those a person judged."""
         _check_choice("outcome", outcome, Outcome)
         key = conversation_key(scope, conversation_id)
         reason = Redactor(self.redaction).value(storable(reason or None))

@@ -6,19 +6,17 @@ from typing import Any
 
 from extractor.errors import InputError
 from extractor.pipeline.extract.schema import Schema
-from extractor.pipeline.judge.outcome import edited_fields_of
+from extractor.pipeline.extract.verbatim import joined_steps
+from extractor.pipeline.judge.outcome import QUOTING_WRITERS, edited_fields_of
 from extractor.privacy.redact import Redactor
 from extractor.records import EpisodeState, Outcome, Step, StoredEpisode
 from extractor.records.base import storable, validated
 from extractor.records.episode import Account
 from extractor.sharing import added_passages
-from extractor.text import shorten, strings_in
+from extractor.text import strings_in
 
 # Every episode has these two beside its content, and a schema's own field of that name is the same text.
 _ADVICE = ("takeaway", "avoid")
-# Their `action` is only their steps joined together.
-_QUOTING_WRITERS = ("verbatim", "task")
-_ACTION_LENGTH = 800
 
 
 @dataclass(frozen=True)
@@ -37,7 +35,10 @@ class Edit:
 
 
 def rewritten(episode: StoredEpisode, edit: Edit, schema: Schema | None, redactor: Redactor) -> StoredEpisode:
-    """A form sends every field back, so only those that differ count as the person's own."""
+    """The episode with the edit's texts in it.
+
+    A form sends every field back, so only the fields that differ count as the person's own.
+    """
     redactor.continue_after(episode.model_dump_json())
     given = dict(edit.content or {})
     advice = _changed_advice(episode, edit, given, redactor)
@@ -55,8 +56,9 @@ def rewritten(episode: StoredEpisode, edit: Edit, schema: Schema | None, redacto
     fields |= {name: text or "" for name, text in advice.items() if name in episode.content}
     content = _valid_content(episode, fields, schema) if fields else episode.content
     edited_fields = list(dict.fromkeys([*edited_fields_of(episode), *names]))
-    if "steps" in others and episode.model in _QUOTING_WRITERS and "action" not in edited_fields:
-        content = content | {"action": _joined(others["steps"])}
+    if "steps" in others and episode.model in QUOTING_WRITERS and "action" not in edited_fields:
+        # Where no model wrote the episode, its `action` is only its steps joined together.
+        content = content | {"action": joined_steps(others["steps"]) or "(no step was kept)"}
     after = episode.model_copy(
         update={
             "content": content,
@@ -134,12 +136,8 @@ def _valid_content(episode: StoredEpisode, changed: dict[str, Any], schema: Sche
             raise InputError(f"The field {name} of episode {episode.id} needs text.")
     # Verbatim episodes and tasks lack fields that a model has to write, and older ones may have others.
     required = set(schema.definition.get("required", ())) if schema else set()
-    return schema.validate(content) if schema and required <= content.keys() <= fields.keys() else content
-
-
-def _joined(steps: Sequence[Step]) -> str:
-    done = " ".join(step.text or f"Called {step.tool}." for step in steps)
-    return shorten(done, _ACTION_LENGTH) or "(no step was kept)"
+    has_the_schemas_fields = required <= content.keys() <= fields.keys()
+    return schema.validate(content) if schema and has_the_schemas_fields else content
 
 
 def _without(account: Account | None, names: Sequence[str]) -> Account | None:

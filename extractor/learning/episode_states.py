@@ -14,7 +14,11 @@ _UNGROUNDED = re.compile(r"Not grounded: '(.+?)' ")
 
 
 def with_state(episode: StoredEpisode, wanted: EpisodeState | None, approved: bool | None) -> StoredEpisode:
-    """An approval or a retirement only lifts a flag. Making a flagged episode `active` clears it for good."""
+    """The episode with the state and the approval that a person asked for.
+
+    An approval or a retirement sets a flag aside in `lifted_flag`, so undoing it brings the flag back.
+    Making a flagged episode `active` clears the flag for good.
+    """
     if wanted is None and approved is None:
         return episode
     flag = episode.state_reason if episode.state == "flagged" else episode.lifted_flag

@@ -9,7 +9,10 @@ from extractor.storage.catalog import Catalog
 
 
 class Feedback:
-    """A conversation's own outcome rates what was shown in it when it is committed."""
+    """Records where episodes were shown, and their ratings.
+
+    When a conversation is committed, its own outcome also rates the episodes that were shown in it.
+    """
 
     def __init__(self, catalog: Catalog, committer: Committer) -> None:
         self._catalog = catalog
@@ -25,7 +28,7 @@ class Feedback:
                 transaction.uses.add_shown(episode_ids, scope, conversation_id, user)
 
     def rate(self, episode_id: str, helpful: bool, conversation_id: str | None) -> StoredEpisode:
-        """With a conversation, it replaces any earlier rating from there, so repeating it is harmless."""
+        """A rating that names a conversation replaces any earlier one from there, so a repeat is harmless."""
         with self._catalog.write() as transaction:
             transaction.uses.rate(transaction.episodes.get(episode_id, lock=True), helpful, conversation_id)
             self._committer.recount(transaction, [episode_id])

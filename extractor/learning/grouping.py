@@ -12,7 +12,10 @@ if TYPE_CHECKING:
 
 
 def similar_groups(catalog: Catalog, index: RecallIndex, scope: str) -> list[list[str]]:
-    """Oldest first, each episode joins the nearest group or starts one, so new ones leave old groups be."""
+    """The ids in each group.
+
+    Episodes join the nearest group or start one, oldest first, so a new episode never moves an older one.
+    """
     judged = Filters(scope=scope, states=("active",), outcomes=("success", "partial", "failure"))
     with catalog.read() as transaction:
         ids = transaction.episodes.ids_oldest_first(judged)

@@ -15,7 +15,7 @@ def lesson_text(lesson: Lesson) -> str:
 
 
 def is_suspended(lesson: Lesson) -> bool:
-    """Whether it is out of recall only for want of support, and returns with it."""
+    """Whether the lesson is out of recall only for lack of support, and returns when it has enough again."""
     is_automatic = lesson.state == "withdrawn" and not lesson.is_withdrawn_by_person
     return is_automatic and lesson.former_state is not None and not lesson.is_erased
 
@@ -53,7 +53,7 @@ def withdrawn(lesson: Lesson, reason: str) -> Lesson:
 
 
 def resumed(lesson: Lesson) -> Lesson:
-    """Back in its former state. The first release did not note that, so its lessons are hypotheses again."""
+    """The lesson in its former state. The first release noted none, so its lessons become hypotheses."""
     state = lesson.former_state or "hypothesis"
     return lesson.model_copy(update={"state": state, "state_reason": None, "former_state": None})
 
@@ -71,7 +71,8 @@ def revise_lessons_citing(transaction: Transaction, episode_ids: Sequence[str]) 
         gone = sources.keys() - {episode.id for episode in present}
         lessons.drop_evidence(lesson.id, gone)
         if lesson.origin == "task":
-            lessons.remove([lesson] if gone else [])
+            if gone:
+                lessons.remove([lesson])
         elif (revised := _revised(lesson, sources, present)) != lesson:
             if revised.is_erased:
                 # Without its hash, the group is written again from what is left.
@@ -82,7 +83,7 @@ def revise_lessons_citing(transaction: Transaction, episode_ids: Sequence[str]) 
 
 
 def episode_words(episode: StoredEpisode) -> set[str]:
-    """With those of an overruled account, which come back if the outcome does."""
+    """The episode's keywords, including those of an overruled account, which may be restored later."""
     steps = [f"{step.text} {step.tool or ''}" for step in episode.steps]
     first_account = episode.overruled.model_dump() if episode.overruled else None
     texts = strings_in([episode.content, episode.takeaway, episode.avoid, first_account, steps])
@@ -90,6 +91,7 @@ def episode_words(episode: StoredEpisode) -> set[str]:
 
 
 def _revised(lesson: Lesson, sources: dict[str, str], present: Sequence[StoredEpisode]) -> Lesson:
+    """The lesson recounted, and erased if it must be. `sources` has the words it shares with each episode."""
     revised = with_support_checked(counted(lesson, present))
     untouched = {episode.id for episode in present if not episode.edited}
     at_risk = {

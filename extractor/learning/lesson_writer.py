@@ -40,7 +40,7 @@ class WrittenLesson(BaseModel):
 
 
 class LessonWriter:
-    """A lesson is for every user of its scope, so the model reads the cases as a stranger would."""
+    """Writes a lesson's text. It is for every user of the scope, so the model sees no user's details."""
 
     def __init__(self, model: Model, sharer: Sharer) -> None:
         self._model = model
@@ -73,7 +73,7 @@ class LessonWriter:
         raise ModelError(f"{self._model.name} wrote no usable lesson: {problem}.")
 
     def _depersonalised(self, cases: Sequence[StoredEpisode]) -> list[StoredEpisode]:
-        # The ids and amounts of a case without an owner do not carry over to other cases either.
+        # A case without a user is given an owner, so that its ids and amounts are masked too.
         owned = [case.model_copy(update={"user": case.user or case.conversation_id}) for case in cases]
         return list(filter(None, self._sharer.show(None, owned, sharing="depersonalised").episodes))
 

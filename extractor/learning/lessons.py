@@ -49,10 +49,11 @@ class Lessons:
         found.sort(key=lambda lesson: lesson.recorded_at, reverse=True)
         if not about:
             return found
-        # The embedding model may be a remote service.
+        # The query is redacted, since the embedding model may be a remote service.
         about = Redactor(self._redaction).text(about)
         asked = keywords(about)
         texts = [lesson_text(lesson) for lesson in found]
+        # A word that starts with a word of the query, as "authentication" does with "auth", outranks meaning.
         scores = [
             score + 2 * any(word.startswith(start) for word in keywords(text) for start in asked)
             for text, score in zip(texts, self._relevance.scores(texts, [about]), strict=True)
@@ -87,12 +88,11 @@ class Lessons:
         return lesson
 
     def verify(self, lesson_id: str) -> Lesson:
-        """A person vouches for it. Prompts no longer call it a hypothesis, and a proposal takes over."""
+        """Vouch for a lesson. It is no longer called a hypothesis, and a proposal replaces the older one."""
         with self._catalog.write() as transaction:
             lesson = _locked(transaction, lesson_id, _STANDING, "verified")
-            return _saved(
-                transaction, take_over(transaction, lesson.model_copy(update={"state": "verified"}))
-            )
+            verified = lesson.model_copy(update={"state": "verified"})
+            return _saved(transaction, take_over(transaction, verified))
 
     def unverify(self, lesson_id: str) -> Lesson:
         """Undo `verify`. If it took another lesson's place, it is a proposal again and that one serves."""
@@ -104,7 +104,7 @@ class Lessons:
             return _saved(transaction, hand_back(transaction, lesson).model_copy(update={"state": state}))
 
     def withdraw(self, lesson_id: str) -> Lesson:
-        """Take it out of recall. Whatever is later written for its episodes waits for a person."""
+        """Take a lesson out of recall. Any lesson later written for its episodes waits for a person."""
         with self._catalog.write() as transaction:
             lesson = _locked(transaction, lesson_id, (*_STANDING, "withdrawn"), "withdrawn")
             return _saved(transaction, withdrawn(lesson, WITHDRAWN_BY_PERSON))

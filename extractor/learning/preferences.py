@@ -21,7 +21,7 @@ class Preferences:
     def list(
         self, user: str, *, scope: str = DEFAULT_SCOPE, include_past: bool = False
     ) -> builtins.list[Preference]:
-        """Oldest first."""
+        """A user's preferences, oldest first. `include_past` adds the superseded ones."""
         with self._catalog.read() as transaction:
             found = transaction.preferences.of_owner(scope, _as_id(user))
         return [preference for preference in found if include_past or preference.state == "current"]
@@ -29,7 +29,7 @@ class Preferences:
     def add(
         self, user: str, *, subject: str, context: str, value: str, scope: str = DEFAULT_SCOPE
     ) -> Preference:
-        """It supersedes one with the same subject and context. `context="always"` holds everywhere."""
+        """Add one, superseding any with the same subject and context. `context="always"` holds everywhere."""
         if not (subject.strip() and context.strip() and value.strip()):
             raise InputError("A preference needs a subject, a context and a value.")
         now = utc_now()

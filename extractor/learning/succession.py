@@ -12,13 +12,16 @@ _CITED_AT_ONCE = 500
 
 
 def file_successor(transaction: Transaction, filed: FiledLesson, group: Sequence[str]) -> Lesson:
-    """Store the lesson that was just written for the episodes with these ids."""
+    """Store the lesson that was just written for the episodes with these ids.
+
+    If a person has verified or withdrawn an earlier lesson of the group, the new one is only proposed.
+    """
     lesson = filed.lesson
     earlier = _lessons_of_group(transaction, group)
     standing = [other for other in earlier if other.state != "withdrawn" or is_suspended(other)]
     reviewed = [other for other in standing if _state_of(other) != "hypothesis"]
     withdrawn = [other for other in earlier if other.is_withdrawn_by_person]
-    # A proposal passes the hold on, also once the episodes behind the person's decision are gone.
+    # The successor of a proposal is held too, even once the episodes behind the person's decision are gone.
     is_held = bool(withdrawn or reviewed) or any(other.former_state == "proposed" for other in earlier)
 
     if same := next((other for other in reviewed if lesson_text(other) == lesson_text(lesson)), None):
@@ -29,7 +32,7 @@ def file_successor(transaction: Transaction, filed: FiledLesson, group: Sequence
         decided = serving or sorted(withdrawn, key=lambda other: other.recorded_at)[-1:]
         lesson = lesson.model_copy(update={"state": "proposed", "replaces": [other.id for other in decided]})
 
-    # What serves is not displaced by a mere proposal, and what is verified only by a person.
+    # A proposal supersedes only other proposals. Only a person replaces a verified lesson.
     displaced = ("proposed",) if lesson.state == "proposed" else ("proposed", "hypothesis")
     outdated = [other for other in standing if other.id != lesson.id and _state_of(other) in displaced]
     lesson = _superseding(transaction, lesson, outdated)
@@ -39,16 +42,14 @@ def file_successor(transaction: Transaction, filed: FiledLesson, group: Sequence
 
 def take_over(transaction: Transaction, lesson: Lesson) -> Lesson:
     """A proposal has been verified, so the lessons that served meanwhile step down."""
-    earlier = filter(None, [transaction.lessons.find(name, lock=True) for name in lesson.replaces])
-    return _superseding(
-        transaction, lesson, [other for other in earlier if other.is_current or is_suspended(other)]
-    )
+    serving = [other for other in _replaced(transaction, lesson) if other.is_current or is_suspended(other)]
+    return _superseding(transaction, lesson, serving)
 
 
 def hand_back(transaction: Transaction, lesson: Lesson) -> Lesson:
     """The reverse of `take_over`."""
     links = lesson.links
-    for other in filter(None, [transaction.lessons.find(name, lock=True) for name in lesson.replaces]):
+    for other in _replaced(transaction, lesson):
         link = _link(lesson, other)
         if other.state == "superseded" and link in other.links and not other.is_erased:
             links = [kept for kept in links if kept != link]
@@ -70,6 +71,12 @@ def held_if_withdrawn(transaction: Transaction, lesson: Lesson) -> Lesson:
     return lesson
 
 
+def _replaced(transaction: Transaction, lesson: Lesson) -> list[Lesson]:
+    """Lock the lessons that this one was proposed to replace, as far as they still exist."""
+    found = [transaction.lessons.find(lesson_id, lock=True) for lesson_id in lesson.replaces]
+    return [other for other in found if other]
+
+
 def _lessons_of_group(transaction: Transaction, group: Sequence[str]) -> list[Lesson]:
     citing = {
         lesson.id: lesson
@@ -88,7 +95,7 @@ def _is_mostly_in(lesson: Lesson, group: set[str]) -> bool:
 
 
 def _state_of(lesson: Lesson) -> LessonState:
-    """The state that it has, or has again once its support is back."""
+    """The lesson's state, or for a suspended lesson the state that it will return to."""
     return lesson.former_state if lesson.former_state and is_suspended(lesson) else lesson.state
 
 

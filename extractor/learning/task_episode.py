@@ -10,6 +10,8 @@ from extractor.text import shorten
 
 CHECKPOINT_EVERY = 20
 
+_MORE = " and other routine steps"
+
 
 def task_digest(conversation: Conversation, *names: str) -> str:
     """A task that goes on after its log was pruned has a new version, so it overwrites nothing."""
@@ -36,8 +38,10 @@ def checkpoint_text(entries: Sequence[TaskEntry]) -> str:
 def task_episode(conversation: Conversation, task: str, everything: Sequence[TaskEntry]) -> StoredEpisode:
     numbered = [(number, entry) for number, entry in enumerate(everything, 1) if entry.task == task]
     entries = [entry for _, entry in numbered]
-    plan, result = entries[0], entries[-1]
-    steps, mistakes = _steps(numbered), [entry for entry in entries if entry.kind == "mistake"]
+    plan = entries[0]
+    result = entries[-1]
+    steps = _steps(numbered)
+    mistakes = [entry for entry in entries if entry.kind == "mistake"]
     outcome = result.outcome or "unknown"
     content = {
         "observation": plan.text,
@@ -46,6 +50,7 @@ def task_episode(conversation: Conversation, task: str, everything: Sequence[Tas
         "result": result.text,
     }
     lessons = " ".join(f"{m.text.rstrip('.')}. {m.result or ''}".strip() for m in mistakes[-3:])
+    avoid = lessons or f"It ended with: {result.text}"
     shown = {everything[step.message - 1].id for step in steps}
     links: list[Link] = [link for e in entries if e.kind != "step" or e.id in shown for link in e.links]
     return StoredEpisode(
@@ -56,7 +61,7 @@ def task_episode(conversation: Conversation, task: str, everything: Sequence[Tas
         content=content,
         outcome=outcome,
         outcome_source="supplied",
-        avoid=lessons or f"It ended with: {result.text}" if outcome in ("failure", "partial") else None,
+        avoid=avoid if outcome in ("failure", "partial") else None,
         thoughts_source="recorded" if plan.result else None,
         first_message=numbered[0][0],
         last_message=numbered[-1][0],
@@ -76,40 +81,31 @@ def _steps(numbered: Sequence[tuple[int, TaskEntry]]) -> list[Step]:
         link.target: entry.text for _, entry in numbered if entry.kind == "mistake" for link in entry.links
     }
     is_long = sum(entry.kind == "step" for _, entry in numbered) > CHECKPOINT_EVERY
-    covered = (
-        max((number for number, entry in numbered if entry.kind == "checkpoint"), default=0) if is_long else 0
-    )
+    checkpoints = [number for number, entry in numbered if entry.kind == "checkpoint"]
+    covered_until = max(checkpoints, default=0) if is_long else 0
     steps: list[Step] = []
     was_routine = False
     for number, entry in numbered:
         error = errors.get(entry.id)
-        if entry.kind not in ("step", "checkpoint") or (
-            entry.kind == "step" and number < covered and not error
-        ):
+        is_covered = entry.kind == "step" and number < covered_until and not error
+        if is_covered or entry.kind not in ("step", "checkpoint"):
             continue
         is_routine = entry.routine and not error
         if is_routine and was_routine:
-            text = (
-                steps[-1].text
-                if steps[-1].text == entry.text
-                else f"{steps[-1].text.removesuffix(_MORE)}{_MORE}"
-            )
-            steps[-1] = steps[-1].model_copy(
-                update={"repeats": steps[-1].repeats + 1, "text": text, "result": None}
-            )
+            steps[-1] = _folded(steps[-1], entry)
         else:
-            text = f"Checkpoint: {entry.text}" if entry.kind == "checkpoint" else entry.text
-            steps.append(
-                Step(
-                    message=number,
-                    kind="action",
-                    text=shorten(text, 400),
-                    result=entry.result and shorten(entry.result, 300),
-                    error=error,
-                )
-            )
+            steps.append(_step(number, entry, error))
         was_routine = is_routine
     return steps
 
 
-_MORE = " and other routine steps"
+def _step(number: int, entry: TaskEntry, error: str | None) -> Step:
+    text = f"Checkpoint: {entry.text}" if entry.kind == "checkpoint" else entry.text
+    result = entry.result and shorten(entry.result, 300)
+    return Step(message=number, kind="action", text=shorten(text, 400), result=result, error=error)
+
+
+def _folded(step: Step, entry: TaskEntry) -> Step:
+    """Fold one more routine entry into a step: "Open a" becomes "Open a and other routine steps"."""
+    text = step.text if step.text == entry.text else step.text.removesuffix(_MORE) + _MORE
+    return step.model_copy(update={"repeats": step.repeats + 1, "text": text, "result": None})

@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TaskRecorder:
-    """Behind `memory.task`."""
+    """Implements the manager's `task`."""
 
     catalog: Catalog
     committer: Committer
@@ -52,7 +52,7 @@ class TaskRecorder:
         plan: str | None,
         derived_from: Sequence[str],
     ) -> "Task":
-        """An id that has entries already goes on where it stopped."""
+        """Start a task. If this id has entries already, that task goes on where it stopped."""
         now = utc_now()
         times = {"occurred_at": now, "submitted_at": now, "due_at": now}
         task_id = task_id or f"task-{uuid.uuid4().hex[:12]}"
@@ -127,7 +127,10 @@ def _entry(
 
 
 class Task:
-    """In a `with` block, an exception ends it as a failure, and no `finish` ends it as unknown."""
+    """A task that is being recorded. It becomes an episode when it finishes.
+
+    In a `with` block, an exception ends it as a failure, and leaving without `finish` ends it as unknown.
+    """
 
     def __init__(
         self,
@@ -147,13 +150,13 @@ class Task:
         self._lock = threading.RLock()
 
     def step(self, action: str, *, outcome: str | None = None, routine: bool = False) -> TaskEntry:
-        """`outcome` is what came of it, in words. Routine steps are folded in the episode."""
+        """Record a step. `outcome` is what came of it, in words. Routine steps are folded in the episode."""
         with self._lock:
-            name = self._next("step")
+            name = self._next_name("step")
             link = Link(source=f"{self.id}#{name}", kind="caused_by", target=f"{self.id}#plan")
             entry = self._record(self._entry(name, "step", action, outcome, routine=routine, links=[link]))
-            marks = [at for at, other in enumerate(self._entries) if other.kind == "checkpoint"]
-            recent = self._entries[marks[-1] + 1 if marks else 0 :]
+            checkpoints = [at for at, other in enumerate(self._entries) if other.kind == "checkpoint"]
+            recent = self._entries[max(checkpoints, default=-1) + 1 :]
             if sum(other.kind == "step" for other in recent) >= CHECKPOINT_EVERY:
                 self.checkpoint(checkpoint_text(recent))
             return entry
@@ -163,7 +166,7 @@ class Task:
         with self._lock:
             if step not in self._entries or step.kind != "step":
                 raise InputError(f"The first argument of mistake() must be a step of task {self.id}.")
-            name = self._next("mistake")
+            name = self._next_name("mistake")
             conversation = self._conversation
             lesson_id = f"l-{task_digest(conversation, self.id, name)[:14]}"
             link = Link(source=lesson_id, kind="corrects", target=step.id)
@@ -194,12 +197,12 @@ class Task:
             return learnt
 
     def checkpoint(self, summary: str) -> TaskEntry:
-        """In a long task's episode, it stands for the steps before it. One is added every 20 steps."""
+        """Record a summary that a long task's episode shows for the steps so far. Every 20 steps get one."""
         with self._lock:
-            return self._record(self._entry(self._next("checkpoint"), "checkpoint", summary))
+            return self._record(self._entry(self._next_name("checkpoint"), "checkpoint", summary))
 
     def subtask(self, goal: str, *, plan: str | None = None) -> "Task":
-        """A step of this task that is a task, and an episode, of its own."""
+        """Start a task that counts as one step of this one, and gets an episode of its own."""
         with self._lock:
             step = self.step(f"Subtask: {goal}")
             child = Task(
@@ -213,9 +216,10 @@ class Task:
             return child
 
     def finish(self, result: str, *, outcome: Outcome = "success") -> StoredEpisode:
+        """End the task, and store its episode."""
         with self._lock:
             link = Link(source=f"{self.id}#result", kind="summarises", target=f"{self.id}#plan")
-            # Durable first: embedding can fail, and the entry must not be lost with it.
+            # The entry is saved first, so that it is not lost if embedding the episode fails.
             self._record(self._entry("result", "result", result, outcome=outcome, links=[link]))
             with self._recorder.catalog.read() as transaction:
                 entries = transaction.tasks.entries(self._conversation.key)
@@ -245,7 +249,7 @@ class Task:
             # The caller's own exception is the one to raise.
             log.error("Task %s failed and that could not be recorded: %s", self.id, failure)
 
-    def _next(self, kind: str) -> str:
+    def _next_name(self, kind: str) -> str:
         number = sum(entry.kind == kind for entry in self._entries) + 1
         return str(number) if kind == "step" else f"{kind}-{number}"
 

@@ -12,7 +12,7 @@ from extractor.records.episode import Conduct
 _TEXT = {"type": "string"}
 _LONGEST_TEXT = 300
 _NUMBER = {"type": "integer"}
-# Made to begin so, a small model keeps the two speakers apart.
+# A small model keeps the two speakers apart when each sentence is made to begin like this.
 _OPENINGS = {
     "observation": "The user ",
     "thoughts": "I needed ",
@@ -24,7 +24,7 @@ _REST = r'([^".\\\x00-\x1f]|\.[A-Za-z0-9]| [A-Z][a-z]{0,2}\. )+\.'
 
 
 def full_answer(schema: Schema) -> type[BaseModel]:
-    """The judgements follow the account, and the advice follows the judgements."""
+    """The answer of a capable model. It writes the account first, then its judgements, then the advice."""
     fields = _own_fields(schema)
     advice = {name: fields.pop(name, _TEXT) for name in ("avoid", "takeaway")}
     properties = {
@@ -40,7 +40,10 @@ def full_answer(schema: Schema) -> type[BaseModel]:
 
 
 def brief_answer(schema: Schema) -> type[BaseModel]:
-    """Prose only. A small model miscounts messages, invents second episodes and judges badly as it writes."""
+    """The answer of a small model: one episode, in prose only.
+
+    A small model miscounts messages, invents second episodes, and judges badly while it writes.
+    """
     properties = {name: _bounded(field) for name, field in _own_fields(schema).items()}
     if schema.is_default:
         properties = {name: _sentence(opening) for name, opening in _OPENINGS.items()}

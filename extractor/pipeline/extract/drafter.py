@@ -26,7 +26,7 @@ REPLY_TRIES = 3
 
 
 def draft_episodes(recipe: Recipe, conversation: Conversation, transcript: Transcript, send: Send) -> Drafts:
-    """`send` decides how the requests travel."""
+    """Draft the episodes of one conversation. `send` gets each request answered, directly or from a batch."""
     messages = transcript.messages
     if reason := _nothing_to_learn(messages):
         return Drafts(reason=reason)
@@ -75,6 +75,8 @@ def _transcript_tokens(recipe: Recipe, requests: RequestMaker, messages: list[Me
 
 
 class _Drafter:
+    """Asks the model about one conversation. `losses` tells of the episodes that could not be read."""
+
     def __init__(self, recipe: Recipe, requests: RequestMaker, reader: ReplyReader, send: Send) -> None:
         self._model = recipe.model
         self._requests = requests
@@ -95,6 +97,7 @@ class _Drafter:
         return reading.drafts
 
     def draft_windows(self, lines: deque[Line], hint: str) -> list[Draft]:
+        """Read the lines a window at a time. `hint`, the known outcome, goes only with the last window."""
         drafts: list[Draft] = []
         by_number = {line.number: line for line in lines}
         ceiling = float("inf")
@@ -107,7 +110,7 @@ class _Drafter:
                 reading = self._ask(text, "" if lines else hint, first, window[-1].number)
             except (RequestTooLargeError, OutOfRoomError) as error:
                 lines.extendleft(reversed(window))
-                # A refusal may have taught us the real limit; otherwise halve.
+                # If the refusal revealed the real limit, windows have shrunk already. If not, halve them.
                 used = sum(map(size, window))
                 ceiling = used // 2 if self._requests.window_tokens >= used else ceiling
                 if ceiling < SMALLEST_WINDOW:

@@ -49,7 +49,7 @@ class _Found(BaseModel):
 
 @dataclass(frozen=True)
 class StatedPreferences:
-    """What a conversation showed. Trouble with them is noted, and never costs its episodes."""
+    """The preferences found in a conversation. An unusable reply is noted in `loss`, and costs no episode."""
 
     items: list[Preference] | None = None
     """None when they were not read."""
@@ -140,11 +140,8 @@ def _preference(item: _Found, conversation: Conversation, transcript: Transcript
     context = shorten(item.context, 200)
     if _EVERYWHERE.fullmatch(context.strip(" .")):
         # One request does not become a rule for everything, whatever the model makes of it.
-        context = (
-            ALWAYS
-            if _SAID_IN_GENERAL.search(source.content)
-            else f"requests like: {shorten(source.content, 160)}"
-        )
+        is_general = _SAID_IN_GENERAL.search(source.content)
+        context = ALWAYS if is_general else f"requests like: {shorten(source.content, 160)}"
     return Preference(
         id=f"p-{digest(conversation.key, item.subject.lower(), context.lower())[:14]}",
         scope=conversation.scope,

@@ -27,6 +27,7 @@ class Reading:
 
     @property
     def sound(self) -> int:
+        """How many drafts have no flaw."""
         return sum(draft.flaw is None for draft in self.drafts)
 
 
@@ -61,7 +62,7 @@ class ReplyReader:
 
 
 def join_across_windows(earlier: list[Draft], drafts: list[Draft], window: list[Line]) -> None:
-    """Add a window's drafts to the earlier ones, keeping a case that crosses the seam as one."""
+    """Add a window's drafts to the earlier ones, keeping a case that spans two windows as one."""
     start = window[0].number
     end = window[-1].number
     if earlier and drafts:
@@ -114,11 +115,11 @@ def _read_draft(item: object, schema: Schema, first: int, last: int, needs_outco
 
 
 def _text(value: object) -> str | None:
-    return value.strip() or None if isinstance(value, str) else None
+    return (value.strip() or None) if isinstance(value, str) else None
 
 
 def _without_repeats(drafts: list[Draft]) -> list[Draft]:
-    """Two requests may share their messages, but then they are not described alike."""
+    """Merge the drafts that overlap and are worded alike. Two real cases that overlap read differently."""
     kept: list[Draft] = []
     for draft in sorted(drafts, key=lambda d: d.first):
         twin = next((k for k in kept if draft.first <= k.last and _alike(k, draft)), None)
@@ -130,8 +131,12 @@ def _without_repeats(drafts: list[Draft]) -> list[Draft]:
 
 
 def _alike(one: Draft, other: Draft) -> bool:
-    a, b = (set(str(list(draft.content.values())).lower().split()) for draft in (one, other))
-    return len(a & b) >= 0.8 * len(a | b)
+    shared = _words(one) & _words(other)
+    return len(shared) >= 0.8 * len(_words(one) | _words(other))
+
+
+def _words(draft: Draft) -> set[str]:
+    return set(str(list(draft.content.values())).lower().split())
 
 
 def _number(value: object, default: int) -> int:

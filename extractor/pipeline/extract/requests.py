@@ -49,7 +49,7 @@ class RequestMaker:
 
 
 def known_outcome(conversation: Conversation) -> str:
-    """Told a supplied outcome beforehand, the model writes an account that agrees with it."""
+    """The note that tells the model a supplied outcome, so that it writes an account that agrees."""
     if conversation.outcome is None:
         return ""
     reason = one_line(conversation.outcome_reason or "it was reported afterwards").rstrip(".")
@@ -57,7 +57,7 @@ def known_outcome(conversation: Conversation) -> str:
 
 
 def continuation(carried: Draft, lines: dict[int, Line]) -> list[str]:
-    """The last episode so far, so that a case that crosses the seam stays one episode."""
+    """Lines that remind the model of the last episode so far, so that a case can span two windows."""
     written = carried.content | ({"takeaway": carried.takeaway} if carried.takeaway else {})
     so_far = elide(one_line(unquoted(written, 250)), 1100)
     note = prompt("continuation", first=carried.first, last=carried.last, episode=so_far)

@@ -29,7 +29,7 @@ class Schema:
     validate: Callable[[dict[str, Any]], dict[str, Any]]
     """Returns the content as JSON values, or raises InputError without quoting them."""
     is_code: bool = False
-    """Only the program that defines the class can validate it."""
+    """True for a user's Pydantic class, which only the program that defines it can validate with."""
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -47,10 +47,11 @@ class Schema:
 
     @property
     def shape(self) -> str:
-        """Equal for schemas whose episodes can stand side by side; descriptions may differ."""
+        """A hash of the fields' names and types. Schemas with the same shape can share a db."""
         return digest({name: field.get("type") for name, field in self.fields.items()})
 
     def remembered(self) -> dict[str, Any]:
+        """What a db stores about its schema. `recall_schema` reads it back."""
         return {
             "name": self.name,
             "shape": self.shape,

@@ -60,11 +60,12 @@ def find_cases(messages: Sequence[Message], keep_system: bool) -> list[Case]:
 
 
 def is_left_to_the_model(signal: Signal | None) -> bool:
+    """Whether the wording of the case leaves its outcome open."""
     return signal is None or signal.kind == "open"
 
 
 def ask_outcome(case: Case, signal: Signal | None, system: str, send: Send) -> Outcome:
-    """A plain question. It begins as the episode's request does, so that the case is read only once."""
+    """Ask yes or no. The request begins as the episode's does, so that llama.cpp reads the case only once."""
     request = Request(system, case.text, Verdict, prompt("solved_small"), _VERDICT_ROOM)
     if signal:
         # The user had the last word, and a small model believes whatever it reads last.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from extractor.pipeline.extract.draft import Draft
-from extractor.records import Message
+from extractor.records import Message, Step
 from extractor.text import shorten
 from extractor.transcripts import facts, phrases
 
@@ -14,7 +14,6 @@ def verbatim_draft(messages: Sequence[Message]) -> Draft:
     opening: list[str] = []
     while said and len(" ".join(opening).split()) < 12:
         opening.append(said.pop(0))
-    done = [step.text or f"Called {step.tool}." for step in facts.steps(messages, 1, last)]
     ending = [
         f"{m.role}: {shorten(m.content, 160)}"
         for m in messages[-6:]
@@ -22,7 +21,12 @@ def verbatim_draft(messages: Sequence[Message]) -> Draft:
     ]
     content = {
         "observation": shorten(" ".join(opening), 600) or "(no request was recorded)",
-        "action": shorten(" ".join(done), 800) or "(the agent did not answer)",
+        "action": joined_steps(facts.steps(messages, 1, last)) or "(the agent did not answer)",
         "result": " / ".join(ending[-3:]),
     }
     return Draft(1, last, content)
+
+
+def joined_steps(steps: Sequence[Step]) -> str:
+    """The steps as one text, for an `action` that no model writes."""
+    return shorten(" ".join(step.text or f"Called {step.tool}." for step in steps), 800)

@@ -15,7 +15,7 @@ from extractor.transcripts.signals import Signal, claims_success, read_signals
 def judge_drafts(
     recipe: Recipe, conversation: Conversation, transcript: Transcript, drafts: list[Draft]
 ) -> list[StoredEpisode]:
-    """The order of trust is a supplied outcome, then the model's verdict, then what code can guess."""
+    """One episode for each draft. A supplied outcome wins over the model's, and that over code's guess."""
     episodes = []
     for position, draft in enumerate(drafts):
         signal = None if draft.outcome else read_signals(transcript.messages, draft.first, draft.last)

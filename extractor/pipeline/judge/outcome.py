@@ -6,8 +6,9 @@ from extractor.records.episode import Account
 from extractor.transcripts.signals import Kind
 
 DISPUTED = "The outcome is in doubt"
-# They copy what was said or recorded, so asking them again would change nothing.
-_QUOTING_WRITERS = ("verbatim", "task")
+QUOTING_WRITERS = ("verbatim", "task")
+"""The values of an episode's `model` for which code copied what was said or recorded, and no model wrote."""
+
 _RESULT: dict[Outcome, str] = {
     "success": "The request was met",
     "partial": "The request was only partly met",
@@ -31,8 +32,9 @@ def with_outcome(
     reason: str | None,
     kind: Kind | None = None,
 ) -> StoredEpisode:
-    """What was first written is kept in `overruled`, and returns if a later outcome agrees with it.
+    """The episode with this outcome, and with a `result` and an `avoid` that agree with it.
 
+    What was first written is kept in `overruled`, and returns if a later outcome agrees with it.
     What a person wrote is never changed.
     """
     written = episode.overruled or _account_of(episode)
@@ -48,7 +50,7 @@ def with_outcome(
     texts = {"result": account.result, "avoid": account.avoid, "takeaway": account.takeaway}
     texts = {name: text for name, text in texts.items() if name not in edited}
     content = {
-        name: texts[name] or "" if name in texts and isinstance(value, str) else value
+        name: (texts[name] or "") if name in texts and isinstance(value, str) else value
         for name, value in episode.content.items()
     }
     is_own_verdict = episode.outcome_source == "model"
@@ -76,7 +78,7 @@ def needs_rewriting(episode: StoredEpisode) -> bool:
         episode.outcome_source == "supplied"
         and episode.is_contradicted
         and episode.told_outcome != episode.outcome
-        and episode.model not in _QUOTING_WRITERS
+        and episode.model not in QUOTING_WRITERS
         and not is_vouched_for
     )
 
@@ -105,7 +107,7 @@ def _stand_in(
     """What code can say in place of an account that turned out to be wrong."""
     result = f"{_RESULT[outcome]}: {reason.rstrip('.')}." if reason else f"{_RESULT[outcome]}."
     if is_quoted:
-        result = written.result or "" if outcome == "success" else f"{result} It ended: {written.result}"
+        result = (written.result or "") if outcome == "success" else f"{result} It ended: {written.result}"
     avoid = None if outcome == "success" else general_advice(outcome, reason, kind)
     return Account(outcome=outcome, result=result, avoid=avoid)
 
