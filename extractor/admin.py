@@ -11,7 +11,6 @@ from extractor.arguments import Listing
 from extractor.browse import Browse
 from extractor.llm.backends import profile_of
 from extractor.llm.model import Model
-from extractor.pipeline.accept.acceptor import Terms
 from extractor.pipeline.accept.cleaning import as_said, redacted
 from extractor.pipeline.commit.eraser import selection
 from extractor.privacy.redact import Redactor
@@ -50,12 +49,12 @@ class Admin:
 
     @property
     def concurrency(self) -> int:
-        return self._wiring.foreground.concurrency
+        return self._wiring.writers.foreground.concurrency
 
     @concurrency.setter
     def concurrency(self, calls: int) -> None:
-        self._wiring.foreground.concurrency = calls
-        self._wiring.background.resources.concurrency = calls
+        self._wiring.writers.foreground.concurrency = calls
+        self._wiring.writers.background.resources.concurrency = calls
 
     def check_database(self) -> None:
         with self._wiring.catalog.read() as transaction:
@@ -70,10 +69,7 @@ class Admin:
 
     def submit_live(self, transcript: Transcript, wait: timedelta, turn: LiveTurn) -> None:
         """As `submit(append=True)`, for a running agent whose history may branch or have several users."""
-        queue = self._wiring.queue
-        queue.prepare()
-        terms = Terms(wait, append=True, enqueue=queue.enqueue, live=turn)
-        self._wiring.background.acceptor.accept(transcript, terms)
+        self._wiring.writers.background.submit(transcript, wait, append=True, live=turn)
 
     def record_shown(
         self, episode_ids: Sequence[str], scope: str, conversation_id: str, user: str | None
@@ -86,18 +82,18 @@ class Admin:
         self._wiring.configuration.checked_recipe()
 
     def workers(self) -> int:
-        return self._wiring.queue.workers()
+        return self._wiring.writers.queue.workers()
 
     def keep_better_episodes(self) -> str | None:
         """If a larger model has written here, name it, and count what it wrote as unchanged from now on."""
         with self._wiring.catalog.read() as transaction:
             models = transaction.usage.models()
         better = next((name for name in models if not profile_of(name).is_small), None)
-        self._wiring.foreground.keeps_stale = better is not None
+        self._wiring.writers.foreground.keeps_stale = better is not None
         return better
 
     def count_to_reprocess(self, where: Listing, force: bool) -> int:
-        return self._wiring.foreground.count_stale(arguments.to_filters(where, Listing), force)
+        return self._wiring.writers.foreground.count_stale(arguments.to_filters(where, Listing), force)
 
     def count_to_forget(self, conversation_id: str | None, user: str | None, scope: str | None) -> int:
         chosen = selection(conversation_id, user, scope)
@@ -121,7 +117,7 @@ class Admin:
         return self._wiring.consolidator.run(scope, min_support, on_group)
 
     def import_from(self, path: str | os.PathLike[str], on_line: Callable[[], None]) -> Imported:
-        return self._wiring.importer.import_file(path, on_line)
+        return self._wiring.writers.importer.import_file(path, on_line)
 
     def reindex(self, embeddings: str, on_progress: Callable[[int, int], None]) -> int:
         return self._wiring.index.reindex(embeddings, on_progress)

@@ -1,4 +1,7 @@
-"""The one public entrance. It hands each call to the part that does the work."""
+"""The one public entrance. It hands each call to the part that does the work.
+
+What a recall does not need is imported where it is used, so that a hook starts quickly.
+"""
 
 import builtins
 import logging
@@ -11,11 +14,7 @@ from extractor import arguments
 from extractor.admin import Admin
 from extractor.arguments import About, Conversations, Listing, Messages, Where, async_twin
 from extractor.errors import SetupError
-from extractor.jobs.status import read_status
 from extractor.jobs.tally import OnReport
-from extractor.jobs.worker import Worker
-from extractor.learning.edits import Edit
-from extractor.learning.tasks import Task
 from extractor.llm.model import Model
 from extractor.pipeline.commit.eraser import selection
 from extractor.pipeline.configuration import Configuration
@@ -42,13 +41,15 @@ from extractor.sharing import Sharing
 from extractor.storage.backends import database_at
 from extractor.storage.catalog import Catalog
 from extractor.storage.republishing import republish_all
-from extractor.transfer.exporting import export_file
 from extractor.wiring import Wiring
 
 if TYPE_CHECKING:
     from langchain_core.embeddings import Embeddings
     from langchain_core.language_models import BaseChatModel
     from langgraph.store.base import BaseStore
+
+    from extractor.jobs.worker import Worker
+    from extractor.learning.tasks import Task
 
 log = logging.getLogger(__name__)
 
@@ -116,7 +117,9 @@ class EpisodeManager:
         self, messages: Messages | Transcript, *, restore_forgotten: bool = False, **about: Unpack[About]
     ) -> Report:
         """Extract one conversation now. `restore_forgotten` takes back one that was forgotten."""
-        return self._wiring.foreground.one(arguments.to_transcript(messages, about), restore_forgotten)
+        return self._wiring.writers.foreground.one(
+            arguments.to_transcript(messages, about), restore_forgotten
+        )
 
     def extract_many(
         self,
@@ -136,18 +139,20 @@ class EpisodeManager:
         """
         items = arguments.to_transcripts(conversations, scope)
         if dry_run:
-            return self._wiring.foreground.estimate(items, on_report, batch)
-        return self._wiring.foreground.many(items, restore_forgotten, max_cost, on_report, batch, wait)
+            return self._wiring.writers.foreground.estimate(items, on_report, batch)
+        return self._wiring.writers.foreground.many(
+            items, restore_forgotten, max_cost, on_report, batch, wait
+        )
 
     def collect(
         self, *, wait: bool = True, cancel: bool = False, on_report: OnReport | None = None
     ) -> Summary:
         """Finish what is with the provider in batches. `cancel` keeps what is answered and frees the rest."""
-        return self._wiring.foreground.collect(on_report, wait, cancel)
+        return self._wiring.writers.foreground.collect(on_report, wait, cancel)
 
     def check(self) -> Checkup:
         """Try the db, store, embedder, schema and model on one built-in conversation, storing no episode."""
-        return self._wiring.checker.run()
+        return self._wiring.writers.checker.run()
 
     def submit(
         self,
@@ -164,7 +169,7 @@ class EpisodeManager:
         An id that belongs to another user is refused.
         """
         wait = arguments.to_period(after, "after") or timedelta()
-        return self._wiring.background.submit(
+        return self._wiring.writers.background.submit(
             arguments.to_transcript(messages, about), wait, append, restore_forgotten
         )
 
@@ -174,13 +179,15 @@ class EpisodeManager:
         consolidate: bool = False,
         keep_transcripts: timedelta | None = None,
         keep_episodes: timedelta | None = None,
-    ) -> Worker:
+    ) -> "Worker":
         """A background worker for `with`. Every ten minutes it also consolidates and prunes, if asked."""
-        return self._wiring.background.worker(self.admin.chores(consolidate, keep_transcripts, keep_episodes))
+        return self._wiring.writers.background.worker(
+            self.admin.chores(consolidate, keep_transcripts, keep_episodes)
+        )
 
     def drain(self, *, due_only: bool = False) -> Summary:
         """Finish everything that is pending, now. `due_only` leaves those still waiting out `after`."""
-        return self._wiring.background.drain(due_only=due_only)
+        return self._wiring.writers.background.drain(due_only=due_only)
 
     def retry(self, *, scope: str | None = None, conversation_id: str | None = None) -> int:
         """Try failed and delayed conversations now, in every scope unless one is given. Returns how many.
@@ -188,7 +195,7 @@ class EpisodeManager:
         A worker that waits out a refused key or a limit, in any process, tries again at once.
         """
         named = arguments.to_ids(conversation_id=conversation_id)
-        return self._wiring.background.retry(scope, named["conversation_id"])
+        return self._wiring.writers.background.retry(scope, named["conversation_id"])
 
     def reprocess(
         self,
@@ -201,13 +208,13 @@ class EpisodeManager:
         **where: Unpack[Listing],
     ) -> Summary:
         """Extract stored transcripts again with this manager's recipe: stale ones, or all with `force`."""
-        return self._wiring.foreground.reprocess(
+        return self._wiring.writers.foreground.reprocess(
             arguments.to_filters(where, Listing), force, max_cost, on_report, batch, wait
         )
 
     def preview(self, limit: int = 3, *, force: bool = False, **where: Unpack[Listing]) -> Iterator[Preview]:
         """What `reprocess` would write for the first few conversations. No episode is changed."""
-        return self._wiring.foreground.preview(arguments.to_filters(where, Listing), force, limit)
+        return self._wiring.writers.foreground.preview(arguments.to_filters(where, Listing), force, limit)
 
     def add_episode(
         self,
@@ -222,7 +229,7 @@ class EpisodeManager:
     ) -> StoredEpisode:
         """Add an episode that a person wrote. It counts as approved, and adding it twice changes nothing."""
         about = {"outcome": outcome, "takeaway": takeaway, "avoid": avoid, "tags": tags, "scope": scope}
-        return self._wiring.adopter.add(content, about | arguments.to_ids(user=user))
+        return self._wiring.writers.adopter.add(content, about | arguments.to_ids(user=user))
 
     def task(
         self,
@@ -233,11 +240,11 @@ class EpisodeManager:
         user: str | None = None,
         plan: str | None = None,
         derived_from: Sequence[Lesson | str] | Lesson | str = (),
-    ) -> Task:
+    ) -> "Task":
         """Record work that is not a chat, step by step. `derived_from` names lessons that led to it."""
         named = arguments.to_ids(task_id=task_id, user=user)
         sources = arguments.to_lesson_ids(derived_from)
-        return self._wiring.tasks.begin(goal, named["task_id"], scope, named["user"], plan, sources)
+        return self._wiring.writers.tasks.begin(goal, named["task_id"], scope, named["user"], plan, sources)
 
     # Recalling
 
@@ -321,7 +328,9 @@ class EpisodeManager:
 
     def status(self, *, scope: str | None = None) -> MemoryStatus:
         """Of every scope unless one is given."""
-        return read_status(self._wiring.catalog, self._wiring.queue, scope)
+        from extractor.jobs.status import read_status
+
+        return read_status(self._wiring.catalog, self._wiring.writers.queue, scope)
 
     @property
     def store(self) -> "BaseStore":
@@ -353,18 +362,20 @@ class EpisodeManager:
 
         `steps` replaces all steps. `state="active"` restores a retired episode as it was, with its flag.
         """
+        from extractor.learning.edits import Edit
+
         edit = Edit(content, takeaway, avoid, steps, outcome, state, approved, tags, metadata)
-        return self._wiring.corrections.update(episode_id, edit)
+        return self._wiring.writers.corrections.update(episode_id, edit)
 
     def set_outcome(
         self, conversation_id: str, outcome: Outcome, *, scope: str = DEFAULT_SCOPE, reason: str | None = None
     ) -> builtins.list[StoredEpisode]:
         """Report how it really went: a rating, a reopened ticket, a test result."""
-        return self._wiring.corrections.set_outcome(scope, str(conversation_id), outcome, reason)
+        return self._wiring.writers.corrections.set_outcome(scope, str(conversation_id), outcome, reason)
 
     def delete(self, episode_id: str) -> None:
         """Delete one episode. Its transcript stays, so a reprocess writes it again; `forget` is final."""
-        self._wiring.corrections.delete(episode_id)
+        self._wiring.writers.corrections.delete(episode_id)
 
     def forget(
         self, *, conversation_id: str | None = None, user: str | None = None, scope: str | None = None
@@ -389,11 +400,13 @@ class EpisodeManager:
 
     def export_to(self, path: str | os.PathLike[str], *, scope: str | None = None) -> int:
         """Write everything as JSON Lines (`-` is standard output). Returns the number of records."""
+        from extractor.transfer.exporting import export_file
+
         return export_file(self._wiring.catalog, path, scope)
 
     def import_from(self, path: str | os.PathLike[str]) -> Imported:
         """Add an export's records. What the db has, or has forgotten, is skipped."""
-        return self._wiring.importer.import_file(path)
+        return self._wiring.writers.importer.import_file(path)
 
     def adopt(
         self,
@@ -408,7 +421,7 @@ class EpisodeManager:
         In `namespace`, `{user}` and `{scope}` say what a label is, and `*` stands for any. `outcome` is
         assumed for items that have none. Items that do not fit the schema are listed in `problems`.
         """
-        return self._wiring.adopter.adopt(store, namespace, scope, outcome)
+        return self._wiring.writers.adopter.adopt(store, namespace, scope, outcome)
 
     def republish(self) -> int:
         """Put all that is active into the store again, after it has lost its items. Returns their number."""

@@ -8,6 +8,7 @@ from extractor.jobs.trouble import ask_to_try_now
 from extractor.jobs.worker import TICK_SECONDS, Worker, WorkerResources
 from extractor.pipeline.accept.acceptor import Acceptor, Terms, transcript_report
 from extractor.records import Report, Transcript, utc_now
+from extractor.records.conversation import LiveTurn
 from extractor.records.report import Summary
 
 
@@ -18,10 +19,18 @@ class BackgroundExtraction:
     acceptor: Acceptor
     resources: WorkerResources
 
-    def submit(self, raw: Transcript, wait: timedelta, append: bool, restore_forgotten: bool) -> Report:
+    def submit(
+        self,
+        raw: Transcript,
+        wait: timedelta,
+        append: bool,
+        restore_forgotten: bool = False,
+        live: LiveTurn | None = None,
+    ) -> Report:
         queue = self.resources.queue
         queue.prepare()
-        accepted = self.acceptor.accept(raw, Terms(wait, append, restore_forgotten, enqueue=queue.enqueue))
+        terms = Terms(wait, append, restore_forgotten, enqueue=queue.enqueue, live=live)
+        accepted = self.acceptor.accept(raw, terms)
         return accepted if isinstance(accepted, Report) else transcript_report(accepted.transcript, "pending")
 
     def worker(self, chores: Sequence[Callable[[], object]]) -> Worker:

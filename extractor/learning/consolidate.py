@@ -1,12 +1,13 @@
 """Write a lesson for each group of similar episodes that has changed."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from extractor.errors import InputError, ModelError, PausedError
 from extractor.keywords import keywords
 from extractor.learning.grouping import similar_groups
 from extractor.learning.lesson_evidence import counted, episode_words, lesson_text
-from extractor.learning.lesson_writer import LessonWriter
 from extractor.learning.succession import file_successor
 from extractor.llm.meter import Meter
 from extractor.llm.model import Model
@@ -18,6 +19,9 @@ from extractor.search import RecallIndex
 from extractor.sharing import Sharer
 from extractor.storage.catalog import Catalog
 from extractor.storage.lessons import FiledLesson
+
+if TYPE_CHECKING:
+    from extractor.learning.lesson_writer import LessonWriter
 
 MIN_SUPPORT = 3
 MAX_CASES = 50
@@ -32,7 +36,13 @@ class Consolidator:
         self._index = index
         self._model = model
         self._redaction = redaction
-        self._writer = LessonWriter(model, Sharer(catalog))
+
+    @cached_property
+    def _writer(self) -> "LessonWriter":
+        # Every manager has a consolidator, but one that only recalls should not pay for this import.
+        from extractor.learning.lesson_writer import LessonWriter
+
+        return LessonWriter(self._model, Sharer(self._catalog))
 
     def run(
         self, scope: str | None, min_support: int, on_group: Callable[[], None] | None = None

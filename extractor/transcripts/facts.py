@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 from extractor.records import Message, Quote, Role, Step
 from extractor.text import elide, shorten, without_base64
-from extractor.transcripts import phrases
 from extractor.transcripts.logs import error_line
 from extractor.transcripts.tools import ToolUse, error_text, tool_uses
 
@@ -55,6 +54,9 @@ def quotes(messages: Sequence[Message], numbers: Sequence[int], first: int, last
 
 def _first_of_substance(messages: Sequence[Message], numbers: list[int], role: Role) -> list[int]:
     """The first of the role's turns that is more than a courtesy, else its first of all, if it has any."""
+    # Recall uses this module too, and should not pay for compiling the phrases.
+    from extractor.transcripts import phrases
+
     turns = [number for number in numbers if messages[number - 1].role == role]
     telling = (number for number in turns if not phrases.is_courtesy(messages[number - 1].content))
     return list(islice(telling, 1)) or turns[:1]
