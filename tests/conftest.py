@@ -11,6 +11,8 @@ import pytest
 from hypothesis import settings
 from sqlalchemy import make_url
 
+from extractor.llm import model
+from extractor.llm.meter import Meter
 from tests.provider import Provider
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -101,3 +103,9 @@ def episodes(monkeypatch, capfd, tmp_path):
     signal.signal(signal.SIGTERM, on_term)
     logger.handlers, logger.propagate = [], True
     logger.setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def no_backoff(monkeypatch):
+    monkeypatch.setattr(Meter, "sleep", lambda meter, seconds: meter.check())
+    monkeypatch.setattr(model, "STOPPING_SECONDS", 0.2)

@@ -23,11 +23,6 @@ LONG = chat(
 )
 
 
-@pytest.fixture
-def no_backoff(monkeypatch):
-    monkeypatch.setattr(Meter, "sleep", lambda meter, seconds: meter.check())
-
-
 def test_groq_is_called_deterministically_and_its_usage_is_counted_once(make, groq):
     memory = make(MODEL)
     usage = memory.extract(PARCEL).usage

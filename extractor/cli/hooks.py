@@ -16,8 +16,8 @@ import typer
 from extractor.agents.hooks.events import Event, answer, parse, repository_of
 from extractor.agents.hooks.workspace import Workspace
 from extractor.cli import filters
-from extractor.cli.invocation import imported
-from extractor.errors import ExtractorError, SetupError
+from extractor.cli.invocation import app_manager
+from extractor.errors import ExtractorError
 
 if TYPE_CHECKING:
     from extractor.agents.hooks.session import Session
@@ -165,11 +165,7 @@ class _Call:
         if not self.app:
             return EpisodeManager(self.model, db=self.db, **self.options)
         os.chdir(self.repository)
-        module, _, attribute = self.app.partition(":")
-        memory = imported(f"{module}:{attribute or 'memory'}", "--app")
-        if not isinstance(memory, EpisodeManager):
-            raise SetupError(f"--app {self.app} is a {type(memory).__name__}, not an EpisodeManager.")
-        return memory
+        return app_manager(self.app)
 
     def _detach(self) -> None:
         """Run the same command again without the agent's pipes, so that the agent does not wait for it."""

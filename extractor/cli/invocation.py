@@ -99,18 +99,25 @@ class Invocation:
         return True
 
     def _app(self, name: str) -> "EpisodeManager":
-        from extractor.manager import EpisodeManager
-
         if clash := sorted(self.flags.keys() & {*RECIPE, *REDACTION} - {"concurrency"}):
             raise SetupError(f"--app brings its own settings; leave out --{clash[0].replace('_', '-')}.")
-        memory = imported(name if name.partition(":")[2] else f"{name.rstrip(':')}:memory", "--app")
-        if not isinstance(memory, EpisodeManager):
-            raise SetupError(f"--app {name} is a {type(memory).__name__}, not an EpisodeManager.")
+        memory = app_manager(name)
         if "db" in self.flags and not memory.admin.is_at(self.flags["db"]):
             raise SetupError(f"--app {name} uses the db at {memory.admin.location}; leave out --db.")
         if self.settings.concurrency:
             memory.admin.concurrency = self.settings.concurrency
         return memory
+
+
+def app_manager(name: str) -> "EpisodeManager":
+    """The manager that `--app package.module:name` stands for. The name may be left out if it is `memory`."""
+    from extractor.manager import EpisodeManager
+
+    module, _, attribute = name.partition(":")
+    memory = imported(f"{module}:{attribute or 'memory'}", "--app")
+    if not isinstance(memory, EpisodeManager):
+        raise SetupError(f"--app {name} is a {type(memory).__name__}, not an EpisodeManager.")
+    return memory
 
 
 def imported(name: str, what: str) -> object:

@@ -1,6 +1,5 @@
 """`episodes read`, and the input options that every command which reads files shares."""
 
-import re
 import shutil
 import sys
 from collections.abc import Sequence
@@ -8,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
-from extractor.errors import InputError
 from extractor.text import count, printable, shorten
 
 if TYPE_CHECKING:
@@ -59,23 +57,13 @@ def read_options(
 ) -> "ReadOptions":
     """The four input flags as `ReadOptions`."""
     from extractor.readers import ReadOptions
+    from extractor.readers.options import typed_agents, typed_columns
     from extractor.readers.times import DateOrder
 
-    named: dict[str, str] = {}
-    # A comma separates only where the next `part=` begins, so a heading may hold one.
-    for entry in (entry for flag in columns or () for entry in re.split(r",(?=\s*\w+\s*=)", flag)):
-        part, _, heading = entry.partition("=")
-        if not heading.strip():
-            raise InputError(
-                f"--columns takes part=heading pairs, like text=Body,speaker=From; got {entry!r}"
-            )
-        named[part.strip().lower()] = heading.strip()
-    # Each flag also counts whole, for a speaker such as "Lee, Sam".
-    agents = (name.strip() for flag in agent or () for name in (flag, *flag.split(",")))
     return ReadOptions(
         format=format.lower() if format else None,
-        columns=named,
-        agents=tuple(dict.fromkeys(filter(None, agents))),
+        columns=typed_columns(columns or (), "--columns"),
+        agents=typed_agents(agent or ()),
         date_order=cast(DateOrder, date_order.lower()) if date_order else None,
     )
 

@@ -7,11 +7,11 @@ from typing import Any
 from extractor.errors import InputError
 from extractor.pipeline.extract.schema import Schema
 from extractor.pipeline.extract.verbatim import joined_steps
-from extractor.pipeline.judge.outcome import QUOTING_WRITERS, edited_fields_of
+from extractor.pipeline.judge.outcome import edited_fields_of
 from extractor.privacy.redact import Redactor
 from extractor.records import EpisodeState, Outcome, Step, StoredEpisode
 from extractor.records.base import storable, validated
-from extractor.records.episode import Account
+from extractor.records.episode import QUOTING_WRITERS, Account
 from extractor.sharing import added_passages
 from extractor.text import strings_in
 

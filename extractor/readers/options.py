@@ -1,8 +1,10 @@
 """What a caller tells the readers, and what they report back."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from extractor.errors import InputError
 from extractor.readers.times import DateOrder
 from extractor.text import printable
 
@@ -19,6 +21,27 @@ class ReadOptions:
     """The speakers who are the agent. Other unrecognised speakers are then users."""
     date_order: DateOrder | None = None
     """How to read 03/04/2021: `dmy` or `mdy`."""
+
+
+def typed_columns(texts: Iterable[str], field_name: str) -> dict[str, str]:
+    """`ReadOptions.columns` from texts such as `text=Body, speaker=From`, typed into `field_name`."""
+    columns = {}
+    for text in texts:
+        # A comma separates only where the next `part=` begins, so a heading may hold one.
+        for entry in filter(None, re.split(r",(?=\s*\w+\s*=)", text.strip(", "))):
+            part, _, heading = entry.partition("=")
+            if not heading.strip():
+                raise InputError(
+                    f"{field_name} takes part=heading pairs, like text=Body,speaker=From; got {entry!r}"
+                )
+            columns[part.strip().lower()] = heading.strip()
+    return columns
+
+
+def typed_agents(texts: Iterable[str]) -> tuple[str, ...]:
+    """`ReadOptions.agents` from lists of names. Each text also counts whole, for a name like "Lee, Sam"."""
+    names = (name.strip() for text in texts for name in (text, *text.split(",")))
+    return tuple(dict.fromkeys(filter(None, names)))
 
 
 @dataclass(frozen=True)

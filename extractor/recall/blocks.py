@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple
 
 from extractor.recall.steps import Line, step_line, step_lines, what_was_done
 from extractor.records import Step, StoredEpisode
+from extractor.records.episode import QUOTING_WRITERS
 from extractor.records.knowledge import Lesson, Preference
 from extractor.records.moments import Caution, Fix, NextStep
 from extractor.search.trails import standing_steps as standing_steps
-from extractor.sharing.ownerless import QUOTED
 from extractor.sharing.strict import WITHHELD_SITUATION
 from extractor.text import shorten, unquoted
 
@@ -126,7 +126,7 @@ def _example_fields(episode: StoredEpisode, has_steps: bool) -> dict[str, str]:
     is_edited_somewhere = episode.edited and not episode.edited_fields
     # A verbatim result quotes the last replies, which a person may have replaced or dropped.
     has_corrected_steps = bool({"action", "steps"}.intersection(episode.edited_fields))
-    if episode.model in QUOTED and (has_steps or has_corrected_steps) and not is_edited_somewhere:
+    if episode.model in QUOTING_WRITERS and (has_steps or has_corrected_steps) and not is_edited_somewhere:
         repeating_the_steps = {"action"} if has_steps else set()
         repeating_the_steps |= {"result"} if episode.model == "verbatim" else set()
         for name in repeating_the_steps.difference(episode.edited_fields):

@@ -12,6 +12,9 @@ OutcomeSource = Literal["person", "supplied", "signal", "model", "none"]
 Conduct = Literal["sound", "mistaken"]
 Purpose = Literal["example", "limit", "warning"]
 
+QUOTING_WRITERS = ("verbatim", "task")
+"""The values of an episode's `model` for which code copied what was said or recorded, and no model wrote."""
+
 
 class Episode(BaseModel):
     """One case that the agent handled, written so that it can learn from it."""

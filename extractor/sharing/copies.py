@@ -7,10 +7,11 @@ from typing import Any
 
 from extractor.recent import Recent
 from extractor.records import Step, StoredEpisode
+from extractor.records.episode import QUOTING_WRITERS
 from extractor.records.knowledge import Lesson
 from extractor.sharing.crowd import Crowd
 from extractor.sharing.owner import EpisodeOwner, Owner, field_slot
-from extractor.sharing.ownerless import QUOTED, AnyEpisode, copy_with
+from extractor.sharing.ownerless import AnyEpisode, copy_with
 from extractor.sharing.terms import asked_terms, shown_texts
 from extractor.sharing.wording import Voice, Wording, is_readable
 
@@ -100,7 +101,7 @@ def _field(episode: StoredEpisode, name: str, wording: Wording) -> Any:
     is_edited = name in episode.edited_fields
     if episode.model == "verbatim" and name == "result" and isinstance(value, str):
         return _last_turns(value, wording, is_edited)
-    voice: Voice = "user" if name == "observation" and episode.model in QUOTED else "agent"
+    voice: Voice = "user" if name == "observation" and episode.model in QUOTING_WRITERS else "agent"
     # A schema's own field, such as `customer`, says what its value is, unless it holds prose.
     is_prose = isinstance(value, str) and value.count(" ") > 3
     return wording.data(value, voice, None if is_prose else field_slot(name), is_edited=is_edited)

@@ -7,9 +7,6 @@ from extractor.records.episode import Account
 
 AnyEpisode = TypeVar("AnyEpisode", bound=StoredEpisode)
 
-QUOTED = ("verbatim", "task")
-"""The writers of episodes whose text is all somebody's own words."""
-
 # Every other field of a copy has its default, so a field that is added later cannot leak by being overlooked.
 _IMPERSONAL_FIELDS = """
 id conversation_id scope kind outcome outcome_source conduct unaided_outcome told_outcome thoughts_source

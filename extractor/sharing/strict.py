@@ -4,7 +4,8 @@ import re
 from typing import Any
 
 from extractor.records import Step, StoredEpisode
-from extractor.sharing.ownerless import QUOTED, AnyEpisode, copy_with
+from extractor.records.episode import QUOTING_WRITERS
+from extractor.sharing.ownerless import AnyEpisode, copy_with
 from extractor.text import strings_in, unquoted
 
 WITHHELD = "…"
@@ -18,7 +19,7 @@ _VALUE = re.compile(
 def strict_copy(episode: AnyEpisode) -> AnyEpisode | None:
     """None when nothing of it may be shown."""
     steps = [_call(step) for step in episode.steps if step.kind == "tool"]
-    if episode.model not in QUOTED:
+    if episode.model not in QUOTING_WRITERS:
         content: dict[str, Any] = {
             name: value and without_values(unquoted(value), episode)
             for name, value in episode.content.items()

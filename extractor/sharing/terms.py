@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from extractor.privacy.scripts import IS_UNSPACED, LETTER, UNSPACED, fold, lower
 from extractor.privacy.vocabulary import is_everyday
 from extractor.records import StoredEpisode
+from extractor.records.episode import QUOTING_WRITERS
 from extractor.sharing import unspaced
 from extractor.sharing.crowd import EVERYONE, term
 from extractor.sharing.owner import EpisodeOwner, name_parts
-from extractor.sharing.ownerless import QUOTED
 from extractor.sharing.phrases import is_german
 from extractor.sharing.remarks import is_private
 from extractor.text import strings_in, unquoted
@@ -25,7 +25,7 @@ def counted_terms(episode: StoredEpisode) -> set[str]:
     if episode.user is None:
         return set()
     texts = [f"{step.text} {step.error or ''}" for step in episode.steps]
-    if episode.model not in QUOTED:
+    if episode.model not in QUOTING_WRITERS:
         texts += [*strings_in(episode.content), episode.takeaway or "", episode.avoid or ""]
     text = fold(" ".join(texts))
     counts_capitals = is_german(text)

@@ -2,8 +2,6 @@ from contextlib import ExitStack
 
 import pytest
 
-from extractor.llm import model
-from extractor.llm.meter import Meter
 from tests.models.servers import SERVERS
 
 
@@ -19,9 +17,3 @@ def serve(monkeypatch):
             return server
 
         yield serve
-
-
-@pytest.fixture
-def no_backoff(monkeypatch):
-    monkeypatch.setattr(Meter, "sleep", lambda meter, seconds: meter.check())
-    monkeypatch.setattr(model, "STOPPING_SECONDS", 0.2)

@@ -2,12 +2,10 @@
 
 from extractor.llm.backends import profile_of
 from extractor.records import Outcome, OutcomeSource, StoredEpisode
-from extractor.records.episode import Account
+from extractor.records.episode import QUOTING_WRITERS, Account
 from extractor.transcripts.signals import Kind
 
 DISPUTED = "The outcome is in doubt"
-QUOTING_WRITERS = ("verbatim", "task")
-"""The values of an episode's `model` for which code copied what was said or recorded, and no model wrote."""
 
 _RESULT: dict[Outcome, str] = {
     "success": "The request was met",

@@ -3,7 +3,6 @@
 The file is not redacted yet, so the server keeps nothing between the two steps. The browser sends it twice.
 """
 
-import re
 from collections import Counter
 from typing import Annotated, Any, Literal
 
@@ -12,6 +11,7 @@ from pydantic import BaseModel
 
 from extractor.errors import InputError
 from extractor.readers import ReadOptions, ReadProblem
+from extractor.readers.options import typed_agents, typed_columns
 from extractor.readers.registry import BUILT_IN
 from extractor.records import Report, Transcript
 from extractor.records.base import Text
@@ -36,16 +36,10 @@ class Addition(BaseModel):
     date_order: Literal["", "dmy", "mdy"] = ""
 
     def options(self) -> ReadOptions:
-        # As with the flags, a heading such as "Body, plain" or a name such as "Lee, Sam" may hold a comma.
-        entries = re.split(r",(?=\s*\w+\s*=)", self.columns.strip(", "))
-        agents = (name.strip() for name in (self.agent, *self.agent.split(",")))
-        pairs = [entry.partition("=") for entry in entries if entry.strip()]
-        if not all(heading.strip() for _, _, heading in pairs):
-            raise InputError("Columns takes part=heading pairs, like text=Body, speaker=From.")
         return ReadOptions(
             format=self.format or None,
-            columns={part.strip().lower(): heading.strip() for part, _, heading in pairs},
-            agents=tuple(dict.fromkeys(filter(None, agents))),
+            columns=typed_columns([self.columns], "Columns"),
+            agents=typed_agents([self.agent]),
             date_order=self.date_order or None,
         )
 
