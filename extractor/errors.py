@@ -2,7 +2,9 @@
 
 ExtractorError
 ├── InputError          a transcript, file or argument that cannot be used
-│   └── TooLargeError   past a stated size limit
+│   ├── TooLargeError   past a stated size limit
+│   ├── OtherUserError  the conversation's id is another user's
+│   └── DamagedError    a stored transcript can no longer be read
 ├── NotFoundError       no such episode, conversation or lesson
 ├── SetupError          wrong configuration; trying again will not help
 ├── StorageError        the database or the store failed; nothing accepted was lost
@@ -33,6 +35,10 @@ class TooLargeError(InputError):
 
 class OtherUserError(InputError):
     """The conversation's id is another user's."""
+
+
+class DamagedError(InputError):
+    """A stored transcript can no longer be read."""
 
 
 class NotFoundError(ExtractorError, LookupError):

@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 from sqlalchemy import text
 
-from extractor import PausedError, SetupError, StorageError
+from extractor import InputError, PausedError, SetupError, StorageError
 from extractor.jobs import attempts, handler
 from extractor.records import utc_now
 from extractor.storage import tables
@@ -118,7 +118,10 @@ def test_a_damaged_transcript_fails_its_conversation_and_no_other(memory):
         wait_for(lambda: memory.status().pending == 0)
     (failure,) = memory.status().failures
     assert failure.id == "damaged"
-    assert failure.reason == handler.DAMAGED
+    assert "conversation damaged in scope default is damaged" in failure.reason
+    for other_use in (memory.reprocess, lambda: memory.transcript("damaged")):
+        with pytest.raises(InputError, match="conversation damaged in scope default is damaged"):
+            other_use()
     assert memory.count() == 1
 
     memory.forget(conversation_id="damaged")

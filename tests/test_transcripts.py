@@ -16,6 +16,7 @@ from extractor.transcripts import facts
 from extractor.transcripts.compact import ROOMY, compact
 from extractor.transcripts.grounding import EXAMPLE_WORDS, Facts
 from extractor.transcripts.logs import error_line, passes_tests
+from extractor.transcripts.tools import error_text
 from tests.samples import chat, tool_use
 
 ENCODED = base64.b64encode(random.Random(1).randbytes(3000)).decode()
@@ -209,3 +210,9 @@ def test_grounding_allows_sums_and_other_spellings_and_nothing_new(prose, invent
 def test_the_leak_check_knows_the_words_of_the_example():
     assert EXAMPLE_WORDS
     assert [word for word in EXAMPLE_WORDS if word not in prompt("example").lower()] == []
+
+
+@pytest.mark.parametrize("flag", ["true", "false", "0", "{}", "null"])
+def test_an_errors_text_is_its_message_and_never_a_flag(flag):
+    result = Message(role="tool", content=f'{{"success": false, "error": {flag}, "message": "No stock"}}')
+    assert error_text(result) == "No stock"

@@ -82,13 +82,22 @@ def test_an_export_to_a_path_that_cannot_be_written_is_an_input_error(make, tmp_
     assert list(tmp_path.glob(".*.partial")) == []
 
 
-@pytest.mark.parametrize("schema", ["episode", {"name": "Episode"}, None])
-def test_a_damaged_header_is_refused_and_leaves_the_db_usable(make, tmp_path, schema):
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("schema", "episode"),
+        ("schema", {"name": "Episode"}),
+        ("schema", None),
+        ("sharing", "everything"),
+        ("approved_only", "no"),
+    ],
+)
+def test_a_damaged_header_is_refused_and_leaves_the_db_usable(make, tmp_path, name, value):
     path = tmp_path / "export.jsonl"
-    path.write_text(json.dumps({"type": "header", "format": 2, "settings": {"schema": schema}}))
+    path.write_text(json.dumps({"type": "header", "format": 2, "settings": {name: value}}))
     memory = make()
 
-    with pytest.raises(InputError, match="header is damaged"):
+    with pytest.raises(InputError, match=f"header is damaged at its setting {name}"):
         memory.import_from(path)
     assert memory.extract(PARCEL).status == "stored"
 

@@ -5,9 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from pydantic import ValidationError
-
-from extractor.errors import StorageError
+from extractor.errors import DamagedError, StorageError
 from extractor.jobs.attempts import Attempts
 from extractor.llm.meter import Meter, StoppedError
 from extractor.pipeline.accept.acceptor import Accepted
@@ -19,8 +17,6 @@ from extractor.storage.catalog import Catalog
 CRASHES_BEFORE_ISOLATION = 2
 MAX_CRASHES = 4
 STORAGE_PAUSE_SECONDS = 3
-
-DAMAGED = "Its stored transcript is damaged. Forget it, and then submit it with restore_forgotten=True."
 
 log = logging.getLogger(__name__)
 
@@ -95,8 +91,8 @@ class JobHandler:
                 # A crash gives no chance to count it, so one is counted beforehand and cleared afterwards.
                 transaction.conversations.change(seen.key, crashes=seen.crashes + 1)
                 transcript = transaction.transcripts.get(seen.key)
-        except ValidationError:
-            return self._attempts.fail(seen, DAMAGED, meter, is_final=True)
+        except DamagedError as error:
+            return self._attempts.fail(seen, str(error), meter, is_final=True)
         if transcript is None:
             return self._attempts.fail(seen, "Its transcript was pruned.", meter, is_final=True)
         self._in_hand[seen.key] = seen, meter

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from datetime import datetime
 
+from pydantic import ValidationError
 from sqlalchemy import Connection, Table, bindparam, delete, exists, func, literal, or_, select, union_all
 
+from extractor.errors import DamagedError
 from extractor.records import Message, Transcript
 from extractor.records.knowledge import TaskEntry
 from extractor.storage.conversations import WAS_READ
@@ -26,8 +28,11 @@ class TranscriptRows(Rows):
     """A transcript is one row, and one more for each time that messages were appended to it."""
 
     def get(self, key: str) -> Transcript | None:
-        rows = self._connection.execute(_PARTS, {"key": key})
-        parts = [Transcript.model_validate_json(row.record) for row in rows]
+        rows = self._connection.execute(_PARTS, {"key": key}).all()
+        try:
+            parts = [Transcript.model_validate_json(row.record) for row in rows]
+        except ValidationError:
+            raise self._damaged(key) from None
         if not parts:
             return None
         messages: list[Message] = [message for part in parts for message in part.messages]
@@ -63,6 +68,15 @@ class TranscriptRows(Rows):
         )
         old = select(column.key).where(column.occurred_at < moment, WAS_READ, has_text)
         return list(self._connection.scalars(old.order_by(column.key).limit(limit)))
+
+    def _damaged(self, key: str) -> DamagedError:
+        column = conversations.c
+        owner = select(column.conversation_id, column.scope).where(column.key == key)
+        conversation_id, scope = self._connection.execute(owner).one()
+        return DamagedError(
+            f"The stored transcript of conversation {conversation_id} in scope {scope} is damaged. "
+            "Forget that conversation, and then submit it with restore_forgotten=True."
+        )
 
 
 class TaskRows(Rows):

@@ -45,9 +45,9 @@ def is_error(result: Message) -> bool:
 def error_text(result: Message) -> str:
     """What a failed result says, without the JSON that may wrap it."""
     fields = _fields_of(result.content.lstrip()) or {}
-    said = next(
-        (fields[name] for name in _ERROR_FIELDS if fields.get(name) not in (None, True, "", [])), None
-    )
+    # A flag such as `"error": true` or `"error": false` says nothing of what went wrong.
+    telling = (value for value in map(fields.get, _ERROR_FIELDS) if value and value is not True)
+    said = next(telling, None)
     return without_base64(result.content if said is None else unquoted(said))
 
 

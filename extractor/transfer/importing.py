@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, get_args
 
 import orjson
 from pydantic import ValidationError
@@ -21,6 +21,7 @@ from extractor.records import Transcript
 from extractor.records.conversation import Conversation, conversation_key
 from extractor.records.knowledge import Preference, TaskLog
 from extractor.records.report import Imported
+from extractor.sharing import Sharing
 from extractor.storage.catalog import Catalog
 from extractor.storage.ledgers import LEDGERS, LedgerRows, validated_row
 from extractor.storage.lessons import FiledLesson
@@ -98,8 +99,9 @@ class Importer:
                 f"{place} has export format {version}; this version reads up to {FORMAT}. "
                 "Upgrade episode-extractor."
             )
-        if SCHEMA_SETTING in settings and not _describes_schema(settings[SCHEMA_SETTING]):
-            raise InputError(f"{place}: the header is damaged, and describes no schema. Export it again.")
+        for name in filter(settings.__contains__, SETTINGS):
+            if not _is_sound_setting(name, settings[name]):
+                raise InputError(f"{place}: the header is damaged at its setting {name}. Export it again.")
         if version == 1:
             # The first release had only strict sharing, and an import must not show more than it did.
             settings[SHARING] = "strict"
@@ -143,9 +145,11 @@ class Importer:
         )
 
 
-def _describes_schema(setting: object) -> bool:
-    """A new db keeps the header's schema for good, so a damaged one must not get that far."""
-    return isinstance(setting, dict) and setting.keys() >= {"name", "shape", "definition"}
+def _is_sound_setting(name: str, value: object) -> bool:
+    """A new db keeps the header's settings, so a damaged one must not get that far."""
+    if name == SCHEMA_SETTING:
+        return isinstance(value, dict) and value.keys() >= {"name", "shape", "definition"}
+    return value in get_args(Sharing) if name == SHARING else isinstance(value, bool | int)
 
 
 def commit_unless_forgotten(
