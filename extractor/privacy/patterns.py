@@ -27,13 +27,7 @@ class Pattern:
     def _regex(self) -> re.Pattern[str]:
         return re.compile(self.regex, self.flags)
 
-    @functools.cached_property
-    def _needs(self) -> re.Pattern[str]:
-        return re.compile(self.needs)
-
     def spans(self, text: str) -> Iterator[Span]:
-        if not self._needs.search(text):
-            return
         position = 0
         while match := self._regex.search(text, position):
             start, end = match.span("value" if "value" in self._regex.groupindex else 0)
@@ -47,6 +41,21 @@ class Pattern:
         """A number that is named as a reference stays, even when it looks like a card or a phone number."""
         is_number = self.kind in ("CARD", "PHONE", "NATIONAL_ID") and text[start] != "+"
         return is_number and bool(_REFERENCE.search(text[max(0, start - 40) : start]))
+
+
+class PatternList:
+    """Patterns in the order in which they are tried. Many share a quick test, which then runs only once."""
+
+    def __init__(self, *patterns: Pattern) -> None:
+        self._patterns = patterns
+
+    @functools.cached_property
+    def _tests(self) -> dict[str, re.Pattern[str]]:
+        return {pattern.needs: re.compile(pattern.needs) for pattern in self._patterns}
+
+    def worth_trying(self, text: str) -> list[Pattern]:
+        passed = {needs for needs, test in self._tests.items() if test.search(text)}
+        return [pattern for pattern in self._patterns if pattern.needs in passed]
 
 
 def same_value(kind: str, text: str) -> str:

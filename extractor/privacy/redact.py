@@ -10,7 +10,7 @@ from extractor.privacy import detectors
 from extractor.privacy.detectors import RedactFunction
 from extractor.privacy.known import KnownValues
 from extractor.privacy.labelled import labelled_values, parse_json, table_values
-from extractor.privacy.patterns import DETAILS, same_value
+from extractor.privacy.patterns import DETAILS, PatternList, same_value
 from extractor.privacy.scripts import fold
 from extractor.privacy.secrets import SECRETS, is_password_field, quoted_password
 from extractor.privacy.spans import Span, blanked, spliced
@@ -23,10 +23,11 @@ Redaction = bool | RedactFunction
 PLACEHOLDER = re.compile(r"\[([A-Z][A-Z0-9_]{0,39})_([0-9]{1,9})\]")
 """Any numbered placeholder, such as `[EMAIL_1]`. The groups are its kind and its number."""
 
+_PATTERNS = PatternList(*SECRETS, *DETAILS)
 _ESCAPED_SPACE = re.compile(r"\\[nrt]")
 
-# A text and the name of the field that holds it, to the masked text.
 _Mask = Callable[[str, str], str]
+"""Takes a text and the name of the field that holds it, and gives the masked text."""
 
 
 class Redactor:
@@ -146,7 +147,7 @@ def _recognised(text: str, key: str) -> list[Span]:
     # In a printed string, the n of a `\n` would pass for the first letter of what follows it.
     searched = _ESCAPED_SPACE.sub("\n ", fold(lead + text))
     found: list[Span] = []
-    for pattern in (*SECRETS, *DETAILS):
+    for pattern in _PATTERNS.worth_trying(searched):
         if spans := [span for span in pattern.spans(searched) if span.start >= len(lead)]:
             found += [Span(start - len(lead), end - len(lead), kind) for start, end, kind in spans]
             searched = blanked(searched, spans)

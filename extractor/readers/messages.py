@@ -85,6 +85,9 @@ class MessageDecoder:
         if isinstance(item, Message):
             self._append(item)
             return
+        if plain := _plain_turn(item):
+            self._append(plain)
+            return
         # In a file, bare text among the messages is a notice such as "The chat was transferred."
         fields = {"content": item} if isinstance(item, str) and self._other_role else message_fields(item)
         kind = as_word(fields.get("type"))
@@ -189,3 +192,14 @@ class MessageDecoder:
             if reasoning := Content(thoughts=self._waiting_thoughts).reasoning:
                 self._messages.append(Message(role="assistant", reasoning=reasoning))
             self._waiting_thoughts = []
+
+
+def _plain_turn(item: object) -> Message | None:
+    """A shortcut for the commonest shape, a role and a text, since recall decodes a history at every turn."""
+    if not isinstance(item, dict) or len(item) != 2:
+        return None
+    role = item.get("role")
+    text = item.get("content")
+    if role in ("user", "assistant") and isinstance(text, str) and text and "<think>" not in text:
+        return Message(role=role, content=text)
+    return None

@@ -21,6 +21,11 @@ SHORTLIST = 1000
 SHORTLIST_PER_CANDIDATE = 12
 CHUNK = 4096
 
+# A scan passes over a term that this many rows hold, if it weighs less than this much of a cosine.
+# Such terms are most of the work, and the ranking still counts them for the rows that the scan finds.
+LONG_LIST = 4096
+NEGLIGIBLE = 0.01
+
 Scores = NDArray[np.float32]
 
 
@@ -70,11 +75,13 @@ class Block:
         return self._holders[start:end]
 
     def scan(self, ranker: Ranker) -> tuple[Scores, Scores]:
-        """For every row: the exact merit of its words, and an estimate of its whole merit."""
+        """For every row: the merit of its words, and an estimate of its whole merit."""
         words = np.zeros(len(self), np.float32)
         wanted = 2 * ranker.keys.astype(np.int64)[:, None] + np.arange(3)
         bounds = self._list_starts[self._list_keys.searchsorted(wanted)].tolist()
         for (start, middle, end), weight in zip(bounds, ranker.term_weights, strict=True):
+            if end - start > LONG_LIST and weight < NEGLIGIBLE * ranker.cosine_weight:
+                continue
             np.add.at(words, self._holders[start:middle], weight * np.float32(PASSING_MENTION))
             np.add.at(words, self._holders[middle:end], weight)
         words *= self._discount

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from copy import copy
+from dataclasses import dataclass
 from typing import Any
 
 from extractor.recent import Recent
@@ -16,48 +16,48 @@ from extractor.sharing.terms import asked_terms, shown_texts
 from extractor.sharing.wording import Voice, Wording, is_readable
 
 _RULES = ("takeaway", "avoid")
-_TEXTS = ("content", "steps", *_RULES)
 _KEPT = 1000
 _SPEAKER = re.compile(r"(?:^| / |(?<=: ))(user|assistant|tool): ")
 
 
-class Copier:
-    """Makes depersonalised copies and keeps the latest, since an agent recalls them turn after turn."""
+@dataclass
+class Original:
+    """One version of an episode, with the last copy that was made of it."""
+
+    terms: frozenset[str]
+    """Those whose counts decide how it is shown."""
+    copied: tuple[Crowd, dict[str, Any]] | None = None
+    """The counts that the copy was made with, and its texts."""
+
+    def copy(self, episode: AnyEpisode, crowd: Crowd) -> AnyEpisode | None:
+        crowd = Crowd(self.terms & crowd.common, self.terms & crowd.of_the_trade)
+        copied = self.copied
+        # The counts are compared, so a word stops being shown as soon as a user who had it is forgotten.
+        if copied is None or copied[0] != crowd:
+            copied = (crowd, _depersonalised_texts(episode, crowd))
+            self.copied = copied
+        return _shown(episode, copied[1])
+
+
+class Originals:
+    """Keeps what was worked out for the latest episodes, since an agent recalls them turn after turn."""
 
     def __init__(self) -> None:
-        self._terms: Recent[frozenset[str]] = Recent(_KEPT)
-        self._texts: Recent[dict[str, Any]] = Recent(_KEPT)
+        self._by_version: Recent[Original] = Recent(_KEPT)
 
-    def terms(self, record: StoredEpisode | Lesson) -> frozenset[str]:
-        """The terms whose counts decide how the record is shown."""
-        if isinstance(record, Lesson):
-            return frozenset(asked_terms([record.applies_when, record.do, record.avoid]))
-        return self._terms_of(record, _version(record))
-
-    def episode(self, episode: AnyEpisode, crowd: Crowd) -> AnyEpisode | None:
-        version = _version(episode)
-        terms = self._terms_of(episode, version)
-        # With the counts in the key, a word stops being shown as soon as a user who had it is forgotten.
-        crowd = Crowd(terms & crowd.common, terms & crowd.of_the_trade)
-        key = (version, crowd)
-        if (texts := self._texts.get(key)) is None:
-            shown = depersonalised(episode, crowd)
-            texts = self._texts.put(key, {name: getattr(shown, name) for name in _TEXTS} if shown else {})
-        return copy_with(episode, **{name: copy(text) for name, text in texts.items()}) if texts else None
-
-    def _terms_of(self, episode: StoredEpisode, version: bytes) -> frozenset[str]:
-        terms = self._terms.get(version)
-        if terms is None:
-            terms = self._terms.put(version, frozenset(asked_terms(shown_texts(episode))))
-        return terms
-
-
-def _version(episode: StoredEpisode) -> bytes:
-    return hashlib.sha256(episode.model_dump_json(exclude={"score", "why", "usefulness"}).encode()).digest()
+    def of(self, episode: StoredEpisode) -> Original:
+        stored = episode.model_dump_json(exclude={"score", "why", "usefulness"})
+        version = hashlib.sha256(stored.encode()).digest()
+        known = self._by_version.get(version)
+        return known or self._by_version.put(version, Original(asked_terms(shown_texts(episode))))
 
 
 def depersonalised(episode: AnyEpisode, crowd: Crowd) -> AnyEpisode | None:
     """None when too little is left to tell what the case was about."""
+    return _shown(episode, _depersonalised_texts(episode, crowd))
+
+
+def _depersonalised_texts(episode: StoredEpisode, crowd: Crowd) -> dict[str, Any]:
     owner = EpisodeOwner(episode)
     wording = Wording(owner, crowd, episode.written_in_review)
     rules = {name: _rule(episode, name, wording, owner) for name in _RULES}
@@ -66,7 +66,11 @@ def depersonalised(episode: AnyEpisode, crowd: Crowd) -> AnyEpisode | None:
         for name in episode.content
     }
     steps = (_step(step, wording, "steps" in episode.edited_fields) for step in episode.steps)
-    shown = copy_with(episode, content=content, steps=list(filter(None, steps)), **rules)
+    return {"content": content, "steps": list(filter(None, steps)), **rules}
+
+
+def _shown(episode: AnyEpisode, texts: dict[str, Any]) -> AnyEpisode | None:
+    shown = copy_with(episode, **texts)
     # Without its `avoid`, a warning could pass for a limit that the agent was right to keep.
     if shown.purpose != episode.purpose:
         return None
@@ -122,7 +126,7 @@ def _step(step: Step, wording: Wording, is_edited: bool) -> Step | None:
     text = wording.text(step.text, "agent", is_edited=is_edited) if step.text else ""
     if step.kind == "reply" and not is_readable(text):
         return None
-    return Step.model_construct(
+    return Step(
         message=step.message,
         kind=step.kind,
         repeats=step.repeats,

@@ -1,5 +1,6 @@
 """Which words belong to many users of a scope, and so to none of them."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ MIN_USERS_OF_A_TRADE = 10
 SHARE_OF_A_TRADE = 0.25
 
 
+@functools.lru_cache(maxsize=20_000)
 def term(word: str) -> str:
     """What is counted for a word that is given in lower case."""
     return stem(word) if word.isascii() and word.isalpha() else word

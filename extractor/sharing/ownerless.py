@@ -17,7 +17,8 @@ score why
 
 def copy_with(episode: AnyEpisode, **texts: Any) -> AnyEpisode:
     """The episode with these texts and no others. It has no owner, so it may be shown to anybody."""
-    kept = {name: value for name, value in vars(episode).items() if name in _IMPERSONAL_FIELDS}
+    fields = vars(episode)
+    kept = {name: fields[name] for name in _IMPERSONAL_FIELDS if name in fields}
     if episode.overruled:
         kept["overruled"] = Account(outcome=episode.overruled.outcome, conduct=episode.overruled.conduct)
-    return type(episode).model_construct(**kept, **texts)
+    return type(episode)(**kept, **texts)

@@ -15,7 +15,7 @@ from extractor.storage.term_owners import SHARING, UNCOUNTED, TermOwnerRows
 from extractor.storage.transaction import Transaction
 
 if TYPE_CHECKING:
-    from extractor.sharing.copies import Copier
+    from extractor.sharing.copies import Originals
     from extractor.sharing.crowd import Crowd
 
 Sharing = Literal["depersonalised", "strict", "none"]
@@ -34,7 +34,7 @@ class Shown(Generic[AnyEpisode]):
 
 
 class Sharer:
-    """The rules are imported on first use, since a memory without users never needs them."""
+    """Applies the db's way of sharing. Its rules are imported late: a memory without users needs none."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
@@ -76,30 +76,40 @@ class Sharer:
             copies = {id(episode): strict_copy(episode) for episode in foreign}
             lesson_copies |= {id(lesson): lesson for lesson in foreign_lessons if lesson.user is None}
         elif sharing == "depersonalised":
-            from extractor.sharing.copies import depersonalised_lesson
-
-            crowds = self._crowds([*foreign, *foreign_lessons])
-            copies = {id(one): self._copier.episode(one, crowds[one.scope]) for one in foreign}
-            lesson_copies = {
-                id(one): depersonalised_lesson(one, crowds[one.scope]) for one in foreign_lessons
-            }
+            copies, lesson_copies = self._depersonalised(foreign, foreign_lessons)
         return Shown(
             [copies.get(id(episode), episode) for episode in episodes],
             [lesson_copies.get(id(lesson), lesson) for lesson in lessons],
         )
 
     @cached_property
-    def _copier(self) -> "Copier":
-        from extractor.sharing.copies import Copier
+    def _originals(self) -> "Originals":
+        from extractor.sharing.copies import Originals
 
-        return Copier()
+        return Originals()
 
-    def _crowds(self, records: Sequence[StoredEpisode | Lesson]) -> dict[str, "Crowd"]:
+    def _depersonalised(
+        self, episodes: Sequence[AnyEpisode], lessons: Sequence[Lesson]
+    ) -> tuple[dict[int, AnyEpisode | None], dict[int, Lesson | None]]:
+        """The copies of the episodes and of the lessons, each by the `id()` of its record."""
+        from extractor.sharing.copies import depersonalised_lesson
+        from extractor.sharing.terms import asked_terms
+
+        originals = [(episode, self._originals.of(episode)) for episode in episodes]
+        terms = [(episode.scope, original.terms) for episode, original in originals]
+        terms += [(one.scope, asked_terms([one.applies_when, one.do, one.avoid])) for one in lessons]
+        crowds = self._crowds(terms)
+        return (
+            {id(episode): original.copy(episode, crowds[episode.scope]) for episode, original in originals},
+            {id(lesson): depersonalised_lesson(lesson, crowds[lesson.scope]) for lesson in lessons},
+        )
+
+    def _crowds(self, terms_with_scopes: Sequence[tuple[str, frozenset[str]]]) -> dict[str, "Crowd"]:
         from extractor.sharing.crowd import EVERYONE, Crowd
 
         asked: dict[str, set[str]] = {}
-        for record in records:
-            asked.setdefault(record.scope, {EVERYONE}).update(self._copier.terms(record))
+        for scope, terms in terms_with_scopes:
+            asked.setdefault(scope, {EVERYONE}).update(terms)
         with self._catalog.read() as transaction:
             rows = transaction.rows(TermOwnerRows)
             return {scope: Crowd.from_counts(rows.users(scope, terms)) for scope, terms in asked.items()}

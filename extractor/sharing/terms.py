@@ -1,5 +1,6 @@
 """The terms of an episode that are counted, and those whose counts are needed to show it."""
 
+import functools
 import re
 from collections.abc import Iterable, Iterator
 
@@ -43,9 +44,9 @@ def counted_terms(episode: StoredEpisode) -> set[str]:
     return {EVERYONE, *found}
 
 
-def asked_terms(texts: Iterable[str]) -> set[str]:
+def asked_terms(texts: Iterable[str]) -> frozenset[str]:
     """Every term in the texts that the lists do not settle."""
-    return _terms(dict.fromkeys(_RUN.findall(fold(" ".join(texts)))))
+    return frozenset(_terms(dict.fromkeys(_RUN.findall(fold(" ".join(texts))))))
 
 
 def shown_texts(episode: StoredEpisode) -> Iterator[str]:
@@ -58,14 +59,20 @@ def shown_texts(episode: StoredEpisode) -> Iterator[str]:
 def _terms(runs: Iterable[str]) -> set[str]:
     found: set[str] = set()
     for run in runs:
-        if IS_UNSPACED.match(run):
-            found.update(unspaced.terms(run))
-        else:
-            words = [run] if run.islower() and run.isalpha() else map(lower, name_parts(run))
-            found.update(term(word) for word in words if _needs_a_count(word))
+        found.update(_terms_of_a_short_run(run) if len(run) <= _LONGEST_WORD else _terms_of(run))
         if len(found) >= _MOST_TERMS:
             break
     return found
+
+
+def _terms_of(run: str) -> tuple[str, ...]:
+    if IS_UNSPACED.match(run):
+        return tuple(unspaced.terms(run))
+    words = [run] if run.islower() and run.isalpha() else map(lower, name_parts(run))
+    return tuple(term(word) for word in words if _needs_a_count(word))
+
+
+_terms_of_a_short_run = functools.lru_cache(maxsize=20_000)(_terms_of)
 
 
 def _needs_a_count(word: str) -> bool:

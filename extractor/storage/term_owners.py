@@ -1,5 +1,6 @@
 """Which users' episodes have which terms, so that sharing can tell a common word from one person's."""
 
+import functools
 from collections.abc import Collection, Iterable, Sequence
 
 from sqlalchemy import BigInteger, Column, Index, Table, Text, delete, select
@@ -72,6 +73,7 @@ class TermOwnerRows(Rows):
         return dict(self._connection.execute(query).all())
 
 
+@functools.lru_cache(maxsize=20_000)
 def _hash(scope: str, text: str | None) -> int:
     return int(digest(scope, text)[:15], 16)
 
