@@ -150,7 +150,9 @@ def to_cutoffs(
     if transcripts is None and episodes is None:
         raise InputError("Say how long to keep transcripts, episodes or both.")
     now = utc_now()
-    return None if transcripts is None else now - transcripts, None if episodes is None else now - episodes
+    transcripts_before = None if transcripts is None else now - transcripts
+    episodes_before = None if episodes is None else now - episodes
+    return transcripts_before, episodes_before
 
 
 def to_ids(**ids: object) -> dict[str, str | None]:

@@ -7,6 +7,8 @@ from typing import Protocol
 
 
 class Renewable(Protocol):
+    """An object that must be set up again in a forked child."""
+
     def after_fork(self) -> None:
         """Replace locks, threads and connections. It runs in the child, before anything else does."""
 

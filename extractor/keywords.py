@@ -3,11 +3,9 @@
 import re
 
 _COMMON = frozenset(
-    "about after again agent always and any are ask because been before but can case could "
-    "customer did does for "
-    "from had has have how into its made make mistake need never not only our should that the "
-    "their them then "
-    "there they this user want was were what when which while who will with would you your".split()
+    """about after again agent always and any are ask because been before but can case could customer did
+    does for from had has have how into its made make mistake need never not only our should that the their
+    them then there they this user want was were what when which while who will with would you your""".split()
 )
 
 

@@ -214,6 +214,8 @@ def _logging_to(workspace: Workspace) -> Iterator[None]:
     """Copy warnings to the workspace's log file, since nobody sees a hook's standard error."""
 
     class Faults(logging.Handler):
+        """Hands each warning to the workspace."""
+
         def emit(self, record: logging.LogRecord) -> None:
             with suppress(OSError):  # The fault has gone to standard error all the same.
                 workspace.note_fault(record.getMessage())

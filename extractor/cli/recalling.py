@@ -1,4 +1,4 @@
-"""`recall`."""
+"""`episodes recall`."""
 
 import functools
 import sys
@@ -64,7 +64,10 @@ def recall(
     )
     if conversations is None:
         found = ask(text, scope=call.scope, user=user)
-        print_json(found.as_dict()) if call.as_json else _print_recall(found, found.as_prompt())
+        if call.as_json:
+            print_json(found.as_dict())
+        else:
+            _print_recall(found, found.as_prompt())
         return
     from extractor.readers import ReadProblem, read
     from extractor.readers.accounting import NO_AGENT_TURN

@@ -35,7 +35,7 @@ class _Written:
 
 
 class Pipeline:
-    """Inline calls, bulk runs and workers all come here."""
+    """Runs the stages for one conversation at a time. Inline calls, bulk runs and workers all use it."""
 
     def __init__(
         self,
@@ -96,7 +96,7 @@ class Pipeline:
         return usage + estimate_preferences(recipe.model, transcript) if recipe.reads_preferences else usage
 
     def _check_embedder(self) -> None:
-        """Before the first call and after a failure, since what cannot be embedded is paid for in vain."""
+        """Try the embedder before paying a model, since an episode that cannot be embedded is lost."""
         with self._trying_embedder:
             if not self._embedder_works:
                 try:

@@ -31,7 +31,7 @@ _Mask = Callable[[str, str], str]
 
 
 class Redactor:
-    """For one conversation or record. The user's function runs after the built-in rules, on every text."""
+    """Redacts one conversation or record. The user's function runs on each text after the built-in rules."""
 
     def __init__(self, redaction: Redaction = True) -> None:
         self._is_on = redaction is not False

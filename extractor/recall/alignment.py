@@ -38,7 +38,7 @@ Sketches = NDArray[np.uint64]
 
 @dataclass(frozen=True)
 class Present:
-    """A live conversation."""
+    """Where a live conversation stands, in the form in which past cases are stored."""
 
     trail: Trail
     """Its moves, and then an empty one for the move that is to come."""
@@ -92,6 +92,8 @@ class Alignment:
         just_heard = likeness(heard, now["heard"][-1])
         just_done = likeness(just_did, just_did_now)
         was_made = (self.moves["tool"][:, None] == now["tool"]).any(axis=1)
+        is_a_call = self.moves["kind"] == CALL
+        call_fits = CALL_WAS_ANNOUNCED * likeness(did, just_did_now) + CALL_WAS_MADE * was_made
         fits = (
             JUST_HEARD * just_heard
             + JUST_DONE * just_done
@@ -101,8 +103,7 @@ class Alignment:
             + CASE_SCORE * self._case_scores[self.cases]
             + DISTANCE * np.abs(np.log((self._positions + 1) / len(now)))
             + ANSWERS_THE_WORDS * likeness(did, now["heard"][-1])
-            + (self.moves["kind"] == CALL)
-            * (CALL_WAS_ANNOUNCED * likeness(did, just_did_now) + CALL_WAS_MADE * was_made)
+            + is_a_call * call_fits
         )
         both_begin = (self._positions == 0) & (len(now) == 1)
         return np.where(both_begin | (np.maximum(just_heard, just_done) >= LEAST_RESEMBLANCE), fits, -np.inf)
@@ -115,7 +116,8 @@ class Alignment:
         if episode.id not in self.ids or len(self.present.trail) == 1:
             return 0
         own = np.flatnonzero(self.cases == self.ids.index(episode.id))
-        best = own[(self.fits[own] >= self.fits[own].max() - DOUBT).argmax()]
+        fits_well = self.fits[own] >= self.fits[own].max() - DOUBT
+        best = own[fits_well.argmax()]
         place = self.moves["step"][best]
         return episode.steps[place].message if self._positions[best] and place < len(episode.steps) else 0
 

@@ -14,15 +14,15 @@ CASES = 30
 """How many of the latest cases with an error are compared."""
 FIXES = 2
 REACH = 8
-"""A later call than this is taken to be about something else."""
+"""How many calls after an error may be its fix. Later ones are taken to be about something else."""
 SAME_PURPOSE = 0.45
-"""`bin/test a/b.py` is another try at `python -m pytest a/b.py`."""
+"""Commands this alike are two tries at one thing, as `bin/test a/b.py` and `pytest a/b.py` are."""
 MOST_STEPS = 3
 
 
 @dataclass(frozen=True)
 class Recovery(Tally):
-    """A source has the failed call, and then what was done about it."""
+    """One way in which cases answered an error. Each source is the failed call and the calls after it."""
 
     worked: bool = True
 

@@ -37,7 +37,7 @@ class _Situations:
 
 
 class Knowledge:
-    """It keeps the lessons' vectors in memory, and reads only the best lessons whole."""
+    """Finds lessons and preferences. It keeps the lessons' vectors, and reads only the best lessons."""
 
     def __init__(self, catalog: Catalog, index: RecallIndex, sharer: Sharer) -> None:
         self._catalog = catalog
@@ -68,10 +68,10 @@ class Knowledge:
         found = [records[name] for name in best if name in records and records[name].is_current]
         shown: list[Lesson] = []
         while found and len(shown) < LESSONS_RECALLED:
-            batch = [found.pop(0) for _ in found[: LESSONS_RECALLED - len(shown)]]
-            shown += filter(
-                None, self._sharer.show(user, (), batch, standing.sharing or DEFAULT_SHARING).lessons
-            )
+            batch = found[: LESSONS_RECALLED - len(shown)]
+            del found[: len(batch)]
+            copies = self._sharer.show(user, (), batch, standing.sharing or DEFAULT_SHARING).lessons
+            shown += filter(None, copies)
         return shown
 
     def preferences(self, asked: Query, scope: str, user: str | None, standing: Standing) -> list[Preference]:

@@ -37,7 +37,8 @@ LEAST_SHARE_TOGETHER = 0.15
 LEAST_AGREEMENT = 0.12
 """At least one of the steps must have been taken in this share of the cases."""
 
-# How often a call must have failed in one way: when it is about to be made, and when it only may be.
+# In how many cases, and in what share of them, a call must have failed in one way to be warned of.
+# Less is needed when the call is about to be made.
 FAILURES_IF_IMMINENT = (2, 0.3)
 FAILURES_OTHERWISE = (3, 0.5)
 IMMINENT_SHARE = 0.15
@@ -53,7 +54,7 @@ class Tally:
 
 
 def likely_steps(alignment: Alignment, voters: Collection[str], at_hand: Collection[str]) -> list[Tally]:
-    """Best first. A step is told from an episode `at_hand` if that words it as well as any."""
+    """The steps that the `voters` took next, best first. `at_hand` are the episodes that are read anyway."""
     if not alignment.present.is_agents_turn:
         return []
     may_vote = np.array([name in voters for name in alignment.ids], bool)[alignment.cases]
@@ -71,7 +72,7 @@ def likely_steps(alignment: Alignment, voters: Collection[str], at_hand: Collect
         support = len(set(cases[members].tolist()))
         share = weights[members].sum()
         weights[members] = 0
-        # That agents go on to look at some file is true, and no help.
+        # Telling an agent that others went on to read some file would not help it.
         if support >= LEAST_CASES and share >= LEAST_SHARE and moves["kind"][leader] != LOOK:
             sources = {alignment.source(moments[at]): float(alike[leader, at]) for at in members}
             tallies.append(Tally(_by_wording(sources, at_hand), support, len(set(cases.tolist()))))

@@ -35,11 +35,11 @@ class Question:
 
     @property
     def is_an_inspection(self) -> bool:
-        """Someone looks through the memory, on no user's behalf."""
+        """Whether someone is looking through the memory, and no prompt is being made for a user."""
         return self.user is None and (self.any_outcome or self.filters.user is not None)
 
     def places(self, filters: Filters) -> list[Places]:
-        """For `episodes`, and for `warnings`."""
+        """The room in the result's `episodes`, and then the room in its `warnings`."""
         if self.any_outcome:
             everything = Places(self.k, filters, ("example", "warning", "limit"), VOTING_EXAMPLES)
             return [replace(everything, is_search=True), Places(0, filters, ())]

@@ -39,15 +39,15 @@ class _Findings:
     standing: Standing
     filters: Filters
     rankings: list[tuple[Places, Ranking]]
-    """For `episodes`, and for `warnings`."""
+    """One for the result's `episodes`, and one for its `warnings`."""
     likely_ids: list[str]
     trails: dict[str, Trail]
-    """Of the best matches."""
+    """The steps of the best matches, by their episodes' ids."""
     recoveries: list[fixes.Recovery]
 
 
 class Recaller:
-    """Behind `memory.recall`."""
+    """Implements the manager's `recall`."""
 
     def __init__(
         self, catalog: Catalog, index: RecallIndex, sharer: Sharer, redaction: Redaction, on_shown: OnShown
@@ -71,7 +71,7 @@ class Recaller:
             self._index.update_outdated(UPDATE_SECONDS)
             findings = self._search(question, asked, present.error)
 
-        (_, examples), _ = findings.rankings
+        _, examples = findings.rankings[0]
         alignment = Alignment(present, findings.trails, examples.neighbours)
         likely_steps = next_steps.likely_steps(alignment, examples.proven, findings.likely_ids)
         likely_failures = [] if findings.recoveries else next_steps.likely_failures(alignment)
@@ -154,7 +154,7 @@ class Recaller:
     def _hits(
         self, question: Question, asked: query.Query, findings: _Findings, shelf: Shelf
     ) -> list[list[Hit]]:
-        """`episodes` and `warnings`."""
+        """The result's `episodes` and `warnings`. It searches again if too many were missing or withheld."""
         accept = shelf.has if question.is_an_inspection else shelf.can_show
         found = [places.filled([], ranking, shelf, accept) for places, ranking in findings.rankings]
         is_short = any(

@@ -51,10 +51,10 @@ def as_messages(blocks: Sequence[Block], format: Format) -> "list[BaseMessage]":
     from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
 
     system, *turns = message_texts(blocks, format)
-    return [
-        SystemMessage(system),
-        *((HumanMessage, AIMessage)[at % 2](text) for at, text in enumerate(turns)),
-    ]
+    messages: list[BaseMessage] = [SystemMessage(system)]
+    for asked, answered in zip(turns[::2], turns[1::2], strict=True):
+        messages += [HumanMessage(asked), AIMessage(answered)]
+    return messages
 
 
 def message_texts(blocks: Sequence[Block], format: Format) -> list[str]:
@@ -62,10 +62,9 @@ def message_texts(blocks: Sequence[Block], format: Format) -> list[str]:
     texts = [_framed([block for block in blocks if block not in examples], format, _frame("frame", blocks))]
     part = _element if format == "xml" else _paragraph
     for block in examples:
-        texts.append(_wrapped(format, part(block, [line for line in block.lines if line is block.situation])))
-        texts.append(
-            _wrapped(format, part(block, [line for line in block.lines if line is not block.situation]))
-        )
+        asked = [line for line in block.lines if line is block.situation]
+        answered = [line for line in block.lines if line is not block.situation]
+        texts += [_wrapped(format, part(block, lines)) for lines in (asked, answered)]
     return texts
 
 

@@ -35,7 +35,7 @@ class Viewing:
 
 @dataclass(frozen=True)
 class Recall:
-    """Best first. It is false when nothing was found."""
+    """What a recall found, with each list best first. It is false when nothing was found."""
 
     episodes: list[Hit] = field(default_factory=list)
     warnings: list[Hit] = field(default_factory=list)

@@ -25,7 +25,7 @@ class Source(NamedTuple):
 
 
 class Shelf:
-    """It reads from the store, so what was deleted there is not recalled although the index has it."""
+    """Reads each episode once, from the store. One that was deleted there is therefore not recalled."""
 
     def __init__(
         self, store: LangGraphStore, sharer: Sharer, sharing: Sharing, filters: Filters, viewer: str | None

@@ -81,6 +81,8 @@ Moment = Annotated[datetime, AfterValidator(as_utc)]
 
 
 class Record(BaseModel):
+    """The base of our data types: frozen, and never quoting its input in an error."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True, defer_build=True)
 
 

@@ -8,6 +8,10 @@ from extractor.errors import InputError
 from extractor.records.base import EPOCH, microseconds
 from extractor.records.episode import StoredEpisode
 
+# The first letter of a cursor as text.
+_NEWER = "n"
+_OLDER = "o"
+
 
 @dataclass(frozen=True)
 class Cursor:
@@ -18,14 +22,16 @@ class Cursor:
     towards_newer: bool = False
 
     def __str__(self) -> str:
-        return f"{'on'[self.towards_newer]}{microseconds(self.occurred_at)}.{self.episode_id}"
+        direction = _NEWER if self.towards_newer else _OLDER
+        return f"{direction}{microseconds(self.occurred_at)}.{self.episode_id}"
 
     @classmethod
     def parse(cls, text: str) -> Self:
         time, _, episode_id = text[1:].partition(".")
         try:
-            return cls(EPOCH + timedelta(microseconds=int(time)), episode_id, bool("on".index(text[0])))
-        except (ValueError, OverflowError, IndexError):
+            towards_newer = {_NEWER: True, _OLDER: False}[text[:1]]
+            return cls(EPOCH + timedelta(microseconds=int(time)), episode_id, towards_newer)
+        except (ValueError, OverflowError, KeyError):
             raise InputError("cursor: pass on what an earlier page gave, unchanged.") from None
 
 

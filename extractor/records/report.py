@@ -139,6 +139,8 @@ class Preview(Record):
 
 
 class Imported(Record):
+    """What an import or an adoption added, passed over, and could not read."""
+
     added: int = 0
     skipped: int = 0
     """Records that the db has already, or has forgotten."""

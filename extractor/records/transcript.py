@@ -8,6 +8,8 @@ Role = Literal["user", "assistant", "tool", "system"]
 
 
 class ToolCall(Record):
+    """A call that the agent made. Its result is a `tool` message whose `tool_call_id` is this `id`."""
+
     name: Text
     arguments: JsonObject = {}
     id: Text | None = None
@@ -30,6 +32,8 @@ class Message(Record):
 
 
 class Transcript(Record):
+    """A conversation's messages, with what is known of its owner, its end and its outcome."""
+
     messages: list[Message]
     id: Name | None = None
     scope: Name | None = None

@@ -77,6 +77,7 @@ class Block:
     def scan(self, ranker: Ranker) -> tuple[Scores, Scores]:
         """For every row: the merit of its words, and an estimate of its whole merit."""
         words = np.zeros(len(self), np.float32)
+        # A term's two lists have the keys 2t and 2t + 1, so 2t + 2 marks the end of the second.
         wanted = 2 * ranker.keys.astype(np.int64)[:, None] + np.arange(3)
         bounds = self._list_starts[self._list_keys.searchsorted(wanted)].tolist()
         for (start, middle, end), weight in zip(bounds, ranker.term_weights, strict=True):
@@ -97,19 +98,19 @@ class Block:
     ) -> tuple[NDArray[np.intp], Scores]:
         """The `count` admitted rows of the highest merit, and those merits."""
         words, estimates = scanned
-        length = (
-            SHORTLIST if len(self) <= SHORTLIST else min(SHORTLIST, SHORTLIST_PER_CANDIDATE * (count + 10))
-        )
+        length = SHORTLIST
+        if len(self) > SHORTLIST:
+            length = min(SHORTLIST, SHORTLIST_PER_CANDIDATE * (count + 10))
         rows = _shortlist(estimates, admitted, max(length, count))
-        cosines = (
-            self.sheet.vectors.take(rows, axis=0).astype(np.float32) @ ranker.direction * self._scales[rows]
-        )
+        vectors = self.sheet.vectors.take(rows, axis=0).astype(np.float32)
+        cosines = vectors @ ranker.direction * self._scales[rows]
         merits = (words[rows] + ranker.cosine_weight * cosines).astype(np.float32)
         kept = highest(merits, count)
         return rows[kept], merits[kept]
 
     def _encode_vectors(self) -> None:
-        # Signs are taken around the block's own centre: in a scope about one subject, most others are equal.
+        # Signs are taken around the block's own centre. Around zero, a scope about one subject would have
+        # nearly the same signs in every row.
         stored = self.sheet.vectors
         self._centre = unit(stored[:: len(self) // CHUNK + 1]).mean(axis=0)
         self._scales, self._radii, self._leans = np.empty((3, len(self)), np.float32)
@@ -126,7 +127,11 @@ class Block:
         self._codes = np.ascontiguousarray(np.concatenate(codes).T)
 
     def _estimate_cosines(self, direction: Vectors) -> Scores:
-        """Up to a constant: q·x = q·c + c·(x - c) + (q - c)·(x - c), with the last angle from the signs."""
+        """Each row's cosine with the query, give or take a constant that is the same for all rows.
+
+        With the centre c, q·x = q·c + c·(x - c) + (q - c)·(x - c). The second part is the row's "lean", and
+        the share of differing signs gives the angle in the third.
+        """
         offset = direction - self._centre
         differing = np.zeros(len(self), np.uint16)
         scratch = np.empty(len(self), np.uint64)
@@ -144,12 +149,14 @@ class Block:
         sheet = self.sheet
         rows = np.repeat(np.arange(len(self), dtype=np.int32), sheet.lengths)
         is_leading = np.arange(len(rows)) < (sheet.starts[:-1] + sheet.leading)[rows]
+        # With the list's key in the high bits and the row in the low ones, one sort orders both.
         packed = (2 * sheet.terms.astype(np.int64) + is_leading) << 31 | rows
         packed.sort()
         self._holders = (packed & (2**31 - 1)).astype(np.int32)
         packed >>= 31
         firsts = np.flatnonzero(np.diff(packed, prepend=packed[:1] - 1))
-        self._list_keys, self._list_starts = packed[firsts], np.append(firsts, len(packed))
+        self._list_keys = packed[firsts]
+        self._list_starts = np.append(firsts, len(packed))
 
 
 def highest(values: NDArray[Any], count: int) -> NDArray[np.intp]:

@@ -16,7 +16,7 @@ MAX_TOKENS = 512
 
 
 class DefaultModel:
-    """It gives the vectors that fastembed would."""
+    """The default model, loaded. It gives the same vectors as fastembed would."""
 
     def __init__(self, snapshot: Path) -> None:
         from tokenizers import Tokenizer
@@ -30,7 +30,8 @@ class DefaultModel:
         for text in documents:
             ids = np.array([self._tokenizer.encode(text).ids], np.int64)
             inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
-            yield self._session.run(None, inputs)[0][0].mean(axis=0)
+            token_vectors = self._session.run(None, inputs)[0][0]
+            yield token_vectors.mean(axis=0)
 
 
 def downloaded_snapshot() -> Path | None:

@@ -1,4 +1,4 @@
-"""One face for a named ONNX model and for a LangChain `Embeddings` object."""
+"""Embed texts in the same way with a named ONNX model and with a LangChain `Embeddings` object."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -51,7 +51,7 @@ class Embedder:
             except ModelError:
                 if len(part) <= self._most_accepted:
                     raise
-                # Some services take only a few texts a request. If one text fails too, it is not that.
+                # Some services take only a few texts a request. If a single text fails too, this raises.
                 self._request(part[:1])
                 self._most_at_once = max(len(part) // 2, self._most_accepted)
             else:

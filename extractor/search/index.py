@@ -38,7 +38,7 @@ MAX_EMBEDDED_WORDS = 200
 
 
 class RecallIndex:
-    """Safe to share between threads. It sees what other processes write."""
+    """A db's index of episodes. Threads may share it, and it sees what other processes write."""
 
     def __init__(self, catalog: Catalog, embeddings: "Embeddings | str | None") -> None:
         """None takes the model that the db remembers. Does no I/O."""
@@ -75,7 +75,7 @@ class RecallIndex:
         transaction.rows(TrailRows).add({entry.episode.id: entry.trail.tobytes() for entry in entries})
 
     def update(self, transaction: Transaction, episodes: Sequence[StoredEpisode]) -> None:
-        """Take over all but their vectors. Loads no model."""
+        """Bring these episodes' rows up to date, except for their vectors. Loads no model."""
         if episodes:
             trails = {episode.id: trail_of(episode) for episode in episodes}
             columns = {e.id: plain_columns(e, trails[e.id], self._is_postgres) for e in episodes}

@@ -22,7 +22,7 @@ _OTHER_WORDS = frozenset(
 
 
 class LanguageWatch:
-    """It warns once."""
+    """Warns, once in its life, that texts are in a language that the embedding model does not know."""
 
     def __init__(self) -> None:
         self._has_warned = False

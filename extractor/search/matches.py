@@ -18,7 +18,7 @@ class Match:
 
 @dataclass(frozen=True)
 class Ranking:
-    """Best first. The functions take a place in this order."""
+    """The relevant episodes, best first. `why` and `copies_of` take a place in this order."""
 
     ids: Sequence[str] = ()
     scores: Sequence[float] = ()

@@ -1,4 +1,4 @@
-"""The one ranking. A backend only narrows a scope down to the sheet of candidates that it is given."""
+"""Rank episodes in the same way on both backends. A backend only narrows a scope down to candidates."""
 
 import math
 from dataclasses import dataclass

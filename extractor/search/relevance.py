@@ -15,7 +15,7 @@ Item = TypeVar("Item")
 
 
 class Relevance:
-    """For texts that have no index: they are embedded when first compared."""
+    """Scores texts that are in no index. Each is embedded when it is first compared."""
 
     def __init__(self, index: RecallIndex) -> None:
         self._index = index

@@ -16,7 +16,7 @@ from extractor.storage.transaction import Transaction
 
 
 class Search:
-    """It finds nothing if the db is empty. A query without turns can still look up an error."""
+    """One query's use of the index. An empty db has no `view`, and a query without turns has no `ranker`."""
 
     def __init__(
         self,

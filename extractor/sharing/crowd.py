@@ -11,7 +11,7 @@ EVERYONE = ""
 """The term that every owned episode has, so that its count is the number of users."""
 
 MIN_USERS = 3
-# A private word such as "dialysis" passes only where it is the agent's trade.
+# A private word such as "dialysis" is shown only where most cases are about it, as at a kidney clinic.
 MIN_USERS_OF_A_TRADE = 10
 SHARE_OF_A_TRADE = 0.25
 

@@ -119,7 +119,7 @@ class Owner:
 
 
 class EpisodeOwner(Owner):
-    """An episode also has its user's turns, and arguments and metadata that are labelled."""
+    """The owner of an episode, known also from the user's turns and from labelled arguments and metadata."""
 
     def __init__(self, episode: StoredEpisode) -> None:
         said = [*episode.user_turns, *(quote.text for quote in episode.evidence if quote.role == "user")]

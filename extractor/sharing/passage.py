@@ -20,7 +20,7 @@ TOKEN = re.compile(rf"[{LETTERS}_]+(?:-?\d)?|[$€£¥₹#]? ?\d|[{UNSPACED}]+|[
 
 
 class Passage:
-    """Each rule takes its spans out, and the next rule reads the rest, which has NUL in their place."""
+    """A text that rules judge in turn. Each takes its spans out, and the next reads NUL in their place."""
 
     def __init__(self, text: str, owner: Owner, crowd: Crowd) -> None:
         self.owner = owner

@@ -16,7 +16,7 @@ _GET = select(enrolments).where(_column.key == bindparam("key"))
 
 
 class BatchRows(Rows):
-    """A row lasts as long as the provider may have the batch or one of its files."""
+    """The batches. A row lasts as long as the provider may have the batch or one of its files."""
 
     def all(self) -> list[ProviderBatch]:
         found = map(ProviderBatch.model_validate_json, self._connection.scalars(select(batches.c.record)))
@@ -30,17 +30,15 @@ class BatchRows(Rows):
     def mark_collected(self, batch: ProviderBatch) -> bool:
         """False if another process has done so."""
         row = update(batches).where(batches.c.tag == batch.tag, batches.c.state != "collected")
-        return (
-            self._connection.execute(row.values(state="collected", record=batch.model_dump_json())).rowcount
-            > 0
-        )
+        collected = row.values(state="collected", record=batch.model_dump_json())
+        return self._connection.execute(collected).rowcount > 0
 
     def remove(self, tag: str) -> None:
         self._connection.execute(delete(batches).where(batches.c.tag == tag))
 
 
 class EnrolmentRows(Rows):
-    """A change applies only if the row is as it was read: its conversation may be replaced at any time."""
+    """Conversations in batches. One may be replaced at any time, so only a row that is as read changes."""
 
     def get(self, key: str) -> Enrolment | None:
         row = self._connection.execute(_GET, {"key": key}).first()

@@ -1,4 +1,4 @@
-"""The catalog is the record of everything in a db. This is the way in."""
+"""The catalog: the tables that record everything in a db. Every transaction on them starts here."""
 
 import atexit
 import weakref

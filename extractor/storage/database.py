@@ -28,7 +28,7 @@ SETUP_SECONDS = 600
 
 
 class Database(ABC):
-    """Opens, and creates or migrates, on first use."""
+    """A folder or a Postgres db. It is opened, and created or migrated, on first use."""
 
     is_postgres: bool
 

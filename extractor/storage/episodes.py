@@ -21,7 +21,7 @@ _NEWEST_FIRST = (episodes.c.occurred_at.desc(), episodes.c.id.desc())
 
 
 class EpisodeRows(PublishedRows):
-    """Each change also writes to the outbox."""
+    """The episodes' table. Each change also writes to the outbox."""
 
     def add(self, new: Sequence[StoredEpisode]) -> None:
         if new:

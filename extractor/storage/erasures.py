@@ -11,6 +11,7 @@ from extractor.storage.rows import Rows
 from extractor.storage.tables import conversations, episodes, erasures
 
 _SCRUB = ""
+"""In place of a conversation's key, it says that the files have yet to be rewritten."""
 
 
 @dataclass(frozen=True)

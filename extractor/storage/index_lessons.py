@@ -39,7 +39,7 @@ class IndexedLesson(NamedTuple):
 
 
 class LessonIndexRows(Rows):
-    """A changed lesson gets a new row, so the count and the sum of `seq` tell whether any has changed."""
+    """The current lessons. A changed one gets a new row, so the count and sum of `seq` show any change."""
 
     def put(self, lesson: Lesson) -> None:
         self.remove(lesson.id)

@@ -39,7 +39,7 @@ _REMOVE_TRAILS = delete(trails).where(trails.c.episode_id.in_(bindparam("ids", e
 
 
 class IndexRows(Rows):
-    """A `space` is the number of an embedding model, and a `scope` here is the hash of its name."""
+    """The episodes' vectors and terms. A `space` is the number of an embedding model."""
 
     def space_number(self) -> int | None:
         number: int | None = self._connection.scalar(SPACE_NUMBER)

@@ -30,7 +30,7 @@ class RowFilter:
 
 
 class IndexSearchRows(Rows):
-    """Postgres only."""
+    """Searches of the index. Only Postgres runs them, since a folder's index is searched in memory."""
 
     def plan_for_each_scope(self) -> None:
         # A plan made for one tenant is wrong for one a thousand times larger.

@@ -16,7 +16,7 @@ _adapter = functools.cache(TypeAdapter)
 
 
 class LedgerRows(Rows):
-    """`kind` is a key of `LEDGERS`. A row's `seq` is this db's own, and is not copied."""
+    """Rows of the table that `kind` names in `LEDGERS`. A row's `seq` is this db's own, and is not copied."""
 
     def page(self, kind: str, after: dict[str, Any] | None) -> list[dict[str, Any]]:
         table = LEDGERS[kind]

@@ -29,7 +29,7 @@ class FiledLesson(Record):
 
 
 class LessonRows(PublishedRows):
-    """Each change also writes to the outbox."""
+    """The lessons and their evidence. Each change also writes to the outbox."""
 
     def add(self, filed: FiledLesson) -> None:
         """It replaces a lesson with the same id."""

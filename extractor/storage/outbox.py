@@ -46,7 +46,7 @@ class Change:
 
 
 class OutboxRows(Rows):
-    """At most one row for each record: the latest."""
+    """The changes that wait to be published. Only the latest is kept for each record."""
 
     def __init__(self, database: Database, connection: Connection) -> None:
         super().__init__(database, connection)

@@ -14,7 +14,7 @@ PREFERENCES = "preferences"
 
 
 class PreferenceRows(PublishedRows):
-    """Each change also writes to the outbox. Lists are in the order in which they were stated."""
+    """The preferences, listed in the order in which they were stated. Each change writes to the outbox."""
 
     def put(self, preference: Preference) -> None:
         row = {

@@ -18,7 +18,7 @@ Refusals = dict[Address, StorageError]
 
 
 class Publisher:
-    """A row that the store refuses is put off, and never blocks the others."""
+    """Publishes the outbox. A row that the store refuses is put off, and never blocks the others."""
 
     def __init__(self, database: Database, store: LangGraphStore) -> None:
         self._database = database
@@ -73,13 +73,14 @@ class Publisher:
                 # Half by half, since some stores also refuse two records that they would take apart.
                 middle = len(changes) // 2
                 return self._apply(changes[:middle]) | self._apply(changes[middle:])
+            # If a read fails too, the store is down and this raises. Otherwise it refuses only this record.
             self._store.values(collection, scope, [record_id])
             log.error("Record %s was refused, and waits while the others go on. %s", record_id, error)
             return {changes[0].address: error}
         return {}
 
     def _repair(self, changes: Sequence[Change]) -> None:
-        """We were frozen, and may have overwritten what another process published meanwhile."""
+        """Publish these again: this process lost its lock, and may have overwritten another's newer work."""
         with self._database.write() as connection:
             transaction = Transaction(self._database, connection)
             for collection, scope, record_id in (change.address for change in changes):

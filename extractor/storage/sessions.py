@@ -17,7 +17,7 @@ ended_sessions = Table(
 
 
 class SessionRows(Rows):
-    """A row is kept until the session would have expired anyway."""
+    """The sessions that were signed out. A row is kept until its session would have expired anyway."""
 
     def end(self, digest: str, expires_at: datetime) -> None:
         self._connection.execute(delete(ended_sessions).where(ended_sessions.c.expires_at < utc_now()))

@@ -46,7 +46,7 @@ SELECT term, max(position), max(owner) FROM walk WHERE owner >= 0 GROUP BY term
 
 
 class TermOwnerRows(Rows):
-    """A row belongs to one episode and goes with it."""
+    """Which user has which term. A row belongs to one episode, and is removed with it."""
 
     def add(self, counted: Iterable[tuple[StoredEpisode, Collection[str]]]) -> None:
         rows = [

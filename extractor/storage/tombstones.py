@@ -13,7 +13,7 @@ _FIND = select(tombstones).where(tombstones.c.digest.in_([bindparam(f"d{n}") for
 
 
 class TombstoneRows(Rows):
-    """One for each forgotten conversation, user or scope."""
+    """The tombstones: one for each forgotten conversation, user or scope."""
 
     def leave_for_conversation(self, key: str) -> None:
         self._leave(_of_conversation(key))
@@ -26,7 +26,7 @@ class TombstoneRows(Rows):
         self._connection.execute(delete(tombstones).where(tombstones.c.digest == _of_conversation(key)))
 
     def forbid(self, key: str, scope: str, user: str | None, ended_at: datetime | None) -> bool:
-        """A forgotten user or scope may have new conversations; only those from before stay out."""
+        """Whether a tombstone keeps this conversation out. A forgotten user or scope may have new ones."""
         own = _of_conversation(key)
         marks = (own, _of_owner(scope, None), _of_owner(scope, user), _of_owner(None, user))
         rows = self._connection.execute(_FIND, {f"d{n}": mark for n, mark in enumerate(marks)}).all()

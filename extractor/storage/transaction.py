@@ -23,7 +23,7 @@ Table = TypeVar("Table")
 
 
 class Transaction:
-    """It is valid only inside the `with` block that gave it."""
+    """The way to each table. It is valid only inside the `with` block that gave it."""
 
     def __init__(self, database: Database, connection: Connection) -> None:
         self._database = database

@@ -11,7 +11,7 @@ _ADD = insert(usage)
 
 
 class UsageRows(Rows):
-    """The scope is hashed, so that totals outlive a forgotten scope without naming it."""
+    """Tokens and costs. The scope is hashed, so that totals outlive a forgotten scope without naming it."""
 
     def add(self, scope: str, model: str, used: Usage) -> None:
         if used.calls:

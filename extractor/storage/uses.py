@@ -14,7 +14,7 @@ _UNRATED = select(uses.c.episode_id).where(uses.c.conversation_key == bindparam(
 
 
 class UseRows(Rows):
-    """A use is `explicit` when someone rated it; otherwise its conversation's outcome does."""
+    """Uses of episodes. An `explicit` one was rated by someone, and any other by how its chat ended."""
 
     def add_shown(
         self, episode_ids: Sequence[str], scope: str, conversation_id: str, user: str | None

@@ -82,7 +82,8 @@ def tool_uses(messages: Sequence[Message], first: int, last: int) -> list[ToolUs
             use = next((u for u in waiting if u.call.id and u.call.id == message.tool_call_id), None)
             use = use or next((u for u in waiting if message.name in (None, u.call.name)), None)
             if use:
-                use.result_number, use.result = number, message
+                use.result_number = number
+                use.result = message
                 waiting.remove(use)
         elif number > last:
             break

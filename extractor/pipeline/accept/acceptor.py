@@ -58,6 +58,7 @@ class Acceptor:
             with self._catalog.write() as transaction:
                 known = transaction.conversations.lock(key_of(said))
                 if _version(known) != _version(seen):
+                    # Another writer changed the conversation while this one was redacting.
                     continue
                 result = _store(transaction, known, revision, terms)
             if isinstance(result, Accepted) and terms.append:

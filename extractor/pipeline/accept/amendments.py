@@ -48,7 +48,8 @@ def _end_of_branch(stored: Sequence[Message], incoming: Sequence[Message], align
     last_shared, its_twin = next(pair for pair in reversed(alignment.twins) if pair[0].role != "system")
     end = next(at for at in reversed(range(len(stored))) if stored[at] is last_shared) + 1
     sent = next(at for at in reversed(range(len(incoming))) if incoming[at] is its_twin) + 1
-    left, instead = ([m.role for m in some if m.role != "system"] for some in (stored[end:], incoming[sent:]))
+    left = [message.role for message in stored[end:] if message.role != "system"]
+    instead = [message.role for message in incoming[sent:] if message.role != "system"]
     is_asked_again = not instead and its_twin.role != "assistant"
     # Anything else is a history that was trimmed to its first message and its latest ones.
     is_replaced = instead[-1:] == ["user"] and instead[:1] == left[:1]

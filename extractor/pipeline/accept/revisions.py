@@ -46,7 +46,7 @@ class Reviser:
         self._lock = ForkSafeLock()
 
     def replacing(self, known: Conversation | None, said: Transcript) -> Revision:
-        """One that says what the stored transcript says keeps its hash."""
+        """`said` takes the stored transcript's place. If the two say the same, the hash stays as it is."""
         revision = self._fresh(said)
         if known is None or known.content_hash == revision.content_hash:
             return revision

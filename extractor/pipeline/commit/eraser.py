@@ -36,7 +36,7 @@ def selection(conversation_id: str | None, user: str | None, scope: str | None) 
 
 
 class Eraser:
-    """The files are rewritten only when something was removed."""
+    """Implements `forget` and `prune`. A folder's files are rewritten only when something was removed."""
 
     def __init__(self, catalog: Catalog, committer: Committer) -> None:
         self._catalog = catalog

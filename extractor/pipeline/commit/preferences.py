@@ -10,7 +10,7 @@ from extractor.storage.transaction import Transaction
 
 
 def add_preference(transaction: Transaction, new: Preference) -> Preference:
-    """By when it was said, so that importing an old log does not undo a later correction."""
+    """The one that was stated later holds, so that importing an old log does not undo a correction."""
     transaction.preferences.lock_user(new.scope, new.user)
     for other in transaction.preferences.of_owner(new.scope, new.user):
         if other.id == new.id or other.state != "current" or _topic(other) != _topic(new):

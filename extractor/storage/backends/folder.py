@@ -27,7 +27,7 @@ _STORED_VALUES = "SELECT key, value FROM store WHERE prefix = ? AND key IN (SELE
 
 
 class FolderDatabase(Database):
-    """For the processes of one machine."""
+    """A db folder, which the processes of one machine may share."""
 
     is_postgres = False
 
@@ -114,7 +114,7 @@ class FolderDatabase(Database):
 
 
 def _engine_for(path: Path) -> Engine:
-    """It connects on first use."""
+    """An engine for one SQLite file. It connects on first use."""
     engine = create_engine(URL.create("sqlite", database=str(path)), max_overflow=-1, hide_parameters=True)
     event.listen(engine, "connect", lambda connection, _: sqlite_files.tune(connection))
     return engine
@@ -140,7 +140,7 @@ class _Pulse:
 
 
 class _FileClaim:
-    """A frozen process keeps its file lock, so the lock is taken from it by replacing the file."""
+    """A file lock. A frozen process keeps its lock, so others take it over by replacing the file."""
 
     def __init__(self, path: Path, pulse: _Pulse) -> None:
         self._path = path

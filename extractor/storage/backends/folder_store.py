@@ -13,7 +13,7 @@ from extractor.storage.backends.fork_gate import gate
 
 
 class FolderStore(SqliteStore):
-    """A program may keep `memory.store`, so this one object has to outlive a fork."""
+    """A folder's store. A program may keep `memory.store`, so this one object has to outlive a fork."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -18,6 +18,8 @@ WAIT_SECONDS = 35
 
 
 class Connected(Protocol):
+    """An object that holds SQLite connections."""
+
     def disconnect(self) -> None:
         """Close the connections. The next use opens new ones."""
 

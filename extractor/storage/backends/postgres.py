@@ -44,7 +44,7 @@ _PREPARE_SESSION = """
 
 
 class PostgresDatabase(Database):
-    """For any number of machines. libpq reads the URL, so whatever `psql` takes works here."""
+    """A db that many machines may share. libpq reads the URL, so whatever `psql` takes works here."""
 
     is_postgres = True
 

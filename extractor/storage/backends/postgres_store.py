@@ -14,7 +14,7 @@ from extractor.forking import leave_to_parent, renew_after_fork
 
 
 class PooledStore(PostgresStore):
-    """A program may keep `memory.store`, so this one object has to outlive a fork."""
+    """The store in Postgres. A program may keep `memory.store`, so this object has to outlive a fork."""
 
     conn: ConnectionPool[Any]
 
