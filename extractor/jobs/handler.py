@@ -84,12 +84,13 @@ class JobHandler:
         if seen.crashes >= MAX_CRASHES:
             cause = f"The worker died {seen.crashes} times while extracting it."
             return self._attempts.fail(seen, cause, meter, is_final=True)
+        # A crash gives no chance to count it, so one is counted beforehand and cleared afterwards.
+        counted = seen.model_copy(update={"crashes": seen.crashes + 1})
         try:
             with self._catalog.write() as transaction:
                 if not transaction.conversations.lock_if_current(seen):
                     return None
-                # A crash gives no chance to count it, so one is counted beforehand and cleared afterwards.
-                transaction.conversations.change(seen.key, crashes=seen.crashes + 1)
+                transaction.conversations.change(seen.key, crashes=counted.crashes)
                 transcript = transaction.transcripts.get(seen.key)
         except DamagedError as error:
             return self._attempts.fail(seen, str(error), meter, is_final=True)
@@ -98,7 +99,7 @@ class JobHandler:
         self._in_hand[seen.key] = seen, meter
         self._true_crashes.pop(seen.key, None)
         try:
-            return self._attempts.make(Accepted(seen, transcript), meter, retry_later=True)
+            return self._attempts.make(Accepted(seen, transcript, row=counted), meter, retry_later=True)
         except StorageError:
             self._true_crashes[seen.key] = seen.crashes
             raise

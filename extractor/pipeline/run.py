@@ -77,7 +77,7 @@ class Pipeline:
             )
         reason = " ".join(filter(None, [drafts.reason, stated.loss])) or None
         try:
-            return self._commit(conversation, _Written(episodes, stated.items, reason), meter)
+            return self._commit(accepted, _Written(episodes, stated.items, reason), meter)
         except ModelError:
             self._embedder_works = False
             raise
@@ -112,7 +112,8 @@ class Pipeline:
             found = transaction.preferences.of_owner(conversation.scope, conversation.user)
         return [preference for preference in found if preference.state == "current"]
 
-    def _commit(self, seen: Conversation, written: _Written, meter: Meter) -> Stored | None:
+    def _commit(self, accepted: Accepted, written: _Written, meter: Meter) -> Stored | None:
+        seen = accepted.conversation
         recipe = self.configuration.recipe
 
         def decide(stored: Stored) -> Stored | None:
@@ -140,7 +141,10 @@ class Pipeline:
             if written.preferences is not None:
                 replace_preferences(transaction, seen, written.preferences)
 
-        return self._committer.commit(seen.key, decide, alongside, publish=False)
+        row = accepted.row
+        is_first_extraction = row is not None and row.recipe is None
+        expected = Stored(row, []) if is_first_extraction else None
+        return self._committer.commit(seen.key, decide, alongside, publish=False, expected=expected)
 
 
 def queued_for_rewriting(conversation: Conversation, episodes: list[StoredEpisode]) -> Conversation:

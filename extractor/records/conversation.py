@@ -1,5 +1,6 @@
 """The catalog's entry for a conversation."""
 
+import functools
 from dataclasses import dataclass
 from typing import Literal
 
@@ -23,6 +24,7 @@ def part_id(conversation_id: str, name: str) -> str:
     return f"{conversation_id}{PART}{digest(name)[:12]}"
 
 
+@functools.lru_cache(maxsize=1024)
 def conversation_key(scope: str, conversation_id: str) -> str:
     return digest(*storable([scope, conversation_id]))
 

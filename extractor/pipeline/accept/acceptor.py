@@ -40,6 +40,8 @@ class Accepted:
     transcript: Transcript
     replaced: Conversation | None = None
     """What stood under its id, if that said something else."""
+    row: Conversation | None = None
+    """The conversation as the caller has just written it, which spares the commit a read."""
 
 
 class Acceptor:
@@ -147,7 +149,7 @@ def _store(
         )
     if terms.enqueue:
         terms.enqueue(transaction, conversation)
-    return Accepted(conversation, clean, None if is_same else known)
+    return Accepted(conversation, clean, None if is_same else known, row=conversation)
 
 
 def _pending(known: Conversation | None, revision: Revision, terms: Terms) -> Conversation:

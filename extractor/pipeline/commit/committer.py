@@ -55,15 +55,17 @@ class Committer:
         alongside: Callable[[Transaction], None] | None = None,
         *,
         publish: bool = True,
+        expected: Stored | None = None,
     ) -> Stored | None:
         """Store what `decide` makes of the conversation with this key, or nothing if it gives None.
 
         Embedding is too slow for a transaction, so `decide` runs outside one, and runs again if another
         writer got in between. `alongside` runs first inside it, for other rows that must change with these.
+        `expected` is what the caller believes is stored. It spares a read, and is checked like one.
         """
         while True:
-            with self._catalog.read() as transaction:
-                before = Stored(transaction.conversations.get(key), transaction.episodes.of_conversation(key))
+            before = expected or self._read(key)
+            expected = None
             after = decide(before)
             if after is None or after.conversation is None:
                 return None
@@ -114,6 +116,10 @@ class Committer:
         self._index.add(transaction, entries)
         for follower in self._followers:
             follower(transaction, change)
+
+    def _read(self, key: str) -> Stored:
+        with self._catalog.read() as transaction:
+            return Stored(transaction.conversations.get(key), transaction.episodes.of_conversation(key))
 
 
 def _owned(episode: StoredEpisode, conversation: Conversation) -> StoredEpisode:
