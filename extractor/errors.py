@@ -1,10 +1,8 @@
-"""Every error this package raises on purpose.
+"""Every error that this package raises on purpose is one of these.
 
 ExtractorError
 ├── InputError          a transcript, file or argument that cannot be used
-│   ├── TooLargeError   past a stated size limit
-│   ├── OtherUserError  the conversation's id is another user's
-│   └── DamagedError    a stored transcript can no longer be read
+│   └── TooLargeError   past a stated size limit
 ├── NotFoundError       no such episode, conversation or lesson
 ├── SetupError          wrong configuration; trying again will not help
 ├── StorageError        the database or the store failed; nothing accepted was lost
