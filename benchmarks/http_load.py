@@ -33,8 +33,7 @@ from extractor.records import Quote, Step, StoredEpisode, utc_now
 from extractor.records.conversation import Conversation
 from extractor.records.paging import Cursor
 from extractor.storage import tables
-from extractor.storage.episodes import _row
-from extractor.storage.store import EPISODES
+from extractor.storage.episodes import EPISODES, _row
 
 PATIENCE_SECONDS = 600
 REPEATS = 5
@@ -49,6 +48,8 @@ def sentence(chance: random.Random, length: int) -> str:
 
 
 class Server:
+    """An `episodes serve` process, which takes the same port when it is started again."""
+
     def __init__(self, db: str, *options: str) -> None:
         self._command = [sys.executable, "-m", "extractor", "serve", "--db", db, *options]
         self.port = 0
@@ -57,7 +58,10 @@ class Server:
     def start(self) -> None:
         self._process = subprocess.Popen([*self._command, "--port", str(self.port)], stdout=subprocess.PIPE)
         with self._process.stdout as output:
-            self.port = urlsplit(output.readline().decode().strip()).port or sys.exit("It did not start.")
+            port = urlsplit(output.readline().decode().strip()).port
+        if port is None:
+            sys.exit("The server did not start.")
+        self.port = port
 
     def kill(self) -> None:
         self._process.kill()
@@ -74,7 +78,8 @@ class Server:
 def post_all(server: Server, numbers: range, answered: list[float], repeated: set[int]) -> None:
     with closing(server.connect()) as connection:
         for number in numbers:
-            chance, deadline = random.Random(number), time.monotonic() + PATIENCE_SECONDS
+            chance = random.Random(number)
+            deadline = time.monotonic() + PATIENCE_SECONDS
             turns = [{"role": role, "content": sentence(chance, 15)} for role in ("user", "assistant") * 3]
             body = json.dumps({"id": f"c{number}", "messages": turns})
             while True:
@@ -113,7 +118,8 @@ def measure_posts(db: str, posts: int, clients: int) -> bool:
         while len(answered) < posts // 2 and not all(job.done() for job in jobs):
             time.sleep(0.01)
         server.kill()
-        killed, at_kill = time.monotonic(), memory.status()
+        killed = time.monotonic()
+        at_kill = memory.status()
         server.start()
         down = time.monotonic() - killed
         for job in jobs:
@@ -141,8 +147,9 @@ def measure_posts(db: str, posts: int, clients: int) -> bool:
 
 
 def many_episodes(count: int) -> Iterator[StoredEpisode]:
-    """Over a year, in no order. One is about a zeppelin."""
-    chance, now = random.Random(0), utc_now()
+    """Episodes from the past year, in no order. The first is retired, and alone mentions a zeppelin."""
+    chance = random.Random(0)
+    now = utc_now()
     for number in range(count):
         texts = [sentence(chance, 16) for _ in range(9)]
         yield StoredEpisode(
@@ -168,7 +175,7 @@ def many_episodes(count: int) -> Iterator[StoredEpisode]:
 
 
 def fill(db: str, count: int) -> StoredEpisode:
-    """Returns the oldest episode but a hundred."""
+    """Insert the episodes, and return the hundredth oldest, whose page lies near the end of the list."""
     remaining = many_episodes(count)
     with EpisodeManager(db=db) as memory:
         database = memory._wiring.catalog.database
@@ -176,7 +183,8 @@ def fill(db: str, count: int) -> StoredEpisode:
             with database.write() as connection:
                 connection.execute(insert(tables.episodes), [_row(episode) for episode in batch])
                 connection.execute(insert(tables.conversations), [conversation_row(e) for e in batch])
-        if database.is_postgres:  # As autovacuum would within a minute.
+        if database.is_postgres:
+            # Autovacuum would do this within a minute, and the planner needs its statistics.
             with database.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
                 connection.exec_driver_sql("VACUUM ANALYZE")
         return memory.list(limit=1, offset=max(0, count - 100))[0]
@@ -216,7 +224,8 @@ def measure_pages(db: str, count: int) -> None:
                 times.append(time.perf_counter() - started)
                 if response.status != 200:
                     sys.exit(f"{path} got {response.status}.")
-            print(f"{name:40}{statistics.median(times) * 1000:7.0f} ms" + f"{rows:5} rows" * (name in lists))
+            listed = f"{rows:5} rows" if name in lists else ""
+            print(f"{name:40}{statistics.median(times) * 1000:7.0f} ms{listed}")
 
 
 def main() -> None:

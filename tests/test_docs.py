@@ -1,5 +1,6 @@
 """Everything that we tell people to run, runs. Groq is a loopback stand-in."""
 
+import importlib
 import re
 import runpy
 import shutil
@@ -53,7 +54,15 @@ def test_an_example_puts_what_it_learnt_into_its_last_prompt(name, as_a_user):
 def test_the_task_recorder_avoids_its_mistake_the_second_time(as_a_user, capsys):
     runpy.run_path(ROOT / "examples/task_recorder.py", run_name="__main__")
     first, second, _ = capsys.readouterr().out.splitlines()
-    assert "as utf-8'" in first and "as utf-8'" not in second and not as_a_user.requests
+    assert "as utf-8'" in first
+    assert "as utf-8'" not in second
+    assert not as_a_user.requests
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "benchmarks").glob("[a-z]*.py")))
+def test_a_benchmark_can_be_imported(name):
+    """Benchmarks are too slow to run here, but they use private names, which may move."""
+    importlib.import_module(f"benchmarks.{name}")
 
 
 def test_the_reference_matches_the_code():
@@ -67,6 +76,7 @@ def test_links_lead_somewhere():
         for page in PAGES
         for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text(encoding="utf-8"))
     ]
+    assert links
     assert [f"{page.name}: {link}" for page, link in links if not (page.parent / link).exists()] == []
 
 
