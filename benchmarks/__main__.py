@@ -7,7 +7,8 @@ import sys
 
 
 def commands(data):
-    postgres = ["--postgres", url] if (url := os.environ.get("TEST_POSTGRES_URL")) else []
+    url = os.environ.get("TEST_POSTGRES_URL")
+    postgres = ["--postgres", url] if url else []
     synthetic = {
         "throughput": ["-m", "benchmarks.throughput", *postgres],
         "batch_memory": ["-m", "benchmarks.batch_memory"],

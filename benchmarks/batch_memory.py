@@ -20,21 +20,12 @@ def peak_megabytes(count):
         log = Path(folder, "log.jsonl")
         with log.open("w") as file:
             file.writelines(json.dumps(chat) + "\n" for chat in chats(count))
-        command = [
-            sys.executable,
-            "-m",
-            "extractor",
-            "extract",
-            log,
-            "--db",
-            Path(folder, "db"),
-            "--model",
-            MODEL,
-            "--json",
-        ]
+        options = ["--db", Path(folder, "db"), "--model", MODEL, "--json"]
+        command = [sys.executable, "-m", "extractor", "extract", log, *options]
         with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
             assert json.loads(process.stdout.read())["stored"] == count
-            return round(os.wait4(process.pid, 0)[2].ru_maxrss / 1024)
+            _, _, usage = os.wait4(process.pid, 0)
+            return round(usage.ru_maxrss / 1024)
 
 
 def main():

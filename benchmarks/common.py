@@ -40,6 +40,8 @@ def load(path):
 
 
 class _Forgetful(list):
+    """A list that keeps nothing, so that the provider's memory does not grow with each request."""
+
     def append(self, item):
         pass
 

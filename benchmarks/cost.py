@@ -13,23 +13,19 @@ import tempfile
 from pathlib import Path
 
 from langchain_core.embeddings import DeterministicFakeEmbedding
-from langchain_groq import ChatGroq
-from langmem import create_memory_manager
 
 from benchmarks.common import load
-from extractor import Episode, EpisodeManager
+from benchmarks.langmem_recipe import request_sizes
+from extractor import EpisodeManager
 from extractor.llm.prices import price
 from tests.models.batch_server import BatchProvider
-from tests.provider import MODEL, tokens_in
+from tests.provider import MODEL
 
 ASSUMED_OUTPUT_TOKENS = 400
 
 
 def with_the_recipe(runs, server):
-    recipe = create_memory_manager(ChatGroq(model=MODEL.removeprefix("groq:")), schemas=[Episode])
-    for run in runs:
-        recipe.invoke({"messages": [{**m, "content": m["content"] or ""} for m in run["messages"]]})
-    sizes = [tokens_in(request) for request in server.requests]
+    sizes = request_sizes(runs, server)
     return len(sizes), sum(sizes), sum(price(MODEL, size, ASSUMED_OUTPUT_TOKENS) for size in sizes)
 
 

@@ -50,6 +50,7 @@ def score(results):
     """An `unknown` outcome counts as wrong, whatever the label."""
 
     def share(label, holds):
+        """The share of conversations with this label (any, for None) whose outcomes pass `holds`."""
         found = [{e.outcome for e in episodes} for truth, episodes in results if label in (truth, None)]
         return sum(map(holds, found)) / len(found)
 

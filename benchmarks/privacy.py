@@ -20,6 +20,9 @@ from benchmarks.common import load
 from extractor import EpisodeManager
 from extractor.privacy.redact import Redactor
 from extractor.readers.messages import decode_messages
+from extractor.sharing.copies import depersonalised
+from extractor.sharing.crowd import Crowd
+from extractor.sharing.terms import counted_terms
 from extractor.text import strings_in
 
 WORD = re.compile(r"[^\W_]+")
@@ -39,7 +42,7 @@ SURROUNDINGS = [
 
 
 def planted_details(chance):
-    """(kind, what is planted, the part that must not survive)."""
+    """Yields each detail's kind, the text to plant, and the part of it that must not survive."""
 
     def some(count, alphabet=string.digits):
         return "".join(chance.choices(alphabet, k=count))
@@ -67,7 +70,8 @@ def planted_details(chance):
     yield "password", form.format(password), password
 
 
-def redacted(raw):
+def before_and_after(raw):
+    """The messages as they were, and as they are redacted."""
     messages = decode_messages(raw)
     redactor = Redactor()
     redactor.learn(messages)
@@ -87,7 +91,7 @@ def details_leaked(data):
         details = list(planted_details(chance))
         for _, value, _ in details:
             chance.choice(chat["messages"])["content"] += f" {chance.choice(SURROUNDINGS).format(value)}"
-        after = text_of(redacted(chat["messages"])[1])
+        after = text_of(before_and_after(chat["messages"])[1])
         planted.update(kind for kind, _, _ in details)
         leaked.update(kind for kind, _, secret in details if secret in after)
     print(f"Redaction: {leaked.total()} of {planted.total():,} planted details leaked {dict(leaked) or ''}")
@@ -99,7 +103,7 @@ def words_masked(data):
     masked = Counter()
     ordinary = Counter()
     for run in load(data / "coding-runs.jsonl.gz"):
-        before, after = (ADDRESS.sub("", text_of(side)) for side in redacted(run["messages"]))
+        before, after = (ADDRESS.sub("", text_of(side)) for side in before_and_after(run["messages"]))
         total += len(WORD.findall(before))
         masked += lost_words(before, after)
         ordinary += lost_words(SETS_A_PASSWORD.sub("", before), SETS_A_PASSWORD.sub("", after))
@@ -133,10 +137,6 @@ def dialogue_details(chat):
 
 def shared(name, conversations, details_of):
     """Each conversation is another user's, and redaction is off, so that sharing is measured alone."""
-    from extractor.sharing.copies import depersonalised
-    from extractor.sharing.crowd import Crowd
-    from extractor.sharing.terms import counted_terms
-
     records = [
         {"id": one["id"], "messages": one["messages"], "user": f"u{number}", "outcome": "success"}
         for number, one in enumerate(conversations)

@@ -63,7 +63,7 @@ class Corpus:
         self.requests, self.circumstances = np.split(np.load(path), [len(REQUESTS)])
 
     def batches(self, size):
-        """Episode numbers, requests, summaries and vectors."""
+        """Yields the numbers, requests, summaries and vectors of `size` episodes, a batch at a time."""
         for start in range(0, size, BATCH):
             chance = np.random.default_rng(start)
             count = min(BATCH, size - start)

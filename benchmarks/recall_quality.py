@@ -39,6 +39,8 @@ def domain(task):
 
 
 class Study:
+    """Remembers STAR dialogues in a scope for each measurement, and prints how recall does there."""
+
     def __init__(self, memory, data):
         labels = json.loads((data / "star-labels.json").read_bytes())
         self.memory = memory
@@ -53,6 +55,7 @@ class Study:
             self.memory.extract(self.remembered[name], conversation_id=name, scope=scope)
 
     def first_task(self, scope, name):
+        """The task of the first episode that is recalled for the named query, or None if there is none."""
         found = self.memory.recall(self.queries[name], scope=scope, k=1, any_outcome=True).episodes
         return self.tasks[found[0].conversation_id] if found else None
 
@@ -68,15 +71,19 @@ class Study:
             print(f"same task first, {half}:", ", ".join(f"{k} {mean(hits[half, k]):.3f}" for k in KINDS))
 
     def silence(self, absent):
+        """How often recall finds nothing for a query from a domain that was left out of the memory."""
         scope = "without " + ", ".join(absent)
         self.remember(scope, [name for name, task in self.tasks.items() if domain(task) not in absent])
         strangers = [name for name in self.openings if domain(self.labels[name]["task"]) in absent]
         print(f"silent {scope}: {mean(self.first_task(scope, name) is None for name in strangers):.3f}")
 
     def small_stores(self, size):
-        chance, found, silent = random.Random(size), [], []
+        chance = random.Random(size)
+        found = []
+        silent = []
         for number in range(SMALL_STORES):
-            scope, names = f"{size}-{number}", chance.sample(sorted(self.tasks), size)
+            scope = f"{size}-{number}"
+            names = chance.sample(sorted(self.tasks), size)
             self.remember(scope, names)
             tasks = {self.tasks[name] for name in names}
             domains = set(map(domain, tasks))

@@ -10,11 +10,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from langchain_groq import ChatGroq
-from langmem import create_memory_manager
-
 from benchmarks.common import load
-from extractor import Episode, EpisodeManager
+from benchmarks.langmem_recipe import request_sizes
+from extractor import EpisodeManager
 from tests.provider import MODEL, Provider, tokens_in
 
 
@@ -30,37 +28,41 @@ def personal_values(run):
             yield from (user["email"], user["dob"], user["address"]["address1"], user["name"]["last_name"])
 
 
+def needed_texts(transcript):
+    """What the model must get to see: the user's words, the errors, and the name of each call."""
+    messages = transcript.messages
+    texts = [m.content for m in messages if m.role == "user" or m.content.startswith("Error")]
+    return texts + [call.name for message in messages for call in message.tool_calls]
+
+
 def main():
     runs = load(Path(sys.argv[1], "tau-runs.jsonl.gz"))
-    kept, leaked = [], []
+    our_tokens = 0
+    kept = []
+    leaked = []
     with Provider() as server, tempfile.TemporaryDirectory() as folder:
         os.environ.update(server.environment)
-        recipe = create_memory_manager(ChatGroq(model=MODEL[5:]), schemas=[Episode])
-        for run in runs:
-            recipe.invoke({"messages": [{**m, "content": m["content"] or ""} for m in run["messages"]]})
-        theirs, ours = sum(map(tokens_in, server.requests)), 0
+        recipe_tokens = sum(request_sizes(runs, server))
         with EpisodeManager(MODEL, db=folder) as memory:
             for run in runs:
                 server.requests.clear()
                 memory.extract(run["messages"], conversation_id=run["id"])
-                ours += sum(map(tokens_in, server.requests))
-                stored, sent = memory.transcript(run["id"]), squeezed(server.sent)
-                needed = [
-                    m.content for m in stored.messages if m.role == "user" or m.content.startswith("Error")
-                ]
-                needed += [call.name for m in stored.messages for call in m.tool_calls]
-                kept += [squeezed(text) in sent for text in needed]
+                our_tokens += sum(map(tokens_in, server.requests))
+                stored = memory.transcript(run["id"])
+                sent = squeezed(server.sent)
+                kept += [squeezed(text) in sent for text in needed_texts(stored)]
                 everything = server.sent + stored.model_dump_json()
-                leaked += [
-                    bool(re.search(rf"\b{re.escape(value)}\b", everything)) for value in personal_values(run)
-                ]
-    result = {"recipe_tokens": theirs, "our_tokens": ours, "ratio": round(ours / theirs, 3)}
-    print(
-        json.dumps(
-            result
-            | {"kept": round(sum(kept) / len(kept), 3), "personal_values": len(leaked), "leaked": sum(leaked)}
-        )
-    )
+                for value in personal_values(run):
+                    leaked.append(bool(re.search(rf"\b{re.escape(value)}\b", everything)))
+    result = {
+        "recipe_tokens": recipe_tokens,
+        "our_tokens": our_tokens,
+        "ratio": round(our_tokens / recipe_tokens, 3),
+        "kept": round(sum(kept) / len(kept), 3),
+        "personal_values": len(leaked),
+        "leaked": sum(leaked),
+    }
+    print(json.dumps(result))
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ REPEATS = 15
 
 
 class Idle(AgentMiddleware):
-    """It has the same hooks, so that the baseline's graph has the same steps."""
+    """Does nothing in the hooks that our middleware has, so that the baseline's graph has the same steps."""
 
     def before_agent(self, state, runtime):
         return None
@@ -62,7 +62,7 @@ class Timed(EpisodeMiddleware):
         self.seconds += time.thread_time()
 
 
-class Thread:
+class Dialogue:
     """An agent, and a history that grows by one turn at each call."""
 
     def __init__(self, middleware, turns):
@@ -77,17 +77,16 @@ class Thread:
         gc.collect()
         started = time.process_time()
         own = time.thread_time()
-        self.history = self.agent.invoke({"messages": [*self.history, HumanMessage(text)]}, self.config)[
-            "messages"
-        ]
+        state = self.agent.invoke({"messages": [*self.history, HumanMessage(text)]}, self.config)
+        self.history = state["messages"]
         spent = time.process_time() - started
         return spent, spent - (time.thread_time() - own)
 
 
 def measure(memory, turns):
     with closing(Timed(memory, user="u7", worker=False, timeout=600)) as middleware:
-        bare = Thread(Idle(), turns)
-        helped = Thread(middleware, turns)
+        bare = Dialogue(Idle(), turns)
+        helped = Dialogue(middleware, turns)
         rows = []
         for chat in chats(REPEATS + 1, start=10_000):
             text = chat["messages"][0]["content"]
@@ -97,7 +96,7 @@ def measure(memory, turns):
             rows.append((agent, whole - agent, middleware.seconds + background))
     assert "Past episodes" in helped.model.requests[-1][0].text
     assert len(memory.transcript(f"thread of {turns}").messages) == len(helped.history)
-    # The first turn stores the whole history, once.
+    # The first turn is left out, because it alone stores the whole history.
     medians = (round(1000 * statistics.median(column), 1) for column in zip(*rows[1:], strict=True))
     return dict(zip(("agent_ms", "added_ms", "in_hooks_ms"), medians, strict=True))
 
