@@ -27,6 +27,17 @@ CLASSES = {
     "memory.task(...)": Task,
     "memory.worker()": Worker,
 }
+KEYWORD_GROUPS = {
+    "`**about`": arguments.About,
+    "`**where` of `recall`": arguments.Where,
+    "`**where` elsewhere": arguments.Listing,
+}
+# LangChain calls the methods of these, so a user needs only their constructors.
+CONSTRUCTOR_ONLY = {
+    "EpisodeMiddleware": extractor.EpisodeMiddleware,
+    "EpisodeExampleSelector": extractor.EpisodeExampleSelector,
+    "extractor.testing.ScriptedModel": testing.ScriptedModel,
+}
 RECORDS = "Episode StoredEpisode Report Summary Transcript Message ToolCall Lesson Preference".split()
 RETURNED = [
     *(episode.Hit, episode.Step, episode.Quote, base.Link, report.Usage, conversation.Conversation),
@@ -38,38 +49,49 @@ BOOKKEEPING = {"version", "content_hash", "crashes", "prompt_version", "redactio
 
 
 def _option(parameter):
+    """A parameter's row in its command's table."""
     names = ", ".join([*parameter.opts, *parameter.secondary_opts])
-    is_argument = parameter.param_type_name == "argument"
+    if parameter.param_type_name == "argument":
+        names = parameter.metavar or names.upper()
     default = f" Default: {parameter.default}." if parameter.default not in (None, False, "", (), []) else ""
-    return (
-        f"| `{(parameter.metavar or names.upper()) if is_argument else names}` | "
-        f"{parameter.help or ''}{default} |"
-    )
+    return f"| `{names}` | {parameter.help or ''}{default} |"
+
+
+def _in_code_font(names):
+    return ", ".join(f"`{name}`" for name in names)
 
 
 def cli_page():
     commands = typer.main.get_command(app).commands
-    every = set.intersection(*({p.name for p in command.params} for command in commands.values()))
+    in_every_command = set.intersection(*({p.name for p in command.params} for command in commands.values()))
     lines = [
         "# Command line",
         "",
         f"{NOTICE} Every command takes `--db` and `--json`; see also [settings](settings.md).",
     ]
-    described = {}
+    rows_above = set()
     for name, command in commands.items():
-        rows, shared = [], []
+        rows = []
+        repeated = []
         for parameter in command.params:
+            if parameter.name in in_every_command:
+                continue
             row = _option(parameter)
-            if parameter.name not in every:
-                is_shared = parameter.param_type_name == "option" and described.setdefault(row, name) != name
-                shared.append(f"`{parameter.opts[0]}`") if is_shared else rows.append(row)
+            if parameter.param_type_name == "option" and row in rows_above:
+                repeated.append(parameter.opts[0])
+            else:
+                rows.append(row)
+        rows_above.update(rows)
         lines += ["", f"## {name}", "", command.help]
-        lines += ["", "| Option | Meaning |", "|---|---|", *rows] if rows else []
-        lines += ["", f"As above: {', '.join(shared)}."] if shared else []
+        if rows:
+            lines += ["", "| Option | Meaning |", "|---|---|", *rows]
+        if repeated:
+            lines += ["", f"As above: {_in_code_font(repeated)}."]
     return "\n".join(lines) + "\n"
 
 
 def _signature(function):
+    """The parameters and their defaults, without `self` or types."""
     signature = inspect.signature(function)
     kept = [p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"]
     text = str(signature.replace(parameters=kept, return_annotation=signature.empty))
@@ -77,21 +99,43 @@ def _signature(function):
 
 
 def _entry(name, thing):
+    """A list item for a function, a method or a property."""
     call = "" if isinstance(thing, property) else _signature(thing)
     return f"- `{name}{call}` {' '.join((thing.__doc__ or '').split())}".rstrip()
 
 
-def _described(name, cls):
+def _constructor(cls):
+    """The signature and the docstring, with its `Args:` as a list."""
     doc = inspect.getdoc(cls) or ""
     doc = re.sub(r"\n {8}", " ", doc.replace("Args:\n", ""))
-    return [f"`{name}{_signature(cls.__init__)}`", "", re.sub(r"(?m)^    (\w+):", r"- `\1`:", doc)]
+    return [f"`{cls.__name__}{_signature(cls.__init__)}`", "", re.sub(r"(?m)^    (\w+):", r"- `\1`:", doc)]
+
+
+def _class_section(title, cls):
+    lines = ["", f"## {title}", ""]
+    if cls in (extractor.EpisodeManager, extractor.ConversationTracker):
+        lines += [*_constructor(cls), ""]
+    twins = []
+    for name, member in vars(cls).items():
+        if name.startswith("_"):
+            continue
+        if inspect.iscoroutinefunction(member):
+            twins.append(name)
+        elif callable(member) or isinstance(member, property):
+            lines.append(_entry(name, member))
+    if twins:
+        lines += ["", f"Async twins: {_in_code_font(twins)}."]
+    return lines
 
 
 def _returned(record):
-    is_hit = record is episode.Hit
-    left_out = episode.StoredEpisode.model_fields if is_hit else BOOKKEEPING
-    fields = ", ".join(name for name in record.model_fields if name not in left_out)
-    return f"| {record.__name__} | {'those of `StoredEpisode`, ' * is_hit}{fields} |"
+    """A record's row in the table of those that are only ever returned."""
+    if record is episode.Hit:
+        own = [name for name in record.model_fields if name not in episode.StoredEpisode.model_fields]
+        fields = ["those of `StoredEpisode`", *own]
+    else:
+        fields = [name for name in record.model_fields if name not in BOOKKEEPING]
+    return f"| {record.__name__} | {', '.join(fields)} |"
 
 
 def api_page():
@@ -101,45 +145,25 @@ def api_page():
         f"{NOTICE} Names come from `extractor` unless a module is given; anything else is private.",
     ]
     for title, cls in CLASSES.items():
-        lines += ["", f"## {title}", ""]
-        lines += (
-            [*_described(title, cls), ""]
-            if cls in (extractor.EpisodeManager, extractor.ConversationTracker)
-            else []
-        )
-        members = {
-            n: m for n, m in vars(cls).items() if n[0] != "_" and (callable(m) or isinstance(m, property))
-        }
-        twins = [name for name, member in members.items() if inspect.iscoroutinefunction(member)]
-        lines += [_entry(name, member) for name, member in members.items() if name not in twins]
-        lines += ["", f"Async twins: {', '.join(f'`{name}`' for name in twins)}."] if twins else []
+        lines += _class_section(title, cls)
     lines += ["", "## Keyword groups", ""]
-    groups = {
-        "`**about`": arguments.About,
-        "`**where` of `recall`": arguments.Where,
-        "`**where` elsewhere": arguments.Listing,
-    }
-    lines += [
-        f"- {title}: {', '.join(f'`{key}`' for key in group.__annotations__)}. {group.__doc__}"
-        for title, group in groups.items()
-    ]
-    for cls in (extractor.EpisodeMiddleware, extractor.EpisodeExampleSelector, testing.ScriptedModel):
-        name = f"{'extractor.testing.' * (cls is testing.ScriptedModel)}{cls.__name__}"
-        lines += ["", f"## {name}", "", *_described(cls.__name__, cls)]
+    for title, group in KEYWORD_GROUPS.items():
+        lines.append(f"- {title}: {_in_code_font(group.__annotations__)}. {group.__doc__}")
+    for title, cls in CONSTRUCTOR_ONLY.items():
+        lines += ["", f"## {title}", "", *_constructor(cls)]
     lines += ["", "## Functions", "", _entry("create_search_tool", extractor.create_search_tool)]
-    lines += [
-        f"- `extractor.readers` has {', '.join(f'`{name}`' for name in readers.__all__)}; see "
-        "[formats](formats.md)."
-    ]
+    lines.append(f"- `extractor.readers` has {_in_code_font(readers.__all__)}; see [formats](formats.md).")
     lines += ["", "## Records", "", "| Record | Fields |", "|---|---|"]
     lines += [f"| `{name}` | {', '.join(getattr(extractor, name).model_fields)} |" for name in RECORDS]
     lines += ["", "These are only ever returned, so read their fields and do not import them:"]
     lines += ["", "| Record | Fields |", "|---|---|", *map(_returned, RETURNED)]
-    lines += ["", "## Errors", "", "```text", extractor.errors.__doc__.split("\n\n")[1].rstrip(), "```"]
+    error_tree = extractor.errors.__doc__.split("\n\n")[1].rstrip()
+    lines += ["", "## Errors", "", "```text", error_tree, "```"]
     return "\n".join(lines) + "\n"
 
 
 def generated():
+    """The text of each generated file, by its path in the repository."""
     schemas = {"transcript": extractor.Transcript, "stored-episode": extractor.StoredEpisode}
     files = {
         f"schemas/{name}.schema.json": json.dumps(model.model_json_schema(), indent=2) + "\n"
