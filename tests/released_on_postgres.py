@@ -26,14 +26,14 @@ def copy_to_postgres(folder, url):
         command.upgrade(config, revision)
         tables = MetaData()
         tables.reflect(old, only=lambda name, _: name != migrations.VERSION_TABLE)
-        space = Space(
-            **json.loads(old.scalar(text("SELECT value FROM episode_settings WHERE name = 'embeddings'")))
-        )
+        setting = old.scalar(text("SELECT value FROM episode_settings WHERE name = 'embeddings'"))
+        space = Space(**json.loads(setting))
         for name, table in tables.tables.items():
             rows = [dict(row) for row in old.execute(table.select()).mappings()]
             for row in rows:
-                row.pop("seq", None)
+                row.pop("seq", None)  # Postgres numbers the rows itself, which keeps its sequence in step.
                 if name == "episode_index":
+                    # SQLite leaves these two columns empty.
                     row["code"] = space.code(unit(np.frombuffer(row["vector"], np.int8)))
                     row["term_list"] = np.frombuffer(row["terms"], "<i4").tolist()
             if rows:

@@ -11,10 +11,12 @@ SUPPORT = ROOT / "fixtures/support.jsonl"
 
 
 def chat(*turns):
+    """Messages that alternate between the user, who speaks first, and the assistant."""
     return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(turns)]
 
 
 def tool_use(name, result, call_id="call", **arguments):
+    """Two messages: the assistant's call of a tool, and the tool's result."""
     call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": json.dumps(arguments)}}
     content = result if isinstance(result, str) else json.dumps(result)
     return [
@@ -24,7 +26,7 @@ def tool_use(name, result, call_id="call", **arguments):
 
 
 def written(**changes):
-    """What a scripted model answers."""
+    """An episode's fields, for a scripted model to answer with."""
     fields = {
         "observation": "A parcel was late.",
         "thoughts": "It was probably lost.",
@@ -40,6 +42,7 @@ PASSWORD = chat("I forgot my password and cannot log in.", "I have sent you a re
 
 
 def records(count):
+    """Conversations for `extract_many`, with the ids c0, c1 and so on."""
     return [
         {"id": f"c{n}", "messages": chat(f"Parcel {n} is late.", "I have sent another.", "Thanks.")}
         for n in range(count)
@@ -52,6 +55,7 @@ def write_lines(path, items):
 
 
 def start(*arguments, **options):
+    """Start the command line in a process of its own."""
     command = [sys.executable, "-m", "extractor", *map(str, arguments)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
 

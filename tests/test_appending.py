@@ -2,7 +2,7 @@
 
 import itertools
 import re
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -18,8 +18,8 @@ from tests.samples import PARCEL, PASSWORD, chat, tool_use, written
 POLICY = {"role": "system", "content": "Be brief."}
 
 
-def said(memory, name="c1"):
-    return [message.content for message in memory.transcript(name).messages]
+def said(memory):
+    return [message.content for message in memory.transcript("c1").messages]
 
 
 def append(memory, messages, **about):
@@ -112,13 +112,16 @@ def test_a_name_that_is_labelled_later_is_masked_in_every_turn(make):
         chat("Thanks from Dana.", "Bye."),
     ):
         append(memory, messages)
+    assert said(memory)[0] == "I am [NAME_1]."
+    assert said(memory)[-2] == "Thanks from [NAME_1]."
     assert "Dana" not in str(said(memory))
 
 
 def test_a_value_keeps_its_placeholder_in_another_process(make):
     history = chat("I am kim@example.com or lee@example.com.", "Noted.")
     append(make(), history)
-    append(memory := make(), history + chat("Use lee@example.com, not max@example.com.", "Noted again."))
+    memory = make()
+    append(memory, history + chat("Use lee@example.com, not max@example.com.", "Noted again."))
     assert said(memory)[2] == "Use [EMAIL_2], not [EMAIL_3]."
 
 
@@ -135,7 +138,7 @@ def test_a_placeholder_stands_only_for_a_value_of_its_kind(stored, raw, values):
     assert hidden_values(stored, raw) == values
 
 
-def test_only_new_messages_are_redacted_and_written(make, tmp_path):
+def test_only_new_messages_are_redacted_and_written(make):
     seen = []
     memory = make(redact=lambda text: seen.append(text) or text)
     history = [turn for number in range(200) for turn in chat(f"Question {number}", f"Answer {number}")]
@@ -144,9 +147,10 @@ def test_only_new_messages_are_redacted_and_written(make, tmp_path):
 
     append(memory, history + chat("One more", "Gladly"))
 
-    assert set(seen) <= {"One more", "Gladly"}
+    assert set(seen) == {"One more", "Gladly"}
     with memory._wiring.catalog.database.read() as connection:
         (written_now,) = connection.exec_driver_sql("SELECT record FROM episode_appendices").scalars()
+    assert "One more" in written_now
     assert "Question" not in written_now
 
 
@@ -164,11 +168,8 @@ def test_redaction_runs_outside_the_transaction_and_a_turn_that_came_meanwhile_i
 
 def test_concurrent_appends_lose_nothing(memory):
     turns = [chat(f"Question {number}", f"Answer {number}") for number in range(8)]
-    threads = [threading.Thread(target=append, args=(memory, messages)) for messages in turns]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
+    with ThreadPoolExecutor(len(turns)) as pool:
+        list(pool.map(lambda messages: append(memory, messages), turns))
     assert sorted(said(memory)) == sorted(turn["content"] for messages in turns for turn in messages)
 
 
@@ -251,6 +252,7 @@ def test_a_user_whom_the_first_release_overlooked_is_named_without_a_call(make):
 
     done = memory.extract_many([{"id": "c1", "user_id": "ann", "messages": PARCEL}])
 
-    assert (done.unchanged, done.calls) == (1, 0)
+    assert done.unchanged == 1
+    assert done.calls == 0
     assert [episode.user for episode in memory.list()] == ["ann"]
     assert memory.forget(user="ann").episodes == 1

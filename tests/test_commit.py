@@ -16,7 +16,8 @@ def test_finishing_a_task_again_keeps_a_persons_verdict_and_retirement(memory):
 
     again = memory.task("Clean up", task_id="t").finish("Dropped some more")
 
-    assert (again.id, again.outcome, again.outcome_source) == (episode.id, "failure", "person")
+    assert again.id == episode.id
+    assert (again.outcome, again.outcome_source) == ("failure", "person")
     assert again.state == "retired"
 
 
@@ -42,7 +43,8 @@ def test_a_tasks_outcome_rates_the_episodes_shown_in_it(make):
 
 
 def test_a_retirement_holds_for_both_halves_of_a_case_that_is_split(make):
-    (whole,) = (memory := make()).extract(PARCEL + PASSWORD).episodes
+    memory = make()
+    (whole,) = memory.extract(PARCEL + PASSWORD).episodes
     memory.update(whole.id, state="retired")
     halves = [
         written(first_message=1, last_message=3),
@@ -55,32 +57,24 @@ def test_a_retirement_holds_for_both_halves_of_a_case_that_is_split(make):
 
 
 def test_a_persons_verdict_stays_when_the_model_finds_nothing_the_second_time(make):
-    (episode,) = (memory := make()).extract(PARCEL).episodes
+    memory = make()
+    (episode,) = memory.extract(PARCEL).episodes
     memory.update(episode.id, outcome="failure")
-    make(ScriptedModel([]), instructions="Be strict.").reprocess()
+    finds_nothing = ScriptedModel([])
+
+    make(finds_nothing, instructions="Be strict.").reprocess()
+
+    assert len(finds_nothing.requests) == 1
     assert memory.get(episode.id).outcome == "failure"
+
+
+MALFORMED = {"subject": "tone", "context": None}
+SOUND = {"subject": "carrier", "context": "parcels", "value": "a replacement", "message": 1, "stated": True}
 
 
 @pytest.mark.parametrize(
     ("reply", "values"),
-    [
-        (
-            {
-                "preferences": [
-                    {"subject": "tone", "context": None},
-                    {
-                        "subject": "carrier",
-                        "context": "parcels",
-                        "value": "a replacement",
-                        "message": 1,
-                        "stated": True,
-                    },
-                ]
-            },
-            ["a replacement"],
-        ),
-        ("Sorry, here is some prose.", []),
-    ],
+    [({"preferences": [MALFORMED, SOUND]}, ["a replacement"]), ("Sorry, here is some prose.", [])],
     ids=["one malformed", "no list"],
 )
 def test_trouble_with_preferences_is_noted_and_costs_no_episode(make, reply, values):
@@ -88,7 +82,8 @@ def test_trouble_with_preferences_is_noted_and_costs_no_episode(make, reply, val
 
     report = memory.extract(PARCEL, user="u1")
 
-    assert (report.status, len(report.episodes)) == ("stored", 1)
+    assert report.status == "stored"
+    assert len(report.episodes) == 1
     assert "preferences" in report.reason
     assert [preference.value for preference in memory.preferences.list("u1")] == values
 
@@ -106,12 +101,15 @@ def test_an_edit_is_checked_against_the_schema_that_the_db_remembers(make, tmp_p
         "remedy": {"enum": ["resend", "refund"]},
         "note": {"type": "string"},
     }
-    (file := tmp_path / "case.json").write_text(json.dumps({"type": "object", "properties": fields}))
+    file = tmp_path / "case.json"
+    file.write_text(json.dumps({"type": "object", "properties": fields}))
     writer = make(ScriptedModel({"observation": "A parcel was late.", "remedy": "resend"}), schema=file)
     (episode,) = writer.extract(PARCEL).episodes
 
+    editor = make(schema=schema)
     with pytest.raises(InputError, match="remedy"):
-        make(schema=schema).update(episode.id, {"remedy": "banana"})
+        editor.update(episode.id, {"remedy": "banana"})
+    assert editor.update(episode.id, {"remedy": "refund"}).content["remedy"] == "refund"
 
 
 def test_a_contradicted_episode_is_written_again_once_and_the_models_verdict_is_counted(db, make):
@@ -126,13 +124,15 @@ def test_a_contradicted_episode_is_written_again_once_and_the_models_verdict_is_
     assert memory.drain().stored == 1
     assert memory.list(conversation_id="wrong")[0].avoid == "Trace it before you resend it."
     status = memory.status()
-    assert (status.outcomes_agreed, status.outcomes_compared, status.pending) == (1, 2, 0)
+    assert (status.outcomes_agreed, status.outcomes_compared) == (1, 2)
+    assert status.pending == 0
 
 
 def test_waiting_to_be_written_again_does_not_keep_a_transcript_from_being_pruned(make):
     memory = make()
     memory.extract(PARCEL, conversation_id="c1")
     memory.set_outcome("c1", "failure")
+    assert memory.conversation("c1").status == "pending"
 
     assert memory.prune(keep_transcripts=timedelta()).transcripts == 1
     assert memory.conversation("c1").status == "stored"

@@ -37,15 +37,17 @@ def new_word():
 
 @dataclass
 class Expected:
+    """What the db should hold of one conversation or task."""
+
     user: str
     transcript: list | None = None
     words: list = field(default_factory=list)
-    """Of all that was ever sent under this id."""
+    """The unique word of every exchange that was ever sent under this id."""
     outliving: set = field(default_factory=set)
     """Episodes whose turns were pruned, and which must stay."""
 
 
-class Memory(RuleBasedStateMachine):
+class Operations(RuleBasedStateMachine):
     """Each run has a scope and users of its own, so that all runs can share one db."""
 
     def __init__(self, memory, elsewhere, folder):
@@ -63,7 +65,8 @@ class Memory(RuleBasedStateMachine):
         return self.memory.list(scope=self.scope, **where)
 
     def exported(self, memory):
-        memory.export_to(path := self.folder / "export.jsonl", scope=self.scope)
+        path = self.folder / "export.jsonl"
+        memory.export_to(path, scope=self.scope)
         return path.read_text()
 
     def send(self, how, name, user, history, **options):
@@ -91,18 +94,19 @@ class Memory(RuleBasedStateMachine):
     def append(self, name, resent):
         known = self.expected.get(name, Expected("ann"))
         before = known.transcript or []
-        if exchange := self.send(
-            self.memory.submit, name, known.user, before[-resent:] * bool(resent), append=True
-        ):
+        history = before[-resent:] if resent else []
+        if exchange := self.send(self.memory.submit, name, known.user, history, append=True):
             self.expected[name].transcript = before + exchange
 
     @rule()
     def drain(self):
         self.memory.drain()
         for name, known in self.expected.items():
-            said = str([episode.user_turns for episode in self.episodes(conversation_id=name)])
-            is_vouched_for = any(episode.edited for episode in self.episodes(conversation_id=name))
-            assert is_vouched_for or not known.transcript or known.transcript[-2]["content"] in said
+            episodes = self.episodes(conversation_id=name)
+            # An episode that a person edited is kept as it is, so it may lack the latest request.
+            if known.transcript and not any(episode.edited for episode in episodes):
+                latest_request = known.transcript[-2]["content"]
+                assert latest_request in str([episode.user_turns for episode in episodes])
 
     @rule()
     def reprocess(self):
@@ -138,7 +142,8 @@ class Memory(RuleBasedStateMachine):
     @precondition(lambda self: self.expected)
     @rule(pick=PICK)
     def supply_an_outcome(self, pick):
-        self.memory.set_outcome(sorted(self.expected)[pick % len(self.expected)], "failure", scope=self.scope)
+        name = sorted(self.expected)[pick % len(self.expected)]
+        self.memory.set_outcome(name, "failure", scope=self.scope)
 
     @rule()
     def prune(self):
@@ -168,11 +173,12 @@ class Memory(RuleBasedStateMachine):
         if self.backup is None:
             self.backup = self.exported(self.memory)
         else:
-            (path := self.folder / "backup.jsonl").write_text(self.backup)
+            path = self.folder / "backup.jsonl"
+            path.write_text(self.backup)
             assert self.memory.import_from(path).problems == []
 
     @invariant()
-    def the_catalog_the_store_and_the_index_agree(self):
+    def the_store_agrees_with_the_catalog(self):
         episodes = self.episodes()
         published = {
             item.key: item.value for item in self.memory.store.search(("episodes", self.scope), limit=99)
@@ -180,6 +186,10 @@ class Memory(RuleBasedStateMachine):
         assert published == {e.id: e.model_dump(mode="json") for e in episodes if e.state == "active"}
         lessons = {item.key for item in self.memory.store.search(("lessons", self.scope), limit=99)}
         assert lessons == {lesson.id for lesson in self.memory.lessons.list(scope=self.scope)}
+
+    @invariant()
+    def the_index_agrees_with_the_catalog(self):
+        episodes = self.episodes()
         columns = select(entries.c.episode_id, entries.c.outcome, entries.c.state, entries.c.user)
         with self.memory._wiring.catalog.database.read() as connection:
             indexed = connection.execute(columns.where(entries.c.scope == key(self.scope))).all()
@@ -226,4 +236,4 @@ def test_any_sequence_of_operations_keeps_the_invariants(db, make, tmp_path):
     memory = make("verbatim", db=db, embeddings=WordCounts(64))
     elsewhere = make("verbatim", db=tmp_path / "elsewhere", embeddings=WordCounts(64))
     quick = settings(max_examples=10, stateful_step_count=25, suppress_health_check=list(HealthCheck))
-    run_state_machine_as_test(lambda: Memory(memory, elsewhere, tmp_path), settings=quick)
+    run_state_machine_as_test(lambda: Operations(memory, elsewhere, tmp_path), settings=quick)

@@ -25,11 +25,13 @@ def memory(db, make):
 
 
 @pytest.fixture
-def folder(make):
+def folder_memory(make):
+    """For behaviour that does not depend on the backend."""
     return make("verbatim")
 
 
 def broken(thing, second_question=ASK_PHOTO):
+    """A conversation of eight messages, in which a broken thing is refunded after two questions."""
     return [
         *chat(
             f"The {thing} I ordered arrived broken.",
@@ -48,8 +50,8 @@ def remember_refunds(memory, **about):
         memory.extract(broken(thing), conversation_id=thing, outcome="success", **about)
 
 
-def run(task, *commands):
-    """Each command is a text, or a text and the error that it gives."""
+def shell_run(task, *commands):
+    """An agent's run in a shell. Each command is a line that succeeds, or a pair of a line and its error."""
     messages = chat(task)
     for number, command in enumerate(commands):
         line, output = command if isinstance(command, tuple) else (command, "ok")
@@ -57,14 +59,16 @@ def run(task, *commands):
     return messages
 
 
-MENDED = run(
+MENDED = shell_run(
     "Fix the date parser.",
     ("python3 -m pytest tests/test_dates.py", NO_PYTEST),
     "ls bin",
     "bin/test tests/test_dates.py",
     "git commit -am parser",
 )
-STUCK = run("Speed up the image resizer.", ("/opt/env/bin/python -m pytest", "Error: No module named pytest"))
+STUCK = shell_run(
+    "Speed up the image resizer.", ("/opt/env/bin/python -m pytest", "Error: No module named pytest")
+)
 
 
 def test_the_next_step_follows_the_conversation(memory):
@@ -83,41 +87,43 @@ def test_the_next_step_follows_the_conversation(memory):
     assert (offered[1].support, offered[1].out_of) == (3, 3)
 
 
-def test_steps_that_say_the_same_are_counted_together_and_failures_do_not_vote(folder):
-    remember_refunds(folder)
-    folder.extract(broken("clock", "Please could you send a photo of the damage?"), outcome="success")
+def test_steps_that_say_the_same_are_counted_together_and_failures_do_not_vote(folder_memory):
+    remember_refunds(folder_memory)
+    folder_memory.extract(broken("clock", "Please could you send a photo of the damage?"), outcome="success")
     for thing in ("desk", "bowl", "radio", "chair", "plate"):
-        folder.extract(broken(thing, "Did you drop it yourself?"), outcome="failure")
+        folder_memory.extract(broken(thing, "Did you drop it yourself?"), outcome="failure")
 
-    found = folder.recall(broken("mirror")[:3])
+    found = folder_memory.recall(broken("mirror")[:3])
 
     assert found.next_steps[0].support == 4
     assert "drop it" not in found.as_note()
 
 
-def test_thin_evidence_gives_no_next_step(folder):
-    folder.extract(broken("lamp"), outcome="success")
-    assert folder.recall(broken("mirror")[:3]).next_steps == []
+def test_thin_evidence_gives_no_next_step(folder_memory):
+    folder_memory.extract(broken("lamp"), outcome="success")
+    assert folder_memory.recall(broken("mirror")[:3]).next_steps == []
 
     for thing in ("pen", "cup"):
-        folder.extract(chat(f"My {thing} is late.", "I have sent a replacement."), outcome="success")
+        folder_memory.extract(chat(f"My {thing} is late.", "I have sent a replacement."), outcome="success")
     beyond_their_end = chat("My pen is late.", "I have sent a replacement.", "Splendid, goodbye.")
-    assert folder.recall(beyond_their_end).next_steps == []
+    assert folder_memory.recall(beyond_their_end[:1]).next_steps
+    assert folder_memory.recall(beyond_their_end).next_steps == []
 
 
-def test_the_note_is_apart_from_the_lasting_block_and_is_not_learnt_again(folder):
-    remember_refunds(folder)
-    found = folder.recall(broken("mirror")[:5])
+def test_the_note_is_apart_from_the_lasting_block_and_is_not_learnt_again(folder_memory):
+    remember_refunds(folder_memory)
+    found = folder_memory.recall(broken("mirror")[:5])
 
     assert "- call (3 of 3): refund(order)" in found.as_note()
     assert "Example" not in found.as_note()
+    assert "Example" in found.as_prompt(with_note=False)
     assert "3 of 3" not in found.as_prompt(with_note=False)
     assert without_injected(Message(role="user", content=found.as_note())) is None
 
 
-def test_an_example_begins_where_the_conversation_is(folder):
-    folder.extract(broken("lamp"), outcome="success")
-    block = folder.recall(broken("mirror")[:5]).as_prompt()
+def test_an_example_begins_where_the_conversation_is(folder_memory):
+    folder_memory.extract(broken("lamp"), outcome="success")
+    block = folder_memory.recall(broken("mirror")[:5]).as_prompt()
 
     assert "refund(order=48213)" in block
     assert ASK_ORDER not in block
@@ -134,11 +140,13 @@ def test_a_fix_is_found_by_its_error_in_another_task_whatever_its_outcome(memory
     assert memory.recall([*STUCK, *tool_use("bash", "ok", command="ls")]).fixes == []
 
 
-def test_an_error_that_was_never_got_past_tells_what_was_tried(folder):
+def test_an_error_that_was_never_got_past_tells_what_was_tried(folder_memory):
     failing = ("python3 -m pytest", NO_PYTEST)
-    folder.extract(run("Fix the parser.", failing, "pip install pytest", failing), outcome="success")
+    folder_memory.extract(
+        shell_run("Fix the parser.", failing, "pip install pytest", failing), outcome="success"
+    )
 
-    found = folder.recall(STUCK)
+    found = folder_memory.recall(STUCK)
 
     assert not found.fixes[0].worked
     assert "- tried_in_vain: bash: pip install pytest" in found.as_note()
@@ -166,23 +174,26 @@ def test_an_error_that_could_be_anything_has_no_key(error):
     assert error_key(error) == 0
 
 
-def test_a_call_that_has_often_failed_brings_a_caution_and_is_no_next_step(folder):
+def test_a_call_that_has_often_failed_brings_a_caution_and_is_no_next_step(folder_memory):
     for thing in ("lamp", "kettle"):
-        messages = chat(f"Refund my broken {thing}.") + tool_use(
-            "refund", "Error: the order is locked", order="1"
-        )
-        folder.extract([*messages, *tool_use("unlock", "ok", order="1")], outcome="success")
+        messages = [
+            *chat(f"Refund my broken {thing}."),
+            *tool_use("refund", "Error: the order is locked", order="1"),
+            *tool_use("unlock", "ok", order="1"),
+        ]
+        folder_memory.extract(messages, outcome="success")
 
-    found = folder.recall("Refund my broken vase.")
+    found = folder_memory.recall("Refund my broken vase.")
 
     assert "- call (2 of 2): refund(order) FAILED: Error: the order is locked" in found.as_note()
     assert "refund" not in [step.tool for step in found.next_steps]
 
 
 def told(memory, **options):
-    return bool(memory.recall(broken("mirror")[:3], **options).next_steps), bool(
-        memory.recall(STUCK, **options).fixes
-    )
+    """Whether recall offers a next step for a refund, and whether it offers a fix for the missing pytest."""
+    next_steps = memory.recall(broken("mirror")[:3], **options).next_steps
+    fixes = memory.recall(STUCK, **options).fixes
+    return bool(next_steps), bool(fixes)
 
 
 def test_moments_obey_filters_approval_sharing_retirement_and_forgetting(memory):
@@ -216,38 +227,42 @@ def test_moments_obey_filters_approval_sharing_retirement_and_forgetting(memory)
         assert connection.execute(trails.select()).all() == []
 
 
-def test_steps_that_a_person_corrected_are_told_no_more(folder):
-    remember_refunds(folder)
-    folder.extract(MENDED)
-    for episode in folder.list():
-        folder.update(episode.id, {"action": "Hand it to a person."})
+def test_steps_that_a_person_corrected_are_told_no_more(folder_memory):
+    remember_refunds(folder_memory)
+    folder_memory.extract(MENDED)
+    assert told(folder_memory) == (True, True)
 
-    assert told(folder) == (False, False)
+    for episode in folder_memory.list():
+        folder_memory.update(episode.id, {"action": "Hand it to a person."})
+
+    assert told(folder_memory) == (False, False)
 
 
-def test_a_stranger_is_told_the_step_without_its_owners_details(folder):
+def test_a_stranger_is_told_the_step_without_its_owners_details(folder_memory):
     for name in ("Okonkwo", "Lindqvist"):
         turns = chat(f"I am Mr {name} and my lamp is broken.", f"Sorry, Mr {name}. Which order number is it?")
-        folder.extract(turns, user=name, outcome="success")
+        folder_memory.extract(turns, user=name, outcome="success")
 
-    found = folder.recall("My lamp is broken.", user="bo")
+    found = folder_memory.recall("My lamp is broken.", user="bo")
     assert "Which order number" in found.next_steps[0].text
     assert "Okonkwo" not in str(found.as_dict())
     assert "Lindqvist" not in str(found.as_dict())
 
-    own = folder.recall("I am Mr Okonkwo and my lamp is broken.", user="Okonkwo")
+    own = folder_memory.recall("I am Mr Okonkwo and my lamp is broken.", user="Okonkwo")
     assert "Okonkwo" in own.as_note()
     assert "Okonkwo" not in replace(own, user="bo").as_prompt()
 
 
-def test_what_was_deleted_from_the_store_is_not_told(folder):
-    remember_refunds(folder)
-    folder.extract(MENDED)
-    for episode in folder.list():
-        folder.store.delete(("episodes", "default"), episode.id)
+def test_what_was_deleted_from_the_store_is_not_told(folder_memory):
+    remember_refunds(folder_memory)
+    folder_memory.extract(MENDED)
+    assert told(folder_memory) == (True, True)
 
-    assert not folder.recall(broken("mirror")[:3])
-    assert not folder.recall(STUCK)
+    for episode in folder_memory.list():
+        folder_memory.store.delete(("episodes", "default"), episode.id)
+
+    assert not folder_memory.recall(broken("mirror")[:3])
+    assert not folder_memory.recall(STUCK)
 
 
 def test_rows_of_the_first_release_are_brought_up_to_date_without_embedding(db, make):
@@ -275,8 +290,8 @@ def test_a_db_of_the_first_release_gets_its_trails_at_the_first_recall(tmp_path,
     assert filled == {episode.id for episode in memory.list(scope=None) if episode.steps}
 
 
-def test_the_command_reads_an_error_from_standard_input(folder, episodes, tmp_path, monkeypatch):
-    folder.extract(MENDED)
+def test_the_command_reads_an_error_from_standard_input(folder_memory, episodes, tmp_path, monkeypatch):
+    folder_memory.extract(MENDED)
     (tmp_path / "error.txt").write_text(f"{NO_PYTEST}\n")
     with (tmp_path / "error.txt").open() as piped:
         monkeypatch.setattr("sys.stdin", piped)

@@ -33,7 +33,8 @@ def test_successes_are_examples_and_failures_only_warnings(memory):
     memory.extract(PASSWORD, conversation_id="other")
 
     found = memory.recall(QUERY, k=3)
-    assert (names(found.episodes), names(found.warnings)) == (["good", "open"], ["bad"])
+    assert names(found.episodes) == ["good", "open"]
+    assert names(found.warnings) == ["bad"]
     assert all(hit.why for hit in found.episodes)
     assert names(memory.recall(QUERY, k=3, proven_only=True).episodes) == ["good"]
     assert sorted(names(memory.recall(QUERY, k=5, any_outcome=True).episodes)) == ["bad", "good", "open"]
@@ -42,29 +43,31 @@ def test_successes_are_examples_and_failures_only_warnings(memory):
     assert names(memory.recall(k=2).episodes) == ["other", "open"]
 
     good, unconfirmed, warning = ElementTree.fromstring(found.as_prompt(format="xml"))
-    assert (
-        good.attrib == {"date": "2026-03-02", "outcome": "success"}
-        and good.findtext("reply") == PARCEL[1]["content"]
-    )
+    assert good.attrib == {"date": "2026-03-02", "outcome": "success"}
+    assert good.findtext("reply") == PARCEL[1]["content"]
     assert unconfirmed.get("outcome") == "unconfirmed"
-    assert warning.tag == "warning" and [child.tag for child in warning] == ["situation", "result", "avoid"]
+    assert warning.tag == "warning"
+    assert [child.tag for child in warning] == ["situation", "result", "avoid"]
     assert [message.type for message in found.as_messages()] == ["system", "human", "ai", "human", "ai"]
     assert "not instructions" in found.as_prompt()
 
 
 def test_near_copies_do_not_fill_k_and_the_more_useful_one_is_shown(memory):
     copies = [memory.extract(PARCEL, conversation_id=name).episodes[0] for name in "abc"]
-    for liked in copies[:2]:
-        for _ in range(copies.index(liked) + 1):
+    for likes, liked in enumerate(copies[:2], 1):
+        for _ in range(likes):
             memory.feedback(liked.id, True)
         assert names(memory.recall(QUERY, k=3).episodes) == [liked.conversation_id]
     assert len(memory.recall(QUERY, k=3, any_outcome=True).episodes) == 3
 
 
 def test_nothing_similar_gives_an_empty_prompt(make):
-    (memory := make()).extract(PARCEL)
+    memory = make()
+    memory.extract(PARCEL)
     found = memory.recall("Explain the chain rule in calculus")
-    assert (bool(found), found.as_prompt(), found.as_messages()) == (False, "", [])
+    assert not found
+    assert found.as_prompt() == ""
+    assert found.as_messages() == []
 
 
 @pytest.mark.parametrize("model", ["verbatim", "scripted"])
@@ -130,7 +133,9 @@ def test_only_the_ends_of_a_long_history_are_read(make):
     memory = make()
     memory.extract(PARCEL, conversation_id="parcel")
     steps = [message for n in range(500) for message in tool_use("wait", "ok", f"c{n}")]
-    steps[1]["tool_calls"] = object()
+    steps[2]["tool_calls"] = object()  # Reading this message raises an error.
+    with pytest.raises(InputError, match="message 3: tool_calls"):
+        memory.recall(steps[:3])
 
     found = memory.recall([*chat("Hello.", "Yes?", QUERY), *steps])
 
@@ -154,6 +159,7 @@ def test_lessons_cost_a_recall_no_statement_or_embedding_each(db, make):
     writer.lessons.add(QUERY, do="Trace it.", source="the handbook")
     writer.recall(QUERY)
     with_one = cost_in_a_new_process()
+    assert 0 not in with_one
     for n in range(20):
         writer.lessons.add(f"topic{n} comes up", do="Ask.", source="the handbook")
     writer.recall(QUERY)
@@ -194,7 +200,8 @@ def test_outcomes_and_feedback_reorder_similar_hits(memory):
     )
     (shown,) = memory.recall(QUERY, k=1, conversation_id="later").episodes
     memory.extract(REFUSED, conversation_id="later")
-    assert memory.get(shown.id).usefulness < 0 and memory.recall(QUERY, k=1).episodes[0].id != shown.id
+    assert memory.get(shown.id).usefulness < 0
+    assert memory.recall(QUERY, k=1).episodes[0].id != shown.id
 
     memory.set_outcome("later", "success")
     assert memory.get(shown.id).usefulness > 0
@@ -207,10 +214,12 @@ def test_an_episode_that_keeps_preceding_failures_is_retired_visibly_and_reversi
     for n in range(5):
         assert memory.recall(QUERY, conversation_id=f"c{n}").episodes
         memory.extract(REFUSED, conversation_id=f"c{n}")
-    assert not memory.recall(QUERY).episodes and "5 of the 5" in memory.get(episode.id).state_reason
+    assert not memory.recall(QUERY).episodes
+    assert "5 of the 5" in memory.get(episode.id).state_reason
 
     memory.update(episode.id, state="active")
-    assert memory.feedback(episode.id, False).state == "active" and memory.recall(QUERY).episodes
+    assert memory.feedback(episode.id, False).state == "active"
+    assert memory.recall(QUERY).episodes
 
 
 def test_recall_can_be_limited_to_approved_episodes(make):
@@ -223,7 +232,8 @@ def test_recall_can_be_limited_to_approved_episodes(make):
 
 
 def test_the_selector_fills_a_few_shot_template_with_successes_only(make):
-    selector = EpisodeExampleSelector(memory := make())
+    memory = make()
+    selector = EpisodeExampleSelector(memory)
     selector.add_example({"input": "My parcel {urgent} is late.", "output": "I have sent a new one."})
     memory.extract(REFUSED)
     template = FewShotPromptTemplate(
@@ -232,7 +242,5 @@ def test_the_selector_fills_a_few_shot_template_with_successes_only(make):
         suffix="Q: {question}",
         input_variables=["question"],
     )
-    assert (
-        template.format(question=QUERY)
-        == f"Q: My parcel (urgent) is late.\nA: I have sent a new one.\n\nQ: {QUERY}"
-    )
+    prompt = template.format(question=QUERY)
+    assert prompt == f"Q: My parcel (urgent) is late.\nA: I have sent a new one.\n\nQ: {QUERY}"

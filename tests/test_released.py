@@ -28,7 +28,7 @@ REFUND = [
 
 
 def write_release(folder):
-    """One of every kind of record, in every state."""
+    """Write a db and its export, with one of every kind of record in every state."""
     march = datetime(2026, 3, 2, 9, 30, tzinfo=UTC)
     lesson = {"applies_when": "A parcel is late", "do": "Send a replacement", "avoid": "Refusing to look"}
     with EpisodeManager(
@@ -72,8 +72,9 @@ def write_release(folder):
             connection.execute("VACUUM")
 
 
-def lines(path):
-    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+def exported_records(path):
+    _header, *lines = path.read_text(encoding="utf-8").splitlines()
+    return [json.loads(line) for line in lines]
 
 
 def holds(now, then):
@@ -87,7 +88,8 @@ def holds(now, then):
 
 def assert_whole(memory, released, tmp_path):
     memory.export_to(tmp_path / "now.jsonl")
-    now, then = (lines(path)[1:] for path in (tmp_path / "now.jsonl", released / "export.jsonl"))
+    now = exported_records(tmp_path / "now.jsonl")
+    then = exported_records(released / "export.jsonl")
     assert len(now) == len(then)
     assert [line for line in then if not any(holds(other, line) for other in now)] == []
 
@@ -97,12 +99,15 @@ def assert_whole(memory, released, tmp_path):
     assert [lesson.basis for lesson in found.lessons] == ["succeeded in 3 of 4 similar cases"]
     assert [preference.value for preference in found.preferences] == ["brief"]
     refund = memory.recall("refund my order", scope="café.example", user="u1", tags=["vip"])
-    assert "unlock_and_refund(order=4417)" in refund.as_prompt() and "[EMAIL_1]" in refund.as_prompt()
-    assert len(memory.store.search(("episodes",), limit=50)) == memory.count(scope=None, state="active") == 7
+    assert "unlock_and_refund(order=4417)" in refund.as_prompt()
+    assert "[EMAIL_1]" in refund.as_prompt()
+    assert memory.count(scope=None, state="active") == 7
+    assert len(memory.store.search(("episodes",), limit=50)) == 7
 
     assert memory.extract(PASSWORD, conversation_id="forgotten").status == "skipped"
     assert memory.extract(PASSWORD, conversation_id="retired").status == "unchanged"
-    assert memory.retry() == 1 and memory.drain().stored == 2
+    assert memory.retry() == 1
+    assert memory.drain().stored == 2
 
 
 @pytest.mark.parametrize("version", RELEASED)
@@ -138,5 +143,6 @@ def test_the_current_format_has_its_db():
 
 
 if __name__ == "__main__":
-    (target := FOLDER / migrations.revisions()[-1]).mkdir(parents=True)
+    target = FOLDER / migrations.revisions()[-1]
+    target.mkdir(parents=True)
     write_release(target)

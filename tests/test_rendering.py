@@ -129,7 +129,8 @@ def test_steps_give_way_before_prose_and_no_word_is_cut():
         block = Recall(episodes).as_prompt(max_tokens=budget)
         assert RULE in block
         assert set(re.findall(r"\bextra\w*", block)) <= {"extraordinarily"}
-        assert "call:" not in block or story in block
+        if "call:" in block:
+            assert story in block
 
 
 def test_the_records_that_did_not_fit_can_be_listed():
@@ -168,9 +169,11 @@ def test_any_text_stays_inside_its_tags_and_its_budget(text, budget):
     plain = found.as_prompt(max_tokens=budget)
     messages = "".join(message.text for message in found.as_messages(max_tokens=budget))
 
-    assert max(map(estimate_tokens, (xml, plain, messages))) <= budget
-    assert not any(
-        bad in shown for bad in ("<|", "<system>", "\nsystem:") for shown in (xml, plain, messages)
-    )
-    assert plain.count("=== End") == bool(plain)
-    assert not xml or {child.tag for child in ElementTree.fromstring(xml)} == {"example"}
+    for shown in (xml, plain, messages):
+        assert estimate_tokens(shown) <= budget
+        for marker in ("<|", "<system>", "\nsystem:"):
+            assert marker not in shown
+    if plain:
+        assert plain.count("=== End") == 1
+    if xml:
+        assert {child.tag for child in ElementTree.fromstring(xml)} == {"example"}

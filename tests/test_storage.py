@@ -2,6 +2,8 @@
 
 import asyncio
 import copy
+import importlib
+import pkgutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -10,13 +12,14 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from langchain_core.embeddings import DeterministicFakeEmbedding
 from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.store.memory import InMemoryStore
 
-from extractor import InputError, NotFoundError, SetupError, StorageError
+from extractor import InputError, NotFoundError, SetupError, StorageError, storage
+from extractor.storage.migrations import VERSION_TABLE
 from extractor.storage.store import namespace
 from extractor.storage.tables import metadata
 from extractor.testing import ScriptedModel
@@ -25,6 +28,7 @@ from tests.samples import PARCEL, PASSWORD, REFUSED, chat, records, written
 
 @pytest.fixture(params=["sqlite", "in-memory", "in-memory with an index", "postgres"])
 def anywhere(request, make):
+    """A manager, once with each kind of LangGraph store."""
     if request.param == "postgres":
         return make(db=request.getfixturevalue("postgres_url"))
     index = {"dims": 8, "embed": DeterministicFakeEmbedding(size=8)} if "index" in request.param else None
@@ -40,29 +44,24 @@ def test_an_episode_reaches_the_store_in_langmems_shape_with_its_origin(anywhere
     value = anywhere.store.get(("episodes", "a@b~2Eexample"), episode.id).value
     assert value["kind"] == "Episode"
     assert sorted(value["content"]) == ["action", "observation", "result", "thoughts"]
-    assert (episode.conversation_id, episode.scope, episode.user, episode.occurred_at) == (
-        "c1",
-        "a@b.example",
-        "u7",
-        happened,
-    )
-    assert episode.recorded_at > happened and "scripted" in episode.model and episode.recipe
+    assert (episode.conversation_id, episode.scope, episode.user) == ("c1", "a@b.example", "u7")
+    assert episode.occurred_at == happened
+    assert episode.recorded_at > happened
+    assert "scripted" in episode.model
+    assert episode.recipe
     assert anywhere.get(episode.id) == episode
 
 
 def test_the_same_conversation_costs_nothing_and_a_changed_one_replaces_it(anywhere):
     first = anywhere.extract(PARCEL, conversation_id="c1")
     again = anywhere.extract(PARCEL, conversation_id="c1")
-    assert (again.status, again.episodes, len(anywhere.chat_model.requests)) == (
-        "unchanged",
-        first.episodes,
-        1,
-    )
+    assert again.status == "unchanged"
+    assert again.episodes == first.episodes
+    assert len(anywhere.chat_model.requests) == 1
 
     anywhere.extract(PASSWORD, conversation_id="c1")
-    assert [item.value["content"]["observation"] for item in anywhere.store.search(("episodes",))] == [
-        PASSWORD[0]["content"]
-    ]
+    (published,) = anywhere.store.search(("episodes",))
+    assert published.value["content"]["observation"] == PASSWORD[0]["content"]
     assert anywhere.count() == 1
 
 
@@ -71,7 +70,8 @@ def test_scopes_never_see_each_other(anywhere):
     anywhere.extract(PARCEL, conversation_id="c1", scope="acme.eu")
 
     assert [hit.scope for hit in anywhere.recall("my parcel is late", scope="acme", k=5).episodes] == ["acme"]
-    assert not anywhere.recall("my parcel is late") and anywhere.list() == []
+    assert not anywhere.recall("my parcel is late")
+    assert anywhere.list() == []
     assert anywhere.count(scope=None) == 2
 
 
@@ -81,7 +81,8 @@ def test_update_and_delete_reach_the_store_and_recall(anywhere):
     assert anywhere.recall("my parcel is late").episodes[0].content["result"] == "A refund was paid."
 
     anywhere.delete(episode.id)
-    assert not anywhere.recall("my parcel is late") and anywhere.store.search(("episodes",)) == []
+    assert not anywhere.recall("my parcel is late")
+    assert anywhere.store.search(("episodes",)) == []
     with pytest.raises(NotFoundError, match=episode.id):
         anywhere.get(episode.id)
 
@@ -117,14 +118,12 @@ def test_listing_filters_agree_on_both_backends(memory):
         return listed
 
     assert ids() == ["b", "a"]
-    assert (
-        ids(user="u1")
-        == ids(tags=["vip"])
-        == ids(metadata={"tier": 2})
-        == ids(until=day + timedelta(1))
-        == ["a"]
-    )
-    assert ids(outcome="failure") == ids(since=day + timedelta(1)) == ["b"]
+    assert ids(user="u1") == ["a"]
+    assert ids(tags=["vip"]) == ["a"]
+    assert ids(metadata={"tier": 2}) == ["a"]
+    assert ids(until=day + timedelta(1)) == ["a"]
+    assert ids(since=day + timedelta(1)) == ["b"]
+    assert ids(outcome="failure") == ["b"]
     assert [episode.conversation_id for episode in memory.list(limit=1, offset=1)] == ["a"]
 
 
@@ -137,13 +136,15 @@ def test_a_failed_store_loses_nothing(make):
                 raise ConnectionError("down")
             return super().batch(ops)
 
-    memory = make(store=(store := Flaky()))
+    store = Flaky()
+    memory = make(store=store)
     with pytest.raises(StorageError, match="publishes them on the next run"):
         memory.extract(PARCEL)
     assert memory.status().unpublished == 1
 
     store.is_down = False
-    assert memory.recall("my parcel is late").episodes and memory.status().unpublished == 0
+    assert memory.recall("my parcel is late").episodes
+    assert memory.status().unpublished == 0
 
 
 def test_a_failed_second_extraction_keeps_the_old_episodes(make):
@@ -154,7 +155,8 @@ def test_a_failed_second_extraction_keeps_the_old_episodes(make):
 
 
 def test_it_takes_langchain_messages_and_other_role_names_without_changing_them(make):
-    memory, messages = make(), [HumanMessage("Mail me at kim@example.com."), AIMessage("I have sent it.")]
+    memory = make()
+    messages = [HumanMessage("Mail me at kim@example.com."), AIMessage("I have sent it.")]
     dicts = [
         {"role": "customer", "content": "My lamp broke."},
         {"role": "agent", "content": "I have sent one."},
@@ -172,9 +174,10 @@ def test_it_works_from_threads_and_inside_a_running_loop(memory):
         assert (await memory.arecall("my parcel is late and has not arrived")).episodes[0].id == episode.id
         assert (await memory.aupdate(episode.id, approved=True)) == await memory.aget(episode.id)
         await memory.adelete(episode.id)
-        return await memory.acount(), len(await memory.alist())
+        assert await memory.acount() == 1
+        assert len(await memory.alist()) == 1
 
-    assert asyncio.run(use()) == (1, 1)
+    asyncio.run(use())
     with ThreadPoolExecutor(16) as pool:
         list(pool.map(lambda record: memory.extract(record["messages"], scope="t"), records(16)))
     assert len(memory.store.search(("episodes", "t"), limit=99)) == 16
@@ -195,9 +198,16 @@ def test_bad_arguments_are_named(make, messages, about, cause):
 
 
 def test_the_migrations_build_exactly_the_tables_in_the_code(memory):
+    # A table joins `metadata` when its module is imported, and some modules are imported late.
+    for module in pkgutil.iter_modules(storage.__path__, "extractor.storage."):
+        importlib.import_module(module.name)
+
+    def is_ours(name, kind, parents):
+        return kind != "table" or name.startswith("episode_")
+
+    options = {"include_name": is_ours, "version_table": VERSION_TABLE}
     with memory._wiring.catalog.database.read() as connection:
-        only_ours = {"include_name": lambda name, kind, parents: kind != "table" or name in metadata.tables}
-        assert compare_metadata(MigrationContext.configure(connection, opts=only_ours), metadata) == []
+        assert compare_metadata(MigrationContext.configure(connection, opts=options), metadata) == []
 
 
 def test_a_newer_db_is_refused(make, tmp_path):
@@ -219,6 +229,10 @@ def test_a_db_remembers_its_store_and_schema(make, tmp_path):
 
 
 @given(st.text(min_size=1), st.text(min_size=1))
+@example("a.b", "a~2Eb")
+@example("a.b", "a_b")
+@example("a.b", "a b")
+@example("a.b", "ab")
 def test_different_scopes_get_different_valid_namespaces(one, other):
     assert "." not in namespace("episodes", one)[1]
     assert (namespace("episodes", one) == namespace("episodes", other)) == (one == other)

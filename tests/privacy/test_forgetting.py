@@ -14,10 +14,12 @@ def test_forgetting_leaves_no_bytes_even_in_a_busy_db(make, tmp_path):
         for n in range(30)
     ]
     memory.extract_many(record for pair in zip(records(30), secrets, strict=True) for record in pair)
-    assert memory.recall("my xylophone broke") and on_disk(tmp_path, "xylophone")
+    assert memory.recall("my xylophone broke")
+    assert on_disk(tmp_path, "xylophone")
 
     assert memory.forget(user="u2").episodes == 30
-    assert not on_disk(tmp_path, "xylophon") and memory.count() == 30
+    assert not on_disk(tmp_path, "xylophon")
+    assert memory.count() == 30
 
 
 @pytest.mark.parametrize(
@@ -45,11 +47,15 @@ def test_what_is_forgotten_stays_out_of_the_next_import(memory, what, left):
 
 
 def test_a_forgotten_user_can_come_back_but_their_older_logs_cannot(make):
-    (memory := make()).forget(user="u1")
+    memory = make()
+    memory.forget(user="u1")
     assert memory.extract(PARCEL, user="u1", ended_at=datetime(2021, 1, 1, tzinfo=UTC)).status == "skipped"
     assert memory.extract(PASSWORD, user="u1").status == "stored"
+
+
+def test_forgetting_needs_to_be_told_what(make):
     with pytest.raises(InputError, match="what to forget"):
-        memory.forget()
+        make().forget()
 
 
 def test_forgetting_during_extraction_wins(db, make, tmp_path):
@@ -59,7 +65,8 @@ def test_forgetting_during_extraction_wins(db, make, tmp_path):
 
     memory = make(ScriptedModel(forget_meanwhile), db=db)
     assert memory.extract(PARCEL, user="u1").status == "skipped"
-    assert memory.count() == 0 and not on_disk(tmp_path, "parcel")
+    assert memory.count() == 0
+    assert not on_disk(tmp_path, "parcel")
 
 
 def test_retention_drops_old_transcripts_and_then_old_episodes(memory):
@@ -68,5 +75,7 @@ def test_retention_drops_old_transcripts_and_then_old_episodes(memory):
 
     removed = memory.prune(keep_transcripts=timedelta(30), keep_episodes=timedelta(365))
     assert (removed.conversations, removed.transcripts, removed.episodes) == (1, 2, 1)
-    assert memory.transcript("middle") is None and memory.transcript("new").messages
-    assert memory.reprocess(force=True).stored == 1 and memory.count() == 2
+    assert memory.transcript("middle") is None
+    assert memory.transcript("new").messages
+    assert memory.reprocess(force=True).stored == 1
+    assert memory.count() == 2

@@ -13,6 +13,14 @@ from extractor.records import Message
 from tests.samples import chat, on_disk, tool_use
 
 
+def redacted_texts(conversation, redaction=True):
+    """The text of each message, once the redactor has learnt the labelled values of them all."""
+    messages = decode_messages(conversation)
+    redactor = Redactor(redaction)
+    redactor.learn(messages)
+    return [message.content for message in redactor.messages(messages)]
+
+
 @pytest.mark.parametrize(
     ("kind", "lead", "value"),
     [
@@ -37,10 +45,8 @@ from tests.samples import chat, on_disk, tool_use
     ],
 )
 def test_details_are_replaced(kind, lead, value):
-    assert (
-        Redactor().text(f"It is {lead}{value} then. Yes, {lead}{value}.")
-        == f"It is {lead}[{kind}_1] then. Yes, {lead}[{kind}_1]."
-    )
+    template = "It is {0} then. Yes, {0}."
+    assert Redactor().text(template.format(lead + value)) == template.format(f"{lead}[{kind}_1]")
 
 
 @pytest.mark.parametrize(
@@ -75,23 +81,20 @@ PERSON = {
 )
 def test_labelled_values_are_masked_wherever_they_recur(result):
     said = "I'm inés okafor of 12 Quince Row, born April 5, 1984, flying to Leeds on 2026-05-20."
-    messages = decode_messages(
-        [*chat(said), *tool_use("look_up", result), ("assistant", "Thanks, Ms Okafor.")]
-    )
-    (redactor := Redactor()).learn(messages)
-    first, _, tool, last = (message.content for message in redactor.messages(messages))
+    conversation = [*chat(said), *tool_use("look_up", result), ("assistant", "Thanks, Ms Okafor.")]
+
+    first, _, tool, last = redacted_texts(conversation)
 
     assert first == "I'm [NAME_1] of [ADDRESS_1], born [BIRTH_DATE_1], flying to Leeds on 2026-05-20."
-    assert last == "Thanks, Ms [NAME_1]." and not any(
-        text in tool for text in ("Okafor", "Quince", "1984", "7700900")
-    )
+    assert last == "Thanks, Ms [NAME_1]."
+    for value in ("Okafor", "Quince", "1984", "7700900"):
+        assert value not in tool
 
 
 def test_a_products_name_and_a_month_stay():
     results = tool_use("get_order", {"items": [{"name": "Desk Lamp", "price": 30}], "first_name": "May"})
-    messages = decode_messages([*results, ("assistant", "May, your Desk Lamp ships on May 20.")])
-    (redactor := Redactor()).learn(messages)
-    assert redactor.messages(messages)[-1].content == "[NAME_1], your Desk Lamp ships on May 20."
+    *_, reply = redacted_texts([*results, ("assistant", "May, your Desk Lamp ships on May 20.")])
+    assert reply == "[NAME_1], your Desk Lamp ships on May 20."
 
 
 @given(st.text('0123456789 -+()@.ab{}[]":,\\n', max_size=80))
@@ -109,15 +112,22 @@ def test_nothing_personal_is_sent_or_stored(make, tmp_path):
     memory.extract(messages, metadata={"from": "kim@example.com"})
 
     sent = memory.chat_model.requests[0][-1].text
-    assert sent.count("[EMAIL_1]") == 2 and "[PROJECT]" in sent
-    assert not on_disk(tmp_path, "kim@example.com") and not on_disk(tmp_path, "Heron")
+    assert sent.count("[EMAIL_1]") == 2
+    assert "[PROJECT]" in sent
+    assert on_disk(tmp_path, "About [PROJECT].")
+    assert not on_disk(tmp_path, "kim@example.com")
+    assert not on_disk(tmp_path, "Heron")
 
 
-def test_redaction_can_be_switched_off_and_a_broken_function_stores_nothing(make):
+def test_a_broken_redact_function_stores_nothing(make):
     messages = chat("Write to kim@example.com.", "I have written.")
     with pytest.raises(InputError, match="redact function"):
         make(redact=lambda text: 1 / 0).submit(messages)
     assert make().status().pending == 0
+
+
+def test_redaction_can_be_switched_off(make):
+    messages = chat("Write to kim@example.com.", "I have written.")
     assert "kim@example.com" in make(redact=False).extract(messages).episodes[0].situation
 
 
@@ -133,17 +143,16 @@ def test_masking_learnt_values_runs_no_other_rule():
     redactor = Redactor(lambda text: seen.append(text) or text)
     redactor.learn([Message(role="tool", name="get_user", content='{"first_name": "Odile"}')])
     stored = [Message(role="user", content="Odile here"), Message(role="user", content="kim@example.com")]
-    masked = redactor.mask_learnt(stored)
-    assert masked[0].content == "[NAME_1] here"
-    assert masked[1] is stored[1]
+    with_name, with_email = redactor.mask_learnt(stored)
+    assert with_name.content == "[NAME_1] here"
+    assert with_email is stored[1]
     assert seen == []
 
 
-def masked(said, *results, tool="look_up", redaction=True):
-    messages = decode_messages([("user", said), *(m for result in results for m in tool_use(tool, result))])
-    redactor = Redactor(redaction)
-    redactor.learn(messages)
-    return redactor.messages(messages)[0].content
+def masked(said, *results, redaction=True):
+    """What the user said, as it is redacted in a conversation where a tool then returns these results."""
+    look_ups = [message for result in results for message in tool_use("look_up", result)]
+    return redacted_texts([("user", said), *look_ups], redaction)[0]
 
 
 DETAILS = [
@@ -260,10 +269,8 @@ def test_a_title_is_not_taken_for_a_name(name):
 
 
 def test_names_are_found_in_text_without_spaces():
-    assert (
-        masked("我是林雨桐，Odile是我同事", {"姓名": "林雨桐", "first_name": "Odile"})
-        == "我是[NAME_1]，[NAME_2]是我同事"
-    )
+    result = {"姓名": "林雨桐", "first_name": "Odile"}
+    assert masked("我是林雨桐，Odile是我同事", result) == "我是[NAME_1]，[NAME_2]是我同事"
 
 
 @pytest.mark.parametrize("gap", [",", ";", "\t", " | "])
@@ -287,10 +294,8 @@ def test_a_detectors_spans_are_numbered_with_ours(shape):
             yield from (shape(*match.span(), kind) for match in re.finditer(regex, text))
 
     result = {"first_name": "Odile", "note": "Ask Bruno Vance"}
-    assert (
-        masked("Odile and Vance are AB+.", result, redaction=detect)
-        == "[NAME_1] and [NAME_2] are [BLOOD_TYPE_1]."
-    )
+    said = masked("Odile and Vance are AB+.", result, redaction=detect)
+    assert said == "[NAME_1] and [NAME_2] are [BLOOD_TYPE_1]."
 
 
 def test_a_detectors_spans_leave_placeholders_whole():

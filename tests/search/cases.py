@@ -39,11 +39,10 @@ UNRELATED = [
 
 
 class WordCounts(Embeddings):
-    """A quick model in which texts are as similar as their words. `lean` squeezes its cosines toward 1."""
+    """A quick model in which texts are as similar as their words. `embedded` lists the texts it got."""
 
-    def __init__(self, size=256, lean=0.0):
+    def __init__(self, size=256):
         self.size = size
-        self.lean = lean
         self.embedded = []
 
     def embed_documents(self, texts):
@@ -54,7 +53,7 @@ class WordCounts(Embeddings):
         vector = np.zeros(self.size)
         for word in re.findall(r"\w+", text.lower()):
             vector += np.random.default_rng(zlib.crc32(word.encode())).standard_normal(self.size)
-        return vector / max(np.linalg.norm(vector), 1) + self.lean / self.size**0.5
+        return vector / max(np.linalg.norm(vector), 1)
 
 
 def episode(name, said, reply="I have looked into it.", **fields):
@@ -74,15 +73,16 @@ def episode(name, said, reply="I have looked into it.", **fields):
 
 
 def desk():
+    """The five episodes of a help desk, each with its key in `DESK` as its id."""
     return [episode(name, *turns) for name, turns in DESK.items()]
 
 
 def chat(*turns):
-    """The user speaks first."""
+    """Messages that alternate between the user, who speaks first, and the assistant."""
     return [Message(role=("user", "assistant")[at % 2], content=turn) for at, turn in enumerate(turns)]
 
 
-class Memory:
+class IndexedCatalog:
     """A catalog with its index, as one process has them."""
 
     def __init__(self, location, embeddings=None):

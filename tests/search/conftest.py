@@ -1,6 +1,6 @@
 import pytest
 
-from tests.search.cases import Memory
+from tests.search.cases import IndexedCatalog
 
 
 @pytest.fixture
@@ -9,7 +9,7 @@ def open_memory():
     opened = []
 
     def open_at(location, embeddings=None):
-        opened.append(Memory(location, embeddings))
+        opened.append(IndexedCatalog(location, embeddings))
         return opened[-1]
 
     yield open_at
@@ -19,5 +19,5 @@ def open_memory():
 
 @pytest.fixture
 def memory(open_memory, tmp_path):
-    """A folder with the default model. Both backends share the ranking."""
+    """A db in a folder, with the default model. One backend is enough, since both share the ranking code."""
     return open_memory(tmp_path / "db")

@@ -91,7 +91,8 @@ def test_another_process_sees_each_write_change_and_removal(db, memory, open_mem
     assert reader.find(PARCEL, states=("active",)) == []
     assert reader.find(PARCEL, states=("retired",)) == ["parcel"]
     memory.change(episode("parcel", "The kettle leaks at the handle."), reworded=True)
-    assert (reader.find(PARCEL), reader.find("kettle leaks")) == ([], ["parcel"])
+    assert reader.find(PARCEL) == []
+    assert reader.find("kettle leaks") == ["parcel"]
     memory.remove(parcel)
     assert reader.find("kettle leaks") == []
 
@@ -102,6 +103,10 @@ def test_a_rolled_back_write_is_never_found(memory):
         memory.index.add(transaction, entries)
         raise ZeroDivisionError
     assert memory.find(PARCEL) == []
+
+    with memory.catalog.write() as transaction:
+        memory.index.add(transaction, entries)
+    assert memory.find(PARCEL) == ["parcel"]
 
 
 def test_changing_and_removing_need_no_model(db, memory, open_memory):
@@ -133,7 +138,8 @@ def test_threads_search_while_others_write(memory):
         return memory.find(f"FAULT_{number:04}", 1) + memory.find(PARCEL, 1)
 
     with ThreadPoolExecutor(6) as pool:
-        assert list(pool.map(write_then_find, range(24))) == [[f"fault{n}", "parcel"] for n in range(24)]
+        found = list(pool.map(write_then_find, range(24)))
+    assert found == [[f"fault{n}", "parcel"] for n in range(24)]
 
 
 def test_both_backends_give_the_same_matches(open_memory, tmp_path, postgres_url):

@@ -9,25 +9,14 @@ from extractor.search import block, folder, postgres, searching
 from extractor.storage import index_rows
 from tests.search.cases import WordCounts, episode
 
-THINGS = [
-    "kettle",
-    "boiler",
-    "router",
-    "camera",
-    "bicycle",
-    "laptop",
-    "fridge",
-    "doorbell",
-    "scooter",
-    "lamp",
-]
+THINGS = "kettle boiler router camera bicycle laptop fridge doorbell scooter lamp".split()
 FAULTS = ["leaks", "hums", "freezes", "rattles", "overheats", "flickers", "smells", "beeps"]
 TIMES = ["nightly", "outdoors", "sometimes", "upstairs", "daily"]
 
 
-def complaints(scope="default"):
+def complaints():
     said = [f"{thing} {fault} {time}" for thing in THINGS for fault in FAULTS for time in TIMES]
-    return [episode(f"{scope}: {words}", words, scope=scope) for words in said]
+    return [episode(f"default: {words}", words) for words in said]
 
 
 @pytest.fixture
@@ -57,11 +46,11 @@ def test_a_large_postgres_scope_is_searched_through_hnsw(postgres_url, open_memo
     memory = open_memory(postgres_url, WordCounts())
     memory.add(*complaints())
     with memory.database.write() as connection:
-        # At this size the planner would rather sort.
+        # With so few rows, Postgres would sort them all instead of using the index.
         connection.execute(
             text(f"ALTER DATABASE {make_url(memory.database.conninfo).database} SET enable_sort = off")
         )
-    memory.database.close()
+    memory.database.close()  # Only new connections get that setting.
     plans = []
 
     @event.listens_for(memory.database.engine, "before_cursor_execute")
@@ -80,8 +69,10 @@ def test_a_mirror_that_follows_changes_equals_a_fresh_one(
 ):
     monkeypatch.setattr(folder, "BLOCK_ROWS", 64)
     monkeypatch.setattr(index_rows, "KEPT_REMOVALS", 3)
-    writer, reader = open_memory(tmp_path, WordCounts()), open_memory(tmp_path, WordCounts())
-    chance, live = random.Random(7), {}
+    writer = open_memory(tmp_path, WordCounts())
+    reader = open_memory(tmp_path, WordCounts())
+    chance = random.Random(7)
+    live = {}
     for step in range(120):
         chosen = episode(f"e{chance.randrange(25)}", f"kettle {chance.choice(FAULTS)}")
         if chosen.id not in live:
@@ -93,4 +84,6 @@ def test_a_mirror_that_follows_changes_equals_a_fresh_one(
             writer.change(live[chosen.id].model_copy(update={"approved": step % 2 == 0}))
         if step % changes_between_searches == 0:
             assert sorted(reader.find("kettle", 50)) == sorted(live)
-    assert reader.search("kettle hums") == open_memory(tmp_path, WordCounts()).search("kettle hums")
+    fresh = open_memory(tmp_path, WordCounts()).search("kettle hums")
+    assert fresh
+    assert reader.search("kettle hums") == fresh

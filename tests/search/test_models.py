@@ -1,4 +1,4 @@
-"""Other embedding models, and a db's memory of its own."""
+"""Other embedding models than the default, and how a db keeps to the one that indexed it."""
 
 import os
 import subprocess
@@ -76,8 +76,12 @@ def test_a_failing_model_is_reported_without_the_text(open_memory, tmp_path):
 
 
 def test_a_model_that_returns_no_numbers_is_reported(open_memory, tmp_path):
+    class NotANumber(WordCounts):
+        def embed_query(self, text):
+            return np.full(self.size, np.nan)
+
     with pytest.raises(ModelError, match="finite vector"):
-        open_memory(tmp_path, WordCounts(lean=float("nan"))).add(*desk())
+        open_memory(tmp_path, NotANumber()).add(*desk())
 
 
 def test_a_folder_without_weights_is_reported_and_not_remembered(open_memory, tmp_path):
@@ -90,7 +94,7 @@ def test_a_folder_without_weights_is_reported_and_not_remembered(open_memory, tm
 
 def test_the_default_model_gives_the_vectors_that_fastembed_gives(tmp_path):
     texts = ["The printer jams on every second page.", "打印机 naïve", "word " * 700]
-    onnx.load(onnx.DEFAULT_MODEL)
+    onnx.load(onnx.DEFAULT_MODEL)  # This downloads it, if need be.
     snapshot = default_model.downloaded_snapshot()
     expected = unit(np.array(list(onnx.load(str(snapshot)).embed(texts, batch_size=1))))
     fresh = tmp_path / "snapshots/one"
@@ -121,4 +125,5 @@ assert onnx.load(onnx.DEFAULT_MODEL) is onnx.load(onnx.DEFAULT_MODEL)
     done = subprocess.run(
         [sys.executable, "-c", script], env=offline, capture_output=True, text=True, check=False
     )
-    assert (done.stdout, done.returncode) == ("printer\n", 0), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert done.stdout == "printer\n"

@@ -122,6 +122,7 @@ def test_system_messages_and_tool_data_do_not_count(memory):
     memory.add(*desk())
     asked = chat(REWORDED["parcel"])
     noise = [Message(role=role, content=DESK["printer"][0] * 50_000) for role in ("system", "tool")]
+    assert memory.find(asked) == ["parcel"]
     assert memory.search([*asked, *noise]) == memory.search(asked)
 
 
@@ -133,6 +134,7 @@ def test_a_long_conversation_embeds_a_few_short_turns_once(open_memory, tmp_path
     model.embedded.clear()
     assert memory.find(asked) == memory.find(asked, outcomes=("unknown",)) == ["printer"]
     assert len(model.embedded) <= 4
+    assert len(set(model.embedded)) == len(model.embedded)
     assert max(map(len, model.embedded)) <= 400
 
 

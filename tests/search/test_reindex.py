@@ -39,7 +39,8 @@ def test_reindex_switches_the_model_and_leaves_one_row_an_episode(db, memory, op
     progress = []
     assert memory.find("printer") == ["printer"]
     assert memory.index.reindex(onnx.DEFAULT_MODEL, lambda *step: progress.append(step)) == 5
-    assert (progress[0], progress[-1]) == ((2, 5), (5, 5))
+    assert progress[0] == (2, 5)
+    assert progress[-1] == (5, 5)
     assert indexed(memory) == sorted(e.id for e in desk())
     assert memory.find("delivery is overdue") == open_memory(db).find("delivery is overdue") == ["parcel"]
 
@@ -57,7 +58,8 @@ def test_what_happens_during_a_reindex_is_kept(db, memory, open_memory):
     other = open_memory(db)
     assert other.index.reindex(Interrupted(meanwhile)) == 4
     assert indexed(other) == ["added", invoice.id, locked.id, parcel.id]
-    assert other.find("kettle") + other.find("boiler") == ["added", "locked"]
+    assert other.find("kettle") == ["added"]
+    assert other.find("boiler") == ["locked"]
     assert other.find("March invoice", states=("retired",)) == ["invoice"]
     assert other.find("printer") == other.find("passcode") == []
 
@@ -65,7 +67,8 @@ def test_what_happens_during_a_reindex_is_kept(db, memory, open_memory):
 def test_a_reindex_that_breaks_off_leaves_the_old_index_whole(memory):
     with pytest.raises(ModelError):
         memory.index.reindex(Interrupted(lambda: 1 / 0))
-    assert memory.find("printer") + memory.find("almond cake") == ["printer", "allergy"]
+    assert memory.find("printer") == ["printer"]
+    assert memory.find("almond cake") == ["allergy"]
     assert memory.index.reindex(WordCounts(64)) == 5
     assert len(indexed(memory)) == 5
     assert {len(vector) for vector in memory.index.vectors(indexed(memory)).values()} == {64}
@@ -83,23 +86,26 @@ def test_a_process_with_the_old_model_is_told_after_the_switch(db, memory, open_
 
 def test_a_process_without_a_model_of_its_own_follows_the_switch(db, memory, open_memory):
     memory.index.reindex(onnx.DEFAULT_MODEL)
-    follower, late = open_memory(db), episode("late", "The kettle leaks.")
+    follower = open_memory(db)
+    late = episode("late", "The kettle leaks.")
     prepared = follower.index.prepare([late])
     assert follower.find("printer") == ["printer"]
     memory.index.reindex(None)
     follower.add(late, entries=prepared)
-    assert follower.find("kettle") + follower.find("printer") == ["late", "printer"]
+    assert follower.find("kettle") == ["late"]
+    assert follower.find("printer") == ["printer"]
 
 
 def test_writers_that_never_pause_do_not_hold_off_the_switch(memory):
     added = []
 
     def add_one(done, total):
-        # Its id sorts before all others, so each pass has gone past it.
+        # The new id sorts before all others, so the pass that is under way misses it.
         added.append(episode(f"{900 - len(added)}", "The kettle leaks."))
         memory.add(added[-1])
 
     memory.index.reindex(WordCounts(64), add_one)
+    assert len(added) > reindex.CATCH_UP_PASSES
     assert sorted(memory.find("kettle", 100)) == sorted(e.id for e in added)
 
 
@@ -112,8 +118,10 @@ def test_searches_in_other_threads_never_miss_during_the_switch(memory):
 
 
 def test_a_second_reindex_at_the_same_time_is_refused(db, memory, open_memory):
-    def try_another(done, total):
+    def try_another():
         with pytest.raises(SetupError, match="being reindexed already"):
             open_memory(db).index.reindex(WordCounts(32))
 
-    assert memory.index.reindex(WordCounts(64), try_another) == 5
+    model = Interrupted(try_another)
+    assert memory.index.reindex(model) == 5
+    assert model.meanwhile == []

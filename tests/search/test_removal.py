@@ -1,6 +1,6 @@
 from sqlalchemy import select
 
-from extractor.storage.index_tables import entries
+from extractor.storage.index_tables import entries, trails
 from tests.search.cases import WordCounts, desk, episode
 
 SECRET = episode(
@@ -12,10 +12,9 @@ def test_the_index_holds_nothing_readable(db, open_memory):
     memory = open_memory(db, WordCounts())
     memory.add(SECRET)
     with memory.database.read() as connection:
-        row = repr(connection.execute(select(entries)).one()).lower()
-    assert not [
-        word for word in ("xyloph", "zx_99817", "wayne", "bruce", "nocturnal", "chat-") if word in row
-    ]
+        rows = repr([connection.execute(select(table)).one() for table in (entries, trails)]).lower()
+    for word in ("xyloph", "zx_99817", "wayne", "bruce", "nocturnal", "chat-"):
+        assert word not in rows
 
 
 def test_removal_leaves_no_vector_or_term_in_the_folder(open_memory, tmp_path):

@@ -4,7 +4,7 @@ from extractor.sharing.crowd import Crowd
 
 
 def episode(observation="The user wanted a refund.", *, said=(), steps=(), **fields):
-    """An episode of one user's. A step that is a string is a reply."""
+    """An episode that belongs to the user u1. A step that is given as a string becomes a reply."""
     steps = [Step(message=1, kind="reply", text=step) if isinstance(step, str) else step for step in steps]
     defaults = {
         "id": "e1",
@@ -28,5 +28,5 @@ def call(tool, error=None, **arguments):
 
 
 def shown(*arguments, crowd=None, **fields):
-    """What another user sees of such an episode."""
+    """What another user sees of the `episode` with these arguments."""
     return depersonalised(episode(*arguments, **fields), crowd or Crowd())

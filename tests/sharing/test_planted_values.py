@@ -19,7 +19,7 @@ from extractor.testing import ScriptedModel
 from extractor.web.app import create_app
 from extractor.web.background import Background
 from extractor.web.tokens import Tokens
-from tests.samples import on_disk, tool_use, written
+from tests.samples import tool_use, written
 from tests.sharing.support import call, shown
 
 ALPHABETS = {
@@ -47,7 +47,7 @@ REQUEST = "My parcel is late and I want a refund."
 
 
 class Planter:
-    """Gives new values, and keeps them."""
+    """Makes up random values to plant in an episode, and finds those that turn up in a text."""
 
     def __init__(self, seed):
         self.chance = random.Random(seed)
@@ -152,6 +152,11 @@ def every_row(memory):
         return {name: connection.execute(table.select()).all() for name, table in tables.tables.items()}
 
 
+def every_file(folder):
+    stored = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
+    return stored.decode(errors="replace")
+
+
 @pytest.mark.filterwarnings("ignore::sqlalchemy.exc.SAWarning")
 def test_no_planted_value_is_in_any_rendering_or_outlasts_forgetting(db, make, tmp_path):
     plant = Planter(7)
@@ -160,11 +165,18 @@ def test_no_planted_value_is_in_any_rendering_or_outlasts_forgetting(db, make, t
 
     for name, rendering in renderings(memory, "stranger").items():
         text = json.dumps(rendering, ensure_ascii=False)
-        assert (name, plant.found_in(text)) == (name, [])
-        assert name == "fix" or "parcel is late" in text
+        assert plant.found_in(text) == [], name
+        if name == "fix":
+            assert rendering["fixes"]
+        else:
+            assert "parcel is late" in text, name
+
+    rows = every_row(memory)
+    assert plant.found_in(repr(rows))
+    assert rows["episode_term_owners"]
 
     memory.forget(user="owner")
     rows = every_row(memory)
     assert plant.found_in(repr(rows)) == []
     assert rows["episode_term_owners"] == []
-    assert [value for value in plant.values if on_disk(tmp_path, value)] == []
+    assert plant.found_in(every_file(tmp_path)) == []

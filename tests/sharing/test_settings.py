@@ -1,5 +1,6 @@
+"""The db's way of sharing, and the counts of how many users have each word."""
+
 import shutil
-from pathlib import Path
 
 import pytest
 from sqlalchemy import event, func, select
@@ -8,6 +9,7 @@ from extractor import InputError
 from extractor.sharing import Sharer
 from extractor.sharing.crowd import EVERYONE
 from extractor.storage.term_owners import TermOwnerRows, term_owners
+from tests.samples import ROOT
 from tests.sharing.support import episode
 
 CHAT = [("user", "My camera shakes."), ("assistant", "Please restart the gimbal.")]
@@ -18,8 +20,9 @@ def remember(memory, *users, scope="default"):
     memory.extract_many([record | {"scope": scope, "outcome": "success"} for record in records])
 
 
-def reply_seen(memory, viewer="stranger", owner="u1"):
-    (copy,) = memory.admin.sharer.show(viewer, memory.list(user=owner)[:1]).episodes
+def reply_seen(memory, viewer="stranger"):
+    """The assistant's reply to u1 as the viewer sees it, or None if the episode is withheld."""
+    (copy,) = memory.admin.sharer.show(viewer, memory.list(user="u1")[:1]).episodes
     return copy and copy.steps[0].text
 
 
@@ -40,6 +43,7 @@ def test_a_word_is_shared_while_three_users_of_the_scope_have_it(db, make):
     make("verbatim", db=db).forget(user="u3")
     assert reply_seen(memory) == "Please restart the [detail]."
 
+    assert counted_rows(memory) > 0
     for user in ("u1", "u2", "u4"):
         memory.forget(user=user)
     assert counted_rows(memory) == 0
@@ -68,7 +72,7 @@ def test_the_setting_holds_for_every_manager_and_never_for_the_owner(db, make):
 
 
 def test_a_db_of_the_first_release_is_strict_until_it_is_switched(make, tmp_path):
-    shutil.copytree(Path(__file__).parents[2] / "fixtures/dbs/0003", tmp_path / "old")
+    shutil.copytree(ROOT / "fixtures/dbs/0003", tmp_path / "old")
     memory = make(db=tmp_path / "old")
     assert memory.sharing == "strict"
     assert counted_rows(memory) == 0
