@@ -1,101 +1,71 @@
 """The `episodes` command. Modules here import the rest of the package only when a command runs."""
 
 import atexit
-import copy
+import functools
 import gc
+import importlib
 import os
 import sys
-from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Annotated
 
 import typer
 
-from extractor.cli import (
-    adopting,
-    checking,
-    correcting,
-    evaluating,
-    extracting,
-    hooks,
-    installing,
-    learning,
-    looking,
-    moving,
-    queueing,
-    reading,
-    recalling,
-    serving,
-    sharing,
-)
 from extractor.cli.help import Command, Group
 from extractor.cli.output import notice, show_log, tolerate_any_character
 from extractor.errors import ExtractorError, ModelError, StorageError
 
-app = typer.Typer(
-    cls=Group,
-    name="episodes",
-    help="Episodic memory for LLM agents: finished conversations in, few-shot examples out.",
-    no_args_is_help=True,
-    add_completion=False,
-    # Its tracebacks print local variables, which hold transcripts.
-    pretty_exceptions_enable=False,
-)
-
-_COMMANDS: dict[str, dict[str, Callable[..., None]]] = {
+# By the heading in `--help`: each command's module in this package, and its function there.
+_COMMANDS = {
     "Remember": {
-        "check": checking.check,
-        "read": reading.read_command,
-        "extract": extracting.extract,
-        "reprocess": extracting.reprocess,
-        "collect": extracting.collect,
-        "submit": queueing.submit,
-        "worker": queueing.worker,
-        "retry": queueing.retry,
-        "status": queueing.status,
+        "check": "checking.check",
+        "read": "reading.read_command",
+        "extract": "extracting.extract",
+        "reprocess": "extracting.reprocess",
+        "collect": "extracting.collect",
+        "submit": "queueing.submit",
+        "worker": "queueing.worker",
+        "retry": "queueing.retry",
+        "status": "queueing.status",
     },
     "Recall and look": {
-        "recall": recalling.recall,
-        "list": looking.list_episodes,
-        "show": looking.show,
-        "review": looking.review,
-        "sharing": sharing.sharing,
+        "recall": "recalling.recall",
+        "list": "looking.list_episodes",
+        "show": "looking.show",
+        "review": "looking.review",
+        "sharing": "sharing.sharing",
     },
     "Correct": {
-        "approve": correcting.approve,
-        "edit": correcting.edit,
-        "retire": correcting.retire,
-        "restore": correcting.restore,
-        "set-outcome": correcting.set_outcome,
-        "feedback": correcting.feedback,
-        "forget": correcting.forget,
-        "prune": correcting.prune,
+        "approve": "correcting.approve",
+        "edit": "correcting.edit",
+        "retire": "correcting.retire",
+        "restore": "correcting.restore",
+        "set-outcome": "correcting.set_outcome",
+        "feedback": "correcting.feedback",
+        "forget": "correcting.forget",
+        "prune": "correcting.prune",
     },
     "Learn": {
-        "consolidate": learning.consolidate,
-        "lessons": learning.lessons,
-        "add-episode": adopting.add_episode,
-        "add-lesson": learning.add_lesson,
-        "preferences": learning.preferences,
-        "eval": evaluating.evaluate,
+        "consolidate": "learning.consolidate",
+        "lessons": "learning.lessons",
+        "add-episode": "adopting.add_episode",
+        "add-lesson": "learning.add_lesson",
+        "preferences": "learning.preferences",
+        "eval": "evaluating.evaluate",
     },
     "Serve": {
-        "serve": serving.serve,
-        "mcp": serving.mcp,
-        "install-hooks": installing.install_hooks,
-        "hook": hooks.hook,
+        "serve": "serving.serve",
+        "mcp": "serving.mcp",
+        "install-hooks": "installing.install_hooks",
+        "hook": "hooks.hook",
     },
     "Move": {
-        "export": moving.export,
-        "import": moving.import_,
-        "adopt": adopting.adopt,
-        "republish": adopting.republish,
-        "reindex": moving.reindex,
+        "export": "moving.export",
+        "import": "moving.import_",
+        "adopt": "adopting.adopt",
+        "republish": "adopting.republish",
+        "reindex": "moving.reindex",
     },
 }
-for _panel, _commands in _COMMANDS.items():
-    for _name, _command in _commands.items():
-        app.command(_name, cls=Command, rich_help_panel=_panel)(_command)
 
 
 def _print_version(is_asked: bool) -> None:
@@ -106,7 +76,6 @@ def _print_version(is_asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
@@ -119,9 +88,12 @@ def main() -> None:
     """Exit 0: all well. 1: some input failed or is pending. 2: a wrong call or set-up."""
     _start_quickly()
     tolerate_any_character()
+    named = next(iter(sys.argv[1:]), None)
     try:
-        with hooks.never_blocking() if sys.argv[1:2] == ["hook"] else nullcontext():
-            _narrowed_to(sys.argv[1:2])()
+        _app(named)()
+    except SystemExit as stop:
+        # For a mistyped flag, the usual 2 would tell a coding agent to block the action that ran its hook.
+        sys.exit(1 if named == "hook" and stop.code == 2 else stop.code)
     except ExtractorError as error:
         notice(f"Error: {error}")
         sys.exit(1 if isinstance(error, ModelError | StorageError) else 2)
@@ -129,11 +101,34 @@ def main() -> None:
         _flush()
 
 
-def _narrowed_to(names: list[str]) -> typer.Typer:
-    """Typer works out the options of every command at each run, so it is given only the one that is named."""
-    narrowed = copy.copy(app)
-    narrowed.registered_commands = [command for command in app.registered_commands if command.name in names]
-    return narrowed if narrowed.registered_commands else app
+@functools.cache
+def _app(named: str | None = None) -> typer.Typer:
+    """With only the `named` command, if there is one of that name, since loading all would slow each run."""
+    app = typer.Typer(
+        cls=Group,
+        name="episodes",
+        help="Episodic memory for LLM agents: finished conversations in, few-shot examples out.",
+        callback=_options,
+        no_args_is_help=True,
+        add_completion=False,
+        # Its tracebacks print local variables, which hold transcripts.
+        pretty_exceptions_enable=False,
+    )
+    is_known = any(named in commands for commands in _COMMANDS.values())
+    for panel, commands in _COMMANDS.items():
+        for name, place in commands.items():
+            if name == named or not is_known:
+                module, function = place.split(".")
+                command = getattr(importlib.import_module(f"{__name__}.{module}"), function)
+                app.command(name, cls=Command, rich_help_panel=panel)(command)
+    return app
+
+
+def __getattr__(name: str) -> typer.Typer:
+    """`extractor.cli.app` is the Typer application with every command."""
+    if name != "app":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _app()
 
 
 def _start_quickly() -> None:

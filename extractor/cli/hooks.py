@@ -80,15 +80,6 @@ def hook(
                 call.respond()
 
 
-@contextmanager
-def never_blocking() -> Iterator[None]:
-    """Exit with 1 for a mistyped flag. The usual 2 would tell the coding agent to block the action."""
-    try:
-        yield
-    except SystemExit as stop:
-        sys.exit(1 if stop.code == 2 else stop.code)
-
-
 @dataclass(frozen=True)
 class _Call:
     """One event with its settings. The memory is imported only once the event is known to need it."""

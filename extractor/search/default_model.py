@@ -59,6 +59,9 @@ def _session(snapshot: Path) -> Any:
     optimised = repo / f"{snapshot.name}-{onnxruntime.__version__}-{platform.machine()}.ort"
     if optimised.is_file():
         options.graph_optimization_level = levels.ORT_DISABLE_ALL
+        # Mapping the file loads it in a third of the time. Older versions ignore these two settings.
+        options.add_session_config_entry("session.use_memory_mapped_ort_model", "1")
+        options.add_session_config_entry("session.use_ort_model_bytes_for_initializers", "1")
         return onnxruntime.InferenceSession(str(optimised), options, providers)
     # The level above this one suits only the processor at hand, and gains nothing on this model.
     options.graph_optimization_level = levels.ORT_ENABLE_EXTENDED
