@@ -86,9 +86,9 @@ def _options(
 
 def main() -> None:
     """Exit 0: all well. 1: some input failed or is pending. 2: a wrong call or set-up."""
-    _start_quickly()
-    tolerate_any_character()
     named = next(iter(sys.argv[1:]), None)
+    _start_quickly(is_brief=named in ("recall", "hook"))
+    tolerate_any_character()
     try:
         _app(named)()
     except SystemExit as stop:
@@ -131,10 +131,12 @@ def __getattr__(name: str) -> typer.Typer:
     return _app()
 
 
-def _start_quickly() -> None:
+def _start_quickly(is_brief: bool) -> None:
     """A hook runs a command at every prompt, and most of its time goes on imports."""
-    # Imports make many objects and no garbage, and what is alive at the exit need not be searched for any.
-    gc.set_threshold(200_000)
+    if is_brief:
+        # Imports make many objects and no garbage. In a long run, this would let garbage pile up.
+        gc.set_threshold(200_000)
+    # What is alive at the exit need not be searched for garbage.
     atexit.register(gc.freeze)
     # numpy would start a thread for each core, and they spin while they wait.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
