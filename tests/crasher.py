@@ -13,7 +13,7 @@ from extractor.storage.transcripts import TranscriptRows
 from tests.samples import PARCEL
 
 STEPS = {
-    "while accepting": (TranscriptRows, "put", "after"),
+    "while accepting": (TranscriptRows, "add", "after"),
     "after accepting": (Acceptor, "accept", "after"),
     "during the model call": (run, "draft_episodes", "before"),
     "after the model call": (run, "draft_episodes", "after"),
