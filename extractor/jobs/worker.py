@@ -25,6 +25,7 @@ from extractor.storage.catalog import Catalog
 
 GRACE_SECONDS = 8.0
 TICK_SECONDS = 0.1
+PUBLISH_EVERY_SECONDS = 0.5
 CHORES_EVERY_SECONDS = 600
 ERASURES_EVERY_SECONDS = 30
 BATCHES_EVERY_SECONDS = 30
@@ -215,7 +216,7 @@ class Worker:
 
     def _publish(self) -> None:
         self._resources.catalog.publish(wait=False)
-        self._threads.stop.wait(TICK_SECONDS * 2)
+        self._threads.stop.wait(PUBLISH_EVERY_SECONDS)
 
     def _finish_erasures(self) -> None:
         self._resources.eraser.finish_interrupted()

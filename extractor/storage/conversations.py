@@ -1,10 +1,24 @@
 """Conversations in the catalog. The pending ones are the queue."""
 
+import functools
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import ColumnElement, Row, and_, bindparam, delete, exists, func, insert, or_, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Row,
+    Select,
+    and_,
+    bindparam,
+    delete,
+    exists,
+    func,
+    insert,
+    or_,
+    select,
+    update,
+)
 
 from extractor.errors import NotFoundError
 from extractor.records import Filters, utc_now
@@ -12,7 +26,7 @@ from extractor.records.conversation import AWAITS_REWRITING, PROMPT_VERSION, Con
 from extractor.storage.batch_tables import enrolments
 from extractor.storage.episodes import conditions
 from extractor.storage.rows import PAGE, Rows
-from extractor.storage.tables import conversations, episodes, transcripts
+from extractor.storage.tables import UtcTime, conversations, episodes, transcripts
 
 Conditions = list[ColumnElement[bool]]
 
@@ -20,6 +34,9 @@ _column = conversations.c
 _GET = select(conversations).where(_column.key == bindparam("key"))
 _ADD = insert(conversations)
 _CHANGE = update(conversations).where(_column.key == bindparam("conversation_key"))
+_CHANGE_IF_CURRENT = _CHANGE.where(
+    _column.version == bindparam("seen_version"), _column.content_hash == bindparam("seen_hash")
+)
 WAS_READ = or_(_column.status != "pending", _column.reason == AWAITS_REWRITING)
 _HAS_TRANSCRIPT = exists().where(transcripts.c.key == _column.key)
 _IN_BATCHES = exists().where(
@@ -62,6 +79,12 @@ class ConversationRows(Rows):
 
     def change(self, key: str, /, **values: object) -> None:
         self._connection.execute(_CHANGE, {"conversation_key": key, **values})
+
+    def change_if_current(self, seen: Conversation, /, **values: object) -> bool:
+        """Lock and change it in one statement. False when it was forgotten or replaced since it was read."""
+        self._database.serialise(self._connection, seen.key)
+        read = {"conversation_key": seen.key, "seen_version": seen.version, "seen_hash": seen.content_hash}
+        return self._connection.execute(_CHANGE_IF_CURRENT, read | values).rowcount > 0
 
     def remove(self, keys: Sequence[str]) -> int:
         self._connection.execute(delete(enrolments).where(enrolments.c.key.in_(keys)))
@@ -136,25 +159,35 @@ class QueueRows(Rows):
         return self._connection.execute(delayed).rowcount + self._connection.execute(requeued).rowcount
 
     def has_any_to_drain(self, started: datetime, due_only: bool) -> bool:
-        return self._any(_to_drain(started, due_only))
+        return self._connection.scalar(_any_to_drain(due_only), {"started": started}) is not None
 
     def has_any_to_hurry(self, started: datetime, due_only: bool) -> bool:
-        return self._any([*_to_drain(started, due_only), _column.due_at > utc_now()])
+        times = {"started": started, "now": utc_now()}
+        return self._connection.scalar(_any_to_hurry(due_only), times) is not None
 
     def hurry(self, started: datetime, due_only: bool) -> None:
         """Make due what a drain that began at `started` has to finish."""
-        waiting = update(conversations).where(*_to_drain(started, due_only), _column.due_at > utc_now())
-        self._connection.execute(waiting.values(due_at=started))
-
-    def _any(self, where: Conditions) -> bool:
-        return self._connection.scalar(select(_column.key).where(*where).limit(1)) is not None
+        waiting = update(conversations).where(*_to_drain(due_only), _column.due_at > utc_now())
+        self._connection.execute(waiting.values(due_at=started), {"started": started})
 
 
 def in_scope(scope: str | None) -> Conditions:
     return [_column.scope == scope] if scope else []
 
 
-def _to_drain(started: datetime, due_only: bool) -> Conditions:
+# A drain asks these two ten times a second, so each is built only once.
+@functools.cache
+def _any_to_drain(due_only: bool) -> Select[str]:
+    return select(_column.key).where(*_to_drain(due_only)).limit(1)
+
+
+@functools.cache
+def _any_to_hurry(due_only: bool) -> Select[str]:
+    return _any_to_drain(due_only).where(_column.due_at > bindparam("now"))
+
+
+def _to_drain(due_only: bool) -> Conditions:
+    started = bindparam("started", type_=UtcTime)
     if not due_only:
         return [_IS_QUEUED, _column.submitted_at <= started]
     has_no_wait = or_(_column.due_at <= started, _column.attempts > 0, _column.due_at == _column.submitted_at)
