@@ -86,12 +86,11 @@ class JobHandler:
             return self._attempts.fail(seen, cause, meter, is_final=True)
         # A crash gives no chance to count it, so one is counted beforehand and cleared afterwards.
         counted = seen.model_copy(update={"crashes": seen.crashes + 1})
-        with self._catalog.write() as transaction:
-            if not transaction.conversations.change_if_current(seen, crashes=counted.crashes):
-                return None
-        # Outside the write, which every job queues for. If the transcript is newer, the commit drops it.
         try:
-            with self._catalog.read() as transaction:
+            # In one transaction, so that an outage during the read takes the count back too.
+            with self._catalog.write() as transaction:
+                if not transaction.conversations.change_if_current(seen, crashes=counted.crashes):
+                    return None
                 transcript = transaction.transcripts.get(seen.key)
         except DamagedError as error:
             return self._attempts.fail(seen, str(error), meter, is_final=True)

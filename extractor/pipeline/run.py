@@ -96,7 +96,7 @@ class Pipeline:
         return usage + estimate_preferences(recipe.model, transcript) if recipe.reads_preferences else usage
 
     def _check_embedder(self) -> None:
-        """Try the embedder before paying a model, since an episode that cannot be embedded is lost."""
+        """Try the embedder before paying a model, since a reply that cannot be embedded is wasted."""
         with self._trying_embedder:
             if not self._embedder_works:
                 try:

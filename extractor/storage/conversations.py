@@ -81,7 +81,7 @@ class ConversationRows(Rows):
         self._connection.execute(_CHANGE, {"conversation_key": key, **values})
 
     def change_if_current(self, seen: Conversation, /, **values: object) -> bool:
-        """Lock and change it in one statement. False when it was forgotten or replaced since it was read."""
+        """Lock and change it without reading it. False when it was forgotten or replaced since `seen`."""
         self._database.serialise(self._connection, seen.key)
         read = {"conversation_key": seen.key, "seen_version": seen.version, "seen_hash": seen.content_hash}
         return self._connection.execute(_CHANGE_IF_CURRENT, read | values).rowcount > 0
