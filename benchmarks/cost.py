@@ -18,7 +18,7 @@ from benchmarks.common import load
 from benchmarks.langmem_recipe import request_sizes
 from extractor import EpisodeManager
 from extractor.llm.prices import price
-from tests.models.batch_server import BatchProvider
+from tests.llm.batch_server import BatchProvider
 from tests.provider import MODEL
 
 ASSUMED_OUTPUT_TOKENS = 400

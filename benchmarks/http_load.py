@@ -178,7 +178,7 @@ def fill(db: str, count: int) -> StoredEpisode:
     """Insert the episodes, and return the hundredth oldest, whose page lies near the end of the list."""
     remaining = many_episodes(count)
     with EpisodeManager(db=db) as memory:
-        database = memory._wiring.catalog.database
+        database = memory.components.catalog.database
         while batch := list(itertools.islice(remaining, 5_000)):
             with database.write() as connection:
                 connection.execute(insert(tables.episodes), [_row(episode) for episode in batch])

@@ -23,7 +23,7 @@ from extractor.readers.messages import decode_messages
 from extractor.sharing.copies import depersonalised
 from extractor.sharing.crowd import Crowd
 from extractor.sharing.terms import counted_terms
-from extractor.text import strings_in
+from extractor.text.strings import strings_in
 
 WORD = re.compile(r"[^\W_]+")
 ADDRESS = re.compile(r"[\w.+-]+@(?:[\w-]+\.)+(?!png\b)[a-z]{2,}")

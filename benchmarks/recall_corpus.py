@@ -9,9 +9,9 @@ import random
 
 import numpy as np
 
+from extractor.recall.embedder import Embedder, unit
+from extractor.recall.onnx import DEFAULT_MODEL
 from extractor.records import Step, StoredEpisode, utc_now
-from extractor.search.embedder import Embedder, unit
-from extractor.search.onnx import DEFAULT_MODEL
 
 BATCH = 2000
 OWNER = "owner"

@@ -35,10 +35,11 @@ from unittest.mock import patch
 import numpy as np
 
 from benchmarks.recall_corpus import OWNER, Corpus, conversations, episode
-from extractor.search import RecallIndex, block, entries
-from extractor.search.embedder import Embedder
-from extractor.search.onnx import DEFAULT_MODEL
-from extractor.search.space import measure
+from extractor.recall import block, entries
+from extractor.recall.embedder import Embedder
+from extractor.recall.index import RecallIndex
+from extractor.recall.onnx import DEFAULT_MODEL
+from extractor.recall.space import measure
 from extractor.storage.backends import database_at
 from extractor.storage.catalog import Catalog
 from extractor.storage.episodes import EPISODES

@@ -40,7 +40,7 @@ def per_second(logs, work):
 def indexed_store(memory):
     """The fastest store, with the embedding model that we use."""
     return InMemoryStore(
-        index={"dims": 384, "embed": lambda texts: memory._wiring.index.embed(texts).tolist()}
+        index={"dims": 384, "embed": lambda texts: memory.components.index.embed(texts).tolist()}
     )
 
 

@@ -16,10 +16,10 @@ from extractor.errors import (
 
 if TYPE_CHECKING:
     from extractor.agents.guidance import Guidance
+    from extractor.agents.integrations import EpisodeExampleSelector, create_search_tool
+    from extractor.agents.middleware import EpisodeMiddleware
     from extractor.agents.tracker import ConversationTracker
-    from extractor.integrations import EpisodeExampleSelector, create_search_tool
     from extractor.manager import EpisodeManager
-    from extractor.middleware import EpisodeMiddleware
     from extractor.recall.result import Recall
     from extractor.records import Episode, Message, Report, StoredEpisode, ToolCall, Transcript
     from extractor.records.knowledge import Lesson, Preference
@@ -55,15 +55,15 @@ __all__ = [
 # Loaded when first named, so that `episodes --help` does not wait for LangChain.
 _HOMES = {
     "ConversationTracker": "agents.tracker",
-    "EpisodeExampleSelector": "integrations",
+    "EpisodeExampleSelector": "agents.integrations",
     "EpisodeManager": "manager",
-    "EpisodeMiddleware": "middleware",
+    "EpisodeMiddleware": "agents.middleware",
     "Guidance": "agents.guidance",
     "Lesson": "records.knowledge",
     "Preference": "records.knowledge",
     "Recall": "recall.result",
     "Summary": "records.report",
-    "create_search_tool": "integrations",
+    "create_search_tool": "agents.integrations",
 }
 
 if not TYPE_CHECKING:

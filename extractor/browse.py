@@ -1,4 +1,4 @@
-"""`memory.admin.browse`: what listings and the review page ask of the catalog."""
+"""What listings and the review page ask of the catalog."""
 
 from collections.abc import Iterator, Sequence
 from datetime import date, datetime

@@ -1,7 +1,4 @@
-"""The one public entrance. It hands each call to the part that does the work.
-
-What a recall does not need is imported where it is used, so that a hook starts quickly.
-"""
+"""The one public entrance. It hands each call to the part that does the work."""
 
 import builtins
 import logging
@@ -11,8 +8,8 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from extractor import arguments
-from extractor.admin import Admin
 from extractor.arguments import About, Conversations, Listing, Messages, Where, async_twin
+from extractor.components import Components
 from extractor.errors import SetupError
 from extractor.jobs.tally import OnReport
 from extractor.llm.model import Model
@@ -41,7 +38,6 @@ from extractor.sharing import Sharing
 from extractor.storage.backends import database_at
 from extractor.storage.catalog import Catalog
 from extractor.storage.republishing import republish_all
-from extractor.wiring import Wiring
 
 if TYPE_CHECKING:
     from langchain_core.embeddings import Embeddings
@@ -104,12 +100,11 @@ class EpisodeManager:
             metadata_fns or {},
             preferences,
         )
-        self._wiring = Wiring(
+        self.components = Components(
             configuration, embeddings, redact, concurrency or language_model.profile.concurrency
         )
-        self.lessons = self._wiring.lessons
-        self.preferences = self._wiring.preferences
-        self.admin = Admin(self._wiring)
+        self.lessons = self.components.lessons
+        self.preferences = self.components.preferences
 
     # Remembering
 
@@ -117,9 +112,7 @@ class EpisodeManager:
         self, messages: Messages | Transcript, *, restore_forgotten: bool = False, **about: Unpack[About]
     ) -> Report:
         """Extract one conversation now. `restore_forgotten` takes back one that was forgotten."""
-        return self._wiring.writers.foreground.one(
-            arguments.to_transcript(messages, about), restore_forgotten
-        )
+        return self.components.foreground.one(arguments.to_transcript(messages, about), restore_forgotten)
 
     def extract_many(
         self,
@@ -139,20 +132,18 @@ class EpisodeManager:
         """
         items = arguments.to_transcripts(conversations, scope)
         if dry_run:
-            return self._wiring.writers.foreground.estimate(items, on_report, batch)
-        return self._wiring.writers.foreground.many(
-            items, restore_forgotten, max_cost, on_report, batch, wait
-        )
+            return self.components.foreground.estimate(items, on_report, batch)
+        return self.components.foreground.many(items, restore_forgotten, max_cost, on_report, batch, wait)
 
     def collect(
         self, *, wait: bool = True, cancel: bool = False, on_report: OnReport | None = None
     ) -> Summary:
         """Finish what is with the provider in batches. `cancel` keeps what is answered and frees the rest."""
-        return self._wiring.writers.foreground.collect(on_report, wait, cancel)
+        return self.components.foreground.collect(on_report, wait, cancel)
 
     def check(self) -> Checkup:
         """Try the db, store, embedder, schema and model on one built-in conversation, storing no episode."""
-        return self._wiring.writers.checker.run()
+        return self.components.checker.run()
 
     def submit(
         self,
@@ -169,7 +160,7 @@ class EpisodeManager:
         An id that belongs to another user is refused.
         """
         wait = arguments.to_period(after, "after") or timedelta()
-        return self._wiring.writers.background.submit(
+        return self.components.background.submit(
             arguments.to_transcript(messages, about), wait, append, restore_forgotten
         )
 
@@ -181,13 +172,13 @@ class EpisodeManager:
         keep_episodes: timedelta | None = None,
     ) -> "Worker":
         """A background worker for `with`. Every ten minutes it also consolidates and prunes, if asked."""
-        return self._wiring.writers.background.worker(
-            self.admin.chores(consolidate, keep_transcripts, keep_episodes)
+        return self.components.background.worker(
+            self.components.chores(consolidate, keep_transcripts, keep_episodes)
         )
 
     def drain(self, *, due_only: bool = False) -> Summary:
         """Finish everything that is pending, now. `due_only` leaves those still waiting out `after`."""
-        return self._wiring.writers.background.drain(due_only=due_only)
+        return self.components.background.drain(due_only=due_only)
 
     def retry(self, *, scope: str | None = None, conversation_id: str | None = None) -> int:
         """Try failed and delayed conversations now, in every scope unless one is given. Returns how many.
@@ -195,7 +186,7 @@ class EpisodeManager:
         A worker that waits out a refused key or a limit, in any process, tries again at once.
         """
         named = arguments.to_ids(conversation_id=conversation_id)
-        return self._wiring.writers.background.retry(scope, named["conversation_id"])
+        return self.components.background.retry(scope, named["conversation_id"])
 
     def reprocess(
         self,
@@ -208,13 +199,13 @@ class EpisodeManager:
         **where: Unpack[Listing],
     ) -> Summary:
         """Extract stored transcripts again with this manager's recipe: stale ones, or all with `force`."""
-        return self._wiring.writers.foreground.reprocess(
+        return self.components.foreground.reprocess(
             arguments.to_filters(where, Listing), force, max_cost, on_report, batch, wait
         )
 
     def preview(self, limit: int = 3, *, force: bool = False, **where: Unpack[Listing]) -> Iterator[Preview]:
         """What `reprocess` would write for the first few conversations. No episode is changed."""
-        return self._wiring.writers.foreground.preview(arguments.to_filters(where, Listing), force, limit)
+        return self.components.foreground.preview(arguments.to_filters(where, Listing), force, limit)
 
     def add_episode(
         self,
@@ -229,7 +220,7 @@ class EpisodeManager:
     ) -> StoredEpisode:
         """Add an episode that a person wrote. It counts as approved, and adding it twice changes nothing."""
         about = {"outcome": outcome, "takeaway": takeaway, "avoid": avoid, "tags": tags, "scope": scope}
-        return self._wiring.writers.adopter.add(content, about | arguments.to_ids(user=user))
+        return self.components.adopter.add(content, about | arguments.to_ids(user=user))
 
     def task(
         self,
@@ -244,7 +235,7 @@ class EpisodeManager:
         """Record work that is not a chat, step by step. `derived_from` names lessons that led to it."""
         named = arguments.to_ids(task_id=task_id, user=user)
         sources = arguments.to_lesson_ids(derived_from)
-        return self._wiring.writers.tasks.begin(goal, named["task_id"], scope, named["user"], plan, sources)
+        return self.components.tasks.begin(goal, named["task_id"], scope, named["user"], plan, sources)
 
     # Recalling
 
@@ -271,7 +262,7 @@ class EpisodeManager:
         named = arguments.to_ids(user=from_user, exclude_conversation=conversation_id)
         filters = arguments.to_filters(where, Where, scope=DEFAULT_SCOPE if scope is None else scope, **named)
         viewer = arguments.to_ids(user=user)["user"]
-        return self._wiring.recaller.recall(
+        return self.components.recaller.recall(
             Question(query, filters, k, viewer, proven_only, any_outcome, record)
         )
 
@@ -280,67 +271,67 @@ class EpisodeManager:
     ) -> StoredEpisode:
         """Say whether a recalled episode helped. It outranks what the conversation's outcome implies."""
         named = arguments.to_ids(conversation_id=conversation_id)
-        return self._wiring.feedback.rate(episode_id, helpful, **named)
+        return self.components.feedback.rate(episode_id, helpful, **named)
 
     @property
     def approved_only(self) -> bool:
         """Whether recall is limited to approved episodes and verified lessons. Kept in the db."""
-        return self._wiring.recaller.approved_only
+        return self.components.recaller.approved_only
 
     @approved_only.setter
     def approved_only(self, is_on: bool) -> None:
-        self._wiring.recaller.set_approved_only(is_on)
+        self.components.recaller.set_approved_only(is_on)
 
     @property
     def sharing(self) -> Sharing:
         """What one user's episodes show to another: `depersonalised`, `strict` or `none`. Kept in the db."""
-        return self._wiring.sharer.sharing
+        return self.components.sharer.sharing
 
     @sharing.setter
     def sharing(self, way: Sharing) -> None:
-        self._wiring.sharer.set_sharing(way)
+        self.components.sharer.set_sharing(way)
 
     # Looking
 
     def get(self, episode_id: str) -> StoredEpisode:
-        with self._wiring.catalog.read() as transaction:
+        with self.components.catalog.read() as transaction:
             return transaction.episodes.get(episode_id)
 
     def list(
         self, *, limit: int | None = None, offset: int = 0, **where: Unpack[Listing]
     ) -> builtins.list[StoredEpisode]:
         """Newest first, flagged and retired ones included."""
-        with self._wiring.catalog.read() as transaction:
+        with self.components.catalog.read() as transaction:
             return transaction.episodes.listing(arguments.to_filters(where, Listing), limit, offset)
 
     def count(self, **where: Unpack[Listing]) -> int:
-        with self._wiring.catalog.read() as transaction:
+        with self.components.catalog.read() as transaction:
             return transaction.episodes.count(arguments.to_filters(where, Listing))
 
     def conversation(self, conversation_id: str, *, scope: str = DEFAULT_SCOPE) -> Conversation:
         """Its status, and the reason for it."""
-        with self._wiring.catalog.read() as transaction:
+        with self.components.catalog.read() as transaction:
             return transaction.conversations.named(scope, conversation_id)
 
     def transcript(self, conversation_id: str, *, scope: str = DEFAULT_SCOPE) -> Transcript | TaskLog | None:
         """The redacted transcript, or a task's log. None once it has been pruned."""
-        return self.admin.browse.source_of(self.conversation(conversation_id, scope=scope))
+        return self.components.browse.source_of(self.conversation(conversation_id, scope=scope))
 
     def status(self, *, scope: str | None = None) -> MemoryStatus:
         """Of every scope unless one is given."""
         from extractor.jobs.status import read_status
 
-        return read_status(self._wiring.catalog, self._wiring.writers.queue, scope)
+        return read_status(self.components.catalog, self.components.queue, scope)
 
     @property
     def store(self) -> "BaseStore":
         """The LangGraph store that holds the active episodes."""
-        return self._wiring.catalog.store.open()
+        return self.components.catalog.store.open()
 
     @property
     def chat_model(self) -> "BaseChatModel":
         """The LangChain chat model that writes the episodes, loaded now if need be."""
-        return self._wiring.model.chat
+        return self.components.model.chat
 
     # Correcting
 
@@ -365,17 +356,17 @@ class EpisodeManager:
         from extractor.learning.edits import Edit
 
         edit = Edit(content, takeaway, avoid, steps, outcome, state, approved, tags, metadata)
-        return self._wiring.writers.corrections.update(episode_id, edit)
+        return self.components.corrections.update(episode_id, edit)
 
     def set_outcome(
         self, conversation_id: str, outcome: Outcome, *, scope: str = DEFAULT_SCOPE, reason: str | None = None
     ) -> builtins.list[StoredEpisode]:
         """Report how it really went: a rating, a reopened ticket, a test result."""
-        return self._wiring.writers.corrections.set_outcome(scope, str(conversation_id), outcome, reason)
+        return self.components.corrections.set_outcome(scope, str(conversation_id), outcome, reason)
 
     def delete(self, episode_id: str) -> None:
         """Delete one episode. Its transcript stays, so a reprocess writes it again; `forget` is final."""
-        self._wiring.writers.corrections.delete(episode_id)
+        self.components.corrections.delete(episode_id)
 
     def forget(
         self, *, conversation_id: str | None = None, user: str | None = None, scope: str | None = None
@@ -388,13 +379,13 @@ class EpisodeManager:
         chosen = selection(**arguments.to_ids(conversation_id=conversation_id, user=user, scope=scope))
         if not (chosen.key or chosen.user):
             log.warning("Forgetting the whole scope %s, since no user or conversation was named.", scope)
-        return self._wiring.eraser.forget(chosen)
+        return self.components.eraser.forget(chosen)
 
     def prune(
         self, *, keep_transcripts: timedelta | None = None, keep_episodes: timedelta | None = None
     ) -> Removed:
         """Drop transcripts, or whole conversations, that happened longer ago than this."""
-        return self._wiring.eraser.prune(*arguments.to_cutoffs(keep_transcripts, keep_episodes))
+        return self.components.eraser.prune(*arguments.to_cutoffs(keep_transcripts, keep_episodes))
 
     # Moving
 
@@ -402,11 +393,11 @@ class EpisodeManager:
         """Write everything as JSON Lines (`-` is standard output). Returns the number of records."""
         from extractor.transfer.exporting import export_file
 
-        return export_file(self._wiring.catalog, path, scope)
+        return export_file(self.components.catalog, path, scope)
 
     def import_from(self, path: str | os.PathLike[str]) -> Imported:
         """Add an export's records. What the db has, or has forgotten, is skipped."""
-        return self._wiring.writers.importer.import_file(path)
+        return self.components.importer.import_file(path)
 
     def adopt(
         self,
@@ -421,19 +412,19 @@ class EpisodeManager:
         In `namespace`, `{user}` and `{scope}` say what a label is, and `*` stands for any. `outcome` is
         assumed for items that have none. Items that do not fit the schema are listed in `problems`.
         """
-        return self._wiring.writers.adopter.adopt(store, namespace, scope, outcome)
+        return self.components.adopter.adopt(store, namespace, scope, outcome)
 
     def republish(self) -> int:
         """Put all that is active into the store again, after it has lost its items. Returns their number."""
-        return republish_all(self._wiring.catalog)
+        return republish_all(self.components.catalog)
 
     def reindex(self, embeddings: "Embeddings | str") -> int:
         """Move the db to another embedding model. Recall uses the old one until the switch."""
-        return self._wiring.index.reindex(embeddings)
+        return self.components.index.reindex(embeddings)
 
     def close(self) -> None:
         """Close connections. The next call opens them again."""
-        self._wiring.catalog.close()
+        self.components.catalog.close()
 
     def __enter__(self) -> Self:
         return self

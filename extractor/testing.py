@@ -16,7 +16,7 @@ from pydantic import Field, PrivateAttr
 
 from extractor.pipeline.judge.outcome import general_advice
 from extractor.records import Message, Role, ToolCall
-from extractor.transcripts.signals import read_signals
+from extractor.text.signals import read_signals
 
 __all__ = ["ScriptedModel"]
 

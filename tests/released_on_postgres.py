@@ -10,8 +10,8 @@ from alembic.config import Config
 from langgraph.store.postgres import PostgresStore
 from sqlalchemy import MetaData, Table, create_engine, text
 
-from extractor.search.embedder import unit
-from extractor.search.space import Space
+from extractor.recall.embedder import unit
+from extractor.recall.space import Space
 from extractor.storage import migrations
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from extractor.errors import InputError
 from extractor.readers.messages import decode_messages
 from extractor.records import Message, Role
-from extractor.transcripts.injected import without_injected
+from extractor.text.injected import without_injected
 
 OVERLAP = 8
 """How many messages must be unchanged for a history to count as a longer version of an earlier one."""

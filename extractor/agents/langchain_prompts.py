@@ -12,7 +12,7 @@ from langchain_core.messages import BaseMessage, SystemMessage
 from langchain_core.tracers.context import register_configure_hook
 
 from extractor.agents.guidance import Guidance, with_note
-from extractor.transcripts.injected import MARKERS
+from extractor.text.injected import MARKERS
 
 # These providers cache by content block. Elsewhere blocks gain nothing, and some servers refuse them.
 _CLIENTS_WITH_BLOCKS = ("anthropic", "bedrock_converse")

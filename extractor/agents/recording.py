@@ -100,7 +100,9 @@ class Recorder:
                     raise
             if new := sorted(set(shown) - self._shown):
                 address = self.address
-                self._memory.admin.record_shown(new, address.scope, address.conversation_id, address.user)
+                self._memory.components.feedback.record_shown(
+                    new, address.scope, address.conversation_id, address.user
+                )
                 self._shown.update(new)
 
     def _write(self, snapshot: Snapshot) -> None:
@@ -160,7 +162,9 @@ class Recorder:
         if snapshot.starts_over and is_current:
             self._memory.submit(transcript, after=snapshot.after)
         else:
-            self._memory.admin.submit_live(transcript, snapshot.after, LiveTurn(own_from, is_current))
+            self._memory.components.background.submit(
+                transcript, snapshot.after, append=True, live=LiveTurn(own_from, is_current)
+            )
         self._is_stored = True
 
     def _own_from(self, messages: Sequence[Message], snapshot: Snapshot, is_shared: bool) -> int:

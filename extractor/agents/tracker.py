@@ -88,7 +88,7 @@ class ConversationTracker:
         self._live: Recent[_Conversation] = Recent(REMEMBERED)
         self._speakers: Recent[Speakers] = Recent(REMEMBERED)
         self._opening = ForkSafeLock()
-        warn_if_ephemeral(memory.admin.location)
+        warn_if_ephemeral(memory.components.catalog.location)
 
     def before_model(
         self, messages: Messages, *, start_over: bool = False, **whose: Unpack[Whose]

@@ -13,7 +13,7 @@ from extractor.cli.moving import print_imported
 from extractor.cli.output import notice, print_json, say
 from extractor.cli.views import print_episode
 from extractor.errors import InputError, SetupError, needs_extra
-from extractor.text import count, first_line
+from extractor.text.strings import count, first_line
 
 if TYPE_CHECKING:
     from langgraph.store.base import BaseStore

@@ -6,7 +6,7 @@ import typer
 
 from extractor.cli.invocation import RECIPE, Invocation, command
 from extractor.cli.output import notice, print_json, print_table, say
-from extractor.text import count, dollars
+from extractor.text.strings import count, dollars
 
 if TYPE_CHECKING:
     from extractor.records.checkup import Checkup
@@ -22,7 +22,7 @@ def check(call: Invocation) -> None:
     if call.as_json:
         print_json(found)
     else:
-        _print(found, is_unpriced=memory.admin.model.is_unpriced)
+        _print(found, is_unpriced=memory.components.model.is_unpriced)
     if not found.works:
         raise typer.Exit(1)
 

@@ -10,7 +10,7 @@ from extractor.cli.invocation import REDACTION, RETENTION, SCOPE, Invocation, co
 from extractor.cli.output import notice, print_json, say
 from extractor.cli.views import print_episode
 from extractor.errors import InputError
-from extractor.text import count
+from extractor.text.strings import count
 
 if TYPE_CHECKING:
     from extractor.records import Outcome, Step, StoredEpisode
@@ -137,7 +137,7 @@ def forget(
     scope = call.settings.scope if conversation else call.flags.get("scope")
     memory = call.memory()
     if not yes:
-        found = memory.admin.count_to_forget(conversation, user, scope)
+        found = memory.components.count_to_forget(conversation, user, scope)
         question = f"Erase {count(found, 'conversation')} for good?"
         if not sys.stdin.isatty():
             raise InputError(f"{question} Add --yes to confirm.")

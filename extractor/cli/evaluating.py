@@ -19,7 +19,7 @@ from extractor.cli.reading import (
     read_options,
 )
 from extractor.errors import InputError, SetupError
-from extractor.text import count, dollars
+from extractor.text.strings import count, dollars
 
 if TYPE_CHECKING:
     from extractor.evaluation.results import Evaluation

@@ -18,7 +18,7 @@ from extractor.cli.reading import (
     Paths,
     read_options,
 )
-from extractor.text import count, dollars
+from extractor.text.strings import count, dollars
 
 if TYPE_CHECKING:
     from extractor.arguments import Listing
@@ -58,7 +58,7 @@ def extract(
     items = read_with_progress(paths, read_options(format, columns, agent, date_order), progress)
     has_fallen_back = not (dry_run or batch) and call.fall_back_to_local()
     memory = call.memory(create=not dry_run)
-    if has_fallen_back and (better := memory.admin.keep_better_episodes()):
+    if has_fallen_back and (better := memory.components.keep_better_episodes()):
         notice(f"What {better} has written here is kept; --model local would replace it.")
     summary = _run(
         call,
@@ -76,8 +76,8 @@ def extract(
     )
     if dry_run:
         way = " in a batch" if batch else ""
-        notice(f"An estimate for {memory.admin.model.name}{way}: nothing was sent or stored.")
-    if summary.calls and not summary.cost and memory.admin.model.is_unpriced:
+        notice(f"An estimate for {memory.components.model.name}{way}: nothing was sent or stored.")
+    if summary.calls and not summary.cost and memory.components.model.is_unpriced:
         notice("No price is known for this model, so the cost shows as 0.")
     if not dry_run:
         _tell_of_batches(memory, summary)
@@ -110,10 +110,18 @@ def reprocess(
             "scope": None if all_scopes else call.scope,
         },
     )
-    if not (total := memory.admin.count_to_reprocess(where, force)):
+    from extractor.arguments import Listing, to_filters
+
+    chosen = to_filters(where, Listing)
+    if not (total := memory.components.foreground.count_stale(chosen, force)):
         hint = "" if force else " --force takes current ones too."
         notice(f"Nothing to reprocess in this selection.{hint}")
-    if elsewhere := memory.admin.count_to_reprocess({**where, "scope": None}, force) - total:
+    if (
+        elsewhere := memory.components.foreground.count_stale(
+            chosen.model_copy(update={"scope": None}), force
+        )
+        - total
+    ):
         notice(f"Other scopes hold {elsewhere:,} more: use --scope or --all-scopes.")
     if preview:
         for pair in memory.preview(preview, force=force, **where):

@@ -102,10 +102,14 @@ class Invocation:
         if clash := sorted(self.flags.keys() & {*RECIPE, *REDACTION} - {"concurrency"}):
             raise SetupError(f"--app brings its own settings; leave out --{clash[0].replace('_', '-')}.")
         memory = app_manager(name)
-        if "db" in self.flags and not memory.admin.is_at(self.flags["db"]):
-            raise SetupError(f"--app {name} uses the db at {memory.admin.location}; leave out --db.")
+        from extractor.storage.backends import database_at
+
+        if "db" in self.flags and str(database_at(self.flags["db"])) != memory.components.catalog.location:
+            raise SetupError(
+                f"--app {name} uses the db at {memory.components.catalog.location}; leave out --db."
+            )
         if self.settings.concurrency:
-            memory.admin.concurrency = self.settings.concurrency
+            memory.components.set_concurrency(self.settings.concurrency)
         return memory
 
 

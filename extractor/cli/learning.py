@@ -9,7 +9,7 @@ from extractor.cli.invocation import MODEL, REDACTION, SCOPE, Invocation, comman
 from extractor.cli.output import notice, print_json, print_table, say
 from extractor.cli.progress import Progress
 from extractor.cli.views import print_lessons
-from extractor.text import count
+from extractor.text.strings import count
 
 Past = Annotated[bool, typer.Option("--all", help="Also those that no longer hold.")]
 
@@ -24,13 +24,13 @@ def consolidate(
     memory = call.memory()
     scope = None if all_scopes else call.scope
     with Progress("Groups") as progress:
-        done = memory.admin.consolidate(scope, min_support, progress.advance)
+        done = memory.components.consolidator.run(scope, min_support, progress.advance)
     for failure in done.failures:
         notice(failure)
     if call.as_json:
         print_json(done)
     else:
-        print_lessons(done.written, memory.admin.browse)
+        print_lessons(done.written, memory.components.browse)
         say(
             f"{count(done.groups, 'group')}: {len(done.written)} written, {done.unchanged} "
             f"unchanged, {len(done.failures)} failed."
@@ -52,8 +52,8 @@ def lessons(
         for lesson in found:
             print_json(lesson)
     else:
-        print_lessons(found, memory.admin.browse)
-        waiting = memory.admin.browse.lessons_to_review(call.scope)
+        print_lessons(found, memory.components.browse)
+        waiting = memory.components.browse.lessons_to_review(call.scope)
         proposed = sum(lesson.state == "proposed" for lesson in waiting)
         hint = f" `episodes review` has {count(proposed, 'proposed lesson')}." if proposed else ""
         notice(f"{count(len(found), 'lesson')} in scope {call.scope}.{hint}")
@@ -70,7 +70,7 @@ def add_lesson(
     """Add a fact in the form of a lesson."""
     memory = call.memory(create=True)
     lesson = memory.lessons.add(applies_when, do=do, avoid=avoid, source=source, scope=call.scope)
-    print_json(lesson) if call.as_json else print_lessons([lesson], memory.admin.browse)
+    print_json(lesson) if call.as_json else print_lessons([lesson], memory.components.browse)
 
 
 @command(SCOPE)

@@ -10,7 +10,7 @@ from extractor.cli import filters, views
 from extractor.cli.invocation import SCOPE, Invocation, command
 from extractor.cli.output import notice, print_json, print_table, say
 from extractor.errors import NotFoundError
-from extractor.text import count
+from extractor.text.strings import count
 
 if TYPE_CHECKING:
     from extractor.arguments import Listing
@@ -45,13 +45,13 @@ def list_episodes(
     chosen = arguments.to_filters(
         where, arguments.Where, scope=scope, user=user, states=(state,) if state else ()
     )
-    newest_first = memory.admin.browse.stream(chosen)
+    newest_first = memory.components.browse.stream(chosen)
     if call.as_json:
         for episode in itertools.islice(newest_first, limit):
             print_json(episode)
         return
     page = list(itertools.islice(newest_first, TABLE_ROWS if limit is None else limit))
-    total = memory.admin.browse.count(chosen)
+    total = memory.components.browse.count(chosen)
     if page:
         views.print_episodes(page)
     elsewhere = 0 if total or all_scopes else memory.count(scope=None) - memory.count(scope=scope)
@@ -71,7 +71,7 @@ def show(
         return print_json(episode) if call.as_json else views.print_episode(episode)
     with contextlib.suppress(NotFoundError):
         lesson = memory.lessons.get(name)
-        return print_json(lesson) if call.as_json else views.print_lessons([lesson], memory.admin.browse)
+        return print_json(lesson) if call.as_json else views.print_lessons([lesson], memory.components.browse)
     return _show_conversation(call, memory, name)
 
 
@@ -91,7 +91,7 @@ def review(
         memory.approved_only = approved_only
     where: Listing = {"scope": call.scope, "state": "flagged"}
     flagged = memory.list(limit=None if call.as_json else TABLE_ROWS, **where)
-    lessons = memory.admin.browse.lessons_to_review(call.scope)
+    lessons = memory.components.browse.lessons_to_review(call.scope)
     if call.as_json:
         records = {
             "episodes": [episode.model_dump(mode="json") for episode in flagged],
@@ -106,7 +106,7 @@ def review(
             wrap_from=1,
         )
         say()
-    views.print_lessons(lessons, memory.admin.browse)
+    views.print_lessons(lessons, memory.components.browse)
     say(
         f"{count(memory.count(**where), 'flagged episode')}, "
         f"{count(len(lessons), 'unverified lesson')}. Use approve, edit or retire with an id."
@@ -122,7 +122,7 @@ def _show_conversation(call: Invocation, memory: "EpisodeManager", name: str) ->
     from extractor.records.knowledge import TaskLog
 
     scope = call.scope
-    if call.settings.scope is None and (scopes := memory.admin.browse.scopes_with(name)):
+    if call.settings.scope is None and (scopes := memory.components.browse.scopes_with(name)):
         if scope not in scopes and len(scopes) > 1:
             raise NotFoundError(
                 f"{name} is in several scopes ({', '.join(scopes)}). Choose one with --scope."

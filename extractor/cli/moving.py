@@ -7,7 +7,7 @@ import typer
 from extractor.cli.invocation import EMBEDDING, SCOPE, Invocation, command
 from extractor.cli.output import notice, print_json, say
 from extractor.cli.progress import Progress
-from extractor.text import count
+from extractor.text.strings import count
 
 if TYPE_CHECKING:
     from extractor.records.report import Imported
@@ -33,7 +33,7 @@ def import_(
     """Add an export to this db, with no model call. It also moves a folder to Postgres."""
     memory = call.memory(create=True)
     with Progress("Importing") as progress:
-        done = memory.admin.import_from(path, progress.advance)
+        done = memory.components.importer.import_file(path, progress.advance)
     print_imported(call, done, "record")
 
 
@@ -44,7 +44,7 @@ def reindex(
     """Change the embedding model. Recall keeps working until the switch."""
     memory = call.memory()
     with Progress("Embedding") as progress:
-        episodes = memory.admin.reindex(embeddings, progress.update)
+        episodes = memory.components.index.reindex(embeddings, progress.update)
     if call.as_json:
         print_json({"episodes": episodes})
     else:

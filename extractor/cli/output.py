@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from extractor.text import printable
+from extractor.text.strings import printable
 
 if TYPE_CHECKING:
     from pydantic import BaseModel

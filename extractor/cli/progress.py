@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Self
 
 from extractor.cli.output import notice
-from extractor.text import dollars
+from extractor.text.strings import dollars
 
 if TYPE_CHECKING:
     from extractor.records.report import Report, Summary

@@ -21,7 +21,7 @@ from extractor.cli.reading import (
 )
 from extractor.cli.sharing import MEANINGS
 from extractor.errors import InputError
-from extractor.text import count, dollars
+from extractor.text.strings import count, dollars
 
 if TYPE_CHECKING:
     from extractor.manager import EpisodeManager
@@ -57,7 +57,7 @@ def submit(
             report = item if isinstance(item, Report) else _submit(memory, item, wait, restore)
             summary = summary.including(report)
             progress.on_report(report, summary)
-    if summary.pending and not memory.admin.workers():
+    if summary.pending and not memory.components.queue.workers():
         notice("No worker is running. Start one with `episodes worker`.")
     finish(call, summary, pending_is_fine=True)
 
@@ -97,13 +97,13 @@ def worker(
     keep_episodes = filters.period(call.settings.keep_episodes)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if until_idle or drain:
-        memory.admin.model.check()
+        memory.components.model.check()
         try:
             summary = memory.drain(due_only=not drain)
         except KeyboardInterrupt:
             summary = Summary(stopped="Interrupted. What was not done is still pending.")
         else:
-            for chore in memory.admin.chores(consolidate, keep_transcripts, keep_episodes):
+            for chore in memory.components.chores(consolidate, keep_transcripts, keep_episodes):
                 chore()
         found = memory.status()
         waiting = found.pending
@@ -120,7 +120,7 @@ def worker(
         consolidate=consolidate, keep_transcripts=keep_transcripts, keep_episodes=keep_episodes
     ) as running:
         try:
-            notice(f"Working on {memory.admin.location} with {memory.admin.model.name}.")
+            notice(f"Working on {memory.components.catalog.location} with {memory.components.model.name}.")
             running.join()
         except KeyboardInterrupt:
             notice("Stopping.")

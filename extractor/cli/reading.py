@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
-from extractor.text import count, printable, shorten
+from extractor.text.strings import count, printable, shorten
 
 if TYPE_CHECKING:
     from extractor.readers import ReadOptions

@@ -10,7 +10,7 @@ from extractor.cli import filters
 from extractor.cli.invocation import EMBEDDING, SCOPE, Invocation, command
 from extractor.cli.output import notice, print_json, print_table, say
 from extractor.errors import InputError
-from extractor.text import printable, shorten
+from extractor.text.strings import printable, shorten
 
 if TYPE_CHECKING:
     from extractor.recall.result import Recall

@@ -57,17 +57,17 @@ def serve(
         worker = None
         if not no_worker:
             try:
-                memory.admin.model.check()
+                memory.components.model.check()
             except SetupError as error:
                 raise SetupError(f"{error} To serve without extracting, add --no-worker.") from error
             worker = memory.worker(keep_transcripts=transcripts, keep_episodes=episodes)
         # A db that cannot be opened is reported now, not by the first request.
-        memory.admin.check_store()
+        memory.components.catalog.store.open()
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with Background(worker) as background, contextlib.suppress(KeyboardInterrupt):
             server = server_for(create_app(memory, tokens, background, Commands(_own_settings(call, memory))))
-            doing = f"extracting with {memory.admin.model.name}" if worker else "without a worker"
-            notice(f"Serving {memory.admin.location}, {doing}. Ctrl-C stops it.")
+            doing = f"extracting with {memory.components.model.name}" if worker else "without a worker"
+            notice(f"Serving {memory.components.catalog.location}, {doing}. Ctrl-C stops it.")
             print_json({"url": url_of(listener)}) if call.as_json else say(url_of(listener))
             sys.stdout.flush()
             server.run([listener])
@@ -82,20 +82,20 @@ def mcp(
 ) -> None:
     """Give an MCP client recall, submit and feedback over stdio, fixed to one scope."""
     with needs_extra("mcp", "episodes mcp"):
-        from extractor.mcp import create_server
+        from extractor.agents.mcp import create_server
 
     # Stdout is the protocol's, and an --app module may print as it loads.
     with contextlib.redirect_stdout(sys.stderr):
         memory = call.memory(create=True)
     worker = None
     try:
-        memory.admin.model.check()
+        memory.components.model.check()
     except SetupError as error:
         if call.settings.model:
             raise
         notice(f"{error} Until then, submitted conversations wait for `episodes worker`.")
     else:
-        memory.admin.check_recipe()
+        memory.components.configuration.checked_recipe()
         worker = memory.worker()
     server = create_server(memory, call.scope, user, worker)
     try:
@@ -114,7 +114,7 @@ def _own_settings(call: Invocation, memory: "EpisodeManager") -> dict[str, str |
     settings = call.settings.model_dump(include=chosen, exclude_defaults=True)
     if "schema" in settings and (file := Path(settings["schema"])).is_file():
         settings["schema"] = str(file.absolute())
-    return {"db": memory.admin.location, **settings}
+    return {"db": memory.components.catalog.location, **settings}
 
 
 def _tokens_from_environment() -> list[str]:

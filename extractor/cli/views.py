@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from extractor.cli.output import print_table, say
-from extractor.text import shorten
+from extractor.text.strings import shorten
 
 if TYPE_CHECKING:
     from extractor.browse import Browse

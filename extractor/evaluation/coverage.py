@@ -14,7 +14,7 @@ from extractor.recall.render import CONTINUATION
 from extractor.recall.steps import step_line
 from extractor.records import Step
 from extractor.records.moments import NextStep
-from extractor.text import shorten
+from extractor.text.strings import shorten
 
 # The cosine from which two replies count as one step. docs/evaluation.md says how well it tells them apart.
 SAME_REPLY = 0.7

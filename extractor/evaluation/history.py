@@ -10,8 +10,8 @@ from extractor.evaluation.moves import Move
 from extractor.evaluation.tools import portable_name
 from extractor.llm.prices import estimate_tokens
 from extractor.records import Message
-from extractor.text import elide, without_base64
-from extractor.transcripts.tools import ToolUse, tool_uses
+from extractor.text.strings import elide, without_base64
+from extractor.text.tools import ToolUse, tool_uses
 
 # A chat template spends about this much on marking one message.
 _TOKENS_PER_MESSAGE = 4

@@ -25,7 +25,7 @@ class Budget:
 
 
 def estimate(memory: EpisodeManager, logs: Sequence[Transcript]) -> Usage:
-    if not memory.admin.model.profile.writes_prose:
+    if not memory.components.model.profile.writes_prose:
         return Usage()
     return _usage(memory.extract_many(logs, dry_run=True))
 

@@ -11,7 +11,7 @@ from pydantic_core import from_json
 from extractor.evaluation.tools import portable_name
 from extractor.records import Message, Record
 from extractor.records.base import JsonObject, Text
-from extractor.text import unquoted
+from extractor.text.strings import unquoted
 
 if TYPE_CHECKING:
     from langchain_core.messages import AIMessage

@@ -7,7 +7,7 @@ from importlib.resources import files
 from string import Template
 
 from extractor.evaluation.results import Evaluation, Interval, TurnResult
-from extractor.text import count
+from extractor.text.strings import count
 
 _NAMES = {
     "none": "No examples",

@@ -17,7 +17,7 @@ from extractor.llm.prices import estimate_tokens
 from extractor.llm.profile import Profile
 from extractor.prompt_files import prompt
 from extractor.records.base import digest
-from extractor.text import elide
+from extractor.text.strings import elide
 
 _SMALLEST_SIZE = 300
 _SHRINK = 0.7

@@ -22,7 +22,7 @@ from extractor.llm.meter import CostCap, Meter
 from extractor.manager import EpisodeManager
 from extractor.records import DEFAULT_SCOPE, Transcript, Usage
 from extractor.records.base import digest
-from extractor.text import shorten
+from extractor.text.strings import shorten
 from extractor.threads import DaemonPool
 
 OpenMemory = Callable[[str | None, Path], EpisodeManager]
@@ -60,13 +60,13 @@ class Evaluator:
         self._judged = [] if labels is None else _to_judge(logs, labels)
         # This manager extracts the labelled conversations. It also supplies the model and the redaction.
         self._judge = open_memory(None, folder / "judged")
-        self._model = self._judge.admin.model
+        self._model = self._judge.components.model
         self._remembered, self.turns = self._sample(logs)
         # The folder is named by its contents, so another split never finds test conversations in it.
         identities = sorted((t.scope, t.identity) for t in self._remembered)
         self._memory = open_memory(memory_model, folder / f"memory-{digest(identities, memory_model)[:12]}")
         self._arms = Arms(self._memory, self._remembered, settings)
-        self._coverage = Coverage(self._memory.admin.embed)
+        self._coverage = Coverage(self._memory.components.index.embed)
         scopes = {turn.scope for turn in self.turns}
         tools_by_scope = {name: tools_of((t for t in logs if t.scope == name), tools) for name in scopes}
         self._replayer = Replayer(self._model, tools_by_scope, settings, folder / "answers.jsonl")
@@ -78,7 +78,7 @@ class Evaluator:
                 raise InputError("With --turns 0 there is nothing to do, unless you give --labels.")
             return [], []
         remembered, tested = split(logs, settings.test_share, settings.group_by, settings.seed)
-        redacted = map(self._judge.admin.redacted, tested)
+        redacted = map(self._judge.components.redacted, tested)
         if not (turns := sample_turns(redacted, settings.turns, settings.seed, settings.only_calls)):
             lacking = "successful conversation" + (" with a tool call" if settings.only_calls else "")
             raise InputError(
@@ -113,7 +113,7 @@ class Evaluator:
         ]
         return Evaluation(
             model=self._model.name,
-            memory_model=self._memory.admin.model.name,
+            memory_model=self._memory.components.model.name,
             settings=self._settings,
             remembered=len(self._remembered),
             turns_with_user=sum(with_user),
@@ -146,7 +146,9 @@ class Evaluator:
         cap = None if budget.left is None else CostCap(budget.left)
         meters = [Meter(cap=cap) for _ in self.turns]
         results = []
-        with DaemonPool(self._judge.admin.concurrency if self._settings.mode == "replay" else 1) as pool:
+        with DaemonPool(
+            self._judge.components.foreground.concurrency if self._settings.mode == "replay" else 1
+        ) as pool:
             jobs = [pool.submit(functools.partial(self.test, at, meter)) for at, meter in enumerate(meters)]
             try:
                 for job in jobs:
@@ -163,7 +165,7 @@ class Evaluator:
 
     def _replayed(self, turn: Turn, shown: Mapping[Arm, Shown], meter: Meter) -> TurnResult:
         moves = self._replayer.moves(turn, shown, meter)
-        embed = self._memory.admin.embed
+        embed = self._memory.components.index.embed
         scores = {arm: max(score(move, real, embed) for real in turn.actual) for arm, move in moves.items()}
         return self._result(turn, shown, {arm: move.text for arm, move in moves.items()}, scores)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from extractor.errors import InputError
 from extractor.evaluation.moves import Move, moves_in
 from extractor.records import DEFAULT_SCOPE, Message, Transcript
-from extractor.transcripts.signals import read_signals
+from extractor.text.signals import read_signals
 
 
 @dataclass(frozen=True)

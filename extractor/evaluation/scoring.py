@@ -8,7 +8,7 @@ import numpy as np
 
 from extractor.evaluation.results import Interval, Judgements, KindScores, StepKind, Suggestions, TurnResult
 from extractor.evaluation.settings import Arm
-from extractor.text import count
+from extractor.text.strings import count
 
 RESAMPLES = 4000
 FEWEST_CONVERSATIONS = 20

@@ -9,7 +9,7 @@ from typing import Any
 from extractor.errors import InputError
 from extractor.records import Record, Transcript
 from extractor.records.base import JsonObject, Text
-from extractor.text import shorten
+from extractor.text.strings import shorten
 
 _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")

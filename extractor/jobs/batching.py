@@ -21,7 +21,7 @@ from extractor.records import Report, utc_now
 from extractor.records.batches import Enrolment
 from extractor.records.report import Summary
 from extractor.storage.batches import BatchRows, EnrolmentRows
-from extractor.text import count
+from extractor.text.strings import count
 
 FIRST_POLL_SECONDS = 1.0
 LONGEST_POLL_SECONDS = 60.0

@@ -26,7 +26,7 @@ from extractor.records.batches import Enrolment, Exchange, ProviderBatch
 from extractor.storage.batches import BatchRows, EnrolmentRows
 from extractor.storage.catalog import Catalog
 from extractor.storage.transaction import Transaction
-from extractor.text import count
+from extractor.text.strings import count
 
 SETTLING = timedelta(seconds=20)
 """How long a batch may take to appear in the provider's list, when we never heard that it was made."""

@@ -5,20 +5,20 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from extractor.errors import InputError, ModelError, PausedError
-from extractor.keywords import keywords
 from extractor.learning.grouping import similar_groups
 from extractor.learning.lesson_evidence import counted, episode_words, lesson_text
 from extractor.learning.succession import file_successor
 from extractor.llm.meter import Meter
 from extractor.llm.model import Model
 from extractor.privacy.redact import Redaction, Redactor
+from extractor.recall.index import RecallIndex
 from extractor.records import StoredEpisode, utc_now
 from extractor.records.base import digest
 from extractor.records.knowledge import Consolidation, Lesson
-from extractor.search import RecallIndex
 from extractor.sharing import Sharer
 from extractor.storage.catalog import Catalog
 from extractor.storage.lessons import FiledLesson
+from extractor.text.keywords import keywords
 
 if TYPE_CHECKING:
     from extractor.learning.lesson_writer import LessonWriter

@@ -13,7 +13,7 @@ from extractor.records import EpisodeState, Outcome, Step, StoredEpisode
 from extractor.records.base import storable, validated
 from extractor.records.episode import QUOTING_WRITERS, Account
 from extractor.sharing import added_passages
-from extractor.text import strings_in
+from extractor.text.strings import strings_in
 
 # Every episode has these two beside its content, and a schema's own field of that name is the same text.
 _ADVICE = ("takeaway", "avoid")

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 
 from extractor.pipeline.commit.replacement import state_reason_of_person
 from extractor.records import EpisodeState, Message, StoredEpisode
-from extractor.text import strings_in
-from extractor.transcripts.grounding import Facts
+from extractor.text.grounding import Facts
+from extractor.text.strings import strings_in
 
 MENDED = "A person has corrected the text that was not grounded. It waits for approval."
 

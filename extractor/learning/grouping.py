@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING
 
+from extractor.recall.index import RecallIndex
 from extractor.records import Filters
-from extractor.search import RecallIndex
 from extractor.storage.catalog import Catalog
 from extractor.storage.rows import PAGE
 
 if TYPE_CHECKING:
-    from extractor.search.embedder import Vectors
+    from extractor.recall.embedder import Vectors
 
 
 def similar_groups(catalog: Catalog, index: RecallIndex, scope: str) -> list[list[str]]:

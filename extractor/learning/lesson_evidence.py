@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from extractor.keywords import keywords
 from extractor.pipeline.commit.committer import Change
 from extractor.records import StoredEpisode
 from extractor.records.knowledge import ERASED, Lesson
 from extractor.storage.transaction import Transaction
-from extractor.text import strings_in
+from extractor.text.keywords import keywords
+from extractor.text.strings import strings_in
 
 
 def lesson_text(lesson: Lesson) -> str:

@@ -14,9 +14,9 @@ from extractor.llm.model import Model
 from extractor.prompt_files import prompt
 from extractor.records import Message, StoredEpisode
 from extractor.sharing import Sharer
-from extractor.text import shorten
-from extractor.transcripts.compact import one_line
-from extractor.transcripts.grounding import Facts
+from extractor.text.compact import one_line
+from extractor.text.grounding import Facts
+from extractor.text.strings import shorten
 
 if TYPE_CHECKING:
     from langchain_core.runnables import Runnable

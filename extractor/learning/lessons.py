@@ -4,18 +4,18 @@ import builtins
 from collections.abc import Collection
 
 from extractor.errors import InputError
-from extractor.keywords import keywords
 from extractor.learning.consolidate import MIN_SUPPORT, Consolidator
 from extractor.learning.lesson_evidence import lesson_text, resumed, with_support_checked, withdrawn
 from extractor.learning.succession import hand_back, take_over
 from extractor.privacy.redact import Redaction, Redactor
+from extractor.recall.relevance import Relevance, best_first
 from extractor.records import DEFAULT_SCOPE, utc_now
 from extractor.records.base import digest, storable, validated
 from extractor.records.knowledge import WITHDRAWN_BY_PERSON, Consolidation, Lesson
-from extractor.search.relevance import Relevance, best_first
 from extractor.storage.catalog import Catalog
 from extractor.storage.lessons import FiledLesson
 from extractor.storage.transaction import Transaction
+from extractor.text.keywords import keywords
 
 _STANDING = ("hypothesis", "proposed", "verified")
 

@@ -6,7 +6,7 @@ from extractor.records import Step, StoredEpisode, utc_now
 from extractor.records.base import Link, digest
 from extractor.records.conversation import TASK, Conversation
 from extractor.records.knowledge import TaskEntry
-from extractor.text import shorten
+from extractor.text.strings import shorten
 
 CHECKPOINT_EVERY = 20
 

@@ -27,7 +27,7 @@ from extractor.records.knowledge import Lesson, TaskEntry
 from extractor.storage.catalog import Catalog
 from extractor.storage.lessons import FiledLesson
 from extractor.storage.transaction import Transaction
-from extractor.text import elide, shorten
+from extractor.text.strings import elide, shorten
 
 MAX_TEXT = 10_000
 _UNFINISHED = "The task has not finished."

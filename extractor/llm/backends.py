@@ -10,7 +10,7 @@ from extractor.llm.calls import note_response
 from extractor.llm.local.library import import_llama_cpp
 from extractor.llm.local.profile import local_profile
 from extractor.llm.profile import DEFAULT_MODEL, LOCAL, VERBATIM, Profile
-from extractor.text import first_line
+from extractor.text.strings import first_line
 
 if TYPE_CHECKING:
     from langchain_core.language_models import BaseChatModel

@@ -2,7 +2,7 @@
 
 import re
 
-from extractor.text import shorten
+from extractor.text.strings import shorten
 
 LONGEST = 200
 _GAP = "…"

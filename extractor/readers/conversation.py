@@ -16,7 +16,7 @@ from extractor.readers.owners import owner_warnings, stated_user
 from extractor.readers.times import Dates
 from extractor.readers.values import as_fields, as_name, first, objects
 from extractor.records import Message, Outcome, Transcript
-from extractor.text import printable
+from extractor.text.strings import printable
 
 log = logging.getLogger(__name__)
 

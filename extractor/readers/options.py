@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from extractor.errors import InputError
 from extractor.readers.times import DateOrder
-from extractor.text import printable
+from extractor.text.strings import printable
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from extractor.recall.shelf import Source
+from extractor.recall.trails import CALL, MOVE, Trail, likeness, moves
+from extractor.recall.words import error_key
 from extractor.records import Message, Step, StoredEpisode
-from extractor.search.trails import CALL, MOVE, Trail, likeness, moves
-from extractor.search.words import error_key
-from extractor.transcripts import facts
-from extractor.transcripts.logs import error_line
-from extractor.transcripts.tools import error_text, is_error
+from extractor.text import facts
+from extractor.text.logs import error_line
+from extractor.text.tools import error_text, is_error
 
 # What makes two moments alike. `benchmarks/recall_moments.py` shows what a change to these does.
 JUST_HEARD = 4.0

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from extractor.recall.steps import Line, step_line, step_lines, what_was_done
+from extractor.recall.trails import standing_steps as standing_steps
 from extractor.records import Step, StoredEpisode
 from extractor.records.episode import QUOTING_WRITERS
 from extractor.records.knowledge import Lesson, Preference
 from extractor.records.moments import Caution, Fix, NextStep
-from extractor.search.trails import standing_steps as standing_steps
 from extractor.sharing.strict import WITHHELD_SITUATION
-from extractor.text import shorten, unquoted
+from extractor.text.strings import shorten, unquoted
 
 Kind = Literal["example", "limit", "warning", "lesson", "preference", "fix", "caution", "next_step"]
 """In the order of a prompt: what holds for this turn alone comes last."""

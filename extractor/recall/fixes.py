@@ -7,8 +7,8 @@ import numpy as np
 
 from extractor.recall.next_steps import LEAST_CASES, Tally, origin, told
 from extractor.recall.shelf import Shelf, Source
+from extractor.recall.trails import CALL, LOOK, REPLY, Trail, likeness
 from extractor.records.moments import Fix
-from extractor.search.trails import CALL, LOOK, REPLY, Trail, likeness
 
 CASES = 30
 """How many of the latest cases with an error are compared."""

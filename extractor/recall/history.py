@@ -8,7 +8,7 @@ from typing import Any
 from extractor.readers.messages import MessageDecoder
 from extractor.readers.times import Dates
 from extractor.records import Message
-from extractor.transcripts.injected import without_injected
+from extractor.text.injected import without_injected
 
 LAST_MESSAGES = 60
 USER_TURNS = 6

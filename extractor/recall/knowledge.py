@@ -5,18 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from extractor.keywords import keywords
+from extractor.recall.embedder import Vectors, unit
+from extractor.recall.entries import packed
+from extractor.recall.index import RecallIndex
+from extractor.recall.query import Query
+from extractor.recall.space import Space
 from extractor.recent import Recent
 from extractor.records.knowledge import ALWAYS, Lesson, Preference
-from extractor.search import RecallIndex
-from extractor.search.embedder import Vectors, unit
-from extractor.search.entries import packed
-from extractor.search.query import Query
-from extractor.search.space import Space
 from extractor.sharing import DEFAULT_SHARING, Sharer
 from extractor.storage.catalog import Catalog
 from extractor.storage.index_lessons import NOBODY, IndexedLesson, LessonIndexRows
 from extractor.storage.standing import Standing
+from extractor.text.keywords import keywords
 
 LESSONS_RECALLED = 2
 LESSONS_READ = 6

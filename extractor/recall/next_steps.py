@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from extractor.recall.alignment import Alignment
 from extractor.recall.shelf import Shelf, Source
+from extractor.recall.trails import CALL, COMMAND, LOOK, Trail, likeness_among, word_count
 from extractor.records import Step
 from extractor.records.episode import Hit
 from extractor.records.moments import Caution, NextStep
-from extractor.search.trails import CALL, COMMAND, LOOK, Trail, likeness_among, word_count
 from extractor.sharing.strict import WITHHELD
 
 NEXT_STEPS = 3

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+from extractor.recall.entries import USUAL_VERDICTS, row_filter
+from extractor.recall.matches import Ranking
+from extractor.recall.ranking import POOL
+from extractor.recall.searching import Search
 from extractor.recall.shelf import Shelf
 from extractor.records import Filters
 from extractor.records.episode import Hit, Purpose
-from extractor.search.entries import USUAL_VERDICTS, row_filter
-from extractor.search.matches import Ranking
-from extractor.search.ranking import POOL
-from extractor.search.searching import Search
 
 Owners = Collection[str | None]
 """The users whose episodes may be found. None stands for no user, and an empty collection for anyone."""

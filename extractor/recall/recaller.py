@@ -4,25 +4,25 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from extractor.privacy.redact import Redaction, Redactor
-from extractor.recall import fixes, next_steps
+from extractor.recall import fixes, next_steps, query
 from extractor.recall.alignment import Alignment, Present
+from extractor.recall.entries import row_filter
 from extractor.recall.history import recent_history
+from extractor.recall.index import RecallIndex
 from extractor.recall.knowledge import Knowledge
+from extractor.recall.matches import Ranking
 from extractor.recall.places import Places
 from extractor.recall.question import Question
 from extractor.recall.result import Recall, Viewing
+from extractor.recall.searching import Search
 from extractor.recall.shelf import Shelf
+from extractor.recall.trails import Trail
 from extractor.records import Filters
 from extractor.records.episode import Hit
-from extractor.search import RecallIndex, query
-from extractor.search.entries import row_filter
-from extractor.search.matches import Ranking
-from extractor.search.searching import Search
-from extractor.search.trails import Trail
 from extractor.sharing import DEFAULT_SHARING, Sharer
 from extractor.storage.catalog import Catalog
 from extractor.storage.standing import APPROVED_ONLY, Standing
-from extractor.text import elide
+from extractor.text.strings import elide
 
 TURN_CHARACTERS = 4000
 UPDATE_SECONDS = 0.25

@@ -9,8 +9,8 @@ from extractor.errors import InputError
 from extractor.prompt_files import prompt
 from extractor.recall.blocks import Block
 from extractor.recall.steps import Line
-from extractor.transcripts.injected import MARKERS
-from extractor.transcripts.injected import Format as Format
+from extractor.text.injected import MARKERS
+from extractor.text.injected import Format as Format
 
 if TYPE_CHECKING:
     from langchain_core.messages import BaseMessage

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from extractor.recall.blocks import has_something_to_show
+from extractor.recall.commands import command_of
+from extractor.recall.trails import standing_steps
 from extractor.records import Filters, Step
 from extractor.records.episode import Hit
-from extractor.search.commands import command_of
-from extractor.search.trails import standing_steps
 from extractor.sharing import Sharer, Sharing
 from extractor.sharing.strict import WITHHELD
 from extractor.storage.episodes import EPISODES

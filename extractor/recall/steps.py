@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from extractor.recall.commands import command_of, only_looks
 from extractor.records import Step, ToolCall
-from extractor.search.commands import command_of, only_looks
 from extractor.sharing.strict import WITHHELD
-from extractor.text import elide, shorten, unquoted
-from extractor.transcripts.coding import is_edit
+from extractor.text.coding import is_edit
+from extractor.text.strings import elide, shorten, unquoted
 
 SHORT_EPISODE = 3
 """An episode with no more steps than this is shown whole, wherever the conversation is."""

@@ -11,7 +11,7 @@ from extractor.privacy.vocabulary import GRAMMAR, is_also_a_name, is_everyday, k
 from extractor.records import StoredEpisode
 from extractor.sharing import instructions, values
 from extractor.sharing.phrases import any_of
-from extractor.text import strings_in
+from extractor.text.strings import strings_in
 
 WORD = re.compile(rf"{LETTER}+")
 _NAME_PART = re.compile(rf"[A-Z]+(?![a-z])|[A-Z]?(?:(?![A-Z]){LETTER})+|[0-9]+|[{UNSPACED}]+")

@@ -6,7 +6,7 @@ from typing import Any
 from extractor.records import Step, StoredEpisode
 from extractor.records.episode import QUOTING_WRITERS
 from extractor.sharing.ownerless import AnyEpisode, copy_with
-from extractor.text import strings_in, unquoted
+from extractor.text.strings import strings_in, unquoted
 
 WITHHELD = "…"
 WITHHELD_SITUATION = "A similar case of another user; the wording is withheld."

@@ -13,7 +13,7 @@ from extractor.sharing.crowd import EVERYONE, term
 from extractor.sharing.owner import EpisodeOwner, name_parts
 from extractor.sharing.phrases import is_german
 from extractor.sharing.remarks import is_private
-from extractor.text import strings_in, unquoted
+from extractor.text.strings import strings_in, unquoted
 
 # A word beside a digit or an @ is part of an id or an address.
 _RUN = re.compile(rf"[{UNSPACED}]+|(?:{LETTER}|[\d_@])+")

@@ -18,7 +18,7 @@ from extractor.storage.episodes import conditions
 from extractor.storage.learning_tables import lessons
 from extractor.storage.rows import Rows
 from extractor.storage.tables import conversations, episodes
-from extractor.text import strings_in
+from extractor.text.strings import strings_in
 
 MAX_SEARCH_WORDS = 12
 _TERM = re.compile(r'["“„]([^"“”]+)["“”]|(\S+)')

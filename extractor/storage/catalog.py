@@ -31,6 +31,11 @@ class Catalog:
     def __str__(self) -> str:
         return str(self.database)
 
+    @property
+    def location(self) -> str:
+        """The db's folder, or its URL without the password."""
+        return str(self.database)
+
     @contextmanager
     def read(self) -> Iterator[Transaction]:
         self._prepare()

@@ -16,7 +16,7 @@ from extractor.errors import StorageError
 from extractor.forking import ForkSafeLock
 from extractor.storage import migrations
 from extractor.storage.locks import Claim, Lease
-from extractor.text import first_line
+from extractor.text.strings import first_line
 
 if TYPE_CHECKING:
     from langgraph.store.base import BaseStore

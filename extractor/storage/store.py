@@ -9,7 +9,7 @@ from extractor.errors import ExtractorError, SetupError, StorageError
 from extractor.storage.database import Database
 from extractor.storage.outbox import Address
 from extractor.storage.settings import SettingRows
-from extractor.text import first_line
+from extractor.text.strings import first_line
 
 if TYPE_CHECKING:
     from langgraph.store.base import BaseStore

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from extractor.errors import InputError, StorageError
-from extractor.text import first_line
+from extractor.text.strings import first_line
 
 if TYPE_CHECKING:
     from langgraph.store.base import BaseStore, Item

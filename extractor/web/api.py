@@ -126,7 +126,7 @@ def list_lessons(caller: Admitted, asked: Annotated[shapes.LessonQuery, Query()]
 def forget(caller: Admitted, what: shapes.Forgetting) -> Removed:
     """Erase for good, with everything derived. A later post does not bring it back."""
     # Counting refuses an empty body. That must happen before the token's scope is filled in.
-    caller.memory.admin.count_to_forget(what.conversation_id, what.user, what.scope)
+    caller.memory.components.count_to_forget(what.conversation_id, what.user, what.scope)
     # A client's unset variable drops `user` from the body, and what is left names a whole tenant.
     if what.whole_scope == bool(what.conversation_id or what.user):
         raise InputError("whole_scope: give either a conversation_id, a user, or whole_scope: true.")

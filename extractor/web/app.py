@@ -41,7 +41,7 @@ def create_app(
     app.state.memory = memory
     app.state.tokens = tokens
     app.state.background = background
-    app.state.commands = commands or Commands({"db": memory.admin.location})
+    app.state.commands = commands or Commands({"db": memory.components.catalog.location})
     app.state.request_seconds = request_seconds
     answer_failures(app)
     app.include_router(api.router)

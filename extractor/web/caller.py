@@ -26,7 +26,7 @@ class Caller:
 
     @property
     def browse(self) -> Browse:
-        return self.memory.admin.browse
+        return self.memory.components.browse
 
     def scope(self, asked: str | None) -> str:
         if self.limit is not None and asked not in (None, self.limit):

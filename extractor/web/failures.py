@@ -12,7 +12,7 @@ from starlette.responses import JSONResponse, Response
 
 from extractor.errors import ExtractorError, InputError, NotFoundError, TooLargeError
 from extractor.records.base import storable
-from extractor.text import shorten
+from extractor.text.strings import shorten
 from extractor.web.rendering import render
 
 MAX_BODY_BYTES = 10_000_000

@@ -110,7 +110,7 @@ class Guard:
         if is_api(request):
             return None
         session = self._tokens.session_of(request.cookies.get(COOKIE, ""), utc_now())
-        has_ended = self._memory.admin.browse.has_session_ended
+        has_ended = self._memory.components.browse.has_session_ended
         return session.token if session and not await run_in_threadpool(has_ended, session.digest) else None
 
 

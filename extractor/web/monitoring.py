@@ -32,7 +32,8 @@ def health(request: Request, response: Response) -> Health:
     """Needs no token, so it gives no counts and no causes."""
     found = Health(database="ok", worker=request.app.state.background.state)
     try:
-        request.app.state.memory.admin.check_database()
+        with request.app.state.memory.components.catalog.read() as transaction:
+            transaction.outbox.has_untried()
     except StorageError as error:
         log.error("%s", error)
         found.database = "failing"

@@ -11,7 +11,7 @@ from starlette.responses import HTMLResponse
 
 from extractor.records import StoredEpisode, utc_now
 from extractor.records.step_text import step_text
-from extractor.text import count, dollars, shorten
+from extractor.text.strings import count, dollars, shorten
 
 
 def render(template: str, status: int = 200, /, **values: object) -> HTMLResponse:

@@ -13,7 +13,7 @@ from mcp import Client
 from sqlalchemy import MetaData
 
 from extractor import EpisodeExampleSelector, create_search_tool
-from extractor.mcp import create_server
+from extractor.agents.mcp import create_server
 from extractor.records import Step
 from extractor.testing import ScriptedModel
 from extractor.web.app import create_app
@@ -147,7 +147,7 @@ def renderings(memory, user):
 
 def every_row(memory):
     tables = MetaData()
-    with memory._wiring.catalog.database.read() as connection:
+    with memory.components.catalog.database.read() as connection:
         tables.reflect(connection, only=lambda name, _: name.startswith(("episode_", "store")))
         return {name: connection.execute(table.select()).all() for name, table in tables.tables.items()}
 

@@ -22,12 +22,12 @@ def remember(memory, *users, scope="default"):
 
 def reply_seen(memory, viewer="stranger"):
     """The assistant's reply to u1 as the viewer sees it, or None if the episode is withheld."""
-    (copy,) = memory.admin.sharer.show(viewer, memory.list(user="u1")[:1]).episodes
+    (copy,) = memory.components.sharer.show(viewer, memory.list(user="u1")[:1]).episodes
     return copy and copy.steps[0].text
 
 
 def counted_rows(memory):
-    with memory._wiring.catalog.database.read() as connection:
+    with memory.components.catalog.database.read() as connection:
         return connection.scalar(select(func.count()).select_from(term_owners))
 
 
@@ -52,7 +52,7 @@ def test_a_word_is_shared_while_three_users_of_the_scope_have_it(db, make):
 def test_many_users_are_estimated_and_a_busy_user_counts_once(memory):
     many = [(episode(id=f"e{n}", user=f"u{n}"), [EVERYONE]) for n in range(2000)]
     busy = [(episode(id=f"b{n}", user="u1"), ["gimbal"]) for n in range(100)]
-    with memory._wiring.catalog.write() as transaction:
+    with memory.components.catalog.write() as transaction:
         transaction.rows(TermOwnerRows).add([*many, *busy])
         users = transaction.rows(TermOwnerRows).users("default", [EVERYONE, "gimbal", "okapi"])
     assert 1000 < users.pop(EVERYONE) < 4000
@@ -113,16 +113,16 @@ def test_lessons_follow_the_setting(make, way, from_a_task, consolidated):
     )
     memory.sharing = way
 
-    seen = memory.admin.sharer.show("stranger", lessons=[own, drawn, added]).lessons
+    seen = memory.components.sharer.show("stranger", lessons=[own, drawn, added]).lessons
     assert [lesson and lesson.do for lesson in seen] == [from_a_task, consolidated, "Call Odile back"]
-    assert memory.admin.sharer.show("u1", lessons=[own, drawn]).lessons == [own, drawn]
+    assert memory.components.sharer.show("u1", lessons=[own, drawn]).lessons == [own, drawn]
 
 
 def test_any_number_of_episodes_takes_one_statement(make):
     memory = make("verbatim")
     remember(memory, "u1", "u2", "u3", "u4")
     episodes = memory.list()
-    catalog = memory._wiring.catalog
+    catalog = memory.components.catalog
     statements = []
     with catalog.database.read() as connection:
         event.listen(connection.engine, "before_cursor_execute", lambda *call: statements.append(call[2]))

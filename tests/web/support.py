@@ -51,7 +51,7 @@ def bare_episode(number, text="A parcel was late.", **changes):
 
 def insert_bare(memory, episodes):
     """Put episodes straight into the catalog, since listing needs no embeddings."""
-    with memory._wiring.catalog.database.write() as connection:
+    with memory.components.catalog.database.write() as connection:
         connection.execute(insert(tables.episodes), [_row(episode) for episode in episodes])
 
 

@@ -145,7 +145,7 @@ def test_a_read_only_token_reads_and_recalls_and_changes_nothing(memory, connect
             assert "read-only" in refused.text, template
     recalled = client.post("/v1/recall", json={"query": "my parcel is late", "conversation_id": "later"})
     assert recalled.json()["episodes"][0]["id"] == episode.id
-    assert memory.admin.browse.uses_of(episode.id, 5) == []
+    assert memory.components.browse.uses_of(episode.id, 5) == []
     assert "Retire" in connect(memory, ONLY_ACME).get(f"/episodes/{episode.id}").text
     assert "Retire" not in client.get(f"/episodes/{episode.id}").raise_for_status().text
     memory.export_to(tmp_path / "after")
@@ -158,7 +158,7 @@ def test_a_limited_token_is_not_told_where_the_db_is(folder_memory, connect):
     folder_memory.sharing = "strict"
     operator = connect(folder_memory, EVERYTHING)
     tenant = connect(folder_memory, ONLY_ACME)
-    location = folder_memory.admin.location
+    location = folder_memory.components.catalog.location
     for path in ("/", "/queue", "/add", "/lessons"):
         assert location in operator.get(path, params={"scope": "acme"}).text, path
         assert location not in tenant.get(path).raise_for_status().text, path

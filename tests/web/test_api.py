@@ -69,7 +69,7 @@ def test_recall_gives_the_library_s_prompt_and_feedback_counts_once(folder_memor
         client.post(f"/v1/episodes/{parcel.id}/feedback", json=feedback).json()["usefulness"] for _ in "12"
     }
     assert scores == {1 / 3}
-    assert [use.conversation_id for use in folder_memory.admin.browse.uses_of(parcel.id, 5)] == ["now"]
+    assert [use.conversation_id for use in folder_memory.components.browse.uses_of(parcel.id, 5)] == ["now"]
 
 
 def test_what_is_forgotten_stays_out(folder_memory, connect):

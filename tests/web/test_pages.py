@@ -30,7 +30,7 @@ def listed(response):
 
 def test_every_screen_of_an_empty_memory_says_what_to_do(memory, connect):
     client = connect(memory)
-    db = f"--db {memory.admin.location}"
+    db = f"--db {memory.components.catalog.location}"
     assert f"episodes extract chats.jsonl {db}" in words_on(client.get("/"))
     assert "No conversation is pending" in words_on(client.get("/queue"))
     assert "No episodes yet" in words_on(client.get("/episodes"))
@@ -181,7 +181,7 @@ def test_try_it_shows_the_exact_prompt_and_records_no_use(make, connect):
     found = memory.recall(chat("my parcel is late", "Shall I look?", "yes please"), user="bob")
     assert block_on(page, "prompt") == found.as_prompt()
     assert f"Why: {found.episodes[0].why} It is from another user (ann)" in words_on(page)
-    assert memory.admin.browse.uses_of(episode.id, 5) == []
+    assert memory.components.browse.uses_of(episode.id, 5) == []
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ class Session:
         for _, key in sources_of(shown):
             self.workspace.mark_seen(self.event, key)
         hits = [hit.id for hit in [*shown.episodes, *shown.warnings]]
-        self.memory.admin.record_shown(hits, self.scope, self.event.session, None)
+        self.memory.components.feedback.record_shown(hits, self.scope, self.event.session, None)
         return news.as_prompt()
 
     def context_for_failure(self) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from extractor.errors import SetupError, needs_extra
-from extractor.text import first_line
+from extractor.text.strings import first_line
 
 DEFAULT_REPO = "HuggingFaceTB/SmolLM3-3B"
 READY_REPO = "ggml-org/SmolLM3-3B-GGUF"

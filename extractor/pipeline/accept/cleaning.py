@@ -9,7 +9,7 @@ from extractor.privacy.redact import Redactor
 from extractor.records import DEFAULT_SCOPE, Message, Transcript
 from extractor.records.base import digest
 from extractor.records.conversation import conversation_key
-from extractor.transcripts.injected import without_injected
+from extractor.text.injected import without_injected
 
 MAX_CHARACTERS = 20_000_000
 MAX_MESSAGES = 100_000

@@ -15,7 +15,7 @@ from extractor.records import Message, StoredEpisode, Transcript
 from extractor.records.base import digest
 from extractor.records.conversation import REDACTION_VERSION, Conversation, LiveTurn
 from extractor.storage.catalog import Catalog
-from extractor.transcripts import facts
+from extractor.text import facts
 
 LIVE_SECONDS = 15 * 60
 LIVE_BYTES = 64_000_000

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from extractor.pipeline.commit.ratings import recounted, verdict_of
+from extractor.recall.entries import Entry
+from extractor.recall.index import RecallIndex
 from extractor.records import StoredEpisode
 from extractor.records.conversation import Conversation
-from extractor.search import RecallIndex
-from extractor.search.entries import Entry
 from extractor.storage.catalog import Catalog
 from extractor.storage.episodes import in_order
 from extractor.storage.transaction import Transaction

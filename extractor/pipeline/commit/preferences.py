@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from extractor.keywords import keywords
 from extractor.records.base import Link
 from extractor.records.conversation import Conversation
 from extractor.records.knowledge import Preference
 from extractor.storage.transaction import Transaction
+from extractor.text.keywords import keywords
 
 
 def add_preference(transaction: Transaction, new: Preference) -> Preference:

@@ -14,13 +14,13 @@ from extractor.pipeline.extract.replies import Reading, ReplyReader, join_across
 from extractor.pipeline.extract.requests import SMALLEST_WINDOW, RequestMaker, continuation, known_outcome
 from extractor.pipeline.extract.small import Case, ask_outcome, find_cases, is_left_to_the_model
 from extractor.pipeline.extract.verbatim import verbatim_draft
+from extractor.pipeline.extract.windows import size, take_window
 from extractor.prompt_files import prompt
 from extractor.records import Message, Outcome, Transcript, Usage
 from extractor.records.conversation import Conversation
-from extractor.transcripts.compact import ROOMY, Line, compact
-from extractor.transcripts.grounding import Facts
-from extractor.transcripts.signals import is_bare_greeting, read_signals
-from extractor.transcripts.windows import size, take_window
+from extractor.text.compact import ROOMY, Line, compact
+from extractor.text.grounding import Facts
+from extractor.text.signals import is_bare_greeting, read_signals
 
 REPLY_TRIES = 3
 

@@ -13,16 +13,16 @@ from extractor.llm.failures import UnusableReplyError
 from extractor.llm.model import Model
 from extractor.llm.prices import estimate_tokens, price
 from extractor.llm.request import Request, Send
+from extractor.pipeline.extract.windows import size, take_window
 from extractor.prompt_files import prompt
 from extractor.records import Transcript, Usage, utc_now
 from extractor.records.base import digest
 from extractor.records.conversation import DELEGATED_BY, Conversation
 from extractor.records.knowledge import ALWAYS, Preference
-from extractor.text import shorten
-from extractor.transcripts.compact import TIGHT, Line, compact, one_line
-from extractor.transcripts.grounding import Facts
-from extractor.transcripts.signals import is_bare_greeting
-from extractor.transcripts.windows import size, take_window
+from extractor.text.compact import TIGHT, Line, compact, one_line
+from extractor.text.grounding import Facts
+from extractor.text.signals import is_bare_greeting
+from extractor.text.strings import shorten
 
 TRIES = 3
 USUAL_REPLY_TOKENS = 60

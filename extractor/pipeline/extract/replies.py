@@ -9,8 +9,8 @@ from extractor.pipeline.extract.draft import Draft
 from extractor.pipeline.extract.schema import Schema
 from extractor.records import Outcome
 from extractor.records.episode import Conduct
-from extractor.transcripts.compact import Line
-from extractor.transcripts.grounding import Facts
+from extractor.text.compact import Line
+from extractor.text.grounding import Facts
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from extractor.pipeline.extract.draft import Draft
 from extractor.pipeline.extract.schema import Schema
 from extractor.prompt_files import prompt
 from extractor.records.conversation import Conversation
-from extractor.text import elide, unquoted
-from extractor.transcripts.compact import Line, one_line
+from extractor.text.compact import Line, one_line
+from extractor.text.strings import elide, unquoted
 
 SMALLEST_WINDOW = 150
 # What a continuation, a correction and LangMem's own wrapping add to a request.

@@ -7,12 +7,12 @@ from typing import Literal
 from pydantic import BaseModel
 
 from extractor.llm.request import Request, Send
+from extractor.pipeline.extract.windows import size
 from extractor.prompt_files import prompt
 from extractor.records import Message, Outcome
-from extractor.text import elide
-from extractor.transcripts.compact import Allowance, Line, compact, one_line
-from extractor.transcripts.signals import Signal, case_starts
-from extractor.transcripts.windows import size
+from extractor.text.compact import Allowance, Line, compact, one_line
+from extractor.text.signals import Signal, case_starts
+from extractor.text.strings import elide
 
 # Reading takes most of a small model's time, and it loses the thread in a long text.
 _ALLOWANCE = Allowance(result=100, error=200, reply=240, argument=200, reasoning=100, diff=300, user_turn=360)

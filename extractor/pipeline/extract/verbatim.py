@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from extractor.pipeline.extract.draft import Draft
 from extractor.records import Message, Step
-from extractor.text import shorten
-from extractor.transcripts import facts, phrases
+from extractor.text import facts, phrases
+from extractor.text.strings import shorten
 
 
 def verbatim_draft(messages: Sequence[Message]) -> Draft:

@@ -7,9 +7,9 @@ from extractor.pipeline.judge.outcome import DISPUTED, with_outcome
 from extractor.records import Message, Outcome, StoredEpisode, Transcript, utc_now
 from extractor.records.base import digest, storable
 from extractor.records.conversation import Conversation
-from extractor.transcripts import facts
-from extractor.transcripts.doubts import doubt_about_success
-from extractor.transcripts.signals import Signal, claims_success, read_signals
+from extractor.text import facts
+from extractor.text.doubts import doubt_about_success
+from extractor.text.signals import Signal, claims_success, read_signals
 
 
 def judge_drafts(

@@ -3,7 +3,7 @@
 from extractor.llm.backends import profile_of
 from extractor.records import Outcome, OutcomeSource, StoredEpisode
 from extractor.records.episode import QUOTING_WRITERS, Account
-from extractor.transcripts.signals import Kind
+from extractor.text.signals import Kind
 
 DISPUTED = "The outcome is in doubt"
 

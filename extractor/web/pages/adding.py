@@ -65,7 +65,7 @@ def add(frame: Framed, form: Annotated[Addition, Form()]) -> Response:
     estimate = frame.caller.memory.extract_many(
         upload.conversations, dry_run=True, on_report=lambda report, _: reports.append(report)
     )
-    samples = [frame.caller.memory.admin.redacted(one) for one in upload.conversations[:ROWS_SHOWN]]
+    samples = [frame.caller.memory.components.redacted(one) for one in upload.conversations[:ROWS_SHOWN]]
     return _show(frame, form, name=name, upload=upload, estimate=estimate, reports=reports, samples=samples)
 
 
@@ -94,7 +94,7 @@ def _submit(frame: Frame, transcript: Transcript, problems: list[ReadProblem]) -
 
 
 def _show(frame: Frame, form: Addition, status: int = 200, **values: Any) -> Response:
-    admin = frame.caller.memory.admin
+    components = frame.caller.memory.components
     return frame.show(
         "add.html",
         status,
@@ -104,7 +104,7 @@ def _show(frame: Frame, form: Addition, status: int = 200, **values: Any) -> Res
         formats=sorted(BUILT_IN),
         rows_shown=ROWS_SHOWN,
         most_bytes=MAX_BODY_BYTES,
-        model=admin.model.name,
-        has_worker=bool(admin.workers()),
+        model=components.model.name,
+        has_worker=bool(components.queue.workers()),
         **values,
     )

@@ -153,7 +153,7 @@ def _show(
 
 def _block_for_others(memory: EpisodeManager, found: StoredEpisode) -> str:
     """The episode as other users see it, or nothing. It has every step, since a prompt may show any."""
-    (copy,) = memory.admin.sharer.show(None, [Hit(**vars(found))]).episodes
+    (copy,) = memory.components.sharer.show(None, [Hit(**vars(found))]).episodes
     if copy is None or not has_something_to_show(copy):
         return ""
     recalled = Recall(episodes=[copy]) if copy.purpose == "example" else Recall(warnings=[copy])

@@ -72,7 +72,7 @@ def _show(frame: Frame, found: Lesson, back: str, status: int = 200, problem: st
         [episode for episode in browse.episodes(ids) if episode.scope == found.scope]
         for ids in (found.supporting, found.contradicting)
     )
-    (shared,) = frame.caller.memory.admin.sharer.show(None, lessons=[found]).lessons
+    (shared,) = frame.caller.memory.components.sharer.show(None, lessons=[found]).lessons
     return frame.show(
         "lesson.html",
         status,

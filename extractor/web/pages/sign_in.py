@@ -43,7 +43,7 @@ def sign_out(request: Request) -> Response:
     """The session ends in the db, so a copy of its cookie is of no use at any process."""
     state = request.app.state
     if session := state.tokens.session_of(request.cookies.get(COOKIE, ""), utc_now()):
-        state.memory.admin.browse.end_session(session.digest, session.expires_at)
+        state.memory.components.browse.end_session(session.digest, session.expires_at)
     response = RedirectResponse("/sign-in", 303)
     response.delete_cookie(COOKIE, httponly=True)
     return response

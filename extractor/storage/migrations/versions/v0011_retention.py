@@ -1,0 +1,8 @@
+"""Not yet in use."""
+
+revision = "0011"
+down_revision = "0010"
+
+
+def upgrade() -> None:
+    pass

@@ -1,0 +1,1 @@
+"""What code can read from words and tool output, without a model."""

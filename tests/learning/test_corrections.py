@@ -1,0 +1,183 @@
+"""A person's edits, approvals and retirements, and how each is undone."""
+
+import pytest
+from pydantic import BaseModel
+
+from extractor import InputError
+from extractor.learning.episode_states import MENDED
+from extractor.testing import ScriptedModel
+from tests.samples import PARCEL, chat, on_disk, tool_use, written
+
+QUERY = "my parcel is late"
+REFUND = [
+    *chat("My parcel is late and has not arrived."),
+    *tool_use("refund", "done", amount=500),
+    *chat("", "I have refunded it.", "Great, thank you.")[1:],
+]
+
+
+def remember(memory, messages=PARCEL, **about):
+    (episode,) = memory.extract(messages, **about).episodes
+    return episode
+
+
+@pytest.fixture
+def inventive(make):
+    return make(ScriptedModel(written(result="I refunded 999 dollars to card 4321.")))
+
+
+@pytest.mark.parametrize("model", ["verbatim", None])
+def test_a_result_that_a_person_wrote_outlives_every_change_of_outcome(make, model):
+    memory = make(model)
+    episode = remember(memory)
+    memory.update(episode.id, {"result": "It went to the wrong address."})
+    for outcome in ("failure", "success", "partial", "unknown", "failure"):
+        memory.update(episode.id, outcome=outcome)
+        corrected = memory.update(episode.id, avoid=f"Check the address ({outcome}).")
+        assert corrected.content["result"] == "It went to the wrong address."
+    assert "It went to the wrong address." in memory.recall(QUERY).as_prompt()
+
+
+@pytest.mark.parametrize("model", ["verbatim", None])
+def test_toggling_the_outcome_nests_nothing_and_brings_the_first_account_back(make, model):
+    memory = make(model)
+    episode = remember(memory)
+    first_failure = memory.update(episode.id, outcome="failure")
+    memory.update(episode.id, avoid="Ask first.")
+    assert memory.update(episode.id, outcome="success").content == episode.content
+    assert memory.update(episode.id, outcome="failure").content == first_failure.content
+
+
+def test_confirming_the_outcome_makes_it_a_persons(make):
+    memory = make()
+    episode = remember(memory, conversation_id="c")
+    memory.update(episode.id, outcome="success")
+    (kept,) = memory.set_outcome("c", "failure")
+    assert (kept.outcome, kept.outcome_source) == ("success", "person")
+
+
+def test_an_edit_notes_its_fields_and_the_words_that_were_added(make):
+    memory = make(ScriptedModel(written()))
+    episode = remember(memory)
+    memory.update(episode.id, episode.content | {"action": "I sent a replacement by courier."})
+    edited = memory.update(episode.id, takeaway="Trace it first.", tags=["vip"])
+    assert edited.edited_fields == ["action", "takeaway", "tags"]
+    assert edited.written_in_review == ["by courier", "Trace it first"]
+    assert memory.update(episode.id, takeaway="").written_in_review == ["by courier"]
+
+
+def test_no_copy_stays_of_a_text_that_a_person_replaced(make):
+    memory = make(ScriptedModel(written(result="The xylophone was accepted.")))
+    episode = remember(memory)
+    memory.update(episode.id, outcome="failure")
+    assert "xylophone" not in memory.update(episode.id, {"result": "It broke."}).model_dump_json()
+
+
+def test_a_schemas_own_takeaway_is_the_same_text(make):
+    class Case(BaseModel):
+        problem: str
+        takeaway: str
+
+    memory = make(ScriptedModel({"problem": "A parcel was late.", "takeaway": "Reship."}), schema=Case)
+    episode = remember(memory)
+    assert memory.update(episode.id, {"takeaway": "Trace it."}).takeaway == "Trace it."
+    assert memory.update(episode.id, takeaway="Wait.").content["takeaway"] == "Wait."
+
+
+@pytest.mark.parametrize("user", ["ann", "bob"])
+def test_an_edited_action_or_result_of_a_verbatim_example_is_what_the_prompt_says(make, user):
+    memory = make("verbatim")
+    episode = remember(memory, REFUND, user="ann")
+    memory.update(episode.id, {"action": "Trace the parcel before any refund."})
+    block = memory.recall(QUERY, user=user).as_prompt()
+    assert "Trace the parcel before any refund." in block
+    assert "I have refunded it." not in block
+    memory.update(episode.id, {"result": "It turned up next door."})
+    assert "It turned up next door." in memory.recall(QUERY, user=user).as_prompt()
+
+
+def test_steps_can_be_corrected_and_dropped(make, tmp_path):
+    memory = make("verbatim")
+    episode = remember(memory, REFUND)
+    assert "I have refunded it." in memory.recall(QUERY).as_prompt()
+
+    call = episode.steps[0].model_copy(update={"arguments": {"amount": 50, "to": "ann@example.com"}})
+    edited = memory.update(episode.id, steps=[call])
+    assert edited.content["action"] == "Called refund."
+    assert not on_disk(tmp_path, "ann@example.com")
+    block = memory.recall(QUERY).as_prompt()
+    assert "amount=50," in block
+    assert "I have refunded it." not in block
+
+
+@pytest.mark.parametrize("step", ["text", {"message": 2}, {"message": 2, "kind": "reply", "text": " "}])
+def test_a_malformed_step_is_refused_by_its_number(make, step):
+    memory = make("verbatim")
+    episode = remember(memory)
+    with pytest.raises(InputError, match="Step 2"):
+        memory.update(episode.id, steps=[*episode.steps, step])
+
+
+def test_restoring_gives_back_the_flag_and_the_ratings(inventive):
+    episode = inventive.feedback(remember(inventive).id, True)
+    inventive.update(episode.id, state="retired")
+    assert inventive.update(episode.id, state="active") == episode
+    assert [use.helped for use in inventive.components.browse.uses_of(episode.id, 5)] == [True]
+    assert not inventive.recall(QUERY)
+
+
+def test_text_that_is_invented_while_an_episode_is_retired_comes_back_flagged(make, inventive):
+    episode = make().update(remember(make()).id, state="retired")
+    inventive.reprocess(force=True)
+    assert "999" in inventive.update(episode.id, state="active").state_reason
+
+
+def test_taking_back_an_approval_gives_back_the_flag(inventive):
+    episode = remember(inventive)
+    approved = inventive.update(episode.id, approved=True)
+    inventive.update(episode.id, state="retired")
+    assert inventive.update(episode.id, state="active") == approved
+    assert inventive.update(episode.id, approved=False) == episode
+
+
+def test_ratings_that_a_person_overruled_stay_and_do_not_retire_it_again(memory):
+    episode = remember(memory)
+    for _ in range(5):
+        retired = memory.feedback(episode.id, False)
+    assert memory.update(episode.id, state="active").usefulness == retired.usefulness
+    states = [memory.feedback(episode.id, False).state for _ in range(5)]
+    assert states == ["active"] * 4 + ["retired"]
+
+
+def test_a_flags_reason_follows_the_edits(inventive):
+    episode = remember(inventive)
+    assert "999" in inventive.update(episode.id, {"action": "I reshipped it."}).state_reason
+    assert "4321" in inventive.update(episode.id, {"result": "I refunded 20 to card 4321."}).state_reason
+    assert inventive.update(episode.id, {"result": "I refunded 20."}).state_reason == MENDED
+
+
+@pytest.mark.parametrize("sharing", ["depersonalised", "strict"])
+def test_a_persons_verdict_of_failure_warns_other_users(make, sharing):
+    memory = make("verbatim")
+    memory.sharing = sharing
+    episode = memory.update(remember(memory, user="ann").id, outcome="failure")
+    assert episode.avoid in memory.recall(QUERY, user="bob").as_prompt()
+    memory.update(episode.id, avoid="Ask Zanzibar Freight first.")
+    assert "Ask Zanzibar Freight first." in memory.recall(QUERY, user="bob").as_prompt()
+
+
+def test_the_command_line_edits_takeaway_and_steps_and_says_what_it_masked(make, episodes, tmp_path):
+    episode = remember(make("verbatim"), REFUND)
+
+    def run(*arguments):
+        return episodes(*arguments, "--db", tmp_path / "db")
+
+    changes = ("--step", '1=refund({"amount": 50})', "--drop-step", 2, "--takeaway", "Mail a@example.com.")
+    assert "masked, as [EMAIL_1]" in run("edit", episode.id, *changes).err
+    shown = " ".join(run("show", episode.id).out.split())
+    assert "recalled as an example takeaway Mail [EMAIL_1]." in shown
+    assert 'steps 1. [2] refund({"amount": 50}) evidence' in shown
+    assert "has 1 step" in run("edit", episode.id, "--drop-step", 2).err
+    assert "Step 1 is a call" in run("edit", episode.id, "--step", "1=refund it").err
+    run("retire", episode.id)
+    assert "it is retired and stays out of recall" in run("approve", episode.id).out
