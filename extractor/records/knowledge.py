@@ -28,6 +28,8 @@ class Lesson(Record):
     """What it was before it was withdrawn or superseded, and is again if that is undone."""
     replaces: list[Name] = []
     """The serving or withdrawn lessons whose place it would take. It is `proposed` until it is verified."""
+    pinned: bool = False
+    """A person wants it in every block of its scope, whatever the conversation is about."""
     origin: Literal["consolidated", "task", "added"]
     source: Text | None = None
     """Where an added fact comes from."""
