@@ -1,6 +1,7 @@
 """The one public entrance. It hands each call to the part that does the work."""
 
 import builtins
+import itertools
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -298,11 +299,20 @@ class EpisodeManager:
             return transaction.episodes.get(episode_id)
 
     def list(
-        self, *, limit: int | None = None, offset: int = 0, **where: Unpack[Listing]
+        self,
+        *,
+        matching: str | None = None,
+        limit: int | None = None,
+        offset: int = 0,
+        **where: Unpack[Listing],
     ) -> builtins.list[StoredEpisode]:
         """Newest first, flagged and retired ones included."""
+        filters = arguments.to_filters(where, Listing)
         with self.components.catalog.read() as transaction:
-            return transaction.episodes.listing(arguments.to_filters(where, Listing), limit, offset)
+            if matching is None:
+                return transaction.episodes.listing(filters, limit, offset)
+            found = transaction.browsing.matching(filters, matching)
+            return builtins.list(itertools.islice(found, offset, None if limit is None else offset + limit))
 
     def count(self, **where: Unpack[Listing]) -> int:
         with self.components.catalog.read() as transaction:

@@ -13,6 +13,7 @@ from sqlalchemy import ColumnElement, Text, and_, false, func, or_, select, tupl
 from extractor.errors import InputError
 from extractor.records import Episode, Filters, Outcome, Quote, Step, StoredEpisode
 from extractor.records.conversation import Conversation, conversation_key
+from extractor.records.filters import phrase_pattern
 from extractor.records.paging import Awaiting, Cursor, Page
 from extractor.storage.episodes import conditions
 from extractor.storage.learning_tables import lessons
@@ -23,17 +24,8 @@ from extractor.text.strings import strings_in
 MAX_SEARCH_WORDS = 12
 _TERM = re.compile(r'["“„]([^"“”]+)["“”]|(\S+)')
 _LARGEST_BATCH = 5_000
-_SEARCHED = (
-    "id",
-    "conversation_id",
-    "user",
-    "content",
-    "takeaway",
-    "avoid",
-    "user_turns",
-    "tags",
-    "metadata",
-)
+_TEXTS = ("content", "takeaway", "avoid", "user_turns")
+_LABELS = ("id", "conversation_id", "user", "tags", "metadata")
 _SEARCHED_IN_STEPS = ("text", "tool", "arguments", "result", "error")
 _KEYS = sorted({name for model in (StoredEpisode, Episode, Step, Quote) for name in model.model_fields})
 _MOST_KEYS_REMOVED = 4
@@ -101,15 +93,27 @@ class BrowsingRows(Rows):
             Cursor(shown[-1].occurred_at, shown[-1].id) if shown and has_older else None,
         )
 
+    def matching(self, filters: Filters, phrase: str) -> Iterator[StoredEpisode]:
+        """Those that have the phrase, or call a tool of that name, newest first."""
+        pattern = phrase_pattern(phrase)
+        for record in self._scan(self._candidates(filters, [phrase]), None, _LARGEST_BATCH):
+            if pattern.search(_text(record, _TEXTS)):
+                yield StoredEpisode.model_validate_json(record)
+
     def _matches(self, filters: Filters, search: str, cursor: Cursor | None, size: int) -> Iterator[str]:
-        terms = _search_terms(search)
+        terms = [term.lower() for term in _search_terms(search)]
+        for record in self._scan(self._candidates(filters, _search_terms(search)), cursor, size):
+            text = _text(record, _TEXTS + _LABELS).lower() if terms else ""
+            if all(term in text for term in terms):
+                yield record
+
+    def _candidates(self, filters: Filters, terms: Sequence[str]) -> list[ColumnElement[bool]]:
         where = self._narrowed(filters)
         if terms:
             longest_words = [max(term.split(), key=len) for term in terms]
             # Postgres takes a bare LIKE for rare, and would read every record and not stop at a full page.
             where.append(func.coalesce(and_(*map(self._may_contain, longest_words)), false()))
-        wanted = [term.lower() for term in terms]
-        return (record for record in self._scan(where, cursor, size) if _contains(record, wanted))
+        return where
 
     def _narrowed(self, filters: Filters) -> list[ColumnElement[bool]]:
         if filters.scope and filters.conversation_id:
@@ -122,7 +126,7 @@ class BrowsingRows(Rows):
         return conditions(filters)
 
     def _may_contain(self, word: str) -> ColumnElement[bool]:
-        """A quick test on the JSON text, which passes too much; `_contains` has the last word."""
+        """A quick test on the JSON text, which passes too much."""
         # Both databases are made to ignore the case of ASCII only, which is several times faster.
         forms = {word} if word.isascii() else {word, word.lower(), word.capitalize(), word.upper()}
         record: ColumnElement[str] = episodes.c.record
@@ -157,11 +161,9 @@ def _search_terms(search: str) -> list[str]:
     return list(filter(None, terms))
 
 
-def _contains(record: str, words: Sequence[str]) -> bool:
-    if not words:
-        return True
+def _text(record: str, names: Sequence[str]) -> str:
+    """What these fields and the steps say. NUL, which no stored text has, keeps a phrase within one field."""
     fields: dict[str, Any] = orjson.loads(record)
-    values = [fields.get(name) for name in _SEARCHED]
+    values = [fields.get(name) for name in names]
     values += [value for step in fields["steps"] for name in _SEARCHED_IN_STEPS if (value := step.get(name))]
-    text = "\n".join(" ".join(value.split()) for value in strings_in(values)).lower()
-    return all(word in text for word in words)
+    return "\0".join(" ".join(value.split()) for value in strings_in(values))
