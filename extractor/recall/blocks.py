@@ -8,11 +8,13 @@ from extractor.recall.trails import standing_steps as standing_steps
 from extractor.records import Step, StoredEpisode
 from extractor.records.episode import QUOTING_WRITERS
 from extractor.records.knowledge import Lesson, Preference
-from extractor.records.moments import Caution, Fix, NextStep
+from extractor.records.moments import Caution, Fix, NextStep, Takeaway
 from extractor.sharing.strict import WITHHELD_SITUATION
 from extractor.text.strings import shorten, unquoted
 
-Kind = Literal["example", "limit", "warning", "lesson", "preference", "fix", "caution", "next_step"]
+Kind = Literal[
+    "takeaway", "example", "limit", "warning", "lesson", "preference", "fix", "caution", "next_step"
+]
 """In the order of a prompt: what holds for this turn alone comes last."""
 
 FULL_LENGTH = 500
@@ -69,6 +71,11 @@ def has_something_to_show(copy: StoredEpisode) -> bool:
     """Whether another user's episode is left with more than a note that it is withheld."""
     has_steps = copy.purpose == "example" and bool(standing_steps(copy))
     return bool(copy.situation != WITHHELD_SITUATION or has_steps or copy.takeaway or copy.avoid)
+
+
+def takeaway_block(takeaway: Takeaway) -> Block:
+    date = f"{takeaway.occurred_at:%Y-%m-%d}"
+    return Block("takeaway", {"date": date}, [Line("takeaway", takeaway.text)])
 
 
 def lesson_block(lesson: Lesson, form: Form) -> Block:

@@ -20,6 +20,7 @@ CONTINUATION = "\n  | "
 
 # The records of these kinds are a line each, under one heading.
 _LIST_HEADINGS = {
+    "takeaway": "Takeaways",
     "caution": "Caution: this call has often failed in this way",
     "next_step": "What came next at this point, in cases that went well",
 }
@@ -101,7 +102,10 @@ def _framed(blocks: Sequence[Block], format: Format, frame: str) -> str:
             continue
         if not at or blocks[at - 1].kind != block.kind:
             parts.append(f"\n{_LIST_HEADINGS[block.kind]}")
-        parts += [f"- {line.name} ({block.attributes['cases']}): {plain_text(line)}" for line in block.lines]
+        parts += [
+            f"- {line.name} ({', '.join(block.attributes.values())}): {plain_text(line)}"
+            for line in block.lines
+        ]
     return _wrapped(format, frame, *parts)
 
 

@@ -10,7 +10,7 @@ from extractor.recall.blocks import Block, Form
 from extractor.recall.budget import Formatter, fitted
 from extractor.records.episode import Hit
 from extractor.records.knowledge import Lesson, Preference
-from extractor.records.moments import Caution, Fix, NextStep
+from extractor.records.moments import Caution, Fix, NextStep, Takeaway
 from extractor.sharing.strict import strict_copy
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ MAX_TOKENS = 1200
 MAX_STEPS = 12
 NOTE_TOKENS = 300
 
-Recalled = Hit | Lesson | Preference | NextStep | Fix | Caution
+Recalled = Hit | Lesson | Preference | NextStep | Fix | Caution | Takeaway
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ class Recall:
     next_steps: list[NextStep] = field(default_factory=list)
     fixes: list[Fix] = field(default_factory=list)
     cautions: list[Caution] = field(default_factory=list)
+    takeaways: list[Takeaway] = field(default_factory=list)
+    """Of further cases than those in `episodes` and `warnings`."""
     _viewing: Viewing = field(default_factory=Viewing, repr=False, compare=False)
 
     def __bool__(self) -> bool:
@@ -90,7 +92,7 @@ class Recall:
     def as_dict(self) -> dict[str, Any]:
         """Plain JSON, with the default prompt. If it is for a user, it holds no other user's details."""
         found: dict[str, Any] = {}
-        for name in ("episodes", "warnings", "lessons", "preferences", "next_steps", "fixes", "cautions"):
+        for name in "episodes warnings takeaways lessons preferences next_steps fixes cautions".split():
             records = getattr(self, name)
             visible = records if self.user is None else filter(None, map(self._visible, records))
             found[name] = [record.model_dump(mode="json") for record in visible]
@@ -119,6 +121,7 @@ class Recall:
 
     def _lasting(self) -> list[Recalled]:
         first: list[Recalled] = [*self.episodes[:1], *self.warnings[:1], *self.preferences, *self.lessons]
+        first += self.takeaways
         return [*first, *self.episodes[1:], *self.warnings[1:]]
 
     def _by_importance(self) -> list[Recalled]:
@@ -127,6 +130,8 @@ class Recall:
     def _visible(self, record: Recalled) -> Recalled | None:
         if isinstance(record, Hit):
             return self.as_seen(record)
+        if isinstance(record, Takeaway):
+            return record
         # A program may put preferences into a `Recall` without saying whose it is.
         is_meant = isinstance(record, Preference) and self.user is None
         return record if is_meant or record.user in (None, self.user) else None
@@ -143,6 +148,8 @@ class Recall:
         if record is None or not form.length:
             return None
         match record:
+            case Takeaway():
+                return blocks.takeaway_block(record)
             case Lesson():
                 return blocks.lesson_block(record, form)
             case Preference():

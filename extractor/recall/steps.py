@@ -4,10 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from extractor.recall.commands import command_of, only_looks
-from extractor.records import Step, ToolCall
+from extractor.records import Step
 from extractor.sharing.strict import WITHHELD
-from extractor.text.coding import is_edit
+from extractor.text import shell
 from extractor.text.strings import elide, shorten, unquoted
 
 SHORT_EPISODE = 3
@@ -33,6 +32,10 @@ class Line(NamedTuple):
     name: str
     text: str
     is_code: bool = False
+
+
+def command_of(step: Step) -> str | None:
+    return shell.command_of(step.tool, step.arguments)
 
 
 def step_lines(steps: Sequence[Step], reached: int, limit: int, length: int) -> list[Line]:
@@ -138,12 +141,12 @@ def _by_importance(steps: Sequence[Step], reached: int) -> list[int]:
 
 def _only_looks(step: Step) -> bool:
     command = command_of(step)
-    return only_looks(command) if command else step.tool == "think"
+    return shell.only_reads(step.tool, step.arguments) if command else step.tool == "think"
 
 
 def _changes_something(step: Step) -> bool:
     if step.kind != "tool" or step.error:
         return False
     if command_of(step):
-        return is_edit(ToolCall.model_construct(name="shell", arguments=step.arguments))
+        return shell.edits_a_file(step.tool, step.arguments)
     return not _READING_TOOL.search(step.tool or "") and step.arguments.get("command") != "view"

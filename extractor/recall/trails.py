@@ -11,10 +11,10 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
-from extractor.recall.commands import command_of, only_looks, program_of
 from extractor.recall.embedder import unit
 from extractor.recall.words import SKETCH_BITS, error_key, sketch
 from extractor.records import Step, StoredEpisode
+from extractor.text.shell import command_of, only_reads, program_of
 
 # The kinds of move. An action is a step of a recorded task, and a look is a command that only reads.
 REPLY, CALL, ACTION, COMMAND, LOOK = range(5)
@@ -104,8 +104,8 @@ def _described(step: Step) -> tuple[int, int, str]:
     if step.kind != "tool":
         return REPLY if step.kind == "reply" else ACTION, 0, step.text
     tool = step.tool or ""
-    if command := command_of(step):
-        kind = LOOK if only_looks(command) else COMMAND
+    if command := command_of(tool, step.arguments):
+        kind = LOOK if only_reads(tool, step.arguments) else COMMAND
         return kind, zlib.crc32(f"{tool} {program_of(command)}".encode()), command
     return CALL, zlib.crc32(tool.encode()), tool
 

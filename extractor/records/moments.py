@@ -2,8 +2,34 @@
 
 from typing import Literal
 
-from extractor.records.base import JsonObject, Name, Record, Text
-from extractor.records.episode import Step
+from extractor.records.base import JsonObject, Moment, Name, Record, Text
+from extractor.records.episode import Hit, Purpose, Step
+
+
+class Takeaway(Record):
+    """What decided one further case, without the rest of its episode."""
+
+    text: Text
+    purpose: Purpose
+    """Whether the case is an example, a limit that the agent was right to keep, or a warning."""
+    episode_id: Name
+    conversation_id: Name
+    occurred_at: Moment
+    score: float | None = None
+
+    @classmethod
+    def of(cls, episode: Hit) -> "Takeaway | None":
+        """The takeaway of an episode as its viewer may see it, or None if it has none."""
+        if not episode.takeaway:
+            return None
+        return cls(
+            text=episode.takeaway,
+            purpose=episode.purpose,
+            episode_id=episode.id,
+            conversation_id=episode.conversation_id,
+            occurred_at=episode.occurred_at,
+            score=episode.score,
+        )
 
 
 class Precedent(Record):

@@ -1,6 +1,7 @@
 """The English wording that tells how a conversation went. Other languages are left to the model."""
 
 import re
+from typing import Literal
 
 
 def _any(*patterns: str) -> re.Pattern[str]:
@@ -8,11 +9,13 @@ def _any(*patterns: str) -> re.Pattern[str]:
 
 
 _NOT = r"(?:not|n'?t|never)"
+# A whole word, so that "an appointment available" refuses nothing.
+_NEGATED = rf"(?:not|never|cannot|(?:is|are|was|were|ai|wo|would|ca|could|do|does|did|has|have){_NOT})"
 
 REFUSAL = _any(
     r"(?:i|we)(?: \w+ly| still| just)? (?:can ?not|can'?t|could ?n[o']t|won'?t be able)(?! wait| agree more)",
-    rf"unable to|\w*{_NOT} (?:be )?(?:able|possible|allowed|permitted|eligible|authori[sz]ed|supported)",
-    rf"unavailable|(?:\w*{_NOT}|no longer) (?:currently |be )?(?:available|in stock|valid|found)",
+    rf"unable to|{_NEGATED} (?:be )?(?:able|possible|allowed|permitted|eligible|authori[sz]ed|supported)",
+    rf"unavailable|(?:{_NEGATED}|no longer) (?:currently |be )?(?:available|in stock|valid|found)",
     r"(?:can ?not|can'?t|could ?n[o']t) be \w+(?:ed|en|ne|nd|de)",
     r"no (?:\w+ ){1,3}(?:available|left|found|that match\w*|match\w*)|no (?:availability|matches|results)",
     r"(?:request|booking|payment|attempt|transaction|order|it|that|claim) (?:has |was "
@@ -84,15 +87,24 @@ DEFERRAL = _any(
     r"|tell|give|confirm|wait)",
     r"i(?:'ll| will) (?:check|look|need|try|see|transfer)",
 )
-NEW_TOPIC = _any(
-    r"(?:another|one more|a different|a second|one other|one last) (?:thing|matter|issue|problem"
-    r"|request|topic)",
-    r"separately|unrelated|on another note|while (?:i have you|i'm here|you're at it)|by the way|lastly",
-    r"(?:i|you) also (?:need|want|have)|(?:can|could) you also|also, (?:i|can|could|my|how|what)",
+DECLINING = _any(
+    rf"(?:do|does|wo|will|would) ?{_NOT}(?: \w+)? (?:need|want|require|care|bother|add)",
+    rf"{_NEGATED} (?:needed|necessary|required|interested)|no need|never mind|forget about|skip the",
+    r"^\s*(?:no|without) \w+",
 )
-REQUEST = _any(
-    r"^(?!no\b|actually|wait).*\b(?:i (?:need|want|would like)|i'd like|(?:can|could) you|how do i)"
+_NEW_TOPIC = _any(
+    r"(?:another|one more|different|a second|one other|one last|separate) (?:thing|matter|issue|problem"
+    r"|question|request|task|topic)",
+    r"separately|unrelated|on another note|while (?:i have you|i'm here|\S+ (?:are |am )?at it)|by the way",
+    r"lastly|(?:i|you) also (?:need|want|have)|(?:can|could) you also|also, (?:i|can|could|my|how|what)",
+    r"^(?:and )?(?:also|next)",
 )
+_REQUEST = _any(
+    r"(?:i|we)(?: also| now| still)?(?: need| want| would| have to|'d)|(?:can|could) you|help me|how do i"
+)
+_CORRECTION = re.compile(r"\W*(?:no|actually|wait)\b", re.I)
+_INVITATION = _any(r"(?:anything|something|what) else|how (?:can|may) i (?:help|assist)")
+_QUESTION_MARKS = ("?", "？", "؟")
 GREETING = re.compile(
     r"(?:\W*\b(?:hi+|hello+|hey+|hiya|yo|howdy|greetings|good (?:morning|afternoon|evening|day)|there|again"
     r"|how are you(?: doing)?(?: today)?|anyone|anybody|are you|test(?:ing)?|thanks?|you"
@@ -110,6 +122,24 @@ _SENTENCE_END = re.compile(
 )
 
 
+def topic_change(said: str, replied: str = "") -> Literal["announced", "possible", "none"]:
+    """Whether the user's turn `said`, which follows the agent's reply `replied`, leaves the topic.
+
+    It is "announced" by words such as "one more thing", or by a request that answers "anything else?". It
+    is "none" in an objection, or a mere answer to the agent's question. Any other turn may start a topic.
+    """
+    said = said[:500].replace("’", "'").strip()
+    if OBJECTION.search(said):
+        return "none"
+    is_invited = bool(_INVITATION.search(replied[-300:]))
+    asks = bool(_REQUEST.search(said))
+    takes_it_up = is_invited and asks and not (_CORRECTION.match(said) or FAREWELL.search(said))
+    if takes_it_up or (_NEW_TOPIC.search(said) and not DECLINING.search(said)):
+        return "announced"
+    is_answer = replied.rstrip().endswith(_QUESTION_MARKS) and not is_invited
+    return "none" if is_answer and not (asks or any(mark in said for mark in _QUESTION_MARKS)) else "possible"
+
+
 def is_courtesy(text: str) -> bool:
     """Whether a turn holds nothing but greetings, thanks and goodbyes."""
     return all(map(_is_courteous, sentences(text)))
@@ -118,7 +148,7 @@ def is_courtesy(text: str) -> bool:
 def _is_courteous(sentence: str) -> bool:
     if GREETING.fullmatch(sentence[:80]):
         return True
-    has_news = any(pattern.search(sentence) for pattern in (REFUSAL, REGRET, COMPLETION, REQUEST))
+    has_news = any(pattern.search(sentence) for pattern in (REFUSAL, REGRET, COMPLETION, _REQUEST))
     rest = COURTESY.sub("", sentence)
     is_offer = "anything else" in sentence.lower() or "can i help" in sentence.lower()
     return rest != sentence and not has_news and (is_offer or len(rest.split()) <= 3)

@@ -1,4 +1,4 @@
-"""How a case ended, guessed by code for `verbatim` and weak models. A capable model never sees these."""
+"""How a case ended, as far as code can tell. A capable model is never shown these guesses."""
 
 import re
 from collections.abc import Sequence
@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from extractor.records import Message, Outcome
-from extractor.text import coding, phrases
-from extractor.text.language import is_english
+from extractor.text import phrases
+from extractor.text.logs import has_diff, passes_tests
+from extractor.text.shell import edits_a_file
 from extractor.text.tools import ToolUse, tool_uses
+from extractor.text.words import is_english
 
 Kind = Literal[
     "tool_error",
@@ -86,23 +88,26 @@ def is_bare_greeting(messages: Sequence[Message]) -> bool:
 
 def case_starts(messages: Sequence[Message]) -> list[int]:
     """User turns that open another request after one was answered, going by the wording alone."""
-    if not is_english(messages):
+    if not _is_in_english(messages):
         return []
     starts = []
-    is_answered = was_invited = False
+    is_answered = False
+    replied = ""
     for number, message in enumerate(messages, 1):
         if message.role == "assistant" and message.content:
             reply = _read_reply(message.content)
             is_answered = not reply.asks and (
                 is_answered or reply.completes or reply.informs or reply.refuses
             )
-            was_invited = "anything else" in message.content.lower()
-        elif message.role == "user" and is_answered and number < len(messages):
-            text = message.content[:500]
-            is_invited = was_invited and phrases.REQUEST.search(text) and not phrases.FAREWELL.search(text)
-            if (phrases.NEW_TOPIC.search(text) or is_invited) and not phrases.OBJECTION.search(text):
-                starts.append(number)
-                is_answered = False
+            replied = message.content
+        elif (
+            message.role == "user"
+            and is_answered
+            and number < len(messages)
+            and phrases.topic_change(message.content, replied) == "announced"
+        ):
+            starts.append(number)
+            is_answered = False
     return starts
 
 
@@ -115,18 +120,65 @@ def claims_success(text: str) -> bool:
 def read_signals(messages: Sequence[Message], first: int, last: int) -> Signal | None:
     """The signal that still stands at the end of messages `first` to `last`."""
     uses = tool_uses(messages, first, last)
-    if error := unrecovered_error(uses, messages, last):
+    if error := _unrecovered_error(uses, messages, last):
         return error
     span = messages[first - 1 : last]
-    said = _read_wording(messages, uses, first, last) if is_english(span) else None
-    if coding.changes_code(uses):
+    said = _read_wording(messages, uses, first, last) if _is_in_english(span) else None
+    if _changes_code(uses):
         # Only the user's words count here. A coding agent's own are a claim, or talk about the bug.
         if said and said.kind in ("accepted", "objection", "gave_up"):
             return said
-        return Signal("tested" if coding.is_proven(uses) else "unconfirmed", last)
+        return Signal("tested" if _is_proven(uses) else "unconfirmed", last)
     if not (said and said.outcome == "failure") and _ends_in_circles(span):
         return Signal("circling", last)
     return said
+
+
+def doubt_about_success(messages: Sequence[Message], first: int, last: int) -> str | None:
+    """Why a person should look before messages `first` to `last` become an example.
+
+    It goes by tool results and reads no one's wording, so it holds in any language.
+    """
+    uses = tool_uses(messages, first, last)
+    if error := _unrecovered_error(uses, messages, last):
+        return f"the last call, of {error.tool}, failed in message {error.message}"
+    tests = _final_tests(uses) if _changes_code(uses) else None
+    if tests and not _passes(tests):
+        return f"the last test run, in message {tests.result_number}, had failures"
+    return None
+
+
+def _is_in_english(messages: Sequence[Message]) -> bool:
+    return is_english(" ".join(m.content[:500] for m in messages[-40:] if m.role in ("user", "assistant")))
+
+
+def _changes_code(uses: Sequence[ToolUse]) -> bool:
+    return any(
+        edits_a_file(use.call.name, use.call.arguments) or (use.result and has_diff(use.result.content))
+        for use in uses
+    )
+
+
+def _final_tests(uses: Sequence[ToolUse]) -> ToolUse | None:
+    """The last test run, unless the code was changed after it."""
+    for use in reversed(uses):
+        if _passes(use) is not None:
+            return use
+        if edits_a_file(use.call.name, use.call.arguments):
+            return None
+    return None
+
+
+def _is_proven(uses: Sequence[ToolUse]) -> bool:
+    """Whether tests that failed earlier pass at the end. Tests that passed all along say nothing of a fix."""
+    final = _final_tests(uses)
+    if final is None or not _passes(final):
+        return False
+    return any(use.call.arguments == final.call.arguments and _passes(use) is False for use in uses)
+
+
+def _passes(use: ToolUse) -> bool | None:
+    return passes_tests(use.result.content) if use.result else None
 
 
 def _ends_in_circles(span: Sequence[Message]) -> bool:
@@ -254,7 +306,7 @@ def _did_work(use: ToolUse) -> bool:
     return use.result is not None and not use.failed and not _SIDE_TOOLS.search(use.call.name)
 
 
-def unrecovered_error(uses: Sequence[ToolUse], messages: Sequence[Message], last: int) -> Signal | None:
+def _unrecovered_error(uses: Sequence[ToolUse], messages: Sequence[Message], last: int) -> Signal | None:
     """A signal if the last real tool use failed and the user did not then say that it was solved."""
     final = next((use for use in reversed(uses) if use.failed or _did_work(use)), None)
     if final is None:

@@ -1,0 +1,47 @@
+"""Which words of a text carry its meaning, and whether the text is English."""
+
+import re
+
+STOP_WORDS = frozenset(
+    """a about after again all also am an and any are as at be because been before but by can could did do
+    does for from get got had has have he hello her here hey hi him his how i if in into is it its just like
+    ll me my need no not now of oh ok okay on only or our please re she should so some sure thank thanks that
+    the their them then there they this to too up us ve very want was we well were what when where which while
+    who will with would yeah yes you your""".split()
+)
+"""English words, in lower case, that say nothing of a text's subject."""
+
+# How every episode speaks of its parties.
+_PARTIES = frozenset(["agent", "customer", "user", "case", "mistake"])
+# Frequent in Spanish, Portuguese, French, Italian, German, Dutch, Polish, Turkish or Indonesian, and rare in
+# English.
+_FOREIGN_WORDS = frozenset(
+    """el los las que por para una con del mi mis está quiero puedo tengo hola gracias não meu minha uma você
+    quero je le les des une est pas mon mes vous pour avec bonjour il che non mio mia sono della vorrei der
+    das und ich ist nicht mein meine ein eine bitte habe ik het een niet mijn nie się jest mój bir için değil
+    saya yang tidak""".split()
+)
+_OTHER_SCRIPT = re.compile(r"[^\W\d_\x00-\u024f]")
+_PLAIN_WORD = re.compile(r"(?<!\S)[^\W\d_]+(?=[.,;:!?]?(?:\s|$))")
+# English prose of this many words has a stop word in every ten. A shorter text may be a list of keywords.
+_PROSE_WORDS = 20
+_LEAST_SHARE = 0.1
+
+
+def keywords(text: str) -> set[str]:
+    """The lower-case words that carry meaning, without a plural's s."""
+    words = set(re.findall(r"[^\W_]{3,}", text.lower())) - STOP_WORDS
+    return {word.removesuffix("s") if len(word) > 3 else word for word in words} - STOP_WORDS - _PARTIES
+
+
+def is_english(text: str) -> bool:
+    """False only on evidence of another language, so that "Refund order 12." and a stack trace pass."""
+    text = text.lower()
+    if len(_OTHER_SCRIPT.findall(text)) >= max(4, sum(map(str.isalpha, text)) / 4):
+        return False
+    words = _PLAIN_WORD.findall(text)
+    # Shorter ones, such as "a", "me" and "so", are words in many languages.
+    english = sum(word in STOP_WORDS and len(word) > 2 for word in words)
+    if len(_FOREIGN_WORDS.intersection(words)) >= max(2, english):
+        return False
+    return len(words) < _PROSE_WORDS or sum(word in STOP_WORDS for word in words) >= _LEAST_SHARE * len(words)
