@@ -1,3 +1,11 @@
-from extractor.cli import main
+"""The `episodes` script, and `python -m extractor`."""
 
-main()
+
+def main() -> None:
+    from extractor import cli
+
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

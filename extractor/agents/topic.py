@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from extractor.records import Message, StoredEpisode
-from extractor.text.keywords import keywords
+from extractor.text.words import keywords
 
 SAME_TASK = 0.27
 """The share of words above which two episodes are nearly always about one kind of task."""
