@@ -16,7 +16,7 @@ from extractor.sharing import DEFAULT_SHARING, Sharer
 from extractor.storage.catalog import Catalog
 from extractor.storage.index_lessons import NOBODY, IndexedLesson, LessonIndexRows
 from extractor.storage.standing import Standing
-from extractor.text.keywords import keywords
+from extractor.text.words import keywords
 
 LESSONS_RECALLED = 2
 LESSONS_READ = 6

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from extractor.recall.blocks import has_something_to_show
-from extractor.recall.commands import command_of
+from extractor.recall.steps import command_of
 from extractor.recall.trails import standing_steps
 from extractor.records import Filters, Step
 from extractor.records.episode import Hit
