@@ -23,6 +23,11 @@ Owner = TypeVar("Owner")
 Result = TypeVar("Result")
 Arguments = ParamSpec("Arguments")
 
+_LONGEST_SECONDS = timedelta(days=36_500).total_seconds()
+
+NOT_GIVEN: Any = ...
+"""The default of an argument for which None would be a mistake."""
+
 log = logging.getLogger(__name__)
 
 
@@ -127,18 +132,19 @@ def to_filters(where: Where, allowed: Any, **fixed: object) -> Filters:
     for name, plural in (("outcome", "outcomes"), ("state", "states"), ("tags", "tags")):
         if name in given:
             value = given.pop(name)
-            given[plural] = (value,) if isinstance(value, str) else tuple(value)
+            is_many = isinstance(value, Iterable) and not isinstance(value, str)
+            given[plural] = tuple(value) if is_many else (value,)
     return validated(Filters, **given, **fixed)
 
 
 def to_period(value: timedelta | float | None, name: str) -> timedelta | None:
     """A number counts seconds."""
-    period = timedelta(seconds=value) if isinstance(value, int | float) else value
-    if period is not None and not (
-        isinstance(period, timedelta) and timedelta() <= period <= timedelta(days=36_500)
-    ):
-        raise InputError(f"{name} must be a timedelta from zero to a hundred years.")
-    return period
+    if value is None:
+        return None
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if not (isinstance(seconds, int | float) and 0 <= seconds <= _LONGEST_SECONDS):
+        raise InputError(f"{name} must be a timedelta or a number of seconds, from zero to a hundred years.")
+    return timedelta(seconds=seconds)
 
 
 def to_cutoffs(
@@ -158,6 +164,13 @@ def to_cutoffs(
 def to_ids(**ids: object) -> dict[str, str | None]:
     """Ids are often integers or UUIDs in the caller's program."""
     return {name: None if value is None else storable(str(value)) for name, value in ids.items()}
+
+
+def to_given_ids(**ids: object) -> dict[str, str | None]:
+    """As `to_ids`, with None for what was left out. A None that was passed is a variable that nobody set."""
+    if unset := [name for name, value in ids.items() if value is None]:
+        raise InputError(f"{unset[0]} is None, so nothing was done. Give a value, or leave the argument out.")
+    return to_ids(**{name: None if value is NOT_GIVEN else value for name, value in ids.items()})
 
 
 def to_lesson_ids(lessons: Iterable[Lesson | str] | Lesson | str) -> list[str]:

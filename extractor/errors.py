@@ -4,10 +4,10 @@ ExtractorError
 ├── InputError          a transcript, file or argument that cannot be used
 │   └── TooLargeError   past a stated size limit
 ├── NotFoundError       no such episode, conversation or lesson
-├── SetupError          wrong configuration; trying again will not help
+├── SetupError          wrong configuration or a refused key; what was accepted waits until it is mended
 ├── StorageError        the database or the store failed; nothing accepted was lost
 └── ModelError          the model gave no usable answer
-    └── PausedError     a daily limit or the cost cap was reached
+    └── PausedError     a daily limit, the budget or a cost cap was reached
 """
 
 from collections.abc import Iterator

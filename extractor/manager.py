@@ -9,10 +9,14 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from extractor import arguments
-from extractor.arguments import About, Conversations, Listing, Messages, Where, async_twin
+from extractor.arguments import NOT_GIVEN, About, Conversations, Listing, Messages, Where, async_twin
 from extractor.components import Components
 from extractor.errors import SetupError
+from extractor.jobs.status import read_status
 from extractor.jobs.tally import OnReport
+from extractor.jobs.worker import Worker
+from extractor.learning.edits import Edit
+from extractor.learning.tasks import Task
 from extractor.llm.model import Model
 from extractor.pipeline.commit.eraser import selection
 from extractor.pipeline.configuration import Configuration
@@ -39,18 +43,19 @@ from extractor.sharing import Sharing
 from extractor.storage.backends import database_at
 from extractor.storage.catalog import Catalog
 from extractor.storage.republishing import republish_all
+from extractor.transfer.exporting import export_file
+from extractor.validation import checked
 
 if TYPE_CHECKING:
     from langchain_core.embeddings import Embeddings
     from langchain_core.language_models import BaseChatModel
     from langgraph.store.base import BaseStore
 
-    from extractor.jobs.worker import Worker
-    from extractor.learning.tasks import Task
 
 log = logging.getLogger(__name__)
 
 
+@checked
 class EpisodeManager:
     """An episodic memory. It is thread-safe, and opens its db and loads its models on first use.
 
@@ -89,8 +94,9 @@ class EpisodeManager:
         rpm: int | None = None,
         tpm: int | None = None,
     ) -> None:
-        if any(limit is not None and limit < 1 for limit in (concurrency, rpm, tpm)):
-            raise SetupError("concurrency, rpm and tpm must be at least 1.")
+        for name, limit in {"concurrency": concurrency, "rpm": rpm, "tpm": tpm}.items():
+            if limit is not None and not (isinstance(limit, int) and limit >= 1):
+                raise SetupError(f"{name} must be a whole number, at least 1.")
         language_model = Model(model, rpm, tpm)
         configuration = Configuration(
             Catalog(database_at(db), store),
@@ -112,7 +118,15 @@ class EpisodeManager:
     def extract(
         self, messages: Messages | Transcript, *, restore_forgotten: bool = False, **about: Unpack[About]
     ) -> Report:
-        """Extract one conversation now. `restore_forgotten` takes back one that was forgotten."""
+        """Extract one conversation now, and return what became of it.
+
+        `messages` are LangChain messages, OpenAI-style dicts or (role, text) pairs. `restore_forgotten`
+        takes back a conversation that was forgotten. A model's failure is a `failed` report, not an error.
+
+        Raises:
+            InputError: The messages cannot be read, or the id belongs to another user.
+            SetupError: The key is missing or refused, or the db was set up another way.
+        """
         return self.components.foreground.one(arguments.to_transcript(messages, about), restore_forgotten)
 
     def extract_many(
@@ -127,9 +141,18 @@ class EpisodeManager:
         wait: bool = True,
         on_report: OnReport | None = None,
     ) -> Summary:
-        """Stream native records, or what `read` yields. A record's own scope wins over `scope`.
+        """Extract native records, or what `read` yields, as a stream. Returns the counts and the cost.
 
-        `batch` uses the provider's Batch API at half price. Without `wait`, `collect` finishes it later.
+        Args:
+            scope: For the records that name none.
+            max_cost: Dollars, at which the run stops and leaves the rest pending.
+            dry_run: Only estimate the cost.
+            batch: Use the provider's Batch API, at half price.
+            wait: With False, leave the batch running for `collect` or a worker.
+            on_report: Called with each conversation's report and the summary so far.
+
+        Raises:
+            SetupError: As for `extract`. A record that cannot be read only counts as failed.
         """
         items = arguments.to_transcripts(conversations, scope)
         if dry_run:
@@ -139,11 +162,17 @@ class EpisodeManager:
     def collect(
         self, *, wait: bool = True, cancel: bool = False, on_report: OnReport | None = None
     ) -> Summary:
-        """Finish what is with the provider in batches. `cancel` keeps what is answered and frees the rest."""
+        """Finish what is with the provider in batches, and return the counts and the cost.
+
+        Without `wait`, it takes only what has ended. `cancel` keeps what is answered and frees the rest.
+        """
         return self.components.foreground.collect(on_report, wait, cancel)
 
     def check(self) -> Checkup:
-        """Try the db, store, embedder, schema and model on one built-in conversation, storing no episode."""
+        """Try the db, store, embedder, schema and model on one built-in conversation.
+
+        Returns each part's result, failures included. It stores no episode.
+        """
         return self.components.checker.run()
 
     def submit(
@@ -155,10 +184,15 @@ class EpisodeManager:
         restore_forgotten: bool = False,
         **about: Unpack[About],
     ) -> Report:
-        """Store it durably for a worker, which waits until it has been quiet for `after`.
+        """Store a conversation durably for a worker, with no model call, and return its report.
 
-        It replaces the stored transcript; with `append`, the messages that are new are added to it.
-        An id that belongs to another user is refused.
+        Args:
+            after: How long it must be quiet before it is extracted; a number counts seconds.
+            append: Add the messages that are new to the stored transcript, instead of replacing it.
+            restore_forgotten: Take back a conversation that was forgotten.
+
+        Raises:
+            InputError: The messages cannot be read, or the id belongs to another user.
         """
         wait = arguments.to_period(after, "after") or timedelta()
         return self.components.background.submit(
@@ -171,14 +205,20 @@ class EpisodeManager:
         consolidate: bool = False,
         keep_transcripts: timedelta | None = None,
         keep_episodes: timedelta | None = None,
-    ) -> "Worker":
-        """A background worker for `with`. Every ten minutes it also consolidates and prunes, if asked."""
+    ) -> Worker:
+        """Return a background worker, which runs inside a `with` block.
+
+        Every ten minutes it also writes lessons if `consolidate` is set, and prunes as `prune` does.
+        """
         return self.components.background.worker(
             self.components.chores(consolidate, keep_transcripts, keep_episodes)
         )
 
     def drain(self, *, due_only: bool = False) -> Summary:
-        """Finish everything that is pending, now. `due_only` leaves those still waiting out `after`."""
+        """Extract everything that is pending, now, and return the counts and the cost.
+
+        `due_only` leaves the conversations that are still waiting out `after`.
+        """
         return self.components.background.drain(due_only=due_only)
 
     def retry(self, *, scope: str | None = None, conversation_id: str | None = None) -> int:
@@ -199,13 +239,17 @@ class EpisodeManager:
         on_report: OnReport | None = None,
         **where: Unpack[Listing],
     ) -> Summary:
-        """Extract stored transcripts again with this manager's recipe: stale ones, or all with `force`."""
+        """Extract stored transcripts again with this manager's model, schema and instructions.
+
+        It takes those written another way, or all with `force`, and keeps what people decided. The other
+        arguments and the result are as for `extract_many`.
+        """
         return self.components.foreground.reprocess(
             arguments.to_filters(where, Listing), force, max_cost, on_report, batch, wait
         )
 
     def preview(self, limit: int = 3, *, force: bool = False, **where: Unpack[Listing]) -> Iterator[Preview]:
-        """What `reprocess` would write for the first few conversations. No episode is changed."""
+        """Yield what `reprocess` would write for the first `limit` conversations. No episode is changed."""
         return self.components.foreground.preview(arguments.to_filters(where, Listing), force, limit)
 
     def add_episode(
@@ -219,7 +263,11 @@ class EpisodeManager:
         scope: str = DEFAULT_SCOPE,
         user: str | None = None,
     ) -> StoredEpisode:
-        """Add an episode that a person wrote. It counts as approved, and adding it twice changes nothing."""
+        """Add an episode that a person wrote, and return it. It is approved; adding it twice changes nothing.
+
+        Raises:
+            InputError: `content` does not fit the schema.
+        """
         about = {"outcome": outcome, "takeaway": takeaway, "avoid": avoid, "tags": tags, "scope": scope}
         return self.components.adopter.add(content, about | arguments.to_ids(user=user))
 
@@ -232,8 +280,11 @@ class EpisodeManager:
         user: str | None = None,
         plan: str | None = None,
         derived_from: Sequence[Lesson | str] | Lesson | str = (),
-    ) -> "Task":
-        """Record work that is not a chat, step by step. `derived_from` names lessons that led to it."""
+    ) -> Task:
+        """Start recording work that is not a chat, and return the `Task` that takes its steps.
+
+        `derived_from` names the lessons that led to it.
+        """
         named = arguments.to_ids(task_id=task_id, user=user)
         sources = arguments.to_lesson_ids(derived_from)
         return self.components.tasks.begin(goal, named["task_id"], scope, named["user"], plan, sources)
@@ -254,11 +305,19 @@ class EpisodeManager:
         record: bool = True,
         **where: Unpack[Where],
     ) -> Recall:
-        """Examples and warnings for a text or the messages so far; without a query, the most recent.
+        """Return what memory knows for a text or the messages so far; without a query, the most recent.
 
-        `user` is who the prompt is for, and `from_user` keeps only that user's episodes. With
-        `conversation_id`, its own episodes are left out, and the hits are recorded as shown in it
-        unless `record` is False.
+        Args:
+            user: Who the prompt is for. Other users' episodes come as their shared copies.
+            k: How many worked examples.
+            conversation_id: Leaves out its own episodes, and notes what was shown in it unless `record` is
+                False.
+            proven_only: Only successes are examples.
+            any_outcome: One ranking of every episode, in `episodes`, as for a search.
+            from_user: Only that user's episodes.
+
+        Raises:
+            InputError: The query or a filter cannot be used.
         """
         named = arguments.to_ids(user=from_user, exclude_conversation=conversation_id)
         filters = arguments.to_filters(where, Where, scope=DEFAULT_SCOPE if scope is None else scope, **named)
@@ -270,7 +329,11 @@ class EpisodeManager:
     def feedback(
         self, episode_id: str, helpful: bool, *, conversation_id: str | None = None
     ) -> StoredEpisode:
-        """Say whether a recalled episode helped. It outranks what the conversation's outcome implies."""
+        """Say whether a recalled episode helped, and return it with its new `usefulness`.
+
+        Raises:
+            NotFoundError: There is no such episode.
+        """
         named = arguments.to_ids(conversation_id=conversation_id)
         return self.components.feedback.rate(episode_id, helpful, **named)
 
@@ -285,7 +348,7 @@ class EpisodeManager:
 
     @property
     def sharing(self) -> Sharing:
-        """What one user's episodes show to another: `depersonalised`, `strict` or `none`. Kept in the db."""
+        """What one user's episodes show to another: `depersonalised`, `strict`, `none` or `whole`."""
         return self.components.sharer.sharing
 
     @sharing.setter
@@ -295,6 +358,11 @@ class EpisodeManager:
     # Looking
 
     def get(self, episode_id: str) -> StoredEpisode:
+        """Return an episode whole, with its owner's details.
+
+        Raises:
+            NotFoundError: There is no such episode.
+        """
         with self.components.catalog.read() as transaction:
             return transaction.episodes.get(episode_id)
 
@@ -306,7 +374,10 @@ class EpisodeManager:
         offset: int = 0,
         **where: Unpack[Listing],
     ) -> builtins.list[StoredEpisode]:
-        """Newest first, flagged and retired ones included."""
+        """Return whole episodes, newest first, flagged and retired ones included.
+
+        `matching` keeps those that have a phrase, or call a tool of that name.
+        """
         filters = arguments.to_filters(where, Listing)
         with self.components.catalog.read() as transaction:
             if matching is None:
@@ -315,22 +386,37 @@ class EpisodeManager:
             return builtins.list(itertools.islice(found, offset, None if limit is None else offset + limit))
 
     def count(self, **where: Unpack[Listing]) -> int:
+        """Return the number of episodes that pass the filters."""
         with self.components.catalog.read() as transaction:
             return transaction.episodes.count(arguments.to_filters(where, Listing))
 
     def conversation(self, conversation_id: str, *, scope: str = DEFAULT_SCOPE) -> Conversation:
-        """Its status, and the reason for it."""
+        """Return a conversation's or task's status, with the reason for it.
+
+        Raises:
+            NotFoundError: The scope has none with that id.
+        """
         with self.components.catalog.read() as transaction:
             return transaction.conversations.named(scope, conversation_id)
 
     def transcript(self, conversation_id: str, *, scope: str = DEFAULT_SCOPE) -> Transcript | TaskLog | None:
-        """The redacted transcript, or a task's log. None once it has been pruned."""
-        return self.components.browse.source_of(self.conversation(conversation_id, scope=scope))
+        """Return the redacted transcript, or a task's log; None once it has been pruned.
+
+        Raises:
+            NotFoundError: The scope has none with that id.
+        """
+        with self.components.catalog.read() as transaction:
+            key = transaction.conversations.named(scope, conversation_id).key
+            if transcript := transaction.transcripts.get(key):
+                return transcript
+            entries = transaction.tasks.entries(key)
+        return TaskLog(id=conversation_id, scope=scope, entries=entries) if entries else None
 
     def status(self, *, scope: str | None = None) -> MemoryStatus:
-        """Of every scope unless one is given."""
-        from extractor.jobs.status import read_status
+        """Return the counts of conversations and episodes, their cost, and what holds extraction up.
 
+        It covers every scope unless one is given.
+        """
         return read_status(self.components.catalog, self.components.queue, scope)
 
     @property
@@ -359,34 +445,46 @@ class EpisodeManager:
         tags: Sequence[str] | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> StoredEpisode:
-        """Change the given fields. What a person edited or approved survives reprocessing.
+        """Change the given fields and return the episode. What a person decided survives reprocessing.
 
         `steps` replaces all steps. `state="active"` restores a retired episode as it was, with its flag.
-        """
-        from extractor.learning.edits import Edit
 
+        Raises:
+            NotFoundError: There is no such episode.
+            InputError: The change does not fit the schema.
+        """
         edit = Edit(content, takeaway, avoid, steps, outcome, state, approved, tags, metadata)
         return self.components.corrections.update(episode_id, edit)
 
     def set_outcome(
         self, conversation_id: str, outcome: Outcome, *, scope: str = DEFAULT_SCOPE, reason: str | None = None
     ) -> builtins.list[StoredEpisode]:
-        """Report how it really went: a rating, a reopened ticket, a test result."""
+        """Report how a conversation really went (a rating, a reopened ticket), and return its episodes.
+
+        Raises:
+            NotFoundError: The scope has no such conversation.
+        """
         return self.components.corrections.set_outcome(scope, str(conversation_id), outcome, reason)
 
     def delete(self, episode_id: str) -> None:
-        """Delete one episode. Its transcript stays, so a reprocess writes it again; `forget` is final."""
+        """Delete one episode. Its transcript stays; `forget` erases that too.
+
+        Raises:
+            NotFoundError: There is no such episode.
+        """
         self.components.corrections.delete(episode_id)
 
     def forget(
-        self, *, conversation_id: str | None = None, user: str | None = None, scope: str | None = None
+        self, *, conversation_id: str = NOT_GIVEN, user: str = NOT_GIVEN, scope: str = NOT_GIVEN
     ) -> Removed:
-        """Erase a conversation, a user or a scope. `scope` narrows the other two; `user` alone spans all.
+        """Erase a conversation, a user or a scope for good, and return how much was removed.
 
-        Take care: `forget(user=None, scope="shop")` is `forget(scope="shop")`, and erases the whole scope.
-        Check a variable that may be None before you pass it.
+        `scope` narrows the other two; `user` alone spans all scopes.
+
+        Raises:
+            InputError: Nothing is named, or an argument is None or empty, which would widen what is erased.
         """
-        chosen = selection(**arguments.to_ids(conversation_id=conversation_id, user=user, scope=scope))
+        chosen = selection(**arguments.to_given_ids(conversation_id=conversation_id, user=user, scope=scope))
         if not (chosen.key or chosen.user):
             log.warning("Forgetting the whole scope %s, since no user or conversation was named.", scope)
         return self.components.eraser.forget(chosen)
@@ -394,19 +492,30 @@ class EpisodeManager:
     def prune(
         self, *, keep_transcripts: timedelta | None = None, keep_episodes: timedelta | None = None
     ) -> Removed:
-        """Drop transcripts, or whole conversations, that happened longer ago than this."""
+        """Drop transcripts, or whole conversations, older than these periods, and return how many.
+
+        Raises:
+            InputError: Neither period is given.
+        """
         return self.components.eraser.prune(*arguments.to_cutoffs(keep_transcripts, keep_episodes))
 
     # Moving
 
     def export_to(self, path: str | os.PathLike[str], *, scope: str | None = None) -> int:
-        """Write everything as JSON Lines (`-` is standard output). Returns the number of records."""
-        from extractor.transfer.exporting import export_file
+        """Write everything as JSON Lines (`-` is standard output), and return the number of records.
 
+        Raises:
+            InputError: The file cannot be written.
+        """
         return export_file(self.components.catalog, path, scope)
 
     def import_from(self, path: str | os.PathLike[str]) -> Imported:
-        """Add an export's records. What the db has, or has forgotten, is skipped."""
+        """Add an export's records, and return the counts. What the db has, or has forgotten, is skipped.
+
+        Raises:
+            InputError: The file is not an export, or was cut short.
+            SetupError: It comes from a newer release, or has another schema.
+        """
         return self.components.importer.import_file(path)
 
     def adopt(
@@ -429,7 +538,10 @@ class EpisodeManager:
         return republish_all(self.components.catalog)
 
     def reindex(self, embeddings: "Embeddings | str") -> int:
-        """Move the db to another embedding model. Recall uses the old one until the switch."""
+        """Move the db to another embedding model, and return the number of episodes embedded.
+
+        Recall uses the old model until the switch.
+        """
         return self.components.index.reindex(embeddings)
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ import typer
 
 import extractor
 from extractor import arguments, readers, testing
-from extractor.cli import app
+from extractor.cli import application
 from extractor.jobs.worker import Worker
 from extractor.learning.lessons import Lessons
 from extractor.learning.preferences import Preferences
@@ -62,7 +62,7 @@ def _in_code_font(names):
 
 
 def cli_page():
-    commands = typer.main.get_command(app).commands
+    commands = typer.main.get_command(application()).commands
     in_every_command = set.intersection(*({p.name for p in command.params} for command in commands.values()))
     lines = [
         "# Command line",

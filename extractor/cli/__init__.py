@@ -6,12 +6,12 @@ import gc
 import importlib
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
-from extractor.cli.help import Command, Group
-from extractor.cli.output import notice, show_log, tolerate_any_character
+from extractor.cli.output import guarded_output, notice, show_log
 from extractor.errors import ExtractorError, ModelError, StorageError
 
 # By the heading in `--help`: each command's module in this package, and its function there.
@@ -68,6 +68,24 @@ _COMMANDS = {
 }
 
 
+class _Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _with_bare_flags(super().get_params(ctx))
+
+
+class _Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _with_bare_flags(super().get_params(ctx))
+
+
+def _with_bare_flags(parameters: list[Any]) -> list[Any]:
+    """Typer's help would show `<bool>`, as if a flag took a value."""
+    for parameter in parameters:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    return parameters
+
+
 def _print_version(is_asked: bool) -> None:
     if is_asked:
         from importlib.metadata import version
@@ -88,24 +106,22 @@ def main() -> None:
     """Exit 0: all well. 1: some input failed or is pending. 2: a wrong call or set-up."""
     named = next(iter(sys.argv[1:]), None)
     _start_quickly(is_brief=named in ("recall", "hook"))
-    tolerate_any_character()
     try:
-        _app(named)()
+        with guarded_output():
+            application(named)()
     except SystemExit as stop:
         # For a mistyped flag, the usual 2 would tell a coding agent to block the action that ran its hook.
         sys.exit(1 if named == "hook" and stop.code == 2 else stop.code)
     except ExtractorError as error:
         notice(f"Error: {error}")
         sys.exit(1 if isinstance(error, ModelError | StorageError) else 2)
-    finally:
-        _flush()
 
 
 @functools.cache
-def _app(named: str | None = None) -> typer.Typer:
+def application(named: str | None = None) -> typer.Typer:
     """With only the `named` command, if there is one of that name, since loading all would slow each run."""
     app = typer.Typer(
-        cls=Group,
+        cls=_Group,
         name="episodes",
         help="Episodic memory for LLM agents: finished conversations in, few-shot examples out.",
         callback=_options,
@@ -120,15 +136,8 @@ def _app(named: str | None = None) -> typer.Typer:
             if name == named or not is_known:
                 module, function = place.split(".")
                 command = getattr(importlib.import_module(f"{__name__}.{module}"), function)
-                app.command(name, cls=Command, rich_help_panel=panel)(command)
+                app.command(name, cls=_Command, rich_help_panel=panel)(command)
     return app
-
-
-def __getattr__(name: str) -> typer.Typer:
-    """`extractor.cli.app` is the Typer application with every command."""
-    if name != "app":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return _app()
 
 
 def _start_quickly(is_brief: bool) -> None:
@@ -140,11 +149,3 @@ def _start_quickly(is_brief: bool) -> None:
     atexit.register(gc.freeze)
     # numpy would start a thread for each core, and they spin while they wait.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-
-
-def _flush() -> None:
-    try:
-        sys.stdout.flush()
-    except BrokenPipeError:
-        # As after `| head`: the interpreter would complain again on its way out.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

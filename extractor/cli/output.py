@@ -1,21 +1,46 @@
 """Results go to stdout, and progress and notices to stderr. Stored text is data, never terminal codes."""
 
+import errno
 import io
 import logging
+import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from extractor.errors import StorageError
 from extractor.text.strings import printable
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
 
-def tolerate_any_character() -> None:
-    """On a console with a legacy code page, print a question mark for an emoji instead of failing."""
+@contextmanager
+def guarded_output() -> Iterator[None]:
+    """Make a standard output that is closed, full or short of characters end in a message at worst."""
+    if sys.stdout is None:
+        raise StorageError("Standard output is closed, so nothing was done. Send it to /dev/null instead.")
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
-        sys.stdout.reconfigure(errors="replace")
+        sys.stdout.reconfigure(errors="replace")  # A legacy code page has no emoji.
+    try:
+        try:
+            yield
+        finally:
+            sys.stdout.flush()
+    except OSError as error:
+        if error.filename or error.errno not in (
+            errno.EPIPE,
+            errno.ENOSPC,
+            errno.EDQUOT,
+            errno.EFBIG,
+            errno.EBADF,
+        ):
+            raise
+        # The interpreter would try to flush again on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if error.errno != errno.EPIPE:  # After `| head`, the reader has all that it wants.
+            raise StorageError(f"The output could not be written: {error.strerror}.") from error
 
 
 def say(text: str = "") -> None:

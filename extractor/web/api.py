@@ -131,7 +131,8 @@ def forget(caller: Admitted, what: shapes.Forgetting) -> Removed:
     if what.whole_scope == bool(what.conversation_id or what.user):
         raise InputError("whole_scope: give either a conversation_id, a user, or whole_scope: true.")
     scope = caller.scope(what.scope) if what.scope else caller.limit
-    return caller.memory.forget(conversation_id=what.conversation_id, user=what.user, scope=scope)
+    named = {"conversation_id": what.conversation_id, "user": what.user, "scope": scope}
+    return caller.memory.forget(**{name: value for name, value in named.items() if value is not None})
 
 
 def _status(caller: Caller, conversation_id: str, scope: str) -> shapes.ConversationStatus:

@@ -7,7 +7,7 @@ from datetime import date, timedelta
 import pytest
 import typer
 
-from extractor.cli import app
+from extractor.cli import application
 from extractor.cli.invocation import RECIPE, REDACTION
 from extractor.testing import ScriptedModel
 from extractor.web.commands import Commands
@@ -43,7 +43,7 @@ def test_every_screen_of_an_empty_memory_says_what_to_do(memory, connect):
 def test_a_suggested_command_gets_exactly_the_servers_settings_that_it_has_flags_for(name):
     names = {"db", "app", *RECIPE, *REDACTION} - {"concurrency", "rpm", "tpm"}
     suggested = shlex.split(Commands(dict.fromkeys(names, True)).line(name))
-    options = typer.main.get_command(app).commands[name].params
+    options = typer.main.get_command(application()).commands[name].params
     assert set(suggested[2:]) == {option.opts[0] for option in options if option.name in names}
 
 
