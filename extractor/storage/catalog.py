@@ -1,20 +1,93 @@
-"""The catalog: the tables that record everything in a db. Every transaction on them starts here."""
+"""The catalog: the tables that record everything in a db. Every transaction on them starts here.
+
+with catalog.write() as transaction:
+    transaction.settings.put("name", "value")
+    transaction.rows(SessionRows).end(digest, expires_at)
+"""
 
 import atexit
+import itertools
+import logging
+import os
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from extractor.storage.database import Database
-from extractor.storage.publisher import Publisher
-from extractor.storage.store import LangGraphStore
-from extractor.storage.transaction import Transaction
+from sqlalchemy import Connection
+
+from extractor.errors import StorageError
+from extractor.records import Filters, StoredEpisode
+from extractor.records.knowledge import Preference
+from extractor.storage.browsing import BrowsingRows
+from extractor.storage.conversations import ConversationRows, QueueRows, TaskRows, TranscriptRows
+from extractor.storage.database import BUSY_SECONDS, PAGE, Database, Lease, SettingRows
+from extractor.storage.dependents import DependentRows
+from extractor.storage.episodes import EPISODES, EpisodeRows
+from extractor.storage.erasures import ErasureRows, TombstoneRows
+from extractor.storage.folder import FolderDatabase
+from extractor.storage.lessons import LESSONS, FiledLesson, LessonRows
+from extractor.storage.postgres import PostgresDatabase
+from extractor.storage.preferences import PREFERENCES, PreferenceRows
+from extractor.storage.store import Address, Change, LangGraphStore, OutboxRows, PublishedRows
+from extractor.storage.usage import UsageRows
+from extractor.storage.uses import UseRows
 
 if TYPE_CHECKING:
     from langgraph.store.base import BaseStore
 
+PUBLISHED_AT_ONCE = 200
+SAMPLE = 50
+"""A store that has none of this many episodes counts as emptied."""
+
 Item = TypeVar("Item")
+Refusals = dict[Address, StorageError]
+
+_ACTIVE = Filters(scope=None, states=("active",))
+
+log = logging.getLogger(__name__)
+
+
+def database_at(location: str | os.PathLike[str]) -> Database:
+    """A folder, or Postgres for a URL. Nothing is opened until it is used."""
+    if isinstance(location, str) and "://" in location:
+        return PostgresDatabase(location)
+    return FolderDatabase(location)
+
+
+class Transaction:
+    """The way to each table. It is valid only inside the `with` block that gave it."""
+
+    def __init__(self, database: Database, connection: Connection) -> None:
+        self._database = database
+        self._connection = connection
+        self.outbox = OutboxRows(database, connection)
+        self.conversations = ConversationRows(database, connection)
+        self.episodes = EpisodeRows(database, connection, self.outbox)
+        self.lessons = LessonRows(database, connection, self.outbox)
+        self.preferences = PreferenceRows(database, connection, self.outbox)
+        self.transcripts = TranscriptRows(database, connection)
+        self.tasks = TaskRows(database, connection)
+        self.queue = QueueRows(database, connection)
+        self.uses = UseRows(database, connection)
+        self.usage = UsageRows(database, connection)
+        self.tombstones = TombstoneRows(database, connection)
+        self.erasures = ErasureRows(database, connection)
+        self.dependents = DependentRows(database, connection)
+        self.settings = SettingRows(database, connection)
+        self.browsing = BrowsingRows(database, connection)
+
+    def rows(self, kind: Callable[[Database, Connection], Item]) -> Item:
+        """A table that only one feature uses, such as `rows(SessionRows)`."""
+        return kind(self._database, self._connection)
+
+    def collection(self, name: str) -> PublishedRows:
+        return {EPISODES: self.episodes, LESSONS: self.lessons, PREFERENCES: self.preferences}[name]
+
+    def begin_snapshot(self) -> None:
+        """Make the following reads see one moment. It must be a read's first call."""
+        self._database.begin_snapshot(self._connection)
 
 
 class Catalog:
@@ -23,9 +96,9 @@ class Catalog:
     def __init__(self, database: Database, users_store: "BaseStore | None" = None) -> None:
         self.database = database
         self.store = LangGraphStore(database, users_store)
+        self.store.inspect = self._refill_emptied_store
         self.on_first_use: list[Callable[[], None]] = []
         """Each is called once, before the first transaction, to finish what a crash left undone."""
-        self._publisher = Publisher(database, self.store)
         _catalogs.add(self)
 
     def __str__(self) -> str:
@@ -59,21 +132,6 @@ class Catalog:
         if changed and publish:
             self.publish(awaited={address.record_id for address in changed})
 
-    def publish(self, *, wait: bool = True, awaited: Collection[str] = ()) -> None:
-        """A record that the store refuses is tried again later, and raises only if its id is `awaited`."""
-        for address, error in self._publisher.publish(wait=wait).items():
-            if address.record_id in awaited:
-                raise error
-
-    def publish_deletions(self) -> None:
-        """Raises unless the store is rid of every record that has been deleted."""
-        with self.read() as transaction:
-            deleted = transaction.outbox.deleted_ids()
-        if deleted:
-            with self.write() as transaction:
-                transaction.outbox.hurry_deletions()
-        self.publish(awaited=deleted)
-
     def settle(self, name: str, value: object) -> Any:
         """The db's value for a setting; the first process to ask decides it."""
         with self.read() as transaction:
@@ -103,6 +161,121 @@ class Catalog:
             except IndexError:
                 return  # Another thread took the last one.
             task()
+
+    # Publishing
+
+    def publish(self, *, wait: bool = True, awaited: Collection[str] = ()) -> None:
+        """Carry the outbox's rows to the store. One process does so at a time.
+
+        Without `wait`, the rows are left to a publisher that is at work: it looks again before it stops.
+        A record that the store refuses is tried again later, and raises only if its id is `awaited`.
+        """
+        refusals: Refusals = {}
+        with self.read() as transaction:
+            has_work = transaction.outbox.has_due()
+        while has_work:
+            self.store.open()
+            with self.database.lock("publish", BUSY_SECONDS if wait else 0) as lease:
+                if lease is None:
+                    break
+                refusals |= self._publish_due(lease)
+            # Every row that existed when we were called is out; later ones have their own callers.
+            wait = False
+            with self.read() as transaction:
+                has_work = transaction.outbox.has_untried()
+        for address, error in refusals.items():
+            if address.record_id in awaited:
+                raise error
+
+    def publish_deletions(self) -> None:
+        """Raises unless the store is rid of every record that has been deleted."""
+        with self.read() as transaction:
+            deleted = transaction.outbox.deleted_ids()
+        if deleted:
+            with self.write() as transaction:
+                transaction.outbox.hurry_deletions()
+        self.publish(awaited=deleted)
+
+    def republish(self) -> int:
+        """Fill a store that has lost its items. Returns how many records it then holds."""
+        episodes: Iterator[StoredEpisode] = self.stream(lambda t, after: t.episodes.page(_ACTIVE, after))
+        filed: Iterator[FiledLesson] = self.stream(lambda t, after: t.lessons.page(None, after))
+        preferences: Iterator[Preference] = self.stream(lambda t, after: t.preferences.page(None, after))
+        addresses = itertools.chain(
+            (Address(EPISODES, e.scope, e.id) for e in episodes),
+            (Address(LESSONS, f.lesson.scope, f.lesson.id) for f in filed if f.lesson.is_current),
+            (Address(PREFERENCES, p.scope, p.id) for p in preferences if p.state == "current"),
+        )
+        count = 0
+        while page := list(itertools.islice(addresses, PAGE)):
+            self._queue_again(page)
+            self.publish(awaited={address.record_id for address in page})
+            count += len(page)
+        return count
+
+    def _publish_due(self, lease: Lease) -> Refusals:
+        refusals: Refusals = {}
+        after = 0
+        while True:
+            with self.read() as transaction:
+                changes = transaction.outbox.due(after, PUBLISHED_AT_ONCE)
+            if not changes:
+                return refusals
+            refusals |= self._apply(changes)
+            if not lease.is_held():
+                # Another publisher has taken over, and this one may have overwritten its newer work.
+                self._queue_again([change.address for change in changes])
+                return refusals
+            with self.write() as transaction:
+                transaction.outbox.remove([change for change in changes if change.address not in refusals])
+                for change in changes:
+                    if change.address in refusals:
+                        transaction.outbox.put_off(change)
+            if len(changes) < PUBLISHED_AT_ONCE:
+                return refusals
+            after = changes[-1].seq
+
+    def _apply(self, changes: Sequence[Change]) -> Refusals:
+        """Raises if the store is down as a whole."""
+        try:
+            self.store.apply({change.address: change.value for change in changes})
+        except StorageError as error:
+            collection, scope, record_id = changes[0].address
+            if len(changes) > 1:
+                # Half by half, since some stores also refuse two records that they would take apart.
+                middle = len(changes) // 2
+                return self._apply(changes[:middle]) | self._apply(changes[middle:])
+            # If a read fails too, the store is down and this raises. Otherwise it refuses only this record.
+            self.store.values(collection, scope, [record_id])
+            log.error("Record %s was refused, and waits while the others go on. %s", record_id, error)
+            return {changes[0].address: error}
+        return {}
+
+    def _queue_again(self, addresses: Sequence[Address]) -> None:
+        """Put these records into the outbox as they are now."""
+        ids = defaultdict(list)
+        for collection, scope, record_id in addresses:
+            ids[collection, scope].append(record_id)
+        with self.write(publish=False) as transaction:
+            for (collection, scope), some in ids.items():
+                transaction.collection(collection).republish(scope, some)
+
+    def _refill_emptied_store(self, is_volatile: bool) -> None:
+        """A lasting store that is empty may have been emptied on purpose, so that one only gets a warning."""
+        with self.read() as transaction:
+            sample = transaction.episodes.listing(_ACTIVE, SAMPLE)
+            published = transaction.outbox.without_rows([episode.id for episode in sample])
+        expected = [episode for episode in sample if episode.id in published]
+        if not expected or any(self.store.values(EPISODES, e.scope, [e.id]) for e in expected):
+            return
+        if is_volatile:
+            log.info("The store was empty, and has %d records again.", self.republish())
+        else:
+            log.warning(
+                "The store lacks the episodes of the db at %s, so recall will not find them. "
+                "`memory.republish()` or `episodes republish` puts them back.",
+                self,
+            )
 
 
 _catalogs: weakref.WeakSet[Catalog] = weakref.WeakSet()

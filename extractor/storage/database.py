@@ -1,13 +1,17 @@
-"""Connections, transactions and locks: what a folder and Postgres have in common."""
+"""What a folder and Postgres have in common: connections, transactions and locks.
+
+A crash frees a lock at once, and a frozen holder loses it with its lease.
+"""
 
 import sqlite3
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-from sqlalchemy import Connection, Engine, Table
+from sqlalchemy import Connection, Engine, Table, bindparam, select
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
@@ -15,7 +19,7 @@ from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from extractor.errors import StorageError
 from extractor.forking import ForkSafeLock
 from extractor.storage import migrations
-from extractor.storage.locks import Claim, Lease
+from extractor.storage.tables import settings
 from extractor.text.strings import first_line
 
 if TYPE_CHECKING:
@@ -25,6 +29,48 @@ BUSY_SECONDS = 30
 """The longest wait for a lock that a living process holds."""
 SETUP_SECONDS = 600
 """The longest wait for another process's migration."""
+LEASE_SECONDS = 10.0
+RENEWALS_PER_LEASE = 5
+PAGE = 500
+"""How many rows a long listing reads in one transaction."""
+
+_GET_SETTING = select(settings.c.value).where(settings.c.name == bindparam("name"))
+
+
+class Claim(Protocol):
+    """One attempt to hold a named lock, as a backend implements it."""
+
+    def take(self) -> bool:
+        """Try once, without waiting."""
+
+    def renew(self) -> bool:
+        """Show that the holder is alive. False once the lock has been lost."""
+
+    def drop(self) -> None:
+        """Give the lock up, if it is held, and free what the claim used."""
+
+
+class Lease:
+    """A held lock, which a thread of its own renews until `end`."""
+
+    def __init__(self, claim: Claim) -> None:
+        self._claim = claim
+        self._has_ended = threading.Event()
+        self._renewing = threading.Lock()
+        threading.Thread(target=self._keep, name="episodes-lease", daemon=True).start()
+
+    def is_held(self) -> bool:
+        """False if this process was frozen or cut off for so long that another may have taken over."""
+        with self._renewing:
+            return not self._has_ended.is_set() and self._claim.renew()
+
+    def end(self) -> None:
+        with self._renewing:
+            self._has_ended.set()
+
+    def _keep(self) -> None:
+        while not self._has_ended.wait(LEASE_SECONDS / RENEWALS_PER_LEASE) and self.is_held():
+            pass
 
 
 class Database(ABC):
@@ -92,7 +138,7 @@ class Database(ABC):
         """Make the following reads see one moment."""
 
     @abstractmethod
-    def scrub(self) -> None:
+    def vacuum(self) -> None:
         """Rid the disk of deleted text, as far as this backend lets us."""
 
     @abstractmethod
@@ -160,3 +206,28 @@ def _holding(claim: Claim, deadline: float) -> Iterator[Lease | None]:
         if lease:
             lease.end()
         claim.drop()
+
+
+class Rows:
+    """One table, within one transaction."""
+
+    def __init__(self, database: Database, connection: Connection) -> None:
+        self._database = database
+        self._connection = connection
+
+
+class SettingRows(Rows):
+    """What a db remembers about itself, such as its schema and embedding model: JSON values by name."""
+
+    def get(self, name: str) -> Any:
+        return self._connection.scalar(_GET_SETTING, {"name": name})
+
+    def put(self, name: str, value: object) -> None:
+        row = self._database.insert(settings).values(name=name, value=value)
+        self._connection.execute(row.on_conflict_do_update(index_elements=["name"], set_={"value": value}))
+
+    def settle(self, name: str, value: object) -> Any:
+        """Keep `value` unless the db has one already, and return the one that holds."""
+        row = self._database.insert(settings).values(name=name, value=value)
+        self._connection.execute(row.on_conflict_do_nothing())
+        return self.get(name)

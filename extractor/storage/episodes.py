@@ -8,8 +8,8 @@ from extractor.errors import InputError, NotFoundError
 from extractor.records import Filters, StoredEpisode
 from extractor.records.conversation import conversation_key
 from extractor.records.filters import labels
-from extractor.storage.outbox import PublishedRows
-from extractor.storage.rows import PAGE
+from extractor.storage.database import PAGE
+from extractor.storage.store import PublishedRows
 from extractor.storage.tables import episodes
 
 EPISODES = "episodes"

@@ -1,5 +1,6 @@
 """The catalog's tables. A change here needs a migration; a test compares the two."""
 
+from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from sqlalchemy import (
@@ -35,6 +36,26 @@ class UtcTime(TypeDecorator[datetime]):
 
     def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
         return value.replace(tzinfo=UTC) if value else None
+
+
+@dataclass(frozen=True)
+class Dependent:
+    """Says what a table's rows belong to, so that `forget`, `prune`, export and import reach them.
+
+    Give it as `Table(..., info={"dependent": Dependent(...)})`, in any module of this package. Each field
+    but the last names a column.
+    """
+
+    conversation: str | None = None
+    """It holds a conversation's key. The row is erased with that conversation, stored or not."""
+    episode: str | None = None
+    """It holds an episode's id. The row is removed with that episode."""
+    scope: str | None = None
+    user: str | None = None
+    time: str | None = None
+    """With it, `prune` also removes old rows whose conversation was never stored."""
+    exported_as: str | None = None
+    """The `type` of its lines in an export. None leaves it out. A column `seq` is never copied."""
 
 
 settings = Table(
@@ -138,6 +159,7 @@ tombstones = Table(
     metadata,
     Column("digest", Text, primary_key=True),
     Column("forgotten_at", UtcTime, nullable=False),
+    info={"dependent": Dependent(exported_as="tombstone")},
 )
 
 # What a `forget` or `prune` has yet to finish, so that another process can after a crash.
@@ -161,6 +183,7 @@ usage = Table(
     Column("output_tokens", BigInteger, nullable=False),
     Column("cost", Float, nullable=False),
     Index("episode_usage_time", "at"),
+    info={"dependent": Dependent(exported_as="usage")},
 )
 
 # Which episode was shown in which conversation, and how that went.
@@ -178,4 +201,5 @@ uses = Table(
     # A person restored the episode in spite of this rating.
     Column("pardoned", Boolean),
     Index("episode_uses_conversation", "conversation_key"),
+    info={"dependent": Dependent("conversation_key", "episode_id", "scope", "user", "shown_at", "use")},
 )

@@ -3,11 +3,11 @@
 import uuid
 from collections.abc import Sequence
 
-from sqlalchemy import bindparam, delete, func, select, update
+from sqlalchemy import bindparam, func, select, update
 
 from extractor.records import StoredEpisode, utc_now
 from extractor.records.conversation import Use, conversation_key
-from extractor.storage.rows import Rows
+from extractor.storage.database import Rows
 from extractor.storage.tables import uses
 
 _UNRATED = select(uses.c.episode_id).where(uses.c.conversation_key == bindparam("key"), ~uses.c.explicit)
@@ -76,14 +76,3 @@ class UseRows(Rows):
         query = select(*(uses.c[name] for name in Use.model_fields)).where(uses.c.episode_id == episode_id)
         rows = self._connection.execute(query.order_by(uses.c.shown_at.desc()).limit(limit))
         return [Use(**row._asdict()) for row in rows]
-
-    def remove_of_episodes(self, episode_ids: Sequence[str]) -> None:
-        self._connection.execute(delete(uses).where(uses.c.episode_id.in_(episode_ids)))
-
-    def remove_in_conversations(self, keys: Sequence[str]) -> int:
-        return self._connection.execute(delete(uses).where(uses.c.conversation_key.in_(keys))).rowcount
-
-    def remove_of_owner(self, scope: str | None, user: str | None) -> int:
-        given = ((uses.c.scope, scope), (uses.c.user, user))
-        chosen = delete(uses).where(*(column == value for column, value in given if value))
-        return self._connection.execute(chosen).rowcount

@@ -11,13 +11,11 @@ from typing import IO, Any
 import orjson
 
 from extractor.errors import InputError
-from extractor.records.base import digest
 from extractor.records.conversation import TASK, Conversation
 from extractor.records.knowledge import Preference, TaskLog
-from extractor.storage.catalog import Catalog
-from extractor.storage.ledgers import LedgerRows
+from extractor.storage.catalog import Catalog, Transaction
+from extractor.storage.dependents import exported_tables
 from extractor.storage.lessons import FiledLesson
-from extractor.storage.transaction import Transaction
 from extractor.transfer.lines import FORMAT, SETTINGS, ConversationLine
 
 Line = dict[str, Any]
@@ -57,16 +55,14 @@ def _lines(catalog: Catalog, scope: str | None) -> Iterator[Line]:
     with catalog.read() as transaction:
         settings = {name: value for name in SETTINGS if (value := transaction.settings.get(name)) is not None}
     yield {"type": "header", "format": FORMAT, "settings": settings}
-    yield from _ledger(catalog, "tombstone")
+    yield from _ledger(catalog, "tombstone", scope)
     conversations: Iterator[Conversation] = catalog.stream(
         lambda t, after: t.conversations.page(scope, after)
     )
     for conversation in conversations:
         yield from _conversation(catalog, conversation.key)
-    yield from (row for row in _ledger(catalog, "use") if scope in (None, row["scope"]))
-    yield from (
-        row for row in _ledger(catalog, "usage") if scope is None or row["scope_digest"] == digest(scope)
-    )
+    for kind in sorted(exported_tables().keys() - {"tombstone"}):
+        yield from _ledger(catalog, kind, scope)
     lessons: Iterator[FiledLesson] = catalog.stream(lambda t, after: t.lessons.page(scope, after))
     yield from ({"type": "lesson", **filed.model_dump(mode="json")} for filed in lessons)
     preferences: Iterator[Preference] = catalog.stream(lambda t, after: t.preferences.page(scope, after))
@@ -89,9 +85,9 @@ def _conversation(catalog: Catalog, key: str) -> Iterator[Line]:
         yield {"type": "task", "task": task.model_dump(mode="json")}
 
 
-def _ledger(catalog: Catalog, kind: str) -> Iterator[Line]:
+def _ledger(catalog: Catalog, kind: str, scope: str | None) -> Iterator[Line]:
     def page(transaction: Transaction, after: Line | None) -> list[Line]:
-        return transaction.rows(LedgerRows).page(kind, after)
+        return transaction.dependents.page(kind, scope, after)
 
     for row in catalog.stream(page):
         yield {"type": kind, **{name: value for name, value in row.items() if name != "seq"}}

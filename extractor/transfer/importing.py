@@ -22,12 +22,11 @@ from extractor.records.conversation import Conversation, conversation_key
 from extractor.records.knowledge import Preference, TaskLog
 from extractor.records.report import Imported
 from extractor.sharing import Sharing
-from extractor.storage.catalog import Catalog
-from extractor.storage.ledgers import LEDGERS, LedgerRows, validated_row
+from extractor.storage.catalog import Catalog, Transaction
+from extractor.storage.dependents import exported_tables, validated_row
 from extractor.storage.lessons import FiledLesson
 from extractor.storage.preferences import source_key
 from extractor.storage.term_owners import SHARING
-from extractor.storage.transaction import Transaction
 from extractor.transfer.lines import FORMAT, SETTINGS, ConversationLine
 
 PUBLISH_EVERY = 100
@@ -121,7 +120,7 @@ class Importer:
         if kind == "conversation":
             return self._import_conversation(ConversationLine.model_validate(fields))
         with self.catalog.write(publish=False) as transaction:
-            if kind in LEDGERS:
+            if kind in exported_tables():
                 return _import_row(transaction, kind, validated_row(kind, fields))
             if kind == "task":
                 return _import_task(transaction, TaskLog.model_validate(fields.get("task")))
@@ -178,17 +177,15 @@ def commit_unless_forgotten(
 
 
 def _import_row(transaction: Transaction, kind: str, row: dict[str, Any]) -> bool:
-    ledger = transaction.rows(LedgerRows)
-    if ledger.has(kind, row):
+    _, of = exported_tables()[kind]
+    key, episode_id, scope, user, time = (
+        row.get(name or "") for name in (of.conversation, of.episode, of.scope, of.user, of.time)
+    )
+    if (key or scope) and transaction.tombstones.forbid(key or "", scope or "", user, time):
         return False
-    if kind == "use":
-        is_forgotten = transaction.tombstones.forbid(
-            row["conversation_key"], row["scope"], row["user"], row["shown_at"]
-        )
-        if is_forgotten or not transaction.episodes.by_ids([row["episode_id"]]):
-            return False
-    ledger.add(kind, row)
-    return True
+    if episode_id and not transaction.episodes.by_ids([episode_id]):
+        return False
+    return transaction.dependents.add_if_new(kind, row)
 
 
 def _import_task(transaction: Transaction, log: TaskLog) -> bool:

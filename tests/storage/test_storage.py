@@ -2,8 +2,6 @@
 
 import asyncio
 import copy
-import importlib
-import pkgutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -18,10 +16,9 @@ from langchain_core.embeddings import DeterministicFakeEmbedding
 from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.store.memory import InMemoryStore
 
-from extractor import InputError, NotFoundError, SetupError, StorageError, storage
+from extractor import InputError, NotFoundError, SetupError, StorageError
 from extractor.storage.migrations import VERSION_TABLE
 from extractor.storage.store import namespace
-from extractor.storage.tables import metadata
 from extractor.testing import ScriptedModel
 from tests.samples import PARCEL, PASSWORD, REFUSED, chat, records, written
 
@@ -199,8 +196,6 @@ def test_bad_arguments_are_named(make, messages, about, cause):
 
 def test_the_migrations_build_exactly_the_tables_in_the_code(memory):
     # A table joins `metadata` when its module is imported, and some modules are imported late.
-    for module in pkgutil.iter_modules(storage.__path__, "extractor.storage."):
-        importlib.import_module(module.name)
 
     def is_ours(name, kind, parents):
         return kind != "table" or name.startswith("episode_")

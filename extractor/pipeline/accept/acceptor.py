@@ -11,8 +11,7 @@ from extractor.pipeline.commit.committer import Committer, Stored
 from extractor.privacy.redact import Redaction
 from extractor.records import DEFAULT_SCOPE, Report, Status, Transcript, utc_now
 from extractor.records.conversation import REDACTION_VERSION, TASK, Conversation, LiveTurn
-from extractor.storage.catalog import Catalog
-from extractor.storage.transaction import Transaction
+from extractor.storage.catalog import Catalog, Transaction
 
 _FORGOTTEN = "It was forgotten, and stays out unless it is restored."
 

@@ -12,9 +12,8 @@ from extractor.recall.entries import Entry
 from extractor.recall.index import RecallIndex
 from extractor.records import StoredEpisode
 from extractor.records.conversation import Conversation
-from extractor.storage.catalog import Catalog
+from extractor.storage.catalog import Catalog, Transaction
 from extractor.storage.episodes import in_order
-from extractor.storage.transaction import Transaction
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,7 @@ class Committer:
         transaction.episodes.change(change.changed)
         transaction.episodes.add(change.added)
         if gone := [episode.id for episode in change.removed]:
-            transaction.uses.remove_of_episodes(gone)
+            transaction.dependents.remove_of_episodes(gone)
         embedded = {entry.episode.id for entry in entries}
         reworded = [episode.id for episode in change.changed if episode.id in embedded]
         self._index.remove(transaction, [*gone, *reworded])

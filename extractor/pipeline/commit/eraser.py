@@ -15,9 +15,8 @@ from extractor.pipeline.commit.committer import Change, Committer
 from extractor.records import DEFAULT_SCOPE
 from extractor.records.conversation import PART, Conversation, conversation_key
 from extractor.records.report import Removed
-from extractor.storage.catalog import Catalog
+from extractor.storage.catalog import Catalog, Transaction
 from extractor.storage.erasures import Selection
-from extractor.storage.transaction import Transaction
 
 PER_TRANSACTION = 100
 
@@ -46,8 +45,8 @@ class Eraser:
         with self._new_request() as request:
             with self._catalog.write(publish=False) as transaction:
                 if _forget_loose_ends(transaction, chosen):
-                    transaction.erasures.owe_scrub(request)
-                transaction.erasures.undertake(request, chosen)
+                    transaction.erasures.note_vacuum(request)
+                transaction.erasures.add(request, chosen)
             return self._finish(request)
 
     def prune(self, transcripts_before: datetime | None, episodes_before: datetime | None) -> Removed:
@@ -56,7 +55,7 @@ class Eraser:
             removed = Removed()
             if episodes_before:
                 with self._catalog.write() as transaction:
-                    transaction.erasures.undertake(request, Selection(before=episodes_before))
+                    transaction.erasures.add(request, Selection(before=episodes_before))
                 removed += self._remove_conversations(request)
             if transcripts_before:
                 removed += self._remove_transcripts(request, transcripts_before)
@@ -94,7 +93,7 @@ class Eraser:
             if not transaction.erasures.is_open(request):
                 return removed
         self._catalog.publish_deletions()
-        self._catalog.database.scrub()
+        self._catalog.database.vacuum()
         with self._catalog.write() as transaction:
             transaction.erasures.close(request)
         return removed
@@ -108,7 +107,7 @@ class Eraser:
                     return removed
                 for key in keys:
                     transaction.conversations.lock(key)
-                transaction.erasures.owe_scrub(request)
+                transaction.erasures.note_vacuum(request)
                 removed += self._remove(transaction, transaction.erasures.cross_off(keys, request))
 
     def _remove(self, transaction: Transaction, keys: list[str]) -> Removed:
@@ -118,7 +117,7 @@ class Eraser:
             transaction.tombstones.leave_for_conversation(key)
         transaction.lessons.remove(transaction.lessons.of_conversations(keys))
         transaction.preferences.remove(transaction.preferences.of_conversations(keys))
-        transaction.uses.remove_in_conversations(keys)
+        transaction.dependents.remove_of_conversations(keys)
         transaction.tasks.remove(keys)
         return Removed(
             transcripts=transaction.transcripts.remove(keys),
@@ -139,7 +138,7 @@ class Eraser:
                     transaction.conversations.save(_pruned(conversation), is_new=False)
                 keys = [conversation.key for conversation in idle]
                 count += transaction.transcripts.remove(keys) + transaction.tasks.remove(keys)
-                transaction.erasures.owe_scrub(request)
+                transaction.erasures.note_vacuum(request)
 
 
 def _pruned(conversation: Conversation) -> Conversation:
@@ -155,9 +154,9 @@ def _forget_loose_ends(transaction: Transaction, chosen: Selection) -> int:
     if chosen.key:
         transaction.conversations.lock(chosen.key)
         transaction.tombstones.leave_for_conversation(chosen.key)
-        return transaction.uses.remove_in_conversations([chosen.key])
+        return transaction.dependents.remove_of_conversations([chosen.key])
     transaction.tombstones.leave_for_owner(chosen.scope, chosen.user)
-    count = transaction.uses.remove_of_owner(chosen.scope, chosen.user)
+    count = transaction.dependents.remove_of_owner(chosen.scope, chosen.user)
     count += transaction.preferences.remove(transaction.preferences.of_owner(chosen.scope, chosen.user))
     if chosen.scope and not chosen.user:
         count += transaction.lessons.remove(transaction.lessons.in_scope(chosen.scope, include_past=True))

@@ -8,8 +8,7 @@ from langgraph.store.base import Op, Result
 from langgraph.store.sqlite import SqliteStore
 
 from extractor.forking import ForkSafeLock
-from extractor.storage.backends import sqlite_files
-from extractor.storage.backends.fork_gate import gate
+from extractor.storage.folder import gate, tune
 
 
 class FolderStore(SqliteStore):
@@ -38,7 +37,7 @@ class FolderStore(SqliteStore):
 
     def _connect(self) -> sqlite3.Connection:
         connection = sqlite3.connect(self._path, check_same_thread=False)
-        sqlite_files.tune(connection)
+        tune(connection)
         self._is_connected = True
         return connection
 
