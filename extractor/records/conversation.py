@@ -29,6 +29,11 @@ def conversation_key(scope: str, conversation_id: str) -> str:
     return digest(*storable([scope, conversation_id]))
 
 
+def thread_key(scope: str, conversation_id: str) -> str:
+    """What a conversation has in common with its parts."""
+    return conversation_key(scope, conversation_id.partition(PART)[0])
+
+
 class Conversation(Record):
     """A conversation or a recorded task: whose it is, and what has become of it."""
 
@@ -52,6 +57,10 @@ class Conversation(Record):
     redaction_version: int = 1
     sealed: list[str] = []
     """Episodes and preferences from turns that were pruned before more came. Extraction leaves them alone."""
+    deleted_spans: list[tuple[int, int]] = []
+    """The first and last message of each episode that a person deleted. Those cases are not written again."""
+    is_rewrite: bool = False
+    """It was queued because its outcome came late, and not because its transcript is new."""
 
     @property
     def key(self) -> str:
@@ -59,7 +68,7 @@ class Conversation(Record):
 
     @property
     def has_unread_transcript(self) -> bool:
-        return self.status == "pending" and self.reason != AWAITS_REWRITING
+        return self.status == "pending" and not self.is_rewrite
 
     def has_transcript_of(self, other: "Conversation") -> bool:
         return (self.version, self.content_hash) == (other.version, other.content_hash)

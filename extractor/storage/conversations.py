@@ -27,7 +27,7 @@ from sqlalchemy import (
 
 from extractor.errors import DamagedError, NotFoundError
 from extractor.records import Filters, Message, Transcript, utc_now
-from extractor.records.conversation import AWAITS_REWRITING, PROMPT_VERSION, Conversation, conversation_key
+from extractor.records.conversation import PROMPT_VERSION, Conversation, conversation_key, thread_key
 from extractor.records.knowledge import TaskEntry
 from extractor.storage.batch_tables import enrolments
 from extractor.storage.database import PAGE, Rows
@@ -44,14 +44,14 @@ _CHANGE = update(conversations).where(_column.key == bindparam("conversation_key
 _CHANGE_IF_CURRENT = _CHANGE.where(
     _column.version == bindparam("seen_version"), _column.content_hash == bindparam("seen_hash")
 )
-WAS_READ = or_(_column.status != "pending", _column.reason == AWAITS_REWRITING)
+WAS_READ = or_(_column.status != "pending", _column.is_rewrite)
 _HAS_TRANSCRIPT = exists().where(transcripts.c.key == _column.key)
 _IN_BATCHES = exists().where(
     enrolments.c.key == _column.key, enrolments.c.content_hash == _column.content_hash
 )
 _IS_QUEUED = and_(_column.status == "pending", ~_IN_BATCHES)
 # A pending conversation gets a reason when something has held it up.
-_IS_DELAYED = and_(_IS_QUEUED, _column.reason.is_not(None), _column.reason != AWAITS_REWRITING)
+_IS_DELAYED = and_(_IS_QUEUED, _column.reason.is_not(None))
 
 
 class ConversationRows(Rows):
@@ -80,7 +80,8 @@ class ConversationRows(Rows):
     def save(self, conversation: Conversation, *, is_new: bool) -> None:
         row = conversation.model_dump(exclude={"id"}) | {"conversation_id": conversation.id}
         if is_new:
-            self._connection.execute(_ADD, row | {"key": conversation.key})
+            keys = {"key": conversation.key, "thread_key": thread_key(conversation.scope, conversation.id)}
+            self._connection.execute(_ADD, row | keys)
         else:
             self.change(conversation.key, **row)
 
@@ -223,7 +224,7 @@ def _stale(filters: Filters, recipe: str | None) -> Conditions:
 
 def to_conversation(row: Row[Any]) -> Conversation:
     values = row._asdict()
-    del values["key"]
+    del values["key"], values["thread_key"]
     return Conversation(id=values.pop("conversation_id"), **values)
 
 
@@ -234,7 +235,7 @@ _PARTS = union_all(
         appendices.c.conversation_key == bindparam("key")
     ),
 ).order_by("position")
-_ADD = transcripts.insert()
+_ADD_TRANSCRIPT = transcripts.insert()
 
 
 class TranscriptRows(Rows):
@@ -256,7 +257,7 @@ class TranscriptRows(Rows):
 
     def add(self, key: str, transcript: Transcript) -> None:
         """For a conversation that has no transcript yet."""
-        self._connection.execute(_ADD, {"key": key, "record": _record(transcript)})
+        self._connection.execute(_ADD_TRANSCRIPT, {"key": key, "record": _record(transcript)})
 
     def put(self, key: str, transcript: Transcript) -> None:
         """Replace the conversation's transcript, if it has one."""

@@ -17,6 +17,7 @@ from sqlalchemy import (
     Table,
     Text,
     TypeDecorator,
+    false,
 )
 
 metadata = MetaData()
@@ -90,6 +91,11 @@ conversations = Table(
     Column("prompt_version", Integer, nullable=False, server_default="1"),
     Column("redaction_version", Integer, nullable=False, server_default="1"),
     Column("sealed", JSON, nullable=False, server_default="[]"),
+    # Its own key, or for a part that of the conversation which it is a part of.
+    Column("thread_key", Text, nullable=False, server_default=""),
+    Column("is_rewrite", Boolean, nullable=False, server_default=false()),
+    Column("deleted_spans", JSON, nullable=False, server_default="[]"),
+    Index("episode_conversations_thread", "thread_key"),
     Index("episode_conversations_queue", "status", "due_at"),
     Index("episode_conversations_scope", "scope", "occurred_at"),
     Index("episode_conversations_status", "scope", "status"),
@@ -111,6 +117,14 @@ appendices = Table(
     Column("conversation_key", Text, primary_key=True),
     Column("position", Integer, primary_key=True),
     Column("record", Text, nullable=False),
+)
+
+# Keyed hashes of a transcript's masked values, so that another process masks them too. Never exported.
+fingerprints = Table(
+    "episode_fingerprints",
+    metadata,
+    Column("conversation_key", Text, primary_key=True),
+    Column("record", JSON, nullable=False),
 )
 
 episodes = Table(

@@ -17,6 +17,7 @@ from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.store.memory import InMemoryStore
 
 from extractor import InputError, NotFoundError, SetupError, StorageError
+from extractor.storage.dependents import all_tables
 from extractor.storage.migrations import VERSION_TABLE
 from extractor.storage.store import namespace
 from extractor.testing import ScriptedModel
@@ -195,14 +196,13 @@ def test_bad_arguments_are_named(make, messages, about, cause):
 
 
 def test_the_migrations_build_exactly_the_tables_in_the_code(memory):
-    # A table joins `metadata` when its module is imported, and some modules are imported late.
 
     def is_ours(name, kind, parents):
         return kind != "table" or name.startswith("episode_")
 
     options = {"include_name": is_ours, "version_table": VERSION_TABLE}
     with memory.components.catalog.database.read() as connection:
-        assert compare_metadata(MigrationContext.configure(connection, opts=options), metadata) == []
+        assert compare_metadata(MigrationContext.configure(connection, opts=options), all_tables()) == []
 
 
 def test_a_newer_db_is_refused(make, tmp_path):

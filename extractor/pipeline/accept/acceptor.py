@@ -170,6 +170,8 @@ def _pending(known: Conversation | None, revision: Revision, terms: Terms) -> Co
     if known is None:
         return conversation
     kept: dict[str, object] = known.model_dump(include={"recipe", "prompt_version"})
+    if terms.append or known.content_hash == revision.content_hash:
+        kept["deleted_spans"] = known.deleted_spans
     is_same = known.content_hash == revision.content_hash
     if is_same:
         # The same content keeps its version, so that a call under way for it is not wasted.
