@@ -1,6 +1,8 @@
 """The blocks inside a message: text, reasoning, tool calls, tool results and attachments."""
 
+import re
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from extractor.readers.values import (
     Fields,
@@ -57,6 +59,19 @@ _FAILURE_OPENINGS = (
     "An error occurred while parsing tool arguments",
 )
 _FAILED_OUTPUTS = ("error-text", "error-json", "execution-denied")
+# Codex and Claude Code state a command's status above its output; Gemini CLI and Qwen Code below it.
+_SHELL_HEADER = re.compile(
+    r"(?:(?:(?:Process exited with code|Exit code:?) (?P<code>-?\d{1,9})"
+    r"|Process running with session ID (?P<session>\w+)"
+    r"|(?:Chunk ID|Wall time|Original token count|Total output lines): .*)(?:\n|\Z))+(?:Output:(?:\n|\Z))?"
+)
+_SHELL_OPENING = re.compile(r"(?s:Command: .*?\nDirectory: [^\n]*\n)?(?:Output|Stdout): ")
+_SHELL_FOOTER = re.compile(
+    r"(?=\n)(?:\nError: (?P<error>.*)(?=\nExit Code: \(none|\nExit Code: .*\nSignal))?"
+    r"(?:\nExit Code: (?:(?P<code>-?\d{1,9})|\(none\)))?"
+    r"(?:\n(?:Signal|Background PIDs|Process Group PGID): .*)*\Z"
+)
+_UNTRUSTED = re.compile(r"<untrusted_context>\n(.*)\n</untrusted_context>\s*", re.DOTALL)
 
 
 @dataclass(slots=True)
@@ -263,3 +278,37 @@ def _attachment(kind: str, fields: Fields) -> str:
     media = as_word(first(fields, "modality", "mime_type", "media_type")).partition("/")[0]
     name = first(fields, "filename", "file_name", "title", "name") or dig(fields, "file", "filename")
     return placeholder(media if media in ("image", "audio", "video") else _MEDIA[kind], name)
+
+
+class ShellOutput(NamedTuple):
+    """What a command printed, and how it ended."""
+
+    text: str
+    exit_code: int | None = None
+    session: str | None = None
+    """Codex's id for a command that is still running."""
+
+
+def shell_output(text: str) -> ShellOutput:
+    """Take off what a coding agent wraps around a command's output, so that one error reads alike in all.
+
+    Text in no known wrapper is returned as it is. A silent failure is given its exit code as its text.
+    """
+    if text.rstrip().endswith("</hook_context>"):  # Gemini CLI appends what a hook said.
+        text = text.rpartition("<hook_context>")[0].rstrip()
+    text = fenced[1] if (fenced := _UNTRUSTED.fullmatch(text)) else text
+    report = as_fields(unwrap_json(text)) if text.startswith("{") else {}
+    code = first({**report, **as_fields(report.get("metadata"))}, "exit_code")
+    session = as_name(report.get("session_id")) if "wall_time_seconds" in report else None
+    if isinstance(report.get("output"), str) and (isinstance(code, int) or session):
+        text = report["output"]
+    elif (header := _SHELL_HEADER.match(text)) and (header["code"] or header["session"]):
+        text, code, session = text[header.end() :], header["code"], header["session"]
+    elif (opening := _SHELL_OPENING.match(text)) and (footer := _SHELL_FOOTER.search(text[-2000:])):
+        error = "" if footer["error"] in (None, "(none)") else footer["error"]
+        printed = text[opening.end() : len(text) - len(footer[0])].removesuffix("(empty)")
+        text, code = "\n".join(filter(None, (printed, error))), footer["code"]
+    else:
+        return ShellOutput(text)
+    status = None if code is None else int(code)
+    return ShellOutput(text or (f"Exit code {status}" if status else ""), status, session)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TextIO
+from typing import Any, TextIO
 
 from extractor.errors import InputError
 from extractor.readers.accounting import holds_speech, unknown_kind
@@ -111,6 +111,11 @@ class JsonRecords:
                 break
         if unknown:
             raise UnknownFormatError(self._describe_unknown(next((u.keys for u in unknown if u.keys), [])))
+
+    def session_reader(self, line: Fields) -> SessionReader[Any] | None:
+        """The reader of the coding agent whose log has this line."""
+        reader = self._reader_of(line, [])
+        return reader if isinstance(reader, SessionReader) else None
 
     def finish(self) -> Iterator[Item]:
         for reader in self._readers:

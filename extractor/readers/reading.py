@@ -4,12 +4,21 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from extractor.errors import InputError
+from extractor.readers.limits import MAX_RECORD_CHARACTERS
 from extractor.readers.options import ReadOptions, ReadProblem
+from extractor.readers.problems import Origin, reported
 from extractor.readers.registry import added_readers, format_named
+from extractor.readers.times import Dates
+from extractor.readers.values import as_fields, unwrap_json
 from extractor.records import Transcript
 
+if TYPE_CHECKING:
+    from extractor.readers.formats.sessions import SessionReader
+
+_MAX_UNKNOWN_LINES = 50
 _DETECT_EVERYTHING = ReadOptions()
 
 
@@ -61,3 +70,53 @@ def _checked(options: ReadOptions) -> ReadOptions:
         format=format_named(options.format) if options.format else None,
         agents=(options.agents,) if isinstance(options.agents, str) else options.agents,
     )
+
+
+class GrowingLog:
+    """A coding agent's log that is read again at each turn. Only the lines added since then are parsed."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path = Path(path)
+        self._start_over()
+
+    def read(self) -> list[Transcript | ReadProblem]:
+        """All the sessions so far, after the problems of the new lines. Raises `OSError` if the file is gone.
+
+        A file that was rewritten is read from its start, and one that is no such log is read whole.
+        """
+        from extractor.readers.formats.base import JsonRecord
+        from extractor.readers.json_records import JsonRecords
+        from extractor.readers.run import _with_composed_accents
+
+        problems: list[ReadProblem] = []
+        with self._path.open("rb") as stream:
+            stream.seek(self._offset - len(self._last_bytes))
+            if stream.read(len(self._last_bytes)) != self._last_bytes:
+                self._start_over()
+                stream.seek(0)
+            while line := stream.readline(MAX_RECORD_CHARACTERS):
+                fields = as_fields(unwrap_json(line.decode(errors="replace")))
+                if not fields and not line.endswith(b"\n") and len(line) < MAX_RECORD_CHARACTERS:
+                    break  # It is still being written.
+                self._offset += len(line)
+                self._last_bytes = line[-4096:]
+                origin = Origin(str(self._path), self._line)
+                self._line += line.endswith(b"\n")
+                self._reader = self._reader or JsonRecords(_DETECT_EVERYTHING).session_reader(fields)
+                if self._reader and fields:
+                    items = reported(origin, self._reader.add, JsonRecord(fields, origin, Dates()))
+                    problems += [item for item in items if isinstance(item, ReadProblem)]
+                elif self._reader and line.strip():
+                    problems.append(origin.problem("the line is not a JSON object, and was left out"))
+                elif not self._reader and self._line > _MAX_UNKNOWN_LINES:
+                    break
+        if self._reader is None:
+            self._start_over()
+            return list(read([self._path]))
+        return [*problems, *(_with_composed_accents(one.transcript) for one in self._reader.sessions())]
+
+    def _start_over(self) -> None:
+        self._reader: SessionReader[Any] | None = None
+        self._offset = 0
+        self._line = 1
+        self._last_bytes = b""

@@ -8,8 +8,7 @@ from extractor.records import Message, Outcome, StoredEpisode, Transcript, utc_n
 from extractor.records.base import digest, storable
 from extractor.records.conversation import Conversation
 from extractor.text import facts
-from extractor.text.doubts import doubt_about_success
-from extractor.text.signals import Signal, claims_success, read_signals
+from extractor.text.signals import Signal, claims_success, doubt_about_success, read_signals
 
 
 def judge_drafts(

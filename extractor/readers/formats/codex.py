@@ -1,20 +1,16 @@
 """Codex's rollout logs, old and new, and the output of `codex exec --json`."""
 
 import re
-from collections import Counter
+import shlex
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from extractor.readers.content import placeholder, split_content
-from extractor.readers.conversation import assemble
+from extractor.readers.content import RAW_ARGUMENTS, placeholder, shell_output, split_content
 from extractor.readers.envelopes import is_message
 from extractor.readers.formats.base import JsonRecord
-from extractor.readers.formats.forks import Session
-from extractor.readers.formats.sessions import SessionReader
-from extractor.readers.options import ReadOptions
+from extractor.readers.formats.sessions import Log, SessionReader, split_prompt, unwrapped
 from extractor.readers.problems import Origin
-from extractor.readers.repeats import join_steps
-from extractor.readers.times import Dates
 from extractor.readers.values import (
     Fields,
     as_fields,
@@ -24,31 +20,57 @@ from extractor.readers.values import (
     as_word,
     dig,
     first,
+    loads,
     unwrap_json,
 )
-from extractor.records import Message
+from extractor.records import Message, ToolCall
 
 _LINE_TYPES = frozenset({"session_meta", "response_item", "event_msg", "turn_context", "compacted"})
 _EVENT_ROLES = {"user_message": "user", "agent_message": "assistant"}
-_ADDED_CONTEXT = re.compile(
-    r"<([a-z]+(?:[_ ][a-z]+){1,4}|skill|INSTRUCTIONS)\b[^<>]*>.*</\1>\Z|# AGENTS\.md instructions"
-    r"|Another language model started to solve this problem|Warning: apply_patch was requested",
+_IMAGE_LABEL = re.compile(r"</?image\b[^<>]*>")
+_SCRIPT_STATUS = re.compile(
+    r"Script (?:(?P<failed>failed)|running with cell ID (?P<cell>\S+)|\w+)\n(?:Wall time.*\n)?(?:Output:\n*)?"
+)
+_SCRIPT_CALL = re.compile(r"\btools\.(\w+)\(\s*(\{)?")
+_SCRIPT_ARGUMENT = re.compile(
+    r"""\s*["']?(\w+)["']?\s*:\s*(?:(["'`])((?:\\.|(?!\2)[^\\])*+)\2|(\d{1,18}|true|false))\s*(?:,\s*|(?=\}))""",
     re.DOTALL,
 )
-_IMAGE_LABEL = re.compile(r"</?image\b[^<>]*>")
-_AFTER_EDITOR_CONTEXT = "## My request for Codex:"
-_EXIT_CODE = re.compile(r"^(?:Process exited with code|Exit code:) (-?\d{1,9})$", re.MULTILINE)
+_NOT_THE_MODELS = ("user_shell", "unified_exec_interaction")
+_ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "\n": ""}
 
 
 @dataclass
-class _Rollout:
+class _Command:
+    """A call of the shell. Its output and its status may come over several later lines."""
+
+    call: Message
+    entry: list[Message]
+    """Its place in the log, which holds the call and the result so far."""
+    output: str = ""
+    is_final: bool = False
+    """Whether Codex's own record of the run has come, which the model's view of it cannot improve."""
+
+    @property
+    def text(self) -> object:
+        return self.call.tool_calls[0].arguments.get("cmd")
+
+    def add_output(self, result: Message) -> None:
+        if not self.is_final:
+            self.output += result.content
+            update = {"content": self.output, "tool_call_id": self.call.tool_calls[0].id, "name": None}
+            self.entry[:] = [self.call, result.model_copy(update=update)]
+
+
+@dataclass
+class _Rollout(Log):
     """One session's log, which Codex calls a rollout."""
 
-    origin: Origin
-    meta: Fields
-    messages: list[Message] = field(default_factory=list)
     unpaired: Counter[tuple[str, str, str]] = field(default_factory=Counter)
     """The turns that only one channel has logged so far, by channel, role and words."""
+    commands: deque[_Command] = field(default_factory=lambda: deque(maxlen=200))
+    awaited: dict[str | None, list[_Command]] = field(default_factory=dict)
+    """The commands whose output is to come, by the id of a call, a script's cell or a shell's session."""
 
     def is_repeat(self, channel: str, role: str, text: str) -> bool:
         """Most turns are logged twice, as an event and as a response item; either may be missing."""
@@ -60,8 +82,109 @@ class _Rollout:
         self.unpaired[channel, role, words] += 1
         return False
 
+    def add(self, message: Message) -> None:
+        """Scripts and polls are only how Codex reaches the shell, so they give way to their commands."""
+        call = message.tool_calls[0] if message.tool_calls else None
+        self.call_ids.update(call.id for call in message.tool_calls)
+        if call and call.name in ("exec", "exec_command", "write_stdin", "wait") and call.id:
+            calls = _calls_in_script(call) if call.name == "exec" else [call]
+            own = (message.model_copy(update={"tool_calls": [one]}) for one in calls)
+            self.awaited[call.id] = [command for one in own for command in self._commands_of(one)]
+        elif message.role == "tool" and (commands := self.awaited.pop(message.tool_call_id, None)):
+            self._add_outputs(message, commands)
+        else:
+            self.entries[object()] = [unwrapped(message)]
 
-class CodexReader(SessionReader):
+    def add_run(self, call: Message, result: Message) -> None:
+        """Codex's own record of a command, whether the model called it directly or from a script."""
+        run = call.tool_calls[0]
+        unsettled = [command for command in reversed(self.commands) if not command.is_final]
+        same_id = (command for command in unsettled if command.call.tool_calls[0].id == run.id)
+        same_text = (command for command in unsettled if command.text == run.arguments["cmd"])
+        command = next(same_id, None) or next(same_text, None)
+        if command or run.id not in self.call_ids:
+            command = command or self._commands_of(call)[0]
+            command.output = ""
+            command.add_output(result)
+            command.is_final = True
+
+    def roll_back(self, turns: object) -> None:
+        prompts = [key for key, entry in self.entries.items() if entry and entry[0].role == "user"]
+        if isinstance(turns, int) and turns > 0 and prompts:
+            while self.entries.popitem()[0] != prompts[-min(turns, len(prompts))]:
+                pass
+
+    def _commands_of(self, message: Message) -> list[_Command]:
+        """The running commands that a call only waits for, or else a new one."""
+        arguments = message.tool_calls[0].arguments
+        part = "cell_id" if "cell_id" in arguments else "session_id"
+        if not arguments.get("chars") and (running := self.awaited.get(f"{part} {arguments.get(part)}")):
+            return running
+        self.commands.append(command := _Command(message, [message]))
+        self.entries[object()] = command.entry
+        return [command]
+
+    def _add_outputs(self, result: Message, commands: list[_Command]) -> None:
+        script = _SCRIPT_STATUS.match(result.content)
+        text = result.content[script.end() :] if script else result.content
+        cell = script and script["cell"]
+        # A script usually prints the report of each of its commands as one line of JSON.
+        lines = list(filter(None, text.split("\n"))) if script else []
+        outputs = [output for line in lines if (output := shell_output(line)).text != line]
+        is_paired = len(outputs) == len(commands) or (cell and len(outputs) < len(commands))
+        if len(outputs) < len(lines) or not is_paired:
+            commands = _as_one(commands)
+            whole = outputs[0] if len(outputs) == len(lines) == 1 else shell_output(text)
+            outputs = [whole._replace(exit_code=whole.exit_code or any(one.exit_code for one in outputs))]
+        for command, output in zip(commands, outputs, strict=False):
+            failed = bool(output.exit_code or result.is_error or (script and script["failed"]))
+            command.add_output(result.model_copy(update={"content": output.text, "is_error": failed}))
+            if output.session:
+                self.awaited.setdefault(f"session_id {output.session}", [command])
+        if cell:
+            self.awaited[f"cell_id {cell}"] = commands[len(outputs) :] or commands[-1:]
+
+
+def _as_one(commands: list[_Command]) -> list[_Command]:
+    """Commands whose output cannot be told apart become one of several lines."""
+    head, *rest = [command for command in commands if not command.is_final] or commands[:1]
+    if rest := [command for command in rest if head.text and command.text and not command.output]:
+        text = "\n".join(as_text(command.text) for command in (head, *rest))
+        call = head.call.tool_calls[0].model_copy(update={"arguments": {"cmd": text}})
+        head.call = head.call.model_copy(update={"tool_calls": [call]})
+        for command in rest:
+            command.entry.clear()
+    return [head]
+
+
+def _calls_in_script(call: ToolCall) -> list[ToolCall]:
+    """The shell calls of a script that spells them all out. Any other script stays one call."""
+    script = as_text(call.arguments.get(RAW_ARGUMENTS))
+    calls: list[ToolCall] = []
+    position = 0
+    while found := _SCRIPT_CALL.search(script, position):
+        arguments: dict[str, object] = {}
+        position = found.end()
+        while (part := _SCRIPT_ARGUMENT.match(script, position)) and not (part[2] == "`" and "${" in part[3]):
+            arguments[part[1]] = loads(part[4]) if part[4] else _unescaped(part[3])
+            position = part.end()
+        if found[1] not in ("exec_command", "write_stdin") or not (
+            found[2] and script.startswith("}", position)
+        ):
+            return [call]
+        own_id = f"{call.id}.{len(calls)}" if calls else call.id
+        calls.append(ToolCall(name=found[1], arguments=arguments, id=own_id))
+    return calls or [call]
+
+
+def _unescaped(literal: str) -> str:
+    def plain(found: re.Match[str]) -> str:
+        return chr(int(found[1], 16)) if found[1] else _ESCAPES.get(found[2], found[2])
+
+    return re.sub(r"\\(?:u([0-9a-fA-F]{4})|(.))", plain, literal, flags=re.DOTALL)
+
+
+class CodexReader(SessionReader[_Rollout]):
     """A header starts each session. Most of its turns are logged both as an event and as a response item."""
 
     name = "codex"
@@ -72,10 +195,6 @@ class CodexReader(SessionReader):
         *("*error", "*/warning", "*/background_event"),
         *("*/token_count", "*/ghost_snapshot", "*/context_compacted", "*/raw_response_item", "*/todo_list"),
     )
-
-    def __init__(self, options: ReadOptions) -> None:
-        super().__init__(options)
-        self._rollouts: list[_Rollout] = []
 
     def recognises(self, fields: Fields) -> bool:
         return (as_word(fields.get("type")) in _LINE_TYPES and "payload" in fields) or _is_bare_header(fields)
@@ -89,36 +208,34 @@ class CodexReader(SessionReader):
     def take(self, record: JsonRecord) -> bool:
         line = record.fields
         header = _header_in(line)
-        rollout = self._rollout_for(record, header)
-        if header:
-            return True
-        if self.kind_of(line) == "event_msg/thread_rolled_back":
-            _roll_back(rollout.messages, dig(line, "payload", "num_turns"))
-            return True
-        if (items := _items(line, rollout)) is None:
-            return False
-        rollout.messages += record.decode([{**item, "at": line.get("timestamp")} for item in items])
+        # A fork repeats its parent's header at once; a header after messages starts another log.
+        if not self.logs or (header and self.logs[-1].entries):
+            self.log_for(_rollout_of(header, record.origin))
+        rollout = self.logs[-1]
+        kind = self.kind_of(line)
+        run = as_fields(dig(line, "payload", "item")) if kind == "event_msg/item_completed" else {}
+        if kind == "event_msg/thread_rolled_back":
+            rollout.roll_back(dig(line, "payload", "num_turns"))
+        elif run.get("type") == "CommandExecution" and run.get("source") not in _NOT_THE_MODELS:
+            rollout.add_run(*record.decode([{**item, "at": line.get("timestamp")} for item in _run(run)]))
+        elif not header:
+            if (items := _items(line, rollout)) is None:
+                return False
+            for message in record.decode([{**item, "at": line.get("timestamp")} for item in items]):
+                rollout.add(message)
         return True
 
-    def end_sessions(self) -> Iterator[Session]:
-        rollouts = self._rollouts
-        self._rollouts = []
-        for rollout in rollouts:
-            transcript = assemble(
-                join_steps(rollout.messages),
-                id=_id(rollout.meta),
-                fallback_time=Dates().parse(rollout.meta.get("timestamp")),
-                folder=rollout.meta.get("cwd"),
-                branch=dig(rollout.meta, "git", "branch"),
-            )
-            yield Session(rollout.origin, transcript, as_name(rollout.meta.get("forked_from_id")))
 
-    def _rollout_for(self, record: JsonRecord, header: Fields) -> _Rollout:
-        current = self._rollouts[-1] if self._rollouts else None
-        # A fork repeats its parent's header at once; a header after messages starts another log.
-        if current is None or (header and current.messages and _id(header) != _id(current.meta)):
-            self._rollouts.append(_Rollout(record.origin, header))
-        return self._rollouts[-1]
+def _rollout_of(header: Fields, origin: Origin) -> _Rollout:
+    return _Rollout(
+        origin,
+        id=as_name(first(header, "id", "thread_id", "session_id")),
+        folder=header.get("cwd"),
+        branch=dig(header, "git", "branch"),
+        started=header.get("timestamp"),
+        forked_from=as_name(header.get("forked_from_id")),
+        is_subagent=dig(header, "source", "subagent") is not None,
+    )
 
 
 def _header_in(line: Fields) -> Fields:
@@ -132,16 +249,6 @@ def _is_bare_header(fields: Fields) -> bool:
         return True
     keys = fields.keys()
     return {"id", "timestamp"} <= keys <= {"id", "timestamp", "instructions", "git", "cwd"}
-
-
-def _id(meta: Fields) -> object:
-    return first(meta, "id", "thread_id", "session_id")
-
-
-def _roll_back(messages: list[Message], turns: object) -> None:
-    prompts = [index for index, message in enumerate(messages) if message.role == "user"]
-    if isinstance(turns, int) and turns > 0 and prompts:
-        del messages[prompts[-min(turns, len(prompts))] :]
 
 
 def _items(line: Fields, rollout: _Rollout) -> Iterable[Fields] | None:
@@ -181,19 +288,19 @@ def _response_item(item: Fields, rollout: _Rollout) -> Iterator[Fields]:
         for part in as_list(item.get("summary")) or as_list(item.get("content")):
             yield from _thought("item", as_text(dig(part, "text") or part), rollout)
     elif kind.endswith("_call_output"):
-        yield _with_exit_code(item)
+        yield _with_status(item)
     else:
         yield item
 
 
 def _turn(channel: str, role: str, texts: list[str], rollout: _Rollout) -> Iterator[Fields]:
     if role == "user":
-        texts = [text.strip() for text in texts if not _IMAGE_LABEL.fullmatch(text.strip())]
-        is_subagent = dig(rollout.meta, "source", "subagent") is not None
-        added = [text for text in texts if is_subagent or _ADDED_CONTEXT.match(text)]
-        texts = [text.rpartition(_AFTER_EDITOR_CONTEXT)[2].strip() for text in texts if text not in added]
-        if added and not rollout.is_repeat(channel, "system", "\n".join(added)):
-            yield {"role": "system", "content": "\n".join(added)}
+        texts = [text for text in texts if not _IMAGE_LABEL.fullmatch(text.strip())]
+        parts = [split_prompt(text, is_typed=not rollout.is_subagent) for text in texts]
+        texts = [typed for typed, _ in parts]
+        added = "\n".join(added for _, added in parts if added)
+        if added and not rollout.is_repeat(channel, "system", added):
+            yield {"role": "system", "content": added}
     text = "\n".join(filter(None, texts))
     if text and not rollout.is_repeat(channel, role, text):
         yield {"role": role, "content": text}
@@ -204,15 +311,21 @@ def _thought(channel: str, text: str, rollout: _Rollout) -> Iterator[Fields]:
         yield {"role": "assistant", "reasoning": text}
 
 
-def _with_exit_code(result: Fields) -> Fields:
-    output = result.get("output")
-    wrapped = as_fields(unwrap_json(output))
-    if (code := dig(wrapped, "metadata", "exit_code")) is not None:
-        return {**result, "output": wrapped.get("output"), "is_error": code != 0}
+def _with_status(result: Fields) -> Fields:
+    wrapped = as_fields(unwrap_json(result.get("output")))
     if wrapped.keys() == {"content", "success"}:
         return {**result, "output": wrapped["content"], "is_error": wrapped["success"] is False}
-    stated = _EXIT_CODE.search(output[:400]) if isinstance(output, str) else None
-    return {**result, "is_error": int(stated[1]) != 0} if stated else result
+    return result
+
+
+def _run(item: Fields) -> Iterator[Fields]:
+    """A command that has run, as the model would have called it. The log has the shell's own arguments."""
+    words = [as_text(word) for word in as_list(item.get("command")) or [item.get("command")]]
+    is_for_shell = len(words) == 1 or words[-2].lower() in ("-c", "-lc", "-command", "/c")
+    arguments = {"cmd": words[-1] if is_for_shell else shlex.join(words)}
+    output = first(item, "aggregated_output") or as_text(item.get("stdout")) + as_text(item.get("stderr"))
+    step = {"type": "command_execution", "tool": "exec_command", "aggregated_output": output}
+    return _exec_item({**item, **step, "arguments": arguments})
 
 
 def _exec_item(item: Fields) -> Iterator[Fields]:
@@ -233,5 +346,5 @@ def _exec_item(item: Fields) -> Iterator[Fields]:
             "type": "function_call_output",
             "call_id": item.get("id"),
             "output": first(item, "aggregated_output", "result", "error"),
-            "is_error": bool(item.get("exit_code")) or item.get("status") == "failed",
+            "is_error": bool(item.get("exit_code")) or item.get("status") in ("failed", "declined"),
         }

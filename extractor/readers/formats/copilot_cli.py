@@ -1,7 +1,9 @@
 """The session logs of GitHub's Copilot CLI."""
 
+from dataclasses import dataclass, field
+
 from extractor.readers.formats.base import JsonRecord
-from extractor.readers.formats.headed_logs import HeadedLogReader, Log
+from extractor.readers.formats.sessions import Log, SessionReader
 from extractor.readers.values import Fields, as_fields, as_name, dig, first, objects
 
 # The events that become system messages, each with the field that holds its text.
@@ -14,7 +16,14 @@ _NOTICES = {
 }
 
 
-class CopilotCliReader(HeadedLogReader):
+@dataclass
+class _Log(Log):
+    hook_entries: list[object] = field(default_factory=list)
+    """The prompts that a hook saw. They stand in until the log proves to have prompts of its own."""
+    has_prompts: bool = False
+
+
+class CopilotCliReader(SessionReader[_Log]):
     """Each line is an event, with its details under `data`."""
 
     name = "copilot-cli"
@@ -33,7 +42,9 @@ class CopilotCliReader(HeadedLogReader):
         line = record.fields
         kind = self.kind_of(line)
         data = as_fields(line.get("data"))
-        log = self.log_for(record, data if kind == "session.start" else {})
+        header = data if kind == "session.start" else {}
+        folder, branch = dig(header, "context", "cwd"), dig(header, "context", "branch")
+        log = self.log_for(_Log(record.origin, as_name(header.get("sessionId")), folder, branch))
         if data.get("parentToolCallId") or line.get("agentId"):
             return True  # A subagent's work comes back as a tool's result.
         if (item := self._item(kind, data, log)) is None:
@@ -42,14 +53,14 @@ class CopilotCliReader(HeadedLogReader):
         log.call_ids.update(call.id for message in messages for call in message.tool_calls)
         if kind == "user.message" and item["role"] == "user" and not log.has_prompts:
             log.has_prompts = True
-            log.entries = {key: entry for key, entry in log.entries.items() if key not in log.hook_entries}
+            log.entries |= {key: [] for key in log.hook_entries}
         key = object()
         log.entries[key] = messages
         if kind == "hook.start":
-            log.hook_entries.add(key)
+            log.hook_entries.append(key)
         return True
 
-    def _item(self, kind: str, data: Fields, log: Log) -> Fields | None:
+    def _item(self, kind: str, data: Fields, log: _Log) -> Fields | None:
         if kind == "user.message":
             role = "user" if data.get("source") in (None, "user") else "system"
             files = [

@@ -1,21 +1,14 @@
 """The session logs of Gemini CLI."""
 
-from extractor.readers.content import plain_gemini_parts, plain_text
+from extractor.readers.content import plain_gemini_parts
 from extractor.readers.envelopes import stated_role
 from extractor.readers.formats.base import JsonRecord
-from extractor.readers.formats.headed_logs import HeadedLogReader, Log
+from extractor.readers.formats.sessions import Log, SessionReader, separate_typed
 from extractor.readers.values import Fields, as_name, as_text, dig, first, objects
 from extractor.records import Message
 
-_ADDED_CONTEXT = (
-    "<session_context>",
-    "<state_snapshot>",
-    "This is the Gemini CLI.",
-    "System: Please continue",
-)
 
-
-class GeminiCliReader(HeadedLogReader):
+class GeminiCliReader(SessionReader[Log]):
     """Older versions write one JSON object; newer ones write a header, then a line for each change."""
 
     name = "gemini-cli"
@@ -31,7 +24,9 @@ class GeminiCliReader(HeadedLogReader):
     def take(self, record: JsonRecord) -> bool:
         line = record.fields
         is_header = self.recognises(line)
-        log = self.log_for(record, line if is_header else {})
+        header = line if is_header else {}
+        is_subagent = header.get("kind") == "subagent"
+        log = self.log_for(Log(record.origin, as_name(header.get("sessionId")), is_subagent=is_subagent))
         if is_header or "$set" in line:
             self._take_snapshot(objects(line.get("messages") or dig(line, "$set", "messages")), log, record)
         elif (rewound := as_name(line.get("$rewindTo"))) in log.entries:
@@ -43,7 +38,7 @@ class GeminiCliReader(HeadedLogReader):
 
     def _take_snapshot(self, messages: list[Fields], log: Log, record: JsonRecord) -> None:
         """Once the agent has spoken, a snapshot is only the model's shortened history, and is ignored."""
-        if any(message.role == "assistant" for entry in log.entries.values() for message in entry):
+        if any(message.role == "assistant" for message in log.messages()):
             return
         for message in messages:
             if not self._take_message(message, log, record):
@@ -56,8 +51,6 @@ class GeminiCliReader(HeadedLogReader):
         content = line.get("content")
         if role == "user":
             content = line.get("displayContent") or content  # without the text of files named with @
-            if log.header.get("kind") == "subagent" or plain_text(content).startswith(_ADDED_CONTEXT):
-                role = "system"
         calls = objects(line.get("toolCalls"))
         thoughts = (
             as_text(first(thought, "description", "subject")) for thought in objects(line.get("thoughts"))
@@ -76,7 +69,11 @@ class GeminiCliReader(HeadedLogReader):
         ]
         results = [self._result(call, record) for call in calls if first(call, "result", "resultDisplay")]
         log.call_ids.update(result.tool_call_id for result in results)
-        log.entries[as_name(line.get("id")) or object()] = [*messages, *results]
+        log.entries[as_name(line.get("id")) or object()] = [
+            part
+            for message in (*messages, *results)
+            for part in separate_typed(message, is_typed=not log.is_subagent)
+        ]
         return True
 
     def _result(self, call: Fields, record: JsonRecord) -> Message:
