@@ -22,8 +22,7 @@ from extractor.pipeline.judge.outcome import needs_rewriting, with_outcome
 from extractor.records import StoredEpisode, Transcript, Usage, utc_now
 from extractor.records.conversation import AWAITS_REWRITING, PROMPT_VERSION, Conversation
 from extractor.records.knowledge import Preference
-from extractor.storage.catalog import Catalog
-from extractor.storage.transaction import Transaction
+from extractor.storage.catalog import Catalog, Transaction
 
 
 @dataclass(frozen=True)

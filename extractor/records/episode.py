@@ -1,13 +1,16 @@
 """What the model writes, and what is stored around it."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 
 from extractor.records.base import JsonObject, Link, Moment, Name, Outcome, Record, Text
 from extractor.records.transcript import Role
 
 EpisodeState = Literal["active", "flagged", "retired"]
+Hold = Literal["person", "ungrounded", "disputed", "planted", "kept_failing"]
+"""Why an episode is flagged or retired: a person said so, its prose has ids that the transcript lacks, tool
+results speak against its outcome, it repeats a planted order, or it was often rated as unhelpful."""
 OutcomeSource = Literal["person", "supplied", "signal", "model", "none"]
 Conduct = Literal["sound", "mistaken"]
 Purpose = Literal["example", "limit", "warning"]
@@ -64,6 +67,23 @@ class Account(Record):
         return outcome != "unknown" and self.outcome in ("success", "unknown")
 
 
+class Masks(Record):
+    """Where an episode's texts hold its owner's details. It has positions only, and `sharing` reads them."""
+
+    is_cleared: bool = False
+    """A capable model wrote the prose, and was told to leave personal details out."""
+    is_suspect: bool = False
+    """It repeats a planted order, so other users do not see it until it is approved."""
+    known: dict[str, str] = {}
+    """Where the phrases stand that are known to be the owner's, by a hash of each text."""
+    texts: dict[str, str] | None = None
+    """What other users do not see of each text. None while the episode has no owner."""
+
+
+def _distinct_tags(tags: list[str]) -> list[str]:
+    return list(dict.fromkeys(filter(None, map(str.strip, tags))))
+
+
 class StoredEpisode(Record):
     """An episode with its origin. Message numbers count from 1 in the stored transcript."""
 
@@ -98,9 +118,16 @@ class StoredEpisode(Record):
     evidence: list[Quote] = []
     state: EpisodeState = "active"
     """Only `active` episodes are recalled."""
+    hold: Hold | None = None
+    """Why it is not active."""
     state_reason: Text | None = None
+    """The same in words, for people."""
+    lifted_hold: Hold | None = None
+    """A flag that an approval or a retirement set aside. It returns if that is undone."""
     lifted_flag: Text | None = None
-    """The reason of a flag that an approval or a retirement set aside. It returns if that is undone."""
+    """The same in words."""
+    retirement: Name | None = None
+    """The id that the episodes and lessons of one `retire` share, by which they are restored together."""
     approved: bool = False
     edited: bool = False
     edited_fields: list[Text] = []
@@ -110,12 +137,16 @@ class StoredEpisode(Record):
     usefulness: float = 0.0
     """From -1 to 1: how conversations went after this episode was shown."""
     links: list[Link] = []
-    tags: list[Text] = []
+    tags: Annotated[list[Text], AfterValidator(_distinct_tags)] = []
     metadata: JsonObject = {}
     occurred_at: Moment
     recorded_at: Moment
     model: Text
     recipe: Text
+    messages_read: int = 0
+    span_digest: Text | None = None
+    """The transcript's length and a hash of the span, which tell later that the case is finished."""
+    shared: Masks | None = Field(default=None, repr=False)
 
     @property
     def situation(self) -> str:
@@ -129,6 +160,12 @@ class StoredEpisode(Record):
         if self.outcome in ("failure", "partial"):
             return "limit" if self.conduct == "sound" and not self.avoid else "warning"
         return "warning" if self.conduct == "mistaken" else "example"
+
+    @property
+    def is_vouched_for(self) -> bool:
+        """Whether a person approved it or changed its words. Tags and metadata say nothing of those."""
+        only_labels = self.edited_fields and set(self.edited_fields) <= {"tags", "metadata"}
+        return self.approved or (self.edited and not only_labels)
 
     @property
     def is_contradicted(self) -> bool:

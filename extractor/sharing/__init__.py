@@ -6,5 +6,7 @@ its user), `crowd` (the words that many users have) and `wording` (the rules, fo
 
 from extractor.sharing.review import added_passages
 from extractor.sharing.sharer import DEFAULT_SHARING, Sharer, Sharing, Shown
+from extractor.sharing.strict import WITHHELD
+from extractor.sharing.strict import strict_copy as stored_copy
 
-__all__ = ["DEFAULT_SHARING", "Sharer", "Sharing", "Shown", "added_passages"]
+__all__ = ["DEFAULT_SHARING", "WITHHELD", "Sharer", "Sharing", "Shown", "added_passages", "stored_copy"]

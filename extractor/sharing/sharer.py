@@ -1,6 +1,6 @@
 """The db's way of sharing, and what it lets a viewer see."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Generic, Literal, get_args
@@ -10,15 +10,14 @@ from extractor.records import Filters, StoredEpisode
 from extractor.records.knowledge import Lesson
 from extractor.sharing.ownerless import AnyEpisode
 from extractor.sharing.strict import strict_copy
-from extractor.storage.catalog import Catalog
+from extractor.storage.catalog import Catalog, Transaction
 from extractor.storage.term_owners import SHARING, UNCOUNTED, TermOwnerRows
-from extractor.storage.transaction import Transaction
 
 if TYPE_CHECKING:
     from extractor.sharing.copies import Originals
     from extractor.sharing.crowd import Crowd
 
-Sharing = Literal["depersonalised", "strict", "none"]
+Sharing = Literal["depersonalised", "strict", "none", "whole"]
 """What one user's episodes show to another."""
 
 DEFAULT_SHARING: Sharing = "depersonalised"
@@ -59,6 +58,9 @@ class Sharer:
         episodes: Sequence[AnyEpisode] = (),
         lessons: Sequence[Lesson] = (),
         sharing: Sharing | None = None,
+        said: Iterable[str] = (),
+        *,
+        steps: bool = True,
     ) -> Shown[AnyEpisode]:
         """The viewer's own records and those without an owner are returned as they are, the rest as copies.
 
@@ -70,6 +72,8 @@ class Sharer:
         if not foreign and not foreign_lessons:
             return Shown(list(episodes), list(lessons))
         sharing = sharing or self.sharing
+        if sharing == "whole":
+            return Shown(list(episodes), list(lessons))
         copies: dict[int, AnyEpisode | None] = dict.fromkeys(map(id, foreign))
         lesson_copies: dict[int, Lesson | None] = dict.fromkeys(map(id, foreign_lessons))
         if sharing == "strict":

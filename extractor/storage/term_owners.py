@@ -7,7 +7,7 @@ from sqlalchemy import BigInteger, Column, Index, Table, Text, delete, select
 
 from extractor.records import StoredEpisode
 from extractor.records.base import digest
-from extractor.storage.rows import Rows
+from extractor.storage.database import Rows
 from extractor.storage.tables import episodes, metadata
 
 SHARING = "sharing"

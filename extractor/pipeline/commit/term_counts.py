@@ -2,7 +2,7 @@
 
 from extractor.pipeline.commit.committer import Change
 from extractor.sharing.sharer import count_terms
-from extractor.storage.transaction import Transaction
+from extractor.storage.catalog import Transaction
 
 _COUNTED_FIELDS = ("user", "content", "takeaway", "avoid", "steps", "user_turns")
 

@@ -59,6 +59,7 @@ def _episode(
         steps=facts.steps(messages, *span),
         evidence=facts.quotes(messages, trouble + draft.evidence, *span),
         state="flagged" if draft.flaw else "active",
+        hold="ungrounded" if draft.flaw else None,
         state_reason=f"Not grounded: {draft.flaw}." if draft.flaw else None,
         tags=_tags(transcript),
         metadata=transcript.metadata,
@@ -96,7 +97,9 @@ def _checked(episode: StoredEpisode, messages: list[Message], last: int) -> Stor
     doubt = doubt_about_success(messages, episode.first_message, last)
     if doubt is None or episode.purpose != "example":
         return episode
-    return episode.model_copy(update={"state": "flagged", "state_reason": f"{DISPUTED}: {doubt}."})
+    return episode.model_copy(
+        update={"state": "flagged", "hold": "disputed", "state_reason": f"{DISPUTED}: {doubt}."}
+    )
 
 
 def _with_metadata(recipe: Recipe, episode: StoredEpisode, transcript: Transcript) -> StoredEpisode:

@@ -71,21 +71,20 @@ def with_outcome(
 
 def needs_rewriting(episode: StoredEpisode) -> bool:
     """Whether a supplied outcome contradicts a model's account, and the model has not been told yet."""
-    is_vouched_for = episode.edited or episode.approved
     return (
         episode.outcome_source == "supplied"
         and episode.is_contradicted
         and episode.told_outcome != episode.outcome
         and episode.model not in QUOTING_WRITERS
-        and not is_vouched_for
+        and not episode.is_vouched_for
     )
 
 
 def _without_dispute(episode: StoredEpisode) -> dict[str, str | None]:
     """The changes that end a doubt about the model's outcome, once somebody who knows has spoken."""
-    if (episode.state_reason or "").startswith(DISPUTED):
-        return {"state": "active", "state_reason": None}
-    return {"lifted_flag": None} if (episode.lifted_flag or "").startswith(DISPUTED) else {}
+    if episode.hold == "disputed":
+        return {"state": "active", "hold": None, "state_reason": None}
+    return {"lifted_hold": None, "lifted_flag": None} if episode.lifted_hold == "disputed" else {}
 
 
 def _account_of(episode: StoredEpisode) -> Account:

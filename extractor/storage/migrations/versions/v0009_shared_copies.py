@@ -1,8 +1,37 @@
-"""Not yet in use."""
+"""Why an episode is held back becomes a value of its own, and owned episodes are due their shared copies."""
+
+import json
+from typing import Any
+
+import sqlalchemy as sa
+from alembic import op
 
 revision = "0009"
 down_revision = "0008"
 
+_HOLD_BY_OPENING = {
+    "Not grounded": "ungrounded",
+    "A person has corrected": "ungrounded",
+    "The outcome is in doubt": "disputed",
+    "It came before a failure": "kept_failing",
+}
+
+
+def with_holds(record: dict[str, Any]) -> dict[str, Any]:
+    """An episode from before this format, with the holds that its reasons stood for."""
+    holds = {}
+    for field, worded in (("hold", "state_reason"), ("lifted_hold", "lifted_flag")):
+        if reason := record.get(worded):
+            found = (hold for opening, hold in _HOLD_BY_OPENING.items() if reason.startswith(opening))
+            holds[field] = next(found, "person")
+    return holds | record
+
 
 def upgrade() -> None:
-    pass
+    connection = op.get_bind()
+    episodes = sa.table("episode_records", *map(sa.column, ("id", "state", "record")))
+    has_a_reason = sa.or_(episodes.c.state != "active", episodes.c.record.contains('"lifted_flag":"'))
+    for name in connection.scalars(sa.select(episodes.c.id).where(has_a_reason)).all():
+        record = connection.scalar(sa.select(episodes.c.record).where(episodes.c.id == name))
+        updated = json.dumps(with_holds(json.loads(record)), ensure_ascii=False, separators=(",", ":"))
+        connection.execute(sa.update(episodes).where(episodes.c.id == name).values(record=updated))
