@@ -31,6 +31,10 @@ class TooLargeError(InputError):
     """Input past a stated size limit."""
 
 
+class ConflictError(InputError):
+    """Somebody else changed the record after it was read. Nothing was saved."""
+
+
 class OtherUserError(InputError):
     """The conversation's id is another user's."""
 

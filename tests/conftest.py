@@ -26,6 +26,7 @@ def no_outside_settings(monkeypatch):
     for name in list(os.environ):
         if name.startswith(("GROQ_", "LANGSMITH_", "LANGCHAIN_", "EPISODES_", "OPENAI_", "ANTHROPIC_")):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("EPISODES_HOOK_IDLE", "0")
 
 
 @pytest.fixture

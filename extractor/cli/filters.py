@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
+from extractor.settings import period as period
 from extractor.errors import InputError
 
 if TYPE_CHECKING:
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
 OUTCOMES_HELP = "success, partial, failure or unknown."
 
 _PANEL = "Filters"
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 Since = Annotated[
     str | None, typer.Option(help="From this time on: yesterday, 7d or 2026-03-01.", rich_help_panel=_PANEL)
@@ -29,16 +29,6 @@ Metadata = Annotated[
 AllScopes = Annotated[
     bool, typer.Option("--all-scopes", help="Every scope, not just one.", rich_help_panel=_PANEL)
 ]
-
-
-def period(text: str | None) -> timedelta | None:
-    if text is None:
-        return None
-    if not (found := re.fullmatch(r"(\d{1,5}(?:\.\d+)?) ?([smhdw]?)", text.strip().lower())):
-        raise InputError(f"{text!r} is not a period. Write one like 90s, 10m, 12h, 7d or 4w.")
-    if not found[2] and float(found[1]):
-        raise InputError(f"{text!r} needs a unit: s, m, h, d or w.")
-    return timedelta(seconds=float(found[1]) * _SECONDS[found[2] or "s"])
 
 
 def moment(text: str | None) -> datetime | None:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from extractor.settings import app_manager, load_settings
 from extractor.cli.output import notice
 from extractor.errors import SetupError
 
@@ -63,8 +64,6 @@ class Invocation:
     """One run of a command."""
 
     def __init__(self, flags: dict[str, Any], as_json: bool, cleanup: ExitStack) -> None:
-        from extractor.cli.settings import load_settings
-
         self.flags = flags
         self.as_json = as_json
         self._cleanup = cleanup
@@ -111,27 +110,6 @@ class Invocation:
         if self.settings.concurrency:
             memory.components.set_concurrency(self.settings.concurrency)
         return memory
-
-
-def app_manager(name: str) -> "EpisodeManager":
-    """The manager that `--app package.module:name` stands for. The name may be left out if it is `memory`."""
-    from extractor.manager import EpisodeManager
-
-    module, _, attribute = name.partition(":")
-    memory = imported(f"{module}:{attribute or 'memory'}", "--app")
-    if not isinstance(memory, EpisodeManager):
-        raise SetupError(f"--app {name} is a {type(memory).__name__}, not an EpisodeManager.")
-    return memory
-
-
-def imported(name: str, what: str) -> object:
-    """The object that `package.module:name` stands for. The current folder is searched first."""
-    module, _, attribute = name.partition(":")
-    sys.path.insert(0, str(Path.cwd()))
-    try:
-        return getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError, ValueError, TypeError) as error:
-        raise SetupError(f"Cannot load {what} {name}: {error}.") from error
 
 
 def command(*groups: dict[str, Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -1,8 +1,9 @@
 """Find again, anywhere in a conversation, the values that were labelled or detected somewhere in it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from datetime import date
+from typing import Any
 
 from extractor.privacy.scripts import IS_UNSPACED, LETTER, UNSPACED, fold, lower
 from extractor.privacy.vocabulary import GRAMMAR, is_also_a_name, is_everyday
@@ -20,22 +21,27 @@ _NEVER_A_PART = GRAMMAR - {"an", "van", "le"} | {"user", "customer", "guest", "t
 class KnownValues:
     """Values with their placeholders, looked up by first word: one regex of thousands of them would crawl."""
 
-    def __init__(self) -> None:
-        self._placeholders: dict[str, str] = {}
-        self._lengths: dict[str, set[int]] = {}
+    def __init__(self, fingerprint: Callable[[str], str], saved: Mapping[str, Any]) -> None:
+        self._fingerprint = fingerprint
+        self._placeholders: dict[str, str] = dict(saved.get("spellings", {}))
+        self._lengths = {word: set(lengths) for word, lengths in saved.get("lengths", {}).items()}
+
+    def saved(self) -> dict[str, Any]:
+        lengths = {word: sorted(lengths) for word, lengths in self._lengths.items()}
+        return {"spellings": dict(self._placeholders), "lengths": lengths}
 
     def __len__(self) -> int:
         return len(self._placeholders)
 
     def placeholder(self, value: str) -> str | None:
-        return self._placeholders.get(lower(fold(value)))
+        return self._placeholders.get(self._fingerprint(lower(fold(value))))
 
     def add(self, kind: str, value: str, placeholder: str) -> None:
         for spelling in _spellings(kind, fold(value)):
             if word := _WORD.search(spelling):
                 spelling = lower(spelling[word.start() :])
-                self._placeholders.setdefault(spelling, placeholder)
-                self._lengths.setdefault(lower(word[0]), set()).add(len(spelling))
+                self._placeholders.setdefault(self._fingerprint(spelling), placeholder)
+                self._lengths.setdefault(self._fingerprint(lower(word[0])), set()).add(len(spelling))
 
     def find(self, text: str) -> Iterator[tuple[int, int, str]]:
         """(start, end, placeholder) for each value in folded text."""
@@ -43,11 +49,11 @@ class KnownValues:
         done = 0
         for word in _WORD.finditer(lowered):
             start = word.start()
-            if start < done or word[0] not in self._lengths:
+            if start < done or not (lengths := self._lengths.get(self._fingerprint(word[0]))):
                 continue
-            for length in sorted(self._lengths[word[0]], reverse=True):
+            for length in sorted(lengths, reverse=True):
                 end = start + length
-                placeholder = self._placeholders.get(lowered[start:end])
+                placeholder = self._placeholders.get(self._fingerprint(lowered[start:end]))
                 if placeholder and _ends_at(text, end) and not _is_ordinary(text, start, end):
                     yield start, end, placeholder
                     done = end

@@ -22,6 +22,8 @@ class Pattern:
     """How much of the match is really the value; 0 rejects it."""
     flags: int = re.ASCII
     """By default `\\w` and `\\b` know only ASCII, so a value ends where Chinese or Thai text begins."""
+    after: str = ""
+    """What must come earlier on the value's line, such as the command that a flag belongs to."""
 
     @functools.cached_property
     def _regex(self) -> re.Pattern[str]:
@@ -32,10 +34,16 @@ class Pattern:
         while match := self._regex.search(text, position):
             start, end = match.span("value" if "value" in self._regex.groupindex else 0)
             length = self.length(text[start:end])
-            if length and not self._is_reference(text, start):
+            if length and self._is_in_place(text, start) and not self._is_reference(text, start):
                 yield Span(start, start + length, self.kind)
             # What was matched but not taken may hold the next value, as in two cards in a row.
             position = start + max(length, 1)
+
+    def _is_in_place(self, text: str, start: int) -> bool:
+        if not self.after:
+            return True
+        line = text[max(0, start - 2000) : start].replace("\\\n", " ").rpartition("\n")[2]
+        return bool(re.search(self.after, line))
 
     def _is_reference(self, text: str, start: int) -> bool:
         """A number that is named as a reference stays, even when it looks like a card or a phone number."""
@@ -162,19 +170,19 @@ _NOT_AN_ADDRESS = re.compile(
     r"|pdf|ya?ml|lock|patch|service|socket)$"
 )
 _REFERENCE = re.compile(
-    r"(?i)(?:(?<![a-z])(?:order|tracking|invoice|ticket|booking|reservation|reference|ref|confirmation|sku|item"
+    r"(?i)(?:(?<![a-z])(?:ord(?:er)?|tracking|inv(?:oice)?|ticket|booking|reservation|reference|ref|confirmation|sku|item"
     r"|parcel|serial|product)s?(?:[ _]?(?:number|no\.?|id|code|#))?(?: is)?|订单号?|单号|注文番号|주문 ?번호)"
-    r"""[是为は]?["']?\s?[:=#/-]?\s?["'#]?$"""
+    r"""[是为は]?["']?\s?[:=#/_-]?\s?["'#]?$"""
 )
 
-# A number may touch punctuation, but not a currency sign, a longer number or a code such as ORD-4155550132.
-_START = r"(?<![A-Za-z0-9#$€£])(?<!\d[.-])(?<![A-Z]{2}-)(?<![A-Za-z0-9]_)"
+# A number may touch any mark, but not a letter or a longer number.
+_START = r"(?<![A-Za-z0-9])(?<!\d[._-])"
 _END = r"(?![A-Za-z0-9]|[._-]\d)"
 _WORD_START = r"(?<![A-Za-z0-9])"
 _NUMBER = r"\d\d\d|\d\d[ .]\d\d"
 _CUE = (
     r"(?:[ _]?(?:number|no\.?|num|#|号码?|番号|번호))?(?: is| was| on| at|[是为は는은])?"
-    r"""["'*]{0,2}\s{0,2}[:=,-]?\s{0,2}["'*(]{0,2}? ?"""
+    r"[^\w+]{0,9}?"
 )
 _ALPHANUMERIC = rf"(?:{LETTER}|[0-9])"
 _LOCAL = rf"(?:{_ALPHANUMERIC}|[_+%-]|(?<!\.)\.(?!\.)|(?<=(?<![A-Za-z])[oOdD])'(?=[A-Za-z]))"

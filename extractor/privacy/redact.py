@@ -3,11 +3,10 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from extractor.privacy import detectors
-from extractor.privacy.detectors import RedactFunction
+from extractor.errors import InputError
 from extractor.privacy.known import KnownValues
 from extractor.privacy.labelled import labelled_values, parse_json, table_values
 from extractor.privacy.patterns import DETAILS, PatternList, same_value
@@ -18,6 +17,8 @@ from extractor.privacy.vocabulary import is_everyday
 from extractor.records import Message
 from extractor.records.base import storable
 
+RedactFunction = Callable[[str], str | Iterable[Any]]
+"""The user's own, which either rewrites a text or says where its details are."""
 Redaction = bool | RedactFunction
 
 PLACEHOLDER = re.compile(r"\[([A-Z][A-Z0-9_]{0,39})_([0-9]{1,9})\]")
@@ -26,19 +27,57 @@ PLACEHOLDER = re.compile(r"\[([A-Z][A-Z0-9_]{0,39})_([0-9]{1,9})\]")
 _PATTERNS = PatternList(*SECRETS, *DETAILS)
 _ESCAPED_SPACE = re.compile(r"\\[nrt]")
 
+# What Presidio, spaCy and Hugging Face's models call the kinds that we number too.
+_OUR_KINDS = {
+    "PERSON": "NAME",
+    "PER": "NAME",
+    "EMAIL_ADDRESS": "EMAIL",
+    "PHONE_NUMBER": "PHONE",
+    "CREDIT_CARD": "CARD",
+    "IBAN_CODE": "IBAN",
+    "US_SSN": "NATIONAL_ID",
+}
+_KIND_FIELDS = ("kind", "entity_type", "entity_group", "label_", "label")
+
 _Mask = Callable[[str, str], str]
 """Takes a text and the name of the field that holds it, and gives the masked text."""
 
 
 class Redactor:
-    """Redacts one conversation or record. The user's function runs on each text after the built-in rules."""
+    """Redacts one conversation or record. The user's function runs on each text after the built-in rules.
 
-    def __init__(self, redaction: Redaction = True) -> None:
+    It keeps each value only as its `fingerprint`, so that another process can go on from what was `saved`.
+    """
+
+    def __init__(
+        self,
+        redaction: Redaction = True,
+        fingerprint: Callable[[str], str] = str,
+        saved: Mapping[str, Any] | None = None,
+    ) -> None:
+        saved = saved or {}
         self._is_on = redaction is not False
         self._function = redaction if callable(redaction) else None
-        self._numbers: Counter[str] = Counter()
-        self._placeholders: dict[tuple[str, str], str] = {}
-        self._known = KnownValues()
+        self._fingerprint = fingerprint
+        self._numbers: Counter[str] = Counter(saved.get("numbers", {}))
+        self._placeholders: dict[str, str] = dict(saved.get("values", {}))
+        self._known = KnownValues(fingerprint, saved)
+
+    def saved(self) -> dict[str, Any]:
+        """What it has learnt, as plain JSON; empty if it has masked nothing."""
+        if not self._placeholders:
+            return {}
+        return {"numbers": dict(self._numbers), "values": dict(self._placeholders), **self._known.saved()}
+
+    def stands_for(self, placeholder: str, value: str) -> bool | None:
+        """Whether `value` has this placeholder; None if the placeholder's own value is not known."""
+        kind = placeholder[1:].rpartition("_")[0]
+        if placeholder in (
+            self._placeholders.get(self._identity(kind, value)),
+            self._known.placeholder(value),
+        ):
+            return True
+        return False if placeholder in self._placeholders.values() else None
 
     @property
     def has_learnt(self) -> bool:
@@ -56,7 +95,7 @@ class Redactor:
             raise ValueError("Expected a numbered placeholder, such as [EMAIL_1].")
         kind = match[1]
         self.continue_after(placeholder)
-        self._placeholders.setdefault((kind, same_value(kind, value)), placeholder)
+        self._placeholders.setdefault(self._identity(kind, value), placeholder)
         self._placeholder(kind, value)
 
     def learn(self, messages: Iterable[Message], metadata: object = None) -> None:
@@ -105,7 +144,7 @@ class Redactor:
         text = self._mask_known(self._replace(text, _recognised(text, key)))
         if self._function is None:
             return text
-        result = detectors.run(self._function, text)
+        result = _run(self._function, text)
         if isinstance(result, str):
             return result
         return self._mask_known(self._replace(text, _outside_placeholders(text, result))) if result else text
@@ -122,8 +161,11 @@ class Redactor:
         searched = PLACEHOLDER.sub(lambda match: "\0" * len(match[0]), fold(text))
         return spliced(text, self._known.find(searched))
 
+    def _identity(self, kind: str, value: str) -> str:
+        return self._fingerprint(f"{kind} {same_value(kind, value)}")
+
     def _placeholder(self, kind: str, value: str) -> str:
-        identity = kind, same_value(kind, value)
+        identity = self._identity(kind, value)
         if identity not in self._placeholders:
             # "Okafor" shares the placeholder of "Inés Okafor".
             placeholder = self._known.placeholder(value) if kind != "KEY" else None
@@ -185,7 +227,9 @@ def _masked_message(message: Message, mask: _Mask) -> Message:
 
 def _masked_value(value: Any, key: str, mask: _Mask) -> Any:
     if isinstance(value, dict):
-        return {mask(name, ""): _masked_value(item, name, mask) for name, item in value.items()}
+        return {
+            mask(name, ""): _masked_value(item, _label(name, value), mask) for name, item in value.items()
+        }
     if isinstance(value, list):
         return [_masked_value(item, key, mask) for item in value]
     if isinstance(value, str):
@@ -194,6 +238,14 @@ def _masked_value(value: Any, key: str, mask: _Mask) -> Any:
         masked = mask(str(value), key)
         return value if masked == str(value) else masked
     return value
+
+
+def _label(name: str, fields: dict[str, Any]) -> str:
+    """In `{"name": "DB_PASSWORD", "value": ...}`, one field labels the other."""
+    if name not in ("value", "Value"):
+        return name
+    labels = (fields.get(other) for other in ("name", "Name", "key", "Key"))
+    return next((label for label in labels if isinstance(label, str)), name)
 
 
 def _masked_document(text: str, key: str, mask: _Mask) -> str:
@@ -206,3 +258,48 @@ def _masked_document(text: str, key: str, mask: _Mask) -> str:
         return mask(text, key)
     masked = _masked_value(data, key, mask)
     return text if masked == data else json.dumps(masked, ensure_ascii=False)
+
+
+def _run(function: RedactFunction, text: str) -> str | list[Span]:
+    """The rewritten text, or the spans in order with the longer of two that start together first."""
+    try:
+        result = function(text)
+        if isinstance(result, str):
+            return result
+        found = (
+            list(result) if isinstance(result, Iterable) and not isinstance(result, bytes | dict) else None
+        )
+    except Exception as error:
+        raise InputError(
+            f"The redact function raised {type(error).__name__}, so nothing was stored."
+        ) from error
+    if found is None:
+        raise InputError(f"The redact function must return text or spans, not {type(result).__name__}.")
+    return sorted((_span(item, len(text)) for item in found), key=lambda span: (span.start, -span.end))
+
+
+def _span(item: Any, length: int) -> Span:
+    if isinstance(item, tuple | list) and len(item) == 3:
+        start, end, kind = item
+    else:
+        # A spaCy entity counts `start` in tokens and `start_char` in characters.
+        start = _field(item, "start_char", "start")
+        end = _field(item, "end_char", "end")
+        kind = _field(item, *_KIND_FIELDS)
+    if not (hasattr(start, "__index__") and hasattr(end, "__index__") and isinstance(kind, str)):
+        raise InputError(
+            f"The redact function returned a {type(item).__name__} that is not a span, "
+            "so nothing was stored. Return (start, end, kind) for each detail."
+        )
+    if not 0 <= start <= end <= length:
+        raise InputError(
+            f"The redact function returned the span {start} to {end} in a text of {length} characters, "
+            "so nothing was stored. Count in characters from 0."
+        )
+    name = re.sub(r"[^A-Z0-9]+", "_", kind.upper()).lstrip("_0123456789")[:40].rstrip("_") or "DETAIL"
+    return Span(int(start), int(end), _OUR_KINDS.get(name, name))
+
+
+def _field(item: Any, *names: str) -> Any:
+    values = (item.get(name) if isinstance(item, dict) else getattr(item, name, None) for name in names)
+    return next((value for value in values if value is not None), None)

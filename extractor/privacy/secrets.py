@@ -19,12 +19,33 @@ _PASSWORD = (
 _NEEDS_PASSWORD = r"(?i)pass|pwd|contrase|kennwort|senha|пароль|密[码碼]|パスワード|비밀번호|รหัสผ่าน"
 _TOKEN = r"(?:api[ _-]?key|secret(?:[ _-]?(?:access[ _-]?)?key)?|(?:account|private|access)[_-]?key|token)"
 _NEEDS_TOKEN = "earer|[kK]ey|KEY|ecret|SECRET|oken|TOKEN"
-_SIGN = r"""["'\]*]{0,2}[ \t]{0,4}(?:=>|:=|[:=](?![=:]))\*{0,2}[ \t]{0,4}"""
+# Any name with one of these among its words may hold a secret. The value's randomness then decides.
+_SECRET_NAME = (
+    r"(?:(?<![A-Za-z])|(?-i:(?=[A-Z][a-z])))"
+    r"(?:keys?|secrets?|tokens?|pass(?:word)?|pwd|credentials?|auth|authorization|salt|sig|signature)"
+    r"(?:(?:[_.-]|(?-i:(?=[A-Z0-9])))[\w.-]{0,30})?"
+)
+_NEEDS_NAME = "(?i)key|secret|token|pass|pwd|credential|auth|salt|sig"
+# An assignment, or Kubernetes' way: `name: X`, and then `value: Y`.
+_SIGN = r"""["'\]*]{0,2}(?:,?\s{1,40}["']?[vV]alue["']?)?[ \t]{0,4}(?:=>|:=|[:=](?![=:]))\*{0,2}[ \t]{0,4}"""
 _IS = (
     r"(?:(?: for [^\n.,]{1,40}?)? (?:is|was|es|est|ist|lautet|é)(?: now| still)?:? "
     r"| ?[是为為は는은]:? ?| คือ ?)"
 )
 _UNQUOTED = rf"""(?P<value>[^\s"'`\x00{UNSPACED}、。][^\s\x00{UNSPACED}、。]{{0,199}})"""
+_SHELL_WORD = (
+    r"""(?P<quote>["'])?(?P<value>(?(quote)[^"'\n\x00]{1,200}|[^\s"'`;|\x00-][^\s"'`;|\x00]{0,199}))"""
+)
+_OPAQUE = r"(?P<value>[\w+/~%-][\w.+/~%:-]{10,4000}[\w+/-]={0,2})"
+_BASE64 = "[A-Za-z0-9+/=]"
+# The short flags that take a password however plain it looks, and the commands in which they do.
+_PASSWORD_FLAGS = {
+    "-p": r"(?:mysql|mariadb)[a-z_-]{0,9}|7z[ar]?|(?:un)?rar",
+    "-p ": r"sshpass|login|mongo[a-z]{0,7}|cqlsh|cypher-shell",
+    "-P ": r"sqlcmd|bcp|(?:un)?zip|ipmitool|mosquitto_[ps]ub",
+    "(?:-a|--pass) ": r"(?:redis|valkey)-[a-z]+",
+    "-w ": r"ldap[a-z]+",
+}
 
 _PASSWORD_FIELD = re.compile(rf"(?i)(?:{_PASSWORD}(?:[_-]?(?:\d|confirm\w*))?|^pass|^pin|^cv[vc])$")
 # Source code and templates name a password without giving it.
@@ -85,6 +106,29 @@ def _token(text: str) -> int:
     return 0 if _CODE.match(text) else _random_tail(text)
 
 
+def _random_value(text: str) -> int:
+    """How much of a named value is a secret. A path, a link, code and a short id are none."""
+    length = _assigned(text)
+    is_place = re.match(r"\w+://|[~.]{0,2}/[a-z]+/|[\w/.-]+\.[a-z]{2,4}$", text)
+    letters = re.sub(r"[\W_]", "", text[:length])
+    return (
+        length if len(letters) >= 12 and not letters.isdigit() and not is_place and _is_jumbled(text) else 0
+    )
+
+
+def _is_jumbled(text: str) -> bool:
+    """Whether most of it is neither words nor plain numbers, as `user_profile_2024_v2` is."""
+    parts = re.findall(r"[A-Za-z0-9]+", text)
+    jumbled = [part for part in parts if _random_tail(part) or re.search(r"\d[A-Za-z]|[a-z][A-Z]\d", part)]
+    return 3 * sum(map(len, jumbled)) > sum(map(len, parts))
+
+
+def _generated(text: str) -> int:
+    """With no name to go by, only a jumble of capitals, small letters and digits counts. A hash has fewer."""
+    is_mixed = all(re.search(kind, text) for kind in ("[A-Z]", "[a-z]", r"\d"))
+    return _random_value(text) if is_mixed else 0
+
+
 def _basic_credentials(text: str) -> int:
     try:
         decoded = base64.b64decode(text + "==").decode()
@@ -121,8 +165,19 @@ SECRETS = [
     Pattern(
         "KEY",
         r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
-        r"(?:(?:[^-]|-(?!----)){0,20000}-----END [A-Z ]{0,40}-----|(?:\s{1,9}[A-Za-z0-9+/=]{16,}){1,400})",
+        r"(?:(?:[^-]|-(?!----)){0,20000}-----END [A-Z ]{0,40}-----"
+        # Cut short: its lines may be numbered or follow headers, and the last is of any length.
+        rf"|(?:\s{{1,9}}[A-Z][\w-]+: [^\n]{{1,80}}){{0,4}}(?:[^A-Za-z]{{1,20}}?{_BASE64}{{16,}}){{0,400}}"
+        rf"(?:[^A-Za-z]{{1,20}}?{_BASE64}{{1,15}}(?![\w+/=]| [a-z]))?)",
         "-----BEGIN",
+        lambda text: 0 if re.fullmatch("-----BEGIN[A-Z ]+-----", text) else len(text),
+    ),
+    Pattern(
+        "KEY",
+        rf"(?<!{_BASE64}){_BASE64}{{16,99}}+(?>[^A-Za-z]{{1,20}}?{_BASE64}{{16,99}}+){{0,99}}+"
+        rf"(?>[^A-Za-z]{{1,20}}?{_BASE64}{{1,15}}+(?=\s))?[^A-Za-z]{{0,20}}?"
+        r"-----END [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----",
+        "-----END [A-Z ]{0,20}PRIVATE",
     ),
     Pattern("KEY", rf"(?<![A-Za-z0-9])(?:{_KEY_PREFIXES})[\w.-]{{15,400}}[\w-]", _KEY_PREFIXES, _random_tail),
     Pattern("KEY", r"\b(?:A[KS]IA[A-Z0-9]{16}\b|eyJ[\w-]{8,2000}\.[\w-]{8,8000}\.[\w-]{8,})", "A[KS]IA|eyJ"),
@@ -139,6 +194,43 @@ SECRETS = [
         "curl ",
         quoted_password,
     ),
+    *(
+        Pattern(
+            "KEY",
+            rf"(?<= ){flag}{_SHELL_WORD}",
+            commands,
+            quoted_password,
+            after=rf"\b(?:{commands})(?: (?!{flag})[^\s|;&]*)* {flag}[\"']?$",
+        )
+        for flag, commands in _PASSWORD_FLAGS.items()
+    ),
+    Pattern("KEY", rf"""(?<= )-[A-Za-z] ?["']?{_OPAQUE}(?![^\s"'])""", " -[A-Za-z]", _generated),
+    Pattern(
+        "KEY",
+        rf"\b(?:echo|printf)(?: -n)? {_SHELL_WORD}[\"']? ?\| ?(?:sudo -S|[^\n|]{{1,200}}--password-stdin)",
+        "-S|-stdin",
+        quoted_password,
+    ),
+    Pattern(
+        "KEY",
+        r"""(?i)(?:password[ (]|identified (?:with \w+ )?by )['"](?P<value>[^\s,)+;'"][^\n'"]{0,200})['"]""",
+        "(?i)password|identified",
+        quoted_password,
+    ),
+    # Where its ends are known, a value may hold any mark.
+    Pattern(
+        "KEY",
+        rf"""(?i){_SECRET_NAME}{_SIGN}[bru]?["'](?P<value>[^\s"'\x00]{{12,4000}})["']""",
+        _NEEDS_NAME,
+        lambda text: _random_value(re.sub(r"[^\w./:-]", "_", text)) and len(text),
+    ),
+    Pattern(
+        "KEY",
+        r"""(?m)(?<![^\s"'])(?:[A-Z0-9_]{0,60}_)?(?:KEY|SECRET|TOKEN|SALT)(?:_[A-Z0-9_]{1,40})?="""
+        r"""(?P<value>[^\s"'\x00]{12,4000})""",
+        "[A-Z0-9]=",
+        _random_value,
+    ),
     Pattern(
         "KEY",
         rf"""(?i)(?:bearer |authorization: token |{_TOKEN}(?:{_IS}|{_SIGN})["']?)"""
@@ -147,6 +239,16 @@ SECRETS = [
         _token,
     ),
     Pattern("KEY", rf"""(?:SECRET|TOKEN|(?:API|SECRET|ACCESS)_?KEY)=["']?{_UNQUOTED}""", "[TNY]=", _assigned),
+    Pattern(
+        "KEY",
+        rf"(?i)(?:{_SECRET_NAME}{_SIGN}|--(?:[a-z]+-){{0,3}}{_SECRET_NAME} [\"']?){_OPAQUE}",
+        _NEEDS_NAME,
+        _random_value,
+    ),
+    Pattern(
+        "KEY", rf"={_OPAQUE}", "(?i)cookie| -b ", _random_value, after=r"(?i)cookies?\b|curl (?:.* )?-b "
+    ),
+    Pattern("KEY", rf"""\b[A-Z][A-Z0-9_]{{2,60}}=["']?(?=\S{{24}}){_OPAQUE}""", "[A-Z0-9]=", _generated),
     Pattern(
         "KEY",
         rf"""(?i)(?:{_PASSWORD}(?:{_SIGN}|{_IS}| to )|--password )[bru]?"""
