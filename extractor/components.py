@@ -34,7 +34,6 @@ from extractor.recall.recaller import Recaller
 from extractor.recall.relevance import Relevance
 from extractor.records import Transcript
 from extractor.sharing import Sharer
-from extractor.storage.republishing import mend_emptied_store
 from extractor.transfer.adopting import Adopter
 from extractor.transfer.importing import Importer
 
@@ -63,7 +62,6 @@ class Components:
         self.committer = committer = Committer(catalog, index, followers=[follow_episodes, follow_terms])
         self.eraser = Eraser(catalog, committer)
         catalog.on_first_use.append(self.eraser.finish_interrupted)
-        catalog.store.inspect = functools.partial(mend_emptied_store, catalog)
         self.acceptor = acceptor = Acceptor(catalog, committer, redaction)
         self.pipeline = pipeline = Pipeline(catalog, configuration, committer, index.embed)
 

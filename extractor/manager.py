@@ -40,9 +40,7 @@ from extractor.records.conversation import Conversation
 from extractor.records.knowledge import Lesson, TaskLog
 from extractor.records.report import Imported, MemoryStatus, Preview, Removed, Summary
 from extractor.sharing import Sharing
-from extractor.storage.backends import database_at
-from extractor.storage.catalog import Catalog
-from extractor.storage.republishing import republish_all
+from extractor.storage.catalog import Catalog, database_at
 from extractor.transfer.exporting import export_file
 from extractor.validation import checked
 
@@ -535,7 +533,7 @@ class EpisodeManager:
 
     def republish(self) -> int:
         """Put all that is active into the store again, after it has lost its items. Returns their number."""
-        return republish_all(self.components.catalog)
+        return self.components.catalog.republish()
 
     def reindex(self, embeddings: "Embeddings | str") -> int:
         """Move the db to another embedding model, and return the number of episodes embedded.

@@ -3,9 +3,9 @@
 import importlib
 import re
 import sys
-from datetime import timedelta
 import tomllib
 import warnings
+from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -102,5 +102,3 @@ def imported(name: str, what: str) -> object:
         return getattr(importlib.import_module(module), attribute)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
         raise SetupError(f"Cannot load {what} {name}: {error}.") from error
-
-

@@ -1,10 +1,8 @@
 """The options that commands share, and the memory that they describe."""
 
 import functools
-import importlib
 import inspect
 import os
-import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -13,9 +11,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from extractor.settings import app_manager, load_settings
 from extractor.cli.output import notice
 from extractor.errors import SetupError
+from extractor.settings import app_manager, load_settings
 
 if TYPE_CHECKING:
     from extractor.manager import EpisodeManager
@@ -101,7 +99,7 @@ class Invocation:
         if clash := sorted(self.flags.keys() & {*RECIPE, *REDACTION} - {"concurrency"}):
             raise SetupError(f"--app brings its own settings; leave out --{clash[0].replace('_', '-')}.")
         memory = app_manager(name)
-        from extractor.storage.backends import database_at
+        from extractor.storage.catalog import database_at
 
         if "db" in self.flags and str(database_at(self.flags["db"])) != memory.components.catalog.location:
             raise SetupError(
@@ -134,3 +132,6 @@ def command(*groups: dict[str, Any]) -> Callable[[Callable[..., None]], Callable
         return run
 
     return decorate
+
+
+from extractor.settings import imported as imported  # MOVED  # noqa  # fmt: skip  # isort: skip

@@ -15,9 +15,9 @@ from extractor.records import Episode, Filters, Outcome, Quote, Step, StoredEpis
 from extractor.records.conversation import Conversation, conversation_key
 from extractor.records.filters import phrase_pattern
 from extractor.records.paging import Awaiting, Cursor, Page
+from extractor.storage.database import Rows
 from extractor.storage.episodes import conditions
 from extractor.storage.learning_tables import lessons
-from extractor.storage.rows import Rows
 from extractor.storage.tables import conversations, episodes
 from extractor.text.strings import strings_in
 

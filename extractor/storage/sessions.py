@@ -5,7 +5,7 @@ from datetime import datetime
 from sqlalchemy import Column, Table, Text, delete, select
 
 from extractor.records import utc_now
-from extractor.storage.rows import Rows
+from extractor.storage.database import Rows
 from extractor.storage.tables import UtcTime, metadata
 
 ended_sessions = Table(
