@@ -15,11 +15,8 @@ from pathlib import Path
 
 from extractor import EpisodeManager
 from extractor.evaluation import report
-from extractor.evaluation.memories import Budget
-from extractor.evaluation.results import Evaluation, TurnResult
-from extractor.evaluation.run import Evaluator, LeftOut
-from extractor.evaluation.scoring import summarise
-from extractor.evaluation.settings import DEFAULT_TURNS, Settings
+from extractor.evaluation.results import DEFAULT_TURNS, Evaluation, Settings, TurnResult, summarise
+from extractor.evaluation.run import Allowance, Evaluator, LeftOut
 from extractor.llm.meter import Meter
 from extractor.readers import read
 
@@ -83,7 +80,7 @@ def prepare(options, cleanup):
         evaluators[name] = evaluator_for(
             name, replay_settings(name, options), options.model, options, cleanup
         )
-        evaluators[name].build_memory(Budget(), quietly)
+        evaluators[name].build_memory(Allowance(), quietly)
     return evaluators
 
 

@@ -50,7 +50,10 @@ _COMMANDS = {
         "add-episode": "adopting.add_episode",
         "add-lesson": "learning.add_lesson",
         "preferences": "learning.preferences",
+    },
+    "Measure": {
         "eval": "evaluating.evaluate",
+        "impact": "evaluating.impact",
     },
     "Serve": {
         "serve": "serving.serve",

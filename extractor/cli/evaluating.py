@@ -1,4 +1,4 @@
-"""`episodes eval`."""
+"""`eval` and `impact`: whether memory would help on logs, and whether it does on live traffic."""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
+from extractor.cli import filters
 from extractor.cli.extracting import MaxCost
-from extractor.cli.invocation import RECIPE, REDACTION, Invocation, command
-from extractor.cli.output import notice, print_json, print_table, say
-from extractor.cli.progress import Progress
+from extractor.cli.invocation import RECIPE, REDACTION, SCOPE, Invocation, command
+from extractor.cli.output import Progress, notice, print_json, print_table, say
 from extractor.cli.reading import (
     AgentOption,
     ColumnsOption,
@@ -22,8 +22,7 @@ from extractor.errors import InputError, SetupError
 from extractor.text.strings import count, dollars
 
 if TYPE_CHECKING:
-    from extractor.evaluation.results import Evaluation
-    from extractor.evaluation.settings import Mode
+    from extractor.evaluation.results import Evaluation, Mode
 
 
 _TURNS = "Which turns"
@@ -58,7 +57,7 @@ def evaluate(
         str, _option("text, xml, messages, or note for the next steps and fixes alone.", _SHOWN)
     ] = "text",
     sharing: Annotated[
-        Literal["depersonalised", "strict", "none"],
+        Literal["depersonalised", "strict", "none", "whole"],
         _option("What one user's episodes show to another.", _SHOWN),
     ] = "depersonalised",
     with_random: Annotated[
@@ -86,10 +85,9 @@ def evaluate(
     date_order: DateOrderOption = None,
 ) -> None:
     """Measure whether memory would help on your logs. It leaves --db alone, and resumes when run again."""
-    from extractor.evaluation.labels import read_labels
-    from extractor.evaluation.run import Evaluator
-    from extractor.evaluation.settings import DEFAULT_TURNS, Settings
-    from extractor.evaluation.tools import read_tools
+    from extractor.evaluation.moves import read_tools
+    from extractor.evaluation.results import DEFAULT_TURNS, Settings
+    from extractor.evaluation.run import Evaluator, read_labels
     from extractor.manager import EpisodeManager
     from extractor.readers import ReadProblem, read
     from extractor.records.base import validated
@@ -151,6 +149,23 @@ def evaluate(
     notice(f"Delete {work} when you are done: it holds redacted transcripts.")
     if any(not problem.is_warning for problem in problems):
         raise typer.Exit(1)
+
+
+@command(SCOPE)
+def impact(call: Invocation, since: filters.Since = None, until: filters.Until = None) -> None:
+    """Compare the conversations that had memory with those that a holdout kept from it."""
+    from extractor.arguments import Where, to_filters
+    from extractor.evaluation.impact import measure_impact
+
+    period = to_filters(filters.where(since, until, None, None, None), Where, scope=call.scope)
+    found = measure_impact(call.memory().components.catalog, period)
+    if call.as_json:
+        print_json(found.model_dump(mode="json") | {"verdict": found.verdict})
+        return
+    if found.finding != "no_holdout":
+        print_table(["", "With memory", "Held out"], found.rows)
+        say()
+    say(found.verdict)
 
 
 def _choose_mode(call: Invocation, no_model: bool) -> "Mode":

@@ -6,9 +6,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from extractor.evaluation.arms import Shown
-from extractor.evaluation.moves import Embed, Move
-from extractor.evaluation.tools import portable_name
+from extractor.evaluation.moves import Embed, Move, portable_name
+from extractor.evaluation.turns import Addition
 from extractor.recall.blocks import FULL_LENGTH
 from extractor.recall.render import CONTINUATION
 from extractor.recall.steps import step_line
@@ -54,7 +53,7 @@ class Coverage:
     def __init__(self, embed: Embed) -> None:
         self._vector = functools.lru_cache(_VECTORS_KEPT)(lambda text: embed([text])[0])
 
-    def holds(self, shown: Shown, actual: Sequence[Move]) -> bool:
+    def holds(self, shown: Addition, actual: Sequence[Move]) -> bool:
         return self._has(_steps_in(shown.text), actual)
 
     def is_right(self, step: NextStep, actual: Sequence[Move]) -> bool:

@@ -1,16 +1,15 @@
-"""Have a model write the agent's next step in each arm."""
+"""Have a model write the agent's next step in each arm. Answers are saved, so that a run resumes."""
 
+import json
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from extractor.evaluation.answers import SavedAnswers
-from extractor.evaluation.arms import Shown
-from extractor.evaluation.moves import Move, answer_text, read_move
+from extractor.evaluation.moves import Move, Tool, answer_text, read_move
 from extractor.evaluation.requests import Request, Requests, from_longest
-from extractor.evaluation.sampling import Turn
-from extractor.evaluation.settings import Arm, Settings
-from extractor.evaluation.tools import Tool
+from extractor.evaluation.results import Arm, Settings
+from extractor.evaluation.turns import Addition, Turn
 from extractor.llm.failures import RequestTooLargeError, UnusableReplyError
 from extractor.llm.meter import Meter
 from extractor.llm.model import Model
@@ -18,6 +17,31 @@ from extractor.llm.prices import price
 from extractor.llm.profile import Profile
 from extractor.records import Usage
 from extractor.records.base import digest
+
+
+class SavedAnswers:
+    """A file with one `[key, answer]` on each line. It is thread-safe."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._writing = threading.Lock()
+        self._answers: dict[str, str] = {}
+        for line in path.read_bytes().split(b"\n") if path.exists() else ():
+            try:
+                key, answer = json.loads(line)
+            except ValueError:
+                continue  # A kill cut this line short, so its call is made again.
+            self._answers[key] = answer
+
+    def get(self, key: str) -> str | None:
+        return self._answers.get(key)
+
+    def put(self, key: str, answer: str) -> None:
+        with self._writing, self._path.open("a", encoding="utf-8") as file:
+            # The line break comes first, in case the line before was cut short.
+            file.write(f"\n{json.dumps([key, answer])}")
+            self._answers[key] = answer
+
 
 _TRIES = 3
 _SMALL_MODEL_REPLY_TOKENS = 48
@@ -41,7 +65,7 @@ class Replayer:
         self._settings = settings
         self._saved = SavedAnswers(answers)
 
-    def moves(self, turn: Turn, shown: Mapping[Arm, Shown], meter: Meter) -> dict[Arm, Move]:
+    def moves(self, turn: Turn, shown: Mapping[Arm, Addition], meter: Meter) -> dict[Arm, Move]:
         """Each arm's answer. If one arm's request is too large, all start again with a shorter history."""
         names = {tool.name for tool in self._tools[turn.scope]}
         for requests in self._versions(turn, shown, self._model.loaded_profile):
@@ -56,9 +80,9 @@ class Replayer:
             f"Even with its history cut, the request is too large for {self._model.name}."
         )
 
-    def estimate(self, turn: Turn, shown: Mapping[Arm, Shown] | None) -> Usage:
+    def estimate(self, turn: Turn, shown: Mapping[Arm, Addition] | None) -> Usage:
         """What the turn would still cost. Without `shown`, the blocks are taken to be of the usual size."""
-        versions = self._versions(turn, shown or {"none": Shown()}, self._model.profile)
+        versions = self._versions(turn, shown or {"none": Addition()}, self._model.profile)
         requests = next((version for version in versions if self._is_usable(version, turn)), {})
         unanswered = {r.fingerprint: r.tokens for r in requests.values() if not self._is_answered(r)}
         sizes = list(unanswered.values())
@@ -68,7 +92,7 @@ class Replayer:
         cost = price(self._model.name, sum(sizes), written) or 0.0
         return Usage(calls=len(sizes), input_tokens=sum(sizes), output_tokens=written, cost=cost)
 
-    def _versions(self, turn: Turn, shown: Mapping[Arm, Shown], profile: Profile) -> list[Requests]:
+    def _versions(self, turn: Turn, shown: Mapping[Arm, Addition], profile: Profile) -> list[Requests]:
         """The turn's requests from longest to shortest, but any that an earlier run finished first."""
         versions = from_longest(turn, shown, self._tools[turn.scope], self._settings, profile)
         return sorted(versions, key=lambda requests: not self._is_finished(requests))

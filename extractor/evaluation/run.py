@@ -1,29 +1,105 @@
 """Would memory help on these logs? Test held-out turns with no memory, an unrelated block and their own."""
 
+import csv
 import functools
+import json
+import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from extractor.errors import InputError, ModelError, PausedError
-from extractor.evaluation import memories, scoring
-from extractor.evaluation.arms import Arms, Shown
 from extractor.evaluation.coverage import Coverage, suggested_move
-from extractor.evaluation.memories import Budget
-from extractor.evaluation.moves import score
+from extractor.evaluation.moves import Tool, score, tools_of
 from extractor.evaluation.replay import Replayer
-from extractor.evaluation.results import Evaluation, Judgements, TurnResult
-from extractor.evaluation.sampling import Turn, group_of, sample_turns, split
-from extractor.evaluation.settings import Arm, Settings
-from extractor.evaluation.tools import Tool, tools_of
+from extractor.evaluation.results import Arm, Evaluation, Judgements, Settings, TurnResult, judge, summarise
+from extractor.evaluation.turns import Addition, Arms, Turn, group_of, sample_turns, split
 from extractor.llm.failures import UnavailableError
 from extractor.llm.meter import CostCap, Meter
 from extractor.manager import EpisodeManager
 from extractor.records import DEFAULT_SCOPE, Transcript, Usage
 from extractor.records.base import digest
+from extractor.records.report import Summary
 from extractor.text.strings import shorten
 from extractor.threads import DaemonPool
+
+_SUCCEEDED = {"success": True, "true": True, "1": True, "1.0": True}
+_SUCCEEDED |= dict.fromkeys(("failure", "partial", "false", "0", "0.0"), False)
+
+
+def read_labels(path: Path) -> dict[str, bool]:
+    """Whether each conversation succeeded, by its id."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        if text.lstrip().startswith("{"):
+            data = json.loads(text)
+            pairs = list((data["outcomes"] if isinstance(data.get("outcomes"), dict) else data).items())
+        else:
+            rows = [(row[0], row[-1]) for row in csv.reader(text.splitlines()) if row]
+            pairs = rows[1:] if rows and rows[0][1].strip().lower() not in _SUCCEEDED else rows
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read the labels in {path}: {error}.") from error
+    labels = {}
+    for name, value in pairs:
+        if (word := str(value).strip().lower()) not in _SUCCEEDED:
+            raise InputError(f"{path}: the label of {name} must be success, partial or failure.")
+        labels[name] = _SUCCEEDED[word]
+    return labels
+
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Allowance:
+    """One cost cap for all the stages of an evaluation."""
+
+    dollars: float | None = None
+    usage: Usage = field(default_factory=Usage)
+
+    @property
+    def left(self) -> float | None:
+        return None if self.dollars is None else max(self.dollars - self.usage.cost, 0.0)
+
+
+def estimate_filling(memory: EpisodeManager, logs: Sequence[Transcript]) -> Usage:
+    if not memory.components.model.profile.writes_prose:
+        return Usage()
+    return _usage(memory.extract_many(logs, dry_run=True))
+
+
+def fill(
+    memory: EpisodeManager,
+    logs: Sequence[Transcript],
+    budget: Allowance,
+    on_progress: Callable[[int, int], None],
+) -> None:
+    """Extract the logs. What an earlier run extracted is kept, unless the logs now give it another user."""
+    users = {(transcript.scope, transcript.id): transcript.user for transcript in logs}
+    for scope in {transcript.scope for transcript in logs if transcript.scope}:
+        stored = {episode.conversation_id: episode.user for episode in memory.list(scope=scope)}
+        for conversation_id, user in stored.items():
+            if users.get((scope, conversation_id), user) != user:
+                memory.forget(conversation_id=conversation_id, scope=scope)
+    done = memory.extract_many(
+        logs,
+        restore_forgotten=True,
+        max_cost=budget.left,
+        on_report=lambda _, so_far: on_progress(so_far.conversations, len(logs)),
+    )
+    budget.usage += _usage(done)
+    if done.stopped:
+        raise PausedError(f"{done.stopped} Run the same command again to go on.")
+    if done.failed:
+        log.warning(
+            "%d of %d conversations could not be extracted and count as missing.", done.failed, len(logs)
+        )
+
+
+def _usage(summary: Summary) -> Usage:
+    return Usage(**summary.model_dump(include=set(Usage.model_fields)))
+
 
 OpenMemory = Callable[[str | None, Path], EpisodeManager]
 """Takes a model's name, or None for the model under test, and a db folder."""
@@ -88,18 +164,18 @@ class Evaluator:
 
     def estimate(self) -> Usage:
         """What `run` would still have to ask of a model."""
-        usage = memories.estimate(self._memory, self._remembered)
+        usage = estimate_filling(self._memory, self._remembered)
         is_built = not usage.calls and any(self._memory.count(scope=turn.scope) for turn in self.turns)
         if is_built:
             self._memory.sharing = self._settings.sharing
         if self._settings.mode == "replay":
             for number, turn in enumerate(self.turns):
                 usage += self._replayer.estimate(turn, self._arms.shown(turn, number) if is_built else None)
-        return usage + memories.estimate(self._judge, self._judged)
+        return usage + estimate_filling(self._judge, self._judged)
 
     def run(self, max_cost: float | None, on_progress: OnProgress) -> Evaluation:
         self._model.check()
-        budget = Budget(max_cost)
+        budget = Allowance(max_cost)
         self.build_memory(budget, functools.partial(on_progress, "Building the memory"))
         tested = self._test_all(budget, functools.partial(on_progress, "Testing turns"))
         results = [result for result in tested if isinstance(result, TurnResult)]
@@ -120,12 +196,12 @@ class Evaluator:
             left_out=left_out,
             outcomes=outcomes,
             usage=budget.usage,
-            **(scoring.summarise(results) if results else {}),
+            **(summarise(results) if results else {}),
         )
 
-    def build_memory(self, budget: Budget, on_progress: Callable[[int, int], None]) -> None:
+    def build_memory(self, budget: Allowance, on_progress: Callable[[int, int], None]) -> None:
         self._memory.sharing = self._settings.sharing
-        memories.fill(self._memory, self._remembered, budget, on_progress)
+        fill(self._memory, self._remembered, budget, on_progress)
 
     def test(self, number: int, meter: Meter) -> TurnResult | LeftOut:
         """Test one of `turns`, once the memory is built. It raises only what would stop every turn."""
@@ -141,7 +217,7 @@ class Evaluator:
             return LeftOut(str(error))
 
     def _test_all(
-        self, budget: Budget, on_progress: Callable[[int, int], None]
+        self, budget: Allowance, on_progress: Callable[[int, int], None]
     ) -> list[TurnResult | LeftOut]:
         cap = None if budget.left is None else CostCap(budget.left)
         meters = [Meter(cap=cap) for _ in self.turns]
@@ -163,13 +239,13 @@ class Evaluator:
         budget.usage = sum((meter.usage for meter in meters), budget.usage)
         return results
 
-    def _replayed(self, turn: Turn, shown: Mapping[Arm, Shown], meter: Meter) -> TurnResult:
+    def _replayed(self, turn: Turn, shown: Mapping[Arm, Addition], meter: Meter) -> TurnResult:
         moves = self._replayer.moves(turn, shown, meter)
         embed = self._memory.components.index.embed
         scores = {arm: max(score(move, real, embed) for real in turn.actual) for arm, move in moves.items()}
         return self._result(turn, shown, {arm: move.text for arm, move in moves.items()}, scores)
 
-    def _searched(self, turn: Turn, shown: Mapping[Arm, Shown]) -> TurnResult:
+    def _searched(self, turn: Turn, shown: Mapping[Arm, Addition]) -> TurnResult:
         scores = {arm: float(self._coverage.holds(one, turn.actual)) for arm, one in shown.items()}
         suggested = shown["recalled"].next_steps
         first = suggested_move(suggested[0]).text if suggested else ""
@@ -178,7 +254,7 @@ class Evaluator:
         return result.model_copy(update={"suggestions_right": marks})
 
     def _result(
-        self, turn: Turn, shown: Mapping[Arm, Shown], answers: Mapping[Arm, str], scores: dict[Arm, float]
+        self, turn: Turn, shown: Mapping[Arm, Addition], answers: Mapping[Arm, str], scores: dict[Arm, float]
     ) -> TurnResult:
         asked = next(message for message in reversed(turn.before) if message.role in ("user", "tool"))
         return TurnResult(
@@ -193,15 +269,15 @@ class Evaluator:
             tokens={arm: one.tokens for arm, one in shown.items()},
         )
 
-    def _judgements(self, budget: Budget, on_progress: Callable[[int, int], None]) -> Judgements | None:
+    def _judgements(self, budget: Allowance, on_progress: Callable[[int, int], None]) -> Judgements | None:
         if not self._judged:
             return None
-        memories.fill(self._judge, self._judged, budget, on_progress)
+        fill(self._judge, self._judged, budget, on_progress)
         cases = []
         for transcript in self._judged:
             episodes = self._judge.list(scope=transcript.scope, conversation_id=transcript.id)
             cases.append((self._labels[transcript.identity], {str(one.outcome) for one in episodes}))
-        return scoring.judge(cases)
+        return judge(cases)
 
 
 def _named(logs: Sequence[Transcript]) -> list[Transcript]:

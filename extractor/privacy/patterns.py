@@ -5,8 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from extractor.privacy.scripts import LETTER, UNSPACED, fold
-from extractor.privacy.spans import Span
+from extractor.privacy.scripts import LETTER, UNSPACED, Span, fold
 
 
 @dataclass(frozen=True)

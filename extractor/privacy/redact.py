@@ -7,12 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from extractor.errors import InputError
-from extractor.privacy.known import KnownValues
-from extractor.privacy.labelled import labelled_values, parse_json, table_values
+from extractor.privacy.labelled import KnownValues, labelled_values, parse_json, table_values
 from extractor.privacy.patterns import DETAILS, PatternList, same_value
-from extractor.privacy.scripts import fold
+from extractor.privacy.scripts import Span, blanked, fold, spliced
 from extractor.privacy.secrets import SECRETS, is_password_field, quoted_password
-from extractor.privacy.spans import Span, blanked, spliced
 from extractor.privacy.vocabulary import is_everyday
 from extractor.records import Message
 from extractor.records.base import storable

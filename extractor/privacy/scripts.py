@@ -1,8 +1,10 @@
-"""What the rules need to know about writing systems."""
+"""What the rules need to know about writing systems, and about stretches of a text."""
 
 import functools
 import re
 import unicodedata
+from collections.abc import Iterable
+from typing import NamedTuple
 
 UNSPACED = (
     "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"  # Thai, Lao, Burmese and Khmer
@@ -49,3 +51,26 @@ def _plain(character: str) -> str:
         return "'"
     compatible = unicodedata.normalize("NFKC", character)
     return compatible if len(compatible) == 1 and compatible.isascii() else character
+
+
+class Span(NamedTuple):
+    """Where a detail is in a text, in characters, and its kind."""
+
+    start: int
+    end: int
+    kind: str
+
+
+def spliced(text: str, replacements: Iterable[tuple[int, int, str]]) -> str:
+    """The text with each (start, end, replacement) applied. They must be in order and must not overlap."""
+    pieces = []
+    done = 0
+    for start, end, replacement in replacements:
+        pieces += [text[done:start], replacement]
+        done = end
+    return "".join([*pieces, text[done:]])
+
+
+def blanked(text: str, spans: Iterable[Span]) -> str:
+    """The text with NUL for each character of the spans, so that a later rule finds nothing there."""
+    return spliced(text, ((start, end, "\0" * (end - start)) for start, end, _ in spans))

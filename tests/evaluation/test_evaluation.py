@@ -5,15 +5,11 @@ import pytest
 from langchain_core.messages import AIMessage, ToolMessage
 
 from extractor import InputError, Transcript
-from extractor.evaluation.arms import Shown
 from extractor.evaluation.coverage import Coverage
-from extractor.evaluation.history import fitted_history, tokens_in
-from extractor.evaluation.moves import Move, read_move, score
-from extractor.evaluation.requests import from_longest
-from extractor.evaluation.sampling import Turn, split, turns_in
-from extractor.evaluation.scoring import bootstrap
-from extractor.evaluation.settings import Settings
-from extractor.evaluation.tools import read_tools, tools_of
+from extractor.evaluation.moves import Move, read_move, read_tools, score, tools_of
+from extractor.evaluation.requests import fitted_history, from_longest, tokens_in
+from extractor.evaluation.results import Settings, bootstrap
+from extractor.evaluation.turns import Addition, Turn, split, turns_in
 from extractor.llm.backends import profile_of
 from extractor.records import Message, ToolCall
 from tests.provider import refusal
@@ -208,7 +204,7 @@ def test_a_capable_model_gets_tool_definitions_and_its_native_call_is_scored(epi
 
 def test_a_model_without_tools_reads_their_signatures_and_must_name_one():
     log = Transcript(messages=refund("A-1"))
-    shown = {"none": Shown(), "recalled": Shown(after_history="A note.")}
+    shown = {"none": Addition(), "recalled": Addition(after_history="A note.")}
     versions = from_longest(
         Turn(log, 3), shown, tools_of([log]), Settings(only_calls=True), profile_of("local")
     )
@@ -293,7 +289,7 @@ def test_a_block_holds_a_step_only_where_it_shows_it_as_done(make):
         Message(role="assistant", content="Could you tell me which branch the build is on?"),
     ]
     memory.extract(Transcript(messages=messages, outcome="success"))
-    shown = Shown(memory.recall("The nightly build is broken").as_prompt())
+    shown = Addition(memory.recall("The nightly build is broken").as_prompt())
     expected = {
         "python -m pytest tests/": Move(tool="bash", arguments={"command": "python -m pytest tests/"}),
         "open_ticket": Move(tool="open_ticket"),
@@ -311,7 +307,7 @@ def test_a_block_holds_a_step_only_where_it_shows_it_as_done(make):
 
 
 def test_another_users_reply_holds_the_step_that_fills_in_its_slots(make):
-    shown = Shown("- reply (4 of 9): It will be [name] all day on [date] in [place].")
+    shown = Addition("- reply (4 of 9): It will be [name] all day on [date] in [place].")
     coverage = Coverage(make("verbatim").components.index.embed)
     assert coverage.holds(shown, [Move(reply="It will be Sunny all day on Sunday in Pittsburgh.")])
     assert not coverage.holds(shown, [Move(reply="On what day will it be?")])

@@ -1,12 +1,19 @@
-"""Split logs into a memory and a test part, and choose the turns to test."""
+"""Which turns are tested, and what each arm is shown at them. All of that comes from `recall`."""
 
 import random
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from langchain_core.messages import BaseMessage
 
 from extractor.errors import InputError
 from extractor.evaluation.moves import Move, moves_in
+from extractor.evaluation.results import Arm, Settings
+from extractor.llm.prices import estimate_tokens
+from extractor.manager import EpisodeManager
+from extractor.recall.result import Recall
 from extractor.records import DEFAULT_SCOPE, Message, Transcript
+from extractor.records.moments import NextStep
 from extractor.text.signals import read_signals
 
 
@@ -98,3 +105,71 @@ def _succeeded(transcript: Transcript) -> bool:
         return transcript.outcome == "success"
     signal = read_signals(transcript.messages, 1, len(transcript.messages))
     return signal is not None and signal.outcome == "success"
+
+
+# A random draw serves this many turns in a row, so that its prompt prefix is cached.
+TURNS_PER_DRAW = 5
+
+
+@dataclass(frozen=True)
+class Addition:
+    """What memory adds to a request, by the place where it goes."""
+
+    in_system_prompt: str = ""
+    before_history: Sequence[BaseMessage] = ()
+    after_history: str = ""
+    next_steps: list[NextStep] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        parts = [self.in_system_prompt, *(m.text for m in self.before_history), self.after_history]
+        return "\n".join(filter(None, parts))
+
+    @property
+    def tokens(self) -> int:
+        return estimate_tokens(self.text)
+
+
+class Arms:
+    """Recalls for the tested conversation's user and scope, so that the db's sharing holds in every arm."""
+
+    def __init__(self, memory: EpisodeManager, remembered: Sequence[Transcript], settings: Settings) -> None:
+        self._memory = memory
+        self._settings = settings
+        self._moments: dict[str, list[Turn]] = {}
+        for transcript in remembered:
+            for moment in turns_in(transcript, settings.only_calls):
+                self._moments.setdefault(moment.scope, []).append(moment)
+
+    def shown(self, turn: Turn, number: int) -> dict[Arm, Addition]:
+        """What each arm adds to the request for `turn`, whose place in the sample is `number`."""
+        moments = {"none": None, "random": self._random_moment(turn, number), "recalled": turn}
+        return {arm: self._recalled_at(moments[arm], turn) for arm in self._settings.arms}
+
+    def _random_moment(self, turn: Turn, number: int) -> Turn | None:
+        generator = random.Random(f"{self._settings.seed} {number // TURNS_PER_DRAW}")
+        pool = self._moments.get(turn.scope)
+        return generator.choice(pool) if pool else None
+
+    def _recalled_at(self, moment: Turn | None, turn: Turn) -> Addition:
+        if moment is None:
+            return Addition()
+        found = self._memory.recall(
+            moment.before,
+            scope=turn.scope,
+            user=turn.transcript.user,
+            k=self._settings.k,
+            conversation_id=moment.transcript.id,
+            record=False,
+        )
+        return self._styled(found)
+
+    def _styled(self, found: Recall) -> Addition:
+        style = self._settings.style
+        max_steps = self._settings.max_steps
+        if style == "note":
+            return Addition(after_history=found.as_note(), next_steps=found.next_steps)
+        if style == "messages" and (messages := found.as_messages(max_steps=max_steps)):
+            return Addition(messages[0].text, messages[1:], next_steps=found.next_steps)
+        block = found.as_prompt(max_steps=max_steps, format="xml" if style == "xml" else "text")
+        return Addition(block, next_steps=found.next_steps)

@@ -1,0 +1,51 @@
+"""What became of the conversations that a holdout divided."""
+
+from typing import NamedTuple
+
+from sqlalchemy import case, func, select
+
+from extractor.records import Filters, Outcome
+from extractor.storage.arms import arms
+from extractor.storage.database import Rows
+from extractor.storage.tables import conversations, episodes
+
+
+class Trial(NamedTuple):
+    """One conversation that could have fallen into either arm."""
+
+    key: str
+    user: str | None
+    held_out: bool
+    holdout: float
+    tokens: int
+    supplied: Outcome | None
+    judged: int | None
+    """1 if every episode with a known outcome is a success, 0 if one is not, and None if there is none."""
+
+
+class ImpactRows(Rows):
+    def trials(self, filters: Filters) -> list[Trial]:
+        """Those of the filters' scope and period, in the order of their keys, which is as good as random."""
+        column = conversations.c
+        judged = select(func.min(case((episodes.c.outcome == "success", 1), else_=0))).where(
+            episodes.c.conversation_key == column.key, episodes.c.outcome != "unknown"
+        )
+        query = select(
+            column.key,
+            column.user,
+            arms.c.held_out,
+            arms.c.holdout,
+            arms.c.tokens,
+            column.outcome,
+            judged.scalar_subquery(),
+        ).where(
+            arms.c.conversation_key == column.key,
+            arms.c.holdout > 0,
+            arms.c.holdout < 1,
+            column.scope == filters.scope,
+        )
+        if filters.since:
+            query = query.where(column.occurred_at >= filters.since)
+        if filters.until:
+            query = query.where(column.occurred_at < filters.until)
+        return [Trial(*row) for row in self._connection.execute(query.order_by(column.key))]
