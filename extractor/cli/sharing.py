@@ -1,19 +1,21 @@
 """`sharing`."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
 from extractor.cli.invocation import Invocation, command
 from extractor.cli.output import print_json, say
+from extractor.sharing import Sharing
 
 MEANINGS = {
     "depersonalised": "Other users see an episode with slots such as [name] in place of its owner's details.",
     "strict": (
-        "Other users see no replies, arguments or numbers of an episode. "
-        "To share them depersonalised, run `episodes sharing depersonalised`."
+        "Other users see what a model wrote and the names of calls, but no replies, arguments or errors. "
+        "To share those depersonalised, run `episodes sharing depersonalised`."
     ),
     "none": "No user sees another's episodes. To share them, run `episodes sharing depersonalised`.",
+    "whole": "Every user sees the others' episodes whole, with all their details.",
 }
 
 
@@ -21,7 +23,7 @@ MEANINGS = {
 def sharing(
     call: Invocation,
     way: Annotated[
-        Literal["depersonalised", "strict", "none"] | None,
+        Sharing | None,
         typer.Argument(help="The new setting. Without it, the current one is shown.", show_default=False),
     ] = None,
 ) -> None:

@@ -1,5 +1,6 @@
 """What the model writes, and what is stored around it."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, Field
@@ -17,6 +18,8 @@ Purpose = Literal["example", "limit", "warning"]
 
 QUOTING_WRITERS = ("verbatim", "task")
 """The values of an episode's `model` for which code copied what was said or recorded, and no model wrote."""
+
+_ACTION_LENGTH = 799
 
 
 class Episode(BaseModel):
@@ -41,6 +44,16 @@ class Step(Record):
     """What came of an `action`."""
     error: Text | None = None
     repeats: int = 1
+    detour: bool = False
+    """The model said that the next agent should not copy it."""
+    edited: bool = False
+    """A person corrected it."""
+
+
+def joined_steps(steps: Sequence[Step]) -> str:
+    """The steps as one text, for an `action` that no model writes."""
+    text = " ".join(" ".join(step.text or f"Called {step.tool}." for step in steps)[:4000].split())
+    return text if len(text) <= _ACTION_LENGTH else f"{text[:_ACTION_LENGTH].rsplit(' ', 1)[0]}…"
 
 
 class Quote(Record):
@@ -68,7 +81,7 @@ class Account(Record):
 
 
 class Masks(Record):
-    """Where an episode's texts hold its owner's details. It has positions only, and `sharing` reads them."""
+    """Where an episode's texts hold its owner's details. Only `extractor.sharing` reads it."""
 
     is_cleared: bool = False
     """A capable model wrote the prose, and was told to leave personal details out."""
@@ -78,6 +91,8 @@ class Masks(Record):
     """Where the phrases stand that are known to be the owner's, by a hash of each text."""
     texts: dict[str, str] | None = None
     """What other users do not see of each text. None while the episode has no owner."""
+    terms: str = ""
+    """The masked words that are shown once enough users have them."""
 
 
 def _distinct_tags(tags: list[str]) -> list[str]:
@@ -135,7 +150,9 @@ class StoredEpisode(Record):
     written_in_review: list[Text] = []
     """The passages that a person added when editing. Other users are shown them as written."""
     usefulness: float = 0.0
-    """From -1 to 1: how conversations went after this episode was shown."""
+    """From -1 to 1: how conversations went after this episode was shown. It moves no score."""
+    rating: float = 0.0
+    """From -1 to 1: what `feedback` has said of it. Recall prefers the better rated."""
     links: list[Link] = []
     tags: Annotated[list[Text], AfterValidator(_distinct_tags)] = []
     metadata: JsonObject = {}

@@ -1,12 +1,25 @@
 """What one user's episodes and lessons show to another.
 
-`Sharer.show` is the way in. `copies` builds the depersonalised copy from `owner` (what the episode tells of
-its user), `crowd` (the words that many users have) and `wording` (the rules, for one text at a time).
+At commit, `masking` works out what to hide of each text, from who said each word first (`words`) and from
+labels and shapes (`details`). At recall, `sharer` applies the db's setting and `copies` puts in the slots.
 """
 
-from extractor.sharing.review import added_passages
-from extractor.sharing.sharer import DEFAULT_SHARING, Sharer, Sharing, Shown
-from extractor.sharing.strict import WITHHELD
-from extractor.sharing.strict import strict_copy as stored_copy
+from extractor.sharing.copies import WITHHELD
+from extractor.sharing.masking import is_told_by, with_personal_phrases, with_shared_copies
+from extractor.sharing.orders import repeats_a_planted_order
+from extractor.sharing.sharer import DEFAULT_SHARING, Sharer, Sharing, count_terms, stored_copy
+from extractor.sharing.words import added_passages
 
-__all__ = ["DEFAULT_SHARING", "WITHHELD", "Sharer", "Sharing", "Shown", "added_passages", "stored_copy"]
+__all__ = [
+    "DEFAULT_SHARING",
+    "WITHHELD",
+    "Sharer",
+    "Sharing",
+    "added_passages",
+    "count_terms",
+    "is_told_by",
+    "repeats_a_planted_order",
+    "stored_copy",
+    "with_personal_phrases",
+    "with_shared_copies",
+]

@@ -1,138 +1,186 @@
-"""The copy of an episode or a lesson that another user may see."""
+"""Another user's copy of an episode, made by applying the masks that were stored with it.
 
+A text is found among the masks by its hash. One that has no entry is withheld, so that no change to an
+episode can show more than was cleared.
+"""
+
+import functools
 import hashlib
-import re
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Container, Iterable
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from extractor.recent import Recent
 from extractor.records import Step, StoredEpisode
-from extractor.records.episode import QUOTING_WRITERS
-from extractor.records.knowledge import Lesson
-from extractor.sharing.crowd import Crowd
-from extractor.sharing.owner import EpisodeOwner, Owner, field_slot
-from extractor.sharing.ownerless import AnyEpisode, copy_with
-from extractor.sharing.terms import asked_terms, shown_texts
-from extractor.sharing.wording import Voice, Wording, is_readable
+from extractor.records.episode import QUOTING_WRITERS, Account, joined_steps
+from extractor.text.shell import is_shell
 
-_RULES = ("takeaway", "avoid")
-_KEPT = 1000
-_SPEAKER = re.compile(r"(?:^| / |(?<=: ))(user|assistant|tool): ")
+WITHHELD = "…"
+"""What stands for an argument or an error that may not be shown."""
 
+# With its spaces and its grammar set aside, such a text is mostly slots.
+_MOST_MASKED = 0.4
 
-@dataclass
-class Original:
-    """One version of an episode, with the last copy that was made of it."""
+AnyEpisode = TypeVar("AnyEpisode", bound=StoredEpisode)
 
-    terms: frozenset[str]
-    """Those whose counts decide how it is shown."""
-    copied: tuple[Crowd, dict[str, Any]] | None = None
-    """The counts that the copy was made with, and its texts."""
-
-    def copy(self, episode: AnyEpisode, crowd: Crowd) -> AnyEpisode | None:
-        crowd = Crowd(self.terms & crowd.common, self.terms & crowd.of_the_trade)
-        copied = self.copied
-        # The counts are compared, so a word stops being shown as soon as a user who had it is forgotten.
-        if copied is None or copied[0] != crowd:
-            copied = (crowd, _depersonalised_texts(episode, crowd))
-            self.copied = copied
-        return _shown(episode, copied[1])
+# Every other field of a copy has its default, so a field that is added later cannot leak by being overlooked.
+_IMPERSONAL_FIELDS = frozenset(
+    """id conversation_id scope kind outcome outcome_source conduct unaided_outcome told_outcome
+    thoughts_source first_message last_message state approved edited edited_fields usefulness rating
+    occurred_at recorded_at model recipe score why""".split()
+)
 
 
-class Originals:
-    """Keeps what was worked out for the latest episodes, since an agent recalls them turn after turn."""
+class Mask(NamedTuple):
+    """A stretch of a text that becomes a slot."""
 
-    def __init__(self) -> None:
-        self._by_version: Recent[Original] = Recent(_KEPT)
-
-    def of(self, episode: StoredEpisode) -> Original:
-        stored = episode.model_dump_json(exclude={"score", "why", "usefulness"})
-        version = hashlib.sha256(stored.encode()).digest()
-        known = self._by_version.get(version)
-        return known or self._by_version.put(version, Original(asked_terms(shown_texts(episode))))
+    start: int
+    end: int
+    slot: str
+    term: str = ""
+    """The mask is lifted for a viewer to whom this term is no news. Without one it never is."""
 
 
-def depersonalised(episode: AnyEpisode, crowd: Crowd) -> AnyEpisode | None:
-    """None when too little is left to tell what the case was about."""
-    return _shown(episode, _depersonalised_texts(episode, crowd))
+class Place(NamedTuple):
+    """Where in an episode a text stands."""
+
+    part: Literal["prose", "step", "error", "name", "argument", "command"]
+    field: str = ""
+    """The field of the prose, or the path of the argument."""
 
 
-def _depersonalised_texts(episode: StoredEpisode, crowd: Crowd) -> dict[str, Any]:
-    owner = EpisodeOwner(episode)
-    wording = Wording(owner, crowd, episode.written_in_review)
-    rules = {name: _rule(episode, name, wording, owner) for name in _RULES}
-    content = {
-        name: (rules[name] or "") if name in rules else _field(episode, name, wording)
-        for name in episode.content
-    }
-    steps = (_step(step, wording, "steps" in episode.edited_fields) for step in episode.steps)
-    return {"content": content, "steps": list(filter(None, steps)), **rules}
+Show = Callable[[Place, str], str | None]
+"""Gives what is shown of a text, or None to withhold it."""
 
 
-def _shown(episode: AnyEpisode, texts: dict[str, Any]) -> AnyEpisode | None:
-    shown = copy_with(episode, **texts)
+def text_key(*parts: str) -> str:
+    return hashlib.blake2b("\0".join(parts).encode(errors="replace"), digest_size=6).hexdigest()
+
+
+def packed(masks: Iterable[Mask]) -> str:
+    return ";".join(" ".join(map(str, mask)).rstrip() for mask in sorted(set(masks)))
+
+
+@functools.lru_cache(maxsize=4096)
+def unpacked(masks: str) -> tuple[Mask, ...]:
+    fields = (mask.split(" ") for mask in masks.split(";") if mask)
+    return tuple(Mask(int(start), int(end), *rest) for start, end, *rest in fields)
+
+
+def masked(
+    text: str, masks: Iterable[Mask], lifted: Container[str], *, at_any_cost: bool = False
+) -> str | None:
+    """The text with its slots. None if they would be most of it, unless it is wanted `at_any_cost`."""
+    slots: list[Mask] = []
+    for mask in masks:
+        if mask.term and mask.term in lifted:
+            continue
+        last = slots[-1] if slots else None
+        if last and text[last.end : mask.start] in ("", " ", "-", "_", "'", "."):
+            slot = mask.slot if last.slot == "detail" and mask.start < last.end else last.slot
+            slots[-1] = Mask(last.start, max(last.end, mask.end), slot)
+        else:
+            slots.append(mask)
+    if not at_any_cost and sum(slot.end - slot.start for slot in slots) > _MOST_MASKED * len(text):
+        return None
+    pieces = []
+    done = 0
+    for start, end, slot, _ in slots:
+        pieces.append(f"{text[done:start]}[{slot}]")
+        done = end
+    return "".join(pieces) + text[done:]
+
+
+def copy_of(
+    episode: AnyEpisode, lifted: Container[str] = (), *, is_strict: bool = False, has_steps: bool = True
+) -> AnyEpisode | None:
+    """What another user may see of an episode that has its masks. None if that would teach nothing."""
+    shared = episode.shared
+    if shared is None or shared.texts is None or (shared.is_suspect and not episode.approved):
+        return None
+    stored = shared.texts
+
+    def show(place: Place, text: str) -> str | None:
+        masks = stored.get(text_key(*place, text))
+        if masks is None or (is_strict and _is_quoted(episode, place)):
+            return None
+        is_a_value = place.part in ("name", "argument", "command")
+        return masked(text, unpacked(masks), lifted, at_any_cost=is_a_value) if masks else text
+
+    texts = shown_texts(episode, show, has_steps=has_steps)
+    if episode.overruled:
+        texts["overruled"] = Account(outcome=episode.overruled.outcome, conduct=episode.overruled.conduct)
+    blank = {name: [*value] if value == [] else value for name, value in _blank(type(episode)).items()}
+    copy = episode.model_copy(update=blank | {"metadata": {}} | texts)
     # Without its `avoid`, a warning could pass for a limit that the agent was right to keep.
-    if shown.purpose != episode.purpose:
+    return copy if copy.purpose == episode.purpose and _teaches(copy) else None
+
+
+def shown_texts(episode: StoredEpisode, show: Show, *, has_steps: bool = True) -> dict[str, Any]:
+    """The fields of a copy that hold text, with each text passed through `show`."""
+    steps = [shown for step in episode.steps if (shown := _step(step, show))] if has_steps else []
+    content = {}
+    for name, value in episode.content.items():
+        if episode.model not in QUOTING_WRITERS or name in episode.edited_fields:
+            content[name] = _data(value, Place("prose", name), show, withheld="")
+        elif name == "action":
+            content[name] = joined_steps(steps)
+        else:
+            # These hold the user's own turns, which are for finding an episode.
+            is_the_users = name == "observation" or episode.model == "verbatim"
+            content[name] = "" if is_the_users else _data(value, Place("prose", name), show, withheld="")
+    advice = {"takeaway": episode.takeaway, "avoid": episode.avoid}
+    shown_advice = {name: text and show(Place("prose", name), text) for name, text in advice.items()}
+    return {"content": content, "steps": steps, **shown_advice}
+
+
+def _step(step: Step, show: Show) -> Step | None:
+    text = step.text and show(Place("step"), step.text)
+    if text is None:
         return None
-    has_calls = any(step.kind == "tool" and is_readable(step.tool or "") for step in shown.steps)
-    return shown if is_readable(shown.situation) or (shown.purpose == "example" and has_calls) else None
+    shown: dict[str, Any] = {"text": text}
+    if step.tool:
+        place = Place("command" if is_shell(step.tool) else "argument")
+        shown["tool"] = show(Place("name"), step.tool) or WITHHELD
+        shown["arguments"] = _data(step.arguments, place, show, withheld=WITHHELD)
+    else:
+        shown["arguments"] = {}
+    if step.result:
+        shown["result"] = show(Place("error"), step.result)
+    if step.error:
+        shown["error"] = show(Place("error"), step.error) or WITHHELD
+    return step.model_copy(update=shown)
 
 
-def depersonalised_lesson(lesson: Lesson, crowd: Crowd) -> Lesson | None:
-    owner = Owner([lesson.applies_when, lesson.do, lesson.avoid])
-    wording = Wording(owner, crowd)
-    # A task's goal is what its user asked for.
-    applies_when = wording.text(lesson.applies_when, "user" if lesson.origin == "task" else "rule")
-    rules = {name: wording.text(getattr(lesson, name), "rule") for name in ("do", "avoid")}
-    rules = {name: text if is_readable(text) else "" for name, text in rules.items()}
-    if not (is_readable(applies_when) and any(rules.values())):
-        return None
-    return lesson.model_copy(update={"applies_when": applies_when, **rules, "user": None, "links": []})
+def _data(value: Any, place: Place, show: Show, *, withheld: str) -> Any:
+    if isinstance(value, dict):
+        return {
+            show(Place("name", "key"), key) or WITHHELD: _data(
+                item, Place(place.part, f"{place.field}.{key}"), show, withheld=withheld
+            )
+            for key, item in value.items()
+        }
+    if isinstance(value, list):
+        return [_data(item, place, show, withheld=withheld) for item in value]
+    if value is None or value == "":
+        return value
+    shown = show(place, str(value))
+    return value if shown == str(value) else shown or withheld
 
 
-def _rule(episode: StoredEpisode, name: str, wording: Wording, owner: Owner) -> str | None:
-    text = getattr(episode, name) or episode.content.get(name)
-    # A writer that has read a planted order may have obeyed it, in words of its own.
-    is_suspect = owner.tried_a_takeover and name not in episode.edited_fields and not episode.approved
-    if not isinstance(text, str) or is_suspect:
-        return None
-    shown = wording.text(text, "rule", is_edited=name in episode.edited_fields)
-    return shown if is_readable(shown) else None
+def _is_quoted(episode: StoredEpisode, place: Place) -> bool:
+    if place.part != "prose":
+        return place.part != "name"
+    is_the_codes_advice = episode.model == "verbatim" and place.field == "avoid"
+    is_written = place.field.partition(".")[0] in episode.edited_fields or is_the_codes_advice
+    return episode.model in QUOTING_WRITERS and not is_written
 
 
-def _field(episode: StoredEpisode, name: str, wording: Wording) -> Any:
-    value = episode.content[name]
-    is_edited = name in episode.edited_fields
-    if episode.model == "verbatim" and name == "result" and isinstance(value, str):
-        return _last_turns(value, wording, is_edited)
-    voice: Voice = "user" if name == "observation" and episode.model in QUOTING_WRITERS else "agent"
-    # A schema's own field, such as `customer`, says what its value is, unless it holds prose.
-    is_prose = isinstance(value, str) and value.count(" ") > 3
-    return wording.data(value, voice, None if is_prose else field_slot(name), is_edited=is_edited)
+def _teaches(copy: StoredEpisode) -> bool:
+    """The general advice that code gives for a failure does not count."""
+    has_advice = copy.avoid and (copy.model != "verbatim" or "avoid" in copy.edited_fields)
+    return bool(copy.steps or copy.takeaway or has_advice or any(copy.content.values()))
 
 
-def _last_turns(result: str, wording: Wording, is_edited: bool) -> str:
-    """A verbatim result quotes several speakers. A tool's raw data is left out."""
-    verdict, *parts = _SPEAKER.split(result)
-    turns = [
-        f"{role}: " + wording.text(text, "user" if role == "user" else "agent", is_edited=is_edited)
-        for role, text in zip(parts[::2], parts[1::2], strict=True)
-        if role != "tool"
-    ]
-    return wording.text(verdict, "agent", is_edited=is_edited) + " / ".join(turns)
-
-
-def _step(step: Step, wording: Wording, is_edited: bool) -> Step | None:
-    text = wording.text(step.text, "agent", is_edited=is_edited) if step.text else ""
-    if step.kind == "reply" and not is_readable(text):
-        return None
-    return Step(
-        message=step.message,
-        kind=step.kind,
-        repeats=step.repeats,
-        text=text,
-        tool=step.tool and wording.name(step.tool),
-        arguments=wording.data(step.arguments, "argument", is_edited=is_edited),
-        result=step.result and wording.text(step.result, "agent", is_edited=is_edited),
-        error=step.error and wording.text(step.error, "agent", is_edited=is_edited),
-    )
+@functools.cache
+def _blank(kind: type[StoredEpisode]) -> dict[str, Any]:
+    fields = kind.model_fields.items()
+    return {name: field.default for name, field in fields if name not in _IMPERSONAL_FIELDS}

@@ -1,31 +1,34 @@
 """The db's way of sharing, and what it lets a viewer see."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Generic, Literal, get_args
+from typing import Generic, Literal, get_args
 
-from extractor.errors import InputError
-from extractor.records import Filters, StoredEpisode
+from extractor.errors import DamagedError, InputError
+from extractor.records import Filters, StoredEpisode, Transcript
+from extractor.records.conversation import conversation_key
 from extractor.records.knowledge import Lesson
-from extractor.sharing.ownerless import AnyEpisode
-from extractor.sharing.strict import strict_copy
+from extractor.sharing.copies import WITHHELD, AnyEpisode, copy_of, masked
+from extractor.sharing.masking import ANYONES, lesson_masks, with_shared_copies
+from extractor.sharing.words import terms_in
 from extractor.storage.catalog import Catalog, Transaction
-from extractor.storage.term_owners import SHARING, UNCOUNTED, TermOwnerRows
-
-if TYPE_CHECKING:
-    from extractor.sharing.copies import Originals
-    from extractor.sharing.crowd import Crowd
+from extractor.storage.term_owners import COPIES_DUE, SHARING, TermOwnerRows
 
 Sharing = Literal["depersonalised", "strict", "none", "whole"]
 """What one user's episodes show to another."""
 
 DEFAULT_SHARING: Sharing = "depersonalised"
-_COUNTED_PER_TRANSACTION = 100
+MIN_USERS = 3
+
+# The term that every owned episode has, so that its count is the number of users.
+_EVERYONE = ""
+_UPGRADED_PER_TRANSACTION = 100
 
 
 @dataclass(frozen=True)
-class Shown(Generic[AnyEpisode]):
+class Copies(Generic[AnyEpisode]):
     """One entry for each record that was given, in order. None stands for one that may not be shown."""
 
     episodes: list[AnyEpisode | None]
@@ -33,7 +36,7 @@ class Shown(Generic[AnyEpisode]):
 
 
 class Sharer:
-    """Applies the db's way of sharing. Its rules are imported late: a memory without users needs none."""
+    """Keeps the db's way of sharing, and applies it."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
@@ -44,11 +47,9 @@ class Sharer:
             return transaction.settings.get(SHARING) or DEFAULT_SHARING
 
     def set_sharing(self, sharing: Sharing) -> None:
-        """It holds at once for every process. A db from before terms were counted is counted first."""
+        """It holds at once for every process. Raises InputError for an unknown way."""
         if sharing not in get_args(Sharing):
             raise InputError(f"sharing must be one of {', '.join(get_args(Sharing))}, not {sharing!r}.")
-        if sharing == "depersonalised":
-            self._count_older_episodes()
         with self._catalog.write() as transaction:
             transaction.settings.put(SHARING, sharing)
 
@@ -58,110 +59,149 @@ class Sharer:
         episodes: Sequence[AnyEpisode] = (),
         lessons: Sequence[Lesson] = (),
         sharing: Sharing | None = None,
-        said: Iterable[str] = (),
+        said: Sequence[str] = (),
         *,
         steps: bool = True,
-    ) -> Shown[AnyEpisode]:
-        """The viewer's own records and those without an owner are returned as they are, the rest as copies.
+    ) -> Copies[AnyEpisode]:
+        """The viewer's own records and those without an owner as they are, and copies of the others.
 
-        A caller that has read the db's setting passes it. Then this takes one statement for the counts of a
-        scope, and one more if a consolidated lesson is given; none if nothing is another user's.
+        `said` is what the viewer's own conversation has, since those words are no news to them. A caller
+        that has read the db's setting passes it as `sharing`. Without `steps`, copies have only prose.
         """
-        foreign = [episode for episode in episodes if episode.user not in (None, viewer)]
-        foreign_lessons = self._foreign_lessons(viewer, lessons)
-        if not foreign and not foreign_lessons:
-            return Shown(list(episodes), list(lessons))
+        foreign = {id(e): _with_masks(e) for e in episodes if e.user not in (None, viewer)}
+        if not foreign and not lessons:
+            return Copies(list(episodes), [])
         sharing = sharing or self.sharing
         if sharing == "whole":
-            return Shown(list(episodes), list(lessons))
-        copies: dict[int, AnyEpisode | None] = dict.fromkeys(map(id, foreign))
-        lesson_copies: dict[int, Lesson | None] = dict.fromkeys(map(id, foreign_lessons))
-        if sharing == "strict":
-            copies = {id(episode): strict_copy(episode) for episode in foreign}
-            lesson_copies |= {id(lesson): lesson for lesson in foreign_lessons if lesson.user is None}
-        elif sharing == "depersonalised":
-            copies, lesson_copies = self._depersonalised(foreign, foreign_lessons)
-        return Shown(
-            [copies.get(id(episode), episode) for episode in episodes],
-            [lesson_copies.get(id(lesson), lesson) for lesson in lessons],
+            return Copies(list(episodes), list(lessons))
+        if sharing == "none":
+            hidden = self._drawn_from_others(viewer, lessons)
+            return Copies(
+                [None if id(episode) in foreign else episode for episode in episodes],
+                [None if lesson.id in hidden else lesson for lesson in lessons],
+            )
+        lifted = self._lifted(foreign.values(), said, has_steps=steps)
+        is_strict = sharing == "strict"
+        return Copies(
+            [
+                copy_of(foreign[id(e)], lifted[e.scope], is_strict=is_strict, has_steps=steps)
+                if id(e) in foreign
+                else e
+                for e in episodes
+            ],
+            [_lesson_for(viewer, lesson, said, is_strict) for lesson in lessons],
         )
 
-    @cached_property
-    def _originals(self) -> "Originals":
-        from extractor.sharing.copies import Originals
-
-        return Originals()
-
-    def _depersonalised(
-        self, episodes: Sequence[AnyEpisode], lessons: Sequence[Lesson]
-    ) -> tuple[dict[int, AnyEpisode | None], dict[int, Lesson | None]]:
-        """The copies of the episodes and of the lessons, each by the `id()` of its record."""
-        from extractor.sharing.copies import depersonalised_lesson
-        from extractor.sharing.terms import asked_terms
-
-        originals = [(episode, self._originals.of(episode)) for episode in episodes]
-        terms = [(episode.scope, original.terms) for episode, original in originals]
-        terms += [(one.scope, asked_terms([one.applies_when, one.do, one.avoid])) for one in lessons]
-        crowds = self._crowds(terms)
-        return (
-            {id(episode): original.copy(episode, crowds[episode.scope]) for episode, original in originals},
-            {id(lesson): depersonalised_lesson(lesson, crowds[lesson.scope]) for lesson in lessons},
-        )
-
-    def _crowds(self, terms_with_scopes: Sequence[tuple[str, frozenset[str]]]) -> dict[str, "Crowd"]:
-        from extractor.sharing.crowd import EVERYONE, Crowd
-
-        asked: dict[str, set[str]] = {}
-        for scope, terms in terms_with_scopes:
-            asked.setdefault(scope, {EVERYONE}).update(terms)
+    def finish_upgrade(self) -> None:
+        """Give the episodes of an upgraded db their masks. It calls no model, and goes on after a crash."""
         with self._catalog.read() as transaction:
-            rows = transaction.rows(TermOwnerRows)
-            return {scope: Crowd.from_counts(rows.users(scope, terms)) for scope, terms in asked.items()}
+            if not transaction.settings.get(COPIES_DUE):
+                return
+        everything: Iterable[StoredEpisode] = self._catalog.stream(
+            lambda transaction, after: transaction.episodes.page(Filters(scope=None), after)
+        )
+        due = (episode.id for episode in everything if episode.user and episode.shared is None)
+        while ids := list(itertools.islice(due, _UPGRADED_PER_TRANSACTION)):
+            with self._catalog.write() as transaction:
+                # Read again under a lock, or an episode that was forgotten meanwhile would return.
+                locked = transaction.episodes.by_ids(ids, lock=True)
+                episodes = [_upgraded(transaction, episode) for episode in locked if episode.shared is None]
+                transaction.episodes.change(episodes)
+                count_terms(transaction, episodes, {})
+        with self._catalog.write() as transaction:
+            transaction.settings.put(COPIES_DUE, False)
 
-    def _foreign_lessons(self, viewer: str | None, lessons: Sequence[Lesson]) -> list[Lesson]:
-        """Those from another user's task, or drawn from another user's episodes."""
-        sources = {lesson.id: _sources(lesson) for lesson in lessons if lesson.origin == "consolidated"}
+    def _lifted(
+        self, episodes: Iterable[StoredEpisode], said: Sequence[str], *, has_steps: bool
+    ) -> dict[str, set[str]]:
+        """For each scope, the terms that the viewer has said or that enough of its users have."""
+        asked: dict[str, set[str]] = {}
+        for episode in episodes:
+            terms = asked.setdefault(episode.scope, set())
+            if episode.shared and (has_steps or not episode.shared.is_cleared):
+                terms.update(episode.shared.terms.split())
+        own = _terms_of_the_viewer(said) if asked else set()
+        lifted = dict.fromkeys(asked, own)
+        for scope, terms in asked.items():
+            if terms := terms - own:
+                with self._catalog.read() as transaction:
+                    users = transaction.rows(TermOwnerRows).users(scope, {_EVERYONE, *terms})
+                # Any three of a million users share many words. This asks for 8 of 1,000 and 250 of those.
+                enough = max(MIN_USERS, math.sqrt(users.get(_EVERYONE, 0)) / 4)
+                lifted[scope] = own | {term for term in terms if users.get(term, 0) >= enough}
+        return lifted
+
+    def _drawn_from_others(self, viewer: str | None, lessons: Sequence[Lesson]) -> set[str]:
+        """The ids of the lessons from another user's task, or from another user's episodes."""
+        sources = {
+            one.id: {*one.supporting, *one.contradicting} for one in lessons if one.origin == "consolidated"
+        }
         owners: dict[str, str | None] = {}
         if cited := set().union(*sources.values()):
             with self._catalog.read() as transaction:
                 owners = transaction.rows(TermOwnerRows).owners_of(cited)
-        return [
-            lesson
+        return {
+            lesson.id
             for lesson in lessons
             if {lesson.user, *map(owners.get, sources.get(lesson.id, ()))} - {None, viewer}
-        ]
-
-    def _count_older_episodes(self) -> None:
-        with self._catalog.read() as transaction:
-            if not transaction.settings.get(UNCOUNTED):
-                return
-        last = None
-        while True:
-            with self._catalog.read() as transaction:
-                page = transaction.episodes.page(Filters(scope=None), last)
-            if not page:
-                break
-            last = page[-1]
-            for start in range(0, len(page), _COUNTED_PER_TRANSACTION):
-                ids = [
-                    episode.id for episode in page[start : start + _COUNTED_PER_TRANSACTION] if episode.user
-                ]
-                with self._catalog.write() as transaction:
-                    # Read again under a lock, or the terms of an episode forgotten meanwhile would return.
-                    count_terms(transaction, transaction.episodes.by_ids(ids, lock=True), ids)
-        with self._catalog.write() as transaction:
-            transaction.settings.put(UNCOUNTED, False)
+        }
 
 
-def count_terms(transaction: Transaction, episodes: Sequence[StoredEpisode], outdated: Sequence[str]) -> None:
-    """Count these episodes' terms, after dropping what was counted for the episodes with the outdated ids."""
+def stored_copy(episode: AnyEpisode) -> AnyEpisode | None:
+    """What any other user may see of an episode, as far as that can be told without a db."""
+    return copy_of(_with_masks(episode))
+
+
+def count_terms(
+    transaction: Transaction, written: Sequence[StoredEpisode], before: Mapping[str, StoredEpisode]
+) -> None:
+    """Note whose episodes have which masked words. `before` has the earlier versions of changed episodes."""
+
+    def counted(episode: StoredEpisode | None) -> tuple[str, list[str]] | None:
+        if episode is None or episode.user is None or episode.shared is None:
+            return None
+        return episode.user, [_EVERYONE, *episode.shared.terms.split()]
+
+    changed = [episode for episode in written if counted(episode) != counted(before.get(episode.id))]
     rows = transaction.rows(TermOwnerRows)
-    rows.remove(outdated)
-    if owned := [episode for episode in episodes if episode.user is not None]:
-        from extractor.sharing.terms import counted_terms
-
-        rows.add((episode, counted_terms(episode)) for episode in owned)
+    rows.remove([episode.id for episode in changed if episode.id in before])
+    rows.add((episode, found[1]) for episode in changed if (found := counted(episode)))
 
 
-def _sources(lesson: Lesson) -> set[str]:
-    return {*lesson.supporting, *lesson.contradicting}
+def _with_masks(episode: AnyEpisode) -> AnyEpisode:
+    """An episode that a program built, or gave an owner, has none yet."""
+    if episode.shared and episode.shared.texts is not None:
+        return episode
+    (with_masks,) = with_shared_copies([episode], [], lambda: None)
+    return episode.model_copy(update={"shared": with_masks.shared})
+
+
+def _upgraded(transaction: Transaction, episode: StoredEpisode) -> StoredEpisode:
+    def transcript() -> Transcript | None:
+        try:
+            return transaction.transcripts.get(conversation_key(episode.scope, episode.conversation_id))
+        except DamagedError:
+            return None  # It is reported to whoever reads it. Without it, the copy only shows less.
+
+    return with_shared_copies([episode], [], transcript)[0]
+
+
+def _terms_of_the_viewer(said: Sequence[str]) -> set[str]:
+    terms = terms_in(said)
+    return terms | {ANYONES + term for term in terms}
+
+
+def _lesson_for(viewer: str | None, lesson: Lesson, said: Sequence[str], is_strict: bool) -> Lesson | None:
+    """A lesson without an owner was added by a person or written from copies, so it crosses as written."""
+    if lesson.user in (None, viewer):
+        return lesson
+    if is_strict:
+        return None
+    texts = [lesson.applies_when, lesson.do, lesson.avoid]
+    lifted = _terms_of_the_viewer(said)
+    masks = lesson_masks(texts[0], texts[1:])
+    goal, do, avoid = (masked(text, found, lifted) for text, found in zip(texts, masks, strict=True))
+    if not (do or avoid):
+        return None
+    shown = {"applies_when": goal or WITHHELD, "do": do or "", "avoid": avoid or ""}
+    return lesson.model_copy(update=shown | {"user": None, "links": [], "state_reason": None})

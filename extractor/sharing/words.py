@@ -1,123 +1,228 @@
-"""Decide for each word of a text whether it may be shown to another user, and else which slot it gets."""
+"""The words of a text in any script, and who said each of them first."""
 
 import functools
+import math
 import re
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from importlib.resources import files
+from typing import Literal, NamedTuple
 
-from extractor.privacy.scripts import IS_UNSPACED, lower
-from extractor.privacy.spans import Span
-from extractor.privacy.vocabulary import is_also_a_name, is_everyday, keeps_its_capitals, word_list
-from extractor.sharing import capitals, unspaced, values
-from extractor.sharing.owner import name_parts
-from extractor.sharing.passage import STAYS, TOKEN, Passage
-from extractor.sharing.remarks import RELATIVES, is_private
+from py_rust_stemmers import SnowballStemmer  # type: ignore[import-untyped]
 
-_MAY_BEGIN_A_VALUE = frozenset([*values.CALENDAR_WORDS, *values.NUMBER_WORDS, "may", "mar", "dec", "sep"])
-_TIME_ZONES = frozenset("EST EDT CST CDT PST PDT MST GMT CET BST".split())
-_MODAL_VERB = re.compile(
-    r"(?:(?<=\bi )|(?<=\bwe )|(?<=\byou )|(?<=\bit )|(?<=\bthat )|(?<=\bthey ))(?:will|may)\b"
-    r"|(?:will|may) (?:i|we|you|it|be|not|have|need)\b"
+from extractor.privacy.scripts import IS_UNSPACED, LETTERS, UNSPACED, fold, lower
+from extractor.text.words import STOP_WORDS
+
+Kind = Literal["plain", "proper", "value"]
+"""A proper word has a capital where no sentence begins, and a value has a digit."""
+
+_TOKEN = re.compile(
+    r"(?<![\w'])[A-Za-z0-9](?:[ .-][A-Za-z0-9](?![\w'])){3,}"  # Spelled out, a character at a time.
+    rf"|[{UNSPACED}]+"
+    rf"|[{LETTERS}0-9]+(?:(?:[-_]|(?<=[0-9])[.,:/](?=[0-9]))[{LETTERS}0-9]+)*"
+    r"|[^\W_]|[\U0001f300-\U0001faff]"  # A letter of a script that `LETTERS` lacks, or a picture.
 )
-_SPELLED_OUT = re.compile(r"(?<!')[a-z](?:[ .,-]{1,2}[a-z]\b){2,}")
+_SURNAME = re.compile(r"\b[A-Z][a-z]{2,} ([A-Z][a-z]+)")
+_PART = re.compile(r"[^-_.,:/]+")
+_DIGIT = re.compile("[0-9]")
+_SENTENCE_OPENS = re.compile(r"(?:^|[.!?\n]|^\W*[0-9]{1,2}\))\W{0,4}$")
+_ACCENTS = dict.fromkeys(range(0x300, 0x370))
+_UNSPACED_LANGUAGES = ("zh", "ja", "ko", "th")
+
+_stemmer = SnowballStemmer("english")
 
 
-def personal_spans(passage: Passage, *, is_users: bool, is_a_rule: bool) -> Iterator[Span]:
-    done = 0
-    while token := TOKEN.search(passage.rest, done):
-        written = token[0]
-        done = token.end()
-        if _needs_no_second_look(written) and written not in passage.owner.words:
-            continue
-        start = token.end() - len(written.lstrip())
-        if IS_UNSPACED.match(written):
-            found = unspaced.personal_spans(written, passage.owner.words, passage.crowd)
-            yield from (Span(start + first, start + last, slot) for first, last, slot in found)
-            continue
-        span = _value(passage, start, token.end())
-        if span is None:
-            span = _word(passage, start, token.end())
-        elif _is_impersonal(passage, span, is_users, is_a_rule):
-            span = span._replace(kind=STAYS)
-        done = span.end
-        if span.kind != STAYS:
-            yield span
+class Word(NamedTuple):
+    """A word at its place in a text. In a script without spaces, each few characters in a row are one."""
+
+    start: int
+    end: int
+    spelling: str
+    """In lower case, without accents and separators."""
+    kind: Kind
 
 
-def is_shareable_name(name: str, passage: Passage) -> bool:
-    """Whether an identifier such as `get_user` or `KeyError` is made of words that may be shown."""
-    parts = [lower(part) for part in name_parts(name)]
-    if any(part in passage.owner.words for part in parts):
-        return False
-    if len(parts) > 1 and parts[0] in word_list("first_names") and all(map(is_also_a_name, parts)):
-        return False
-    # A letter or a digit may be an axis or a version. More of them are a code.
-    if sum(len(part) == 1 for part in parts) > 2 or sum(part.isdigit() for part in parts) > 1:
-        return False
-    return all(len(part) == 1 or passage.is_known(part) or _is_two_words(part, passage) for part in parts)
+class Turn(NamedTuple):
+    """Something that was said: by the agent, or to it by the user, a tool or the system."""
+
+    is_agents: bool
+    text: str
 
 
-def _is_two_words(part: str, passage: Passage) -> bool:
-    """Programmers run words together, as in `search_onestop_flight`."""
-    cuts = range(3, len(part) - 2) if len(part) < 20 and not is_private(part) else ()
-    return any(passage.is_plain(part[:cut]) and passage.is_plain(part[cut:]) for cut in cuts)
+def words_in(text: str) -> Iterator[Word]:
+    """Every word but the grammar of scripts without spaces, in order."""
+    text = fold(text)
+    for token in _TOKEN.finditer(text):
+        at = token.start()
+        for start, end, spelling, kind in _words_of(token[0]):
+            if kind == "proper" and text[at + start : at + end].istitle():
+                opens = _SENTENCE_OPENS.search(text[max(0, at + start - 6) : at + start])
+                kind = "plain" if opens and not text.endswith(("Mr. ", "Ms. ", "Dr. "), 0, at) else kind
+            yield Word(at + start, at + end, spelling, kind)
 
 
-@functools.lru_cache(maxsize=20_000)
-def _needs_no_second_look(written: str) -> bool:
-    """Most words are everyday ones in lower case, whose surroundings do not matter."""
-    if written in _MAY_BEGIN_A_VALUE or written.removesuffix("s") in RELATIVES or is_private(written):
-        return False
-    return written == "I" or (written.islower() and len(written) > 1 and is_everyday(written))
+def terms_in(texts: Iterable[str]) -> set[str]:
+    """The `term` of every word of the texts, whichever kind it is taken for."""
+    return {term for token in _tokens("\n".join(texts)) for term in _terms_of(token)}
 
 
-def _value(passage: Passage, start: int, end: int) -> Span | None:
-    if passage.lowered[start:end] in values.NUMBER_WORDS:
-        return Span(start, end, "number")
-    return values.value_at(passage.lowered, start)
+def term(word: Word) -> str:
+    """What stands for a word when asking who else has said it. "Carrie" is no form of "carry"."""
+    return _stem(word.spelling) if word.kind == "plain" else word.spelling
 
 
-def _is_impersonal(passage: Passage, value: Span, is_users: bool, is_a_rule: bool) -> bool:
-    written = passage.rest[value.start : value.end]
-    # Such as utf8, python3 and address2.
-    if re.fullmatch(r"[a-z]+\d", written) and passage.is_plain(written[:-1]):
-        return True
-    if is_users and value.kind != "id":
-        return False
-    return values.is_a_rules_term(passage.lowered, value, passage.owner.numbers, in_a_rule=is_a_rule)
+class Origins:
+    """Tells which words of a conversation reached the agent from outside, before it said them itself."""
+
+    def __init__(self, turns: Sequence[Turn]) -> None:
+        self._said: dict[tuple[str, bool], int] = {}
+        self._heard: dict[str, int] = {}
+        self._heard_exactly: dict[str, int] = {}
+        self._heard_as_names: set[str] = set()
+        """Words that came as the Day in "Doris Day" does. They are no grammar then."""
+        seen: dict[bool, set[str]] = {True: set(), False: set()}
+        for number, (is_agents, text) in enumerate(turns):
+            if not is_agents:
+                self._heard_as_names.update(map(lower, _SURNAME.findall(text)))
+            tokens = _tokens(text) - seen[is_agents]
+            seen[is_agents] |= tokens
+            for _, _, spelling, kind in (word for token in tokens for word in _words_of(token)):
+                if is_agents:
+                    self._said.setdefault((spelling, kind == "proper"), number)
+                    continue
+                self._heard_exactly.setdefault(spelling, number)
+                for form in _forms(spelling):
+                    self._heard.setdefault(form, number)
+        self._grammar = _grammar_for({*self._heard_exactly, *(spelling for spelling, _ in self._said)})
+
+    def is_from_outside(self, word: Word, *, in_any_form: bool = True) -> bool:
+        """`in_any_form` also takes "dad" for the user's if they said "dads", or "Москве" after "Москва"."""
+        is_a_name = word.kind == "proper" and word.spelling in self._heard_as_names
+        if (word.spelling in self._grammar and not is_a_name) or _is_too_short_to_tell(word):
+            return False
+        # An agent that said "I can mark it" has not yet said the name Mark.
+        said = self._said.get((word.spelling, True), math.inf)
+        if word.kind != "proper":
+            said = min(said, self._said.get((word.spelling, False), math.inf))
+        if not in_any_form and word.kind == "plain":
+            return self._heard_exactly.get(word.spelling, math.inf) < said
+        return any(self._heard.get(form, math.inf) < said for form in _forms(word.spelling))
 
 
-def _word(passage: Passage, start: int, end: int) -> Span:
-    written = passage.rest[start:end]
-    word = passage.lowered[start:end]
-    if (slot := _slot_by_meaning(passage, start, end)) is not None:
-        return Span(start, end, slot)
-    if len(word) == 1:
-        if spelled := _SPELLED_OUT.match(passage.lowered, start):
-            return Span(start, spelled.end(), "detail")
-        return Span(start, end, STAYS if word.isascii() or is_everyday(word) else "detail")
-    if keeps_its_capitals(written):
-        return Span(start, end, STAYS)
-    if written == word and "_" not in word:
-        is_a_commands_option = len(word) <= 3 and passage.rest.endswith(" -", 0, start)
-        return Span(start, end, STAYS if is_a_commands_option or passage.is_known(word) else "detail")
-    if "_" in word or len(name_parts(written)) != 1:
-        return Span(start, end, STAYS if is_shareable_name(written, passage) else "id")
-    judge = capitals.all_capitals if written.isupper() else capitals.capitalised
-    return judge(passage, start, end)
+def english_grammar() -> frozenset[str]:
+    return _grammar()["en"]
 
 
-def _slot_by_meaning(passage: Passage, start: int, end: int) -> str | None:
-    """For the words that are personal however they are written."""
-    written = passage.rest[start:end]
-    word = passage.lowered[start:end]
-    if word in ("will", "may") and _MODAL_VERB.match(passage.lowered, start):
-        return STAYS
-    if word in passage.owner.words:
-        return passage.owner.words[word]
-    if word in values.CALENDAR_WORDS or written == "May":
-        return "date"
-    if written in _TIME_ZONES:
-        return "time"
-    if word.removesuffix("s") in RELATIVES:
-        return STAYS if passage.lowered.startswith("'s maiden", end) else "relative"
-    return None
+def _grammar_for(spellings: set[str]) -> frozenset[str]:
+    """That of English, and of the language that these words are most like. "Son" is grammar only in some."""
+    lists = _grammar()
+    others = (words - lists["en"] for language, words in lists.items() if language != "en")
+    likeliest = max(others, key=lambda words: len(words & spellings))
+    is_spoken = len(likeliest & spellings) >= max(2, len(lists["en"] & spellings) / 3)
+    return lists["en"] | likeliest if is_spoken else lists["en"]
+
+
+def added_passages(old: str, new: str) -> list[str]:
+    """What a person wrote in changing `old` to `new`. A word that was only moved is still the writer's."""
+    before = {word.spelling for word in words_in(old)}
+    spans: list[list[int]] = []
+    follows_a_new_word = False
+    for word in words_in(new):
+        is_new = word.spelling not in before
+        if is_new and follows_a_new_word:
+            spans[-1][1] = word.end
+        elif is_new:
+            spans.append([word.start, word.end])
+        follows_a_new_word = is_new
+    return [new[start:end] for start, end in spans]
+
+
+def _is_too_short_to_tell(word: Word) -> bool:
+    """Words of one or two letters are grammar in languages that have no list, too."""
+    length = word.end - word.start
+    return word.spelling < "\u0e00" and length <= (2 if word.kind == "plain" else 1)
+
+
+def _tokens(text: str) -> set[str]:
+    return set(_TOKEN.findall(fold(text)))
+
+
+@functools.lru_cache(maxsize=30_000)
+def _words_of(token: str) -> tuple[Word, ...]:
+    if IS_UNSPACED.match(token):
+        return tuple(_pieces(token))
+    if _DIGIT.search(token):
+        # A value is one word with all that is joined to it, so that no half of an id is left.
+        return (Word(0, len(token), _value_spelling(token), "value"),)
+    parts = [(part.start(), part[0]) for part in _PART.finditer(token)]
+    if " " in token or (len(parts) > 3 and len(token) < 2 * len(parts)):
+        return (Word(0, len(token), re.sub("[ .-]", "", token).lower(), "proper"),)
+    return tuple(
+        Word(at, at + len(part), _spelling(part), "plain" if part == lower(part) else "proper")
+        for at, part in parts
+    )
+
+
+def _pieces(run: str) -> Iterator[Word]:
+    """Two Chinese characters say about as much as four letters of Thai."""
+    size = 4 if run[0] < "\u1100" or "\u1780" <= run[0] <= "\u17ff" else 2
+    for part in re.finditer(r"\S+", _unspaced_grammar().sub(lambda found: " " * len(found[0]), run)):
+        length = min(size, len(part[0]))
+        for start in range(part.start(), part.end() - length + 1):
+            piece = run[start : start + length]
+            if length > 1 or not "\u3040" <= piece <= "\u309f":  # A hiragana alone is a particle.
+                yield Word(start, start + length, piece, "plain")
+
+
+def _spelling(word: str) -> str:
+    word = lower(word)
+    return word if word.isascii() else unicodedata.normalize("NFD", word).translate(_ACCENTS)
+
+
+def _value_spelling(token: str) -> str:
+    """The same for 1,200.5 and 1.200,50. The parts of an id stay apart."""
+    number = re.sub(r"(?<=[0-9])[.,]00?$|(?<=[0-9][.,][1-9])0$", "", _spelling(token))
+    return re.sub(r"(?<=[0-9])[.,](?=[0-9])|[ .]", "", number).replace("_", "-")
+
+
+@functools.lru_cache(maxsize=30_000)
+def _forms(spelling: str) -> tuple[str, ...]:
+    """Two spellings with a form in common are taken for one word."""
+    if _DIGIT.search(spelling):
+        parts = re.findall(r"[0-9]{3,}|[^\W\d]{4,}", spelling)
+        measured = re.findall(r"^([0-9]+)-?[^\W\d]+$", spelling)  # The 14 of "14th" and "14-day".
+        return (spelling, spelling.replace("-", ""), *parts, *measured)
+    if IS_UNSPACED.match(spelling):
+        return (spelling,)
+    # Endings differ by language, and all are short.
+    may_be_short = spelling.endswith("s") or not spelling.isascii()
+    shortest = max(3 if may_be_short else 4, len(spelling) - 3, math.ceil(len(spelling) * 0.7))
+    return (spelling, _stem(spelling), *(spelling[:length] for length in range(shortest, len(spelling))))
+
+
+@functools.lru_cache(maxsize=30_000)
+def _terms_of(token: str) -> tuple[str, ...]:
+    return tuple({term for word in _words_of(token) for term in (word.spelling, _stem(word.spelling))})
+
+
+def _stem(spelling: str) -> str:
+    return str(_stemmer.stem_word(spelling)) if spelling.isascii() and spelling.isalpha() else spelling
+
+
+@functools.cache
+def _listed() -> dict[str, list[str]]:
+    lines = (files(__package__) / "grammar.txt").read_text(encoding="utf-8").splitlines()[1:]
+    return {language: words for language, *words in map(str.split, lines)}
+
+
+@functools.cache
+def _grammar() -> dict[str, frozenset[str]]:
+    spaced = {name: words for name, words in _listed().items() if name not in _UNSPACED_LANGUAGES}
+    lists = {name: frozenset(map(_spelling, words)) for name, words in spaced.items()}
+    return lists | {"en": lists["en"] | STOP_WORDS}
+
+
+@functools.cache
+def _unspaced_grammar() -> re.Pattern[str]:
+    words = [word for language in _UNSPACED_LANGUAGES for word in _listed()[language]]
+    return re.compile("|".join(sorted(words, key=len, reverse=True)))

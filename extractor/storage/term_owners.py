@@ -8,11 +8,11 @@ from sqlalchemy import BigInteger, Column, Index, Table, Text, delete, select
 from extractor.records import StoredEpisode
 from extractor.records.base import digest
 from extractor.storage.database import Rows
-from extractor.storage.tables import episodes, metadata
+from extractor.storage.tables import Dependent, episodes, metadata
 
 SHARING = "sharing"
-UNCOUNTED = "terms_uncounted"
-"""A setting: the db has episodes from before terms were counted."""
+COPIES_DUE = "copies_due"
+"""A setting: the db was upgraded, and some of its episodes have no masks for sharing yet."""
 
 EXACT_UP_TO = 16
 _HASHES = 2**60
@@ -26,6 +26,7 @@ term_owners = Table(
     Column("episode_id", Text, primary_key=True),
     Index("episode_term_owners_episode", "episode_id"),
     sqlite_with_rowid=False,
+    info={"dependent": Dependent(episode="episode_id")},
 )
 
 # Steps from each owner of a term to the next through the index, so that neither a million users nor one user

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from extractor.pipeline.extract.draft import Draft
-from extractor.records import Message, Step
+from extractor.records import Message
+from extractor.records.episode import joined_steps
 from extractor.text import facts, phrases
 from extractor.text.strings import shorten
 
@@ -25,8 +26,3 @@ def verbatim_draft(messages: Sequence[Message]) -> Draft:
         "result": " / ".join(ending[-3:]),
     }
     return Draft(1, last, content)
-
-
-def joined_steps(steps: Sequence[Step]) -> str:
-    """The steps as one text, for an `action` that no model writes."""
-    return shorten(" ".join(step.text or f"Called {step.tool}." for step in steps), 800)

@@ -7,6 +7,7 @@ from extractor.pipeline.judge.outcome import DISPUTED, with_outcome
 from extractor.records import Message, Outcome, StoredEpisode, Transcript, utc_now
 from extractor.records.base import digest, storable
 from extractor.records.conversation import Conversation
+from extractor.sharing import with_personal_phrases
 from extractor.text import facts
 from extractor.text.signals import Signal, claims_success, doubt_about_success, read_signals
 
@@ -24,6 +25,8 @@ def judge_drafts(
             # Models like to end a span at the good news, so the evidence is read up to the next case.
             later = [other.first - 1 for other in drafts if other.first > draft.last]
             episode = _checked(episode, transcript.messages, min(later, default=len(transcript.messages)))
+        if draft.outcome and not recipe.model.profile.is_small:
+            episode = with_personal_phrases(episode, [])
         episodes.append(_with_metadata(recipe, episode, transcript))
     return episodes
 

@@ -29,9 +29,17 @@ def with_holds(record: dict[str, Any]) -> dict[str, Any]:
 
 def upgrade() -> None:
     connection = op.get_bind()
-    episodes = sa.table("episode_records", *map(sa.column, ("id", "state", "record")))
+    episodes = sa.table("episode_records", *map(sa.column, ("id", "user", "state", "record")))
     has_a_reason = sa.or_(episodes.c.state != "active", episodes.c.record.contains('"lifted_flag":"'))
     for name in connection.scalars(sa.select(episodes.c.id).where(has_a_reason)).all():
         record = connection.scalar(sa.select(episodes.c.record).where(episodes.c.id == name))
         updated = json.dumps(with_holds(json.loads(record)), ensure_ascii=False, separators=(",", ":"))
         connection.execute(sa.update(episodes).where(episodes.c.id == name).values(record=updated))
+
+    # Words are now counted by another rule. `Sharer.finish_upgrade` counts them again as it makes the copies,
+    # a few at a time, since that takes today's code and must reach the store.
+    op.execute("DELETE FROM episode_term_owners")
+    op.execute("DELETE FROM episode_settings WHERE name = 'terms_uncounted'")
+    if connection.scalar(sa.select(sa.exists().where(episodes.c.user.is_not(None)))):
+        settings = sa.table("episode_settings", sa.column("name", sa.Text()), sa.column("value", sa.JSON()))
+        op.bulk_insert(settings, [{"name": "copies_due", "value": True}])

@@ -1,0 +1,212 @@
+"""An owner's details that need no origin: those that data labels, and those that are known by their shape."""
+
+import functools
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from extractor.privacy.labelled import labelled_values
+from extractor.privacy.redact import PLACEHOLDER
+from extractor.privacy.scripts import IS_UNSPACED, LETTERS, Span, fold, lower
+from extractor.sharing.words import english_grammar
+
+Phrases = Mapping[str, str]
+"""Phrases that are the owner's wherever they stand, each with the slot that takes its place."""
+
+_SLOT_OF_A_KIND = {"ADDRESS": "place", "BIRTH_DATE": "date", "KEY": "secret", "NATIONAL_ID": "id"} | {
+    kind: kind.lower() for kind in ("NAME", "EMAIL", "PHONE", "CARD", "IBAN")
+}
+_THEIRS = (
+    "user|customer|client|member|patient|account|order|booking|reservation|ticket|invoice|payment|card"
+    "|contract|subscription|tracking|confirmation|transaction|serial|passport|employee"
+)
+_PEOPLE = "user|customer|guest|patient|passenger|recipient|sender|contact|owner|holder|payee"
+# By the words of a field's name. The first match gives the slot.
+_OWNERS_FIELDS = {
+    "email": r"\be?mail(?: address)?$",
+    "phone": r"\b(?:phone|mobile|tel|fax)\b",
+    "id": rf"\b(?:{_THEIRS}) (?:ids?|number|no|ref|reference|code)$|^(?:serial|username|user name|login)$",
+    "amount": r"\b(?:balance|salary|income)$",
+    "name": rf"\b(?:first|last|full|middle|given|family|maiden|sur|nick|{_PEOPLE}) ?name$",
+}
+_OTHER_FIELDS = {
+    "secret": r"\b(?:password|passcode|pin|token|secret)\b",
+    "id": rf"\b(?:ids?|uuid|reference)$|^(?:{_THEIRS})$(?<!user)(?<!customer)(?<!patient)",
+    "date": r"\b(?:date|dob|birthday|birth)\b",
+    "amount": r"\b(?:amount|total)$",
+    "place": r"\b(?:address ?\d?|street|city|town|zip|postcode|origin|destination|latitude|longitude)$",
+    "name": rf"^(?:name|{_PEOPLE})s?$",
+    "detail": r"\b(?:diagnosis|allerg\w+|medications?|gender|sex|religion|age|nationality|employer)$",
+}
+
+_CAPITAL = "A-ZÀ-ÖØ-ÞĀ-ſΑ-ΩЀ-Я"
+_NAME = rf"[{_CAPITAL}][^\W\d_]+(?:['-][^\W\d_]+)*"
+_FULL_NAME = rf"({_NAME}(?: {_NAME}){{0,2}})"
+_TITLED = re.compile(
+    r"\b(?:(?:Mr|Mrs|Ms|Mx|Dr|Prof|Sra?|Mme|Dott)\.?|Miss|Herrn?|Frau|Madame|Monsieur|M\.|[Ss]eñora?|[Dd]on"
+    rf"|[Dd]oña|[Ss]enhora?|[Ss]ignora?|[Mm]eneer|[Mm]evrouw) {_FULL_NAME}"
+    r"|([\u3400-\u9fff\u30a1-\u30ff]{1,4})(?<![客皆同仕模多母父奥子])(?:様|さん|さま)"
+    r"|([\u3400-\u9fff])(?:先生|女士|小姐)|([\uac00-\ud7af]{2,3})(?: 고객님| ?씨|(?<!고객) ?님)"
+)
+_GREETED = re.compile(
+    r"(?i:\b(?:hi|hello|hey|dear|thanks|thank you|sorry|welcome(?: back)?|morning|afternoon|evening|bye"
+    r"|goodbye|hola|gracias|bonjour|merci|hallo|danke|guten tag|olá|obrigad[oa]|ciao|grazie|buongiorno"
+    rf"|здравствуйте|спасибо|привет|merhaba)),? {_FULL_NAME}(?=[,.!?:]| -| —|$)"
+)
+_INTRODUCED = re.compile(
+    r"(?i:\b(?:my name is|my name's|me llamo|je m'appelle|ich heiße|mein name ist|meu nome é|mi chiamo"
+    rf"|меня зовут)) {_FULL_NAME}|\b(?:I am|I'm) {_FULL_NAME}(?=[,.!]| and | from |$)"
+)
+
+_MONTH = (
+    r"(?:Jan(?:uary)?|Feb(?:ruary)?|Mar(?:ch)?|Apr(?:il)?|May|June?|July?|Aug(?:ust)?|Sep(?:t(?:ember)?)?"
+    r"|Oct(?:ober)?|Nov(?:ember)?|Dec(?:ember)?)\b"
+)
+_DAY = r"[0-3]?[0-9](?:st|nd|rd|th)?\b"
+_NUMBER = r"[0-9]+(?:[.,][0-9]+)*"
+_SHAPES = {
+    "email": r"[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)*\.[A-Za-z]{2,}",
+    "path": r"""(?:/home/|/Users/|[A-Z]:\\+Users\\+)[^\s/\\"']+""",
+    "date": rf"[0-9]{{4}}[-/][01]?[0-9][-/][0-3]?[0-9](?:T[0-9:.+Z-]+)?"
+    rf"|[0-3]?[0-9][-/.][0-3]?[0-9][-/.]20[0-9]{{2}}"
+    rf"|(?:{_MONTH}\.? {_DAY}|{_DAY} (?:of )?{_MONTH})(?:,? [0-9]{{4}})?",
+    "place": rf"[0-9]{{1,5}}[A-Za-z]? (?:{_NAME} ){{1,3}}(?:Street|St|Road|Rd|Avenue|Ave|Lane|Boulevard|Blvd"
+    r"|Terrace|Crescent|Mews|Drive|Way|Close|Court|Place|Square|Gardens)\b"
+    rf"|(?:[0-9]{{1,4}},? )?(?:[Cc]alle|[Aa]venida|[Rr]ue|[Rr]ua|Via) (?:d\w{{1,2}} (?:la )?)?{_FULL_NAME}"
+    rf"(?:,? [0-9]{{1,4}})?|{_NAME}(?:straße|strasse|weg|gasse|straat) [0-9]{{1,4}}",
+    "amount": rf"[$€£¥₹] ?{_NUMBER}|{_NUMBER} ?(?:[€円元원]|(?:dollars|euros?|pounds|USD|EUR|GBP)\b)",
+    "phone": r"\+?[0-9]{2,4}(?:[ -][0-9]{3,4}){2,3}\b",
+    # A long number, or letters and digits that take turns. A product's code, such as MX-14, has neither.
+    "id": r"(?!0x)(?:[A-Za-z]+[-_#]?){0,3}[0-9]{5,}[\w-]*|#[A-Za-z]*[0-9]{4,}|[a-z]+_[a-z]+_[0-9]{3,}"
+    r"|(?=[A-Z0-9]{6})[A-Z0-9]*(?:[A-Z][0-9]+[A-Z]|[0-9][A-Z]+[0-9])[A-Z0-9]*\b"
+    r"|(?=[a-f]*[0-9])[0-9a-f]{8}[0-9a-f-]*\b|(?<=ending in )[0-9]{4}|(?<=ending )[0-9]{4}",
+    "name": rf"(?<=[a-z], ){_NAME}(?=[.!?](?: |$))",
+}
+_SHAPE = re.compile(
+    "(?<![A-Za-z0-9])(?:{})".format("|".join(f"(?P<{slot}>{shape})" for slot, shape in _SHAPES.items()))
+)
+_OWN_MONEY = re.compile(r"(?i)\b(?:balance|owe|refund\w*|total|paid|charged|difference)\b[^.$€£]{0,25}$")
+_LIMIT = re.compile(r"(?i)\b(?:up to|over|under|above|below|than|at most|at least|limit \w+) $")
+_WORD_CHARACTER = re.compile(f"[{LETTERS}0-9]")
+
+
+def placeholders(text: str) -> list[Span]:
+    """Redaction's, whose numbers would be mistaken for those of the viewer's own conversation."""
+    matches = PLACEHOLDER.finditer(text) if "[" in text else ()
+    return [Span(*match.span(), _SLOT_OF_A_KIND.get(match[1], "detail")) for match in matches]
+
+
+def shaped(text: str) -> Iterator[Span]:
+    """What an agent may know of a customer without being told: an id, an address, a date, a balance."""
+    text = fold(text)
+    for match in _SHAPE.finditer(text):
+        slot = match.lastgroup or "detail"
+        if slot != "amount" or _is_somebodys_money(
+            match[0], text[max(0, match.start() - 40) : match.start()]
+        ):
+            yield Span(*match.span(), slot)
+
+
+def names_in(text: str, *, is_users: bool) -> Iterator[str]:
+    """Names that follow a title, the agent's greeting or the user's introduction."""
+    text = fold(text)
+    for match in (*_TITLED.finditer(text), *(_INTRODUCED if is_users else _GREETED).finditer(text)):
+        name = match[match.lastindex or 0]
+        if name.lower() not in english_grammar() or name in ("Will", "May"):
+            yield name
+
+
+def labelled(data: Any, context: str = "") -> dict[str, str]:
+    """The phrases that tool data or metadata label as a person's. `context` is the tool's name."""
+    found = {value: _SLOT_OF_A_KIND.get(kind, "detail") for kind, value in labelled_values(data, context)}
+    # A shorter value, such as a balance of 30, is as likely to be a rule's.
+    return {value: slot for slot, value in _owners_values(data) if len(value) > 3} | found
+
+
+def field_slot(path: str) -> str | None:
+    """The slot for every value under a field such as `passengers.first_name`."""
+    for key in reversed(path.split(".")):
+        if re.search(r"(?i)(?:type|kind|status|count|format)$", key):
+            return None
+        if slot := _slot_of_a_key(key, is_owners=True) or _slot_of_a_key(key, is_owners=False):
+            return slot
+    return None
+
+
+def listed(personal: Iterable[str]) -> dict[str, str]:
+    """The phrases that a model listed, and each word of those that are names."""
+    phrases = {}
+    for given in personal:
+        phrase = " ".join(PLACEHOLDER.sub("\0", given).split()).strip("\0 .,;:!?\"'。、")
+        for part in filter(None, map(str.strip, phrase.split("\0"))):
+            is_a_value = " " not in part and re.search("[0-9]", part) and not IS_UNSPACED.search(part)
+            phrases[part] = "id" if is_a_value else "name" if part.istitle() else "detail"
+    return phrases
+
+
+def present_in(phrases: Phrases, texts: Iterable[str]) -> dict[str, str]:
+    """Of the many values that a transcript labels, an episode has few."""
+    whole = lower(fold(" ".join(texts))).replace("\n", " ")
+    return {
+        phrase: slot
+        for phrase, slot in phrases.items()
+        if any(lower(needle) in whole for needle, _ in _needles(phrase, slot))
+    }
+
+
+def occurrences(phrases: Phrases, text: str) -> Iterator[Span]:
+    """Where the phrases stand in a text, in any case, and where a capitalised word of a name stands alone."""
+    folded = fold(text).replace("\n", " ")
+    lowered = lower(folded)
+    for phrase, slot in phrases.items():
+        for needle, has_its_case in _needles(phrase, slot):
+            haystack = folded if has_its_case else lowered
+            start = haystack.find(needle)
+            while start >= 0:
+                end = start + len(needle)
+                if not (_is_inside_a_word(haystack, start) or _is_inside_a_word(haystack, end)):
+                    yield Span(start, end, slot)
+                start = haystack.find(needle, end)
+
+
+@functools.lru_cache(maxsize=2000)
+def _needles(phrase: str, slot: str) -> tuple[tuple[str, bool], ...]:
+    phrase = fold(phrase)
+    grammar = english_grammar()
+    if lower(phrase) in grammar:
+        return ((phrase.title(), True),) if slot == "name" else ()
+    parts = re.findall(_NAME, phrase) if slot == "name" and " " in phrase else []
+    whole = [(lower(phrase), False)] if len(phrase) > 1 or not phrase.isascii() else []
+    return (*whole, *((part, True) for part in parts if len(part) > 2 and lower(part) not in grammar))
+
+
+def _is_inside_a_word(text: str, at: int) -> bool:
+    return at > 0 and bool(_WORD_CHARACTER.match(text, at - 1) and _WORD_CHARACTER.match(text, at))
+
+
+def _is_somebodys_money(amount: str, before: str) -> bool:
+    """A limit or a list price is round, and a balance seldom is."""
+    number = re.sub(r"[.,](?:00|99|95|50)$", "", re.findall(_NUMBER, amount)[0])
+    has_cents = re.search(r"[0-9]{2}[.,][0-9]{2}$", number)
+    if has_cents or len(re.sub("[.,]", "", number).strip("0")) > 3:
+        return True
+    return bool(_OWN_MONEY.search(before)) and not _LIMIT.search(before)
+
+
+@functools.lru_cache(maxsize=2000)
+def _slot_of_a_key(key: str, *, is_owners: bool) -> str | None:
+    name = " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+", key)).lower()
+    fields = _OWNERS_FIELDS if is_owners else _OTHER_FIELDS
+    return next((slot for slot, pattern in fields.items() if re.search(pattern, name)), None)
+
+
+def _owners_values(data: Any, slot: str | None = None) -> Iterator[tuple[str, str]]:
+    if isinstance(data, dict):
+        for key, value in data.items():
+            is_a_person = isinstance(value, str) and value.istitle() and re.fullmatch(_PEOPLE, key.lower())
+            yield from _owners_values(value, "name" if is_a_person else _slot_of_a_key(key, is_owners=True))
+    elif isinstance(data, list):
+        for item in data:
+            yield from _owners_values(item, slot)
+    elif slot and isinstance(data, str | int | float) and not isinstance(data, bool) and "[" not in str(data):
+        yield slot, str(data)
