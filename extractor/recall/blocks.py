@@ -1,32 +1,39 @@
 """What a prompt says about each recalled record, before it is given a format."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
 from typing import Literal, NamedTuple
 
-from extractor.recall.steps import Line, step_line, step_lines, what_was_done
-from extractor.recall.trails import standing_steps as standing_steps
+from extractor.recall.steps import SLOT, Line, example_lines, standing_steps, step_line, what_was_done
 from extractor.records import Step, StoredEpisode
 from extractor.records.episode import QUOTING_WRITERS
 from extractor.records.knowledge import Lesson, Preference
 from extractor.records.moments import Caution, Fix, NextStep, Takeaway
 from extractor.sharing.strict import WITHHELD_SITUATION
-from extractor.text.strings import shorten, unquoted
+from extractor.text.strings import count, shorten, unquoted
 
 Kind = Literal[
-    "takeaway", "example", "limit", "warning", "lesson", "preference", "fix", "caution", "next_step"
+    "example", "limit", "warning", "takeaway", "lesson", "preference", "fix", "caution", "next_step"
 ]
 """In the order of a prompt: what holds for this turn alone comes last."""
 
-FULL_LENGTH = 500
+FULL_LENGTH = 600
 DEEDS_IN_A_WARNING = 4
 
 
 class Form(NamedTuple):
-    """How much of a record is shown."""
+    """How much of a record is shown. Takeaways, lessons and what a person wrote are whole in every form."""
 
-    steps: int
-    length: int
-    """Of each text, in characters. At 0, an episode is only its takeaway."""
+    steps: int = 12
+    length: int = FULL_LENGTH
+    """Of each text, in characters."""
+    is_brief: bool = False
+    """An episode then leaves out the fields that its takeaway can stand for."""
+
+
+WHOLE = Form()
 
 
 @dataclass(frozen=True)
@@ -38,106 +45,143 @@ class Block:
     lines: list[Line]
     situation: Line | None = None
     """The one of `lines` that says what the user wanted."""
+    written: dict[str, str] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """Its text in each format so far. Fitting a budget asks for it many times."""
+
+    @cached_property
+    def has_slots(self) -> bool:
+        return any(SLOT.search(line.text) for line in self.lines)
 
 
-def episode_block(episode: StoredEpisode, form: Form, reached: int = 0) -> Block | None:
-    """`episode` is one that the viewer may see. None if this form leaves nothing of it."""
-    attributes = episode_attributes(episode)
-    takeaway = [Line("takeaway", shorten(episode.takeaway, FULL_LENGTH))] if episode.takeaway else []
-    if not form.length:
-        return Block(episode.purpose, attributes, takeaway) if takeaway else None
+def episode_block(
+    episode: StoredEpisode, form: Form, reached: int = 0, tools: Collection[str] | None = None
+) -> Block:
+    """`episode` is one that the viewer may see. For `reached` and `tools`, see `example_lines`."""
     steps = []
     if episode.purpose == "example":
-        steps = step_lines(standing_steps(episode), reached, form.steps, form.length)
-        fields = _example_fields(episode, has_steps=bool(steps))
+        fields = _example_fields(episode)
+        prose = (
+            "" if episode.model in QUOTING_WRITERS else " ".join([episode.takeaway or "", *fields.values()])
+        )
+        steps = example_lines(
+            episode, prose, limit=form.steps, length=form.length, reached=reached, tools=tools
+        )
+        if steps and episode.model in QUOTING_WRITERS and not _is_edited(episode, "action"):
+            fields.pop("action", None)  # It is only the steps, joined together.
+        needed = {"observation", "avoid", *list(fields)[:1], *([] if steps else ["action"])}
     else:
         fields = _warning_fields(episode, form)
-    prose = [
-        Line(name, shorten(text, form.length * (2 if name == "what_was_done" else 1)))
+        needed = set(fields) - {"result"}
+    if form.is_brief and episode.takeaway:
+        fields = {name: text for name, text in fields.items() if name in needed or _is_edited(episode, name)}
+    lines = [
+        Line(name, _one_line(text) if _is_edited(episode, name) else shorten(text, form.length))
         for name, text in fields.items()
         if text
     ]
-    return Block(episode.purpose, attributes, [*takeaway, *prose, *steps], prose[0] if prose else None)
+    situation = next((line for line in lines if fields[line.name] == episode.situation), None)
+    takeaway = [Line("takeaway", _one_line(episode.takeaway))] if episode.takeaway else []
+    return Block(episode.purpose, episode_attributes(episode), [*takeaway, *lines, *steps], situation)
 
 
 def episode_attributes(episode: StoredEpisode) -> dict[str, str]:
     outcome: str = "unconfirmed" if episode.outcome == "unknown" else episode.outcome
     if episode.purpose == "warning" and episode.outcome in ("success", "unknown"):
         outcome += ", but by a mistake"
-    return {"date": f"{episode.occurred_at:%Y-%m-%d}", "outcome": outcome}
+    return {"date": _date(episode.occurred_at), "outcome": outcome}
 
 
 def has_something_to_show(copy: StoredEpisode) -> bool:
-    """Whether another user's episode is left with more than a note that it is withheld."""
-    has_steps = copy.purpose == "example" and bool(standing_steps(copy))
-    return bool(copy.situation != WITHHELD_SITUATION or has_steps or copy.takeaway or copy.avoid)
+    """Whether sharing has left another user's episode with anything to learn from."""
+    has_prose = copy.situation not in ("", WITHHELD_SITUATION)
+    return bool(has_prose or standing_steps(copy) or copy.takeaway or copy.avoid)
 
 
 def takeaway_block(takeaway: Takeaway) -> Block:
-    date = f"{takeaway.occurred_at:%Y-%m-%d}"
-    return Block("takeaway", {"date": date}, [Line("takeaway", takeaway.text)])
+    attributes = {"date": _date(takeaway.occurred_at)}
+    if takeaway.purpose != "example":
+        attributes["purpose"] = takeaway.purpose
+    elif takeaway.outcome == "unknown":
+        attributes["outcome"] = "unconfirmed"
+    return Block("takeaway", attributes, [Line("takeaway", _one_line(takeaway.text))])
 
 
-def lesson_block(lesson: Lesson, form: Form) -> Block:
-    attributes = {"status": lesson.state, "basis": shorten(lesson.basis, 120)}
+def lesson_block(lesson: Lesson) -> Block:
+    attributes = {"status": "pinned" if lesson.pinned else lesson.state, "basis": shorten(lesson.basis, 120)}
     if lesson.since and lesson.until:
-        attributes["seen"] = f"{lesson.since:%Y-%m-%d} to {lesson.until:%Y-%m-%d}"
+        attributes["seen"] = " to ".join(dict.fromkeys(map(_date, (lesson.since, lesson.until))))
     fields = {"when": lesson.applies_when, "do": lesson.do, "avoid": lesson.avoid}
-    return Block("lesson", attributes, _lines(fields, form))
+    return Block("lesson", attributes, [Line(name, _one_line(text)) for name, text in fields.items() if text])
 
 
-def preference_block(preference: Preference, form: Form) -> Block:
+def preference_block(preference: Preference, form: Form = WHOLE) -> Block:
     fields = {
         "subject": preference.subject,
         "only_for": preference.context,
         "preferred": preference.value,
         "note": "The current request overrides this, and it permits no action.",
     }
-    attributes = {"date": f"{preference.stated_at:%Y-%m-%d}", "basis": preference.basis}
-    return Block("preference", attributes, _lines(fields, form))
+    lines = [Line(name, shorten(text, form.length)) for name, text in fields.items() if text]
+    return Block("preference", {"date": _date(preference.stated_at), "basis": preference.basis}, lines)
 
 
-def next_step_block(next_step: NextStep, form: Form) -> Block:
+def next_step_block(next_step: NextStep, form: Form = WHOLE) -> Block:
     step = Step.model_construct(
         kind=next_step.kind, text=next_step.text, tool=next_step.tool, arguments=next_step.arguments
     )
     # The values belong to another case, and an agent would copy them.
-    line = step_line(step, form.length, with_values=False)
-    return Block("next_step", {"cases": f"{next_step.support} of {next_step.out_of}"}, [line])
+    return Block("next_step", _counts(next_step), [step_line(step, form.length, with_values=False)])
 
 
-def fix_block(fix: Fix, form: Form) -> Block:
+def caution_block(caution: Caution, form: Form = WHOLE) -> Block:
+    return Block("caution", _counts(caution), [step_line(caution.failed, form.length, with_values=False)])
+
+
+def fix_block(fix: Fix, form: Form = WHOLE) -> Block:
     name = "got_past_it_with" if fix.worked else "tried_in_vain"
     lines = [step_line(fix.failed, form.length)._replace(name="failed")]
     lines += [step_line(step, form.length)._replace(name=name) for step in fix.steps]
-    cases = f"{fix.support} case{'s' * (fix.support != 1)}"
-    return Block("fix", {"outcome": f"worked in {cases}" if fix.worked else f"none found in {cases}"}, lines)
+    cases = count(fix.support, "case")
+    outcome = f"worked in {cases}" if fix.worked else f"none found in {cases}"
+    if misses := fix.out_of - fix.support:
+        outcome += f" and not in {misses}"
+    last = f"last on {_date(fix.last_seen)}{'; it has failed since' * fix.failed_since}"
+    return Block("fix", {"outcome": outcome, "when": last}, lines)
 
 
-def caution_block(caution: Caution, form: Form) -> Block:
-    line = step_line(caution.failed, form.length, with_values=False)
-    return Block("caution", {"cases": f"{caution.support} of {caution.out_of}"}, [line])
+def _counts(record: NextStep | Caution) -> dict[str, str]:
+    return {"cases": f"{record.support} of {record.out_of}", "last": _date(record.last_seen)}
 
 
-def _lines(fields: dict[str, str], form: Form) -> list[Line]:
-    return [Line(name, shorten(text, form.length)) for name, text in fields.items() if text]
+def _date(moment: datetime) -> str:
+    return moment.date().isoformat()
 
 
-def _example_fields(episode: StoredEpisode, has_steps: bool) -> dict[str, str]:
-    fields = {name: unquoted(value) for name, value in episode.content.items() if value}
+def _one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _is_edited(episode: StoredEpisode, name: str) -> bool:
+    # The first release did not note which field a person had edited.
+    return name in episode.edited_fields or (episode.edited and not episode.edited_fields)
+
+
+def _texts(episode: StoredEpisode) -> dict[str, str]:
+    """The fields of the schema, less any that could bring back a step that a person corrected."""
+    texts = {name: unquoted(value) for name, value in episode.content.items() if value}
+    # A verbatim result only quotes the last turns, which are mostly farewells.
+    stale = {"result"} if episode.model == "verbatim" else set()
+    if "steps" in episode.edited_fields and episode.model not in QUOTING_WRITERS:
+        stale.add("action")
+    return {name: text for name, text in texts.items() if name not in stale or _is_edited(episode, name)}
+
+
+def _example_fields(episode: StoredEpisode) -> dict[str, str]:
+    fields = _texts(episode)
     if episode.takeaway:
         fields.pop("takeaway", None)
     if "avoid" in episode.edited_fields or "avoid" in episode.content:
         fields["avoid"] = episode.avoid or fields.get("avoid", "")
-    # The first release did not note which field a person had edited.
-    is_edited_somewhere = episode.edited and not episode.edited_fields
-    # A verbatim result quotes the last replies, which a person may have replaced or dropped.
-    has_corrected_steps = bool({"action", "steps"}.intersection(episode.edited_fields))
-    if episode.model in QUOTING_WRITERS and (has_steps or has_corrected_steps) and not is_edited_somewhere:
-        repeating_the_steps = {"action"} if has_steps else set()
-        repeating_the_steps |= {"result"} if episode.model == "verbatim" else set()
-        for name in repeating_the_steps.difference(episode.edited_fields):
-            fields.pop(name, None)
     if episode.thoughts_source == "inferred" and "thoughts" not in episode.edited_fields:
         return {("inferred_thoughts" if name == "thoughts" else name): text for name, text in fields.items()}
     return fields
@@ -145,14 +189,14 @@ def _example_fields(episode: StoredEpisode, has_steps: bool) -> dict[str, str]:
 
 def _warning_fields(episode: StoredEpisode, form: Form) -> dict[str, str]:
     """A warning has neither reasoning nor steps to follow, since an agent copies what it is shown."""
-    texts = {name: unquoted(value) for name, value in episode.content.items() if value}
+    texts = _texts(episode)
     fields = {"situation": episode.situation}
     if episode.purpose == "limit" and not episode.takeaway:
         fields["reason"] = texts.get("thoughts", "")
     if "action" in episode.edited_fields:
         fields["what_was_done"] = texts.get("action", "")
-    elif episode.is_contradicted and "avoid" not in episode.edited_fields:
-        # The prose was written for another outcome, and does not say what went wrong.
+    elif (episode.is_contradicted or episode.model == "verbatim") and "avoid" not in episode.edited_fields:
+        # No prose says what went wrong: there is none, or it was written for another outcome.
         deeds = what_was_done(episode.steps, min(form.steps, DEEDS_IN_A_WARNING) or 1, form.length)
         fields["what_was_done"] = deeds or texts.get("action", "")
     return fields | {"result": texts.get("result", ""), "avoid": episode.avoid or ""}

@@ -1,99 +1,159 @@
-"""What got past an error in the cases that met it."""
+"""What got past an error in the cases that met it, and how often it did not."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-import numpy as np
-
-from extractor.recall.next_steps import LEAST_CASES, Tally, origin, told
-from extractor.recall.shelf import Shelf, Source
-from extractor.recall.trails import CALL, LOOK, REPLY, Trail, likeness
+from extractor.recall.trails import Attempt, Show, Trail, freshness, lately, steps_at, stored_trail
+from extractor.records import StoredEpisode
 from extractor.records.moments import Fix
 
-CASES = 30
-"""How many of the latest cases with an error are compared."""
 FIXES = 2
-REACH = 8
-"""How many calls after an error may be its fix. Later ones are taken to be about something else."""
-SAME_PURPOSE = 0.45
-"""Commands this alike are two tries at one thing, as `bin/test a/b.py` and `pytest a/b.py` are."""
-MOST_STEPS = 3
+LEAST_PEOPLE = 2
+"""For a second way past an error, and for a call that deletes something."""
+SOURCES_TRIED = 4
+
+
+class _Try(NamedTuple):
+    """An attempt, in its case."""
+
+    case: Trail
+    attempt: Attempt
+
+    @property
+    def gists(self) -> frozenset[int]:
+        """It is empty for a mere second try."""
+        return frozenset(call.gist for call in self.attempt.calls if call.gist)
 
 
 @dataclass(frozen=True)
-class Recovery(Tally):
-    """One way in which cases answered an error. Each source is the failed call and the calls after it."""
+class Way:
+    """Some very calls, and how they have done lately against one error. A person's latest try counts."""
 
-    worked: bool = True
+    sources: list[_Try]
+    """The tries that made these calls and no others, newest first."""
+    worked: list[Trail]
+    failed: list[Trail]
 
+    @property
+    def episode_id(self) -> str:
+        return self.sources[0].case.episode_id
 
-@dataclass(frozen=True)
-class _Sequel:
-    """What one case did after the error, as places in its trail."""
-
-    failed: int
-    calls: list[int]
-    worked: bool
-
-
-def recoveries(error: int, trails: Mapping[str, Trail], is_proven: Mapping[str, bool]) -> list[Recovery]:
-    """The commonest ways past the error, or else what was tried in vain. Earlier trails are preferred."""
-    ways: dict[int, list[Source]] = {}
-    in_vain = []
-    for episode_id, trail in trails.items():
-        if sequel := _best_sequel(error, trail, is_proven[episode_id]):
-            source = Source(episode_id, tuple(trail["step"][[sequel.failed, *sequel.calls]].tolist()))
-            if sequel.worked:
-                ways.setdefault(int(trail["tool"][sequel.calls[-1]]), []).append(source)
-            else:
-                in_vain.append(source)
-    if not ways:
-        in_vain.sort(key=lambda source: -len(source.steps))
-        return [Recovery(in_vain, len(in_vain), worked=False)] if in_vain else []
-    commonest, *others = sorted(ways.values(), key=len, reverse=True)[:FIXES]
-    return [
-        Recovery(sorted(sources, key=lambda source: len(source.steps)), len(sources))
-        for sources in [commonest, *(other for other in others if len(other) >= LEAST_CASES)]
-    ]
-
-
-def fixes(found: Sequence[Recovery], shelf: Shelf) -> list[Fix]:
-    return [
-        Fix(
-            **origin(recovery, episode, failed),
-            error=failed.error or "",
-            failed=failed,
-            steps=steps,
-            worked=recovery.worked,
+    def merit(self, latest: int) -> float:
+        good, bad = (
+            sum(freshness(case.occurred, latest) for case in cases) for cases in (self.worked, self.failed)
         )
-        for recovery in found
-        for _, episode, (failed, *steps) in told([recovery], shelf)
-    ]
+        return good * good / (good + bad)
+
+    def as_fix(self, show: Show) -> Fix | None:
+        """None if the viewer may not see the calls."""
+        counted = self.worked or self.failed
+        for case, attempt in self.sources[:SOURCES_TRIED]:
+            episode = show(case.episode_id)
+            steps = episode and steps_at([attempt.failed, *(call.place for call in attempt.calls)], episode)
+            if episode and steps:
+                return Fix(
+                    support=len(counted),
+                    out_of=len(self.worked) + len(self.failed),
+                    last_seen=counted[0].time,
+                    episode_id=episode.id,
+                    conversation_id=episode.conversation_id,
+                    message=steps[0].message,
+                    user=episode.user,
+                    error=steps[0].error or "",
+                    failed=steps[0],
+                    steps=steps[1:],
+                    worked=bool(self.worked),
+                    failed_since=bool(self.failed) and self.failed[0].occurred > counted[0].occurred,
+                )
+        return None
 
 
-def _best_sequel(error: int, trail: Trail, is_success: bool) -> _Sequel | None:
-    sequels = [_sequel(trail, at, is_success) for at in np.flatnonzero(trail["error"] == error).tolist()]
-    return next((sequel for sequel in sequels if sequel.worked), sequels[0] if sequels else None)
+def ways_past(error: int, cases: Iterable[Trail], tools: Collection[int] | None = None) -> list[Way]:
+    """The best ways past an error, or else the one most often tried in vain.
+
+    `tools` are the hashes of those that the agent is offered, if that is known.
+    """
+    tries = [_Try(case, attempt) for case in cases for attempt in case.attempts() if attempt.error == error]
+    if tools is not None:
+        # An action of a recorded task needs no tool.
+        tries = [one for one in tries if all(call.tool in {*tools, 0} for call in one.attempt.calls)]
+    return _best_ways(tries)
 
 
-def _sequel(trail: Trail, at: int, is_success: bool) -> _Sequel:
-    failed = trail[at]
-    later = np.arange(at + 1, len(trail))
-    # Looking at files mends nothing, unless it was a look that failed.
-    later = later[trail["kind"][later] != REPLY][:REACH]
-    calls = [call for call in later.tolist() if trail["kind"][call] != LOOK or failed["kind"] == LOOK]
-    helpful: list[int] = []
-    for call in calls:
-        move = trail[call]
-        if move["error"] == failed["error"]:
-            return _Sequel(at, [other for other in calls if other <= call][-MOST_STEPS:], worked=False)
-        if move["failed"]:
-            continue
-        helpful.append(call)
-        is_like_it = failed["kind"] != CALL and likeness(move["did"], failed["did"]) >= SAME_PURPOSE
-        if move["tool"] == failed["tool"] or is_like_it:
-            return _Sequel(at, helpful[-MOST_STEPS:], worked=True)
-    # Without another try, a call of another kind counts only if the case then went well.
-    if helpful and is_success and failed["error"] not in trail["error"][at + 1 :]:
-        return _Sequel(at, helpful[:1], worked=True)
-    return _Sequel(at, calls[:MOST_STEPS], worked=False)
+def scope_fixes(episodes: Iterable[StoredEpisode], show: Show) -> list[Fix]:
+    """The best way past each error that these episodes got past, the best supported first."""
+    tries: dict[int, list[_Try]] = defaultdict(list)
+    for episode in episodes:
+        if any(step.error for step in episode.steps) and (stored := stored_trail(episode)):
+            case = Trail.read(episode.id, stored)
+            for attempt in case.attempts():
+                tries[attempt.error].append(_Try(case, attempt))
+    ways = [way for some in tries.values() for way in _best_ways(some)[:1] if way.worked]
+    fixes = filter(None, (way.as_fix(show) for way in ways))
+    return sorted(fixes, key=lambda fix: (-fix.support, fix.error, fix.episode_id))
+
+
+def _best_ways(tries: Sequence[_Try]) -> list[Way]:
+    # Within a case too, the last try comes first.
+    tries = sorted(_without_risks(tries), key=lambda one: (one.case.occurred, one.case.episode_id))[::-1]
+    working = dict.fromkeys(one.gists for one in tries if one.attempt.worked)
+    # If a case got by with fewer of the calls, the others only came between.
+    least = [gists for gists in working if not any(other and other < gists for other in working)]
+    ways = [way for gists in least if (way := _way(gists, tries, worked=True)).worked]
+    if ways:
+        best, *others = sorted(ways, key=lambda way: -way.merit(tries[0].case.occurred))[:FIXES]
+        return [best, *(way for way in others if len(way.worked) >= LEAST_PEOPLE)]
+    vain = dict.fromkeys(one.gists for one in tries if not one.attempt.worked)
+    ways = [way for gists in vain if not (way := _way(gists, tries, worked=False)).worked]
+    return sorted(ways, key=lambda way: (-len(way.failed), -len(way.sources[0].gists)))[:1]
+
+
+def _way(gists: frozenset[int], tries: Sequence[_Try], *, worked: bool) -> Way:
+    """`tries` come newest first."""
+    latest: dict[int, _Try] = {}
+    for one in tries:
+        if gists <= one.gists and bool(gists) == bool(one.gists):
+            latest.setdefault(one.case.person, one)
+    since = lately([one.case for one in latest.values()])
+    counted = [one for one in latest.values() if one.case.occurred >= since]
+    return Way(
+        sources=[one for one in tries if one.gists == gists and one.attempt.worked == worked],
+        worked=[one.case for one in counted if one.attempt.worked],
+        failed=[one.case for one in counted if not one.attempt.worked],
+    )
+
+
+def _without_risks(tries: Sequence[_Try]) -> list[_Try]:
+    """One case alone is no reason to tell an agent to throw work away."""
+    made = {(gist, one.case.person) for one in tries if one.attempt.worked for gist in one.gists}
+    people = Counter(gist for gist, _ in made)
+    kept = []
+    for case, attempt in tries:
+        calls = [call for call in attempt.calls if not call.is_risky or people[call.gist] >= LEAST_PEOPLE]
+        rest = _Try(case, attempt._replace(calls=calls))
+        # With its only change gone, the try would claim that a second run was enough.
+        if rest.gists or calls == attempt.calls:
+            kept.append(rest)
+    return kept
+
+
+# For the recaller as it is now.
+CASES = 30
+
+
+class Recovery(NamedTuple):
+    way: Way
+
+    @property
+    def sources(self):
+        return [self.way]
+
+
+def recoveries(error, trails, failing):
+    return list(map(Recovery, ways_past(error, [Trail.read(k, v.tobytes()) for k, v in trails.items()])))
+
+
+def fixes(found, shelf):
+    return [fix for one in found if (fix := one.way.as_fix(shelf.shown))]

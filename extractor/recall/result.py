@@ -1,58 +1,77 @@
-"""What `recall` returns."""
+"""What `recall` returns, and how it is fitted into a number of tokens."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, get_args
 
+from extractor.llm.prices import estimate_tokens
 from extractor.recall import blocks, render
-from extractor.recall.blocks import Block, Form
-from extractor.recall.budget import Formatter, fitted
+from extractor.recall.blocks import Block, Form, Kind
 from extractor.records.episode import Hit
 from extractor.records.knowledge import Lesson, Preference
-from extractor.records.moments import Caution, Fix, NextStep, Takeaway
-from extractor.sharing.strict import strict_copy
+from extractor.records.moments import Caution, Fix, Miss, NextStep, Takeaway
+from extractor.sharing import Sharing, stored_copy
+from extractor.validation import checked
 
 if TYPE_CHECKING:
     from langchain_core.messages import BaseMessage
 
-MAX_TOKENS = 1200
+MAX_TOKENS = 1000
 MAX_STEPS = 12
 NOTE_TOKENS = 300
 
-Recalled = Hit | Lesson | Preference | NextStep | Fix | Caution | Takeaway
+FEW_STEPS = 3
+SHORTER_LENGTHS = (240, 140, 100)
+
+Recalled = Hit | Takeaway | Lesson | Preference | NextStep | Fix | Caution
+_Writer = Callable[[Sequence[Block]], str]
+
+_PARTS = ("episodes", "warnings", "takeaways", "lessons", "preferences", "next_steps", "fixes", "cautions")
+_ORDER = {kind: at for at, kind in enumerate(get_args(Kind))}
 
 
 @dataclass(frozen=True)
 class Viewing:
-    """What `recall` worked out about showing its episodes, by their ids."""
+    """For the recaller as it is now."""
 
-    copies: Mapping[str, Hit | None] = field(default_factory=dict)
-    """Of other users' episodes, what the db's way of sharing lets through."""
-    reached: Mapping[str, int] = field(default_factory=dict)
-    """The number of the message that the live conversation has come to in each example."""
+    copies: Mapping[str, Hit | None]
+    reached: Mapping[str, int]
 
 
+@checked
 @dataclass(frozen=True)
 class Recall:
-    """What a recall found, with each list best first. It is false when nothing was found."""
+    """What a recall found, as `user` may see it, with each list best first. It is false when empty."""
 
     episodes: list[Hit] = field(default_factory=list)
+    """The worked examples."""
     warnings: list[Hit] = field(default_factory=list)
     """Failures, successes that were reached by a mistake, and limits that the agent was right to keep."""
     lessons: list[Lesson] = field(default_factory=list)
     preferences: list[Preference] = field(default_factory=list)
     user: str | None = None
-    """Who the prompt is for. Another user's episodes are rendered without their details."""
+    """Who the prompt is for."""
     next_steps: list[NextStep] = field(default_factory=list)
     fixes: list[Fix] = field(default_factory=list)
     cautions: list[Caution] = field(default_factory=list)
     takeaways: list[Takeaway] = field(default_factory=list)
-    """Of further cases than those in `episodes` and `warnings`."""
-    _viewing: Viewing = field(default_factory=Viewing, repr=False, compare=False)
+    """Of further cases than those in `episodes` and `warnings`, whatever their outcome."""
+    sharing: Sharing | None = None
+    """The db's way of sharing at the time. None if a program built this."""
+    misses: list[Miss] = field(default_factory=list)
+    """With `explain=True`, the nearest episodes that were left out."""
+    _reached: Mapping[str, int] = field(default_factory=dict, repr=False, compare=False)
+    """The number of the message that the live conversation has come to in each example, by its id."""
+    _tools: Collection[str] | None = field(default=None, repr=False, compare=False)
+    _viewing: Viewing | None = field(default=None, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if self._viewing:
+            object.__setattr__(self, "_reached", self._viewing.reached)
 
     def __bool__(self) -> bool:
-        return bool(self._by_importance())
+        return any(getattr(self, name) for name in _PARTS)
 
     def as_prompt(
         self,
@@ -62,96 +81,148 @@ class Recall:
         format: render.Format = "text",
         with_note: bool = True,
     ) -> str:
-        """A block to append to a system prompt, as `text` or `xml`; empty when there is nothing to show.
+        """A block to append to a system prompt, or "" when there is nothing to show.
 
+        It has at most `max_tokens`, unless pinned facts alone take more, and `max_steps` for each example.
         `with_note=False` leaves out what holds only for this turn, which `as_note` gives.
+        Raises `InputError` if `format` is neither "text" nor "xml".
         """
-        formatter = functools.partial(render.as_prompt, format=render.checked(format))
-        records = self._by_importance() if with_note else self._lasting()
-        shown = list(self._fitted(records, formatter, max_tokens, max_steps).values())
-        return formatter(shown) if shown else ""
+        write = _writer(format)
+        shown = self._fitted(self._by_importance(with_note), write, max_tokens, max_steps)
+        return write(list(shown.values())) if shown else ""
 
     def as_note(self, *, max_tokens: int = NOTE_TOKENS, format: render.Format = "text") -> str:
-        """Only the fixes, cautions and next steps: a short block to put after the history."""
-        formatter = functools.partial(render.as_prompt, format=render.checked(format), frame="frame_note")
-        shown = list(self._fitted(self._momentary(), formatter, max_tokens, MAX_STEPS).values())
-        return formatter(shown) if shown else ""
+        """Only the fixes, cautions and next steps: a short block to put after the history, or ""."""
+        write = _writer(format, frame="frame_note")
+        shown = self._fitted([*self.fixes, *self.cautions, *self.next_steps], write, max_tokens, MAX_STEPS)
+        return write(list(shown.values())) if shown else ""
 
     def as_messages(
         self, *, max_tokens: int = MAX_TOKENS, max_steps: int = MAX_STEPS, format: render.Format = "text"
     ) -> "list[BaseMessage]":
-        """A system message, then a user and an assistant turn for each example."""
+        """The block as LangChain messages: a system message, then two turns for each example."""
         render.checked(format)
 
-        def formatter(some: Sequence[Block]) -> str:
+        def write(some: Sequence[Block]) -> str:
             return "\n".join(render.message_texts(some, format))
 
-        shown = list(self._fitted(self._by_importance(), formatter, max_tokens, max_steps).values())
-        return render.as_messages(shown, format) if shown else []
+        shown = self._fitted(self._by_importance(), write, max_tokens, max_steps)
+        return render.as_messages(list(shown.values()), format) if shown else []
 
     def as_dict(self) -> dict[str, Any]:
-        """Plain JSON, with the default prompt. If it is for a user, it holds no other user's details."""
+        """Each list of records as plain JSON, and the default block as `prompt`."""
         found: dict[str, Any] = {}
-        for name in "episodes warnings takeaways lessons preferences next_steps fixes cautions".split():
+        for name in _PARTS:
             records = getattr(self, name)
+            # With no user named, this may be an operator's search, which is not for a prompt.
             visible = records if self.user is None else filter(None, map(self._visible, records))
             found[name] = [record.model_dump(mode="json") for record in visible]
+        if self.misses:
+            found["misses"] = [miss.model_dump(mode="json") for miss in self.misses]
         return found | {"prompt": self.as_prompt()}
 
     def as_seen(self, hit: Hit) -> Hit | None:
-        """The episode as `user` may see it, or None. A `Recall` that a program built shares strictly."""
-        if hit.user in (None, self.user):
+        """An episode as `user` may see it, or None. Those that `recall` returned are so already."""
+        if hit.user in (None, self.user) or self.sharing == "whole":
             return hit
-        copy = self._viewing.copies[hit.id] if hit.id in self._viewing.copies else strict_copy(hit)
-        if copy is None or not blocks.has_something_to_show(copy):
-            return None
-        return copy.model_copy(update={"score": hit.score, "why": hit.why})
+        if self._viewing and hit.id in self._viewing.copies:
+            return self._viewing.copies[hit.id]
+        copy = stored_copy(hit) if self.sharing in (None, "depersonalised") else None
+        return copy if copy and blocks.has_something_to_show(copy) else None
 
     def left_out(
         self, *, max_tokens: int = MAX_TOKENS, max_steps: int = MAX_STEPS, format: render.Format = "text"
     ) -> list[Recalled]:
         """The records that `as_prompt` does not show, given the same arguments."""
-        formatter = functools.partial(render.as_prompt, format=render.checked(format))
         records = self._by_importance()
-        shown = self._fitted(records, formatter, max_tokens, max_steps)
+        shown = self._fitted(records, _writer(format), max_tokens, max_steps)
         return [record for at, record in enumerate(records) if at not in shown]
 
-    def _momentary(self) -> list[Recalled]:
-        return [*self.fixes, *self.cautions, *self.next_steps]
+    def shown(
+        self,
+        *,
+        max_tokens: int = MAX_TOKENS,
+        max_steps: int = MAX_STEPS,
+        format: render.Format = "text",
+        with_note: bool = True,
+    ) -> "Recall":
+        """This recall with only the records that `as_prompt` shows, given the same arguments."""
+        records = self._by_importance(with_note)
+        kept = {id(records[at]) for at in self._fitted(records, _writer(format), max_tokens, max_steps)}
+        parts: dict[str, Any] = {name: [r for r in getattr(self, name) if id(r) in kept] for name in _PARTS}
+        return replace(self, **parts)
 
-    def _lasting(self) -> list[Recalled]:
-        first: list[Recalled] = [*self.episodes[:1], *self.warnings[:1], *self.preferences, *self.lessons]
-        first += self.takeaways
-        return [*first, *self.episodes[1:], *self.warnings[1:]]
-
-    def _by_importance(self) -> list[Recalled]:
-        return [*self._momentary(), *self._lasting()]
+    def _by_importance(self, with_note: bool = True) -> list[Recalled]:
+        return [
+            *(lesson for lesson in self.lessons if lesson.pinned),
+            *([*self.fixes, *self.cautions, *self.next_steps] if with_note else []),
+            *self.episodes[:1],
+            *self.warnings[:1],
+            *self.preferences,
+            *(lesson for lesson in self.lessons if not lesson.pinned),
+            *self.episodes[1:],
+            *self.warnings[1:],
+            *self.takeaways,
+        ]
 
     def _visible(self, record: Recalled) -> Recalled | None:
+        """A program may build a `Recall` from whole records, or change its user."""
         if isinstance(record, Hit):
             return self.as_seen(record)
-        if isinstance(record, Takeaway):
-            return record
-        # A program may put preferences into a `Recall` without saying whose it is.
-        is_meant = isinstance(record, Preference) and self.user is None
-        return record if is_meant or record.user in (None, self.user) else None
+        if isinstance(record, Preference):
+            return record if self.user in (None, record.user) else None
+        is_meant = isinstance(record, Takeaway) or record.user in (None, self.user)
+        return record if is_meant or self.sharing == "whole" else None
 
     def _fitted(
-        self, records: Sequence[Recalled], formatter: Formatter, max_tokens: int, max_steps: int
+        self, records: Sequence[Recalled], write: _Writer, max_tokens: int, max_steps: int
     ) -> dict[int, Block]:
-        shapers = [functools.partial(self._block, self._visible(record)) for record in records]
-        return fitted(shapers, formatter, max_tokens, max_steps)
+        """The places and blocks of the `records` that fit, in a prompt's order. They come by importance."""
+        visible = {at: seen for at, record in enumerate(records) if (seen := self._visible(record))}
+        taken = {at: self._block(record, Form(max_steps)) for at, record in visible.items()}
 
-    def _block(self, record: Recalled | None, form: Form) -> Block | None:
-        if isinstance(record, Hit):
-            return blocks.episode_block(record, form, self._viewing.reached.get(record.id, 0))
-        if record is None or not form.length:
-            return None
+        def fits(some: dict[int, Block]) -> bool:
+            return estimate_tokens(write(list(_in_order(some).values()))) <= max_tokens
+
+        def take_the_first_that_fits(at: int, options: Iterator[Block]) -> None:
+            if block := next((option for option in options if fits(taken | {at: option})), None):
+                taken[at] = block
+
+        if fits(taken):
+            return _in_order(taken)
+        taken = {at: taken[at] for at, one in visible.items() if isinstance(one, Lesson) and one.pinned}
+        few = min(FEW_STEPS, max_steps)
+        # Breadth first: each record gets a short form. Only then does the room that is left go to depth.
+        for at in sorted(visible.keys() - taken.keys()):
+            take_the_first_that_fits(at, self._short_blocks(visible[at], few, is_best=_is_best(at, visible)))
+        counts = sorted(
+            {max_steps, max(max_steps * 2 // 3, few), max(max_steps // 2, few), few}, reverse=True
+        )
+        for at in [at for at in taken if isinstance(visible[at], Hit)]:
+            take_the_first_that_fits(at, (self._block(visible[at], Form(count)) for count in counts))
+        return _in_order(taken)
+
+    def _short_blocks(self, record: Recalled, steps: int, *, is_best: bool) -> Iterator[Block]:
+        """Ever shorter. Steps give way first, then prose, and an episode's takeaway last of all."""
+        if is_best:
+            yield self._block(record, Form(steps))
+        yield self._block(record, Form(steps, is_brief=True))
+        if isinstance(record, Takeaway | Lesson):
+            return
+        forms = [Form(min(steps, 1), is_brief=True)]
+        forms += [Form(0, length, is_brief=True) for length in (blocks.FULL_LENGTH, *SHORTER_LENGTHS)]
+        yield from (self._block(record, form) for form in forms)
+        if isinstance(record, Hit) and (takeaway := Takeaway.of(record)):
+            yield blocks.takeaway_block(takeaway)
+
+    def _block(self, record: Recalled, form: Form) -> Block:
         match record:
+            case Hit():
+                return blocks.episode_block(record, form, self._reached.get(record.id, 0), self._tools)
             case Takeaway():
                 return blocks.takeaway_block(record)
             case Lesson():
-                return blocks.lesson_block(record, form)
+                return blocks.lesson_block(record)
             case Preference():
                 return blocks.preference_block(record, form)
             case NextStep():
@@ -160,3 +231,17 @@ class Recall:
                 return blocks.fix_block(record, form)
             case Caution():
                 return blocks.caution_block(record, form)
+
+
+def _is_best(at: int, records: Mapping[int, Recalled]) -> bool:
+    """Whether this is the first example, which keeps all the schema's fields if it can."""
+    examples = (place for place, one in records.items() if isinstance(one, Hit) and one.purpose == "example")
+    return at == next(examples, None)
+
+
+def _writer(format: render.Format, frame: str = "frame") -> _Writer:
+    return functools.partial(render.as_prompt, format=render.checked(format), frame=frame)
+
+
+def _in_order(some: dict[int, Block]) -> dict[int, Block]:
+    return dict(sorted(some.items(), key=lambda pair: (_ORDER[pair[1].kind], pair[0])))

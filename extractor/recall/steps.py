@@ -1,29 +1,32 @@
-"""Which of an episode's steps matter to the reader, and how each is written."""
+"""An episode's steps: which of them stand, which matter to a reader, and how each is written."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
-from extractor.records import Step
-from extractor.sharing.strict import WITHHELD
-from extractor.text import shell
-from extractor.text.strings import elide, shorten, unquoted
+from extractor.records import Step, StoredEpisode
+from extractor.sharing import WITHHELD
+from extractor.text import phrases, shell
+from extractor.text.strings import count, elide, shorten, strings_in, unquoted
+from extractor.text.words import STOP_WORDS, keywords
 
 SHORT_EPISODE = 3
 """An episode with no more steps than this is shown whole, wherever the conversation is."""
 COMING_FIRST = 3
 COMMAND_LINES = 7
+NEW_WORDS = 0.4
+"""A reply with a smaller share of words that the prose lacks only repeats it."""
 
-_READING_TOOL = re.compile(
-    r"(?:^|[_.\W])(?i:get|list|search|find|look_?up|read|view|show|fetch|query|check|describe|grep|glob|ls"
-    r"|think|calculate|todo)(?![a-z])"
-)
+SLOT = re.compile(r"(?<![^\W_])\[[a-z]{2,}(?: [a-z]+)?\]")
+"""What stands for a withheld detail in another user's episode."""
+
+_TOKEN = re.compile(r"\w+(?:[.-]\w+)*")
+# What cannot be guessed: `a command`, --a-flag, a_name, or a number.
+_SPECIFIC = re.compile(r"(?<=`)[^`]{1,80}(?=`)|(?<!\S)--\w[\w-]*|\b[^\W_]+_\w+|\b\w*\d(?:[\w.,:]*\w)?")
+_BEFORE = re.compile(r"\b(?:before|until)\b", re.I)
 _LIST = re.compile(r": (?:[-*•]|1\.|#+) ")
 _CLOSING_QUESTION = re.compile(r"\b(?:Would|Could|Do|Is|Shall|Can|Which|What|How|Please)\b[^.?!]*\?$")
-_GREETING = re.compile(
-    r"(?:hello|hi)\b\W+(?:how (?:can|may) i (?:help|assist)(?: you)?(?: today)?\W*)?", re.I
-)
-_FAREWELL = re.compile(r"(?:thanks?(?: you)?\W+(?:and )?)?(?:good)?bye\W*", re.I)
 
 
 class Line(NamedTuple):
@@ -34,30 +37,107 @@ class Line(NamedTuple):
     is_code: bool = False
 
 
+def standing_steps(episode: StoredEpisode) -> list[Step]:
+    """None of them once a person has rewritten the action and left the steps that it corrects."""
+    edited = episode.edited_fields
+    return [] if "action" in edited and "steps" not in edited else episode.steps
+
+
 def command_of(step: Step) -> str | None:
     return shell.command_of(step.tool, step.arguments)
 
 
-def step_lines(steps: Sequence[Step], reached: int, limit: int, length: int) -> list[Line]:
-    """Up to `limit` steps in their order. `reached` is the message number of the first still to come."""
-    steps = _with_runs_folded(steps)
-    kept = sorted(_by_importance(steps, reached if len(steps) > SHORT_EPISODE else 0)[:limit])
-    lines = [step_line(steps[at], length) for at in kept]
-    if lines and (left_out := len(steps) - len(kept)):
-        lines.append(Line("omitted", f"{left_out} other step{'s' * (left_out > 1)}"))
+def tool_name(tool: str | None) -> str:
+    """Coding agents each have their own name for the shell, and any of them can run a command."""
+    return "shell" if tool and shell.is_shell(tool) else tool or ""
+
+
+def other_messages_before(steps: Sequence[Step], first_message: int) -> dict[int, int]:
+    """For each step's message, how many before it are neither steps nor results: mostly the user's turns."""
+    gaps: dict[int, int] = {}
+    free_from = first_message
+    for number, group in groupby(steps, key=lambda step: step.message):
+        together = list(group)
+        gaps[number] = max(number - free_from, 0)
+        results = sum(step.repeats for step in together if step.kind == "tool")
+        free_from = number + max(step.repeats for step in together) + results
+    return gaps
+
+
+def detours(episode: StoredEpisode) -> set[int]:
+    """The places of the steps that ran without an error and yet are not the way to do it.
+
+    The model marks them. For an episode without marks, an English takeaway is searched for calls that it
+    speaks against, or that were made before the word with the user that it asks for.
+    """
+    steps = standing_steps(episode)
+    found = {at for at, step in enumerate(steps) if getattr(step, "detour", False)}
+    if not found and episode.takeaway and not _is_corrected(episode):
+        advised, warned = phrases.advice_in(episode.takeaway)
+        found = _spoken_against(steps, advised, warned) | _made_too_early(episode, advised)
+    return {at for at in found if not steps[at].error and not getattr(steps[at], "edited", False)}
+
+
+def example_lines(
+    episode: StoredEpisode,
+    prose: str,
+    *,
+    limit: int,
+    length: int,
+    reached: int = 0,
+    tools: Collection[str] | None = None,
+) -> list[Line]:
+    """Up to `limit` steps to follow, in their order.
+
+    `prose` is what the example says besides, `reached` the number of the first message that is still to
+    come, and `tools` what the agent is offered, if that is known.
+    """
+    steps = standing_steps(episode)
+    offered = None if tools is None else set(map(tool_name, tools))
+    unwanted = detours(episode)
+    usable = [
+        step
+        for at, step in enumerate(steps)
+        if at not in unwanted and (offered is None or step.kind != "tool" or tool_name(step.tool) in offered)
+    ]
+    if _is_corrected(episode):
+        # Older releases did not note which step a person had corrected, so none is dropped or folded.
+        order = [*_by_importance(usable, reached), *range(len(usable))]
+        order.sort(key=lambda at: not getattr(usable[at], "edited", False))
+    else:
+        usable = _with_lookups_folded([step for step in usable if _adds_to(step, prose, episode)])
+        order = _by_importance(usable, reached if len(usable) > SHORT_EPISODE else 0)
+    kept = [usable[at] for at in sorted(list(dict.fromkeys(order))[:limit])]
+    gaps = other_messages_before(steps, episode.first_message)
+    lines = []
+    for before, step in zip([None, *kept], kept, strict=False):
+        # Without this, a preview and its confirmation would read as two calls in a row.
+        if before and before.kind == "tool" and _changes_something(step) and _has_turn(gaps, before, step):
+            lines.append(Line("wait", "for the user's answer"))
+        lines.append(step_line(step, length))
+    if lines and len(usable) > len(kept):
+        lines.append(Line("omitted", count(len(usable) - len(kept), "other step")))
     return lines
 
 
 def what_was_done(steps: Sequence[Step], limit: int, length: int) -> str:
-    """The errors, the changes and the last reply in one line, so that they cannot pass for an example."""
+    """The errors, the changes and the reply that mattered, in one line that cannot pass for an example."""
     telling = [at for at, step in enumerate(steps) if step.error or _changes_something(step)]
-    kept = sorted({*telling, len(steps) - 1})[-limit:] if steps and limit else []
+    said = [at for at, step in enumerate(steps) if step.kind != "tool" and not phrases.is_courtesy(step.text)]
+    bad_news = [at for at in said if phrases.is_bad_news(steps[at].text)]
+    reply = (bad_news or said or telling or range(len(steps)))[-1:]
+    others = [at for at in reversed(telling) if at not in reply]
+    kept = sorted([*reply, *others][:limit])
     return "; ".join(shorten(step_line(steps[at], length).text, length // 2) for at in kept)
 
 
 def step_line(step: Step, length: int, *, with_values: bool = True) -> Line:
-    text = _call(step, length, with_values) if step.kind == "tool" else _prose(step.text, length // 2)
-    if step.result:
+    """A step in about `length` characters, such as `refund(order=7) FAILED: locked` or `bash: make test`."""
+    if step.kind == "tool":
+        text = _call(step, length, with_values)
+    else:
+        text = step.text if getattr(step, "edited", False) else _reply(step.text, length)
+    if step.result and step.result != WITHHELD:
         text += f" -> {shorten(step.result, length // 4)}"
     space = "\n" if "\n" in text else " "
     if step.repeats > 1:
@@ -68,31 +148,78 @@ def step_line(step: Step, length: int, *, with_values: bool = True) -> Line:
     return Line({"tool": "call", "reply": "reply", "action": "step"}[step.kind], text, step.kind == "tool")
 
 
-def _prose(text: str, length: int) -> str:
-    """A list in a long reply holds one case's details. What leads up to it and the closing question teach."""
-    if len(text) > length and (listing := _LIST.search(text)):
-        question = _CLOSING_QUESTION.search(text, listing.end())
-        text = f"{text[: listing.start() + 1]} … {question[0] if question else ''}"
-    return shorten(text, length)
+def _is_corrected(episode: StoredEpisode) -> bool:
+    return "steps" in episode.edited_fields
 
 
-def _call(step: Step, length: int, with_values: bool) -> str:
-    tool = shorten(step.tool or "", 80)
-    command = command_of(step)
-    if command and command != WITHHELD:
-        lines = command.strip().split("\n")
-        if len(lines) > COMMAND_LINES:
-            lines[3:-2] = ["…"]
-        shown = "\n".join(lines)
-        return f"{tool}: {elide(shown, length)}"
-    arguments = [
-        f"{name}={unquoted(value)}" if with_values and value != WITHHELD else name
+def _tokens(text: str) -> set[str]:
+    return set(_TOKEN.findall(text.lower()))
+
+
+def _mentions(clause: set[str], step: Step) -> int:
+    """How closely a clause's words name a call: by its tool and each value, or by its command's words."""
+    if step.kind != "tool":
+        return 0
+    if command := command_of(step):
+        words = _tokens(command.partition("\n")[0]) - STOP_WORDS
+        return len(words & clause) if len(words & clause) >= min(2, len(words)) else 0
+    names_the_tool = (step.tool or "").lower() in clause
+    return names_the_tool + sum(
+        unquoted(value).lower() in clause and (names_the_tool or name.lower() in clause)
         for name, value in step.arguments.items()
-    ]
-    return f"{tool}({shorten(', '.join(arguments), length // 2)})"
+    )
 
 
-def _with_runs_folded(steps: Sequence[Step]) -> list[Step]:
+def _spoken_against(steps: Sequence[Step], advised: Sequence[str], warned: Sequence[str]) -> set[int]:
+    """ "Skip refund with amount 0" spares the other refunds if the takeaway also advises that tool."""
+    pros, cons = (list(map(_tokens, clauses)) for clauses in (advised, warned))
+
+    def closest(clauses: list[set[str]], step: Step) -> int:
+        return max((_mentions(clause, step) for clause in clauses), default=0)
+
+    return {at for at, step in enumerate(steps) if cons and closest(cons, step) > closest(pros, step)}
+
+
+def _made_too_early(episode: StoredEpisode, advised: Sequence[str]) -> set[int]:
+    """The calls for which the takeaway says "ask before confirming" or the like, and nobody was asked."""
+    steps = episode.steps
+    gaps = other_messages_before(steps, episode.first_message)
+    found = set()
+    for first, then in (parts for clause in advised if len(parts := _BEFORE.split(clause, 1)) == 2):
+        if any(_mentions(_tokens(first), step) for step in steps):
+            continue  # It orders two calls, and asks for no word with the user.
+        later = _tokens(then)
+        for at, step in enumerate(steps):
+            flags = tuple(name.lower() for name, value in step.arguments.items() if value is True)
+            # The call with `confirm=true` should wait for the answer to the one before it, its preview.
+            confirms = any(word.startswith(flags) for word in later)
+            previews = [other for other in steps[:at] if confirms and other.tool == step.tool]
+            if (confirms or _mentions(later, step)) and not _has_turn(gaps, (steps[:1] + previews)[-1], step):
+                found.add(at)
+    return found
+
+
+def _has_turn(gaps: dict[int, int], earlier: Step, later: Step) -> bool:
+    """Whether the user spoke between two steps."""
+    return any(gap and earlier.message < number <= later.message for number, gap in gaps.items())
+
+
+def _adds_to(step: Step, prose: str, episode: StoredEpisode) -> bool:
+    """False for a greeting or a farewell, and for a reply that holds nothing that the prose lacks."""
+    if step.kind != "reply":
+        return True
+    said = SLOT.sub(" ", step.text)
+    if phrases.is_courtesy(said):
+        return False
+    known = prose.lower()
+    if not prose or any(specific not in known for specific in _SPECIFIC.findall(said.lower())):
+        return True
+    # A takeaway is the model's own word on what mattered, so other words alone do not earn a place.
+    words = keywords(said)
+    return not episode.takeaway and len(words - keywords(prose)) >= NEW_WORDS * len(words)
+
+
+def _with_lookups_folded(steps: Sequence[Step]) -> list[Step]:
     """Five lookups with one tool, each for another id, teach no more than the first."""
     folded: list[Step] = []
     for step in steps:
@@ -106,14 +233,16 @@ def _with_runs_folded(steps: Sequence[Step]) -> list[Step]:
 def _is_another_lookup(last: Step, step: Step) -> bool:
     if step.kind != "tool" or step.tool != last.tool or step.arguments.keys() != last.arguments.keys():
         return False
-    return not (last.error or step.error or command_of(step) or _changes_something(step))
+    if last.error or step.error or command_of(step) or _changes_something(step):
+        return False
+    changed = (value for name, value in step.arguments.items() if value != last.arguments[name])
+    return all(_is_withheld(value) or re.search(r"\d", unquoted(value)) for value in changed)
 
 
 def _by_importance(steps: Sequence[Step], reached: int) -> list[int]:
     """Places of steps. Of those already passed, only errors, recoveries and changes are of any use."""
     with_calls = {step.message for step in steps if step.kind == "tool"}
     deeds = [at for at, step in enumerate(steps) if step.kind != "reply" or step.message not in with_calls]
-    deeds = [at for at in deeds if not _GREETING.fullmatch(steps[at].text)]
     # Of the calls that failed in one way, the last stands for all: it is the one that a recovery follows.
     last_failures = {steps[at].error: at for at in deeds}
     deeds = [at for at in deeds if not steps[at].error or last_failures[steps[at].error] == at]
@@ -127,21 +256,19 @@ def _by_importance(steps: Sequence[Step], reached: int) -> list[int]:
         if steps[at].error and at in weighty
     ]
     changes = [at for at in (*reversed(coming), *passed) if _changes_something(steps[at])]
-    rest = [at for at in coming if not _FAREWELL.fullmatch(steps[at].text)]
-    ordered = [
+    return [
         *[at for at in coming if reached or at in weighty][: COMING_FIRST if reached else 1],
         *(at for pair in recoveries[:2] for at in pair),
         *changes[:3],
         *(at for pair in recoveries[2:] for at in pair if at in coming),
-        *sorted(rest, key=lambda at: (at not in weighty, steps[at].kind == "reply")),
+        *sorted(coming, key=lambda at: (at not in weighty, steps[at].kind == "reply")),
         *(range(len(steps)) if len(steps) <= SHORT_EPISODE else ()),
     ]
-    return list(dict.fromkeys(ordered))
 
 
 def _only_looks(step: Step) -> bool:
-    command = command_of(step)
-    return shell.only_reads(step.tool, step.arguments) if command else step.tool == "think"
+    """A lookup with a tool is part of a procedure. Reading files in a shell, or thinking, is not."""
+    return shell.only_reads(step.tool, step.arguments) if command_of(step) else step.tool == "think"
 
 
 def _changes_something(step: Step) -> bool:
@@ -149,4 +276,38 @@ def _changes_something(step: Step) -> bool:
         return False
     if command_of(step):
         return shell.edits_a_file(step.tool, step.arguments)
-    return not _READING_TOOL.search(step.tool or "") and step.arguments.get("command") != "view"
+    return not shell.only_reads(step.tool, step.arguments)
+
+
+def _reply(text: str, length: int) -> str:
+    """A list in a long reply holds one case's details. What leads up to it and the closing question teach."""
+    listing = _LIST.search(text) if len(text) > length // 2 else None
+    if listing and (question := _CLOSING_QUESTION.search(text, listing.end())):
+        text = f"{text[: listing.start() + 1]} … {question[0]}"
+    return shorten(text, length)
+
+
+def _call(step: Step, length: int, with_values: bool) -> str:
+    tool = shorten(step.tool or "", 80)
+    command = command_of(step)
+    if command and command != WITHHELD:
+        lines = command.strip().split("\n")
+        if len(lines) > COMMAND_LINES:
+            lines[3:-2] = ["…"]
+        shown = "\n".join(lines)
+        return f"{tool}: {elide(shown, length)}"
+    arguments = [
+        f"{name}={unquoted(value)}" if with_values and not _is_withheld(value) else name
+        for name, value in step.arguments.items()
+    ]
+    return f"{tool}({shorten(', '.join(arguments), length // 2)})"
+
+
+def _is_withheld(value: object) -> bool:
+    texts = list(strings_in(value))
+    return bool(texts) and all(text == WITHHELD or SLOT.fullmatch(text) for text in texts)
+
+
+# For the example selector as it is now.
+def step_lines(steps, reached, limit, length):
+    return [step_line(step, length) for step in steps[:limit]]

@@ -1,8 +1,8 @@
-"""What past episodes say about one moment of a conversation. Code derives these at each recall."""
+"""What a recall derives from past episodes, beside the episodes themselves. None of it is stored."""
 
 from typing import Literal
 
-from extractor.records.base import JsonObject, Moment, Name, Record, Text
+from extractor.records.base import JsonObject, Moment, Name, Outcome, Record, Text
 from extractor.records.episode import Hit, Purpose, Step
 
 
@@ -15,6 +15,7 @@ class Takeaway(Record):
     episode_id: Name
     conversation_id: Name
     occurred_at: Moment
+    outcome: Outcome = "success"
     score: float | None = None
 
     @classmethod
@@ -28,6 +29,7 @@ class Takeaway(Record):
             episode_id=episode.id,
             conversation_id=episode.conversation_id,
             occurred_at=episode.occurred_at,
+            outcome=episode.outcome,
             score=episode.score,
         )
 
@@ -36,7 +38,11 @@ class Precedent(Record):
     """Something that happened in several cases, told by one of them."""
 
     support: int
-    """In how many cases it happened."""
+    """In how many cases it happened lately. All the cases of one user count as one."""
+    out_of: int
+    """In how many it could have: those that had such a moment, or that made these calls."""
+    last_seen: Moment
+    """When it last happened."""
     episode_id: Name
     conversation_id: Name
     message: int
@@ -46,14 +52,12 @@ class Precedent(Record):
 
 
 class NextStep(Precedent):
-    """What agents did next at this point, in cases that went well."""
+    """What agents did next at this point, in cases that went well or were rightly refused."""
 
     kind: Literal["reply", "tool", "action"]
     text: Text = ""
     tool: Text | None = None
     arguments: JsonObject = {}
-    out_of: int
-    """How many cases had such a moment."""
 
 
 class Fix(Precedent):
@@ -63,8 +67,10 @@ class Fix(Precedent):
     failed: Step
     """The call that gave the error."""
     steps: list[Step]
-    """The calls that got past it. If none ever did, those that were tried in vain."""
+    """The calls that got past it. If none did lately, those that were tried in vain."""
     worked: bool = True
+    failed_since: bool = False
+    """The calls have been tried in vain since they last worked."""
 
 
 class Caution(Precedent):
@@ -72,5 +78,13 @@ class Caution(Precedent):
 
     failed: Step
     error: Text
-    out_of: int
-    """How many cases made such a call."""
+
+
+class Miss(Record):
+    """An episode that came close and was left out, as `recall(explain=True)` reports it."""
+
+    episode_id: Name
+    score: float | None
+    reason: Literal["cut_off", "filter", "sharing", "duplicate", "budget"]
+    detail: Text
+    """One sentence for a person. It holds none of the episode's text."""

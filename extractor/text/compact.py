@@ -8,9 +8,8 @@ from dataclasses import dataclass
 
 from extractor.records import Message, Role, ToolCall
 from extractor.records.base import storable
-from extractor.text.logs import excerpt, has_diff
 from extractor.text.strings import elide, strings_in, unquoted, without_base64
-from extractor.text.tools import is_error
+from extractor.text.tools import excerpt, has_diff, is_error
 
 _CLOSING_TAG = re.compile(r"<(?=\s?/?\s?conversation)", re.I)
 # Markdown's bold type, but not the power in `a ** b` or `a**2 + b**2`, nor the unpacking in `f(**a, **b)`.

@@ -5,20 +5,22 @@ from itertools import islice
 from typing import Any, Literal
 
 from extractor.records import Message, Quote, Role, Step
-from extractor.text.logs import error_line
+from extractor.text import phrases
+from extractor.text.shell import is_shell
 from extractor.text.strings import elide, shorten, without_base64
-from extractor.text.tools import ToolUse, error_text, tool_uses
+from extractor.text.tools import ToolUse, error_line, error_text, passing_summary, tool_uses
 
 MAX_STEPS = 200
 MAX_USER_TURNS = 40
 QUOTE_LENGTH = 300
+REPLY_LENGTH = 600
 ARGUMENT_LENGTH = 1000
 ERROR_LENGTH = 200
 
 
 def steps(messages: Sequence[Message], first: int, last: int) -> list[Step]:
     found = [
-        Step(message=number, kind="reply", text=shorten(without_base64(message.content), 400))
+        Step(message=number, kind="reply", text=shorten(without_base64(message.content), REPLY_LENGTH))
         for number, message in enumerate(messages[first - 1 : last], first)
         if message.role == "assistant" and message.content.strip()
     ]
@@ -54,9 +56,6 @@ def quotes(messages: Sequence[Message], numbers: Sequence[int], first: int, last
 
 def _first_of_substance(messages: Sequence[Message], numbers: list[int], role: Role) -> list[int]:
     """The first of the role's turns that is more than a courtesy, else its first of all, if it has any."""
-    # Recall uses this module too, and should not pay for compiling the phrases.
-    from extractor.text import phrases
-
     turns = [number for number in numbers if messages[number - 1].role == role]
     telling = (number for number in turns if not phrases.is_courtesy(messages[number - 1].content))
     return list(islice(telling, 1)) or turns[:1]
@@ -69,11 +68,15 @@ def thoughts_source(messages: Sequence[Message], first: int, last: int) -> Liter
 
 
 def tool_step(use: ToolUse) -> Step:
-    error = None
+    error = result = None
     if use.result and use.failed:
         error = error_line(error_text(use.result), ERROR_LENGTH) or "failed"
+    elif use.result and is_shell(use.call.name):
+        result = passing_summary(use.result.content)
     arguments = _shortened(use.call.arguments)
-    return Step(message=use.number, kind="tool", tool=use.call.name, arguments=arguments, error=error)
+    return Step(
+        message=use.number, kind="tool", tool=use.call.name, arguments=arguments, result=result, error=error
+    )
 
 
 def _folded(steps: list[Step]) -> list[Step]:

@@ -105,6 +105,16 @@ _REQUEST = _any(
 _CORRECTION = re.compile(r"\W*(?:no|actually|wait)\b", re.I)
 _INVITATION = _any(r"(?:anything|something|what) else|how (?:can|may) i (?:help|assist)")
 _QUESTION_MARKS = ("?", "？", "؟")
+# How a takeaway speaks of something that the next agent should leave out.
+_DISAPPROVAL = _any(
+    r"(?:do|should|must) ?(?:not|n't)|never|skip\w*|avoid\w*|without|rather than|instead of|no need",
+    r"unnecessar\w+|needless\w*|detour|in vain|fail(?:s|ed)|mistake\w*|no (?:effect|use)|^not",
+    rf"{_NEGATED} (?:help|work|fix|needed|necessary|enough)",
+)
+_CLAUSE_END = re.compile(
+    r"[.;:,](?:\s|$)|\s(?:because|but|since|so|then)\s|\s(?=(?:rather than|instead of|without)\s)", re.I
+)
+_CONDITION = re.compile(r"\s*(?:when|if)\b", re.I)
 GREETING = re.compile(
     r"(?:\W*\b(?:hi+|hello+|hey+|hiya|yo|howdy|greetings|good (?:morning|afternoon|evening|day)|there|again"
     r"|how are you(?: doing)?(?: today)?|anyone|anybody|are you|test(?:ing)?|thanks?|you"
@@ -138,6 +148,19 @@ def topic_change(said: str, replied: str = "") -> Literal["announced", "possible
         return "announced"
     is_answer = replied.rstrip().endswith(_QUESTION_MARKS) and not is_invited
     return "none" if is_answer and not (asks or any(mark in said for mark in _QUESTION_MARKS)) else "possible"
+
+
+def advice_in(takeaway: str) -> tuple[list[str], list[str]]:
+    """The clauses that say what to do, and those that say what not to. A condition says neither."""
+    clauses = [part.strip() for part in _CLAUSE_END.split(takeaway.replace("’", "'")[:2000])]
+    clauses = [clause for clause in clauses if clause and not _CONDITION.match(clause)]
+    against = [clause for clause in clauses if _DISAPPROVAL.search(clause)]
+    return [clause for clause in clauses if clause not in against], against
+
+
+def is_bad_news(text: str) -> bool:
+    """Whether the agent refuses something, or regrets that it cannot be done."""
+    return bool(REFUSAL.search(text) or REGRET.search(text))
 
 
 def is_courtesy(text: str) -> bool:

@@ -19,7 +19,6 @@ _EDITING_COMMAND = re.compile(
     r"\b(?:sed|perl) +-\w*i|\bgit +apply\b|\b(?:apply_)?patch\b|\btee\b|\.write(?:_text|lines)?\("
     r"|(?<![-=\d&>])>>? *(?!/dev/|/tmp/)[\w./-]+\.[a-z]{1,4}\b(?<!\.log)(?<!\.txt)"
 )
-# `cd src && DEBUG=1 timeout 60 pytest` runs pytest.
 _PRELUDE = re.compile(
     r"(?:\s*(?:#.*\n|(?:cd|source|export|mkdir|\.) [^&;\n]*(?:&&|;|\n)"
     r"|\w+=\S* |sudo |time |timeout \d+\w? ))*\s*"
@@ -30,6 +29,9 @@ _HAVE_SUBCOMMANDS = frozenset(
 _ONLY_LOOK = frozenset(
     "ls cat head tail less nl wc grep egrep rg find which pwd cd echo sed awk tree file stat diff".split()
 ) | {"git status", "git diff", "git log", "git show", "git grep", "pip list", "pip show"}
+_PUTTING_AWAY = re.compile(
+    r"(?:^|[;&|\n]|\bsudo) *(?:rm|git +(?:reset|clean|stash|checkout|restore|add|commit|push))\b"
+)
 
 Arguments = Mapping[str, object]
 
@@ -50,10 +52,15 @@ def command_of(tool: str | None, arguments: Arguments) -> str | None:
     return command if isinstance(command, str) else None
 
 
+def without_prelude(command: str) -> str:
+    """The command from its program on: `cd src && DEBUG=1 timeout 60 pytest -x` gives `pytest -x`."""
+    prelude = _PRELUDE.match(command)
+    return command[prelude.end() if prelude else 0 :]
+
+
 def program_of(command: str) -> str:
     """Such as `pytest`, `python -m pytest` or `git apply`, without folders and versions."""
-    prelude = _PRELUDE.match(command)
-    first, *rest = command[prelude.end() if prelude else 0 :].split(maxsplit=3) or [""]
+    first, *rest = without_prelude(command).split(maxsplit=3) or [""]
     program = first.rpartition("/")[2].rstrip("0123456789.")
     if rest[:1] == ["-m"]:
         return " ".join([program, *rest[:2]])
@@ -63,8 +70,9 @@ def program_of(command: str) -> str:
 def only_reads(tool: str | None, arguments: Arguments) -> bool:
     """Whether a call changes nothing, as far as its name, or its program and redirections, tell."""
     if command := command_of(tool, arguments):
-        writes = re.search(r"(?<![\d&=-])>(?!&| ?/dev/null)|\bsed +-\w*i", command.partition("\n")[0])
-        return program_of(command) in _ONLY_LOOK and not writes
+        line = without_prelude(command).partition("\n")[0]
+        looks = all(program_of(part) in _ONLY_LOOK for part in line.split("&&"))
+        return looks and not re.search(r"(?<![\d&=-])>(?!&| ?/dev/null)|\bsed +-\w*i", line)
     return arguments.get("command") == "view" or not _READING_WORDS.isdisjoint(_name_parts(tool or ""))
 
 
@@ -73,6 +81,11 @@ def edits_a_file(tool: str | None, arguments: Arguments) -> bool:
     if _EDITING_TOOL.search(tool or ""):
         return arguments.get("command") != "view"
     return is_shell(tool or "") and bool(_EDITING_COMMAND.search(unquoted(dict(arguments))))
+
+
+def puts_work_away(command: str) -> bool:
+    """Whether it deletes files, or has Git discard, shelve, commit or push work."""
+    return bool(_PUTTING_AWAY.search(command))
 
 
 def _name_parts(tool: str) -> list[str]:

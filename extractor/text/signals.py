@@ -7,9 +7,8 @@ from typing import Literal
 
 from extractor.records import Message, Outcome
 from extractor.text import phrases
-from extractor.text.logs import has_diff, passes_tests
 from extractor.text.shell import edits_a_file
-from extractor.text.tools import ToolUse, tool_uses
+from extractor.text.tools import ToolUse, has_diff, passes_tests, tool_uses
 from extractor.text.words import is_english
 
 Kind = Literal[

@@ -1,6 +1,7 @@
 """Which words of a text carry its meaning, and whether the text is English."""
 
 import re
+import unicodedata
 
 STOP_WORDS = frozenset(
     """a about after again all also am an and any are as at be because been before but by can could did do
@@ -23,9 +24,27 @@ _FOREIGN_WORDS = frozenset(
 )
 _OTHER_SCRIPT = re.compile(r"[^\W\d_\x00-\u024f]")
 _PLAIN_WORD = re.compile(r"(?<!\S)[^\W\d_]+(?=[.,;:!?]?(?:\s|$))")
+_READ_CHARACTERS = 4000
+# Redacted values say nothing about the case, and a live chat holds the address that an episode lacks.
+_PERSONAL = re.compile(r"\[[A-Z][A-Z_]*_\d+\]|(?<![\w.+-])[\w.+-]+@[\w-]+\.[\w.-]+")
+# Thai, Japanese and Chinese put no spaces between words.
+_UNSPACED = re.compile("[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]+")
 # English prose of this many words has a stop word in every ten. A shorter text may be a list of keywords.
 _PROSE_WORDS = 20
 _LEAST_SHARE = 0.1
+
+
+def plain_words(text: str) -> str:
+    """The text, ready to be split into words that can be compared with another text's.
+
+    Placeholders and e-mail addresses go, and a script without spaces becomes overlapping pairs of letters.
+    """
+    if len(text) > _READ_CHARACTERS:
+        # A pasted log or stack trace has its point at one of its ends.
+        text = f"{text[: _READ_CHARACTERS // 2]} {text[-_READ_CHARACTERS // 2 :]}"
+    if "[" in text or "@" in text:
+        text = _PERSONAL.sub(" ", text)
+    return text if text.isascii() else _UNSPACED.sub(_pairs, unicodedata.normalize("NFKC", text))
 
 
 def keywords(text: str) -> set[str]:
@@ -45,3 +64,8 @@ def is_english(text: str) -> bool:
     if len(_FOREIGN_WORDS.intersection(words)) >= max(2, english):
         return False
     return len(words) < _PROSE_WORDS or sum(word in STOP_WORDS for word in words) >= _LEAST_SHARE * len(words)
+
+
+def _pairs(run: re.Match[str]) -> str:
+    letters = run[0]
+    return f" {' '.join(letters[at : at + 2] for at in range(max(len(letters) - 1, 1)))} "

@@ -7,10 +7,10 @@ import pytest
 from sqlalchemy import delete
 
 from extractor import Message
-from extractor.recall.words import error_key
 from extractor.storage.index_rows import OUTDATED_SETTING
 from extractor.storage.index_tables import entries, trails
 from extractor.text.injected import without_injected
+from extractor.text.tools import error_key
 from tests.recall.cases import WordCounts
 from tests.samples import ROOT, chat, tool_use
 

@@ -176,4 +176,4 @@ def test_any_text_stays_inside_its_tags_and_its_budget(text, budget):
     if plain:
         assert plain.count("=== End") == 1
     if xml:
-        assert {child.tag for child in ElementTree.fromstring(xml)} == {"example"}
+        assert {child.tag for child in ElementTree.fromstring(xml)} <= {"example", "takeaway"}

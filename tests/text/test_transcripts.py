@@ -14,9 +14,8 @@ from extractor.readers.messages import decode_messages
 from extractor.text import facts
 from extractor.text.compact import ROOMY, compact
 from extractor.text.grounding import EXAMPLE_WORDS, Facts
-from extractor.text.logs import error_line, passes_tests
 from extractor.text.strings import elide, shorten, without_base64
-from extractor.text.tools import error_text
+from extractor.text.tools import error_line, error_text, passes_tests
 from tests.samples import chat, tool_use
 
 ENCODED = base64.b64encode(random.Random(1).randbytes(3000)).decode()
