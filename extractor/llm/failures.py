@@ -31,6 +31,10 @@ class BadRequestError(RefusedError):
         self.names_the_form = names_the_form
 
 
+class SchemaMissError(BadRequestError):
+    """The provider's strict decoding gave JSON that misses the schema, so ask in another form."""
+
+
 class RequestTooLargeError(ModelError):
     """The request is too large, so split it. `limit` is the most tokens allowed, if the provider said."""
 
@@ -49,6 +53,10 @@ class UnusableReplyError(ModelError):
 
 class OutOfRoomError(UnusableReplyError):
     """The reply was cut off, so ask again with a larger output allowance."""
+
+
+class InvalidJsonError(OutOfRoomError):
+    """Strict decoding failed, with no cause given. If more room does not help, ask in another form."""
 
 
 class UnavailableError(ModelError):

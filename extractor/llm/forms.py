@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from extractor.llm.failures import OutOfRoomError, RefusedError, UnusableReplyError
-from extractor.llm.profile import Profile
-from extractor.llm.strict import as_declared, strict_schema
+from extractor.llm.providers import Profile
+from extractor.llm.schemas import as_declared, strict_schema
 from extractor.prompt_files import prompt
 
 if TYPE_CHECKING:
@@ -18,11 +18,10 @@ if TYPE_CHECKING:
 
 # LangMem's own words. Without a tool, they make a model invent a call or write them into the episode.
 _CALL_THE_TOOL = "Call the provided tool based on the conversation below:\n\n"
-_CALL_MANY_TOOLS = "All operations must be done in single parallel multi-tool call. "
 # How the providers say why a reply ended.
 _ENDING_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
 _CUT_OFF = {"length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"}
-_DECLINED = {"refusal", "content_filter", "content_filtered", "guardrail_intervened", "safety"}
+_DECLINED = set("refusal content_filter content_filtered guardrail_intervened safety prohibited_content".split())
 
 
 class Form(enum.StrEnum):
@@ -44,6 +43,10 @@ class Shape:
     @functools.cached_property
     def strict(self) -> dict[str, Any] | None:
         return strict_schema(self.schema)
+
+    @functools.cached_property
+    def text(self) -> str:
+        return json.dumps(self.schema)
 
 
 @dataclass(frozen=True)
@@ -78,13 +81,11 @@ def phrase(question: Question, form: Form, profile: Profile) -> tuple[list["Base
         options["tools"] = [{"type": "function", "function": function}]
     else:
         asked = asked.removeprefix(_CALL_THE_TOOL)
-        if not profile.is_small:
-            asked = asked.replace(_CALL_MANY_TOOLS, "", 1)
     if form is Form.STRICT:
         described = {"name": shape.name, "strict": True, "schema": shape.strict or shape.schema}
         options["response_format"] = {"type": "json_schema", "json_schema": described}
     is_spelt_out = form is Form.TEXT or (form is Form.STRICT and profile.hides_json_schema)
-    schema = prompt("json_only", schema=json.dumps(shape.schema)) if is_spelt_out else ""
+    schema = prompt("json_only", schema=shape.text) if is_spelt_out else ""
     last = HumanMessage("\n\n".join(filter(None, [asked, question.note, schema])))
     return [*question.messages[:-1], last], options
 

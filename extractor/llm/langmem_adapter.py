@@ -1,9 +1,8 @@
-"""The chat model that LangMem talks to. It hands LangMem's question on, and the answer back."""
+"""Run LangMem's thread extractor, on a chat model that hands its question back to us."""
 
 import contextvars
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import langmem
@@ -14,72 +13,55 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.utils.function_calling import convert_to_openai_tool
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
-from extractor.errors import ExtractorError
-from extractor.llm.asking import ask
-from extractor.llm.forms import Question, Shape
-from extractor.llm.meter import Meter
-from extractor.llm.model import Model
-from extractor.llm.request import Request
+from extractor.errors import ExtractorError, describe_invalid
+from extractor.llm.failures import UnusableReplyError
+from extractor.llm.forms import Shape
 
-Answerer = Callable[[Model, Question], dict[str, Any]]
-"""Gets LangMem's question answered: by a call, or from the results of a batch."""
+Respond = Callable[[Sequence[BaseMessage], Shape], dict[str, Any]]
 
 # LangMem's own repair loop loses valid results and hides errors, so callers retry instead.
 _NO_REPAIR: RunnableConfig = {"configurable": {"max_attempts": 1}}
 
-
-@dataclass(frozen=True)
-class _RunOptions:
-    """What `StructuredModel` needs for one run, and LangMem has no way to pass along."""
-
-    answerer: Answerer
-    room: int | None
-    note: str
+# An extractor is slow to build, so runs share it, and LangMem has no way to pass this along.
+_respond: contextvars.ContextVar[Respond] = contextvars.ContextVar("respond")
 
 
-_run_options: contextvars.ContextVar[_RunOptions] = contextvars.ContextVar("run_options")
-
-
-def write_with_langmem(model: Model, request: Request, answerer: Answerer) -> dict[str, Any]:
-    inputs = {"system": request.system, "messages": [HumanMessage(f"{request.text}\n")]}
-    chain = _thread_extractor(model, request.answer)
-    return dict(_run(chain, inputs, _RunOptions(answerer, request.room, request.note)))
-
-
-def run_langmem(
-    chain: Runnable[Any, Any], inputs: dict[str, Any], meter: Meter, room: int | None = None, note: str = ""
-) -> Any:
-    """Invoke a LangMem runnable built on `StructuredModel`. `note` ends the last message."""
-    return _run(chain, inputs, _RunOptions(functools.partial(ask, meter=meter), room, note))
-
-
-@functools.lru_cache(maxsize=16)
-def _thread_extractor(model: Model, answer: type[BaseModel]) -> Runnable[Any, Any]:
-    """LangMem reads its instructions as a template, so ours go in as the input `system`."""
-    chain: Runnable[Any, Any] = langmem.create_thread_extractor(
-        StructuredModel(model=model), schema=answer, instructions="{system}"
-    )
-    return chain
-
-
-def _run(chain: Runnable[Any, Any], inputs: dict[str, Any], options: _RunOptions) -> Any:
+def extract(system: str, text: str, answer: type[BaseModel], respond: Respond) -> dict[str, Any]:
+    """The fields of an `answer` for `text`. `respond` gets LangMem's messages, and gives the model's reply."""
     # A fresh context keeps the run out of a host graph's callbacks and stream.
     context = contextvars.Context()
-    context.run(_run_options.set, options)
+    context.run(_respond.set, respond)
+    inputs = {"system": system, "messages": [_Text(text)]}
     try:
-        return context.run(chain.invoke, inputs, _NO_REPAIR)
+        return dict(context.run(_extractor(answer).invoke, inputs, _NO_REPAIR))
     except ExtractorError as error:
         # LangGraph's note on its own task would be the last line of the caller's traceback.
         vars(error).pop("__notes__", None)
         raise
 
 
-class StructuredModel(BaseChatModel):
-    """Stands between LangMem and a `Model`. It answers with one call of the first bound tool, or raises."""
+@functools.lru_cache(maxsize=16)
+def _extractor(answer: type[BaseModel]) -> Runnable[Any, Any]:
+    """LangMem reads its instructions as a template, so ours go in as the input `system`."""
+    chain: Runnable[Any, Any] = langmem.create_thread_extractor(
+        _Responder(answer=answer), schema=answer, instructions="{system}"
+    )
+    return chain
 
-    model: Model
+
+class _Text(HumanMessage):
+    """LangMem prints each message under a banner that names its role. Our text names its own speakers."""
+
+    def pretty_repr(self, html: bool = False) -> str:
+        return f"\n{self.text}\n"
+
+
+class _Responder(BaseChatModel):
+    """Answers with one valid call of the bound tool, or raises."""
+
+    answer: type[BaseModel]
     cache: BaseCache | bool | None = False
     """Caching is off, since a host's cache could not tell the models behind this class apart."""
 
@@ -102,8 +84,11 @@ class StructuredModel(BaseChatModel):
         run_manager: CallbackManagerForLLMRun | None = None,
         **bound: Any,
     ) -> ChatResult:
-        options = _run_options.get()
-        shape: Shape = bound["shape"]
-        answer = options.answerer(self.model, Question(messages, shape, options.note, options.room))
-        call = {"name": shape.name, "args": answer, "id": "answer"}
+        fields = _respond.get()(messages, bound["shape"])
+        try:
+            self.answer.model_validate(fields)
+        except ValidationError as error:
+            # LangMem would log the whole answer, and then fail with an IndexError.
+            raise UnusableReplyError(f"the reply did not fit ({describe_invalid(error)})") from None
+        call = {"name": bound["shape"].name, "args": fields, "id": "answer"}
         return ChatResult(generations=[ChatGeneration(message=AIMessage("", tool_calls=[call]))])

@@ -1,14 +1,20 @@
-"""What one job's calls have used, and the two things that may stop them: a cost cap and a shutdown."""
+"""What calls cost, by the list prices of genai-prices, and the limits that stop them."""
 
+import functools
 import logging
+import math
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from extractor.errors import PausedError
-from extractor.records import Usage, utc_now
+from extractor.llm.failures import MendableError
+from extractor.records import DEFAULT_SCOPE, Usage, utc_now
+
+ESTIMATE_MARGIN = 1.3
+"""How far a provider's count of input tokens may be above our estimate."""
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +27,10 @@ class CapReachedError(PausedError):
     """Another call could pass the cost cap."""
 
 
+class BudgetReachedError(PausedError):
+    """Another call could pass the db's daily budget."""
+
+
 class CostCap:
     """A limit on a run's cost. Each call sets aside the most it could cost, so none can overshoot it."""
 
@@ -29,6 +39,10 @@ class CostCap:
         self.spent = 0.0
         self._set_aside: list[float] = []
         self._changed = threading.Condition()
+
+    @property
+    def left(self) -> float:
+        return max(self._dollars - self.spent, 0.0)
 
     @contextmanager
     def setting_aside(self, at_most: float) -> Iterator[None]:
@@ -67,6 +81,8 @@ class CostCap:
 class Meter:
     """Adds up what one job's calls use, and carries the job's stop signal and cost cap to each call."""
 
+    scope: str = DEFAULT_SCOPE
+    """Whose use the calls are booked as."""
     stop: threading.Event = field(default_factory=threading.Event)
     cap: CostCap | None = None
     usage: Usage = field(default_factory=Usage)
@@ -77,6 +93,14 @@ class Meter:
         self.usage += usage
         if self.cap:
             self.cap.spend(usage.cost)
+
+    def setting_aside(self, at_most: float) -> AbstractContextManager[None]:
+        return self.cap.setting_aside(at_most) if self.cap else nullcontext()
+
+    def lose(self, dollars: float) -> None:
+        """Count toward the cap what a failed call may have cost."""
+        if self.cap:
+            self.cap.spend(dollars)
 
     def check(self) -> None:
         if self.stop.is_set():
@@ -90,3 +114,57 @@ class Meter:
     def sleep(self, seconds: float) -> None:
         self.stop.wait(seconds)
         self.check()
+
+
+class Ledger:
+    """Books calls, and keeps them within a daily budget. This one does neither, for a model without a db."""
+
+    @property
+    def daily_budget(self) -> float | None:
+        return None
+
+    def reserve(self, dollars: float, meter: Meter) -> str | None:
+        """Set this much of the budget aside, or raise `BudgetReachedError`. Returns the reservation's id."""
+        return None
+
+    def book(self, reservation: str | None, scope: str, model: str, used: Usage) -> None:
+        """Put what a call has used in place of its reservation."""
+
+    def lose(self, reservation: str | None) -> None:
+        """Count the whole reservation as spent."""
+
+
+def estimate_tokens(text: str) -> int:
+    # Bytes are counted, since scripts other than Latin take more tokens for each character.
+    return math.ceil(len(text.encode(errors="replace")) / 3.8)
+
+
+def price(model: str, input_tokens: int, output_tokens: int, cached_tokens: int = 0) -> float | None:
+    """US dollars, or None when the model has no known price."""
+    provider, _, name = model.partition(":")
+    if provider in ("local", "verbatim", "ollama"):
+        return 0.0
+    if not name or not _is_listed(provider, name):
+        return None
+    from genai_prices import Usage, calc_price
+
+    usage = Usage(input_tokens=input_tokens, output_tokens=output_tokens, cache_read_tokens=cached_tokens)
+    return float(calc_price(usage, name, provider_id=provider).total_price)
+
+
+def most_it_could_cost(model: str, estimated_input: int, output_limit: int) -> float:
+    most = price(model, int(estimated_input * ESTIMATE_MARGIN), output_limit)
+    if most is None:
+        raise MendableError(f"No price is known for {model}, so no cost cap or daily budget can be kept.")
+    return most
+
+
+@functools.cache
+def _is_listed(provider: str, name: str) -> bool:
+    from genai_prices import Usage, calc_price
+
+    try:
+        calc_price(Usage(), name, provider_id=provider)
+    except LookupError:
+        return False
+    return True

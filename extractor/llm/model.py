@@ -1,23 +1,27 @@
-"""One chat model with everything that surrounds a call: pacing, retries, usage and cost."""
+"""The language model, and the one way to ask it something.
+
+`ask` has LangMem put a request into words and read the answer. Between the two, `answer` finds a form that
+the provider accepts, and `call` paces, pays for and repeats each call.
+"""
 
 import functools
 import json
+import logging
 import random
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from pydantic import BaseModel
+
 from extractor.errors import SetupError
 from extractor.forking import ForkSafeLock, leave_to_parent, renew_after_fork
-from extractor.llm import backends, failures
-from extractor.llm.calls import Call
+from extractor.llm import failures, providers
 from extractor.llm.diagnosis import headers_of, interpret
-from extractor.llm.forms import Form
-from extractor.llm.meter import Meter
-from extractor.llm.pacing import Pacer
-from extractor.llm.prices import estimate_tokens, most_it_could_cost, price
-from extractor.llm.profile import Profile
+from extractor.llm.forms import Form, Question, Shape, forms_for, phrase, read_answer
+from extractor.llm.meter import Ledger, Meter, estimate_tokens, most_it_could_cost, price
+from extractor.llm.pacing import Call, Pacer
+from extractor.llm.providers import Profile
 from extractor.records import Usage
 
 if TYPE_CHECKING:
@@ -28,6 +32,24 @@ OUTAGE_TRIES = 4
 RATE_LIMIT_TRIES = 20
 STOPPING_SECONDS = 2.0
 SMALLEST_ROOM = 200
+
+# After these the provider may bill a call without having said what it used.
+_MAY_BE_BILLED = (failures.DeadlineError, failures.UnusableReplyError, failures.SchemaMissError)
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Request:
+    """Instructions and a text, such as a numbered conversation, to be answered in the shape of `answer`."""
+
+    system: str
+    text: str
+    answer: type[BaseModel]
+    note: str = ""
+    """The last thing that the model reads, such as what was wrong with its previous reply."""
+    room: int | None = None
+    """The output allowance in tokens. None takes the model's usual one."""
 
 
 @dataclass(frozen=True)
@@ -53,11 +75,14 @@ class Model:
     def __init__(
         self, model: "str | BaseChatModel | None", rpm: int | None = None, tpm: int | None = None
     ) -> None:
-        self.name = backends.name_of(model)
-        self.profile = backends.profile_of(self.name)
+        self.name = providers.name_of(model)
+        self.profile = providers.profile_of(self.name)
         self.accepted_forms: dict[str, Form] = {}
         """For each schema, the form in which the provider last accepted it."""
-        self._given = None if model is None or isinstance(model, str) else model
+        self.given = None if model is None or isinstance(model, str) else model
+        """The user's own chat model, if it was not named."""
+        self.ledger = Ledger()
+        """Where every call is booked. A manager puts its db's here."""
         self._given_limits = (rpm, tpm)
         self._may_set_temperature = True
         self._stated_output_limit: int | None = None
@@ -66,7 +91,7 @@ class Model:
         """A running average of the tokens in a reply."""
         self._tokens_per_estimate = 1.0
         """A running average of the provider's count of input tokens, divided by our estimate."""
-        self._chat = self._given
+        self._chat = self.given
         self._loading = ForkSafeLock()
         self._pacer = Pacer(rpm, tpm)
         renew_after_fork(self)
@@ -74,7 +99,7 @@ class Model:
     def after_fork(self) -> None:
         """A child must not share its parent's connections, nor wait for its calls."""
         leave_to_parent(self._chat)
-        self._chat = self._given
+        self._chat = self.given
         self._pacer = Pacer(*self._given_limits)
 
     @property
@@ -93,13 +118,13 @@ class Model:
 
     @property
     def largest_output(self) -> int:
-        _, known = backends.token_limits(self._chat)
+        _, known = providers.token_limits(self._chat)
         return min(filter(None, (self.profile.largest_request, known, self._stated_output_limit)))
 
     @property
     def largest_request(self) -> int:
         """In tokens, input and output together. It shrinks once a per-minute limit is known."""
-        context, _ = backends.token_limits(self._chat)
+        context, _ = providers.token_limits(self._chat)
         limits = (context, self._pacer.token_limit, self._stated_request_limit)
         return min([self.profile.largest_request, *(int(limit * 0.9) for limit in limits if limit)])
 
@@ -111,25 +136,70 @@ class Model:
                     raise SetupError(
                         "This needs a language model, and verbatim is none. Name one with --model."
                     )
-                self._chat = backends.load(self.name, self._may_set_temperature)
+                self._chat = providers.load(self.name, self._may_set_temperature)
             return self._chat
 
     @functools.cached_property
     def loaded_profile(self) -> Profile:
         """The profile with all that LangChain knows. Asking for it loads the model."""
-        return backends.refined(self.profile, self.chat)
+        return providers.refined(self.profile, self.chat)
 
     def check(self) -> None:
         if self._chat is None:
-            backends.check(self.name)
-
-    def without_limits(self) -> "Model":
-        """The same model, knowing no per-minute limit."""
-        return Model(self._given or self.name)
+            providers.check(self.name)
 
     def stop_waiting(self) -> None:
         """Let the calls that wait out a refusal go now."""
         self._pacer.release()
+
+    def ask(self, request: Request, meter: Meter) -> dict[str, Any]:
+        """The fields of the answer, as LangMem reads them. Raises the errors of `llm.failures`."""
+        # Importing LangMem takes over a second, which `verbatim` should not pay.
+        from extractor.llm.langmem_adapter import extract
+
+        def respond(messages: Sequence["BaseMessage"], shape: Shape) -> dict[str, Any]:
+            return self.answer(Question(messages, shape, request.note, request.room), meter)
+
+        return extract(request.system, request.text, request.answer, respond)
+
+    def answer(self, question: Question, meter: Meter) -> dict[str, Any]:
+        """Try each form in turn until the provider accepts one, and remember which that is.
+
+        A conversation that is refused in every form, or that one form cannot cope with, changes nothing
+        for the others.
+        """
+        shape = question.shape
+        forms = self.forms_to_try(shape)
+        is_particular = False
+        while True:
+            form = forms.pop(0)
+            messages, options = phrase(question, form, self.loaded_profile)
+            try:
+                reply = self.call(messages, meter, question.room, **options)
+                break
+            except failures.InvalidJsonError:
+                if not forms or (question.room or 0) <= self.output_room:
+                    raise
+                is_particular = True
+            except failures.BadRequestError as error:
+                if not forms or (self.accepted_forms.get(shape.text) is form and not error.names_the_form):
+                    raise
+                is_particular = is_particular or isinstance(error, failures.SchemaMissError)
+            log.debug("%s takes no %s for this request. Trying a plainer form.", self.name, form)
+        if not is_particular:
+            self.accepted_forms[shape.text] = form
+        try:
+            return read_answer(reply, shape)
+        except failures.OutOfRoomError:
+            if (question.room or 0) > self.largest_output:
+                raise failures.RequestTooLargeError(f"The answer is longer than {self.name} may write.") from None
+            raise
+
+    def forms_to_try(self, shape: Shape) -> list[Form]:
+        """The forms in order, starting from the one that the provider last accepted for this schema."""
+        forms = forms_for(self.loaded_profile, shape)
+        accepted = self.accepted_forms.get(shape.text)
+        return forms[forms.index(accepted) :] if accepted in forms else forms
 
     def call(
         self, messages: Sequence["BaseMessage"], meter: Meter, room: int | None = None, **options: Any
@@ -146,14 +216,14 @@ class Model:
             chat = self.chat
             allowance = min(room or self.output_room, self.largest_output)
             try:
-                return self._call_within_cap(chat, prompt, allowance, meter)
+                return self._pay_for_call(chat, prompt, allowance, meter)
             except failures.AllowanceTooLargeError as error:
                 self._lower_output_limit(allowance, error)
             except failures.RequestTooLargeError as error:
                 self._stated_request_limit = error.limit or self._stated_request_limit
                 raise
             except failures.TemperatureError:
-                is_our_setting = not self._given and getattr(chat, "temperature", None) is not None
+                is_our_setting = not self.given and getattr(chat, "temperature", None) is not None
                 if not (is_our_setting and self._drop_temperature(chat)):
                     raise
             except failures.RateLimitedError as error:
@@ -187,23 +257,33 @@ class Model:
                 self._chat = None
         return True
 
-    def _call_within_cap(
-        self, chat: "BaseChatModel", prompt: _Prompt, room: int, meter: Meter
-    ) -> "AIMessage":
-        most = most_it_could_cost(self.name, prompt.tokens, room) if meter.cap else 0.0
-        with meter.cap.setting_aside(most) if meter.cap else nullcontext():
+    def _pay_for_call(self, chat: "BaseChatModel", prompt: _Prompt, room: int, meter: Meter) -> "AIMessage":
+        """Under a cost cap or a daily budget, the most that the call could cost is set aside first."""
+        is_limited = meter.cap is not None or self.ledger.daily_budget is not None
+        most = most_it_could_cost(self.name, prompt.tokens, room) if is_limited else 0.0
+        # A user's model keeps its own output limit, unless a limit on spending depends on ours.
+        limit = room if self.given is None or most else None
+        with meter.setting_aside(most):
+            reservation = self.ledger.reserve(most, meter) if most else None
             try:
-                return self._call_once(chat, prompt, room, meter)
-            except failures.DeadlineError:
-                if meter.cap:
-                    meter.cap.spend(most)
+                reply, usage = self._call_once(chat, prompt, room, limit, meter)
+            except _MAY_BE_BILLED:
+                meter.lose(most)
+                self.ledger.lose(reservation)
                 raise
+            except Exception:
+                self.ledger.book(reservation, meter.scope, self.name, Usage())
+                raise
+            meter.add(usage)
+            self.ledger.book(reservation, meter.scope, self.name, usage)
+        return reply
 
-    def _call_once(self, chat: "BaseChatModel", prompt: _Prompt, room: int, meter: Meter) -> "AIMessage":
+    def _call_once(
+        self, chat: "BaseChatModel", prompt: _Prompt, room: int, limit: int | None, meter: Meter
+    ) -> tuple["AIMessage", Usage]:
+        profile = self.loaded_profile
         expected = prompt.tokens * self._tokens_per_estimate
         ticket = self._pacer.admit(int(expected) + room, expected + self._typical_output, meter)
-        # A user's model keeps its own output limit, unless a cost cap depends on ours.
-        limit = room if self._given is None or meter.cap else None
         call = Call(self.name, self.profile.deadline)
         used = 0
         headers = None
@@ -212,7 +292,7 @@ class Model:
                 raise failures.RequestTooLargeError(
                     f"The request is over the per-minute limit of {self.name}."
                 )
-            reply = call.run(functools.partial(self._invoke, chat, prompt, limit))
+            reply = call.run(lambda: providers.invoke(chat, profile, prompt.messages, prompt.options, limit))
             usage = self._usage(reply, prompt.tokens)
             used = usage.input_tokens + usage.output_tokens
         except Exception as error:  # noqa: BLE001 - every provider has its own error types
@@ -225,23 +305,7 @@ class Model:
             raise failure from None
         finally:
             self._pacer.settle(ticket, used, call.headers or headers or {})
-        meter.add(usage)
-        return reply
-
-    def _invoke(self, chat: "BaseChatModel", prompt: _Prompt, limit: int | None) -> "AIMessage":
-        options = dict(prompt.options)
-        if limit and self.profile.takes_output_limit:
-            options["max_tokens"] = limit
-            limit = None
-        chat = backends.for_one_call(chat, limit)
-        if not (tools := options.pop("tools", None)):
-            return backends.invoke(chat, prompt.messages, options)
-        choice = options.pop("tool_choice", "any" if self.loaded_profile.forces_tools else "auto")
-        try:
-            bound = chat.bind_tools(tools, tool_choice=choice)
-        except NotImplementedError:
-            raise failures.BadRequestError(f"{self.name} has no tools.", names_the_form=True) from None
-        return bound.invoke(prompt.messages, **options)
+        return reply, usage
 
     def _usage(self, reply: "AIMessage", estimated: int) -> Usage:
         counts: Any = reply.usage_metadata or {}

@@ -1,6 +1,7 @@
 """llama.cpp in this process, as a LangChain chat model."""
 
 import functools
+import importlib
 import os
 import secrets
 import threading
@@ -12,13 +13,19 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage, convert_to_openai_messages
 from langchain_core.outputs import ChatGeneration, ChatResult
 
-from extractor.errors import ModelError, SetupError
+from extractor.errors import ModelError, SetupError, needs_extra
 from extractor.llm.failures import RequestTooLargeError
-from extractor.llm.local.library import import_llama_cpp
-from extractor.llm.local.template import template_for
-from extractor.llm.local.weights import gguf_path
 
 CONTEXT_TOKENS = 4096
+# SmolLM3's own template lets it think aloud, which takes minutes on a CPU. It also puts today's date in
+# front of every prompt, and obeys `/think` in the instructions.
+CHAT_WITHOUT_THINKING = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.role == 'system' %}Reasoning Mode: /no_think\n\n{% endif %}"
+    "{% if message.role == 'assistant' %}<think>\n\n</think>\n{% endif %}"
+    "{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n\n</think>\n{% endif %}"
+)
 
 _one_call_at_a_time = threading.Lock()
 
@@ -67,9 +74,25 @@ class LocalChatModel(BaseChatModel):
         return ChatResult(generations=[ChatGeneration(message=message)])
 
 
-def load_local(source: str) -> LocalChatModel:
-    """`source` is what follows `local:` in the model's name."""
-    return LocalChatModel(path=gguf_path(source))
+def import_llama_cpp() -> Any:
+    # OpenMP reads this as it loads. Its default wait spins so long that one busy core stalls all threads.
+    is_ours = "GOMP_SPINCOUNT" not in os.environ
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    try:
+        with needs_extra("local", "The local model"):
+            return importlib.import_module("xllamacpp")
+    except ImportError as error:
+        raise SetupError(f"llama.cpp cannot be loaded: {error}. On Debian, install libgomp1.") from error
+    finally:
+        if is_ours:
+            os.environ.pop("GOMP_SPINCOUNT", None)
+
+
+def template_for(path: Path) -> str | None:
+    """None keeps the file's own template."""
+    with path.open("rb") as file:
+        # A GGUF file names its architecture first.
+        return CHAT_WITHOUT_THINKING if b"smollm3" in file.read(128) else None
 
 
 def _grammar(schema: dict[str, Any]) -> str:

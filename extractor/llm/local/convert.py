@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from extractor.errors import SetupError
-from extractor.llm.local.template import CHAT_WITHOUT_THINKING
+from extractor.llm.local.chat import CHAT_WITHOUT_THINKING
 
 SOURCE_FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "model*.safetensors"]
 

@@ -14,6 +14,12 @@ DEFAULT_REPO = "HuggingFaceTB/SmolLM3-3B"
 READY_REPO = "ggml-org/SmolLM3-3B-GGUF"
 EARLIER_DEFAULT_REPO = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
+REVISIONS = {
+    DEFAULT_REPO: "fcdab600285a1a9288ed2b08a38e2499bb9cca79",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "12fd25f77366fa6b3b4b768ec3050bf629380bac",
+}
+"""The commits that the converter was tested with."""
+
 _CONVERTIBLE = re.compile(r"SmolLM2-.*-Instruct|SmolLM3-3B")
 
 log = logging.getLogger(__name__)
@@ -92,16 +98,26 @@ def _converted(repo: str) -> Path:
     target.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(target.with_suffix(".lock")):
         if not target.exists():
-            from huggingface_hub import snapshot_download
-
             with needs_extra("local", "The local model"):
                 from extractor.llm.local.convert import SOURCE_FILES, convert
 
             log.info("Downloading %s (first run only).", repo)
-            source = snapshot_download(repo, allow_patterns=SOURCE_FILES)
+            source = _download(repo, SOURCE_FILES)
             log.info("Converting it for llama.cpp, which takes about a minute.")
             # Renamed when whole, so an interrupted conversion is never taken for the model.
             partial = target.with_suffix(".partial")
-            convert(Path(source), partial)
+            convert(source, partial)
             partial.replace(target)
     return target
+
+
+def _download(repo: str, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import RevisionNotFoundError
+
+    try:
+        return Path(snapshot_download(repo, revision=REVISIONS.get(repo), allow_patterns=patterns))
+    except RevisionNotFoundError:
+        # A mirror of the hub may hold only the main branch.
+        log.warning("This hub does not have the tested version of %s, so its latest is used.", repo)
+        return Path(snapshot_download(repo, allow_patterns=patterns))
