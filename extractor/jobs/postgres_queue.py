@@ -2,22 +2,24 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 import threading
 import time
+from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from datetime import datetime
+from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from extractor.errors import StorageError, needs_extra
-from extractor.forking import renew_after_fork
-from extractor.jobs.queue import POLL_SECONDS, Consumer
+from extractor.jobs.attempt import Job
+from extractor.jobs.queue import GRACE_SECONDS, POLL_SECONDS, JobQueue
 from extractor.records import utc_now
 from extractor.records.conversation import Conversation
-from extractor.storage.catalog import Catalog
+from extractor.storage.catalog import Catalog, Transaction
 from extractor.storage.database import SETUP_SECONDS
-from extractor.storage.postgres_jobs import PostgresJobRows
-from extractor.storage.transaction import Transaction
+from extractor.storage.queue import ProcrastinateRows
 from extractor.threads import DaemonPool
 
 with needs_extra("postgres", "A Postgres db"):
@@ -32,65 +34,108 @@ HEARTBEAT_SECONDS = 2
 STALLED_SECONDS = 15
 SWEEP_SECONDS = 2
 
+MIGRATED_SETTING = "procrastinate_migration"
+"""The name of the last of Procrastinate's migrations that the db has had."""
+_OLDEST_SUPPORTED = "03.04.00_50_post_add_retry_failed_job_procedure.sql"
+
 log = logging.getLogger(__name__)
 
 
-class PostgresQueue:
+class PostgresQueue(JobQueue):
     """The queue of a Postgres db.
 
     Jobs take no Procrastinate lock: a delayed job would block a newer one, and a repeat is harmless.
     """
 
     def __init__(self, catalog: Catalog, conninfo: str) -> None:
-        self._catalog = catalog
+        super().__init__(catalog)
         self._conninfo = conninfo
         self._sender = procrastinate.App(connector=procrastinate.SyncPsycopgConnector())
-        self.after_fork()
-        renew_after_fork(self)
-        self._is_installed = False
+        self._is_prepared = False
+
+    def prepare(self) -> None:
+        """Create Procrastinate's tables, or migrate them to its installed version. It does neither itself."""
+        if self._is_prepared:
+            return
+        migrations = sorted(Path(SchemaManager.get_migrations_path()).glob("*.sql"))
+        with self._catalog.database.lock("setup", SETUP_SECONDS), self._catalog.write() as transaction:
+            rows = transaction.rows(ProcrastinateRows)
+            last = migrations[-1].name
+            if rows.is_installed():
+                applied = transaction.settings.get(MIGRATED_SETTING) or _OLDEST_SUPPORTED
+                for migration in migrations:
+                    if migration.name > applied:
+                        rows.migrate(migration)
+                last = max(last, applied)
+            else:
+                rows.install(SchemaManager.get_schema())
+            transaction.settings.put(MIGRATED_SETTING, last)
+        self._is_prepared = True
 
     def enqueue(self, transaction: Transaction, conversation: Conversation) -> None:
         later = conversation.due_at if conversation.due_at > utc_now() else None
         self._defer(transaction, [conversation.key], schedule_at=later)
 
-    def after_fork(self) -> None:
-        self._news = threading.Event()
-
-    def wake(self) -> None:
-        self._news.set()
-
     def workers(self) -> int:
         self.prepare()
         with self._catalog.read() as transaction:
-            return transaction.rows(PostgresJobRows).workers_heard_within(STALLED_SECONDS)
+            return transaction.rows(ProcrastinateRows).workers_heard_within(STALLED_SECONDS)
 
-    def serve(self, consumer: Consumer) -> None:
+    @contextlib.contextmanager
+    def consume(self, concurrency: int, stop: threading.Event) -> Iterator[Iterator[Job | None]]:
+        """Procrastinate's worker runs on a thread of its own. It holds each job until that is settled."""
         self.prepare()
+        inbox: SimpleQueue[Job] = SimpleQueue()
+        leave = threading.Event()
+        with DaemonPool(1) as pool:
+            serving = pool.submit(lambda: self._serve(inbox, concurrency, leave))
+        try:
+            yield self._deliveries(inbox, stop, serving)
+        finally:
+            leave.set()
+            deadline = time.monotonic() + GRACE_SECONDS
+            while not serving.done() and time.monotonic() < deadline:
+                while not inbox.empty():
+                    inbox.get().release()  # It is still due, so the next sweep queues it again.
+                wait([serving], POLL_SECONDS / 4)
+
+    def _deliveries(
+        self, inbox: SimpleQueue[Job], stop: threading.Event, serving: Future[None]
+    ) -> Iterator[Job | None]:
+        while not stop.is_set():
+            if serving.done():
+                serving.result()
+                raise StorageError(f"The worker lost its connection to {self._catalog}.")
+            try:
+                yield inbox.get(timeout=POLL_SECONDS / 4)
+            except Empty:
+                yield None
+
+    def _serve(self, inbox: SimpleQueue[Job], concurrency: int, leave: threading.Event) -> None:
         try:
             # psycopg cannot use the event loop that Windows has by default.
-            runner = asyncio.Runner(loop_factory=asyncio.SelectorEventLoop)
-            with DaemonPool(consumer.concurrency) as pool, runner:
-                runner.run(self._serve(consumer, pool))
+            with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+                runner.run(self._run_worker(inbox, concurrency, leave))
         except (ConnectorException, psycopg.Error) as error:
-            raise StorageError(
-                f"The job queue at {self._catalog} failed ({type(error).__name__})."
-            ) from error
+            raise StorageError(f"The job queue at {self._catalog} failed ({type(error).__name__}).") from error
 
-    async def _serve(self, consumer: Consumer, pool: DaemonPool) -> None:
+    async def _run_worker(self, inbox: SimpleQueue[Job], concurrency: int, leave: threading.Event) -> None:
         connector = procrastinate.PsycopgConnector(conninfo=self._conninfo, min_size=1, max_size=4)
         app = procrastinate.App(connector=connector)
 
         @app.task(name=TASK, queue=QUEUE)
         async def extract(key: str) -> None:
-            await asyncio.wrap_future(pool.submit(functools.partial(consumer.run, key)))
+            job = Job(key, is_queued=True)
+            inbox.put(job)
+            await asyncio.wrap_future(job.settled)
 
         async with app.open_async():
             worker = asyncio.create_task(
                 app.run_worker_async(
                     queues=[QUEUE],
-                    concurrency=consumer.concurrency,
+                    concurrency=concurrency,
                     fetch_job_polling_interval=0.5,
-                    shutdown_graceful_timeout=consumer.grace_seconds,
+                    shutdown_graceful_timeout=GRACE_SECONDS,
                     delete_jobs="always",
                     install_signal_handlers=False,
                     update_heartbeat_interval=HEARTBEAT_SECONDS,
@@ -98,19 +143,17 @@ class PostgresQueue:
                 )
             )
             try:
-                await self._maintain(app, worker, consumer)
+                await self._maintain(app, worker, leave)
             finally:
                 worker.cancel()
                 with contextlib.suppress(asyncio.CancelledError):
                     await worker
-        if not consumer.stop.is_set():
-            raise StorageError(f"The worker lost its connection to {self._catalog}.")
 
     async def _maintain(
-        self, app: procrastinate.App, worker: "asyncio.Task[None]", consumer: Consumer
+        self, app: procrastinate.App, worker: "asyncio.Task[None]", leave: threading.Event
     ) -> None:
         next_sweep = 0.0
-        while not consumer.stop.is_set() and not worker.done():
+        while not leave.is_set() and not worker.done():
             if self._news.is_set() or time.monotonic() >= next_sweep:
                 self._news.clear()
                 await _recover_stalled(app)
@@ -123,12 +166,12 @@ class PostgresQueue:
         with self._catalog.database.lock("sweep", 0) as lease:
             if lease:
                 with self._catalog.write() as transaction:
-                    self._defer(transaction, transaction.rows(PostgresJobRows).due_without_a_job(QUEUE))
+                    self._defer(transaction, transaction.rows(ProcrastinateRows).due_without_a_job(QUEUE))
 
     def _defer(self, transaction: Transaction, keys: list[str], schedule_at: datetime | None = None) -> None:
         if not keys:
             return
-        raw = transaction.rows(PostgresJobRows).driver_connection
+        raw = transaction.rows(ProcrastinateRows).driver_connection
         try:
             deferrer = self._sender.configure_task(TASK, queue=QUEUE, connection=raw, schedule_at=schedule_at)
             jobs: list[dict[str, Any]] = [{"key": key} for key in keys]
@@ -137,12 +180,6 @@ class PostgresQueue:
             raise StorageError(
                 f"The job could not be queued at {self._catalog}; nothing was accepted."
             ) from error
-
-    def prepare(self) -> None:
-        if not self._is_installed:
-            with self._catalog.database.lock("setup", SETUP_SECONDS), self._catalog.write() as transaction:
-                transaction.rows(PostgresJobRows).install(SchemaManager.get_schema())
-            self._is_installed = True
 
 
 async def _recover_stalled(app: procrastinate.App) -> None:

@@ -1,41 +1,92 @@
-"""How pending conversations reach workers."""
+"""How submitted conversations reach workers."""
 
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 
+from extractor.forking import renew_after_fork
+from extractor.jobs.attempt import Job
 from extractor.records.conversation import Conversation
-from extractor.storage.transaction import Transaction
+from extractor.storage.catalog import Catalog, Transaction
+from extractor.storage.database import Lease
+from extractor.storage.queue import QueueRows
 
 POLL_SECONDS = 0.2
+GRACE_SECONDS = 8.0
+"""How long the calls under way get to finish when a run is stopped."""
 
 
-@dataclass(frozen=True)
-class Consumer:
-    """What a worker hands to its queue."""
+class JobQueue(ABC):
+    """Delivers each conversation that is due, at least once."""
 
-    run: Callable[[str], None]
-    """Process the conversation with this key, if it is still due. It never raises."""
-    concurrency: int
-    stop: threading.Event
-    grace_seconds: float
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self.after_fork()
+        renew_after_fork(self)
 
-
-class JobQueue(Protocol):
-    """Delivers due conversations to workers. `FolderQueue` and `PostgresQueue` implement it."""
-
-    def prepare(self) -> None:
-        """Create what the queue needs. Call it before the transaction that enqueues."""
-
-    def enqueue(self, transaction: Transaction, conversation: Conversation) -> None:
-        """Add a job, inside the transaction that stores the transcript."""
-
-    def serve(self, consumer: Consumer) -> None:
-        """Run due jobs until told to stop, then give the running ones `grace_seconds` to finish."""
+    def after_fork(self) -> None:
+        self._news = threading.Event()
 
     def wake(self) -> None:
         """Look for due conversations now, since some were made due without `enqueue`."""
+        self._news.set()
 
+    @abstractmethod
+    def prepare(self) -> None:
+        """Create what the queue needs. Call it before the transaction that enqueues."""
+
+    @abstractmethod
+    def enqueue(self, transaction: Transaction, conversation: Conversation) -> None:
+        """Add a job, inside the transaction that stores the transcript."""
+
+    @abstractmethod
+    def consume(
+        self, concurrency: int, stop: threading.Event
+    ) -> AbstractContextManager[Iterator[Job | None]]:
+        """Jobs as they come due, with a None at least every `POLL_SECONDS` in between.
+
+        They end at `stop`, or sooner if it is another worker's turn. Settle them before the block ends.
+        """
+
+    @abstractmethod
     def workers(self) -> int:
         """How many workers serve this queue, in any process."""
+
+
+class FolderQueue(JobQueue):
+    """The pending rows are the queue. A file lock elects one worker, until that one dies or freezes."""
+
+    def prepare(self) -> None:
+        pass
+
+    def enqueue(self, transaction: Transaction, conversation: Conversation) -> None:
+        pass
+
+    def workers(self) -> int:
+        with self._catalog.database.lock("worker", 0) as was_free:
+            return int(not was_free)
+
+    @contextmanager
+    def consume(self, concurrency: int, stop: threading.Event) -> Iterator[Iterator[Job | None]]:
+        with self._catalog.database.lock("worker", 0) as lease:
+            if not lease:
+                stop.wait(POLL_SECONDS)
+            yield self._due(lease, concurrency, stop) if lease else iter([None])
+
+    def _due(self, lease: Lease, concurrency: int, stop: threading.Event) -> Iterator[Job | None]:
+        in_hand: dict[str, Job] = {}
+        while not stop.is_set() and lease.is_held():
+            self._news.clear()
+            in_hand = {key: job for key, job in in_hand.items() if not job.settled.done()}
+            # Jobs are fetched in bulk: a query for each finished job would cost more than it saves.
+            if len(in_hand) <= concurrency:
+                with self._catalog.read() as transaction:
+                    due = transaction.rows(QueueRows).due(concurrency * 2)
+                for key in due:
+                    if key not in in_hand and not stop.is_set():
+                        job = in_hand[key] = Job(key, is_queued=True)
+                        job.settled.add_done_callback(lambda _: self.wake())
+                        yield job
+            yield None
+            self._news.wait(POLL_SECONDS)

@@ -6,8 +6,7 @@ from datetime import datetime, timedelta
 from extractor.errors import PausedError, SetupError
 from extractor.records import utc_now
 from extractor.records.trouble import Trouble
-from extractor.storage.catalog import Catalog
-from extractor.storage.transaction import Transaction
+from extractor.storage.catalog import Catalog, Transaction
 
 OVERDUE = timedelta(minutes=3)
 """A retry that has reported nothing for this long is no longer under way."""

@@ -128,10 +128,7 @@ class Ledger:
         return None
 
     def book(self, reservation: str | None, scope: str, model: str, used: Usage) -> None:
-        """Put what a call has used in place of its reservation."""
-
-    def lose(self, reservation: str | None) -> None:
-        """Count the whole reservation as spent."""
+        """Put what a call has used in place of its reservation. One that is never booked counts as spent."""
 
 
 def estimate_tokens(text: str) -> int:

@@ -269,7 +269,6 @@ class Model:
                 reply, usage = self._call_once(chat, prompt, room, limit, meter)
             except _MAY_BE_BILLED:
                 meter.lose(most)
-                self.ledger.lose(reservation)
                 raise
             except Exception:
                 self.ledger.book(reservation, meter.scope, self.name, Usage())

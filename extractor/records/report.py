@@ -6,7 +6,6 @@ from extractor.records.base import Moment, Record
 from extractor.records.batches import ProviderBatch
 from extractor.records.conversation import Conversation
 from extractor.records.episode import StoredEpisode
-from extractor.records.trouble import Trouble
 
 Status = Literal["stored", "skipped", "unchanged", "failed", "pending"]
 
@@ -87,6 +86,19 @@ class Removed(Record):
         return Removed(**{name: count + getattr(other, name) for name, count in self})
 
 
+class Trouble(Record):
+    """The latest setback of any process. It is gone once an extraction that began after it has worked."""
+
+    kind: Literal["retrying", "daily_limit", "budget", "halted"]
+    """`daily_limit` is the provider's, and `budget` the db's own. Only `halted` does not pass by itself:
+    someone has to mend the key, the account or the set-up."""
+    model: str
+    cause: str
+    since: Moment
+    next_try_at: Moment | None = None
+    """None when no worker is going to try by itself."""
+
+
 class MemoryStatus(Record):
     """Conversations by status, episodes, the queue, and what all calls so far have cost."""
 
@@ -104,7 +116,12 @@ class MemoryStatus(Record):
     """An `extract` or `reprocess` of many conversations is running."""
     trouble: Trouble | None = None
     paused_until: Moment | None = None
-    """When the model's daily limit ends."""
+    """When the provider's daily limit ends, or the daily budget starts afresh, if either is used up."""
+    daily_budget: float | None = None
+    spent_today: float = 0.0
+    """Dollars since midnight UTC in every scope, with what is set aside for calls and batches under way."""
+    capped: int = 0
+    """Pending conversations that a run with `max_cost` left. Workers leave them alone."""
     in_batches: int = 0
     """Conversations on their way through the provider's batches."""
     batches: list[ProviderBatch] = []
@@ -145,3 +162,28 @@ class Imported(Record):
     skipped: int = 0
     """Records that the db has already, or has forgotten."""
     problems: list[str] = []
+
+
+class CheckedPart(Record):
+    """The db, the store, the embedder, the schema or the model."""
+
+    name: str
+    works: bool
+    detail: str
+    """What was tried, or else what went wrong and what to do."""
+
+
+class Checkup(Record):
+    """The parts in the order tried, and what the model made of a built-in conversation."""
+
+    works: bool
+    parts: list[CheckedPart]
+    episodes: list[StoredEpisode] = []
+    """They were not stored."""
+    form: str | None = None
+    """The form of request that worked."""
+    tokens_per_minute: int | None = None
+    largest_request: int | None = None
+    """In tokens. A longer conversation is split."""
+    output_limit: int | None = None
+    usage: Usage = Usage()

@@ -4,15 +4,41 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Row, bindparam, delete, func, insert, select, update
+from sqlalchemy import Boolean, Column, Float, Index, Integer, Table, Text, false, ColumnElement, Row, bindparam, delete, func, insert, select, update
 
 from extractor.records.batches import Enrolment, Exchange, ProviderBatch
-from extractor.storage.batch_tables import batches, enrolments
-from extractor.storage.rows import PAGE, Rows
-from extractor.storage.tables import conversations
+from extractor.storage.database import PAGE, Rows
+from extractor.storage.tables import Dependent, UtcTime, conversations, metadata
+
+batches = Table(
+    "episode_batches",
+    metadata,
+    Column("tag", Text, primary_key=True),
+    Column("state", Text, nullable=False),
+    Column("record", Text, nullable=False),
+)
+
+enrolments = Table(
+    "episode_enrolments",
+    metadata,
+    Column("key", Text, primary_key=True),
+    Column("content_hash", Text, nullable=False),
+    Column("recipe", Text, nullable=False),
+    Column("enrolled_at", UtcTime, nullable=False),
+    Column("batch", Text),
+    Column("rounds", Integer, nullable=False),
+    Column("is_cancelled", Boolean, nullable=False),
+    Column("allowance", Float),
+    Column("is_capped", Boolean, nullable=False, server_default=false()),
+    # The model's replies so far. They are about the conversation, and are erased with it.
+    Column("exchanges", Text, nullable=False),
+    Index("episode_enrolments_batch", "batch"),
+    info={"dependent": Dependent(conversation="key")},
+)
 
 _column = enrolments.c
 _GET = select(enrolments).where(_column.key == bindparam("key"))
+_TERMS = {"enrolled_at", "is_cancelled", "allowance", "is_capped"}
 
 
 class BatchRows(Rows):
@@ -49,26 +75,31 @@ class EnrolmentRows(Rows):
         known = self.get(new.key)
         if known and (known.content_hash, known.recipe) == (new.content_hash, new.recipe):
             again = update(enrolments).where(_column.key == new.key)
-            self._connection.execute(again.values(enrolled_at=new.enrolled_at, is_cancelled=False))
+            self._connection.execute(again.values(new.model_dump(include=_TERMS)))
             return known
         if known:
             self.remove([new.key])
         self._connection.execute(insert(enrolments), new.model_dump() | {"exchanges": _dumped(new.exchanges)})
         return known
 
-    def advance(self, seen: Enrolment, tag: str, request: Exchange) -> bool:
+    def advance(self, seen: Enrolment, tag: str, request: Exchange, most_cost: float) -> bool:
         """Put its next request in a batch. False if it has moved on."""
+        allowance = None if seen.allowance is None else max(seen.allowance - most_cost, 0.0)
         exchanges = _dumped([*seen.exchanges, request])
-        row = (
-            update(enrolments)
-            .where(*_is_as(seen))
-            .values(batch=tag, exchanges=exchanges, rounds=seen.rounds + 1)
-        )
-        return self._connection.execute(row).rowcount > 0
+        return self.change(seen, batch=tag, exchanges=exchanges, rounds=seen.rounds + 1, allowance=allowance)
 
     def bring_back(self, seen: Enrolment, exchanges: list[Exchange], *, is_cancelled: bool = False) -> None:
-        values = {"exchanges": _dumped(exchanges), "rounds": len(exchanges), "is_cancelled": is_cancelled}
-        self._connection.execute(update(enrolments).where(*_is_as(seen)).values(batch=None, **values))
+        dumped = _dumped(exchanges)
+        self.change(seen, batch=None, exchanges=dumped, rounds=len(exchanges), is_cancelled=is_cancelled)
+
+    def change(self, seen: Enrolment, /, **values: object) -> bool:
+        return self._connection.execute(update(enrolments).where(*_is_as(seen)).values(values)).rowcount > 0
+
+    def share_out(self, recipe: str, dollars: float) -> None:
+        """Divide what is left of a run's cost cap among the conversations that are still on their way."""
+        unfunded = [_column.recipe == recipe, _column.allowance == 0, ~_column.is_capped]
+        if count := self._connection.scalar(select(func.count()).where(*unfunded)):
+            self._connection.execute(update(enrolments).where(*unfunded).values(allowance=dollars / count))
 
     def remove_if_same(self, seen: Enrolment) -> bool:
         return self._connection.execute(delete(enrolments).where(*_is_as(seen))).rowcount > 0
@@ -83,12 +114,12 @@ class EnrolmentRows(Rows):
         ]
 
     def waiting_page(self, recipe: str | None, has_begun: bool, after: Enrolment | None) -> list[Enrolment]:
-        """Those that are in no batch now, in key order."""
+        """Those whose next step is ours, in key order. Without a recipe, also those that a cap stopped."""
         query = select(enrolments).where(
             _column.batch.is_(None),
             _column.rounds > 0 if has_begun else _column.rounds == 0,
             _column.key > (after.key if after else ""),
-            *([_column.recipe == recipe] if recipe else []),
+            *([_column.recipe == recipe, ~_column.is_capped] if recipe else []),
         )
         return [_enrolment(row) for row in self._connection.execute(query.order_by(_column.key).limit(PAGE))]
 
@@ -99,7 +130,7 @@ class EnrolmentRows(Rows):
         return self._connection.scalar(select(_column.key).where(_column.batch == tag).limit(1)) is not None
 
     def count(self, *, recipe: str | None = None, scope: str | None = None) -> int:
-        query = select(func.count()).select_from(enrolments)
+        query = select(func.count()).select_from(enrolments).where(~_column.is_capped)
         if recipe:
             query = query.where(_column.recipe == recipe)
         if scope:

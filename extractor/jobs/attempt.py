@@ -1,0 +1,261 @@
+"""One attempt at one conversation: claim it, run the pipeline on it, and settle what has become of it.
+
+Every way of extracting comes through here. They differ only in where the `Job` comes from.
+"""
+
+import functools
+import logging
+import random
+import threading
+import traceback
+from collections.abc import Iterator
+from concurrent.futures import Future, InvalidStateError
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+
+from extractor.errors import DamagedError, ExtractorError, InputError, PausedError, SetupError, StorageError
+from extractor.forking import renew_after_fork
+from extractor.jobs.status import clear_trouble, current_trouble, note_retry
+from extractor.llm.batch import BatchModel, UnansweredError
+from extractor.llm.failures import UnusableReplyError
+from extractor.llm.meter import Meter
+from extractor.pipeline.accept.acceptor import Accepted
+from extractor.pipeline.run import Pipeline
+from extractor.records import Report, Status, utc_now
+from extractor.records.batches import Enrolment
+from extractor.records.conversation import Conversation
+from extractor.records.report import Trouble
+from extractor.storage.batches import EnrolmentRows
+from extractor.storage.catalog import Transaction
+from extractor.storage.queue import NEVER
+from extractor.telemetry import memory_span, note_records, note_usage
+
+MAX_ATTEMPTS = 5
+FIRST_RETRY = timedelta(seconds=10)
+BATCH_WAIT = timedelta(hours=24)
+# A crash takes down every job in hand, so one is blamed only after it has crashed alone.
+CRASHES_BEFORE_ISOLATION = 2
+MAX_CRASHES = 4
+
+OVERTAKEN = "It was replaced or forgotten while it was being extracted."
+IN_BATCHES = "It is on its way through the provider's batches. `episodes collect` or a worker finishes it."
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Job:
+    """A conversation to extract, by its key. With none of the other arguments, it is a stored one."""
+
+    key: str
+    accepted: Accepted | None = None
+    """What the caller has just stored, which spares a read."""
+    is_queued: bool = False
+    """It came from the queue: it may be no longer due, crashes count, and a failure is tried again later."""
+    enrolment: Enrolment | None = None
+    """Its requests are answered from batches."""
+    meter: Meter = field(default_factory=Meter, init=False)
+    conversation: Conversation | None = field(default=None, init=False)
+    """As it was when it was claimed."""
+    trouble: Trouble | None = field(default=None, init=False)
+    """The latest setback that this job's success would prove to be over."""
+    settled: Future[None] = field(default_factory=Future, init=False)
+    """Tells the queue that it may forget the job."""
+
+    def report(self, status: Status, reason: str | None) -> Report:
+        assert self.conversation
+        return conversation_report(self.conversation, status, reason).model_copy(
+            update={"usage": self.meter.usage}
+        )
+
+    def release(self) -> None:
+        with suppress(InvalidStateError):
+            self.settled.set_result(None)
+
+
+class Attempts:
+    """Makes attempts, from any number of threads."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline = pipeline
+        self.catalog = pipeline.configuration.catalog
+        self.model = pipeline.configuration.model
+        self._true_crashes: dict[str, int] = {}
+        """The crash counts of jobs that met a database outage, which left the stored count one too high."""
+        self.after_fork()
+        renew_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._turns = threading.Condition()
+        self._running = 0
+        self._solo_jobs = 0
+        """How many jobs are running alone or waiting to."""
+
+    @functools.cached_property
+    def batch_pipeline(self) -> Pipeline:
+        return self.pipeline.with_model(BatchModel(self.model))
+
+    def make(self, job: Job) -> Report | UnansweredError | None:
+        """Returns how it ended, or the request that a batch has to carry, or None if there was nothing to do.
+
+        An error that is not this conversation's fault, such as a refused key, is raised. The caller then
+        calls `put_back`.
+        """
+        with self.catalog.read() as transaction:
+            seen = job.accepted.conversation if job.accepted else transaction.conversations.get(job.key)
+            is_enrolled = not job.enrolment and transaction.rows(EnrolmentRows).get(job.key) is not None
+            job.trouble = current_trouble(transaction)
+        if seen is None or (job.is_queued and (seen.status != "pending" or seen.due_at > utc_now())):
+            return None
+        if job.key in self._true_crashes:
+            seen = seen.model_copy(update={"crashes": self._true_crashes[job.key]})
+        job.conversation = seen
+        job.meter.scope = seen.scope
+        if job.enrolment and job.enrolment.content_hash != seen.content_hash:
+            return job.report("skipped", OVERTAKEN)
+        if is_enrolled and self._stays_in_batches(job):
+            return job.report("pending", IN_BATCHES)
+        with self._turn(alone=job.is_queued and seen.crashes >= CRASHES_BEFORE_ISOLATION):
+            job.meter.check()
+            try:
+                accepted = job.accepted or self._claim(job, seen)
+                return self._run(job, accepted) if accepted else job.report("skipped", OVERTAKEN)
+            except StorageError:
+                if job.is_queued:
+                    self._true_crashes[job.key] = seen.crashes
+                raise
+            except (SetupError, PausedError):
+                raise
+            except Exception as error:  # noqa: BLE001 - one conversation must not stop the others
+                is_final = not job.is_queued or isinstance(error, UnusableReplyError | InputError)
+                return self._fail(job, seen, _cause(error), is_final)
+
+    def put_back(self, job: Job, reason: str, due_at: datetime | None = None) -> Report | None:
+        """Leave the conversation pending, without counting an attempt or a crash."""
+        seen = job.conversation = job.conversation or (job.accepted and job.accepted.conversation)
+        if seen is None:
+            return None
+        with self.catalog.write() as transaction:
+            if (current := transaction.conversations.lock_if_current(seen)) and current.status == "pending":
+                leave_pending(transaction, current, reason, due_at or utc_now(), crashes=seen.crashes)
+        return job.report("pending", reason)
+
+    def _claim(self, job: Job, seen: Conversation) -> Accepted | None:
+        """Read the transcript. None if the conversation has been replaced since it was `seen`."""
+        if job.is_queued and seen.crashes >= MAX_CRASHES:
+            raise InputError(f"The worker died {seen.crashes} times while extracting it.")
+        row = None
+        with (self.catalog.write if job.is_queued else self.catalog.read)() as transaction:
+            if job.is_queued:
+                # A crash gives no chance to count it, so one is counted beforehand and cleared afterwards.
+                row = seen.model_copy(update={"crashes": seen.crashes + 1})
+                if not transaction.conversations.change_if_current(seen, crashes=row.crashes):
+                    return None
+            transcript = transaction.transcripts.get(job.key)
+        self._true_crashes.pop(job.key, None)
+        if transcript is None and job.is_queued:
+            raise DamagedError("Its transcript was pruned.")
+        return Accepted(seen, transcript, row=row) if transcript else None
+
+    def _run(self, job: Job, accepted: Accepted) -> Report | UnansweredError:
+        meter = job.meter
+        meter.on_wait = functools.partial(self._note_wait, job, accepted.conversation)
+        with memory_span("upsert_memory", meter.scope, accepted.conversation.id) as span:
+            try:
+                stored = (self.batch_pipeline if job.enrolment else self.pipeline).run(accepted, meter)
+            except UnansweredError as request:
+                return request
+            finally:
+                meter.on_wait = None
+                note_usage(span, self.model.name, meter.usage.input_tokens, meter.usage.output_tokens)
+            if stored is None or stored.conversation is None:
+                return job.report("skipped", OVERTAKEN)
+            note_records(span, [episode.id for episode in stored.episodes])
+        trouble = job.trouble
+        is_mended = trouble and trouble.kind == "halted" and trouble.model == self.model.name
+        if trouble and (meter.usage.calls or is_mended):
+            clear_trouble(self.catalog, trouble)
+        report = job.report("stored" if stored.episodes else "skipped", stored.conversation.reason)
+        return report.model_copy(update={"episodes": stored.episodes})
+
+    def _fail(self, job: Job, seen: Conversation, cause: str, is_final: bool) -> Report:
+        """Count a failed attempt, and schedule the next if any is left. Earlier episodes stay in recall."""
+        attempts = seen.attempts + 1
+        status: Status = "failed" if is_final or attempts >= MAX_ATTEMPTS else "pending"
+        due_at = utc_now()
+        if status == "pending":
+            due_at += FIRST_RETRY * 4 ** (attempts - 1) * random.uniform(0.5, 1.5)
+        with self.catalog.write() as transaction:
+            if not transaction.conversations.change_if_current(
+                seen, status=status, reason=cause, attempts=attempts, crashes=0, due_at=due_at
+            ):
+                return job.report("skipped", OVERTAKEN)
+            if status == "pending":
+                note_retry(transaction, self.model.name, cause, due_at)
+        if job.is_queued:
+            log.warning("Conversation %s is %s: %s", seen.id, status, cause)
+        return job.report(status, cause)
+
+    def _note_wait(self, job: Job, seen: Conversation, cause: str, next_try_at: datetime) -> None:
+        with self.catalog.write() as transaction:
+            if (current := transaction.conversations.lock_if_current(seen)) and current.status == "pending":
+                # The due time never moves earlier, or a worker could take what a caller is still extracting.
+                leave_pending(transaction, current, cause, max(current.due_at, next_try_at))
+            job.trouble = note_retry(transaction, self.model.name, cause, next_try_at)
+
+    def _stays_in_batches(self, job: Job) -> bool:
+        """Whether to leave an enrolled conversation to the batches. If not, its enrolment is dropped.
+
+        A worker leaves it unless its transcript has changed. A caller also takes it over when nothing has
+        been paid for yet, or when it was enrolled with another recipe.
+        """
+        recipe = self.pipeline.configuration.recipe.id
+        with self.catalog.write() as transaction:
+            current = transaction.conversations.lock(job.key)
+            enrolment = transaction.rows(EnrolmentRows).get(job.key)
+            if current is None or enrolment is None:
+                return False
+            is_going_on = enrolment.content_hash == current.content_hash and not enrolment.is_capped
+            if is_going_on and (job.is_queued or (enrolment.recipe == recipe and enrolment.is_paid_for)):
+                leave_pending(transaction, current, IN_BATCHES, utc_now() + BATCH_WAIT, crashes=0)
+                return True
+            transaction.rows(EnrolmentRows).remove([job.key])
+        return False
+
+    @contextmanager
+    def _turn(self, alone: bool) -> Iterator[None]:
+        """A job that must run alone waits for the running ones to end, and new ones wait for it."""
+        with self._turns:
+            self._solo_jobs += alone
+            self._turns.wait_for(lambda: not self._running if alone else not self._solo_jobs)
+            self._running += 1
+        try:
+            yield
+        finally:
+            with self._turns:
+                self._running -= 1
+                self._solo_jobs -= alone
+                self._turns.notify_all()
+
+
+def leave_pending(
+    transaction: Transaction, current: Conversation, reason: str, due_at: datetime, **more: object
+) -> None:
+    """Say why a pending conversation waits, and until when. What a cost cap holds back stays held."""
+    if current.status == "pending":
+        due_at = NEVER if current.due_at >= NEVER else due_at
+        transaction.conversations.change(current.key, reason=reason, due_at=due_at, **more)
+
+
+def conversation_report(conversation: Conversation, status: Status, reason: str | None) -> Report:
+    return Report(conversation_id=conversation.id, scope=conversation.scope, status=status, reason=reason)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, ExtractorError):
+        return str(error)
+    # The message of an unknown error may quote the transcript; its place in the code cannot.
+    frames = traceback.extract_tb(error.__traceback__)
+    log.error("Unexpected %s:\n%s", type(error).__name__, "".join(frames.format()))
+    return f"Unexpected {type(error).__name__} in {frames[-1].name}; the log has the traceback."

@@ -1,0 +1,156 @@
+"""The queue: the pending conversations, and on Postgres the tables of Procrastinate, which delivers them."""
+
+import functools
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import Select, and_, bindparam, exists, func, inspect, or_, select, text, update
+from sqlalchemy.exc import ProgrammingError
+
+from extractor.records import utc_now
+from extractor.records.conversation import Conversation
+from extractor.storage.batches import enrolments
+from extractor.storage.conversations import Conditions, in_scope, to_conversation
+from extractor.storage.database import Rows
+from extractor.storage.tables import UtcTime, conversations
+
+NEVER = datetime(9000, 1, 1, tzinfo=UTC)
+"""When the conversations of a run with a cost cap are due, so that no worker spends what that run may not."""
+
+_column = conversations.c
+_IN_BATCHES = exists().where(
+    enrolments.c.key == _column.key,
+    enrolments.c.content_hash == _column.content_hash,
+    ~enrolments.c.is_capped,
+)
+_IS_WAITING = and_(_column.status == "pending", ~_IN_BATCHES)
+_IS_CAPPED = and_(_IS_WAITING, _column.due_at >= NEVER)
+_IS_QUEUED = and_(_IS_WAITING, _column.due_at < NEVER)
+# A pending conversation gets a reason when something has held it up.
+_IS_DELAYED = and_(_IS_QUEUED, _column.reason.is_not(None))
+
+
+class QueueRows(Rows):
+    """The pending conversations."""
+
+    def due(self, limit: int) -> list[str]:
+        query = select(_column.key).where(_column.status == "pending", _column.due_at <= utc_now())
+        return list(self._connection.scalars(query.order_by(_column.due_at).limit(limit)))
+
+    def oldest(self, scope: str | None) -> datetime | None:
+        query = select(func.min(_column.submitted_at)).where(_column.status == "pending", *in_scope(scope))
+        oldest: datetime | None = self._connection.scalar(query)
+        return oldest
+
+    def delayed(self, scope: str | None, limit: int) -> list[Conversation]:
+        """Those that have met a setback, the next to be tried first."""
+        query = select(conversations).where(_IS_DELAYED, *in_scope(scope)).order_by(_column.due_at)
+        return [to_conversation(row) for row in self._connection.execute(query.limit(limit))]
+
+    def count_capped(self, scope: str | None) -> int:
+        return self._connection.scalar(select(func.count(_column.key)).where(_IS_CAPPED, *in_scope(scope))) or 0
+
+    def end_delays(self, scope: str | None = None, conversation_id: str | None = None) -> int:
+        """Make delayed conversations due. Returns how many."""
+        return self._make_due([_IS_DELAYED, *_chosen(scope, conversation_id)])
+
+    def requeue_failed(self, scope: str | None, conversation_id: str | None) -> int:
+        failed = [_column.status == "failed", *_chosen(scope, conversation_id)]
+        return self._make_due(failed, status="pending", attempts=0, crashes=0)
+
+    def release_capped(self, scope: str | None, conversation_id: str | None) -> int:
+        """Hand to the workers what a cost cap left. One with replies from a batch goes on in batches."""
+        chosen = _chosen(scope, conversation_id)
+        count = self._make_due([_IS_CAPPED, *chosen], reason=None)
+        enrolled = update(enrolments).where(enrolments.c.key.in_(select(_column.key).where(*chosen)))
+        self._connection.execute(enrolled.where(enrolments.c.is_capped).values(is_capped=False, allowance=None))
+        return count
+
+    def has_any_to_drain(self, started: datetime, due_only: bool) -> bool:
+        return self._connection.scalar(_any_to_drain(due_only), {"started": started}) is not None
+
+    def has_any_to_hurry(self, started: datetime, due_only: bool) -> bool:
+        times = {"started": started, "now": utc_now()}
+        return self._connection.scalar(_any_to_hurry(due_only), times) is not None
+
+    def hurry(self, started: datetime, due_only: bool) -> None:
+        """Make due what a drain that began at `started` has to finish."""
+        waiting = update(conversations).where(*_to_drain(due_only), _column.due_at > utc_now())
+        self._connection.execute(waiting.values(due_at=started), {"started": started})
+
+    def _make_due(self, where: Conditions, **values: object) -> int:
+        change = update(conversations).where(*where).values(due_at=utc_now(), **values)
+        return self._connection.execute(change).rowcount
+
+
+def _chosen(scope: str | None, conversation_id: str | None) -> Conditions:
+    named = [] if conversation_id is None else [_column.conversation_id == conversation_id]
+    return [*in_scope(scope), *named]
+
+
+# A drain asks these two many times a second, so each is built only once.
+@functools.cache
+def _any_to_drain(due_only: bool) -> Select[str]:
+    return select(_column.key).where(*_to_drain(due_only)).limit(1)
+
+
+@functools.cache
+def _any_to_hurry(due_only: bool) -> Select[str]:
+    return _any_to_drain(due_only).where(_column.due_at > bindparam("now"))
+
+
+def _to_drain(due_only: bool) -> Conditions:
+    started = bindparam("started", type_=UtcTime)
+    if not due_only:
+        return [_IS_QUEUED, _column.submitted_at <= started]
+    has_no_wait = or_(_column.due_at <= started, _column.attempts > 0, _column.due_at == _column.submitted_at)
+    return [_IS_QUEUED, has_no_wait]
+
+
+_WITHOUT_A_JOB = text("""
+    SELECT c.key FROM episode_conversations c
+    WHERE c.status = 'pending' AND c.due_at <= :now AND NOT EXISTS (
+        SELECT FROM procrastinate_jobs j
+        WHERE j.queue_name = :queue AND j.args ->> 'key' = c.key
+          AND (j.status = 'doing' OR j.status = 'todo' AND coalesce(j.scheduled_at, now()) <= now() + '1s')
+    )
+    ORDER BY c.due_at LIMIT 2000
+""")
+_ALIVE = text(
+    "SELECT count(*) FROM procrastinate_workers "
+    "WHERE last_heartbeat > now() - make_interval(secs => :seconds)"
+)
+
+
+class ProcrastinateRows(Rows):
+    """What Procrastinate's own API does not do."""
+
+    @property
+    def driver_connection(self) -> Any:
+        """For Procrastinate to queue a job inside this transaction."""
+        return self._connection.connection.driver_connection
+
+    def is_installed(self) -> bool:
+        return inspect(self._connection).has_table("procrastinate_jobs")
+
+    def install(self, schema: str) -> None:
+        self._connection.exec_driver_sql(schema.replace("%", "%%"))
+
+    def migrate(self, migration: Path) -> None:
+        """An application that uses Procrastinate in the same database may have applied it already."""
+        try:
+            with self._connection.begin_nested():
+                self.install(migration.read_text(encoding="utf-8"))
+        except ProgrammingError as error:
+            # What it creates is there, or what it drops is gone.
+            if not type(error.orig).__name__.startswith(("Duplicate", "Undefined")):
+                raise
+
+    def due_without_a_job(self, queue: str) -> list[str]:
+        """Retries, requeues, and what a killed run left."""
+        now = utc_now().replace(tzinfo=None)
+        return list(self._connection.scalars(_WITHOUT_A_JOB, {"now": now, "queue": queue}))
+
+    def workers_heard_within(self, seconds: float) -> int:
+        return int(self._connection.scalar(_ALIVE, {"seconds": seconds}))
