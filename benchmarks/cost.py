@@ -17,7 +17,7 @@ from langchain_core.embeddings import DeterministicFakeEmbedding
 from benchmarks.common import load
 from benchmarks.langmem_recipe import request_sizes
 from extractor import EpisodeManager
-from extractor.llm.prices import price
+from extractor.llm.meter import price
 from tests.llm.batch_server import BatchProvider
 from tests.provider import MODEL
 

@@ -9,7 +9,7 @@ from extractor.cli.output import notice, print_json, print_table, say
 from extractor.text.strings import count, dollars
 
 if TYPE_CHECKING:
-    from extractor.records.checkup import Checkup
+    from extractor.records.report import Checkup
 
 
 @command(RECIPE)

@@ -8,8 +8,7 @@ import typer
 
 from extractor.cli import filters
 from extractor.cli.invocation import RECIPE, REDACTION, SCOPE, Invocation, command
-from extractor.cli.output import notice, print_json, print_table, say
-from extractor.cli.progress import Progress
+from extractor.cli.output import Progress, notice, print_json, print_table, say
 from extractor.cli.reading import (
     AgentOption,
     ColumnsOption,
@@ -58,7 +57,7 @@ def extract(
     items = read_with_progress(paths, read_options(format, columns, agent, date_order), progress)
     has_fallen_back = not (dry_run or batch) and call.fall_back_to_local()
     memory = call.memory(create=not dry_run)
-    if has_fallen_back and (better := memory.components.keep_better_episodes()):
+    if has_fallen_back and (better := memory.components.jobs.keep_better_episodes()):
         notice(f"What {better} has written here is kept; --model local would replace it.")
     summary = _run(
         call,
@@ -113,13 +112,11 @@ def reprocess(
     from extractor.arguments import Listing, to_filters
 
     chosen = to_filters(where, Listing)
-    if not (total := memory.components.foreground.count_stale(chosen, force)):
+    if not (total := memory.components.jobs.count_stale(chosen, force)):
         hint = "" if force else " --force takes current ones too."
         notice(f"Nothing to reprocess in this selection.{hint}")
     if (
-        elsewhere := memory.components.foreground.count_stale(
-            chosen.model_copy(update={"scope": None}), force
-        )
+        elsewhere := memory.components.jobs.count_stale(chosen.model_copy(update={"scope": None}), force)
         - total
     ):
         notice(f"Other scopes hold {elsewhere:,} more: use --scope or --all-scopes.")
@@ -199,7 +196,7 @@ def finish(call: Invocation, summary: "Summary", *, pending_is_fine: bool = Fals
 
 
 def _run(call: Invocation, progress: Progress, run: "Callable[[], Summary]") -> "Summary":
-    from extractor.jobs.tally import RunStoppedError
+    from extractor.jobs.service import RunStoppedError
     from extractor.records.report import Summary
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -9,8 +9,7 @@ import typer
 from extractor.cli import filters
 from extractor.cli.extracting import Restore, finish, read_with_progress
 from extractor.cli.invocation import RECIPE, REDACTION, RETENTION, SCOPE, Invocation, command
-from extractor.cli.output import notice, print_json, print_table, say
-from extractor.cli.progress import Progress
+from extractor.cli.output import Progress, notice, print_json, print_table, say
 from extractor.cli.reading import (
     AgentOption,
     ColumnsOption,
@@ -27,7 +26,7 @@ if TYPE_CHECKING:
     from extractor.manager import EpisodeManager
     from extractor.records import Report, Transcript
     from extractor.records.batches import ProviderBatch
-    from extractor.records.trouble import Trouble
+    from extractor.records.report import Trouble
 
 
 @command(SCOPE, REDACTION)
@@ -57,7 +56,7 @@ def submit(
             report = item if isinstance(item, Report) else _submit(memory, item, wait, restore)
             summary = summary.including(report)
             progress.on_report(report, summary)
-    if summary.pending and not memory.components.queue.workers():
+    if summary.pending and not memory.components.jobs.workers():
         notice("No worker is running. Start one with `episodes worker`.")
     finish(call, summary, pending_is_fine=True)
 
@@ -103,7 +102,7 @@ def worker(
         except KeyboardInterrupt:
             summary = Summary(stopped="Interrupted. What was not done is still pending.")
         else:
-            for chore in memory.components.chores(consolidate, keep_transcripts, keep_episodes):
+            for chore in memory.components.jobs.chores(consolidate, keep_transcripts, keep_episodes):
                 chore()
         found = memory.status()
         waiting = found.pending

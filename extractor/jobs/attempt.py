@@ -3,6 +3,7 @@
 Every way of extracting comes through here. They differ only in where the `Job` comes from.
 """
 
+import copy
 import functools
 import logging
 import random
@@ -11,7 +12,7 @@ import traceback
 from collections.abc import Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 
 from extractor.errors import DamagedError, ExtractorError, InputError, PausedError, SetupError, StorageError
@@ -94,7 +95,9 @@ class Attempts:
 
     @functools.cached_property
     def batch_pipeline(self) -> Pipeline:
-        return self.pipeline.with_model(BatchModel(self.model))
+        pipeline = copy.copy(self.pipeline)
+        pipeline.configuration = replace(pipeline.configuration, model=BatchModel(self.model))
+        return pipeline
 
     def make(self, job: Job) -> Report | UnansweredError | None:
         """Returns how it ended, or the request that a batch has to carry, or None if there was nothing to do.

@@ -16,8 +16,8 @@ from extractor.recall.embedder import Embedder
 from extractor.recall.index import RecallIndex
 from extractor.recall.onnx import DEFAULT_MODEL
 from extractor.records import DEFAULT_SCOPE, Message, StoredEpisode, Transcript, utc_now
-from extractor.records.checkup import CheckedPart, Checkup
 from extractor.records.conversation import Conversation
+from extractor.records.report import CheckedPart, Checkup
 from extractor.storage.index_rows import SPACE_SETTING
 from extractor.text.strings import count
 

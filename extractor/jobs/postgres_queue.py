@@ -117,7 +117,9 @@ class PostgresQueue(JobQueue):
             with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
                 runner.run(self._run_worker(inbox, concurrency, leave))
         except (ConnectorException, psycopg.Error) as error:
-            raise StorageError(f"The job queue at {self._catalog} failed ({type(error).__name__}).") from error
+            raise StorageError(
+                f"The job queue at {self._catalog} failed ({type(error).__name__})."
+            ) from error
 
     async def _run_worker(self, inbox: SimpleQueue[Job], concurrency: int, leave: threading.Event) -> None:
         connector = procrastinate.PsycopgConnector(conninfo=self._conninfo, min_size=1, max_size=4)

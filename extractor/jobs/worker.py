@@ -70,9 +70,7 @@ class Worker:
     def summary(self) -> Summary:
         """What this worker has finished so far."""
         with self._shared.lock:
-            total = sum((run.summary for run in self._shared.runs), self._finished)
-        finished = total.conversations - total.pending
-        return total.model_copy(update={"conversations": finished, "pending": 0, "stopped": None})
+            return sum((run.summary for run in self._shared.runs), self._finished).finished()
 
     def start(self) -> Self:
         """Start the threads, unless they run already.
@@ -96,7 +94,9 @@ class Worker:
                 (self._eraser.finish_interrupted, ERASURES_EVERY_SECONDS),
                 *([(self._do_chores, CHORES_EVERY_SECONDS)] if self._chores else []),
             ]
-            shared.threads = [threading.Thread(target=self._repeat, args=each, daemon=True) for each in duties]
+            shared.threads = [
+                threading.Thread(target=self._repeat, args=each, daemon=True) for each in duties
+            ]
             for thread in shared.threads:
                 thread.start()
         return self

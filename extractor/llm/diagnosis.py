@@ -30,7 +30,9 @@ _STANDARD_STATUSES = {
 _NO_MONEY_CODES = re.compile(r"blocked_api_access|insufficient_quota|billing|organization_restricted")
 _NO_MONEY = re.compile(r"[^\"'`:]{0,40}(credit balance|API usage limits|spend(ing)? limit)", re.I)
 _WRONG_KEY = re.compile(r"API key (?:not valid|expired)")
-_NO_MODEL = re.compile(r"(?:The provided )?model identifier is invalid|Invocation of model ID \S+ with on-demand")
+_NO_MODEL = re.compile(
+    r"(?:The provided )?model identifier is invalid|Invocation of model ID \S+ with on-demand"
+)
 _DAILY = re.compile(r"(?i:per.?day)|\b[TR]PD\b")
 _OVERFLOW = re.compile(
     r"reduce the length|context[ _](?:length|window|size|limit)|prompt is too long|too large", re.I
@@ -80,7 +82,9 @@ class Refusal:
         codes = (_identifier(error.get(name)) for name in ("code", "type", "status"))
         code = next((code for code in codes if code not in ("", "invalid_request_error")), "")
         details = str(error.get("details") or error.get("failed_generation") or "")
-        return cls(status, code, str(error.get("message") or ""), _identifier(error.get("param")), headers, details)
+        return cls(
+            status, code, str(error.get("message") or ""), _identifier(error.get("param")), headers, details
+        )
 
     @property
     def label(self) -> str:
@@ -108,7 +112,9 @@ def interpret(error: Exception, model: str, sent: str | None) -> ExtractorError:
         return diagnose(refusal, model, sent)
     kinds = [kind.__name__ for kind in type(error).__mro__]
     if any(map(_NO_CREDENTIALS.search, kinds)):
-        return failures.AccountError(f"{model} has no valid credentials ({kinds[0]}). Sign in at the provider.")
+        return failures.AccountError(
+            f"{model} has no valid credentials ({kinds[0]}). Sign in at the provider."
+        )
     if any(map(_UNREACHABLE.search, kinds)):
         return failures.UnavailableError(f"{model} could not be reached ({kinds[0]}).")
     if "ModelRefusalError" in kinds or "ContentFilterFinishReasonError" in kinds:

@@ -1,19 +1,11 @@
-"""Send a request to the model at once, and wait for the reply."""
+"""Going: call `model.ask`."""
 
 import functools
-from typing import Any
 
-from extractor.llm.asking import ask
 from extractor.llm.meter import Meter
 from extractor.llm.model import Model
-from extractor.llm.request import Request, Send
+from extractor.llm.request import Send
 
 
 def direct(model: Model, meter: Meter) -> Send:
-    def send(request: Request) -> dict[str, Any]:
-        # Importing LangMem takes over a second, which `verbatim` should not pay.
-        from extractor.llm.langmem_adapter import write_with_langmem
-
-        return write_with_langmem(model, request, functools.partial(ask, meter=meter))
-
-    return send
+    return functools.partial(model.ask, meter=meter)

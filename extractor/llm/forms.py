@@ -21,7 +21,9 @@ _CALL_THE_TOOL = "Call the provided tool based on the conversation below:\n\n"
 # How the providers say why a reply ended.
 _ENDING_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason")
 _CUT_OFF = {"length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"}
-_DECLINED = set("refusal content_filter content_filtered guardrail_intervened safety prohibited_content".split())
+_DECLINED = set(
+    "refusal content_filter content_filtered guardrail_intervened safety prohibited_content".split()
+)
 
 
 class Form(enum.StrEnum):

@@ -29,7 +29,7 @@ _respond: contextvars.ContextVar[Respond] = contextvars.ContextVar("respond")
 
 
 def extract(system: str, text: str, answer: type[BaseModel], respond: Respond) -> dict[str, Any]:
-    """The fields of an `answer` for `text`. `respond` gets LangMem's messages, and gives the model's reply."""
+    """The fields of an `answer` for `text`. `respond` gets LangMem's messages, and gives the reply."""
     # A fresh context keeps the run out of a host graph's callbacks and stream.
     context = contextvars.Context()
     context.run(_respond.set, respond)
@@ -92,3 +92,23 @@ class _Responder(BaseChatModel):
             raise UnusableReplyError(f"the reply did not fit ({describe_invalid(error)})") from None
         call = {"name": bound["shape"].name, "args": fields, "id": "answer"}
         return ChatResult(generations=[ChatGeneration(message=AIMessage("", tool_calls=[call]))])
+
+
+class _Anything(BaseModel):
+    pass
+
+
+class StructuredModel(_Responder):
+    """Going: call `model.ask`."""
+
+    model: Any
+    answer: type[BaseModel] = _Anything
+
+
+def run_langmem(chain: Any, inputs: dict[str, Any], meter: Any, note: str) -> Any:
+    """Going: call `model.ask`."""
+    from extractor.llm.forms import Question
+
+    context = contextvars.Context()
+    context.run(_respond.set, lambda *asked: chain.model.model.answer(Question(*asked, note), meter))
+    return context.run(chain.invoke, inputs, _NO_REPAIR)

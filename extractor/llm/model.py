@@ -192,7 +192,9 @@ class Model:
             return read_answer(reply, shape)
         except failures.OutOfRoomError:
             if (question.room or 0) > self.largest_output:
-                raise failures.RequestTooLargeError(f"The answer is longer than {self.name} may write.") from None
+                raise failures.RequestTooLargeError(
+                    f"The answer is longer than {self.name} may write."
+                ) from None
             raise
 
     def forms_to_try(self, shape: Shape) -> list[Form]:

@@ -117,7 +117,9 @@ def refined(profile: Profile, chat: "BaseChatModel") -> Profile:
     """Add what LangChain knows of the loaded model."""
     known = _langchain_profile(chat)
     name = name_of(chat)
-    has_schemas = provider_of(name) in ("openai", "azure", "anthropic") and bool(known.get("structured_output"))
+    has_schemas = provider_of(name) in ("openai", "azure", "anthropic") and bool(
+        known.get("structured_output")
+    )
     thinking = getattr(chat, "thinking", None)
     thinks = isinstance(thinking, dict) and thinking.get("type") in ("enabled", "adaptive")
     return replace(

@@ -63,6 +63,11 @@ class Summary(Record):
         added = {name: count + getattr(other, name) for name, count in counts.items()}
         return Summary(**added, stopped=self.stopped or other.stopped)
 
+    def finished(self) -> "Summary":
+        """Without the pending. A worker meets a conversation again after each attempt that leaves it so."""
+        counts = {"conversations": self.conversations - self.pending, "pending": 0, "stopped": None}
+        return self.model_copy(update=counts)
+
     def including(self, report: Report) -> "Summary":
         written = report.episodes if report.status == "stored" else []
         added = {

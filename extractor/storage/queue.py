@@ -49,7 +49,9 @@ class QueueRows(Rows):
         return [to_conversation(row) for row in self._connection.execute(query.limit(limit))]
 
     def count_capped(self, scope: str | None) -> int:
-        return self._connection.scalar(select(func.count(_column.key)).where(_IS_CAPPED, *in_scope(scope))) or 0
+        return (
+            self._connection.scalar(select(func.count(_column.key)).where(_IS_CAPPED, *in_scope(scope))) or 0
+        )
 
     def end_delays(self, scope: str | None = None, conversation_id: str | None = None) -> int:
         """Make delayed conversations due. Returns how many."""
@@ -64,7 +66,9 @@ class QueueRows(Rows):
         chosen = _chosen(scope, conversation_id)
         count = self._make_due([_IS_CAPPED, *chosen], reason=None)
         enrolled = update(enrolments).where(enrolments.c.key.in_(select(_column.key).where(*chosen)))
-        self._connection.execute(enrolled.where(enrolments.c.is_capped).values(is_capped=False, allowance=None))
+        self._connection.execute(
+            enrolled.where(enrolments.c.is_capped).values(is_capped=False, allowance=None)
+        )
         return count
 
     def has_any_to_drain(self, started: datetime, due_only: bool) -> bool:

@@ -7,7 +7,7 @@ from sqlalchemy import Column, Float, Table, Text, delete, func, insert, select
 
 from extractor.records import Usage, utc_now
 from extractor.records.base import digest
-from extractor.storage.rows import Rows
+from extractor.storage.database import Rows
 from extractor.storage.tables import UtcTime, metadata, usage
 
 # The most that each call under way could cost. If its cost is never known, as after a crash, the row stays.

@@ -9,7 +9,7 @@ import pytest
 from sqlalchemy import text
 
 from extractor import InputError, PausedError, SetupError, StorageError
-from extractor.jobs import attempts, handler
+from extractor.jobs import attempt, worker
 from extractor.records import utc_now
 from extractor.storage import tables
 from extractor.testing import ScriptedModel
@@ -95,11 +95,11 @@ def test_a_conversation_that_keeps_failing_blocks_nothing_and_can_be_retried(db,
         wait_for(lambda: memory.count() == 1 and memory.conversation("bad").attempts)
     waiting = memory.conversation("bad")
     assert waiting.status == "pending"
-    assert waiting.due_at > waiting.submitted_at + attempts.FIRST_RETRY / 3
+    assert waiting.due_at > waiting.submitted_at + attempt.FIRST_RETRY / 3
 
     assert memory.drain().failed == 1
     (failure,) = memory.status().failures
-    assert failure.attempts == attempts.MAX_ATTEMPTS
+    assert failure.attempts == attempt.MAX_ATTEMPTS
     assert "RuntimeError" in failure.reason
     assert "password" not in failure.reason
 
@@ -119,9 +119,11 @@ def test_a_damaged_transcript_fails_its_conversation_and_no_other(memory):
     (failure,) = memory.status().failures
     assert failure.id == "damaged"
     assert "conversation damaged in scope default is damaged" in failure.reason
-    for other_use in (memory.reprocess, lambda: memory.transcript("damaged")):
-        with pytest.raises(InputError, match="conversation damaged in scope default is damaged"):
-            other_use()
+    with pytest.raises(InputError, match="conversation damaged in scope default is damaged"):
+        memory.transcript("damaged")
+    assert len(list(memory.preview(force=True))) == 1
+    again = memory.reprocess(force=True)
+    assert (again.stored, again.failed) == (1, 1)
     assert memory.count() == 1
 
     memory.forget(conversation_id="damaged")
@@ -133,7 +135,7 @@ def test_an_unexpected_error_around_a_job_stops_the_worker_and_is_raised_to_the_
     def broken(*_, **__):
         raise RuntimeError("a bug")
 
-    monkeypatch.setattr(attempts.Attempts, "make", broken)
+    monkeypatch.setattr(attempt.Attempts, "make", broken)
     memory.submit(PARCEL)
     with pytest.raises(RuntimeError, match="a bug"):
         memory.drain()
@@ -144,8 +146,8 @@ def test_a_refused_key_halts_the_worker_and_is_raised_to_the_host(db, make, groq
     groq.script = lambda *_: refusal(401, "invalid_api_key")
     memory = make(MODEL, db=db)
     memory.submit(PARCEL)
-    with pytest.raises(SetupError, match="refused the API key"), memory.worker() as worker:
-        assert worker.wait(60)
+    with pytest.raises(SetupError, match="refused the API key"), memory.worker() as running:
+        assert running.wait(60)
     assert memory.status().pending == 1
 
 
@@ -175,7 +177,7 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(make):
 
 
 def test_a_worker_outlives_its_database_connections(postgres_url, make, monkeypatch):
-    monkeypatch.setattr(handler, "STORAGE_PAUSE_SECONDS", 0.1)
+    monkeypatch.setattr(worker, "STORAGE_PAUSE_SECONDS", 0.1)
     cut = threading.Event()
 
     def cut_connections(_):

@@ -7,8 +7,8 @@ from datetime import timedelta
 import pytest
 
 from extractor import InputError, SetupError
-from extractor.jobs import batch_run, batching, courier
-from extractor.llm.prices import price
+from extractor.jobs import batches, run
+from extractor.llm.meter import price
 from tests.llm.batch_server import EXPIRED, BatchProvider
 from tests.provider import MODEL, answer, refusal
 from tests.samples import PARCEL, PASSWORD, chat, on_disk, records, start, wait_for, write_lines
@@ -22,9 +22,9 @@ class Crash(BaseException):
 
 @pytest.fixture
 def provider(serve, monkeypatch):
-    monkeypatch.setattr(batching, "FIRST_POLL_SECONDS", 0.01)
-    monkeypatch.setattr(batching, "LONGEST_POLL_SECONDS", 0.01)
-    monkeypatch.setattr(courier, "SETTLING", timedelta())
+    monkeypatch.setattr(run, "FIRST_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(run, "LONGEST_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(batches, "SETTLING", timedelta())
     return serve(MODEL, BatchProvider)
 
 
@@ -36,7 +36,7 @@ def send_and_leave(memory, provider, conversations, **options):
 
 
 def test_a_backlog_goes_in_parts_at_half_price_and_leaves_nothing_behind(db, make, provider, monkeypatch):
-    monkeypatch.setattr(batch_run, "PART_REQUESTS", 3)
+    monkeypatch.setattr(batches, "PART_REQUESTS", 3)
     memory = make(MODEL, db=db)
     done = memory.extract_many(records(7), batch=True)
 
@@ -112,7 +112,7 @@ def test_nothing_pays_directly_for_what_is_in_a_batch(make, provider):
 @pytest.mark.parametrize("step", ["upload", "create", "results", "delete"])
 @pytest.mark.parametrize("is_done", [False, True], ids=["before", "after"])
 def test_a_crash_at_any_step_pays_for_nothing_twice(make, provider, monkeypatch, step, is_done):
-    real = getattr(courier.BatchApi, step)
+    real = getattr(batches.BatchApi, step)
 
     def crash(*arguments):
         if is_done:
@@ -123,7 +123,7 @@ def test_a_crash_at_any_step_pays_for_nothing_twice(make, provider, monkeypatch,
 
     provider.batches |= {f"other_{n}": {"id": f"other_{n}", "status": "completed"} for n in range(3)}
     with monkeypatch.context() as patch, pytest.raises(Crash):
-        patch.setattr(courier.BatchApi, step, crash)
+        patch.setattr(batches.BatchApi, step, crash)
         make(MODEL).extract_many(records(3), batch=True)
 
     memory = make(MODEL)
@@ -190,13 +190,13 @@ def test_a_batch_that_keeps_failing_is_finished_directly(make, provider, caplog)
     provider.before = fail
     assert make(MODEL).extract_many(records(1), batch=True).stored == 1
     assert len(provider.requests) == 1
-    assert len(provider.batches) == batch_run.MAX_ROUNDS
+    assert len(provider.batches) == batches.MAX_ROUNDS
     assert "(invalid_file)" in caplog.text
     assert not provider.files
 
 
 def test_a_long_conversation_takes_a_round_a_window_and_then_goes_direct(make, provider, monkeypatch):
-    monkeypatch.setattr(batch_run, "MAX_ROUNDS", 1)
+    monkeypatch.setattr(batches, "MAX_ROUNDS", 1)
     memory = make(MODEL)
     assert memory.extract_many([{"id": "long", "messages": LONG}], batch=True).stored == 1
     assert len(provider.lines) == 1

@@ -11,7 +11,7 @@ from langchain_core.messages import AIMessage, HumanMessage
 
 from extractor import SetupError
 from extractor.llm import pacing
-from extractor.llm.echoes import without_echo
+from extractor.llm.diagnosis import without_echo
 from extractor.llm.failures import AccountError, DeadlineError
 from extractor.llm.meter import CostCap, Meter
 from extractor.llm.model import Model

@@ -116,7 +116,7 @@ def test_without_a_key_extraction_names_both_ways_out_and_recall_works(make, mon
             monkeypatch.setenv(name, value)
         memory = make(MODEL)
         for attempt in (lambda: memory.extract(PARCEL), memory.worker().start):
-            with pytest.raises(SetupError, match=r"GROQ_API_KEY.*--model local on the command line.$"):
+            with pytest.raises(SetupError, match=r"GROQ_API_KEY.*local.*--model verbatim on the"):
                 attempt()
     assert not other_provider.requests
     assert memory.recall("my parcel is late").episodes

@@ -16,8 +16,7 @@ from langchain_openai import ChatOpenAI
 from pydantic import BaseModel, HttpUrl, create_model
 
 from extractor import SetupError
-from extractor.llm.answers import list_answer
-from extractor.llm.strict import as_declared, strict_schema
+from extractor.llm.schemas import as_declared, list_answer, strict_schema
 from tests.provider import MODEL, answer, refusal, strict_mode_objection
 from tests.samples import PARCEL, chat, records, written
 

@@ -71,9 +71,9 @@ def test_a_halted_worker_tries_again_by_itself_more_and_more_slowly(make, groq, 
     waits = []
     note_halt = worker_module.note_halt
 
-    def noting(transaction, name, error, next_try_at):
+    def noting(catalog, name, error, next_try_at):
         waits.append((next_try_at - now).total_seconds())
-        note_halt(transaction, name, error, next_try_at)
+        note_halt(catalog, name, error, next_try_at)
 
     monkeypatch.setattr(worker_module, "note_halt", noting)
     groq.script = lambda number, _: refusal(400, "blocked_api_access") if number < 3 else None

@@ -1,0 +1,1 @@
+from extractor.jobs.check import Checker as Checker  # MOVED  # noqa  # fmt: skip  # isort: skip

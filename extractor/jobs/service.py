@@ -1,0 +1,410 @@
+"""Everything that a manager does to get conversations extracted: now, in the background or in batches."""
+
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING
+
+from extractor.errors import DamagedError, InputError, SetupError
+from extractor.jobs.attempt import Attempts, Job
+from extractor.jobs.batches import has_any_in_batches
+from extractor.jobs.budget import Budget, budget_of, spent_today
+from extractor.jobs.check import Checker
+from extractor.jobs.queue import FolderQueue, JobQueue
+from extractor.jobs.run import OnReport, Run
+from extractor.jobs.status import ask_to_try_now, current_trouble, is_showing, showing
+from extractor.jobs.worker import Worker
+from extractor.learning.lessons import Lessons
+from extractor.llm.batch import BATCH_SHARE, check_batches
+from extractor.llm.meter import Meter, most_it_could_cost
+from extractor.llm.providers import profile_of
+from extractor.pipeline.accept.acceptor import Accepted, Acceptor, Terms, transcript_report
+from extractor.pipeline.accept.cleaning import identified, key_of
+from extractor.pipeline.commit.eraser import Eraser
+from extractor.pipeline.run import Pipeline
+from extractor.recall.index import RecallIndex
+from extractor.records import Filters, Report, StoredEpisode, Transcript, utc_now
+from extractor.records.conversation import Conversation, LiveTurn
+from extractor.records.report import Checkup, MemoryStatus, Preview, Summary
+from extractor.sharing.sharer import DEFAULT_SHARING
+from extractor.storage.batches import BatchRows, EnrolmentRows
+from extractor.storage.catalog import Catalog, Transaction
+from extractor.storage.episodes import EPISODES
+from extractor.storage.postgres import PostgresDatabase
+from extractor.storage.queue import NEVER, QueueRows
+from extractor.storage.term_owners import SHARING
+
+if TYPE_CHECKING:
+    from langchain_core.embeddings import Embeddings
+
+LEASE = timedelta(minutes=15)
+"""How long workers leave alone a conversation that its caller is extracting right now."""
+LISTED_IN_STATUS = 20
+_REPEATED_ID = (
+    "The id %s comes again with other contents, which replace the earlier ones. "
+    "If these are two conversations, give them their own ids or scopes."
+)
+
+log = logging.getLogger(__name__)
+
+
+class RunStoppedError(SetupError):
+    """A set-up problem ended a run. `summary` accounts for every conversation all the same."""
+
+    def __init__(self, summary: Summary) -> None:
+        super().__init__(summary.stopped)
+        self.summary = summary
+
+
+class Jobs:
+    """Chooses the jobs for a `Run`. The manager's methods of the same names say what each one promises."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        acceptor: Acceptor,
+        eraser: Eraser,
+        lessons: Lessons,
+        index: RecallIndex,
+        embeddings: "Embeddings | str | None",
+        concurrency: int,
+    ) -> None:
+        self.concurrency = concurrency
+        self._pipeline = pipeline
+        self._configuration = pipeline.configuration
+        self._catalog = pipeline.configuration.catalog
+        self._model = pipeline.configuration.model
+        self._acceptor = acceptor
+        self._eraser = eraser
+        self._lessons = lessons
+        self._checker = Checker(pipeline, index, embeddings)
+        self._attempts = Attempts(pipeline)
+        self._queue = _queue_for(self._catalog)
+        self._keeps_stale = False
+        self.budget = self._model.ledger = Budget(self._catalog)
+
+    # While the caller waits
+
+    def extract(self, transcript: Transcript, restore_forgotten: bool) -> Report:
+        self._configuration.checked_recipe()
+        taken = self._take(transcript, self._terms(restore_forgotten, None))
+        reports: list[Report] = []
+        run = Run(self._attempts, 0, on_report=lambda report, _: reports.append(report), publish_every=None)
+        run.work([_as_job(taken)])
+        if isinstance(run.halt, SetupError):
+            raise run.halt
+        self._catalog.publish(awaited={episode.id for episode in reports[0].episodes})
+        return reports[0]
+
+    def extract_many(
+        self,
+        items: Iterable[Transcript | Report],
+        *,
+        restore_forgotten: bool,
+        max_cost: float | None,
+        batch: bool,
+        wait: bool,
+        on_report: OnReport | None,
+    ) -> Summary:
+        run = self._new_run(max_cost, batch, wait, on_report)
+        self._configuration.checked_recipe()
+        taken = self._take_each(items, self._terms(restore_forgotten, max_cost), run)
+        with showing(self._catalog, "extracting"):
+            if batch:
+                conversations = (each.conversation if isinstance(each, Accepted) else each for each in taken)
+                run.work_in_batches(conversations, wait=wait, cancel=False)
+            else:
+                run.work(map(_as_job, taken))
+        return self._finish(run)
+
+    def reprocess(
+        self,
+        filters: Filters,
+        *,
+        force: bool,
+        max_cost: float | None,
+        batch: bool,
+        wait: bool,
+        on_report: OnReport | None,
+    ) -> Summary:
+        """What a stopped run does not reach stays stale for the next."""
+        run = self._new_run(max_cost, batch, wait, on_report)
+        self._catalog.store.check_owner()
+        self._model.check()
+        self._configuration.adopt_schema()
+        stale = self._stale(filters, force)
+        with showing(self._catalog, "extracting"):
+            if batch:
+                run.work_in_batches(stale, wait=wait, cancel=False)
+            else:
+                run.work(Job(conversation.key) for conversation in stale)
+        return self._finish(run)
+
+    def collect(self, *, wait: bool, cancel: bool, on_report: OnReport | None) -> Summary:
+        if not has_any_in_batches(self._catalog):
+            return Summary()
+        run = self._new_run(None, True, wait, on_report)
+        with showing(self._catalog, "extracting"):
+            run.work_in_batches((), wait=wait, cancel=cancel)
+        return self._finish(run)
+
+    def estimate(
+        self, items: Iterable[Transcript | Report], *, batch: bool, on_report: OnReport | None
+    ) -> Summary:
+        """What `extract_many` would send and cost. Those that it would extract count as pending."""
+        if batch:
+            check_batches(self._model.name)
+        summary = Summary()
+        for item in items:
+            report = item if isinstance(item, Report) else self._estimate(item, batch)
+            summary = summary.including(report)
+            if on_report:
+                on_report(report, summary)
+        return summary
+
+    def preview(self, filters: Filters, force: bool, limit: int) -> Iterator[Preview]:
+        previews = map(self._preview, self._stale(filters, force))
+        return itertools.islice(filter(None, previews), limit)
+
+    def count_stale(self, filters: Filters, force: bool) -> int:
+        recipe = None if force else self._configuration.recipe.id
+        with self._catalog.read() as transaction:
+            return transaction.conversations.count_stale(filters, recipe)
+
+    def keep_better_episodes(self) -> str | None:
+        """If a larger model has written here, name it, and count what it wrote as unchanged from now on."""
+        with self._catalog.read() as transaction:
+            models = transaction.usage.models()
+        better = next((name for name in models if not profile_of(name).is_small), None)
+        self._keeps_stale = better is not None
+        return better
+
+    # In the background
+
+    def submit(
+        self,
+        transcript: Transcript,
+        wait: timedelta,
+        append: bool,
+        restore_forgotten: bool = False,
+        live: LiveTurn | None = None,
+    ) -> Report:
+        self._queue.prepare()
+        terms = Terms(wait, append, restore_forgotten, enqueue=self._queue.enqueue, live=live)
+        accepted = self._acceptor.accept(transcript, terms)
+        return accepted if isinstance(accepted, Report) else transcript_report(accepted.transcript, "pending")
+
+    def worker(
+        self, *, consolidate: bool, keep_transcripts: timedelta | None, keep_episodes: timedelta | None
+    ) -> Worker:
+        chores = self.chores(consolidate, keep_transcripts, keep_episodes)
+        return Worker(self._attempts, self._queue, self._eraser, self.concurrency, chores)
+
+    def chores(
+        self, consolidate: bool, keep_transcripts: timedelta | None, keep_episodes: timedelta | None
+    ) -> list[Callable[[], object]]:
+        """The upkeep that a worker does from time to time: pruning, and writing lessons."""
+        chores: list[Callable[[], object]] = []
+        if keep_transcripts is not None or keep_episodes is not None:
+            chores.append(lambda: self._eraser.prune(_ago(keep_transcripts), _ago(keep_episodes)))
+        if consolidate:
+            chores.append(functools.partial(self._lessons.consolidate, scope=None))
+        return chores
+
+    def drain(self, *, due_only: bool) -> Summary:
+        """Work until the queue is empty, whichever worker empties it. Retries are made without their delay.
+
+        Batches that have ended are collected, and the others are not waited for.
+        """
+        started = utc_now()
+        self._eraser.finish_interrupted()
+        batches = Run(self._attempts, self.concurrency)
+        batches.look_at_batches()
+        run = Run(self._attempts, self.concurrency)
+        while not run.halt and self._hurry(started, due_only):
+            self._model.check()
+            self._configuration.checked_recipe()
+            with self._queue.consume(self.concurrency, run.stop) as jobs:
+                run.work(itertools.takewhile(lambda job: job or self._hurry(started, due_only), jobs))
+        self._catalog.publish()
+        if run.halt:
+            raise run.halt
+        return (batches.summary + run.summary).finished()
+
+    def retry(self, scope: str | None, conversation_id: str | None, capped: bool = False) -> int:
+        with self._catalog.write() as transaction:
+            queue = transaction.rows(QueueRows)
+            count = queue.end_delays(scope, conversation_id) + queue.requeue_failed(scope, conversation_id)
+            if capped:
+                count += queue.release_capped(scope, conversation_id)
+            ask_to_try_now(transaction)
+        self._queue.wake()
+        return count
+
+    # Looking
+
+    def workers(self) -> int:
+        """How many workers serve the queue, in any process."""
+        return self._queue.workers()
+
+    def check(self) -> Checkup:
+        return self._checker.run()
+
+    def status(self, scope: str | None) -> MemoryStatus:
+        with self._catalog.read() as transaction:
+            states = transaction.episodes.count_by_state(scope)
+            agreed, compared = transaction.episodes.count_agreement(scope)
+            queue = transaction.rows(QueueRows)
+            counts = {
+                **transaction.conversations.count_by_status(scope),
+                **transaction.usage.total(scope).model_dump(),
+                "episodes": sum(states.values()),
+                "flagged": states.get("flagged", 0),
+                "retired": states.get("retired", 0),
+                "oldest_pending": queue.oldest(scope),
+                "capped": queue.count_capped(scope),
+                "daily_budget": budget_of(transaction),
+                "spent_today": spent_today(transaction),
+                "unpublished": transaction.outbox.count(scope),
+                "improvable": transaction.conversations.count_written_by_older_prompts(scope),
+                "outcomes_compared": compared,
+                "outcomes_agreed": agreed,
+                "failures": transaction.conversations.latest_with_status("failed", scope, LISTED_IN_STATUS),
+                "delayed": queue.delayed(scope, LISTED_IN_STATUS),
+                "sharing": transaction.settings.get(SHARING) or DEFAULT_SHARING,
+                "in_batches": transaction.rows(EnrolmentRows).count(scope=scope),
+                "batches": transaction.rows(BatchRows).all(),
+            }
+            trouble = current_trouble(transaction)
+        extracting = is_showing(self._catalog, "extracting")
+        has_work = extracting or counts.get("pending") or counts["in_batches"]
+        return MemoryStatus(
+            **counts,
+            workers=self.workers() + extracting + is_showing(self._catalog, "waiting"),
+            extracting=extracting,
+            trouble=trouble if has_work else None,
+            paused_until=trouble.next_try_at
+            if trouble and trouble.kind in ("daily_limit", "budget")
+            else None,
+        )
+
+    def _new_run(self, max_cost: float | None, batch: bool, wait: bool, on_report: OnReport | None) -> Run:
+        """Raises before anything is accepted, if these options cannot work."""
+        if batch:
+            check_batches(self._model.name)
+        elif not wait:
+            raise InputError("Only a batch can be left running: add --batch, or batch=True in code.")
+        if max_cost is not None:
+            most_it_could_cost(self._model.name, 0, 0)
+        # A model that takes one call at a time is slow enough for each episode to be published at once.
+        every = 1 if self.concurrency == 1 else 25
+        return Run(
+            self._attempts, self.concurrency, max_cost=max_cost, on_report=on_report, publish_every=every
+        )
+
+    def _finish(self, run: Run) -> Summary:
+        self._catalog.publish()
+        if isinstance(run.halt, SetupError):
+            raise RunStoppedError(run.summary)
+        return run.summary
+
+    def _terms(self, restore_forgotten: bool, max_cost: float | None) -> Terms:
+        recipe = self._configuration.recipe
+        recipes = None if self._keeps_stale else {recipe.id, *recipe.earlier_ids}
+        # Held from the start, so that nothing reaches a worker however a capped run ends.
+        wait = LEASE if max_cost is None else NEVER - utc_now()
+        return Terms(wait, restore_forgotten=restore_forgotten, recipes=recipes, attempts=1)
+
+    def _take(self, transcript: Transcript, terms: Terms) -> Accepted | Report:
+        taken = self._acceptor.accept(transcript, terms)
+        if isinstance(taken, Report) and taken.episodes:
+            self._republish_lost(taken.scope, taken.episodes)
+        return taken
+
+    def _take_each(
+        self, items: Iterable[Transcript | Report], terms: Terms, run: Run
+    ) -> Iterator[Accepted | Report]:
+        started = utc_now()
+        for item in items:
+            if isinstance(item, Report):
+                yield item
+                continue
+            item = identified(item)
+            # If a file holds a conversation twice, the second sees the result of the first.
+            run.wait_for(key_of(item))
+            try:
+                taken = self._take(item, terms)
+            except InputError as error:
+                taken = transcript_report(item, "failed", str(error))
+            if isinstance(taken, Accepted) and taken.replaced and taken.replaced.submitted_at >= started:
+                log.warning(_REPEATED_ID, item.id)
+            yield taken
+
+    def _republish_lost(self, scope: str, episodes: list[StoredEpisode]) -> None:
+        """Put back what the store has lost, as an `InMemoryStore` does at every restart."""
+        active = [episode.id for episode in episodes if episode.state == "active"]
+        held = {value["id"] for value in self._catalog.store.values(EPISODES, scope, active)}
+        if lost := [episode_id for episode_id in active if episode_id not in held]:
+            with self._catalog.write(publish=False) as transaction:
+                transaction.episodes.republish(scope, lost)
+
+    def _estimate(self, transcript: Transcript, batch: bool) -> Report:
+        try:
+            seen = self._acceptor.preview(transcript, self._terms(False, None).recipes)
+        except InputError as error:
+            return transcript_report(transcript, "failed", str(error))
+        if isinstance(seen, Report):
+            return seen
+        usage = (self._attempts.batch_pipeline if batch else self._pipeline).estimate(seen)
+        if batch:
+            usage = usage.model_copy(update={"cost": usage.cost * BATCH_SHARE})
+        return transcript_report(seen, "pending").model_copy(update={"usage": usage})
+
+    def _stale(self, filters: Filters, force: bool) -> Iterator[Conversation]:
+        recipe = None if force else self._configuration.recipe.id
+
+        def page(transaction: Transaction, after: Conversation | None) -> list[Conversation]:
+            return transaction.conversations.stale_page(filters, recipe, after)
+
+        return self._catalog.stream(page)
+
+    def _preview(self, conversation: Conversation) -> Preview | None:
+        try:
+            with self._catalog.read() as transaction:
+                transcript = transaction.transcripts.get(conversation.key)
+                old = transaction.episodes.of_conversation(conversation.key)
+        except DamagedError as error:
+            log.warning("%s", error)
+            return None
+        if transcript is None:
+            return None
+        new = self._pipeline.preview(Accepted(conversation, transcript), Meter(scope=conversation.scope))
+        return Preview(conversation_id=conversation.id, scope=conversation.scope, old=old, new=new)
+
+    def _hurry(self, started: datetime, due_only: bool) -> bool:
+        """Make due what a drain that began at `started` has to finish. False if nothing is left."""
+        with self._catalog.read() as transaction:
+            if not transaction.rows(QueueRows).has_any_to_hurry(started, due_only):
+                return transaction.rows(QueueRows).has_any_to_drain(started, due_only)
+        with self._catalog.write() as transaction:
+            transaction.rows(QueueRows).hurry(started, due_only)
+        self._queue.wake()
+        return True
+
+
+def _as_job(taken: Accepted | Report) -> Job | Report:
+    return Job(taken.conversation.key, taken) if isinstance(taken, Accepted) else taken
+
+
+def _ago(period: timedelta | None) -> datetime | None:
+    return None if period is None else utc_now() - period
+
+
+def _queue_for(catalog: Catalog) -> JobQueue:
+    if not isinstance(catalog.database, PostgresDatabase):
+        return FolderQueue(catalog)
+    from extractor.jobs.postgres_queue import PostgresQueue
+
+    return PostgresQueue(catalog, catalog.database.conninfo)

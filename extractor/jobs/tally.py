@@ -1,0 +1,1 @@
+from extractor.jobs.run import OnReport as OnReport  # MOVED  # noqa  # fmt: skip  # isort: skip
