@@ -1,18 +1,9 @@
 """The components behind one `EpisodeManager`, wired together. Nothing is opened or loaded here."""
 
-import functools
-from collections.abc import Callable
-from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from extractor import arguments
 from extractor.browse import Browse
-from extractor.jobs.attempts import Attempts
-from extractor.jobs.background import BackgroundExtraction
-from extractor.jobs.checker import Checker
-from extractor.jobs.foreground import ForegroundExtraction
-from extractor.jobs.queues import queue_for
-from extractor.jobs.worker import WorkerResources
+from extractor.jobs.service import Jobs
 from extractor.learning.consolidate import Consolidator
 from extractor.learning.corrections import Corrections
 from extractor.learning.feedback import Feedback
@@ -20,7 +11,6 @@ from extractor.learning.lesson_evidence import follow_episodes
 from extractor.learning.lessons import Lessons
 from extractor.learning.preferences import Preferences
 from extractor.learning.tasks import TaskRecorder
-from extractor.llm.backends import profile_of
 from extractor.pipeline.accept.acceptor import Acceptor
 from extractor.pipeline.accept.cleaning import as_said, redacted
 from extractor.pipeline.commit.committer import Committer
@@ -65,17 +55,10 @@ class Components:
         self.acceptor = acceptor = Acceptor(catalog, committer, redaction)
         self.pipeline = pipeline = Pipeline(catalog, configuration, committer, index.embed)
 
-        attempts = Attempts(catalog, pipeline, self.model.name)
-        self.queue = queue_for(catalog)
-        self.foreground = ForegroundExtraction(
-            catalog, configuration, acceptor, pipeline, attempts, concurrency
-        )
-        resources = WorkerResources(catalog, configuration, attempts, self.queue, self.eraser, concurrency)
-        self.background = BackgroundExtraction(acceptor, resources)
-        self.checker = Checker(pipeline, index, embeddings)
-
         self.consolidator = Consolidator(catalog, index, self.model, redaction)
         self.lessons = Lessons(catalog, self.consolidator, Relevance(index), redaction)
+        self.jobs = Jobs(pipeline, acceptor, self.eraser, self.lessons, index, embeddings, concurrency)
+        self.background = self.queue = self.jobs
         self.preferences = Preferences(catalog, redaction)
         self.feedback = Feedback(catalog, committer)
         self.tasks = TaskRecorder(catalog, committer, redaction)
@@ -85,9 +68,6 @@ class Components:
         self.adopter = Adopter(catalog, committer, configuration, redaction)
         self.importer = Importer(catalog, committer)
 
-    def set_concurrency(self, calls: int) -> None:
-        self.foreground.concurrency = self.background.resources.concurrency = calls
-
     def redacted(self, transcript: Transcript) -> Transcript:
         """The transcript as it would be stored."""
         return redacted(as_said(transcript), Redactor(self.redaction))
@@ -96,22 +76,3 @@ class Components:
         chosen = selection(conversation_id, user, scope)
         with self.catalog.read() as transaction:
             return transaction.erasures.count(chosen)
-
-    def keep_better_episodes(self) -> str | None:
-        """If a larger model has written here, name it, and count what it wrote as unchanged from now on."""
-        with self.catalog.read() as transaction:
-            models = transaction.usage.models()
-        better = next((name for name in models if not profile_of(name).is_small), None)
-        self.foreground.keeps_stale = better is not None
-        return better
-
-    def chores(
-        self, consolidate: bool, keep_transcripts: timedelta | None, keep_episodes: timedelta | None
-    ) -> list[Callable[[], object]]:
-        """The upkeep that a worker does from time to time: pruning, and writing lessons."""
-        chores: list[Callable[[], object]] = []
-        if keep_transcripts is not None or keep_episodes is not None:
-            chores.append(lambda: self.eraser.prune(*arguments.to_cutoffs(keep_transcripts, keep_episodes)))
-        if consolidate:
-            chores.append(functools.partial(self.lessons.consolidate, scope=None))
-        return chores

@@ -12,8 +12,7 @@ from extractor import arguments
 from extractor.arguments import NOT_GIVEN, About, Conversations, Listing, Messages, Where, async_twin
 from extractor.components import Components
 from extractor.errors import SetupError
-from extractor.jobs.status import read_status
-from extractor.jobs.tally import OnReport
+from extractor.jobs.run import OnReport
 from extractor.jobs.worker import Worker
 from extractor.learning.edits import Edit
 from extractor.learning.tasks import Task
@@ -125,7 +124,7 @@ class EpisodeManager:
             InputError: The messages cannot be read, or the id belongs to another user.
             SetupError: The key is missing or refused, or the db was set up another way.
         """
-        return self.components.foreground.one(arguments.to_transcript(messages, about), restore_forgotten)
+        return self.components.jobs.extract(arguments.to_transcript(messages, about), restore_forgotten)
 
     def extract_many(
         self,
@@ -154,8 +153,15 @@ class EpisodeManager:
         """
         items = arguments.to_transcripts(conversations, scope)
         if dry_run:
-            return self.components.foreground.estimate(items, on_report, batch)
-        return self.components.foreground.many(items, restore_forgotten, max_cost, on_report, batch, wait)
+            return self.components.jobs.estimate(items, batch=batch, on_report=on_report)
+        return self.components.jobs.extract_many(
+            items,
+            restore_forgotten=restore_forgotten,
+            max_cost=max_cost,
+            batch=batch,
+            wait=wait,
+            on_report=on_report,
+        )
 
     def collect(
         self, *, wait: bool = True, cancel: bool = False, on_report: OnReport | None = None
@@ -164,14 +170,14 @@ class EpisodeManager:
 
         Without `wait`, it takes only what has ended. `cancel` keeps what is answered and frees the rest.
         """
-        return self.components.foreground.collect(on_report, wait, cancel)
+        return self.components.jobs.collect(wait=wait, cancel=cancel, on_report=on_report)
 
     def check(self) -> Checkup:
         """Try the db, store, embedder, schema and model on one built-in conversation.
 
         Returns each part's result, failures included. It stores no episode.
         """
-        return self.components.checker.run()
+        return self.components.jobs.check()
 
     def submit(
         self,
@@ -193,7 +199,7 @@ class EpisodeManager:
             InputError: The messages cannot be read, or the id belongs to another user.
         """
         wait = arguments.to_period(after, "after") or timedelta()
-        return self.components.background.submit(
+        return self.components.jobs.submit(
             arguments.to_transcript(messages, about), wait, append, restore_forgotten
         )
 
@@ -208,8 +214,10 @@ class EpisodeManager:
 
         Every ten minutes it also writes lessons if `consolidate` is set, and prunes as `prune` does.
         """
-        return self.components.background.worker(
-            self.components.chores(consolidate, keep_transcripts, keep_episodes)
+        return self.components.jobs.worker(
+            consolidate=consolidate,
+            keep_transcripts=arguments.to_period(keep_transcripts, "keep_transcripts"),
+            keep_episodes=arguments.to_period(keep_episodes, "keep_episodes"),
         )
 
     def drain(self, *, due_only: bool = False) -> Summary:
@@ -217,15 +225,18 @@ class EpisodeManager:
 
         `due_only` leaves the conversations that are still waiting out `after`.
         """
-        return self.components.background.drain(due_only=due_only)
+        return self.components.jobs.drain(due_only=due_only)
 
-    def retry(self, *, scope: str | None = None, conversation_id: str | None = None) -> int:
+    def retry(
+        self, *, scope: str | None = None, conversation_id: str | None = None, capped: bool = False
+    ) -> int:
         """Try failed and delayed conversations now, in every scope unless one is given. Returns how many.
 
         A worker that waits out a refused key or a limit, in any process, tries again at once.
+        `capped` also hands to the workers what a run with `max_cost` left pending.
         """
         named = arguments.to_ids(conversation_id=conversation_id)
-        return self.components.background.retry(scope, named["conversation_id"])
+        return self.components.jobs.retry(scope, named["conversation_id"], capped)
 
     def reprocess(
         self,
@@ -242,13 +253,18 @@ class EpisodeManager:
         It takes those written another way, or all with `force`, and keeps what people decided. The other
         arguments and the result are as for `extract_many`.
         """
-        return self.components.foreground.reprocess(
-            arguments.to_filters(where, Listing), force, max_cost, on_report, batch, wait
+        return self.components.jobs.reprocess(
+            arguments.to_filters(where, Listing),
+            force=force,
+            max_cost=max_cost,
+            batch=batch,
+            wait=wait,
+            on_report=on_report,
         )
 
     def preview(self, limit: int = 3, *, force: bool = False, **where: Unpack[Listing]) -> Iterator[Preview]:
         """Yield what `reprocess` would write for the first `limit` conversations. No episode is changed."""
-        return self.components.foreground.preview(arguments.to_filters(where, Listing), force, limit)
+        return self.components.jobs.preview(arguments.to_filters(where, Listing), force, limit)
 
     def add_episode(
         self,
@@ -353,6 +369,15 @@ class EpisodeManager:
     def sharing(self, way: Sharing) -> None:
         self.components.sharer.set_sharing(way)
 
+    @property
+    def daily_budget(self) -> float | None:
+        """The most dollars that all processes may spend on models in a day (UTC), or None. Kept in the db."""
+        return self.components.jobs.budget.daily_budget
+
+    @daily_budget.setter
+    def daily_budget(self, dollars: float | None) -> None:
+        self.components.jobs.budget.set(dollars)
+
     # Looking
 
     def get(self, episode_id: str) -> StoredEpisode:
@@ -415,7 +440,7 @@ class EpisodeManager:
 
         It covers every scope unless one is given.
         """
-        return read_status(self.components.catalog, self.components.queue, scope)
+        return self.components.jobs.status(scope)
 
     @property
     def store(self) -> "BaseStore":

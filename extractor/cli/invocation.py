@@ -106,7 +106,7 @@ class Invocation:
                 f"--app {name} uses the db at {memory.components.catalog.location}; leave out --db."
             )
         if self.settings.concurrency:
-            memory.components.set_concurrency(self.settings.concurrency)
+            memory.components.jobs.concurrency = self.settings.concurrency
         return memory
 
 

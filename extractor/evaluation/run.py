@@ -223,7 +223,7 @@ class Evaluator:
         meters = [Meter(cap=cap) for _ in self.turns]
         results = []
         with DaemonPool(
-            self._judge.components.foreground.concurrency if self._settings.mode == "replay" else 1
+            self._judge.components.jobs.concurrency if self._settings.mode == "replay" else 1
         ) as pool:
             jobs = [pool.submit(functools.partial(self.test, at, meter)) for at, meter in enumerate(meters)]
             try:

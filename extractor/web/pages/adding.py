@@ -105,6 +105,6 @@ def _show(frame: Frame, form: Addition, status: int = 200, **values: Any) -> Res
         rows_shown=ROWS_SHOWN,
         most_bytes=MAX_BODY_BYTES,
         model=components.model.name,
-        has_worker=bool(components.queue.workers()),
+        has_worker=bool(components.jobs.workers()),
         **values,
     )

@@ -1,1 +1,0 @@
-from extractor.jobs.run import OnReport as OnReport  # MOVED  # noqa  # fmt: skip  # isort: skip
