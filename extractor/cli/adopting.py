@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Annotated, cast
 import typer
 
 from extractor.cli import filters
-from extractor.cli.invocation import EMBEDDING, RECIPE, REDACTION, SCOPE, Invocation, command, imported
+from extractor.cli.invocation import EMBEDDING, RECIPE, REDACTION, SCOPE, Invocation, command
 from extractor.cli.moving import print_imported
 from extractor.cli.output import notice, print_json, say
 from extractor.cli.views import print_episode
 from extractor.errors import InputError, SetupError, needs_extra
+from extractor.settings import imported
 from extractor.text.strings import count, first_line
 
 if TYPE_CHECKING:

@@ -52,7 +52,7 @@ class Enrolment(Record):
     is_cancelled: bool = False
     """Its last batch was cancelled, so it is not to be sent again."""
     allowance: float | None = None
-    """Its share of the dollars that its run's cap had left: all that a worker or `collect` may spend on it."""
+    """Its share of what its run's cap had left, in dollars: all that a worker or `collect` may spend."""
     is_capped: bool = False
     """The cap does not cover its next request. Its replies are kept for a run that takes it up again."""
     exchanges: list[Exchange] = []
