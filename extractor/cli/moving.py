@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from extractor.cli.invocation import EMBEDDING, SCOPE, Invocation, command
-from extractor.cli.output import notice, print_json, say
-from extractor.cli.progress import Progress
+from extractor.cli.output import Progress, notice, print_json, say
 from extractor.text.strings import count
 
 if TYPE_CHECKING:

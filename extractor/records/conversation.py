@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Literal
 
 from extractor.records.base import Moment, Name, Outcome, Record, digest, storable
@@ -10,13 +11,16 @@ TASK = "task"
 """The recipe, and the model, of what was recorded with `memory.task`."""
 AWAITS_REWRITING = "Its outcome was reported afterwards, and the model is yet to write it again knowing that."
 """The reason of a conversation that is pending although its transcript has been extracted."""
-PROMPT_VERSION = 2
+PROMPT_VERSION = 3
 """Counts up with a release whose episodes are better, so that `reprocess` knows what it would improve."""
-REDACTION_VERSION = 2
+REDACTION_VERSION = 3
 """Counts up with a release that redacts differently, so that this is not taken for a new transcript."""
 DELEGATED_BY = "delegated_by"
 """The metadata key that marks a sub-agent's conversation, whose user turns another agent wrote."""
 PART = "~part-"
+
+SameId = Literal["refuse", "replace", "keep_both"]
+"""What becomes of a conversation whose id an unrelated one has. To keep both, its id gets `~2` after it."""
 
 
 def part_id(conversation_id: str, name: str) -> str:
@@ -70,23 +74,38 @@ class Conversation(Record):
     def has_unread_transcript(self) -> bool:
         return self.status == "pending" and not self.is_rewrite
 
+    def is_older_than(self, moment: datetime) -> bool:
+        """Whatever date its log gave, it did not happen after it was submitted."""
+        return min(self.occurred_at, self.submitted_at) < moment
+
     def has_transcript_of(self, other: "Conversation") -> bool:
         return (self.version, self.content_hash) == (other.version, other.content_hash)
 
 
 @dataclass(frozen=True)
-class LiveTurn:
-    """What a running agent knows of the messages that it appends."""
+class LiveHistory:
+    """What a running agent knows of the history that it appends."""
 
-    own_from: int
-    """Turns before this message are taken only if they are stored already. They may be another user's."""
-    is_current: bool
+    saw_turn_begin: bool = True
+    """If False, the last turn may be somebody else's, as when a reviewer resumes a customer's run."""
+    is_current: bool = True
     """Whether these messages outrank the stored ones, so that an edit or a regeneration is followed."""
+    starts_over: bool = False
+    """The user has edited their first message, so nothing stored still holds."""
+
+
+@dataclass(frozen=True)
+class LiveTurn(LiveHistory):
+    """To be deleted once the tracker passes a `LiveHistory`."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "saw_turn_begin", True)
 
 
 class Use(Record):
     """One time that an episode was shown, or given feedback."""
 
+    episode_id: str
     conversation_id: str | None
     shown_at: Moment
     helped: bool | None

@@ -132,6 +132,14 @@ class Catalog:
         if changed and publish:
             self.publish(awaited={address.record_id for address in changed})
 
+    @contextmanager
+    def rehearse(self) -> Iterator[Transaction]:
+        """A write that is undone at its end, to see what it would do."""
+        self._prepare()
+        with self.database.write() as connection, connection.begin_nested() as attempt:
+            yield Transaction(self.database, connection)
+            attempt.rollback()
+
     def settle(self, name: str, value: object) -> Any:
         """The db's value for a setting; the first process to ask decides it."""
         with self.read() as transaction:

@@ -15,6 +15,7 @@ from sqlalchemy import (
     and_,
     bindparam,
     delete,
+    desc,
     exists,
     func,
     insert,
@@ -29,16 +30,17 @@ from extractor.errors import DamagedError, NotFoundError
 from extractor.records import Filters, Message, Transcript, utc_now
 from extractor.records.conversation import PROMPT_VERSION, Conversation, conversation_key, thread_key
 from extractor.records.knowledge import TaskEntry
-from extractor.storage.batch_tables import enrolments
+from extractor.storage.batches import enrolments
 from extractor.storage.database import PAGE, Rows
 from extractor.storage.episodes import conditions
 from extractor.storage.learning_tables import task_entries
-from extractor.storage.tables import UtcTime, appendices, conversations, episodes, transcripts
+from extractor.storage.tables import UtcTime, appendices, conversations, episodes, fingerprints, transcripts
 
 Conditions = list[ColumnElement[bool]]
 
 _column = conversations.c
 _GET = select(conversations).where(_column.key == bindparam("key"))
+_OF_THREAD = select(conversations).where(_column.thread_key == bindparam("key"))
 _ADD = insert(conversations)
 _CHANGE = update(conversations).where(_column.key == bindparam("conversation_key"))
 _CHANGE_IF_CURRENT = _CHANGE.where(
@@ -97,6 +99,10 @@ class ConversationRows(Rows):
     def remove(self, keys: Sequence[str]) -> int:
         self._connection.execute(delete(enrolments).where(enrolments.c.key.in_(keys)))
         return self._connection.execute(delete(conversations).where(_column.key.in_(keys))).rowcount
+
+    def of_thread(self, key: str) -> list[Conversation]:
+        """A conversation and its parts, by their `thread_key`."""
+        return [to_conversation(row) for row in self._connection.execute(_OF_THREAD, {"key": key})]
 
     def scopes_with(self, conversation_id: str) -> list[str]:
         return sorted(
@@ -179,6 +185,11 @@ class QueueRows(Rows):
         self._connection.execute(waiting.values(due_at=started), {"started": started})
 
 
+def is_older_than(moment: datetime) -> ColumnElement[bool]:
+    """As `Conversation.is_older_than`."""
+    return or_(_column.occurred_at < moment, _column.submitted_at < moment)
+
+
 def in_scope(scope: str | None) -> Conditions:
     return [_column.scope == scope] if scope else []
 
@@ -234,7 +245,9 @@ _PARTS = union_all(
     select(appendices.c.position, appendices.c.record).where(
         appendices.c.conversation_key == bindparam("key")
     ),
-).order_by("position")
+)
+_IN_ORDER = _PARTS.order_by("position")
+_LATEST_PART = _PARTS.order_by(desc("position")).limit(1)
 _ADD_TRANSCRIPT = transcripts.insert()
 
 
@@ -242,11 +255,10 @@ class TranscriptRows(Rows):
     """A transcript is one row, and one more for each time that messages were appended to it."""
 
     def get(self, key: str) -> Transcript | None:
-        rows = self._connection.execute(_PARTS, {"key": key}).all()
-        try:
-            parts = [Transcript.model_validate_json(row.record) for row in rows]
-        except ValidationError:
-            raise self._damaged(key) from None
+        """None if it was pruned. Raises `DamagedError` if it can no longer be read."""
+        parts = [
+            self._parsed(key, row.record) for row in self._connection.execute(_IN_ORDER, {"key": key}).all()
+        ]
         if not parts:
             return None
         messages: list[Message] = [message for part in parts for message in part.messages]
@@ -269,7 +281,26 @@ class TranscriptRows(Rows):
         row = {"conversation_key": key, "position": _next_position(self._connection, appendices, key)}
         self._connection.execute(appendices.insert(), row | {"record": _record(appendix)})
 
+    def latest_ids(self, key: str) -> set[str]:
+        """The ids of the messages that were stored last."""
+        row = self._connection.execute(_LATEST_PART, {"key": key}).first()
+        return (
+            {message.id for message in self._parsed(key, row.record).messages if message.id} if row else set()
+        )
+
+    def fingerprints(self, key: str) -> dict[str, Any]:
+        query = select(fingerprints.c.record).where(fingerprints.c.conversation_key == key)
+        return self._connection.scalar(query) or {}
+
+    def put_fingerprints(self, key: str, record: dict[str, Any]) -> None:
+        put = self._database.insert(fingerprints)
+        put = put.on_conflict_do_update(
+            index_elements=["conversation_key"], set_={"record": put.excluded.record}
+        )
+        self._connection.execute(put, {"conversation_key": key, "record": record})
+
     def remove(self, keys: Sequence[str]) -> int:
+        self._connection.execute(delete(fingerprints).where(fingerprints.c.conversation_key.in_(keys)))
         self._connection.execute(delete(appendices).where(appendices.c.conversation_key.in_(keys)))
         return self._connection.execute(delete(transcripts).where(transcripts.c.key.in_(keys))).rowcount
 
@@ -280,17 +311,19 @@ class TranscriptRows(Rows):
             exists().where(transcripts.c.key == column.key),
             exists().where(task_entries.c.conversation_key == column.key),
         )
-        old = select(column.key).where(column.occurred_at < moment, WAS_READ, has_text)
+        old = select(column.key).where(is_older_than(moment), WAS_READ, has_text)
         return list(self._connection.scalars(old.order_by(column.key).limit(limit)))
 
-    def _damaged(self, key: str) -> DamagedError:
-        column = conversations.c
-        owner = select(column.conversation_id, column.scope).where(column.key == key)
-        conversation_id, scope = self._connection.execute(owner).one()
-        return DamagedError(
-            f"The stored transcript of conversation {conversation_id} in scope {scope} is damaged. "
-            "Forget that conversation, and then submit it with restore_forgotten=True."
-        )
+    def _parsed(self, key: str, record: str) -> Transcript:
+        try:
+            return Transcript.model_validate_json(record)
+        except ValidationError:
+            owner = select(_column.conversation_id, _column.scope).where(_column.key == key)
+            conversation_id, scope = self._connection.execute(owner).one()
+            raise DamagedError(
+                f"The stored transcript of conversation {conversation_id} in scope {scope} is damaged. "
+                "Submit the whole conversation again, or forget it."
+            ) from None
 
 
 class TaskRows(Rows):

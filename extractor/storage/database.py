@@ -3,12 +3,19 @@
 A crash frees a lock at once, and a frozen holder loses it with its lease.
 """
 
+import functools
+import hashlib
+import logging
+import os
+import secrets
 import sqlite3
+import tempfile
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from sqlalchemy import Connection, Engine, Table, bindparam, select
@@ -33,6 +40,8 @@ LEASE_SECONDS = 10.0
 RENEWALS_PER_LEASE = 5
 PAGE = 500
 """How many rows a long listing reads in one transaction."""
+
+log = logging.getLogger(__name__)
 
 _GET_SETTING = select(settings.c.value).where(settings.c.name == bindparam("name"))
 
@@ -90,6 +99,14 @@ class Database(ABC):
                 with self.reporting_failures(), self._in_use():
                     self._engine = self._open()
             return self._engine
+
+    @functools.cached_property
+    def mask_key(self) -> bytes:
+        """Keys the fingerprints of masked values. It is never in the db, so no copy gives them away."""
+        if secret := os.environ.get("EPISODES_MASK_KEY") or self._password():
+            # Slow on purpose, or a fingerprint would be a quick way to test guesses of the secret.
+            return hashlib.scrypt(secret.encode(), salt=b"episode-extractor", n=2**14, r=8, p=1, dklen=32)
+        return _account_key()
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
@@ -158,6 +175,10 @@ class Database(ABC):
     @abstractmethod
     def _claim(self, engine: Engine, name: str) -> Claim: ...
 
+    def _password(self) -> str | None:
+        """A secret that every process of this db has already."""
+        return None
+
     def _in_use(self) -> AbstractContextManager[None]:
         """Surrounds every use of a connection."""
         return nullcontext()
@@ -192,6 +213,25 @@ class Database(ABC):
                 "What was accepted is kept; run again."
             )
         yield None
+
+
+def _account_key() -> bytes:
+    """A random key in a file that only this account can read, made on first use."""
+    key = secrets.token_bytes(32)
+    try:
+        path = (
+            Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "episode-extractor/mask.key"
+        )
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # Linked once it is whole, so that two processes which start together agree.
+            with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as file, suppress(FileExistsError):
+                file.write(key)
+                os.link(file.name, path)
+        return hashlib.sha256(path.read_bytes()).digest()
+    except (OSError, RuntimeError) as error:  # The account has no home, or cannot write there.
+        log.info("Cannot keep a key for masked values (%s), so this process has one of its own.", error)
+        return key
 
 
 @contextmanager

@@ -70,6 +70,13 @@ class DependentRows(Rows):
                 count += self._remove(table, *where)
         return count
 
+    def hand_over(self, key: str, user: str) -> None:
+        """Give a conversation's ownerless rows to the user who has signed in."""
+        for table, of in _all():
+            if of.conversation and of.user:
+                ownerless = table.update().where(table.c[of.conversation] == key, table.c[of.user].is_(None))
+                self._connection.execute(ownerless.values({of.user: user}))
+
     def page(self, kind: str, scope: str | None, after: RowValues | None) -> list[RowValues]:
         table, dependent = exported_tables()[kind]
         order = list(table.primary_key)

@@ -1,6 +1,7 @@
 """A db in Postgres."""
 
 import hashlib
+import os
 import re
 from contextlib import AbstractContextManager, suppress
 from typing import TYPE_CHECKING, Any
@@ -118,6 +119,12 @@ class PostgresDatabase(Database):
             pool_pre_ping=True,
             hide_parameters=True,
         )
+
+    def _password(self) -> str | None:
+        import psycopg
+
+        given = psycopg.conninfo.conninfo_to_dict(self.conninfo).get("password")
+        return str(given) if given else os.environ.get("PGPASSWORD")
 
     def _transaction(self, engine: Engine) -> AbstractContextManager[Connection]:
         return engine.begin()

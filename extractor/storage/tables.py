@@ -183,6 +183,9 @@ erasures = Table(
     Column("request", Text, primary_key=True),
     # A conversation to remove. Empty, the row says that the files have yet to be rewritten.
     Column("conversation_key", Text, primary_key=True),
+    Column("reason", Text, nullable=False, server_default="request"),
+    # For retention: only what is still older than this goes.
+    Column("before", UtcTime),
 )
 
 usage = Table(

@@ -2,14 +2,16 @@
 
 import uuid
 from collections.abc import Sequence
+from typing import Any
 
-from sqlalchemy import bindparam, func, select, update
+from sqlalchemy import Select, bindparam, func, select, update
 
 from extractor.records import StoredEpisode, utc_now
 from extractor.records.conversation import Use, conversation_key
 from extractor.storage.database import Rows
 from extractor.storage.tables import uses
 
+_USES = select(*(uses.c[name] for name in Use.model_fields))
 _UNRATED = select(uses.c.episode_id).where(uses.c.conversation_key == bindparam("key"), ~uses.c.explicit)
 
 
@@ -59,11 +61,14 @@ class UseRows(Rows):
         rated = update(uses).where(uses.c.episode_id == episode_id, uses.c.helped.is_not(None))
         self._connection.execute(rated.values(pardoned=True))
 
-    def tally(self, episode_id: str) -> tuple[int, int, int]:
-        """How often it helped, how often it did not, and how many of those failures are pardoned."""
+    def tally(self, episode_id: str, *, explicit: bool = False) -> tuple[int, int, int]:
+        """How often it helped, how often it did not, and how many of those failures are pardoned.
+
+        With `explicit`, only ratings count, and not how conversations ended.
+        """
         group = (uses.c.helped, uses.c.pardoned)
         query = select(*group, func.count()).where(uses.c.episode_id == episode_id).group_by(*group)
-        rows = self._connection.execute(query).all()
+        rows = self._connection.execute(query.where(uses.c.explicit) if explicit else query).all()
         good = sum(count for helped, _, count in rows if helped)
         failures = [(pardoned, count) for helped, pardoned, count in rows if helped is False]
         return (
@@ -73,6 +78,11 @@ class UseRows(Rows):
         )
 
     def latest(self, episode_id: str, limit: int) -> list[Use]:
-        query = select(*(uses.c[name] for name in Use.model_fields)).where(uses.c.episode_id == episode_id)
-        rows = self._connection.execute(query.order_by(uses.c.shown_at.desc()).limit(limit))
-        return [Use(**row._asdict()) for row in rows]
+        return self._read(_USES.where(uses.c.episode_id == episode_id).order_by(uses.c.shown_at.desc()).limit(limit))
+
+    def in_conversation(self, key: str) -> list[Use]:
+        """What a conversation was shown, or gave feedback on, the earliest first."""
+        return self._read(_USES.where(uses.c.conversation_key == key).order_by(uses.c.shown_at, uses.c.episode_id))
+
+    def _read(self, query: Select[*tuple[Any, ...]]) -> list[Use]:
+        return [Use(**row._asdict()) for row in self._connection.execute(query)]

@@ -165,13 +165,15 @@ def commit_unless_forgotten(
     key = conversation.key
 
     def alongside(transaction: Transaction) -> None:
-        if transaction.tombstones.forbid(key, conversation.scope, conversation.user, dated):
+        if transaction.tombstones.forbid(
+            key, conversation.scope, conversation.user, dated, occurred_at=conversation.occurred_at
+        ):
             raise _ForgottenError
         if transcript:
             transaction.transcripts.put(key, transcript)
 
     try:
-        return committer.commit(key, decide, alongside, publish=False) is not None
+        return committer.commit(key, decide, alongside, publish=False, transcript=transcript) is not None
     except _ForgottenError:
         return False
 

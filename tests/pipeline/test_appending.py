@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from extractor import InputError, Message
-from extractor.pipeline.accept.alignment import align
 from extractor.pipeline.accept.likeness import MessageMatcher, hidden_values
+from extractor.pipeline.accept.reconcile import align
 from extractor.testing import ScriptedModel
 from tests.samples import PARCEL, PASSWORD, chat, tool_use, written
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from extractor.jobs.handler import MAX_CRASHES
+from extractor.jobs.attempt import MAX_CRASHES
 from tests.crasher import STEPS
 from tests.provider import MODEL
 from tests.samples import PARCEL, PASSWORD, ROOT, records, start, wait_for, write_lines

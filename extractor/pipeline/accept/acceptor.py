@@ -1,19 +1,40 @@
 """Store a transcript durably as pending, unless there is nothing to do for it."""
 
+import itertools
+import logging
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from typing import get_args
 
-from extractor.errors import InputError, OtherUserError
-from extractor.pipeline.accept.cleaning import as_said, identified, key_of
-from extractor.pipeline.accept.revisions import Reviser, Revision
-from extractor.pipeline.commit.committer import Committer, Stored
+from extractor.errors import DamagedError, InputError, OtherUserError
+from extractor.pipeline.accept.reconcile import own_start
+from extractor.pipeline.accept.revisions import Reviser, Revision, as_said
+from extractor.pipeline.commit.committer import Committer
 from extractor.privacy.redact import Redaction
-from extractor.records import DEFAULT_SCOPE, Report, Status, Transcript, utc_now
-from extractor.records.conversation import REDACTION_VERSION, TASK, Conversation, LiveTurn
+from extractor.records import DEFAULT_SCOPE, Report, Status, StoredEpisode, Transcript, utc_now
+from extractor.records.conversation import (
+    REDACTION_VERSION,
+    TASK,
+    Conversation,
+    LiveHistory,
+    SameId,
+    conversation_key,
+    part_id,
+    thread_key,
+)
 from extractor.storage.catalog import Catalog, Transaction
 
-_FORGOTTEN = "It was forgotten, and stays out unless it is restored."
+IsDone = Callable[[Conversation, list[StoredEpisode]], bool]
+"""Whether what was written from an unchanged transcript needs no new extraction."""
+
+_WHY_KEPT_OUT = {
+    "forgotten": "It was forgotten, and stays out unless it is restored.",
+    "pruned": "It is past its retention period, and stays out unless it is restored.",
+}
+_NOT_THEIRS = "None of these turns began under this user."
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -25,10 +46,17 @@ class Terms:
     append: bool = False
     restore_forgotten: bool = False
     recipes: Collection[str] | None = None
-    """What these wrote needs no new extraction. None stands for any, as a submit cannot know the worker's."""
+    is_done: IsDone | None = None
+    """With None, any finished extraction will do, as a submit cannot know the worker's recipe."""
     attempts: int = 0
     enqueue: Callable[[Transaction, Conversation], None] | None = None
-    live: LiveTurn | None = None
+    live: LiveHistory | None = None
+    same_id: SameId | None = None
+    """What to do if an unrelated conversation has the id. None replaces it, and logs that."""
+
+    def __post_init__(self) -> None:
+        if self.same_id not in (None, *get_args(SameId)):
+            raise InputError(f"same_id must be one of {', '.join(get_args(SameId))}, not {self.same_id!r}.")
 
 
 @dataclass(frozen=True)
@@ -43,6 +71,21 @@ class Accepted:
     """The conversation as the caller has just written it, which spares the commit a read."""
 
 
+@dataclass(frozen=True)
+class Replacement:
+    """A stored conversation that has the id of an incoming one, and says something else."""
+
+    conversation: Conversation
+    is_unrelated: bool
+    """False for an edited or a grown version of it."""
+
+
+@dataclass(frozen=True)
+class _Plan:
+    known: Conversation | None
+    revision: Revision
+
+
 class Acceptor:
     """Redacts outside any transaction, then checks inside one that the conversation has not moved on."""
 
@@ -52,55 +95,145 @@ class Acceptor:
         self._reviser = Reviser(catalog, redaction)
 
     def accept(self, raw: Transcript, terms: Terms) -> Accepted | Report:
-        """A report says why there is nothing to extract."""
+        """Store it, or report why there is nothing to extract. Either names the id that it went to.
+
+        Raises `InputError` if it is empty or too large, or its id is not its to take.
+        """
         said = as_said(identified(raw))
         while True:
-            seen, revision = self._revise(said, terms.append, terms.live)
+            plan = self._plan(said, terms)
+            if isinstance(plan, Report):
+                return plan
+            seen, revision = plan.known, plan.revision
+            clean = revision.transcript
+            if seen and seen.user is None and clean.user:
+                # First, so that no moment has a user's conversation with episodes that everybody sees whole.
+                self._committer.hand_over(seen.key, clean.user)
+                seen = seen.model_copy(update={"user": clean.user})
             with self._catalog.write() as transaction:
-                known = transaction.conversations.lock(key_of(said))
+                known = transaction.conversations.lock(key_of(clean))
                 if _version(known) != _version(seen):
-                    # Another writer changed the conversation while this one was redacting.
-                    continue
+                    continue  # Another writer changed the conversation while this one was redacting.
                 result = _store(transaction, known, revision, terms)
-            if isinstance(result, Accepted) and terms.append:
+            if isinstance(result, Report):
+                if terms.append and known is None:
+                    log.warning("A turn of conversation %s was not recorded. %s", clean.id, result.reason)
+            elif terms.append:
                 self._reviser.keep_at_hand(result.conversation, revision)
-            if isinstance(result, Report) and known and known.user != revision.transcript.user:
-                return self._name_owner(result, revision.transcript)
+            elif revision.starts_anew and terms.same_id is None:
+                log.warning(
+                    "Conversation %s in scope %s has replaced an unrelated one with the same id. "
+                    'Pass append=True to add to a conversation, or same_id="keep_both".',
+                    clean.id,
+                    clean.scope,
+                )
             return result
 
-    def preview(self, raw: Transcript, recipes: Collection[str] | None) -> Transcript | Report:
-        """What `accept` would decide, without writing."""
-        known, revision = self._revise(as_said(identified(raw)), append=False)
+    def preview(
+        self, raw: Transcript, is_done: IsDone | Collection[str] | None, same_id: SameId | None = None
+    ) -> Transcript | Report:
+        """What `accept` would store, report or raise, without writing."""
+        plan = self._plan_replacing(as_said(identified(raw)), same_id)
+        clean = plan.revision.transcript
         with self._catalog.read() as transaction:
-            if not known and _is_forgotten(transaction, revision.transcript):
-                return transcript_report(revision.transcript, "skipped", _FORGOTTEN)
-        if _is_done(known, revision, recipes):
-            return transcript_report(revision.transcript, "unchanged")
-        return revision.transcript
+            if not plan.known and (reason := _why_kept_out(transaction, plan.revision, is_whole=True)):
+                return transcript_report(clean, "skipped", reason)
+            return _if_unchanged(transaction, plan.known, plan.revision, is_done) or clean
 
-    def _revise(
-        self, said: Transcript, append: bool, live: LiveTurn | None = None
-    ) -> tuple[Conversation | None, Revision]:
+    def would_replace(self, raw: Transcript) -> Replacement | None:
+        """What stands under this transcript's id, unless that is nothing, or says the very same."""
+        said = as_said(identified(raw))
+        plan = self._plan_replacing(said, "keep_both")
+        if plan.known:
+            is_same = plan.known.content_hash == plan.revision.content_hash
+            return None if is_same else Replacement(plan.known, is_unrelated=False)
+        holder = self._get(said)
+        return Replacement(holder, is_unrelated=True) if holder else None
+
+    def id_for(self, thread_id: str, scope: str, user: str | None) -> str:
+        """Where a live thread's turns go: its id is its first user's, and each further user has a part."""
         with self._catalog.read() as transaction:
-            known = transaction.conversations.get(key_of(said))
+            return _own_id(thread_id, user, _sides(transaction, thread_id, scope))
+
+    def _plan(self, said: Transcript, terms: Terms) -> _Plan | Report:
+        if terms.live:
+            return self._plan_live(said, terms.live)
+        if not terms.append:
+            return self._plan_replacing(said, terms.same_id)
+        known = self._get(said)
+        return _Plan(known, self._reviser.appending(known, _with_owner(said, known), None, is_current=False))
+
+    def _plan_replacing(self, said: Transcript, same_id: SameId | None) -> _Plan:
+        """What was kept beside an unrelated conversation has `~2` or so after its id, and is found there."""
+        known = self._get(said)
+        plan = self._as_version_of(known, said)
+        for number in itertools.count(2):
+            if plan:
+                return plan
+            beside = said.model_copy(update={"id": f"{said.id}~{number}"})
+            other = self._get(beside)
+            if other is None and same_id != "keep_both":
+                break
+            plan = self._as_version_of(other, beside)
         said = _with_owner(said, known)
-        if append:
-            return known, self._reviser.appending(known, said, live)
-        return known, self._reviser.replacing(known, said)
+        if same_id == "refuse":
+            raise InputError(
+                f"An unrelated conversation in scope {said.scope} has the id {said.id}, so this is left out. "
+                "Pass --same-id keep_both or --same-id replace (same_id= in code), or use another scope."
+            )
+        return _Plan(known, replace(self._reviser.replacing(None, said), starts_anew=True))
 
-    def _name_owner(self, unchanged: Report, clean: Transcript) -> Report:
-        """The first release stored it without the user that its log names. That needs no model to mend."""
+    def _as_version_of(self, known: Conversation | None, said: Transcript) -> _Plan | None:
+        if known and (known.recipe == TASK or _has_other_user(said, known)):
+            return None
+        said = _with_owner(said, known)
+        try:
+            revision = self._reviser.replacing(known, said)
+        except DamagedError:
+            # Nothing of it can be read, so nothing is lost.
+            revision = self._reviser.replacing(None, said)
+        return None if revision.starts_anew else _Plan(known, revision)
 
-        def decide(stored: Stored) -> Stored | None:
-            if stored.conversation is None or stored.conversation.user:
-                return None
-            return replace(stored, conversation=stored.conversation.model_copy(update={"user": clean.user}))
+    def _plan_live(self, said: Transcript, live: LiveHistory) -> _Plan | Report:
+        """Take from an agent's history only what is this user's, since several may share its thread."""
+        thread_id, scope = said.identity, said.scope or DEFAULT_SCOPE
+        with self._catalog.read() as transaction:
+            sides = _sides(transaction, thread_id, scope)
+            own_id = _own_id(thread_id, said.user, sides)
+            known = sides.pop(own_id, None)
+            is_shared = bool(sides) or transaction.tombstones.has_forgotten_user(scope, thread_id)
+            latest = max(sides.values(), key=lambda side: side.submitted_at, default=None)
+            others_ids = transaction.transcripts.latest_ids(latest.key) if latest else set()
+        said = _with_owner(said.model_copy(update={"id": own_id}), known)
+        messages = said.messages
+        own_from = own_start(messages, is_shared, others_ids) if live.saw_turn_begin else len(messages)
+        has_ids = any(message.id for message in messages if message.role == "user")
+        if is_shared and not (known and has_ids and not live.starts_over):
+            # Without stored ids, this user's earlier turns cannot be told from other users'.
+            said = said.model_copy(update={"messages": messages[own_from:]})
+            own_from = 0
+        if not said.messages:
+            log.info("A turn of conversation %s was not recorded. %s", own_id, _NOT_THEIRS)
+            return transcript_report(said, "unchanged", _NOT_THEIRS)
+        if live.starts_over and live.is_current:
+            return _Plan(known, replace(self._reviser.replacing(None, said), starts_anew=True))
+        # Without users, no turn is somebody else's.
+        return _Plan(
+            known, self._reviser.appending(known, said, own_from if said.user else 0, live.is_current)
+        )
 
-        def keep_transcript(transaction: Transaction) -> None:
-            transaction.transcripts.put(key_of(clean), clean)
+    def _get(self, said: Transcript) -> Conversation | None:
+        with self._catalog.read() as transaction:
+            return transaction.conversations.get(key_of(said))
 
-        owned = self._committer.commit(key_of(clean), decide, keep_transcript)
-        return unchanged.model_copy(update={"episodes": owned.episodes}) if owned else unchanged
+
+def identified(raw: Transcript) -> Transcript:
+    """The id is fixed before redaction, which could make two conversations look the same."""
+    return raw.model_copy(update={"id": raw.identity, "scope": raw.scope or DEFAULT_SCOPE})
+
+
+def key_of(transcript: Transcript) -> str:
+    return conversation_key(transcript.scope or DEFAULT_SCOPE, transcript.identity)
 
 
 def transcript_report(transcript: Transcript, status: Status, reason: str | None = None) -> Report:
@@ -108,18 +241,36 @@ def transcript_report(transcript: Transcript, status: Status, reason: str | None
     return Report(conversation_id=transcript.identity, scope=scope, status=status, reason=reason)
 
 
+def _sides(transaction: Transaction, thread_id: str, scope: str) -> dict[str, Conversation]:
+    """The thread's own conversation and those of its further users, by id."""
+    found = transaction.conversations.of_thread(thread_key(scope, thread_id))
+    return {c.id: c for c in found if c.id in (thread_id, c.user and part_id(thread_id, c.user))}
+
+
+def _own_id(thread_id: str, user: str | None, sides: dict[str, Conversation]) -> str:
+    if user is None:
+        return thread_id
+    part = part_id(thread_id, user)
+    is_taken = thread_id in sides and sides[thread_id].user not in (None, user)
+    return part if is_taken or part in sides else thread_id
+
+
+def _has_other_user(said: Transcript, known: Conversation) -> bool:
+    return bool(said.user and known.user and said.user != known.user)
+
+
 def _with_owner(said: Transcript, known: Conversation | None) -> Transcript:
     """A conversation keeps its user, or `forget` would miss their words and others would be shown them."""
-    if known and known.recipe == TASK:
-        raise InputError(f"The id {known.id} belongs to a recorded task in scope {known.scope}.")
-    if known is None or known.user is None:
+    if known is None:
         return said
-    if said.user not in (None, known.user):
+    if known.recipe == TASK:
+        raise InputError(f"The id {known.id} belongs to a recorded task in scope {known.scope}.")
+    if _has_other_user(said, known):
         raise OtherUserError(
             f"Conversation {known.id} in scope {known.scope} belongs to another user, so nothing was stored. "
-            "Give each user's turns a conversation id of their own."
+            "Give each user's turns a conversation id of their own, or pass --same-id keep_both."
         )
-    return said.model_copy(update={"user": known.user})
+    return said.model_copy(update={"user": known.user or said.user})
 
 
 def _store(
@@ -128,13 +279,12 @@ def _store(
     clean = revision.transcript
     key = key_of(clean)
     if terms.restore_forgotten:
-        transaction.tombstones.lift(key)
+        transaction.tombstones.lift(key, clean.user)
         transaction.erasures.cross_off([key])
-    elif not known and _is_forgotten(transaction, clean):
-        return transcript_report(clean, "skipped", _FORGOTTEN)
-    if known and _is_done(known, revision, terms.recipes):
-        unchanged = transcript_report(clean, "unchanged", known.reason)
-        return unchanged.model_copy(update={"episodes": transaction.episodes.of_conversation(key)})
+    elif not known and (reason := _why_kept_out(transaction, revision, is_whole=not terms.append)):
+        return transcript_report(clean, "skipped", reason)
+    if unchanged := _if_unchanged(transaction, known, revision, terms.is_done or terms.recipes):
+        return unchanged
     conversation = _pending(known, revision, terms)
     is_same = known is not None and known.has_transcript_of(conversation)
     transaction.conversations.save(conversation, is_new=known is None)
@@ -143,9 +293,10 @@ def _store(
     elif not revision.kept:
         transaction.transcripts.put(key, clean)
     elif not is_same:
-        transaction.transcripts.append(
-            key, clean.model_copy(update={"messages": clean.messages[revision.kept :]})
-        )
+        appendix = clean.model_copy(update={"messages": clean.messages[revision.kept :]})
+        transaction.transcripts.append(key, appendix)
+    if revision.fingerprints and (revision.has_new_fingerprints or not revision.kept):
+        transaction.transcripts.put_fingerprints(key, revision.fingerprints)
     if terms.enqueue:
         terms.enqueue(transaction, conversation)
     return Accepted(conversation, clean, None if is_same else known, row=conversation)
@@ -159,7 +310,8 @@ def _pending(known: Conversation | None, revision: Revision, terms: Terms) -> Co
         scope=clean.scope or DEFAULT_SCOPE,
         user=clean.user,
         outcome=clean.outcome,
-        occurred_at=clean.ended_at or now,
+        # A date in the future would outlast retention, and count as the newest case until then.
+        occurred_at=min(clean.ended_at or now, now),
         submitted_at=now,
         due_at=now + terms.wait,
         content_hash=revision.content_hash,
@@ -170,16 +322,16 @@ def _pending(known: Conversation | None, revision: Revision, terms: Terms) -> Co
     if known is None:
         return conversation
     kept: dict[str, object] = known.model_dump(include={"recipe", "prompt_version"})
-    if terms.append or known.content_hash == revision.content_hash:
-        kept["deleted_spans"] = known.deleted_spans
     is_same = known.content_hash == revision.content_hash
     if is_same:
         # The same content keeps its version, so that a call under way for it is not wasted.
         kept |= known.model_dump(include={"version", "occurred_at", "sealed"})
     else:
         kept["version"] = known.version + 1
-    if is_same or not clean.outcome:
-        # An outcome that was supplied afterwards outlives a transcript that says nothing new about it.
+    if is_same or not revision.starts_anew:
+        kept["deleted_spans"] = known.deleted_spans
+    if is_same or not (clean.outcome or revision.starts_anew):
+        # An outcome that was supplied afterwards outlives a version that says nothing new about it.
         kept |= known.model_dump(include={"outcome", "outcome_reason"})
     if revision.kept:
         kept["redaction_version"] = known.redaction_version
@@ -190,15 +342,30 @@ def _version(conversation: Conversation | None) -> object:
     return conversation and (conversation.version, conversation.content_hash, conversation.user)
 
 
-def _is_forgotten(transaction: Transaction, clean: Transcript) -> bool:
-    scope = clean.scope or DEFAULT_SCOPE
-    return transaction.tombstones.forbid(key_of(clean), scope, clean.user, clean.ended_at)
-
-
-def _is_done(known: Conversation | None, revision: Revision, recipes: Collection[str] | None) -> bool:
-    return (
-        known is not None
-        and known.status in ("stored", "skipped")
-        and known.content_hash == revision.content_hash
-        and (recipes is None or known.recipe in recipes)
+def _why_kept_out(transaction: Transaction, revision: Revision, is_whole: bool) -> str | None:
+    clean = revision.transcript
+    found = transaction.tombstones.forbid(
+        key_of(clean),
+        clean.scope or DEFAULT_SCOPE,
+        clean.user,
+        clean.ended_at,
+        content_hash=revision.content_hash if is_whole else None,
     )
+    return _WHY_KEPT_OUT[found] if found else None
+
+
+def _if_unchanged(
+    transaction: Transaction,
+    known: Conversation | None,
+    revision: Revision,
+    is_done: IsDone | Collection[str] | None,
+) -> Report | None:
+    if not known or known.status not in ("stored", "skipped") or known.content_hash != revision.content_hash:
+        return None
+    episodes = transaction.episodes.of_conversation(known.key)
+    if is_done is not None and not (
+        is_done(known, episodes) if callable(is_done) else known.recipe in is_done
+    ):
+        return None
+    unchanged = transcript_report(revision.transcript, "unchanged", known.reason)
+    return unchanged.model_copy(update={"episodes": episodes})

@@ -1,12 +1,13 @@
-"""Recognise a text in its redacted form, whichever rules redacted it and however they numbered it.
+"""Recognise a text in its redacted form, and a conversation in a later version of itself.
 
-The stored text serves as a pattern in which each placeholder stands for a value. A hash of the original
-would be simpler, but a short value such as a birth date could be guessed back from it.
+The stored text serves as a pattern in which each placeholder stands for a value. A plain hash of the
+original would be simpler, but a short value such as a birth date could be guessed back from it.
 """
 
 import itertools
 import json
 import re
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from extractor.privacy.redact import PLACEHOLDER, Redaction, Redactor
@@ -14,22 +15,75 @@ from extractor.records import Message
 
 Values = list[tuple[str, str]]
 """Placeholders, each with the value that it stood for."""
+StandsFor = Callable[[str, str], bool | None]
+"""Whether a placeholder hid this very value. None where nobody knows."""
 
-_NUMBER = re.compile(r"(?=.*\d).{1,60}")
+# For placeholders whose values are not known.
+_NUMBER = re.compile(r"(?!.*[a-z]{4})(?=.*\d).{1,60}")
 _SHAPES = {
     "EMAIL": re.compile(r"\S+(?:[@＠]|%40)\S+"),
     "KEY": re.compile(r"\S+|-----.*", re.S),
-    "NAME": re.compile(r"\S+(?:\s\S+){0,5}"),
-    **dict.fromkeys(("PHONE", "CARD", "IBAN", "NATIONAL_ID", "BIRTH_DATE"), _NUMBER),
+    "NAME": re.compile(r"[^\s?!]+(?:\s[^\s\d?!]+){0,5}"),
+    "BIRTH_DATE": re.compile(r"(?=.*\d).{1,40}"),
+    **dict.fromkeys(("PHONE", "CARD", "IBAN", "NATIONAL_ID"), _NUMBER),
 }
 _ANY_SHAPE = re.compile(r".{1,200}", re.S)
+_MOST_ENDS_TRIED = 100
 _TELLING_CHARACTERS = 8
 
+_PIECE_BYTES = 6
+_BYTES_COMPARED = 20_000
+_SURVIVING = 0.6
+"""A version of a conversation keeps this share of what its user said."""
+_NEARLY_ALL = 0.9
 
-def hidden_values(stored: Any, raw: Any) -> Values | None:
+
+class MessageMatcher:
+    """Tells whether a stored message is the redacted form of one that has just come in."""
+
+    def __init__(self, redaction: Redaction, stands_for: StandsFor | None = None) -> None:
+        self.custom = redaction if callable(redaction) else None
+        self._stands_for = stands_for
+        self._redacted: dict[int, Message | None] = {}
+
+    def __call__(self, stored: Message, raw: Message) -> bool:
+        """The same words, and no call's id that says otherwise."""
+        calls = zip(stored.tool_calls, raw.tool_calls, strict=False)
+        if ids_differ(stored.tool_call_id, raw.tool_call_id) or any(ids_differ(a.id, b.id) for a, b in calls):
+            return False
+        return self.has_same_words(stored, raw)
+
+    def has_same_words(self, stored: Message, raw: Message) -> bool:
+        if stored.role != raw.role:
+            return False
+        # Many clients keep only the text of their history.
+        with_calls = not stored.content or bool(stored.tool_calls) == bool(raw.tool_calls)
+        old = shown_parts(stored, with_calls)
+        if hidden_values(old, shown_parts(raw, with_calls), self._stands_for) is not None:
+            return True
+        if self.custom is None:
+            return False
+        # The user's own function leaves no placeholder that we know, so it is asked what it makes of this.
+        if id(raw) not in self._redacted:
+            again = Redactor(self.custom).messages([raw])[0]
+            self._redacted[id(raw)] = None if again == Redactor().messages([raw])[0] else again
+        if (masked := self._redacted[id(raw)]) is None:
+            return False
+        return are_alike(old, shown_parts(masked, with_calls)) or _has_same_ends(stored, masked, raw)
+
+
+def ids_differ(one: str | None, other: str | None) -> bool:
+    return bool(one and other and one != other)
+
+
+def shown_parts(message: Message, with_calls: bool = True) -> list[object]:
+    return [message.content, [[call.name, call.arguments] for call in message.tool_calls if with_calls]]
+
+
+def hidden_values(stored: Any, raw: Any, stands_for: StandsFor | None = None) -> Values | None:
     """What the placeholders in `stored` stand for in `raw`, or None if the two differ in anything else."""
     values: Values = []
-    return values if _fits(stored, raw, values) else None
+    return values if _fits(stored, raw, stands_for, values) else None
 
 
 def are_alike(one: Any, other: Any) -> bool:
@@ -37,38 +91,32 @@ def are_alike(one: Any, other: Any) -> bool:
     return hidden_values(one, other) is not None or hidden_values(other, one) is not None
 
 
-def shown_parts(message: Message) -> list[object]:
-    return [message.content, [[call.name, call.arguments] for call in message.tool_calls]]
+def is_version_of(stored: Sequence[Message], new: Sequence[Message]) -> bool:
+    """Whether `new` is the stored conversation, edited or grown. Both are redacted.
+
+    The user's turns decide, since an agent greets everybody alike and its tools give everybody the same data.
+    """
+    users, all_new = ([m for m in some if m.role == "user"] for some in (stored, new))
+    if users and _surviving(users, all_new) >= _SURVIVING:
+        return True
+    return _surviving(*([m for m in some if m.role != "system"] for some in (stored, new))) >= _NEARLY_ALL
 
 
-class MessageMatcher:
-    """Tells whether a stored message is the redacted form of one that has just come in."""
-
-    def __init__(self, redaction: Redaction) -> None:
-        self._custom = redaction if callable(redaction) else None
-        self._redacted: dict[int, Message] = {}
-
-    def __call__(self, stored: Message, raw: Message) -> bool:
-        if stored.role != raw.role or _differ(stored.tool_call_id, raw.tool_call_id):
-            return False
-        if any(_differ(a.id, b.id) for a, b in zip(stored.tool_calls, raw.tool_calls, strict=False)):
-            return False
-        if stored.content and bool(stored.tool_calls) != bool(raw.tool_calls):
-            # Many clients keep only the text of their history.
-            stored = stored.model_copy(update={"tool_calls": raw.tool_calls})
-        if hidden_values(shown_parts(stored), shown_parts(raw)) is not None:
-            return True
-        if self._custom is None:
-            return False
-        # The user's own function leaves no placeholder that we know, so it is asked what it makes of this.
-        if id(raw) not in self._redacted:
-            self._redacted[id(raw)] = Redactor(self._custom).messages([raw])[0]
-        again = self._redacted[id(raw)]
-        return are_alike(shown_parts(stored), shown_parts(again)) or _has_same_ends(stored, again, raw)
+def _surviving(old: Iterable[Message], new: Iterable[Message]) -> float:
+    """The share of the old text that the new one has, counted in runs of bytes, so in any language."""
+    before = _pieces(old, _BYTES_COMPARED)
+    return len(before & _pieces(new, 10 * _BYTES_COMPARED)) / len(before) if before else 1.0
 
 
-def _differ(one: str | None, other: str | None) -> bool:
-    return bool(one and other and one != other)
+def _pieces(messages: Iterable[Message], limit: int) -> set[bytes]:
+    pieces: set[bytes] = set()
+    for message in messages:
+        text = " ".join(PLACEHOLDER.sub("_", message.content[:limit]).casefold().split()).encode()[:limit]
+        starts = range(max(len(text) - _PIECE_BYTES + 1, 1) if text else 0)
+        pieces.update(text[at : at + _PIECE_BYTES] for at in starts)
+        if (limit := limit - len(text)) <= 0:
+            break
+    return pieces
 
 
 def _has_same_ends(stored: Message, again: Message, raw: Message) -> bool:
@@ -87,39 +135,50 @@ def _common_start(one: list[str], other: list[str]) -> list[str]:
     return [word for word, _ in pairs]
 
 
-def _fits(stored: Any, raw: Any, values: Values) -> bool:
+def _fits(stored: Any, raw: Any, stands_for: StandsFor | None, values: Values) -> bool:
     if stored == raw:
         return True
     if isinstance(stored, dict) and isinstance(raw, dict):
-        return _fits(list(stored.items()), list(raw.items()), values)
+        return _fits(list(stored.items()), list(raw.items()), stands_for, values)
     if isinstance(stored, list | tuple) and isinstance(raw, list | tuple):
-        return len(stored) == len(raw) and all(_fits(a, b, values) for a, b in zip(stored, raw, strict=True))
+        pairs = zip(stored, raw, strict=False)
+        return len(stored) == len(raw) and all(_fits(a, b, stands_for, values) for a, b in pairs)
     if not isinstance(stored, str) or not isinstance(raw, str | int) or not PLACEHOLDER.search(stored):
         return False
     # Redaction writes JSON text anew, with its own spacing and escapes.
-    stored_data, raw_data = (_as_json(str(text)) for text in (stored, raw))
-    if stored_data is not None and raw_data is not None:
-        return _fits(stored_data, raw_data, values)
-    return _text_fits(stored, str(raw), values)
+    if (raw_data := _as_json(str(raw))) is not None and (stored_data := _as_json(stored)) is not None:
+        return _fits(stored_data, raw_data, stands_for, values)
+    return _text_fits(stored, str(raw), stands_for, values)
 
 
-def _text_fits(stored: str, raw: str, values: Values) -> bool:
+def _text_fits(stored: str, raw: str, stands_for: StandsFor | None, values: Values) -> bool:
     placeholders = list(PLACEHOLDER.finditer(stored))
     at = placeholders[0].start()
     if raw[:at] != stored[:at]:
         return False
     for placeholder, following in zip(placeholders, [*placeholders[1:], None], strict=True):
         between = stored[placeholder.end() : following.start() if following else None]
-        end = raw.find(between, at + 1) if following else len(raw) - len(between)
-        value = raw[at:end]
-        if end <= at or not raw.startswith(between, end):
-            return False
-        if not PLACEHOLDER.fullmatch(value):
-            if not _SHAPES.get(placeholder[1], _ANY_SHAPE).fullmatch(value):
+        end = at
+        # What comes after a value may also be a part of it, as the space in a name is.
+        for _ in range(_MOST_ENDS_TRIED if following else 1):
+            end = raw.find(between, end + 1) if following else len(raw) - len(between)
+            if end <= at or not raw.startswith(between, end):
                 return False
-            values.append((placeholder[0], value))
+            if _can_hide(placeholder, raw[at:end], stands_for):
+                break
+        else:
+            return False
+        if not PLACEHOLDER.fullmatch(raw, at, end):
+            values.append((placeholder[0], raw[at:end]))
         at = end + len(between)
     return True
+
+
+def _can_hide(placeholder: re.Match[str], value: str, stands_for: StandsFor | None) -> bool:
+    if PLACEHOLDER.fullmatch(value):
+        return True
+    known = stands_for(placeholder[0], value) if stands_for else None
+    return bool(_SHAPES.get(placeholder[1], _ANY_SHAPE).fullmatch(value)) if known is None else known
 
 
 def _as_json(text: str) -> Any:

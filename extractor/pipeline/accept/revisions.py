@@ -1,25 +1,41 @@
 """Work out what a conversation's transcript becomes. This is the slow part, so no transaction is open."""
 
+import functools
+import hashlib
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+import orjson
 from cachetools import TTLCache
 
+from extractor.errors import InputError, TooLargeError
 from extractor.forking import ForkSafeLock
-from extractor.pipeline.accept.alignment import align
-from extractor.pipeline.accept.amendments import amended, own_messages
-from extractor.pipeline.accept.cleaning import characters, check_size, content_hash, redacted
-from extractor.pipeline.accept.likeness import MessageMatcher, are_alike, hidden_values, shown_parts
+from extractor.pipeline.accept.likeness import (
+    MessageMatcher,
+    are_alike,
+    hidden_values,
+    is_version_of,
+    shown_parts,
+)
+from extractor.pipeline.accept.reconcile import Alignment, align
 from extractor.privacy.redact import Redaction, Redactor
 from extractor.records import Message, StoredEpisode, Transcript
 from extractor.records.base import digest
-from extractor.records.conversation import REDACTION_VERSION, Conversation, LiveTurn
+from extractor.records.conversation import REDACTION_VERSION, Conversation, conversation_key
 from extractor.storage.catalog import Catalog
 from extractor.text import facts
+from extractor.text.injected import without_injected
 
+MAX_CHARACTERS = 20_000_000
+MAX_MESSAGES = 100_000
 LIVE_SECONDS = 15 * 60
 LIVE_BYTES = 64_000_000
 _BYTES_PER_MESSAGE = 1000
+_KEYS_KEPT = 3
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -31,9 +47,14 @@ class Revision:
     redactor: Redactor
     """It knows the placeholders given out so far."""
     characters: int
+    fingerprints: dict[str, Any] = field(default_factory=dict)
+    """What redactors have saved, by the name of their key."""
+    has_new_fingerprints: bool = False
     kept: int = 0
     """How many of the messages are stored already, just as they are here."""
     sealed: list[str] = field(default_factory=list)
+    starts_anew: bool = False
+    """Nothing of the stored messages goes on in it: they were pruned, or are another conversation's."""
 
 
 class Reviser:
@@ -44,78 +65,144 @@ class Reviser:
         self._redaction = redaction
         self._live: TTLCache[object, Revision] = TTLCache(LIVE_BYTES, LIVE_SECONDS, getsizeof=_weight)
         self._lock = ForkSafeLock()
+        self._has_warned_of_key = False
 
     def replacing(self, known: Conversation | None, said: Transcript) -> Revision:
         """`said` takes the stored transcript's place. If the two say the same, the hash stays as it is."""
         revision = self._fresh(said)
         if known is None or known.content_hash == revision.content_hash:
             return revision
-        stored = self._stored(known)
+        with self._catalog.read() as transaction:
+            stored = transaction.transcripts.get(known.key)
+            episodes = [] if stored else transaction.episodes.of_conversation(known.key)
         if stored and _says_the_same(stored, known.redaction_version, said, revision.transcript):
             return replace(revision, content_hash=known.content_hash)
-        return revision
+        turns = [Message(role="user", content=turn) for episode in episodes for turn in episode.user_turns]
+        is_version = is_version_of(stored.messages if stored else turns, revision.transcript.messages)
+        return replace(revision, starts_anew=not is_version)
 
-    def appending(self, known: Conversation | None, said: Transcript, live: LiveTurn | None) -> Revision:
+    def appending(
+        self, known: Conversation | None, said: Transcript, own_from: int | None, is_current: bool
+    ) -> Revision:
+        """`own_from` is given for an agent's live history: the turns before it may be another user's.
+
+        If that history `is_current`, it outranks the stored one, so an edit or a regeneration is followed.
+        """
         if known is None:
             return self._fresh(said)
-        if live and said.user is None:
-            live = replace(live, own_from=0)  # Without users, no turn is somebody else's.
         with self._lock:
             # Taken out, since its redactor must not serve two threads at once.
-            before = self._live.pop(_stamp(known), None)
-        stored = before.transcript if before else self._stored(known)
-        if stored is None:
-            own = said.messages[live.own_from if live else 0 :]
-            return self._after_pruning(known, said.model_copy(update={"messages": own}))
-        is_same = MessageMatcher(self._redaction)
-        alignment = align(stored.messages, said.messages, is_same)
+            at_hand = self._live.pop(_stamp(known), None)
+        before = at_hand or self._resumed(known)
         if before is None:
-            redactor = self._resumed_redactor(stored, alignment.twins)
-            before = Revision(stored, known.content_hash, redactor, characters(stored.messages))
-        new = own_messages(said.messages, alignment, live.own_from) if live else alignment.new
-        standing = stored.messages
-        if live and live.is_current:
-            standing = amended(standing, said.messages, alignment, is_same, before.redactor.messages)
-        is_amended = standing != stored.messages
-        if is_amended:
-            transcript = stored.model_copy(update={"messages": standing})
-            before = Revision(transcript, content_hash(transcript), before.redactor, characters(standing))
-        revision = _extended(before, said.model_copy(update={"messages": new}))
+            return self._after_pruning(known, said.model_copy(update={"messages": said.messages[own_from:]}))
+        redactor = before.redactor
+        stored = before.transcript
+        is_same = MessageMatcher(self._redaction, redactor.stands_for)
+        alignment = align(stored.messages, said.messages, is_same, is_live=own_from is not None)
+        if not at_hand:
+            _learn_from_twins(redactor, alignment)
+        is_amended = False
+        if is_current:
+            standing = alignment.still_standing(is_same, lambda raw: redactor.messages([raw])[0])
+            if is_amended := standing != stored.messages:
+                stored = stored.model_copy(update={"messages": standing})
+                before = replace(
+                    before, transcript=stored, content_hash=content_hash(stored), characters=_size(standing)
+                )
+        new = alignment.new_messages(own_from or 0)
+        revision = self._with_fingerprints(_extended(before, said.model_copy(update={"messages": new})))
         return replace(revision, sealed=known.sealed, kept=0 if is_amended else revision.kept)
 
     def keep_at_hand(self, conversation: Conversation, revision: Revision) -> None:
         """Call it once `revision` is stored as `conversation`."""
         if _weight(revision) <= LIVE_BYTES:
             with self._lock:
-                self._live[_stamp(conversation)] = revision
+                self._live[_stamp(conversation)] = replace(revision, starts_anew=False)
 
     def _fresh(self, said: Transcript) -> Revision:
-        redactor = Redactor(self._redaction)
+        redactor = self._redactor(conversation_key(said.scope or "", said.identity), None)
         clean = redacted(said, redactor)
-        return Revision(clean, content_hash(clean), redactor, characters(clean.messages))
+        return self._with_fingerprints(Revision(clean, content_hash(clean), redactor, _size(clean.messages)))
 
-    def _stored(self, known: Conversation) -> Transcript | None:
+    def _resumed(self, known: Conversation) -> Revision | None:
+        """The stored transcript, with a redactor that goes on where the last one stopped."""
         with self._catalog.read() as transaction:
-            return transaction.transcripts.get(known.key)
-
-    def _resumed_redactor(self, stored: Transcript, twins: Sequence[tuple[Message, Message]]) -> Redactor:
-        """Values are never stored, but a history that is sent again shows what each placeholder hid."""
-        redactor = Redactor(self._redaction)
+            transaction.begin_snapshot()
+            stored = transaction.transcripts.get(known.key)
+            fingerprints = transaction.transcripts.fingerprints(known.key)
+        if stored is None:
+            return None
+        saved = fingerprints.get(self._key_name) if fingerprints else None
+        if fingerprints and not saved and not self._has_warned_of_key:
+            self._has_warned_of_key = True
+            log.warning(
+                "Conversation %s was redacted under another key, so a value that was masked there is missed "
+                "here unless its history is sent again. Give every process the same EPISODES_MASK_KEY.",
+                known.id,
+            )
+        redactor = self._redactor(known.key, saved)
         redactor.continue_after(stored.model_dump_json())
-        for old, raw in twins:
-            for placeholder, value in hidden_values(shown_parts(old), shown_parts(raw)) or ():
-                redactor.remember(placeholder, value)
-        redactor.learn([raw for _, raw in twins])
-        return redactor
+        return Revision(stored, known.content_hash, redactor, _size(stored.messages), fingerprints)
+
+    def _redactor(self, key: str, saved: dict[str, Any] | None) -> Redactor:
+        # Salted with the conversation, so that two of them cannot be linked by a value.
+        @functools.lru_cache(maxsize=4096)
+        def fingerprint(value: str) -> str:
+            secret = self._catalog.database.mask_key
+            return hashlib.blake2s(f"{key}{value}".encode(), digest_size=6, key=secret).hexdigest()
+
+        return Redactor(self._redaction, fingerprint, saved)
+
+    @functools.cached_property
+    def _key_name(self) -> str:
+        return hashlib.blake2s(digest_size=4, key=self._catalog.database.mask_key).hexdigest()
+
+    def _with_fingerprints(self, revision: Revision) -> Revision:
+        saved = revision.redactor.saved()
+        if not saved or saved == revision.fingerprints.get(self._key_name):
+            return replace(revision, has_new_fingerprints=False)
+        others = [item for item in revision.fingerprints.items() if item[0] != self._key_name]
+        fingerprints = dict([*others, (self._key_name, saved)][-_KEYS_KEPT:])
+        return replace(revision, fingerprints=fingerprints, has_new_fingerprints=True)
 
     def _after_pruning(self, known: Conversation, said: Transcript) -> Revision:
         """What came from the pruned turns is sealed, unless the client has sent those turns again."""
         revision = self._fresh(said)
+        messages = revision.transcript.messages
         with self._catalog.read() as transaction:
             episodes = transaction.episodes.of_conversation(known.key)
             preferences = transaction.preferences.of_conversations([known.key])
-        sealed = [episode.id for episode in episodes if not _is_retold(episode, revision.transcript.messages)]
-        return replace(revision, sealed=sealed + [preference.id for preference in preferences])
+        sealed = [episode.id for episode in episodes if not _is_retold(episode, messages)]
+        starts_anew = len(sealed) == len(episodes)
+        return replace(revision, sealed=sealed + [each.id for each in preferences], starts_anew=starts_anew)
+
+
+def as_said(raw: Transcript) -> Transcript:
+    """Without what memory itself had put into the prompt. Raises `InputError` if it is empty or too large."""
+    if not raw.messages:
+        raise InputError(f"Conversation {raw.id} has no messages.")
+    _check_size(raw, _size(raw.messages))
+    return raw.model_copy(update={"messages": [kept for m in raw.messages if (kept := without_injected(m))]})
+
+
+def redacted(said: Transcript, redactor: Redactor) -> Transcript:
+    redactor.learn(said.messages, said.metadata)
+    messages = redactor.messages(said.messages)
+    return said.model_copy(update={"messages": messages, "metadata": redactor.value(said.metadata)})
+
+
+def content_hash(clean: Transcript) -> str:
+    return digest(clean.spoken(), clean.user, clean.ended_at, clean.outcome, clean.metadata)
+
+
+def _learn_from_twins(redactor: Redactor, alignment: Alignment) -> None:
+    """A history that is sent again shows what each placeholder hid, also where no fingerprint was kept."""
+    for old, raw in alignment.pairs():
+        for placeholder, value in hidden_values(shown_parts(old), shown_parts(raw), redactor.stands_for) or ():
+            if redactor.stands_for(placeholder, value) is None:
+                redactor.remember(placeholder, value)
+    redactor.learn([raw for _, raw in alignment.pairs()])
 
 
 def _extended(before: Revision, said: Transcript) -> Revision:
@@ -131,10 +218,15 @@ def _extended(before: Revision, said: Transcript) -> Revision:
     # A name that a new tool result labels may have been typed in an earlier turn.
     earlier = before.redactor.mask_learnt(stored.messages) if _labels_values(said) else stored.messages
     merged = added.model_copy(update={"messages": earlier + added.messages})
-    size = before.characters + characters(added.messages)
-    check_size(merged, size)
-    kept = len(earlier) if earlier == stored.messages else 0
-    return Revision(merged, digest(before.content_hash, content_hash(added)), before.redactor, size, kept)
+    size = before.characters + _size(added.messages)
+    _check_size(merged, size)
+    return replace(
+        before,
+        transcript=merged,
+        content_hash=digest(before.content_hash, content_hash(added)),
+        characters=size,
+        kept=len(earlier) if earlier == stored.messages else 0,
+    )
 
 
 def _labels_values(said: Transcript) -> bool:
@@ -166,6 +258,20 @@ def _is_retold(episode: StoredEpisode, messages: Sequence[Message]) -> bool:
         and all(any(are_alike(turn, other) for other in said) for turn in episode.user_turns)
         and all(any(are_alike(reply, other) for other in replies) for reply in last_reply)
     )
+
+
+def _size(messages: Sequence[Message]) -> int:
+    arguments = sum(len(orjson.dumps(call.arguments)) for m in messages for call in m.tool_calls)
+    return arguments + sum(len(m.content) + len(m.reasoning or "") for m in messages)
+
+
+def _check_size(transcript: Transcript, in_messages: int) -> None:
+    size = in_messages + len(orjson.dumps(transcript.metadata))
+    if size > MAX_CHARACTERS or len(transcript.messages) > MAX_MESSAGES:
+        raise TooLargeError(
+            f"Conversation {transcript.id} has {size:,} characters in {len(transcript.messages):,} messages; "
+            f"the limit is {MAX_CHARACTERS:,} in {MAX_MESSAGES:,}. Split it."
+        )
 
 
 def _stamp(conversation: Conversation) -> object:

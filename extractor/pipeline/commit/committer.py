@@ -1,19 +1,24 @@
 """Extraction, tasks, edits, ratings, import and forgetting all change episodes here.
 
 A writer says what a conversation's episodes should be. The commit does everything that follows from that:
-it embeds, locks, writes the catalog, the index and the outbox, tells its followers, and publishes.
+it works out what other users may see, embeds, locks, writes the catalog, the index and the outbox, tells its
+followers, and publishes.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from extractor.pipeline.commit.ratings import recounted, verdict_of
+from extractor.errors import DamagedError
 from extractor.recall.entries import Entry
 from extractor.recall.index import RecallIndex
-from extractor.records import StoredEpisode
+from extractor.records import StoredEpisode, Transcript
 from extractor.records.conversation import Conversation
+from extractor.sharing import count_terms, with_shared_copies
 from extractor.storage.catalog import Catalog, Transaction
 from extractor.storage.episodes import in_order
+
+PRIOR_USES = 2
+"""Imagined neutral uses, which keep a single verdict from deciding a score."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ class Committer:
     def __init__(self, catalog: Catalog, index: RecallIndex, followers: Sequence[Follower] = ()) -> None:
         self._catalog = catalog
         self._index = index
-        self._followers = followers
+        self._followers = [f for f in followers if f.__name__ != "follow_terms"]
 
     def commit(
         self,
@@ -55,12 +60,14 @@ class Committer:
         *,
         publish: bool = True,
         expected: Stored | None = None,
+        transcript: Transcript | None = None,
     ) -> Stored | None:
         """Store what `decide` makes of the conversation with this key, or nothing if it gives None.
 
         Embedding is too slow for a transaction, so `decide` runs outside one, and runs again if another
         writer got in between. `alongside` runs first inside it, for other rows that must change with these.
         `expected` is what the caller believes is stored. It spares a read, and is checked like one.
+        `transcript` is the one behind the episodes, if the caller has it at hand.
         """
         while True:
             before = expected or self._read(key)
@@ -70,6 +77,9 @@ class Committer:
                 return None
             conversation = after.conversation
             episodes = in_order([_owned(episode, conversation) for episode in after.episodes])
+            episodes = with_shared_copies(
+                episodes, before.episodes, lambda: transcript or self._transcript(key)
+            )
             change = _difference(before.episodes, episodes)
             written = [*change.added, *change.changed]
             entries = self._index.prepare(
@@ -89,14 +99,27 @@ class Committer:
                     transaction.conversations.save(conversation, is_new=before.conversation is None)
                 self.apply(transaction, change, entries)
                 if shown:
-                    transaction.uses.rate_by_outcome(key, verdict_of(conversation, episodes))
+                    transaction.uses.rate_by_outcome(key, _verdict_of(conversation, episodes))
                     self.recount(transaction, shown)
             return Stored(conversation, episodes)
 
+    def hand_over(self, key: str, user: str) -> None:
+        """Make an ownerless conversation, and all that came from it, this user's: a visitor has signed in."""
+
+        def decide(stored: Stored) -> Stored | None:
+            if stored.conversation is None or stored.conversation.user:
+                return None
+            return Stored(stored.conversation.model_copy(update={"user": user}), stored.episodes)
+
+        self.commit(key, decide, lambda transaction: transaction.dependents.hand_over(key, user))
+
     def recount(self, transaction: Transaction, episode_ids: Sequence[str]) -> None:
-        """Bring these episodes' usefulness in line with their ratings."""
+        """Bring these episodes' scores in line with their uses."""
         before = transaction.episodes.by_ids(episode_ids, lock=True)
-        after = [recounted(episode, *transaction.uses.tally(episode.id)) for episode in before]
+        after = []
+        for episode in before:
+            usefulness, rating = (_score(transaction, episode, explicit) for explicit in (False, True))
+            after.append(episode.model_copy(update={"usefulness": usefulness, "rating": rating}))
         self.apply(transaction, _difference(before, after))
 
     def apply(self, transaction: Transaction, change: Change, entries: Sequence[Entry] = ()) -> None:
@@ -113,12 +136,41 @@ class Committer:
         self._index.remove(transaction, [*gone, *reworded])
         self._index.update(transaction, [episode for episode in change.changed if episode.id not in embedded])
         self._index.add(transaction, entries)
+        count_terms(transaction, [*change.added, *change.changed], change.before)
         for follower in self._followers:
             follower(transaction, change)
+
+    def rehearse_removal(self, transaction: Transaction, episodes: Sequence[StoredEpisode]) -> None:
+        """Show the followers a removal, in a transaction that will be undone. The index is left alone."""
+        transaction.episodes.remove(episodes)
+        for follower in self._followers:
+            follower(transaction, Change(removed=episodes))
 
     def _read(self, key: str) -> Stored:
         with self._catalog.read() as transaction:
             return Stored(transaction.conversations.get(key), transaction.episodes.of_conversation(key))
+
+    def _transcript(self, key: str) -> Transcript | None:
+        try:
+            with self._catalog.read() as transaction:
+                return transaction.transcripts.get(key)
+        except DamagedError:
+            return None  # It is reported to whoever reads it. Without it, other users are only shown less.
+
+
+def _verdict_of(conversation: Conversation, episodes: Sequence[StoredEpisode]) -> bool | None:
+    """Whether what was shown in a conversation helped, going by how it ended. None if that is mixed."""
+    outcomes = {conversation.outcome} if conversation.outcome else {e.outcome for e in episodes} - {"unknown"}
+    if outcomes == {"success"}:
+        return True
+    # A refusal that the rules required says nothing against the examples that came before it.
+    is_limit = bool(episodes) and all(episode.purpose == "limit" for episode in episodes)
+    return False if outcomes == {"failure"} and not is_limit else None
+
+
+def _score(transaction: Transaction, episode: StoredEpisode, explicit: bool) -> float:
+    good, bad, _ = transaction.uses.tally(episode.id, explicit=explicit)
+    return (good - bad) / (good + bad + PRIOR_USES)
 
 
 def _owned(episode: StoredEpisode, conversation: Conversation) -> StoredEpisode:

@@ -6,32 +6,44 @@ to open the db finishes it, as does any worker.
 
 import logging
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import datetime
 
 from extractor.errors import ExtractorError, InputError
 from extractor.pipeline.commit.committer import Change, Committer
 from extractor.records import DEFAULT_SCOPE
-from extractor.records.conversation import PART, Conversation, conversation_key
+from extractor.records.conversation import Conversation
+from extractor.records.knowledge import Lesson
 from extractor.records.report import Removed
 from extractor.storage.catalog import Catalog, Transaction
-from extractor.storage.erasures import Selection
+from extractor.storage.database import PAGE
+from extractor.storage.erasures import Due, Selection
 
 PER_TRANSACTION = 100
 
 log = logging.getLogger(__name__)
 
 
-def selection(conversation_id: str | None, user: str | None, scope: str | None) -> Selection:
+@dataclass(frozen=True)
+class ToForget:
+    """What a `forget` would erase."""
+
+    conversations: int
+    episodes: int
+    preferences: int
+    lessons: list[Lesson]
+    """Those in use now that would be removed, or lose their text. The verified ones come first."""
+
+
+def selection(conversation_id: str | None = None, user: str | None = None, scope: str | None = None) -> Selection:
+    """What `forget`'s arguments name. Raises `InputError` if that is nothing, or is ambiguous."""
     if "" in (conversation_id, user, scope) or not (conversation_id or user or scope):
         raise InputError("Say what to forget: a conversation, a user or a scope.")
     if conversation_id and user:
         raise InputError("Forget either a conversation or a user, not both at once.")
-    if conversation_id:
-        scope = scope or DEFAULT_SCOPE
-        return Selection(conversation_key(scope, conversation_id), scope=scope, parts=conversation_id + PART)
-    return Selection(user=user, scope=scope)
+    return Selection(scope or (DEFAULT_SCOPE if conversation_id else None), conversation_id, user)
 
 
 class Eraser:
@@ -49,6 +61,26 @@ class Eraser:
                 transaction.erasures.add(request, chosen)
             return self._finish(request)
 
+    def preview(self, chosen: Selection) -> ToForget:
+        """What `forget` would erase now. Nothing is changed."""
+        with self._catalog.read() as transaction:
+            keys = transaction.erasures.keys(chosen)
+            episode_ids = transaction.erasures.episode_ids(chosen)
+            lessons = [lesson for some in _pages(keys) for lesson in transaction.lessons.of_conversations(some)]
+            if chosen.key:
+                preferences = transaction.preferences.of_conversations(keys)
+            else:
+                preferences = transaction.preferences.of_owner(chosen.scope, chosen.user)
+            if chosen.scope and not (chosen.key or chosen.user):
+                lessons = transaction.lessons.in_scope(chosen.scope, include_past=False)
+                citing = {}
+            else:
+                citing = {lesson.id: lesson for ids in _pages(episode_ids) for lesson in transaction.lessons.citing(ids)}
+        lost = {lesson.id: lesson for lesson in (*lessons, *self._lost_with(list(citing.values()), episode_ids))}
+        in_use = [lesson for lesson in lost.values() if lesson.is_current]
+        in_use.sort(key=lambda lesson: (lesson.state != "verified", lesson.id))
+        return ToForget(len(keys), len(episode_ids), len(preferences), in_use)
+
     def prune(self, transcripts_before: datetime | None, episodes_before: datetime | None) -> Removed:
         """A conversation that waits for extraction keeps its transcript."""
         with self._new_request() as request:
@@ -56,6 +88,8 @@ class Eraser:
             if episodes_before:
                 with self._catalog.write() as transaction:
                     transaction.erasures.add(request, Selection(before=episodes_before))
+                    if transaction.dependents.remove_orphans(episodes_before):
+                        transaction.erasures.note_vacuum(request)
                 removed += self._remove_conversations(request)
             if transcripts_before:
                 removed += self._remove_transcripts(request, transcripts_before)
@@ -72,6 +106,17 @@ class Eraser:
                     self._finish(request)
         except ExtractorError as error:
             log.error("An earlier forget or prune is not finished yet: %s", error)
+
+    def _lost_with(self, lessons: list[Lesson], episode_ids: Sequence[str]) -> list[Lesson]:
+        """Those that would not outlive these episodes. Only trying it can tell, so it is tried and undone."""
+        if not lessons:
+            return []
+        with self._catalog.rehearse() as transaction:
+            cited = {name for lesson in lessons for name in transaction.lessons.evidence_of(lesson.id)}
+            for ids in _pages(sorted(cited.intersection(episode_ids))):
+                self._committer.rehearse_removal(transaction, transaction.episodes.by_ids(ids))
+            after = [transaction.lessons.find(lesson.id) for lesson in lessons]
+        return [lesson for lesson, now in zip(lessons, after, strict=True) if not (now and now.is_current)]
 
     @contextmanager
     def _new_request(self) -> Iterator[str]:
@@ -102,19 +147,29 @@ class Eraser:
         removed = Removed()
         while True:
             with self._catalog.write(publish=False) as transaction:
-                keys = transaction.erasures.next_keys(request, PER_TRANSACTION)
-                if not keys:
+                due = transaction.erasures.next_due(request, PER_TRANSACTION)
+                if due is None:
                     return removed
-                for key in keys:
-                    transaction.conversations.lock(key)
+                locked = [transaction.conversations.lock(key) for key in due.keys]
                 transaction.erasures.note_vacuum(request)
-                removed += self._remove(transaction, transaction.erasures.cross_off(keys, request))
+                listed = transaction.erasures.cross_off(due.keys, request)
+                # A customer may have come back since the list was made.
+                going = [c for c in locked if c and c.key in listed and (not due.before or c.is_older_than(due.before))]
+                removed += self._remove(transaction, going, due)
 
-    def _remove(self, transaction: Transaction, keys: list[str]) -> Removed:
-        episodes = [episode for key in keys for episode in transaction.episodes.of_conversation(key)]
+    def _remove(self, transaction: Transaction, going: list[Conversation], due: Due) -> Removed:
+        episodes = []
+        for conversation in going:
+            own = transaction.episodes.of_conversation(conversation.key)
+            episodes += own
+            if due.before:
+                transaction.tombstones.leave_for_retention(conversation, due.before)
+            elif due.reason == "user":
+                transaction.tombstones.leave_for_users(conversation, {conversation.user, *(e.user for e in own)})
+            else:
+                transaction.tombstones.leave_for_conversation(conversation.key)
+        keys = [conversation.key for conversation in going]
         self._committer.apply(transaction, Change(removed=episodes))
-        for key in keys:
-            transaction.tombstones.leave_for_conversation(key)
         transaction.lessons.remove(transaction.lessons.of_conversations(keys))
         transaction.preferences.remove(transaction.preferences.of_conversations(keys))
         transaction.dependents.remove_of_conversations(keys)
@@ -133,7 +188,7 @@ class Eraser:
                 if not old:
                     return Removed(transcripts=count)
                 locked = filter(None, [transaction.conversations.lock(key) for key in old])
-                idle = [conversation for conversation in locked if not conversation.has_unread_transcript]
+                idle = [c for c in locked if c.is_older_than(before) and not c.has_unread_transcript]
                 for conversation in idle:
                     transaction.conversations.save(_pruned(conversation), is_new=False)
                 keys = [conversation.key for conversation in idle]
@@ -143,7 +198,7 @@ class Eraser:
 
 def _pruned(conversation: Conversation) -> Conversation:
     # A new version, so that an append that has read the transcript starts again.
-    values: dict[str, object] = {"version": conversation.version + 1}
+    values: dict[str, object] = {"version": conversation.version + 1, "is_rewrite": False}
     if conversation.status == "pending":
         values |= {"status": "stored", "reason": None}  # Without its transcript, it cannot be rewritten.
     return conversation.model_copy(update=values)
@@ -161,3 +216,7 @@ def _forget_loose_ends(transaction: Transaction, chosen: Selection) -> int:
     if chosen.scope and not chosen.user:
         count += transaction.lessons.remove(transaction.lessons.in_scope(chosen.scope, include_past=True))
     return count
+
+
+def _pages(names: Sequence[str]) -> Iterator[Sequence[str]]:
+    return (names[at : at + PAGE] for at in range(0, len(names), PAGE))

@@ -1,4 +1,4 @@
-"""Threads, deleted cases, rewrites as a column, and the fingerprints of masked values."""
+"""Why things are erased; threads, deleted cases, rewrites as a column, and the fingerprints of masked values."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -21,6 +21,8 @@ def upgrade() -> None:
     )
     for column in added:
         op.add_column("episode_conversations", column)
+    op.add_column("episode_erasures", sa.Column("reason", sa.Text, nullable=False, server_default="request"))
+    op.add_column("episode_erasures", sa.Column("before", sa.DateTime))
     op.create_table(
         "episode_fingerprints",
         sa.Column("conversation_key", sa.Text, primary_key=True),

@@ -1,1 +1,0 @@
-from extractor.storage.folder import FolderDatabase as FolderDatabase  # MOVED  # noqa  # fmt: skip  # isort: skip
