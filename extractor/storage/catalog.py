@@ -21,7 +21,7 @@ from extractor.errors import StorageError
 from extractor.records import Filters, StoredEpisode
 from extractor.records.knowledge import Preference
 from extractor.storage.browsing import BrowsingRows
-from extractor.storage.conversations import ConversationRows, QueueRows, TaskRows, TranscriptRows
+from extractor.storage.conversations import ConversationRows, TaskRows, TranscriptRows
 from extractor.storage.database import BUSY_SECONDS, PAGE, Database, Lease, SettingRows
 from extractor.storage.dependents import DependentRows
 from extractor.storage.episodes import EPISODES, EpisodeRows
@@ -69,7 +69,6 @@ class Transaction:
         self.preferences = PreferenceRows(database, connection, self.outbox)
         self.transcripts = TranscriptRows(database, connection)
         self.tasks = TaskRows(database, connection)
-        self.queue = QueueRows(database, connection)
         self.uses = UseRows(database, connection)
         self.usage = UsageRows(database, connection)
         self.tombstones = TombstoneRows(database, connection)

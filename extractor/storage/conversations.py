@@ -1,6 +1,5 @@
-"""Conversations in the catalog, with their transcripts. The pending ones are the queue."""
+"""Conversations in the catalog, with their transcripts."""
 
-import functools
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
@@ -10,9 +9,7 @@ from sqlalchemy import (
     ColumnElement,
     Connection,
     Row,
-    Select,
     Table,
-    and_,
     bindparam,
     delete,
     desc,
@@ -27,14 +24,13 @@ from sqlalchemy import (
 )
 
 from extractor.errors import DamagedError, NotFoundError
-from extractor.records import Filters, Message, Transcript, utc_now
+from extractor.records import Filters, Message, Transcript
 from extractor.records.conversation import PROMPT_VERSION, Conversation, conversation_key, thread_key
 from extractor.records.knowledge import TaskEntry
-from extractor.storage.batches import enrolments
 from extractor.storage.database import PAGE, Rows
 from extractor.storage.episodes import conditions
 from extractor.storage.learning_tables import task_entries
-from extractor.storage.tables import UtcTime, appendices, conversations, episodes, fingerprints, transcripts
+from extractor.storage.tables import appendices, conversations, episodes, fingerprints, transcripts
 
 Conditions = list[ColumnElement[bool]]
 
@@ -48,12 +44,6 @@ _CHANGE_IF_CURRENT = _CHANGE.where(
 )
 WAS_READ = or_(_column.status != "pending", _column.is_rewrite)
 _HAS_TRANSCRIPT = exists().where(transcripts.c.key == _column.key)
-_IN_BATCHES = exists().where(
-    enrolments.c.key == _column.key, enrolments.c.content_hash == _column.content_hash
-)
-_IS_QUEUED = and_(_column.status == "pending", ~_IN_BATCHES)
-# A pending conversation gets a reason when something has held it up.
-_IS_DELAYED = and_(_IS_QUEUED, _column.reason.is_not(None))
 
 
 class ConversationRows(Rows):
@@ -97,7 +87,6 @@ class ConversationRows(Rows):
         return self._connection.execute(_CHANGE_IF_CURRENT, read | values).rowcount > 0
 
     def remove(self, keys: Sequence[str]) -> int:
-        self._connection.execute(delete(enrolments).where(enrolments.c.key.in_(keys)))
         return self._connection.execute(delete(conversations).where(_column.key.in_(keys))).rowcount
 
     def of_thread(self, key: str) -> list[Conversation]:
@@ -145,46 +134,6 @@ class ConversationRows(Rows):
         return self._connection.scalar(select(func.count()).select_from(conversations).where(*where)) or 0
 
 
-class QueueRows(Rows):
-    """The pending conversations."""
-
-    def due(self, limit: int) -> list[str]:
-        query = select(_column.key).where(_column.status == "pending", _column.due_at <= utc_now())
-        return list(self._connection.scalars(query.order_by(_column.due_at).limit(limit)))
-
-    def oldest(self, scope: str | None) -> datetime | None:
-        query = select(func.min(_column.submitted_at)).where(_column.status == "pending", *in_scope(scope))
-        oldest: datetime | None = self._connection.scalar(query)
-        return oldest
-
-    def delayed(self, scope: str | None, limit: int) -> list[Conversation]:
-        """Those that have met a setback, the next to be tried first."""
-        query = select(conversations).where(_IS_DELAYED, *in_scope(scope)).order_by(_column.due_at)
-        return [to_conversation(row) for row in self._connection.execute(query.limit(limit))]
-
-    def try_now(self, scope: str | None, conversation_id: str | None) -> int:
-        """Make failed and delayed conversations due. Returns how many."""
-        chosen = update(conversations).where(*in_scope(scope))
-        if conversation_id is not None:
-            chosen = chosen.where(_column.conversation_id == conversation_id)
-        delayed = chosen.where(_IS_DELAYED).values(due_at=utc_now())
-        failed = chosen.where(_column.status == "failed")
-        requeued = failed.values(status="pending", attempts=0, crashes=0, due_at=utc_now())
-        return self._connection.execute(delayed).rowcount + self._connection.execute(requeued).rowcount
-
-    def has_any_to_drain(self, started: datetime, due_only: bool) -> bool:
-        return self._connection.scalar(_any_to_drain(due_only), {"started": started}) is not None
-
-    def has_any_to_hurry(self, started: datetime, due_only: bool) -> bool:
-        times = {"started": started, "now": utc_now()}
-        return self._connection.scalar(_any_to_hurry(due_only), times) is not None
-
-    def hurry(self, started: datetime, due_only: bool) -> None:
-        """Make due what a drain that began at `started` has to finish."""
-        waiting = update(conversations).where(*_to_drain(due_only), _column.due_at > utc_now())
-        self._connection.execute(waiting.values(due_at=started), {"started": started})
-
-
 def is_older_than(moment: datetime) -> ColumnElement[bool]:
     """As `Conversation.is_older_than`."""
     return or_(_column.occurred_at < moment, _column.submitted_at < moment)
@@ -192,25 +141,6 @@ def is_older_than(moment: datetime) -> ColumnElement[bool]:
 
 def in_scope(scope: str | None) -> Conditions:
     return [_column.scope == scope] if scope else []
-
-
-# A drain asks these two ten times a second, so each is built only once.
-@functools.cache
-def _any_to_drain(due_only: bool) -> Select[str]:
-    return select(_column.key).where(*_to_drain(due_only)).limit(1)
-
-
-@functools.cache
-def _any_to_hurry(due_only: bool) -> Select[str]:
-    return _any_to_drain(due_only).where(_column.due_at > bindparam("now"))
-
-
-def _to_drain(due_only: bool) -> Conditions:
-    started = bindparam("started", type_=UtcTime)
-    if not due_only:
-        return [_IS_QUEUED, _column.submitted_at <= started]
-    has_no_wait = or_(_column.due_at <= started, _column.attempts > 0, _column.due_at == _column.submitted_at)
-    return [_IS_QUEUED, has_no_wait]
 
 
 def _stale(filters: Filters, recipe: str | None) -> Conditions:

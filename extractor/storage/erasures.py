@@ -34,7 +34,11 @@ class Selection:
 
     @property
     def key(self) -> str | None:
-        return conversation_key(self.scope, self.conversation_id) if self.scope and self.conversation_id else None
+        return (
+            conversation_key(self.scope, self.conversation_id)
+            if self.scope and self.conversation_id
+            else None
+        )
 
     @property
     def reason(self) -> Reason:
@@ -160,7 +164,11 @@ class TombstoneRows(Rows):
         if left.keys() & closed or (dated and any(dated <= left[mark] for mark in left.keys() & owners)):
             return "forgotten"
         occurred_at = occurred_at or dated
-        return "pruned" if same_text in left or (occurred_at and old in left and occurred_at < left[old]) else None
+        return (
+            "pruned"
+            if same_text in left or (occurred_at and old in left and occurred_at < left[old])
+            else None
+        )
 
     def has_forgotten_user(self, scope: str, thread_id: str) -> bool:
         """Whether the thread's history may hold the words of somebody who was forgotten."""

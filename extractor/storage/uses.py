@@ -78,11 +78,15 @@ class UseRows(Rows):
         )
 
     def latest(self, episode_id: str, limit: int) -> list[Use]:
-        return self._read(_USES.where(uses.c.episode_id == episode_id).order_by(uses.c.shown_at.desc()).limit(limit))
+        return self._read(
+            _USES.where(uses.c.episode_id == episode_id).order_by(uses.c.shown_at.desc()).limit(limit)
+        )
 
     def in_conversation(self, key: str) -> list[Use]:
         """What a conversation was shown, or gave feedback on, the earliest first."""
-        return self._read(_USES.where(uses.c.conversation_key == key).order_by(uses.c.shown_at, uses.c.episode_id))
+        return self._read(
+            _USES.where(uses.c.conversation_key == key).order_by(uses.c.shown_at, uses.c.episode_id)
+        )
 
     def _read(self, query: Select[*tuple[Any, ...]]) -> list[Use]:
         return [Use(**row._asdict()) for row in self._connection.execute(query)]

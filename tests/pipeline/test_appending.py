@@ -71,7 +71,9 @@ def test_any_mix_of_window_lengths_gives_the_whole_history(windows):
     stored = []
     for number, window in enumerate(windows):
         new = [Message(role="user", content=f"Question {number}"), Message(role="assistant", content="OK")]
-        stored += align(stored, history[max(len(history) - window, 0) :] + new, MessageMatcher(True)).new
+        stored += align(
+            stored, history[max(len(history) - window, 0) :] + new, MessageMatcher(True)
+        ).new_messages()
         history += new
     assert stored == history
 

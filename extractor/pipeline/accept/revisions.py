@@ -199,7 +199,9 @@ def content_hash(clean: Transcript) -> str:
 def _learn_from_twins(redactor: Redactor, alignment: Alignment) -> None:
     """A history that is sent again shows what each placeholder hid, also where no fingerprint was kept."""
     for old, raw in alignment.pairs():
-        for placeholder, value in hidden_values(shown_parts(old), shown_parts(raw), redactor.stands_for) or ():
+        for placeholder, value in (
+            hidden_values(shown_parts(old), shown_parts(raw), redactor.stands_for) or ()
+        ):
             if redactor.stands_for(placeholder, value) is None:
                 redactor.remember(placeholder, value)
     redactor.learn([raw for _, raw in alignment.pairs()])

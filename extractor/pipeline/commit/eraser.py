@@ -37,7 +37,9 @@ class ToForget:
     """Those in use now that would be removed, or lose their text. The verified ones come first."""
 
 
-def selection(conversation_id: str | None = None, user: str | None = None, scope: str | None = None) -> Selection:
+def selection(
+    conversation_id: str | None = None, user: str | None = None, scope: str | None = None
+) -> Selection:
     """What `forget`'s arguments name. Raises `InputError` if that is nothing, or is ambiguous."""
     if "" in (conversation_id, user, scope) or not (conversation_id or user or scope):
         raise InputError("Say what to forget: a conversation, a user or a scope.")
@@ -66,7 +68,9 @@ class Eraser:
         with self._catalog.read() as transaction:
             keys = transaction.erasures.keys(chosen)
             episode_ids = transaction.erasures.episode_ids(chosen)
-            lessons = [lesson for some in _pages(keys) for lesson in transaction.lessons.of_conversations(some)]
+            lessons = [
+                lesson for some in _pages(keys) for lesson in transaction.lessons.of_conversations(some)
+            ]
             if chosen.key:
                 preferences = transaction.preferences.of_conversations(keys)
             else:
@@ -75,8 +79,14 @@ class Eraser:
                 lessons = transaction.lessons.in_scope(chosen.scope, include_past=False)
                 citing = {}
             else:
-                citing = {lesson.id: lesson for ids in _pages(episode_ids) for lesson in transaction.lessons.citing(ids)}
-        lost = {lesson.id: lesson for lesson in (*lessons, *self._lost_with(list(citing.values()), episode_ids))}
+                citing = {
+                    lesson.id: lesson
+                    for ids in _pages(episode_ids)
+                    for lesson in transaction.lessons.citing(ids)
+                }
+        lost = {
+            lesson.id: lesson for lesson in (*lessons, *self._lost_with(list(citing.values()), episode_ids))
+        }
         in_use = [lesson for lesson in lost.values() if lesson.is_current]
         in_use.sort(key=lambda lesson: (lesson.state != "verified", lesson.id))
         return ToForget(len(keys), len(episode_ids), len(preferences), in_use)
@@ -154,7 +164,11 @@ class Eraser:
                 transaction.erasures.note_vacuum(request)
                 listed = transaction.erasures.cross_off(due.keys, request)
                 # A customer may have come back since the list was made.
-                going = [c for c in locked if c and c.key in listed and (not due.before or c.is_older_than(due.before))]
+                going = [
+                    c
+                    for c in locked
+                    if c and c.key in listed and (not due.before or c.is_older_than(due.before))
+                ]
                 removed += self._remove(transaction, going, due)
 
     def _remove(self, transaction: Transaction, going: list[Conversation], due: Due) -> Removed:
@@ -165,7 +179,9 @@ class Eraser:
             if due.before:
                 transaction.tombstones.leave_for_retention(conversation, due.before)
             elif due.reason == "user":
-                transaction.tombstones.leave_for_users(conversation, {conversation.user, *(e.user for e in own)})
+                transaction.tombstones.leave_for_users(
+                    conversation, {conversation.user, *(e.user for e in own)}
+                )
             else:
                 transaction.tombstones.leave_for_conversation(conversation.key)
         keys = [conversation.key for conversation in going]

@@ -1,4 +1,4 @@
-"""Why things are erased; threads, deleted cases, rewrites as a column, and the fingerprints of masked values."""
+"""Threads, deleted cases, rewrites, the reasons for erasures, and the fingerprints of masked values."""
 
 import sqlalchemy as sa
 from alembic import op
