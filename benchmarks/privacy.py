@@ -14,6 +14,8 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from extractor.sharing.crowd import Crowd
+from extractor.sharing.terms import counted_terms
 from stdnum import iban, luhn
 
 from benchmarks.common import load
@@ -21,8 +23,6 @@ from extractor import EpisodeManager
 from extractor.privacy.redact import Redactor
 from extractor.readers.messages import decode_messages
 from extractor.sharing.copies import depersonalised
-from extractor.sharing.crowd import Crowd
-from extractor.sharing.terms import counted_terms
 from extractor.text.strings import strings_in
 
 WORD = re.compile(r"[^\W_]+")

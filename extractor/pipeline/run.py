@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 
 from extractor.errors import ModelError
 from extractor.forking import ForkSafeLock
-from extractor.llm.direct import direct
 from extractor.llm.failures import EmbedderError
 from extractor.llm.meter import Meter
-from extractor.llm.request import Send
+from extractor.llm.model import Model
 from extractor.pipeline.accept.acceptor import Accepted
 from extractor.pipeline.commit.committer import Committer, Stored
 from extractor.pipeline.commit.preferences import replace_preferences
@@ -17,12 +16,21 @@ from extractor.pipeline.commit.replacement import replaced
 from extractor.pipeline.configuration import Configuration
 from extractor.pipeline.extract.drafter import draft_episodes, estimate_drafting
 from extractor.pipeline.extract.preferences import StatedPreferences, estimate_preferences, read_preferences
-from extractor.pipeline.judge.episodes import judge_drafts
-from extractor.pipeline.judge.outcome import needs_rewriting, with_outcome
+from extractor.pipeline.extract.recipe import Recipe
+from extractor.pipeline.judge import judge_drafts, needs_rewriting, span_digest, with_outcome
 from extractor.records import StoredEpisode, Transcript, Usage, utc_now
-from extractor.records.conversation import AWAITS_REWRITING, PROMPT_VERSION, Conversation
+from extractor.records.conversation import PROMPT_VERSION, Conversation
 from extractor.records.knowledge import Preference
+from extractor.sharing import is_told_by
 from extractor.storage.catalog import Catalog, Transaction
+
+
+@dataclass(frozen=True)
+class _Kept:
+    """The episodes that an extraction leaves alone, and the first message that it reads."""
+
+    ids: tuple[str, ...] = ()
+    next_message: int = 1
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,7 @@ class _Written:
     preferences: list[Preference] | None
     """None leaves the conversation's preferences as they are."""
     reason: str | None
+    kept: _Kept
 
 
 class Pipeline:
@@ -50,49 +59,55 @@ class Pipeline:
         self._embedder_works = False
         self._trying_embedder = ForkSafeLock()
 
-    @functools.cached_property
-    def for_batches(self) -> "Pipeline":
-        """Batches have no per-minute limit, and every process must make the same requests for them."""
-        configuration = replace(self.configuration, model=self.configuration.model.without_limits())
-        return Pipeline(self._catalog, configuration, self._committer, self._embed)
+    def with_model(self, model: Model) -> "Pipeline":
+        """The same stages with another way of reaching the same model, such as its Batch API."""
+        return Pipeline(self._catalog, replace(self.configuration, model=model), self._committer, self._embed)
 
-    def run(self, accepted: Accepted, meter: Meter, send: Send | None = None) -> Stored | None:
+    def run(self, accepted: Accepted, meter: Meter, *, redo: bool = False) -> Stored | None:
         """None if it was replaced or forgotten meanwhile. The caller publishes.
 
-        `send` decides how requests travel, and must add what they use to `meter`.
+        Finished cases and a stronger writer's work are left as they are, unless a person asked to `redo` it.
         """
         recipe = self.configuration.checked_recipe()
-        if recipe.model.profile.writes_prose:
+        if recipe.writes_prose:
             self._check_embedder()
-        send = send or direct(recipe.model, meter)
+        ask = functools.partial(recipe.model.ask, meter=meter)
         conversation = accepted.conversation
         transcript = accepted.transcript
-        drafts = draft_episodes(recipe, conversation, transcript, send)
-        episodes = judge_drafts(recipe, conversation, transcript, drafts.items)
+        kept = _Kept() if redo or conversation.recipe is None else self._kept(recipe, accepted)
+        drafts = draft_episodes(recipe, conversation, transcript.messages, kept.next_message, ask)
+        episodes = judge_drafts(recipe, conversation, transcript, drafts.items, len(kept.ids))
         stated = StatedPreferences()
         if recipe.reads_preferences:
-            stated = read_preferences(
-                recipe.model, conversation, transcript, self._known_preferences(conversation), send
-            )
+            known = self._known_preferences(conversation)
+            stated = read_preferences(recipe.model, conversation, transcript, known, kept.next_message, ask)
         reason = " ".join(filter(None, [drafts.reason, stated.loss])) or None
         try:
-            return self._commit(accepted, _Written(episodes, stated.items, reason), meter)
+            return self._commit(accepted, _Written(episodes, stated.items, reason, kept))
         except ModelError:
             self._embedder_works = False
             raise
 
     def preview(self, accepted: Accepted, meter: Meter) -> list[StoredEpisode]:
-        """The episodes that `run` would write. Nothing is stored."""
+        """The episodes that `run` would write if it redid everything. Nothing is stored."""
         recipe = self.configuration.recipe
-        drafts = draft_episodes(
-            recipe, accepted.conversation, accepted.transcript, direct(recipe.model, meter)
-        )
+        ask = functools.partial(recipe.model.ask, meter=meter)
+        drafts = draft_episodes(recipe, accepted.conversation, accepted.transcript.messages, 1, ask)
         return judge_drafts(recipe, accepted.conversation, accepted.transcript, drafts.items)
 
     def estimate(self, transcript: Transcript) -> Usage:
         recipe = self.configuration.recipe
-        usage = estimate_drafting(recipe, transcript)
+        usage = estimate_drafting(recipe, transcript.messages)
         return usage + estimate_preferences(recipe.model, transcript) if recipe.reads_preferences else usage
+
+    def _kept(self, recipe: Recipe, accepted: Accepted) -> _Kept:
+        conversation = accepted.conversation
+        with self._catalog.read() as transaction:
+            stored = transaction.episodes.of_conversation(conversation.key)
+        episodes = [episode for episode in stored if episode.id not in conversation.sealed]
+        if any(map(recipe.is_weaker_than, episodes)):
+            return _stronger_work(recipe, episodes, accepted)
+        return _finished_cases(recipe, episodes, accepted)
 
     def _check_embedder(self) -> None:
         """Try the embedder before paying a model, since a reply that cannot be embedded is wasted."""
@@ -111,9 +126,10 @@ class Pipeline:
             found = transaction.preferences.of_owner(conversation.scope, conversation.user)
         return [preference for preference in found if preference.state == "current"]
 
-    def _commit(self, accepted: Accepted, written: _Written, meter: Meter) -> Stored | None:
+    def _commit(self, accepted: Accepted, written: _Written) -> Stored | None:
         seen = accepted.conversation
         recipe = self.configuration.recipe
+        kept = written.kept
 
         def decide(stored: Stored) -> Stored | None:
             current = stored.conversation
@@ -121,29 +137,35 @@ class Pipeline:
                 return None
             new = written.episodes
             is_outcome_late = (current.outcome, current.outcome_reason) != (seen.outcome, seen.outcome_reason)
-            if is_outcome_late and current.outcome:
-                new = [with_outcome(e, current.outcome, "supplied", current.outcome_reason) for e in new]
-            episodes = replaced(stored.episodes, new, current.sealed)
-            done = {
+            if is_outcome_late:
+                new = [_with_supplied_outcome(episode, current) for episode in new]
+            old = [_with_supplied_outcome(e, current) if e.id in kept.ids else e for e in stored.episodes]
+            episodes = replaced(old, new, [*current.sealed, *kept.ids])
+            done: dict[str, object] = {
                 "status": "stored" if episodes else "skipped",
                 "reason": written.reason,
-                "recipe": recipe.id,
-                "prompt_version": PROMPT_VERSION,
+                "is_rewrite": False,
                 "attempts": 0,
                 "crashes": 0,
             }
+            if kept.next_message <= len(accepted.transcript.messages) or not kept.ids:
+                done |= {"recipe": recipe.id, "prompt_version": PROMPT_VERSION}
             finished = current.model_copy(update=done)
             return Stored(queued_for_rewriting(finished, episodes) if is_outcome_late else finished, episodes)
 
         def alongside(transaction: Transaction) -> None:
-            transaction.usage.add(seen.scope, recipe.model.name, meter.usage)
             if written.preferences is not None:
-                replace_preferences(transaction, seen, written.preferences)
+                stated = transaction.preferences.of_conversations([seen.key]) if kept.ids else []
+                earlier = [one.id for one in stated if (one.message or 0) < kept.next_message]
+                sparing = seen.model_copy(update={"sealed": [*seen.sealed, *earlier]})
+                replace_preferences(transaction, sparing, written.preferences)
 
         row = accepted.row
         is_first_extraction = row is not None and row.recipe is None
         expected = Stored(row, []) if is_first_extraction else None
-        return self._committer.commit(seen.key, decide, alongside, publish=False, expected=expected)
+        return self._committer.commit(
+            seen.key, decide, alongside, publish=False, expected=expected, transcript=accepted.transcript
+        )
 
 
 def queued_for_rewriting(conversation: Conversation, episodes: list[StoredEpisode]) -> Conversation:
@@ -151,5 +173,48 @@ def queued_for_rewriting(conversation: Conversation, episodes: list[StoredEpisod
     contradicted = (needs_rewriting(episode) for episode in episodes if episode.id not in conversation.sealed)
     if conversation.status == "pending" or not any(contradicted):
         return conversation
-    queued = {"status": "pending", "reason": AWAITS_REWRITING, "due_at": utc_now(), "attempts": 0}
+    queued = {"status": "pending", "is_rewrite": True, "reason": None, "due_at": utc_now(), "attempts": 0}
     return conversation.model_copy(update=queued)
+
+
+def _finished_cases(recipe: Recipe, episodes: list[StoredEpisode], accepted: Accepted) -> _Kept:
+    """Of a conversation that has grown, the cases before the last, which the new turns may go on with."""
+    transcript = accepted.transcript
+    if not episodes or len(transcript.messages) <= max(episode.messages_read for episode in episodes):
+        return _Kept()
+
+    def is_open(episode: StoredEpisode) -> bool:
+        is_ours = episode.recipe == recipe.id or episode.is_vouched_for
+        is_unchanged = episode.span_digest == span_digest(
+            transcript, episode.first_message, episode.last_message
+        )
+        is_contradicted = needs_rewriting(_with_supplied_outcome(episode, accepted.conversation))
+        return not (is_ours and is_unchanged) or is_contradicted
+
+    latest = max(episodes, key=lambda episode: episode.last_message)
+    start = min(episode.first_message for episode in episodes if episode is latest or is_open(episode))
+    for episode in reversed(episodes):
+        if episode.last_message >= start:
+            start = min(start, episode.first_message)
+    finished = [episode for episode in episodes if episode.last_message < start]
+    return _Kept(tuple(e.id for e in finished), max((e.last_message for e in finished), default=0) + 1)
+
+
+def _stronger_work(recipe: Recipe, episodes: list[StoredEpisode], accepted: Accepted) -> _Kept:
+    """A weaker writer adds only what the stronger has not read, or what has been replaced since."""
+    messages = accepted.transcript.messages
+    stronger = list(filter(recipe.is_weaker_than, episodes))
+    standing = [episode for episode in stronger if is_told_by(episode, messages)]
+    read = max((episode.last_message for episode in standing), default=0)
+    if standing == stronger and accepted.conversation.is_rewrite:
+        return _Kept(tuple(episode.id for episode in episodes), len(messages) + 1)
+    if standing == stronger:
+        read = max(read, *(episode.messages_read for episode in standing))
+    return _Kept(tuple(episode.id for episode in standing), read + 1)
+
+
+def _with_supplied_outcome(episode: StoredEpisode, conversation: Conversation) -> StoredEpisode:
+    """A person's verdict on the episode outranks the conversation's outcome."""
+    if conversation.outcome is None or episode.outcome_source == "person":
+        return episode
+    return with_outcome(episode, conversation.outcome, "supplied", conversation.outcome_reason)

@@ -2,6 +2,7 @@
 
 import re
 from collections import deque
+from datetime import UTC, datetime
 
 import pytest
 from hypothesis import given
@@ -236,3 +237,16 @@ def test_verbatim_keeps_the_conversations_own_words(make):
     assert episode.model == "verbatim"
     assert "thoughts" not in episode.content
     assert PARCEL[0]["content"] in episode.content["observation"]
+
+
+def test_the_model_is_told_the_conversations_date_and_may_use_it(make):
+    model = ScriptedModel(written(result="It was resent on 14 March 2026."))
+    (episode,) = make(model).extract(PARCEL, ended_at=datetime(2026, 3, 14, tzinfo=UTC)).episodes
+    assert "2026-03-14" in model.requests[0][-1].text
+    assert episode.state == "active"
+
+
+def test_the_steps_that_the_model_calls_detours_are_marked(make):
+    messages = [*chat("Refund it."), *tool_use("resend", "ok"), *tool_use("refund", "ok"), PARCEL[1]]
+    (episode,) = make(ScriptedModel(written(detours=[2, 6, "x"]))).extract(messages).episodes
+    assert [step.detour for step in episode.steps] == [True, False, False]

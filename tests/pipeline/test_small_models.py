@@ -7,9 +7,7 @@ import pytest
 
 from extractor import SetupError
 from extractor.llm.local import weights
-from extractor.llm.local.template import CHAT_WITHOUT_THINKING, template_for
-from extractor.pipeline.extract.answer import brief_answer
-from extractor.pipeline.extract.schema import load_schema
+from extractor.llm.local.chat import CHAT_WITHOUT_THINKING, template_for
 from extractor.testing import ScriptedModel
 from tests.samples import PARCEL, REFUSED, chat, written
 
@@ -153,8 +151,8 @@ def test_only_smollm3_gets_the_template_without_thinking(tmp_path, architecture,
     assert template_for(tmp_path / "model.gguf") == template
 
 
-def test_every_text_that_a_small_model_writes_has_an_end():
-    answer = brief_answer(load_schema("tutoring")).model_json_schema()
+def test_every_text_that_a_small_model_writes_has_an_end(make):
+    answer = make(Small(), schema="tutoring").components.configuration.recipe.answer.model_json_schema()
     fields = answer["properties"]["episodes"]["items"]["properties"]
     assert fields.pop("takeaway")["pattern"].startswith("^Next time, ")
     assert {field["maxLength"] for field in fields.values()} == {300}

@@ -3,7 +3,7 @@
 import pytest
 
 from extractor import NotFoundError
-from extractor.pipeline.judge.outcome import needs_rewriting, with_outcome
+from extractor.pipeline.judge import needs_rewriting, with_outcome
 from extractor.testing import ScriptedModel
 from tests.samples import PARCEL, REFUSED, written
 

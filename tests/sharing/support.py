@@ -1,6 +1,7 @@
+from extractor.sharing.crowd import Crowd
+
 from extractor.records import Step, StoredEpisode, utc_now
 from extractor.sharing.copies import depersonalised
-from extractor.sharing.crowd import Crowd
 
 
 def episode(observation="The user wanted a refund.", *, said=(), steps=(), **fields):

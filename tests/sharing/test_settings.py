@@ -3,11 +3,11 @@
 import shutil
 
 import pytest
+from extractor.sharing.crowd import EVERYONE
 from sqlalchemy import event, func, select
 
 from extractor import InputError
 from extractor.sharing import Sharer
-from extractor.sharing.crowd import EVERYONE
 from extractor.storage.term_owners import TermOwnerRows, term_owners
 from tests.samples import ROOT
 from tests.sharing.support import episode

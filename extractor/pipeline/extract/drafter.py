@@ -2,117 +2,133 @@
 
 import json
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pydantic import BaseModel
 
 from extractor.errors import ModelError
 from extractor.llm.failures import OutOfRoomError, RequestTooLargeError, UnusableReplyError
-from extractor.llm.prices import estimate_tokens, price
-from extractor.llm.request import Send
-from extractor.pipeline.extract.draft import Draft, Drafts
-from extractor.pipeline.extract.recipe import Recipe
-from extractor.pipeline.extract.replies import Reading, ReplyReader, join_across_windows
-from extractor.pipeline.extract.requests import SMALLEST_WINDOW, RequestMaker, continuation, known_outcome
-from extractor.pipeline.extract.small import Case, ask_outcome, find_cases, is_left_to_the_model
-from extractor.pipeline.extract.verbatim import verbatim_draft
-from extractor.pipeline.extract.windows import size, take_window
+from extractor.llm.meter import estimate_tokens, price
+from extractor.llm.model import Request
+from extractor.pipeline.extract.recipe import SMALLEST_WINDOW, Recipe
+from extractor.pipeline.extract.replies import Draft, Reading, ReplyReader, join_across_windows
+from extractor.pipeline.extract.windows import Case, find_cases, size, take_window
 from extractor.prompt_files import prompt
-from extractor.records import Message, Outcome, Transcript, Usage
+from extractor.records import Message, Outcome, Usage
 from extractor.records.conversation import Conversation
-from extractor.text.compact import ROOMY, Line, compact
+from extractor.records.episode import joined_steps
+from extractor.text import facts, phrases
+from extractor.text.compact import ROOMY, Line, compact, one_line
 from extractor.text.grounding import Facts
-from extractor.text.signals import is_bare_greeting, read_signals
+from extractor.text.signals import Signal, is_bare_greeting, read_signals
+from extractor.text.strings import elide, shorten, unquoted
 
 REPLY_TRIES = 3
+_VERDICT_ROOM = 24
+
+Ask = Callable[[Request], dict[str, Any]]
 
 
-def draft_episodes(recipe: Recipe, conversation: Conversation, transcript: Transcript, send: Send) -> Drafts:
-    """Draft the episodes of one conversation. `send` gets each request answered, directly or from a batch."""
-    messages = transcript.messages
-    if reason := _nothing_to_learn(messages):
-        return Drafts(reason=reason)
-    requests = recipe.requests
-    if requests is None:
-        return Drafts([verbatim_draft(messages)])
-    facts = Facts(messages, f"{json.dumps(recipe.schema.definition)} {recipe.instructions or ''}")
-    is_small = recipe.model.profile.is_small
-    reader = ReplyReader(recipe.schema, facts, requests.has_example, needs_outcome=not is_small)
-    drafter = _Drafter(recipe, requests, reader, send)
-    if is_small:
-        cases = find_cases(messages, requests.keep_system)
-        drafts = [
-            draft for case in cases for draft in drafter.draft_case(case, messages, conversation.outcome)
-        ]
+class Verdict(BaseModel):
+    """Answer the question."""
+
+    answer: Literal["yes", "no"]
+
+
+@dataclass(frozen=True)
+class Drafts:
+    """All the drafts of one conversation."""
+
+    items: list[Draft] = field(default_factory=list)
+    reason: str | None = None
+    """Why there are none, or what was lost."""
+
+
+def draft_episodes(
+    recipe: Recipe, conversation: Conversation, messages: Sequence[Message], first: int, ask: Ask
+) -> Drafts:
+    """Draft the episodes that the messages hold from number `first` on."""
+    if reason := _nothing_to_learn(messages[first - 1 :]):
+        return Drafts(reason=reason if first == 1 else None)
+    if not recipe.writes_prose:
+        return Drafts([_verbatim_draft(messages, first)])
+    drafter = _Drafter(recipe, conversation, messages, ask)
+    if recipe.is_small:
+        cases = find_cases(messages, recipe.keep_system, first)
+        drafts = [draft for case in cases for draft in drafter.draft_case(case)]
     else:
-        lines = deque(compact(messages, ROOMY, requests.keep_system))
-        drafts = drafter.draft_windows(lines, known_outcome(conversation))
-    if not drafts:
+        drafts = drafter.draft_windows(first)
+    if not drafts and first == 1:
         return Drafts(reason="The model found nothing worth keeping.")
     return Drafts(drafts, " ".join(drafter.losses) or None)
 
 
-def estimate_drafting(recipe: Recipe, transcript: Transcript) -> Usage:
+def estimate_drafting(recipe: Recipe, messages: Sequence[Message]) -> Usage:
     """What `draft_episodes` would use if every first reply were good."""
     usage = Usage()
-    requests = recipe.requests
-    if requests is None or _nothing_to_learn(transcript.messages):
+    if not recipe.writes_prose or _nothing_to_learn(messages):
         return usage
-    written = 60 * len(recipe.schema.fields) + 150
-    for tokens in _transcript_tokens(recipe, requests, transcript.messages):
-        read = requests.fixed_tokens + 50 + tokens
+    written = 60 * len(recipe.schema.fields) + 200
+    for tokens in _transcript_tokens(recipe, messages):
+        read = recipe.fixed_tokens + 50 + tokens
         cost = price(recipe.model.name, read, written) or 0.0
         usage += Usage(calls=1, input_tokens=read, output_tokens=written, cost=cost)
     return usage
 
 
-def _transcript_tokens(recipe: Recipe, requests: RequestMaker, messages: list[Message]) -> Iterator[int]:
-    """How much of the transcript each request holds."""
-    if recipe.model.profile.is_small:
-        yield from (estimate_tokens(case.text) for case in find_cases(messages, requests.keep_system))
-        return
-    lines = deque(compact(messages, ROOMY, requests.keep_system))
-    while lines:
-        yield sum(map(size, take_window(lines, requests.window_tokens)))
-
-
 class _Drafter:
     """Asks the model about one conversation. `losses` tells of the episodes that could not be read."""
 
-    def __init__(self, recipe: Recipe, requests: RequestMaker, reader: ReplyReader, send: Send) -> None:
-        self._model = recipe.model
-        self._requests = requests
-        self._reader = reader
-        self._send = send
+    def __init__(
+        self, recipe: Recipe, conversation: Conversation, messages: Sequence[Message], ask: Ask
+    ) -> None:
+        self._recipe = recipe
+        self._conversation = conversation
+        self._messages = messages
+        self._send = ask
+        # Without it, a model cannot tell whether "delivered on 3 March" was within the 30 days.
+        self._date = prompt("known_date", date=f"{conversation.occurred_at:%Y-%m-%d}")
+        allowed = f"{json.dumps(recipe.schema.definition)} {recipe.instructions or ''} {self._date}"
+        self._reader = ReplyReader(
+            recipe.schema, Facts(messages, allowed), recipe.has_example, needs_outcome=not recipe.is_small
+        )
         self.losses: list[str] = []
 
-    def draft_case(self, case: Case, messages: list[Message], supplied: Outcome | None) -> list[Draft]:
+    def draft_case(self, case: Case) -> list[Draft]:
         """A small model writes a happy ending unless it is told the outcome, so that is settled first."""
-        signal = read_signals(messages, case.first, case.last)
+        supplied = self._conversation.outcome
+        signal = read_signals(self._messages, case.first, case.last)
         verdict = None
-        if not supplied and self._model.profile.can_judge and is_left_to_the_model(signal):
-            verdict = ask_outcome(case, signal, self._requests.system, self._send)
+        if not supplied and self._recipe.model.profile.can_judge and (not signal or signal.kind == "open"):
+            verdict = self._ask_outcome(case, signal)
         outcome = supplied or verdict or (signal.outcome if signal else "unknown")
         reading = self._ask(case.text, prompt("outcome_small", outcome=outcome), case.first, case.last)
         for draft in reading.drafts:
             draft.outcome = verdict
         return reading.drafts
 
-    def draft_windows(self, lines: deque[Line], hint: str) -> list[Draft]:
-        """Read the lines a window at a time. `hint`, the known outcome, goes only with the last window."""
-        drafts: list[Draft] = []
+    def draft_windows(self, start: int) -> list[Draft]:
+        """Read the messages a window at a time. A known outcome goes only with the last window."""
+        every_line = compact(self._messages, ROOMY, self._recipe.keep_system)
+        lines = deque(line for line in every_line if line.number >= start or line.role == "system")
         by_number = {line.number: line for line in lines}
+        drafts: list[Draft] = []
         ceiling = float("inf")
         while lines:
-            window = take_window(lines, int(min(ceiling, self._requests.window_tokens)))
-            earlier = continuation(drafts[-1], by_number) if drafts else []
+            window = take_window(lines, int(min(ceiling, self._recipe.window_tokens)))
+            earlier = _continuation(drafts[-1], by_number) if drafts else []
             text = "\n".join([*earlier, *map(str, window)])
-            first = drafts[-1].first if drafts else window[0].number
+            hint = f"{self._date} {'' if lines else _known_outcome(self._conversation)}".strip()
+            first = drafts[-1].first if drafts else max(start, window[0].number)
             try:
-                reading = self._ask(text, "" if lines else hint, first, window[-1].number)
+                reading = self._ask(text, hint, first, max(first, window[-1].number))
             except (RequestTooLargeError, OutOfRoomError) as error:
                 lines.extendleft(reversed(window))
                 # If the refusal revealed the real limit, windows have shrunk already. If not, halve them.
                 used = sum(map(size, window))
-                ceiling = used // 2 if self._requests.window_tokens >= used else ceiling
+                ceiling = used // 2 if self._recipe.window_tokens >= used else ceiling
                 if ceiling < SMALLEST_WINDOW:
                     raise ModelError(f"Even a small part of the conversation failed: {error}") from None
                 continue
@@ -120,14 +136,23 @@ class _Drafter:
             join_across_windows(drafts, reading.drafts, window)
         return drafts
 
+    def _ask_outcome(self, case: Case, signal: Signal | None) -> Outcome:
+        """The request begins as the episode's does, so that llama.cpp reads the case only once."""
+        system, text, question = self._recipe.system, case.text, "solved_small"
+        if signal:
+            # The user had the last word, and a small model believes whatever it reads last.
+            system, text, question = prompt("ending_small"), case.last_replies, "satisfied_small"
+        verdict = self._send(Request(system, text, Verdict, prompt(question), _VERDICT_ROOM))
+        return "success" if verdict["answer"] == "yes" else "failure"
+
     def _ask(self, text: str, hint: str, first: int, last: int) -> Reading:
         """An unusable reply is asked for again. A flawed one gets one more try, and the better is kept."""
-        room = self._model.output_room
+        room = self._recipe.model.output_room
         problem = ""
         best: Reading | None = None
         for _ in range(REPLY_TRIES):
             try:
-                reply = self._send(self._requests.request(text, hint, problem, room))
+                reply = self._send(self._recipe.request(text, hint, problem, room))
                 reading = self._reader.read(reply, first, last)
             except UnusableReplyError as error:
                 if best:
@@ -145,17 +170,64 @@ class _Drafter:
         if best:
             return best
         raise UnusableReplyError(
-            f"{self._model.name} gave no usable answer in {REPLY_TRIES} tries: {problem}."
+            f"{self._recipe.model.name} gave no usable answer in {REPLY_TRIES} tries: {problem}."
         )
 
     def _more_room(self, room: int, text: str, error: OutOfRoomError) -> int:
-        most = self._model.largest_request - self._requests.fixed_tokens - estimate_tokens(text) - 100
+        most = self._recipe.model.largest_request - self._recipe.fixed_tokens - estimate_tokens(text) - 100
         if most <= room:
             raise error
         return min(room * 2, most)
 
 
-def _nothing_to_learn(messages: list[Message]) -> str | None:
+def _verbatim_draft(messages: Sequence[Message], first: int) -> Draft:
+    """An episode without a model: the conversation in its own words."""
+    last = len(messages)
+    said = [turn for turn in facts.user_turns(messages, first, last) if not phrases.GREETING.fullmatch(turn)]
+    opening: list[str] = []
+    while said and len(" ".join(opening).split()) < 12:
+        opening.append(said.pop(0))
+    ending = [
+        f"{message.role}: {shorten(message.content, 160)}"
+        for message in messages[first - 1 :][-6:]
+        if message.role != "system" and message.content.strip()
+    ]
+    content = {
+        "observation": shorten(" ".join(opening), 600) or "(no request was recorded)",
+        "action": joined_steps(facts.steps(messages, first, last)) or "(the agent did not answer)",
+        "result": " / ".join(ending[-3:]),
+    }
+    return Draft(first, last, content)
+
+
+def _nothing_to_learn(messages: Sequence[Message]) -> str | None:
     if not any(m.role == "assistant" and (m.content.strip() or m.tool_calls) for m in messages):
         return "The agent never answered."
     return "It is only a greeting." if is_bare_greeting(messages) else None
+
+
+def _transcript_tokens(recipe: Recipe, messages: Sequence[Message]) -> Iterator[int]:
+    """How much of the transcript each request holds."""
+    if recipe.is_small:
+        yield from (estimate_tokens(case.text) for case in find_cases(messages, recipe.keep_system, 1))
+        return
+    lines = deque(compact(messages, ROOMY, recipe.keep_system))
+    while lines:
+        yield sum(map(size, take_window(lines, recipe.window_tokens)))
+
+
+def _known_outcome(conversation: Conversation) -> str:
+    """The note that tells the model a supplied outcome, so that it writes an account that agrees."""
+    if conversation.outcome is None:
+        return ""
+    reason = one_line(conversation.outcome_reason or "it was reported afterwards").rstrip(".")
+    return prompt("known_outcome", outcome=conversation.outcome, reason=reason)
+
+
+def _continuation(carried: Draft, lines: dict[int, Line]) -> list[str]:
+    """Lines that remind the model of the last episode so far, so that a case can span two windows."""
+    written = carried.content | ({"takeaway": carried.takeaway} if carried.takeaway else {})
+    so_far = elide(one_line(unquoted(written, 250)), 1100)
+    note = prompt("continuation", first=carried.first, last=carried.last, episode=so_far)
+    opening = lines.get(carried.first)
+    return [str(Line(opening.number, opening.role, elide(opening.text, 250))), note] if opening else [note]

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel, ValidationError
 
-from extractor.llm.answers import list_answer
 from extractor.llm.failures import UnusableReplyError
-from extractor.llm.model import Model
-from extractor.llm.prices import estimate_tokens, price
-from extractor.llm.request import Request, Send
+from extractor.llm.meter import estimate_tokens, price
+from extractor.llm.model import Model, Request
+from extractor.llm.schemas import list_answer
+from extractor.pipeline.extract.drafter import Ask
 from extractor.pipeline.extract.windows import size, take_window
 from extractor.prompt_files import prompt
 from extractor.records import Transcript, Usage, utc_now
@@ -57,14 +57,20 @@ class StatedPreferences:
 
 
 def read_preferences(
-    model: Model, conversation: Conversation, transcript: Transcript, known: Sequence[Preference], send: Send
+    model: Model,
+    conversation: Conversation,
+    transcript: Transcript,
+    known: Sequence[Preference],
+    first: int,
+    send: Ask,
 ) -> StatedPreferences:
+    """Those that the user showed from message `first` on. `known` lets the model correct one."""
     listed = "; ".join(one_line(f"{p.subject} ({p.context})") for p in known[-20:])
     note = prompt("known_preferences", known=listed) if known else ""
     facts = Facts(transcript.messages, listed)
     found: dict[str, Preference] = {}
     malformed = 0
-    for window in _windows(model, transcript):
+    for window in _windows(model, transcript, first):
         request = Request(
             prompt("preferences"), "\n".join(map(str, window)), _answer(model.profile.is_small), note
         )
@@ -86,14 +92,14 @@ def read_preferences(
 
 def estimate_preferences(model: Model, transcript: Transcript) -> Usage:
     usage = Usage()
-    for window in _windows(model, transcript):
+    for window in _windows(model, transcript, 1):
         read = estimate_tokens(prompt("preferences")) + 150 + sum(map(size, window))
         cost = price(model.name, read, USUAL_REPLY_TOKENS) or 0.0
         usage += Usage(calls=1, input_tokens=read, output_tokens=USUAL_REPLY_TOKENS, cost=cost)
     return usage
 
 
-def _windows(model: Model, transcript: Transcript) -> Iterator[list[Line]]:
+def _windows(model: Model, transcript: Transcript, first: int) -> Iterator[list[Line]]:
     if (
         transcript.user is None
         or DELEGATED_BY in transcript.metadata
@@ -101,12 +107,13 @@ def _windows(model: Model, transcript: Transcript) -> Iterator[list[Line]]:
     ):
         return
     spoken = [m.model_copy(update={"tool_calls": [], "reasoning": None}) for m in transcript.messages]
-    lines = deque(line for line in compact(spoken, TIGHT, keep_system=False) if line.role != "tool")
+    every_line = compact(spoken, TIGHT, keep_system=False)
+    lines = deque(line for line in every_line if line.role != "tool" and line.number >= first)
     while lines:
         yield take_window(lines, model.largest_request // 2)
 
 
-def _ask(request: Request, send: Send) -> list[object] | None:
+def _ask(request: Request, send: Ask) -> list[object] | None:
     for _ in range(TRIES):
         try:
             items = send(request).get("preferences")

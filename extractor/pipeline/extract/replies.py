@@ -1,16 +1,37 @@
 """Read the model's replies into drafts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, get_args
 
 from extractor.errors import InputError
 from extractor.llm.failures import UnusableReplyError
-from extractor.pipeline.extract.draft import Draft
 from extractor.pipeline.extract.schema import Schema
 from extractor.records import Outcome
 from extractor.records.episode import Conduct
 from extractor.text.compact import Line
 from extractor.text.grounding import Facts
+from extractor.text.strings import strings_in
+
+
+@dataclass
+class Draft:
+    """An episode before code has attached its facts."""
+
+    first: int
+    last: int
+    content: dict[str, Any]
+    outcome: Outcome | None = None
+    """The model's verdict, if it gave one."""
+    avoid: str | None = None
+    evidence: list[int] = field(default_factory=list)
+    takeaway: str | None = None
+    conduct: Conduct | None = None
+    flaw: str | None = None
+    """What the prose holds that the transcript does not."""
+    detours: list[int] = field(default_factory=list)
+    """The agent's messages that the next agent should not copy."""
+    personal: list[str] = field(default_factory=list)
+    """The phrases that are the user's own. Other users are not shown them."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +76,7 @@ class ReplyReader:
                 invalid.append(str(error))
                 continue
             draft.flaw = self.facts.flaw([draft.content, draft.avoid, draft.takeaway], self.had_example)
+            draft.personal += strings_in(reply.get("personal"))
             drafts.append(draft)
         if invalid and not drafts:
             raise UnusableReplyError(invalid[0])
@@ -76,6 +98,8 @@ def join_across_windows(earlier: list[Draft], drafts: list[Draft], window: list[
             head.first = carried.first
             head.last = max(head.last, carried.last)
             head.evidence += carried.evidence
+            head.detours += carried.detours
+            head.personal += carried.personal
             earlier.pop()
     earlier += drafts
 
@@ -100,18 +124,27 @@ def _read_draft(item: object, schema: Schema, first: int, last: int, needs_outco
         raise InputError(f"outcome was not one of {', '.join(get_args(Outcome))}")
     start = min(max(_number(item.get("first_message"), first), first), last)
     end = min(max(_number(item.get("last_message"), last), start), last)
-    cited = item.get("evidence")
-    conduct = item.get(schema.conduct_field)
+    conduct = item.get(schema.answer_field("conduct"))
+    detours = _numbers(item.get(schema.answer_field("detours")))
+    if conduct != "mistaken":
+        # The step with which a sound case ended is how it was done.
+        detours = [number for number in detours if number != end]
     return Draft(
         first=start,
         last=end,
         content=content,
         outcome=item["outcome"] if needs_outcome else None,
         avoid=_text(item.get("avoid")),
-        evidence=[number for number in cited if isinstance(number, int)] if isinstance(cited, list) else [],
+        evidence=_numbers(item.get("evidence")),
         takeaway=_text(item.get("takeaway")),
         conduct=conduct if conduct in get_args(Conduct) else None,
+        detours=detours,
+        personal=list(strings_in(item.get(schema.answer_field("personal")))),
     )
+
+
+def _numbers(value: object) -> list[int]:
+    return [number for number in value if isinstance(number, int)] if isinstance(value, list) else []
 
 
 def _text(value: object) -> str | None:
@@ -125,6 +158,8 @@ def _without_repeats(drafts: list[Draft]) -> list[Draft]:
         twin = next((k for k in kept if draft.first <= k.last and _alike(k, draft)), None)
         if twin:
             twin.last = max(twin.last, draft.last)
+            twin.detours += draft.detours
+            twin.personal += draft.personal
         else:
             kept.append(draft)
     return kept

@@ -16,6 +16,7 @@ from extractor.records.base import digest
 
 PRESETS = ("coding", "support", "tutoring")
 RESERVED = ("first_message", "last_message", "outcome", "evidence")
+_OTHER_NAMES = {"conduct": "agent_conduct", "detours": "detour_messages", "personal": "personal_phrases"}
 
 SchemaSource = type[BaseModel] | str | os.PathLike[str]
 
@@ -36,10 +37,9 @@ class Schema:
         properties: dict[str, Any] = self.definition["properties"]
         return properties
 
-    @property
-    def conduct_field(self) -> str:
-        """The name under which the model judges conduct. A schema's own `conduct` keeps its meaning."""
-        return "agent_conduct" if "conduct" in self.fields else "conduct"
+    def answer_field(self, name: str) -> str:
+        """What the model's answer calls one of our fields. A schema's own of that name keeps its meaning."""
+        return _OTHER_NAMES[name] if name in self.fields else name
 
     @property
     def is_default(self) -> bool:

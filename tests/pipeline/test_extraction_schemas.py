@@ -1,4 +1,4 @@
-"""Schemas, and the id that says with which settings a conversation was extracted."""
+"""An episode's schema: presets, classes and files."""
 
 import json
 from typing import Literal
@@ -7,10 +7,7 @@ import pytest
 from pydantic import BaseModel
 
 from extractor import SetupError
-from extractor.llm.model import Model
-from extractor.pipeline.extract.recipe import Recipe
-from extractor.pipeline.extract.schema import load_schema
-from extractor.pipeline.judge.outcome import with_outcome
+from extractor.pipeline.judge import with_outcome
 from extractor.testing import ScriptedModel
 from tests.provider import MODEL
 from tests.samples import PARCEL, PASSWORD
@@ -91,20 +88,17 @@ def test_a_schemas_own_takeaway_merges_with_ours_and_its_conduct_stays_its_own(m
     assert with_outcome(released, "success", "supplied", None).content == answer
 
 
-@pytest.mark.parametrize(
-    ("model", "schema", "instructions", "keep_system", "reads_preferences", "released_id"),
-    [
-        ("groq:openai/gpt-oss-120b", "episode", None, False, False, "f40bff273faa"),
-        ("groq:openai/gpt-oss-120b", "support", None, True, True, "d4f12969a868"),
-        ("local", "episode", "Name the $carrier.", True, False, "5bf02d8f5f93"),
-        ("local", "tutoring", None, False, True, "2215277eda31"),
-        ("local", "episode", None, False, False, "e607140e3b61"),
-        ("verbatim", "episode", None, False, False, "558fd2179da6"),
-    ],
-)
-def test_a_recipe_knows_the_id_that_the_first_release_gave_it(
-    model, schema, instructions, keep_system, reads_preferences, released_id
-):
-    recipe = Recipe(Model(model), load_schema(schema), instructions, keep_system, {}, reads_preferences)
-    assert released_id in recipe.earlier_ids
-    assert recipe.id not in recipe.earlier_ids
+def test_a_schemas_own_personal_field_is_not_taken_for_the_list_of_phrases(make):
+    class Expense(BaseModel):
+        observation: str
+        personal: bool
+
+    answer = {
+        "observation": "A parcel for Tamsin was late.",
+        "personal": True,
+        "personal_phrases": ["Tamsin"],
+    }
+    memory = make(ScriptedModel(answer), schema=Expense)
+    memory.extract(PARCEL, user="u1")
+    (copy,) = memory.components.sharer.show("u2", memory.list()).episodes
+    assert copy.content == {"observation": "A parcel for [name] was late.", "personal": True}
