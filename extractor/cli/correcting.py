@@ -8,44 +8,114 @@ import typer
 from extractor.cli import filters
 from extractor.cli.invocation import REDACTION, RETENTION, SCOPE, Invocation, command
 from extractor.cli.output import notice, print_json, say
-from extractor.cli.views import print_episode
+from extractor.cli.views import print_episode, print_episodes
 from extractor.errors import InputError
-from extractor.text.strings import count
+from extractor.text.strings import count, shorten
 
 if TYPE_CHECKING:
     from extractor.records import Outcome, Step, StoredEpisode
-    from extractor.records.knowledge import Lesson
+    from extractor.records.knowledge import Lesson, Retired
     from extractor.records.report import Removed
 
-Ids = Annotated[list[str], typer.Argument(metavar="ID...", help="Episodes or lessons.")]
+PREVIEWED = 20
+
 EpisodeId = Annotated[str, typer.Argument(metavar="ID", help="An episode.")]
 
 
 @command()
-def approve(call: Invocation, ids: Ids) -> None:
-    """Approve episodes, which also clears a flag, or verify lessons."""
+def approve(
+    call: Invocation,
+    ids: Annotated[list[str], typer.Argument(metavar="ID...", help="Episodes, lessons or contradictions.")],
+) -> None:
+    """Approve episodes, which also clears a flag; verify lessons; or keep both sides of a contradiction."""
     memory = call.memory()
     for name in ids:
-        record = memory.lessons.verify(name) if _is_lesson(name) else memory.update(name, approved=True)
-        _print_changed(call, "Approved", record)
+        if name.startswith("c-"):
+            memory.lessons.dismiss(name)
+            print_json({"id": name, "dismissed": True}) if call.as_json else say(
+                f"Kept both sides of {name}."
+            )
+        else:
+            record = memory.lessons.verify(name) if _is_lesson(name) else memory.update(name, approved=True)
+            _print_changed(call, "Approved", record)
+
+
+@command(SCOPE, REDACTION)
+def retire(
+    call: Invocation,
+    ids: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[ID]...", help="Episodes, lessons, or contradictions for their older side."),
+    ] = None,
+    matching: Annotated[
+        str | None, typer.Option(help="Every episode and lesson that has this phrase or calls this tool.")
+    ] = None,
+    reason: Annotated[str | None, typer.Option(help="Such as: the refund rule changed on 1 March.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would be retired.")] = False,
+    user: Annotated[str | None, typer.Option(help="Only this user's.", rich_help_panel="Filters")] = None,
+    since: filters.Since = None,
+    until: filters.Until = None,
+    outcomes: filters.Outcomes = None,
+    tags: filters.Tags = None,
+    metadata: filters.Metadata = None,
+    all_scopes: filters.AllScopes = False,
+) -> None:
+    """Take episodes or lessons out of recall, reversibly: by id, or all that teach an old rule."""
+    if bool(ids) == (matching is not None):
+        raise InputError("Say what to retire: either ids, or --matching with a phrase or a tool's name.")
+    if ids and any((user, since, until, outcomes, tags, metadata, all_scopes)):
+        raise InputError("Filters go with --matching, and not with ids.")
+    memory = call.memory()
+    if matching is not None:
+        where = filters.where(since, until, outcomes, tags, metadata)
+        scope = None if all_scopes else call.scope
+        found = memory.retire(matching, reason=reason, dry_run=dry_run, scope=scope, user=user, **where)
+        _print_retired(call, "Would retire" if dry_run else "Retired", found)
+    corrections = memory.components.corrections
+    for name in ids or ():
+        if name.startswith("c-"):
+            found = corrections.retire_older(name, reason, dry_run)
+            _print_retired(call, "Would retire" if dry_run else "Retired", found)
+        elif dry_run:
+            _print_changed(
+                call, "Would retire", memory.lessons.get(name) if _is_lesson(name) else memory.get(name)
+            )
+        elif _is_lesson(name):
+            _print_changed(call, "Retired", memory.lessons.withdraw(name, reason=reason))
+        else:
+            _print_changed(call, "Retired", corrections.retire_episode(name, reason))
 
 
 @command()
-def retire(call: Invocation, ids: Ids) -> None:
-    """Take episodes or lessons out of recall, reversibly."""
+def restore(
+    call: Invocation,
+    ids: Annotated[
+        list[str], typer.Argument(metavar="ID...", help="Episodes, lessons, or the id that `retire` printed.")
+    ],
+) -> None:
+    """Put what was retired back as it was. Doing it twice changes nothing more."""
     memory = call.memory()
     for name in ids:
-        record = memory.lessons.withdraw(name) if _is_lesson(name) else memory.update(name, state="retired")
-        _print_changed(call, "Retired", record)
+        if name.startswith("r-"):
+            _print_retired(call, "Restored", memory.restore(name))
+        elif _is_lesson(name):
+            _print_changed(call, "Restored", memory.lessons.restore(name))
+        else:
+            _print_changed(call, "Restored", memory.components.corrections.restore_episode(name))
 
 
 @command()
-def restore(call: Invocation, ids: Ids) -> None:
-    """Put retired episodes or withdrawn lessons back as they were."""
-    memory = call.memory()
+def pin(
+    call: Invocation,
+    ids: Annotated[list[str], typer.Argument(metavar="ID...", help="Lessons.")],
+    undo: Annotated[bool, typer.Option("--undo", help="Recall them only where they are relevant.")] = False,
+) -> None:
+    """Verify lessons, and put them in every block of their scope."""
+    lessons = call.memory().lessons
     for name in ids:
-        record = memory.lessons.restore(name) if _is_lesson(name) else memory.update(name, state="active")
-        _print_changed(call, "Restored", record)
+        _print_changed(
+            call, "Unpinned" if undo else "Pinned", lessons.unpin(name) if undo else lessons.pin(name)
+        )
 
 
 @command(REDACTION)
@@ -87,6 +157,7 @@ def edit(
         avoid=avoid,
         steps=_steps(before, filters.pairs(corrected, "--step"), dropped or []),
         tags=tags or None,
+        based_on=before,
     )
     if masked := new_placeholders(before, episode):
         notice(f"Personal details were masked, as {', '.join(masked)}. --no-redact keeps them.")
@@ -122,7 +193,7 @@ def feedback(
     if call.as_json:
         print_json(episode)
     else:
-        say(f"{name} is {episode.state}, usefulness {episode.usefulness:+.2f}.")
+        say(f"{name} is {episode.state}, rating {episode.rating:+.2f}.")
 
 
 @command(SCOPE)
@@ -138,11 +209,16 @@ def forget(
     memory = call.memory()
     if not yes:
         found = memory.components.count_to_forget(conversation, user, scope)
-        question = f"Erase {count(found, 'conversation')} for good?"
+        lessons = memory.components.corrections.lessons_erased_with(conversation, user, scope)
+        for lesson in lessons[:PREVIEWED]:
+            notice(f"This also erases the {lesson.state} lesson {lesson.id}: {shorten(lesson.text, 200)}")
+        also = f" and {count(len(lessons), 'lesson')}" if lessons else ""
+        question = f"Erase {count(found, 'conversation')}{also} for good?"
         if not sys.stdin.isatty():
             raise InputError(f"{question} Add --yes to confirm.")
         typer.confirm(question, abort=True, err=True)
-    _print_removed(call, memory.forget(conversation_id=conversation, user=user, scope=scope))
+    given = {"conversation_id": conversation, "user": user, "scope": scope}
+    _print_removed(call, memory.forget(**{name: value for name, value in given.items() if value is not None}))
 
 
 @command(RETENTION)
@@ -162,20 +238,42 @@ def _is_lesson(name: str) -> bool:
 def _print_changed(call: Invocation, verb: str, record: "StoredEpisode | Lesson") -> None:
     if call.as_json:
         print_json(record)
-    elif verb != "Retired" and record.state_reason:
+    elif verb in ("Approved", "Restored") and record.state_reason:
         say(f"{verb} {record.id}, but it is {record.state} and stays out of recall. {record.state_reason}")
     else:
         say(f"{verb} {record.id}.")
 
 
 def _steps(episode: "StoredEpisode", texts: dict[str, str], dropped: list[int]) -> "list[Step] | None":
-    from extractor.records.step_text import corrected_steps
+    from extractor.learning.edits import corrected_steps, keyed_steps
 
     changes = texts | {str(number): "" for number in dropped}
-    if unknown := changes.keys() - {str(number) for number in range(1, len(episode.steps) + 1)}:
-        has = count(len(episode.steps), "step")
-        raise InputError(f"There is no step {min(unknown)}: episode {episode.id} has {has}.")
-    return corrected_steps(episode.steps, {int(number): text for number, text in changes.items()})
+    keys = {str(number): key for number, key in enumerate(keyed_steps(episode.steps), 1)}
+    if unknown := changes.keys() - keys.keys():
+        raise InputError(
+            f"There is no step {min(unknown)}: episode {episode.id} has {count(len(keys), 'step')}."
+        )
+    return corrected_steps(episode.steps, {keys[number]: text for number, text in changes.items()})
+
+
+def _print_retired(call: Invocation, verb: str, found: "Retired") -> None:
+    if call.as_json:
+        records = {"episodes": found, "lessons": found.lessons, "unsupported": found.unsupported}
+        ids = {name: [record.id for record in some] for name, some in records.items()}
+        print_json({"id": found.id, **ids})
+        return
+    if found:
+        print_episodes(found[:PREVIEWED])
+    if len(found) > PREVIEWED:
+        say(f"… and {len(found) - PREVIEWED:,} older ones.")
+    for lesson in found.lessons:
+        say(
+            f"Lesson {lesson.id}{' (pinned)' * lesson.pinned}: {shorten(' / '.join(lesson.text.splitlines()), 200)}"
+        )
+    for lesson in found.unsupported:
+        say(f"Lesson {lesson.id} loses its support: {shorten(lesson.applies_when, 200)}")
+    undo = f" To undo it: episodes restore {found.id}" if verb == "Retired" and found.id else ""
+    say(f"{verb} {count(len(found), 'episode')} and {count(len(found.lessons), 'lesson')}.{undo}")
 
 
 def _print_removed(call: Invocation, removed: "Removed") -> None:

@@ -1,14 +1,15 @@
-"""`consolidate`, `lessons`, `add-lesson` and `preferences`."""
+"""`consolidate`, `lessons`, `add-lesson`, `playbook` and `preferences`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from extractor.cli import filters
 from extractor.cli.invocation import MODEL, REDACTION, SCOPE, Invocation, command
-from extractor.cli.output import notice, print_json, print_table, say
-from extractor.cli.progress import Progress
+from extractor.cli.output import Progress, notice, print_json, print_table, say
 from extractor.cli.views import print_lessons
+from extractor.errors import InputError
 from extractor.text.strings import count
 
 Past = Annotated[bool, typer.Option("--all", help="Also those that no longer hold.")]
@@ -17,10 +18,10 @@ Past = Annotated[bool, typer.Option("--all", help="Also those that no longer hol
 @command(SCOPE, MODEL)
 def consolidate(
     call: Invocation,
-    min_support: Annotated[int, typer.Option(help="Distinct conversations that a lesson needs.")] = 3,
+    min_support: Annotated[int, typer.Option(help="How many people a lesson needs.")] = 3,
     all_scopes: filters.AllScopes = False,
 ) -> None:
-    """Write a lesson for each group of similar episodes. Unchanged groups cost no call."""
+    """Write a lesson for each group of similar episodes, and find contradictions among them."""
     memory = call.memory()
     scope = None if all_scopes else call.scope
     with Progress("Groups") as progress:
@@ -35,6 +36,10 @@ def consolidate(
             f"{count(done.groups, 'group')}: {len(done.written)} written, {done.unchanged} "
             f"unchanged, {len(done.failures)} failed."
         )
+        if done.contradictions:
+            say(
+                f"Newer cases contradict older ones in {count(done.contradictions, 'place')}: see `episodes review`."
+            )
     if done.failures:
         raise typer.Exit(1)
 
@@ -66,11 +71,47 @@ def add_lesson(
     source: Annotated[str, typer.Option(help="Where the fact comes from.")],
     do: Annotated[str, typer.Option(help="What to do.")] = "",
     avoid: Annotated[str, typer.Option(help="What to avoid.")] = "",
+    pin: Annotated[bool, typer.Option("--pin", help="Put it in every block of the scope.")] = False,
+    replaces: Annotated[str | None, typer.Option(help="The id of a lesson that no longer holds.")] = None,
 ) -> None:
     """Add a fact in the form of a lesson."""
     memory = call.memory(create=True)
-    lesson = memory.lessons.add(applies_when, do=do, avoid=avoid, source=source, scope=call.scope)
+    lesson = memory.lessons.add(
+        applies_when, do=do, avoid=avoid, source=source, scope=call.scope, pinned=pin, replaces=replaces
+    )
     print_json(lesson) if call.as_json else print_lessons([lesson], memory.components.browse)
+
+
+@command(SCOPE)
+def playbook(
+    call: Invocation,
+    max_tokens: Annotated[int, typer.Option(min=0, help="The most that it may take.")] = 4000,
+    into: Annotated[
+        Path | None, typer.Option(help="Update its marked section of this file, such as AGENTS.md.")
+    ] = None,
+    skill: Annotated[Path | None, typer.Option(help="Write it as an Agent Skill in this folder.")] = None,
+) -> None:
+    """Print a scope's know-how as Markdown, in the form that any user may see. It needs no model."""
+    from extractor.learning.playbook import write_section, write_skill
+
+    memory = call.memory()
+    db = call.settings.db
+    if (into or skill) and not (call.settings.app or "://" in db or Path(db).expanduser().exists()):
+        raise InputError("No file was written, since that would empty its playbook. Check --db.")
+    text = memory.playbook(scope=call.scope, max_tokens=max_tokens)
+    changed = {}
+    if skill:
+        changed[str(skill / "SKILL.md")] = write_skill(skill.expanduser(), call.scope, text)
+    if into:
+        changed[str(into)] = write_section(into.expanduser(), call.scope, text)
+    if call.as_json:
+        print_json({"playbook": text, "changed": changed})
+    elif not changed:
+        for line in text.splitlines():
+            say(line)
+    else:
+        for path, is_changed in changed.items():
+            say(f"Wrote {path}." if is_changed else f"{path} is up to date.")
 
 
 @command(SCOPE)

@@ -1,52 +1,76 @@
-"""Changes that people make afterwards: edits, outcomes, approval, retirement, deletion."""
+"""What people say of episodes afterwards: edits, outcomes, ratings, approval, retirement and deletion.
 
+Each change of state can be undone exactly, and doing it twice is the same as doing it once.
+"""
+
+import re
+import uuid
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import get_args
 
 from extractor.errors import InputError, NotFoundError
-from extractor.learning.edits import Edit, rewritten
-from extractor.learning.episode_states import is_retired_by_ratings, with_flag_rechecked, with_state
-from extractor.pipeline.commit.committer import Committer, Stored
+from extractor.learning import lifecycle
+from extractor.learning.consolidate import open_contradictions
+from extractor.learning.edits import Edit, rebased, rewritten
+from extractor.pipeline.commit.committer import Change, Committer, Stored
 from extractor.pipeline.configuration import Configuration
 from extractor.pipeline.judge.outcome import with_outcome
+from extractor.pipeline.replacement import span_of
 from extractor.pipeline.run import queued_for_rewriting
 from extractor.privacy.redact import Redaction, Redactor
-from extractor.records import EpisodeState, Message, Outcome, StoredEpisode
-from extractor.records.base import storable
+from extractor.records import DEFAULT_SCOPE, EpisodeState, Filters, Outcome, StoredEpisode
+from extractor.records.base import storable, validated
 from extractor.records.conversation import conversation_key
-from extractor.storage.catalog import Catalog
-from extractor.storage.transaction import Transaction
+from extractor.records.filters import phrase_pattern
+from extractor.records.knowledge import Contradiction, Lesson, Retired
+from extractor.storage.catalog import Catalog, Transaction
+from extractor.storage.learning import CaseRows, ContradictionRows
+from extractor.text.grounding import Facts
+
+RETIRE_AFTER_UNHELPFUL = 5
+RETIRE_BELOW = -0.5
+PER_TRANSACTION = 200
+
+_RETIRED_BY_PERSON = "A person retired it."
 
 
 @dataclass
 class Corrections:
-    """Implements the manager's `update`, `delete` and `set_outcome`."""
+    """Implements the manager's `update`, `set_outcome`, `feedback`, `delete`, `retire` and `restore`."""
 
     catalog: Catalog
     committer: Committer
     configuration: Configuration
     redaction: Redaction
 
-    def update(self, episode_id: str, edit: Edit) -> StoredEpisode:
-        overrules_ratings = False
+    # One episode
 
-        def decide(stored: Stored) -> Stored:
-            nonlocal overrules_ratings
-            before, others = self._picked(stored, episode_id)
-            after = self._edited(before, edit)
-            overrules_ratings = is_retired_by_ratings(before) and after.state != "retired"
-            return replace(stored, episodes=[*others, after])
+    def update(self, episode_id: str, edit: Edit, based_on: StoredEpisode | None = None) -> StoredEpisode:
+        _check_choice("outcome", edit.outcome or "unknown", Outcome)
+        _check_choice("state", edit.state or "active", EpisodeState)
+        if based_on is not None and not (isinstance(based_on, StoredEpisode) and based_on.id == episode_id):
+            raise InputError(f"based_on must be episode {episode_id}, as `get` returned it.")
+        return self._change(
+            episode_id, lambda now: self._edited(now, rebased(edit, based_on, now) if based_on else edit)
+        )
 
-        def pardon(transaction: Transaction) -> None:
-            if overrules_ratings:
-                transaction.uses.pardon(episode_id)
+    def retire_episode(self, episode_id: str, reason: str | None) -> StoredEpisode:
+        why = {"state_reason": self._cleaned(reason) or _RETIRED_BY_PERSON}
+        return self._change(episode_id, lambda episode: _retired(episode, why))
 
-        stored = self.committer.commit(self._conversation_of(episode_id), decide, pardon)
-        return self._picked(stored, episode_id)[0]
+    def restore_episode(self, episode_id: str) -> StoredEpisode:
+        """Undo a retirement. Unlike `state="active"`, a second call does not go on to clear a flag."""
+        return self._change(episode_id, _restored)
 
     def delete(self, episode_id: str) -> None:
         def decide(stored: Stored) -> Stored:
-            return replace(stored, episodes=self._picked(stored, episode_id)[1])
+            episode, others = self._picked(stored, episode_id)
+            conversation = stored.conversation
+            if conversation and episode.id not in conversation.sealed:
+                spans = [*conversation.deleted_spans, span_of(episode)]
+                conversation = conversation.model_copy(update={"deleted_spans": spans})
+            return Stored(conversation, others)
 
         self.committer.commit(self._conversation_of(episode_id), decide)
 
@@ -56,29 +80,182 @@ class Corrections:
         """Set the outcome of a conversation's episodes, present and future, except those a person judged."""
         _check_choice("outcome", outcome, Outcome)
         key = conversation_key(scope, conversation_id)
-        reason = Redactor(self.redaction).value(storable(reason or None))
+        reason = self._cleaned(reason)
 
         def decide(stored: Stored) -> Stored | None:
             if stored.conversation is None:
                 return None
             episodes = [
-                episode
-                if episode.outcome_source == "person"
-                else with_outcome(episode, outcome, "supplied", reason)
-                for episode in stored.episodes
+                one if one.outcome_source == "person" else with_outcome(one, outcome, "supplied", reason)
+                for one in stored.episodes
             ]
             conversation = stored.conversation.model_copy(
                 update={"outcome": outcome, "outcome_reason": reason}
             )
             with self.catalog.read() as transaction:
-                can_be_rewritten = transaction.transcripts.has(key)
-            return Stored(
-                queued_for_rewriting(conversation, episodes) if can_be_rewritten else conversation, episodes
-            )
+                if transaction.transcripts.has(key):
+                    conversation = queued_for_rewriting(conversation, episodes)
+            return Stored(conversation, episodes)
 
         if stored := self.committer.commit(key, decide):
             return stored.episodes
         raise NotFoundError(f"There is no conversation {conversation_id} in scope {scope}.")
+
+    # Use
+
+    def record_shown(
+        self, episode_ids: Sequence[str], scope: str, conversation_id: str, user: str | None
+    ) -> None:
+        if not episode_ids:
+            return
+        with self.catalog.write() as transaction:
+            if not transaction.tombstones.forbid(conversation_key(scope, conversation_id), scope, user, None):
+                transaction.uses.add_shown(episode_ids, scope, conversation_id, user)
+
+    def rate(self, episode_id: str, helpful: bool, conversation_id: str | None) -> StoredEpisode:
+        """A rating that names a conversation replaces any earlier one from there, so a repeat is harmless."""
+        with self.catalog.write() as transaction:
+            transaction.uses.rate(transaction.episodes.get(episode_id, lock=True), helpful, conversation_id)
+            self.committer.recount(transaction, [episode_id])
+            episode = transaction.episodes.get(episode_id)
+            good, bad, pardoned = transaction.uses.tally(episode_id, explicit=True)
+            keeps_failing = bad - pardoned >= RETIRE_AFTER_UNHELPFUL and episode.rating <= RETIRE_BELOW
+            if episode.state != "active" or not keeps_failing:
+                return episode
+            reason = f"It was rated as unhelpful {bad} times out of {good + bad}."
+            held = {"hold": "kept_failing", "state_reason": reason}
+            return self._apply(transaction, [episode_id], lambda now: _retired(now, held))[0]
+
+    # Many at once
+
+    def retire(
+        self, matching: str | Contradiction, filters: Filters, reason: str | None, dry_run: bool
+    ) -> Retired:
+        """Retire every episode and lesson within the filters that has the phrase or calls the tool."""
+        if isinstance(matching, Contradiction):
+            if filters not in (Filters(), Filters(scope=matching.scope)):
+                raise InputError("Filters go with a phrase. A contradiction's older side is retired whole.")
+            return self.retire_older(matching.id, reason, dry_run)
+        phrase = phrase_pattern(matching)
+        with self.catalog.read() as transaction:
+            episodes = [e for e in transaction.browsing.matching(filters, matching) if e.state != "retired"]
+            lessons = [
+                lesson
+                for lesson in transaction.lessons.in_scope(filters.scope, include_past=True)
+                if _can_be_withdrawn(lesson)
+                and _has(lesson, phrase)
+                and _is_within(transaction, lesson, filters)
+            ]
+        return self._retire(episodes, lessons, reason, dry_run)
+
+    def retire_older(self, contradiction_id: str, reason: str | None, dry_run: bool) -> Retired:
+        """Retire the older side of a contradiction, with the lessons that rest mostly on it."""
+        with self.catalog.read() as transaction:
+            scope = transaction.rows(ContradictionRows).get(contradiction_id).scope
+            found = [one for one in open_contradictions(transaction, scope) if one.id == contradiction_id]
+            episodes = found[0].older if found else []
+            older = {episode.id for episode in episodes}
+            lessons = [
+                lesson
+                for lesson in transaction.lessons.citing(sorted(older))
+                if _can_be_withdrawn(lesson)
+                and 2 * len(older & {*lesson.supporting}) > len(lesson.supporting)
+            ]
+        return self._retire(episodes, lessons, reason or "Newer cases contradict it.", dry_run)
+
+    def retirement(self, retirement: str) -> Retired:
+        """What this retirement still keeps out of recall."""
+        with self.catalog.read() as transaction:
+            pages = _pages(transaction.rows(CaseRows).of_retirement(retirement))
+            episodes = [episode for ids in pages for episode in transaction.episodes.by_ids(ids)]
+            return Retired(retirement, episodes, transaction.lessons.of_retirement(retirement))
+
+    def restore(self, retirement: Retired | str) -> Retired:
+        """Undo a retirement, and give what came back. A lesson that has a successor by now stays out."""
+        name = retirement.id if isinstance(retirement, Retired) else retirement
+        if name is None and isinstance(retirement, Retired):
+            return Retired(None)
+        if not isinstance(name, str) or not re.fullmatch(r"r-\w+", name):
+            raise InputError("restore takes what `retire` returned, or its id, which begins with r-.")
+        held = self.retirement(name)
+        episodes = []
+        for ids in _pages([episode.id for episode in held]):
+            with self.catalog.write() as transaction:
+                episodes += self._apply(
+                    transaction, ids, lambda e: _restored(e) if e.retirement == name else e
+                )
+        with self.catalog.write() as transaction:
+            current = filter(None, (transaction.lessons.find(one.id, lock=True) for one in held.lessons))
+            lessons = [
+                lifecycle.restored(transaction, lesson)
+                for lesson in current
+                if lesson.retirement == name
+                and not (lesson.is_erased or lifecycle.successor_of(transaction, lesson))
+            ]
+        return Retired(name, episodes, lessons)
+
+    def lessons_erased_with(
+        self, conversation_id: str | None, user: str | None, scope: str | None
+    ) -> list[Lesson]:
+        """The serving lessons that `forget` would erase, for a confirmation to name."""
+        scope = scope or (DEFAULT_SCOPE if conversation_id else None)
+        with self.catalog.read() as transaction:
+            if not (conversation_id or user):
+                return transaction.lessons.in_scope(scope, include_past=False)
+            filters = validated(Filters, scope=scope, user=user, conversation_id=conversation_id)
+            ids = list(transaction.rows(CaseRows).people(filters))
+            return lifecycle.lessons_lost_with(transaction, ids, erased=True)
+
+    def _retire(
+        self, episodes: list[StoredEpisode], lessons: list[Lesson], reason: str | None, dry_run: bool
+    ) -> Retired:
+        ids = [episode.id for episode in episodes]
+        with self.catalog.read() as transaction:
+            lost = lifecycle.lessons_lost_with(transaction, ids, erased=False)
+        unsupported = [lesson for lesson in lost if lesson.id not in {one.id for one in lessons}]
+        if dry_run or not (episodes or lessons):
+            return Retired(None, episodes, lessons, unsupported)
+        name = f"r-{uuid.uuid4().hex[:14]}"
+        reason = self._cleaned(reason) or _RETIRED_BY_PERSON
+        done = Retired(name, unsupported=unsupported)
+        with self.catalog.write() as transaction:
+            current = filter(None, [transaction.lessons.find(one.id, lock=True) for one in lessons])
+            for lesson in filter(_can_be_withdrawn, current):
+                lesson = lifecycle.withdrawn(lesson, "person", reason).model_copy(update={"retirement": name})
+                transaction.lessons.change(lesson)
+                done.lessons.append(lesson)
+        held = {"state_reason": reason, "retirement": name}
+        for page in _pages(ids):
+            with self.catalog.write() as transaction:
+                done += self._apply(transaction, page, lambda episode: _retired(episode, held))
+        done.sort(key=lambda episode: (episode.occurred_at, episode.id), reverse=True)
+        return done
+
+    def _apply(
+        self, transaction: Transaction, ids: Sequence[str], change: Callable[[StoredEpisode], StoredEpisode]
+    ) -> list[StoredEpisode]:
+        """Change episodes' states, which needs no embedding, and give those that did change."""
+        before = {episode.id: episode for episode in transaction.episodes.by_ids(ids, lock=True)}
+        changed = [after for episode in before.values() if (after := change(episode)) != episode]
+        self.committer.apply(transaction, Change(changed=changed, before=before))
+        return changed
+
+    def _change(self, episode_id: str, change: Callable[[StoredEpisode], StoredEpisode]) -> StoredEpisode:
+        overrules_ratings = False
+
+        def decide(stored: Stored) -> Stored:
+            nonlocal overrules_ratings
+            before, others = self._picked(stored, episode_id)
+            after = change(before)
+            overrules_ratings = before.hold == "kept_failing" and after.state != "retired"
+            return replace(stored, episodes=[*others, after])
+
+        def pardon(transaction: Transaction) -> None:
+            if overrules_ratings:
+                transaction.uses.pardon(episode_id)
+
+        stored = self.committer.commit(self._conversation_of(episode_id), decide, pardon)
+        return self._picked(stored, episode_id)[0]
 
     def _conversation_of(self, episode_id: str) -> str:
         with self.catalog.read() as transaction:
@@ -94,23 +271,102 @@ class Corrections:
         return found, [episode for episode in episodes if episode is not found]
 
     def _edited(self, episode: StoredEpisode, edit: Edit) -> StoredEpisode:
-        if edit.outcome is not None:
-            _check_choice("outcome", edit.outcome, Outcome)
-        if edit.state is not None:
-            _check_choice("state", edit.state, EpisodeState)
         # The texts come first, so that the outcome knows which of them are a person's.
         schema = self.configuration.schema_named(episode.kind)
         edited = rewritten(episode, edit, schema, Redactor(self.redaction))
-        if edited != episode:
-            edited = with_flag_rechecked(edited, lambda: self._messages_of(episode))
+        if edited != episode and "ungrounded" in (edited.hold, edited.lifted_hold):
+            edited = self._with_flag_reworded(edited)
         if edit.outcome is not None:
             edited = with_outcome(edited, edit.outcome, "person", None)
-        return StoredEpisode.model_validate(vars(with_state(edited, edit.state, edit.approved)))
+        return StoredEpisode.model_validate(vars(_with_state(edited, edit.state, edit.approved)))
 
-    def _messages_of(self, episode: StoredEpisode) -> list[Message] | None:
+    def _with_flag_reworded(self, episode: StoredEpisode) -> StoredEpisode:
+        """After an edit, a flag for invented text names what is still invented, or says that nothing is."""
         with self.catalog.read() as transaction:
             transcript = transaction.transcripts.get(conversation_key(episode.scope, episode.conversation_id))
-        return transcript.messages if transcript else None
+        if transcript is None:
+            return episode
+        # What a person adds needs no support in the transcript.
+        facts = Facts(transcript.messages, " ".join(episode.written_in_review))
+        flaw = facts.flaw([episode.content, episode.takeaway, episode.avoid], had_example=False)
+        reason = f"Not grounded: {flaw}." if flaw else "A person has corrected it. It waits for approval."
+        return episode.model_copy(
+            update={"state_reason" if episode.hold == "ungrounded" else "lifted_flag": reason}
+        )
+
+    def _cleaned(self, reason: str | None) -> str | None:
+        if not isinstance(reason, str | None):
+            raise InputError(f"reason must be text, not a {type(reason).__name__}.")
+        return Redactor(self.redaction).text(storable(reason.strip())) if reason else None
+
+
+def _with_state(episode: StoredEpisode, wanted: EpisodeState | None, approved: bool | None) -> StoredEpisode:
+    """The episode with the state and the approval that a person asked for.
+
+    An approval or a retirement only lifts a flag, so that undoing it brings the flag back. Making a flagged
+    episode `active` clears the flag for good.
+    """
+    if wanted is None and approved is None:
+        return episode
+    nothing = (None, None)
+    is_flagged = episode.state == "flagged"
+    flag = (episode.hold, episode.state_reason) if is_flagged else (episode.lifted_hold, episode.lifted_flag)
+    is_approved = episode.approved and not is_flagged
+    if wanted == "flagged":
+        flag = flag if flag[0] and not is_approved else ("person", "A person flagged it.")
+        is_approved = False
+    elif wanted == "active" and is_flagged:
+        flag = nothing
+    if approved is not None:
+        is_approved = approved
+
+    state: EpisodeState = "active"
+    held = nothing
+    if (wanted or episode.state) == "retired":
+        state = "retired"
+        held = (
+            (episode.hold, episode.state_reason) if episode.state == state else ("person", _RETIRED_BY_PERSON)
+        )
+    elif wanted == "flagged" or (flag[0] and not is_approved):
+        state, held, flag = "flagged", flag, nothing
+    values = dict(zip(("hold", "state_reason", "lifted_hold", "lifted_flag"), held + flag, strict=True))
+    retirement = episode.retirement if state == "retired" else None
+    return episode.model_copy(
+        update={"state": state, "approved": is_approved, "retirement": retirement, **values}
+    )
+
+
+def _retired(episode: StoredEpisode, why: dict[str, str]) -> StoredEpisode:
+    return (
+        episode
+        if episode.state == "retired"
+        else _with_state(episode, "retired", None).model_copy(update=why)
+    )
+
+
+def _restored(episode: StoredEpisode) -> StoredEpisode:
+    return _with_state(episode, "active", None) if episode.state == "retired" else episode
+
+
+def _can_be_withdrawn(lesson: Lesson) -> bool:
+    return lesson.state != "superseded" and lesson.hold != "person" and not lesson.is_erased
+
+
+def _has(lesson: Lesson, phrase: re.Pattern[str]) -> bool:
+    return any(map(phrase.search, (lesson.applies_when, lesson.do, lesson.avoid)))
+
+
+def _is_within(transaction: Transaction, lesson: Lesson, filters: Filters) -> bool:
+    """A lesson is within the filters if an episode that supports it is. A fact has only a scope and a date."""
+    if sources := transaction.episodes.by_ids(lesson.supporting):
+        return any(map(filters.admit, sources))
+    is_in_time = (filters.since or lesson.recorded_at) <= lesson.recorded_at
+    is_in_time = is_in_time and (filters.until is None or lesson.recorded_at < filters.until)
+    return is_in_time and filters == Filters(scope=filters.scope, since=filters.since, until=filters.until)
+
+
+def _pages(ids: Sequence[str]) -> list[Sequence[str]]:
+    return [ids[start : start + PER_TRANSACTION] for start in range(0, len(ids), PER_TRANSACTION)]
 
 
 def _check_choice(name: str, value: object, choices: object) -> None:

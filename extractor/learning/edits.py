@@ -1,20 +1,24 @@
-"""Put a person's words into an episode, and note which words those are."""
+"""Put a person's words into an episode, and keep two people's edits from overwriting each other."""
 
+import json
+import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from extractor.errors import InputError
+from extractor.errors import ConflictError, InputError
 from extractor.pipeline.extract.schema import Schema
-from extractor.pipeline.extract.verbatim import joined_steps
 from extractor.pipeline.judge.outcome import edited_fields_of
+from extractor.pipeline.replacement import is_same_step, with_steps
 from extractor.privacy.redact import Redactor
 from extractor.records import EpisodeState, Outcome, Step, StoredEpisode
-from extractor.records.base import storable, validated
-from extractor.records.episode import QUOTING_WRITERS, Account
+from extractor.records.base import digest, storable, validated
+from extractor.records.episode import Account
 from extractor.sharing import added_passages
 from extractor.text.strings import strings_in
 
+_CALL = re.compile(r"\s*([^\s(][^(]*)\((.*)\)\s*", re.DOTALL)
 # Every episode has these two beside its content, and a schema's own field of that name is the same text.
 _ADVICE = ("takeaway", "avoid")
 
@@ -32,6 +36,34 @@ class Edit:
     approved: bool | None = None
     tags: Sequence[str] | None = None
     metadata: Mapping[str, Any] | None = None
+
+
+def rebased(edit: Edit, seen: StoredEpisode, current: StoredEpisode) -> Edit:
+    """An edit that was made on `seen`, less the fields that it only sends back unchanged.
+
+    Raises `ConflictError` if somebody else has since changed a field that it changes, or anything that it
+    approves or judges.
+    """
+    own = (*_ADVICE, "steps", "tags")
+
+    def fields(source: Edit | StoredEpisode) -> dict[str, Any]:
+        content = {f"content.{name}": value for name, value in (source.content or {}).items()}
+        return storable(content | {name: getattr(source, name) for name in own})  # type: ignore[no-any-return]
+
+    was, now = fields(seen), fields(current)
+    given = {name: value for name, value in fields(edit).items() if value is not None or name not in own}
+    mine = {name for name, value in given.items() if value != was.get(name) and (value or was.get(name))}
+    theirs = {name for name, value in now.items() if value != was.get(name)}
+    clashes = {name for name in mine & theirs if given[name] != now[name]}
+    if (edit.approved and not current.approved) or edit.outcome not in (None, current.outcome):
+        clashes |= (theirs - {"tags"}) | ({"outcome"} if seen.outcome != current.outcome else set())
+    if clashes:
+        names = ", ".join(sorted(name.removeprefix("content.") for name in clashes))
+        raise ConflictError(
+            f"Episode {current.id} was changed after you read it ({names}). Nothing was saved."
+        )
+    content = {name: value for name, value in (edit.content or {}).items() if f"content.{name}" in mine}
+    return replace(edit, content=content, **dict.fromkeys(set(own) - mine))
 
 
 def rewritten(episode: StoredEpisode, edit: Edit, schema: Schema | None, redactor: Redactor) -> StoredEpisode:
@@ -56,9 +88,7 @@ def rewritten(episode: StoredEpisode, edit: Edit, schema: Schema | None, redacto
     fields |= {name: text or "" for name, text in advice.items() if name in episode.content}
     content = _valid_content(episode, fields, schema) if fields else episode.content
     edited_fields = list(dict.fromkeys([*edited_fields_of(episode), *names]))
-    if "steps" in others and episode.model in QUOTING_WRITERS and "action" not in edited_fields:
-        # Where no model wrote the episode, its `action` is only its steps joined together.
-        content = content | {"action": joined_steps(others["steps"]) or "(no step was kept)"}
+    steps = others.pop("steps", None)
     after = episode.model_copy(
         update={
             "content": content,
@@ -69,6 +99,8 @@ def rewritten(episode: StoredEpisode, edit: Edit, schema: Schema | None, redacto
             "overruled": _without(episode.overruled, names),
         }
     )
+    if steps is not None:
+        after = with_steps(after, steps)
     return after.model_copy(update={"written_in_review": _written_in_review(episode, after, names)})
 
 
@@ -90,28 +122,27 @@ def _changed_advice(
 def _changed_steps(episode: StoredEpisode, edit: Edit, redactor: Redactor) -> dict[str, Any]:
     if edit.steps is None:
         return {}
-    steps = [
-        step if step in episode.steps else _valid_step(step, number, redactor)
-        for number, step in enumerate(edit.steps, 1)
-    ]
+    steps = [_persons_step(step, number, episode, redactor) for number, step in enumerate(edit.steps, 1)]
     return {"steps": steps} if steps != episode.steps else {}
 
 
-def _valid_step(given: object, number: int, redactor: Redactor) -> Step:
+def _persons_step(given: object, number: int, episode: StoredEpisode, redactor: Redactor) -> Step:
     if not isinstance(given, Step | Mapping):
         raise InputError(f"Step {number} must be a Step, or a dict of its fields.")
     try:
         step = validated(Step, **storable(given))
     except InputError as error:
         raise InputError(f"Step {number}: {error}") from None
+    if unchanged := next((known for known in episode.steps if is_same_step(known, step)), None):
+        return unchanged
     if not (step.tool if step.kind == "tool" else step.text.strip()):
         raise InputError(f"Step {number} needs a tool or a text. To drop it, leave it out.")
     texts = step.model_dump(include={"text", "arguments", "result", "error"})
-    return step.model_copy(update=redactor.value(texts))
+    return step.model_copy(update=redactor.value(texts) | {"edited": True, "detour": False})
 
 
 def _changed_labels(episode: StoredEpisode, edit: Edit, redactor: Redactor) -> dict[str, Any]:
-    if isinstance(edit.tags, str):
+    if isinstance(edit.tags, str) or not all(isinstance(tag, str) for tag in edit.tags or ()):
         raise InputError("tags must be a list of strings.")
     changed = {}
     if edit.tags is not None and list(edit.tags) != episode.tags:
@@ -158,3 +189,58 @@ def _texts(episode: StoredEpisode) -> dict[str, str]:
     steps = [[step.text, step.tool, step.arguments, step.result, step.error] for step in episode.steps]
     values = {**episode.content, **{name: getattr(episode, name) for name in _ADVICE}, "steps": steps}
     return {name: "\n".join(strings_in(value)) for name, value in values.items()}
+
+
+# Steps as texts, for forms and the command line
+
+
+def step_text(step: Step) -> str:
+    """What was said or done, or a call such as `refund({"amount": 50})`."""
+    if step.kind != "tool":
+        return step.text
+    return f"{step.tool}({json.dumps(step.arguments, ensure_ascii=False) if step.arguments else ''})"
+
+
+def keyed_steps(steps: Sequence[Step]) -> dict[str, Step]:
+    """The steps in order, each under a key that is its own for as long as nobody changes that very step.
+
+    A step's number would pass to the next one when somebody else drops it.
+    """
+    seen: Counter[str] = Counter()
+    keyed = {}
+    for step in steps:
+        key = f"{step.message}-{digest(step_text(step))[:8]}"
+        seen[key] += 1
+        keyed[f"{key}-{seen[key]}"] = step
+    return keyed
+
+
+def corrected_steps(steps: Sequence[Step], texts: Mapping[str, str]) -> list[Step] | None:
+    """`texts` has the new text of some steps, by their keys. A blank one drops its step.
+
+    Raises `ConflictError` if a key is no longer there.
+    """
+    keyed = keyed_steps(steps)
+    if texts.keys() - keyed.keys():
+        raise ConflictError(
+            "Somebody else has changed or dropped a step that you changed. Nothing was saved."
+        )
+    corrected = [
+        _corrected(step, texts[key], number) if key in texts else step
+        for number, (key, step) in enumerate(keyed.items(), 1)
+        if key not in texts or texts[key].strip()
+    ]
+    return corrected if texts else None
+
+
+def _corrected(step: Step, text: str, number: int) -> Step:
+    if step.kind != "tool":
+        return step.model_copy(update={"text": text.strip()})
+    call = _CALL.fullmatch(text)
+    try:
+        arguments = json.loads(call[2].strip() or "{}") if call else None
+    except (ValueError, RecursionError):
+        arguments = None
+    if call is None or not isinstance(arguments, dict):
+        raise InputError(f'Step {number} is a call, so write it like refund({{"amount": 50}}).')
+    return step.model_copy(update={"tool": call[1].strip(), "arguments": arguments})

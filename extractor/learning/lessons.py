@@ -1,137 +1,261 @@
-"""`memory.lessons`: claims that go beyond one episode."""
+"""`memory.lessons`: claims that go beyond one episode, and what a person can decide about them."""
 
 import builtins
-from collections.abc import Collection
 
-from extractor.errors import InputError
-from extractor.learning.consolidate import MIN_SUPPORT, Consolidator
-from extractor.learning.lesson_evidence import lesson_text, resumed, with_support_checked, withdrawn
-from extractor.learning.succession import hand_back, take_over
+from extractor.errors import InputError, NotFoundError
+from extractor.learning import lifecycle
+from extractor.learning.consolidate import MIN_SUPPORT, Consolidator, open_contradictions
 from extractor.privacy.redact import Redaction, Redactor
-from extractor.recall.relevance import Relevance, best_first
+from extractor.recall.index import RecallIndex
 from extractor.records import DEFAULT_SCOPE, utc_now
 from extractor.records.base import digest, storable, validated
-from extractor.records.knowledge import WITHDRAWN_BY_PERSON, Consolidation, Lesson
-from extractor.storage.catalog import Catalog
-from extractor.storage.lessons import FiledLesson
-from extractor.storage.transaction import Transaction
-from extractor.text.keywords import keywords
-
-_STANDING = ("hypothesis", "proposed", "verified")
+from extractor.records.knowledge import Consolidation, Contradiction, Lesson
+from extractor.storage.catalog import Catalog, Transaction
+from extractor.storage.learning import ContradictionRows, FiledLesson
+from extractor.text.words import keywords
+from extractor.validation import checked
 
 
+@checked
 class Lessons:
-    """List, add, verify and withdraw lessons, and have the model write them."""
+    """A memory's lessons: those that a model draws from similar episodes, tasks' mistakes, and added facts.
+
+    A method that takes a lesson's id returns the lesson as it then is, raises `NotFoundError` if there is
+    no such lesson, and can be repeated without harm.
+    """
 
     def __init__(
-        self, catalog: Catalog, consolidator: Consolidator, relevance: Relevance, redaction: Redaction
+        self, catalog: Catalog, index: RecallIndex, consolidator: Consolidator, redaction: Redaction
     ) -> None:
         self._catalog = catalog
+        self._index = index
         self._consolidator = consolidator
-        self._relevance = relevance
         self._redaction = redaction
 
     def consolidate(
         self, *, scope: str | None = DEFAULT_SCOPE, min_support: int = MIN_SUPPORT
     ) -> Consolidation:
-        """Write a lesson for each changed group of similar episodes. `scope=None` takes every scope."""
+        """Have the model write a lesson for each group of similar episodes, and look for contradictions.
+
+        A group that has not changed costs no call.
+
+        Args:
+            scope: None takes every scope.
+            min_support: How many people a lesson needs. A conversation without a user counts as one.
+
+        Returns:
+            What was written. A group that the model failed on is in `failures`, and is tried next time.
+
+        Raises:
+            PausedError: The provider or the daily budget has stopped all calls.
+        """
         return self._consolidator.run(scope, min_support)
 
     def list(
         self, about: str | None = None, *, scope: str = DEFAULT_SCOPE, include_past: bool = False
     ) -> builtins.list[Lesson]:
-        """Newest first; with `about`, those that share a word or its meaning, best first.
+        """Return the lessons that are recalled, newest first.
 
-        `include_past` adds those that are not recalled: proposed, superseded and withdrawn ones.
+        Args:
+            about: Keep those that share a word with this topic, or its meaning, best first.
+            include_past: Add those that are not recalled: proposed, superseded and withdrawn ones.
         """
         with self._catalog.read() as transaction:
-            found = transaction.lessons.in_scope(scope, include_past=include_past)
+            found = transaction.lessons.in_scope(scope or DEFAULT_SCOPE, include_past=include_past)
         found.sort(key=lambda lesson: lesson.recorded_at, reverse=True)
-        if not about:
+        if not (about and found):
             return found
-        # The query is redacted, since the embedding model may be a remote service.
+        # The topic is redacted, since the embedding model may be a remote service.
         about = Redactor(self._redaction).text(about)
-        asked = keywords(about)
-        texts = [lesson_text(lesson) for lesson in found]
-        # A word that starts with a word of the query, as "authentication" does with "auth", outranks meaning.
-        scores = [
-            score + 2 * any(word.startswith(start) for word in keywords(text) for start in asked)
-            for text, score in zip(texts, self._relevance.scores(texts, [about]), strict=True)
-        ]
-        return best_first(found, scores)
+        topic, *vectors = self._index.embed([about, *(lesson.text for lesson in found)])
+        beginnings = tuple(keywords(about))
+        enough = self._index.similar_above
+        scores = {}
+        for lesson, vector in zip(found, vectors, strict=True):
+            # A word that starts like one of the topic, as "authentication" with "auth", outranks meaning.
+            is_named = any(word.startswith(beginnings) for word in keywords(lesson.text))
+            scores[lesson.id] = float(vector @ topic) - enough + 2 * is_named
+        return sorted((one for one in found if scores[one.id] >= 0), key=lambda one: -scores[one.id])
 
     def get(self, lesson_id: str) -> Lesson:
+        """Return the lesson with this id, whatever its state."""
         with self._catalog.read() as transaction:
             return transaction.lessons.get(lesson_id)
 
     def add(
-        self, applies_when: str, *, do: str = "", avoid: str = "", source: str, scope: str = DEFAULT_SCOPE
+        self,
+        applies_when: str,
+        *,
+        do: str = "",
+        avoid: str = "",
+        source: str,
+        scope: str = DEFAULT_SCOPE,
+        pinned: bool = False,
+        replaces: Lesson | str | None = None,
     ) -> Lesson:
-        """Add a fact in the form of a lesson. Adding it again changes nothing, even after a withdrawal."""
-        if not (applies_when.strip() and source.strip() and (do.strip() or avoid.strip())):
+        """Add a fact in the form of a lesson. Adding it again does not undo a withdrawal.
+
+        Args:
+            applies_when: The situation, by which recall finds it.
+            do: What to do. This or `avoid` is needed.
+            avoid: What not to do.
+            source: Where the fact comes from. The prompt names it.
+            pinned: Put it in every block of the scope.
+            replaces: A lesson, or its id, that leaves recall in the same step and hands on its pin.
+
+        Returns:
+            The lesson, redacted. It is a hypothesis unless it is pinned or replaces another.
+
+        Raises:
+            InputError: A text is missing, or another lesson has already taken the place of `replaces`.
+            NotFoundError: The scope has no lesson `replaces`.
+        """
+        texts = {"applies_when": applies_when, "do": do, "avoid": avoid, "source": source}
+        are_texts = all(isinstance(text, str) for text in texts.values())
+        if not (are_texts and applies_when.strip() and source.strip() and (do.strip() or avoid.strip())):
             raise InputError("A lesson needs applies_when, a source, and something to do or to avoid.")
-        texts = Redactor(self._redaction).value(
-            storable({"applies_when": applies_when, "do": do, "avoid": avoid, "source": source})
-        )
+        texts = Redactor(self._redaction).value(storable(texts))
+        earlier = [replaces.id if isinstance(replaces, Lesson) else str(replaces)] if replaces else []
         lesson = validated(
             Lesson,
-            id=f"l-{digest(storable(scope), texts)[:14]}",
+            id=f"l-{digest(storable(scope), texts, *storable(earlier))[:14]}",
             scope=scope,
             origin="added",
+            replaces=earlier,
             recorded_at=utc_now(),
             **texts,
         )
         with self._catalog.write() as transaction:
-            if known := transaction.lessons.find(lesson.id):
-                return known
+            if known := transaction.lessons.find(lesson.id, lock=True):
+                return _verified(transaction, known, pin=True) if pinned and known.is_current else known
+            for lesson_id in lesson.replaces:
+                _check_replaceable(transaction, transaction.lessons.get(lesson_id, lock=True), scope)
             transaction.lessons.add(FiledLesson(lesson=lesson))
-        return lesson
+            return _verified(transaction, lesson, pin=pinned) if pinned or earlier else lesson
 
     def verify(self, lesson_id: str) -> Lesson:
-        """Vouch for a lesson. It is no longer called a hypothesis, and a proposal replaces the older one."""
+        """Vouch for a lesson. It is no longer called a hypothesis, and a proposal replaces the older one.
+
+        Raises:
+            InputError: It is withdrawn or superseded.
+        """
         with self._catalog.write() as transaction:
-            lesson = _locked(transaction, lesson_id, _STANDING, "verified")
-            verified = lesson.model_copy(update={"state": "verified"})
-            return _saved(transaction, take_over(transaction, verified))
+            return _verified(transaction, _standing(transaction, lesson_id, "verified"), pin=False)
 
     def unverify(self, lesson_id: str) -> Lesson:
-        """Undo `verify`. If it took another lesson's place, it is a proposal again and that one serves."""
+        """Undo `verify` and `pin`. If it took another's place, it is a proposal again and that one serves.
+
+        Raises:
+            InputError: It is withdrawn or superseded.
+        """
         with self._catalog.write() as transaction:
-            lesson = _locked(transaction, lesson_id, _STANDING, "unverified")
+            lesson = _standing(transaction, lesson_id, "unverified")
             if lesson.state != "verified":
                 return lesson
-            state = "proposed" if lesson.replaces else "hypothesis"
-            return _saved(transaction, hand_back(transaction, lesson).model_copy(update={"state": state}))
+            state = "proposed" if lesson.replaces or lesson.rejected_before else "hypothesis"
+            return _saved(transaction, lifecycle.hand_back(transaction, lesson), state=state)
 
-    def withdraw(self, lesson_id: str) -> Lesson:
-        """Take a lesson out of recall. Any lesson later written for its episodes waits for a person."""
+    def pin(self, lesson_id: str) -> Lesson:
+        """Verify a lesson, and put it in every block of its scope, whatever the conversation is about.
+
+        Raises:
+            InputError: It is withdrawn or superseded.
+        """
         with self._catalog.write() as transaction:
-            lesson = _locked(transaction, lesson_id, (*_STANDING, "withdrawn"), "withdrawn")
-            return _saved(transaction, withdrawn(lesson, WITHDRAWN_BY_PERSON))
+            return _verified(transaction, _standing(transaction, lesson_id, "pinned"), pin=True)
+
+    def unpin(self, lesson_id: str) -> Lesson:
+        """Have a lesson recalled only where it is relevant. It stays verified."""
+        with self._catalog.write() as transaction:
+            return _saved(transaction, transaction.lessons.get(lesson_id, lock=True), pinned=False)
+
+    def withdraw(self, lesson_id: str, *, reason: str | None = None) -> Lesson:
+        """Take a lesson out of recall. Any that is later written like it waits for a person.
+
+        Args:
+            reason: Kept as its `state_reason`.
+
+        Raises:
+            InputError: It is superseded.
+        """
+        reason = Redactor(self._redaction).value(storable(reason or "A person withdrew it."))
+        with self._catalog.write() as transaction:
+            lesson = transaction.lessons.get(lesson_id, lock=True)
+            if lesson.state == "superseded":
+                raise _refusal(transaction, lesson, "withdrawn")
+            if lesson.hold == "person":
+                return lesson
+            return _saved(transaction, lifecycle.withdrawn(lesson, "person", str(reason)))
 
     def restore(self, lesson_id: str) -> Lesson:
-        """Undo `withdraw`."""
+        """Undo `withdraw`. One that has lost its support meanwhile stays out until it has that back.
+
+        Raises:
+            InputError: Its text was erased, or another lesson serves in its place.
+        """
         with self._catalog.write() as transaction:
             lesson = transaction.lessons.get(lesson_id, lock=True)
             if lesson.is_erased:
                 raise InputError(
                     f"Lesson {lesson_id} was erased with its episodes, so it cannot be restored."
                 )
-            if lesson.is_withdrawn_by_person:
-                return _saved(transaction, with_support_checked(resumed(lesson)))
-            return _locked(transaction, lesson_id, _STANDING, "restored")
+            if lesson.hold == "person" and not lifecycle.successor_of(transaction, lesson):
+                return lifecycle.restored(transaction, lesson)
+            if lesson.hold == "person" or lesson.state == "superseded":
+                raise _refusal(transaction, lesson, "restored")
+            return lesson
+
+    def contradictions(self, *, scope: str = DEFAULT_SCOPE) -> builtins.list[Contradiction]:
+        """Return what `consolidate` found and nobody has settled, the latest change of rule first.
+
+        `memory.retire(contradiction)` retires the older side, and `dismiss` keeps both.
+        """
+        with self._catalog.read() as transaction:
+            return open_contradictions(transaction, scope)
+
+    def dismiss(self, contradiction: Contradiction | str, *, undo: bool = False) -> None:
+        """Say that both sides of a contradiction hold. It leaves review, and is not raised again.
+
+        Args:
+            contradiction: One from `contradictions`, or its id.
+            undo: Put it back into review.
+
+        Raises:
+            NotFoundError: There is no such contradiction.
+        """
+        name = contradiction.id if isinstance(contradiction, Contradiction) else contradiction
+        with self._catalog.write() as transaction:
+            rows = transaction.rows(ContradictionRows)
+            rows.put(rows.get(name)._replace(dismissed=not undo, group_hash=None))
 
 
-def _locked(transaction: Transaction, lesson_id: str, states: Collection[str], verb: str) -> Lesson:
-    """Lock the lesson, which must be in one of these states."""
+def _standing(transaction: Transaction, lesson_id: str, verb: str) -> Lesson:
+    """Lock the lesson, which must serve or be proposed."""
     lesson = transaction.lessons.get(lesson_id, lock=True)
-    if lesson.state not in states:
-        successors = [link.source for link in lesson.links if link.target == lesson.id]
-        why = f"Its successor is {successors[-1]}." if successors else lesson.state_reason or ""
-        raise InputError(f"Lesson {lesson_id} is {lesson.state}, so it cannot be {verb}. {why}".strip())
+    if lesson.state in ("withdrawn", "superseded"):
+        raise _refusal(transaction, lesson, verb)
     return lesson
 
 
-def _saved(transaction: Transaction, lesson: Lesson) -> Lesson:
+def _check_replaceable(transaction: Transaction, earlier: Lesson, scope: str) -> None:
+    if earlier.scope != scope:
+        raise NotFoundError(f"There is no lesson {earlier.id} in scope {scope}. It is in {earlier.scope}.")
+    if earlier.state == "proposed" or lifecycle.successor_of(transaction, earlier):
+        raise _refusal(transaction, earlier, "replaced")
+
+
+def _refusal(transaction: Transaction, lesson: Lesson, verb: str) -> InputError:
+    successor = lifecycle.successor_of(transaction, lesson)
+    why = f"Its successor is {successor.id}." if successor else lesson.state_reason or ""
+    return InputError(f"Lesson {lesson.id} is {lesson.state}, so it cannot be {verb}. {why}".strip())
+
+
+def _verified(transaction: Transaction, lesson: Lesson, *, pin: bool) -> Lesson:
+    lesson = lifecycle.take_over(transaction, lesson)
+    return _saved(transaction, lesson, state="verified", pinned=pin or lesson.pinned)
+
+
+def _saved(transaction: Transaction, lesson: Lesson, **changes: object) -> Lesson:
+    lesson = lesson.model_copy(update=changes)
     transaction.lessons.change(lesson)
     return lesson

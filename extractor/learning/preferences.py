@@ -3,16 +3,18 @@
 import builtins
 
 from extractor.errors import InputError, NotFoundError
-from extractor.pipeline.commit.preferences import add_preference
+from extractor.pipeline.replacement import add_preference
 from extractor.privacy.redact import Redaction, Redactor
 from extractor.records import DEFAULT_SCOPE, utc_now
 from extractor.records.base import digest, storable, validated
 from extractor.records.knowledge import Preference
 from extractor.storage.catalog import Catalog
+from extractor.validation import checked
 
 
+@checked
 class Preferences:
-    """List, add and delete users' preferences."""
+    """A memory's preferences. Each is recalled only for its own user, and in its own context."""
 
     def __init__(self, catalog: Catalog, redaction: Redaction) -> None:
         self._catalog = catalog
@@ -21,7 +23,14 @@ class Preferences:
     def list(
         self, user: str, *, scope: str = DEFAULT_SCOPE, include_past: bool = False
     ) -> builtins.list[Preference]:
-        """A user's preferences, oldest first. `include_past` adds the superseded ones."""
+        """Return a user's preferences, oldest first.
+
+        Args:
+            include_past: Add the superseded ones.
+
+        Raises:
+            InputError: `user` is None.
+        """
         with self._catalog.read() as transaction:
             found = transaction.preferences.of_owner(scope, _as_id(user))
         return [preference for preference in found if include_past or preference.state == "current"]
@@ -29,8 +38,20 @@ class Preferences:
     def add(
         self, user: str, *, subject: str, context: str, value: str, scope: str = DEFAULT_SCOPE
     ) -> Preference:
-        """Add one, superseding any with the same subject and context. `context="always"` holds everywhere."""
-        if not (subject.strip() and context.strip() and value.strip()):
+        """Add a preference. It supersedes any of the user's with the same subject and context.
+
+        Args:
+            subject: What it is about, such as "layout".
+            context: Where it holds, such as "the weekly report". "always" is everywhere.
+            value: What the user likes, such as "bullet points".
+
+        Returns:
+            The preference, redacted.
+
+        Raises:
+            InputError: The user or a text is missing.
+        """
+        if not all(isinstance(text, str) and text.strip() for text in (subject, context, value)):
             raise InputError("A preference needs a subject, a context and a value.")
         now = utc_now()
         texts = Redactor(self._redaction).value(
@@ -44,6 +65,11 @@ class Preferences:
             return add_preference(transaction, preference)
 
     def delete(self, preference_id: str) -> None:
+        """Delete a preference. One that it superseded does not return.
+
+        Raises:
+            NotFoundError: There is no such preference.
+        """
         with self._catalog.write() as transaction:
             if not (found := transaction.preferences.find(preference_id)):
                 raise NotFoundError(f"There is no preference {preference_id} in {self._catalog}.")

@@ -8,29 +8,25 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Self
 
-from extractor.errors import ExtractorError, InputError, NotFoundError
-from extractor.learning.succession import held_if_withdrawn
-from extractor.learning.task_episode import (
-    CHECKPOINT_EVERY,
-    checkpoint_text,
-    episode_id,
-    task_digest,
-    task_episode,
-)
+from extractor.errors import ExtractorError, InputError, ModelError, NotFoundError
+from extractor.learning.lifecycle import like_rejected
 from extractor.pipeline.commit.committer import Committer, Stored
-from extractor.pipeline.commit.replacement import successor
+from extractor.pipeline.replacement import successor
 from extractor.privacy.redact import Redaction, Redactor
-from extractor.records import Outcome, StoredEpisode, utc_now
-from extractor.records.base import Link, storable, validated
+from extractor.recall.index import RecallIndex
+from extractor.records import Outcome, Step, StoredEpisode, utc_now
+from extractor.records.base import Link, digest, storable, validated
 from extractor.records.conversation import TASK, Conversation
 from extractor.records.knowledge import Lesson, TaskEntry
-from extractor.storage.catalog import Catalog
-from extractor.storage.lessons import FiledLesson
-from extractor.storage.transaction import Transaction
+from extractor.storage.catalog import Catalog, Transaction
+from extractor.storage.learning import FiledLesson
 from extractor.text.strings import elide, shorten
+from extractor.validation import checked
 
 MAX_TEXT = 10_000
-_UNFINISHED = "The task has not finished."
+CHECKPOINT_EVERY = 20
+
+_MORE = " and other routine steps"
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +37,7 @@ class TaskRecorder:
 
     catalog: Catalog
     committer: Committer
+    index: RecallIndex
     redaction: Redaction
 
     def begin(
@@ -62,7 +59,7 @@ class TaskRecorder:
             scope=scope,
             user=user,
             status="skipped",
-            reason=_UNFINISHED,
+            reason="The task has not finished.",
             recipe=TASK,
             **times,
         )
@@ -126,10 +123,13 @@ def _entry(
     )
 
 
+@checked
 class Task:
-    """A task that is being recorded. It becomes an episode when it finishes.
+    """A task that is being recorded, from `memory.task`. It becomes an episode when it finishes.
 
     In a `with` block, an exception ends it as a failure, and leaving without `finish` ends it as unknown.
+    Each method redacts its texts and is durable when it returns. It raises `InputError` for a blank text or
+    a task that has finished, and `NotFoundError` if the task was forgotten while it ran.
     """
 
     def __init__(
@@ -150,7 +150,13 @@ class Task:
         self._lock = threading.RLock()
 
     def step(self, action: str, *, outcome: str | None = None, routine: bool = False) -> TaskEntry:
-        """Record a step. `outcome` is what came of it, in words. Routine steps are folded in the episode."""
+        """Record a step, and return its entry, which `mistake` takes.
+
+        Args:
+            action: What was done.
+            outcome: What came of it, in words.
+            routine: The episode folds a run of such steps into one.
+        """
         with self._lock:
             name = self._next_name("step")
             link = Link(source=f"{self.id}#{name}", kind="caused_by", target=f"{self.id}#plan")
@@ -158,20 +164,30 @@ class Task:
             checkpoints = [at for at, other in enumerate(self._entries) if other.kind == "checkpoint"]
             recent = self._entries[max(checkpoints, default=-1) + 1 :]
             if sum(other.kind == "step" for other in recent) >= CHECKPOINT_EVERY:
-                self.checkpoint(checkpoint_text(recent))
+                self.checkpoint(_checkpoint_text(recent))
             return entry
 
     def mistake(self, step: TaskEntry, what: str, *, lesson: str | None = None) -> Lesson:
-        """Mark a step as wrong. The lesson is a hypothesis, recalled for similar tasks."""
+        """Mark a step as wrong.
+
+        Args:
+            step: What this task's `step` returned.
+            what: What was wrong with it.
+            lesson: What to do instead.
+
+        Returns:
+            A hypothesis, which is recalled for similar tasks. It is only proposed if a person has withdrawn
+            advice like it.
+        """
         with self._lock:
             if step not in self._entries or step.kind != "step":
                 raise InputError(f"The first argument of mistake() must be a step of task {self.id}.")
             name = self._next_name("mistake")
             conversation = self._conversation
-            lesson_id = f"l-{task_digest(conversation, self.id, name)[:14]}"
+            lesson_id = f"l-{_task_digest(conversation, self.id, name)[:14]}"
             link = Link(source=lesson_id, kind="corrects", target=step.id)
             entry = self._entry(name, "mistake", what, lesson, links=[link])
-            source = episode_id(conversation, self.id)
+            source = _episode_id(conversation, self.id)
             learnt = Lesson(
                 id=lesson_id,
                 scope=conversation.scope,
@@ -188,8 +204,8 @@ class Task:
                 links=[link],
                 recorded_at=entry.at,
             )
-            with self._recorder.catalog.read() as transaction:
-                learnt = held_if_withdrawn(transaction, learnt)
+            if rejected := self._like_rejected(learnt):
+                learnt = learnt.model_copy(update={"state": "proposed", "rejected_before": rejected})
             self._record(
                 entry, FiledLesson(lesson=learnt, evidence={source: ""}, conversation_key=conversation.key)
             )
@@ -197,12 +213,20 @@ class Task:
             return learnt
 
     def checkpoint(self, summary: str) -> TaskEntry:
-        """Record a summary that a long task's episode shows for the steps so far. Every 20 steps get one."""
+        """Record a summary, and return its entry. A long task's episode shows it for the steps so far.
+
+        One is also added by itself after every 20 steps.
+        """
         with self._lock:
             return self._record(self._entry(self._next_name("checkpoint"), "checkpoint", summary))
 
     def subtask(self, goal: str, *, plan: str | None = None) -> "Task":
-        """Start a task that counts as one step of this one, and gets an episode of its own."""
+        """Start and return a task that counts as one step of this one, and gets an episode of its own.
+
+        Args:
+            goal: What it is to achieve.
+            plan: How. It becomes the episode's `thoughts`.
+        """
         with self._lock:
             step = self.step(f"Subtask: {goal}")
             child = Task(
@@ -216,14 +240,19 @@ class Task:
             return child
 
     def finish(self, result: str, *, outcome: Outcome = "success") -> StoredEpisode:
-        """End the task, and store its episode."""
+        """End the task, and return the episode that is stored for it.
+
+        Args:
+            result: How it ended, in words.
+            outcome: `success`, `partial`, `failure` or `unknown`.
+        """
         with self._lock:
             link = Link(source=f"{self.id}#result", kind="summarises", target=f"{self.id}#plan")
             # The entry is saved first, so that it is not lost if embedding the episode fails.
             self._record(self._entry("result", "result", result, outcome=outcome, links=[link]))
             with self._recorder.catalog.read() as transaction:
                 entries = transaction.tasks.entries(self._conversation.key)
-            written = task_episode(self._conversation, self.id, entries or self._entries)
+            written = _task_episode(self._conversation, self.id, entries or self._entries)
             stored = self._recorder.committer.commit(
                 self._conversation.key, lambda now: _finished(now, written)
             )
@@ -248,6 +277,16 @@ class Task:
         except ExtractorError as failure:
             # The caller's own exception is the one to raise.
             log.error("Task %s failed and that could not be recorded: %s", self.id, failure)
+
+    def _like_rejected(self, lesson: Lesson) -> list[str]:
+        with self._recorder.catalog.read() as transaction:
+            rejected = transaction.lessons.rejected(lesson.scope)
+        try:
+            return like_rejected(self._recorder.index, lesson, rejected)
+        except ModelError as error:
+            # The mistake must still be recorded. In doubt, its lesson waits for a person.
+            log.warning("Lesson %s could not be compared with the withdrawn ones: %s", lesson.id, error)
+            return [other.id for other in rejected]
 
     def _next_name(self, kind: str) -> str:
         number = sum(entry.kind == kind for entry in self._entries) + 1
@@ -283,3 +322,104 @@ def _finished(stored: Stored, written: StoredEpisode) -> Stored | None:
         stored.conversation.model_copy(update=done),
         [*others, successor(before, written) if before else written],
     )
+
+
+# The episode, which code writes from the entries
+
+
+def _task_digest(conversation: Conversation, *names: str) -> str:
+    """A task that goes on after its log was pruned has a new version, so it overwrites nothing."""
+    version = [conversation.version] if conversation.version > 1 else []
+    return digest(conversation.key, *names, *version)
+
+
+def _episode_id(conversation: Conversation, task: str) -> str:
+    return _task_digest(conversation, task)[:16]
+
+
+def _checkpoint_text(entries: Sequence[TaskEntry]) -> str:
+    """Sum up the entries since the last checkpoint."""
+    steps = [entry for entry in entries if entry.kind == "step"]
+    notable = [shorten(step.text, 50) for step in steps if not step.routine]
+    named = notable if len(notable) <= 4 else [*notable[:2], "…", *notable[-2:]]
+    counts = (
+        f"{len(steps)} steps, {len(steps) - len(notable)} routine, "
+        f"{sum(e.kind == 'mistake' for e in entries)} with a mistake"
+    )
+    return f"{counts}: {'; '.join(named)}" if named else counts
+
+
+def _task_episode(conversation: Conversation, task: str, everything: Sequence[TaskEntry]) -> StoredEpisode:
+    numbered = [(number, entry) for number, entry in enumerate(everything, 1) if entry.task == task]
+    entries = [entry for _, entry in numbered]
+    plan = entries[0]
+    result = entries[-1]
+    steps = _steps(numbered)
+    mistakes = [entry for entry in entries if entry.kind == "mistake"]
+    outcome = result.outcome or "unknown"
+    content = {
+        "observation": plan.text,
+        **({"thoughts": plan.result} if plan.result else {}),
+        "action": shorten("; ".join(step.text for step in steps), 1200) or "(no step was recorded)",
+        "result": result.text,
+    }
+    lessons = " ".join(f"{m.text.rstrip('.')}. {m.result or ''}".strip() for m in mistakes[-3:])
+    avoid = lessons or f"It ended with: {result.text}"
+    shown = {everything[step.message - 1].id for step in steps}
+    links: list[Link] = [link for e in entries if e.kind != "step" or e.id in shown for link in e.links]
+    return StoredEpisode(
+        id=_episode_id(conversation, task),
+        conversation_id=conversation.id,
+        scope=conversation.scope,
+        user=conversation.user,
+        content=content,
+        outcome=outcome,
+        outcome_source="supplied",
+        avoid=avoid if outcome in ("failure", "partial") else None,
+        thoughts_source="recorded" if plan.result else None,
+        first_message=numbered[0][0],
+        last_message=numbered[-1][0],
+        user_turns=[shorten(plan.text, 500)],
+        steps=steps,
+        links=links,
+        occurred_at=result.at,
+        recorded_at=utc_now(),
+        model=TASK,
+        recipe=TASK,
+    )
+
+
+def _steps(numbered: Sequence[tuple[int, TaskEntry]]) -> list[Step]:
+    """A checkpoint stands for the steps before it, except those that went wrong; routine runs are folded."""
+    errors = {
+        link.target: entry.text for _, entry in numbered if entry.kind == "mistake" for link in entry.links
+    }
+    is_long = sum(entry.kind == "step" for _, entry in numbered) > CHECKPOINT_EVERY
+    checkpoints = [number for number, entry in numbered if entry.kind == "checkpoint"]
+    covered_until = max(checkpoints, default=0) if is_long else 0
+    steps: list[Step] = []
+    was_routine = False
+    for number, entry in numbered:
+        error = errors.get(entry.id)
+        is_covered = entry.kind == "step" and number < covered_until and not error
+        if is_covered or entry.kind not in ("step", "checkpoint"):
+            continue
+        is_routine = entry.routine and not error
+        if is_routine and was_routine:
+            steps[-1] = _folded(steps[-1], entry)
+        else:
+            steps.append(_step(number, entry, error))
+        was_routine = is_routine
+    return steps
+
+
+def _step(number: int, entry: TaskEntry, error: str | None) -> Step:
+    text = f"Checkpoint: {entry.text}" if entry.kind == "checkpoint" else entry.text
+    result = entry.result and shorten(entry.result, 300)
+    return Step(message=number, kind="action", text=shorten(text, 400), result=result, error=error)
+
+
+def _folded(step: Step, entry: TaskEntry) -> Step:
+    """Fold one more routine entry into a step: "Open a" becomes "Open a and other routine steps"."""
+    text = step.text if step.text == entry.text else step.text.removesuffix(_MORE) + _MORE
+    return step.model_copy(update={"repeats": step.repeats + 1, "text": text, "result": None})

@@ -1,8 +1,8 @@
 """Tables for what is learnt beyond single episodes."""
 
-from sqlalchemy import Column, Index, Integer, Table, Text
+from sqlalchemy import Boolean, Column, Index, Integer, Table, Text
 
-from extractor.storage.tables import metadata
+from extractor.storage.tables import Dependent, metadata
 
 lessons = Table(
     "episode_lessons",
@@ -27,6 +27,21 @@ evidence = Table(
     # Those of the lesson's words that this episode could have given it.
     Column("words", Text, nullable=False),
     Index("episode_lesson_evidence_episode", "episode_id"),
+)
+
+# A row for each episode on either side. It holds no text, so nothing in it can outlive an episode.
+contradictions = Table(
+    "episode_contradictions",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("episode_id", Text, primary_key=True),
+    Column("scope", Text, nullable=False),
+    Column("is_older", Boolean, nullable=False),
+    # Set when the group gave no lesson, so that it is not sent to the model again as it is.
+    Column("group_hash", Text),
+    Column("dismissed", Boolean, nullable=False),
+    Index("episode_contradictions_episode", "episode_id"),
+    info={"dependent": Dependent(episode="episode_id", scope="scope", exported_as="contradiction")},
 )
 
 preferences = Table(

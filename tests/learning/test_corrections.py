@@ -1,10 +1,10 @@
 """A person's edits, approvals and retirements, and how each is undone."""
 
 import pytest
+from extractor.learning.episode_states import MENDED
 from pydantic import BaseModel
 
 from extractor import InputError
-from extractor.learning.episode_states import MENDED
 from extractor.testing import ScriptedModel
 from tests.samples import PARCEL, chat, on_disk, tool_use, written
 

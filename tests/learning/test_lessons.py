@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from extractor import InputError
-from extractor.llm.prices import estimate_tokens
+from extractor.llm.meter import estimate_tokens
 from extractor.testing import ScriptedModel
 from tests.provider import MODEL
 from tests.samples import PASSWORD, chat, on_disk, wait_for
