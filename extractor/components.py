@@ -6,7 +6,6 @@ from extractor.browse import Browse
 from extractor.jobs.service import Jobs
 from extractor.learning.consolidate import Consolidator
 from extractor.learning.corrections import Corrections
-from extractor.learning.feedback import Feedback
 from extractor.learning.lesson_evidence import follow_episodes
 from extractor.learning.lessons import Lessons
 from extractor.learning.preferences import Preferences
@@ -21,7 +20,6 @@ from extractor.pipeline.run import Pipeline
 from extractor.privacy.redact import Redaction, Redactor
 from extractor.recall.index import RecallIndex
 from extractor.recall.recaller import Recaller
-from extractor.recall.relevance import Relevance
 from extractor.records import Transcript
 from extractor.sharing import Sharer
 from extractor.transfer.adopting import Adopter
@@ -52,19 +50,19 @@ class Components:
         self.committer = committer = Committer(catalog, index, followers=[follow_episodes, follow_terms])
         self.eraser = Eraser(catalog, committer)
         catalog.on_first_use.append(self.eraser.finish_interrupted)
+        catalog.on_first_use.append(self.sharer.finish_upgrade)
         self.acceptor = acceptor = Acceptor(catalog, committer, redaction)
         self.pipeline = pipeline = Pipeline(catalog, configuration, committer, index.embed)
 
-        self.consolidator = Consolidator(catalog, index, self.model, redaction)
-        self.lessons = Lessons(catalog, self.consolidator, Relevance(index), redaction)
+        self.consolidator = Consolidator(catalog, index, self.sharer, self.model, redaction)
+        self.lessons = Lessons(catalog, index, self.consolidator, redaction)
         self.jobs = Jobs(pipeline, acceptor, self.eraser, self.lessons, index, embeddings, concurrency)
         self.background = self.queue = self.jobs
         self.preferences = Preferences(catalog, redaction)
-        self.feedback = Feedback(catalog, committer)
-        self.tasks = TaskRecorder(catalog, committer, redaction)
-        self.corrections = Corrections(catalog, committer, configuration, redaction)
+        self.tasks = TaskRecorder(catalog, committer, index, redaction)
+        self.corrections = self.feedback = Corrections(catalog, committer, configuration, redaction)
 
-        self.recaller = Recaller(catalog, index, self.sharer, redaction, self.feedback.record_shown)
+        self.recaller = Recaller(catalog, index, self.sharer, redaction, self.corrections.record_shown)
         self.adopter = Adopter(catalog, committer, configuration, redaction)
         self.importer = Importer(catalog, committer)
 

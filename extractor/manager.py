@@ -15,6 +15,7 @@ from extractor.errors import SetupError
 from extractor.jobs.run import OnReport
 from extractor.jobs.worker import Worker
 from extractor.learning.edits import Edit
+from extractor.learning.playbook import MAX_TOKENS, playbook
 from extractor.learning.tasks import Task
 from extractor.llm.model import Model
 from extractor.pipeline.commit.eraser import selection
@@ -36,7 +37,7 @@ from extractor.records import (
 )
 from extractor.records.checkup import Checkup
 from extractor.records.conversation import Conversation
-from extractor.records.knowledge import Lesson, TaskLog
+from extractor.records.knowledge import Contradiction, Lesson, Retired, TaskLog
 from extractor.records.report import Imported, MemoryStatus, Preview, Removed, Summary
 from extractor.sharing import Sharing
 from extractor.storage.catalog import Catalog, database_at
@@ -340,16 +341,27 @@ class EpisodeManager:
             Question(query, filters, k, viewer, proven_only, any_outcome, record)
         )
 
+    def playbook(self, *, scope: str = DEFAULT_SCOPE, max_tokens: int = MAX_TOKENS) -> str:
+        """Return a scope's know-how as Markdown, by topic, in the form that any user may see.
+
+        The same memory gives the same text, with no model call.
+
+        Raises:
+            InputError: `max_tokens` leaves no room even for the heading.
+        """
+        within = arguments.to_filters({}, Where, scope=scope).scope or DEFAULT_SCOPE
+        return playbook(self.components.catalog, self.components.sharer, within, max_tokens)
+
     def feedback(
         self, episode_id: str, helpful: bool, *, conversation_id: str | None = None
     ) -> StoredEpisode:
-        """Say whether a recalled episode helped, and return it with its new `usefulness`.
+        """Say whether a recalled episode helped, and return it with its new `rating`, by which recall goes.
 
         Raises:
             NotFoundError: There is no such episode.
         """
         named = arguments.to_ids(conversation_id=conversation_id)
-        return self.components.feedback.rate(episode_id, helpful, **named)
+        return self.components.corrections.rate(episode_id, helpful, **named)
 
     @property
     def approved_only(self) -> bool:
@@ -467,17 +479,20 @@ class EpisodeManager:
         approved: bool | None = None,
         tags: Sequence[str] | None = None,
         metadata: Mapping[str, Any] | None = None,
+        based_on: StoredEpisode | None = None,
     ) -> StoredEpisode:
         """Change the given fields and return the episode. What a person decided survives reprocessing.
 
         `steps` replaces all steps. `state="active"` restores a retired episode as it was, with its flag.
+        `based_on` is the episode as you read it: fields that you send back unchanged are then left alone.
 
         Raises:
             NotFoundError: There is no such episode.
             InputError: The change does not fit the schema.
+            ConflictError: Since `based_on`, somebody else has changed what this changes, approves or judges.
         """
         edit = Edit(content, takeaway, avoid, steps, outcome, state, approved, tags, metadata)
-        return self.components.corrections.update(episode_id, edit)
+        return self.components.corrections.update(episode_id, edit, based_on)
 
     def set_outcome(
         self, conversation_id: str, outcome: Outcome, *, scope: str = DEFAULT_SCOPE, reason: str | None = None
@@ -489,8 +504,32 @@ class EpisodeManager:
         """
         return self.components.corrections.set_outcome(scope, str(conversation_id), outcome, reason)
 
+    def retire(
+        self,
+        matching: str | Contradiction,
+        *,
+        reason: str | None = None,
+        dry_run: bool = False,
+        **where: Unpack[Listing],
+    ) -> Retired:
+        """Take every episode and lesson that has a phrase, or calls a tool of that name, out of recall.
+
+        Returns the list of episodes, which also has `lessons`, and the `id` that `restore` takes.
+
+        Args:
+            matching: Whole words, in any case. One of `lessons.contradictions()` stands for its older side.
+            reason: Kept as each record's `state_reason`.
+            dry_run: Only find them.
+        """
+        filters = arguments.to_filters(where, Listing)
+        return self.components.corrections.retire(matching, filters, reason, dry_run)
+
+    def restore(self, retired: Retired | str) -> Retired:
+        """Undo a `retire`, given its result or that result's `id`, and return what came back."""
+        return self.components.corrections.restore(retired)
+
     def delete(self, episode_id: str) -> None:
-        """Delete one episode. Its transcript stays; `forget` erases that too.
+        """Delete one episode. Its transcript stays, and no later extraction writes that case again.
 
         Raises:
             NotFoundError: There is no such episode.

@@ -38,6 +38,7 @@ _COMMANDS = {
         "approve": "correcting.approve",
         "edit": "correcting.edit",
         "retire": "correcting.retire",
+        "pin": "correcting.pin",
         "restore": "correcting.restore",
         "set-outcome": "correcting.set_outcome",
         "feedback": "correcting.feedback",
@@ -49,6 +50,7 @@ _COMMANDS = {
         "lessons": "learning.lessons",
         "add-episode": "adopting.add_episode",
         "add-lesson": "learning.add_lesson",
+        "playbook": "learning.playbook",
         "preferences": "learning.preferences",
     },
     "Measure": {

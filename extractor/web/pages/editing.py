@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from extractor.errors import InputError
+from extractor.learning.edits import corrected_steps, keyed_steps, step_text
 from extractor.records import StoredEpisode
 from extractor.records.base import digest
-from extractor.records.step_text import corrected_steps, step_text
 from extractor.web.pages.forms import with_plain_newlines
 from extractor.web.rendering import as_text, prose
 
@@ -66,8 +66,8 @@ def update_arguments(episode: StoredEpisode, changed: Mapping[str, str]) -> dict
         for name, old in episode.content.items()
         if f"content.{name}" in changed
     }
-    numbers = range(1, len(episode.steps) + 1)
-    steps = {number: changed[f"step.{number}"] for number in numbers if f"step.{number}" in changed}
+    names = {key: f"step.{number}" for number, key in enumerate(keyed_steps(episode.steps), 1)}
+    steps = {key: changed[name] for key, name in names.items() if name in changed}
     tags = [tag.strip() for tag in changed["tags"].split(",") if tag.strip()] if "tags" in changed else None
     advice = {name: changed.get(name) for name in _ADVICE}
     return {"content": content, "steps": corrected_steps(episode.steps, steps), "tags": tags, **advice}
