@@ -211,7 +211,7 @@ def forget(
         found = memory.components.count_to_forget(conversation, user, scope)
         lessons = memory.components.corrections.lessons_erased_with(conversation, user, scope)
         for lesson in lessons[:PREVIEWED]:
-            notice(f"This also erases the {lesson.state} lesson {lesson.id}: {shorten(lesson.text, 200)}")
+            notice(f"This also erases the {lesson.state} lesson {lesson.id}: {_in_brief(lesson)}")
         also = f" and {count(len(lessons), 'lesson')}" if lessons else ""
         question = f"Erase {count(found, 'conversation')}{also} for good?"
         if not sys.stdin.isatty():
@@ -267,13 +267,15 @@ def _print_retired(call: Invocation, verb: str, found: "Retired") -> None:
     if len(found) > PREVIEWED:
         say(f"… and {len(found) - PREVIEWED:,} older ones.")
     for lesson in found.lessons:
-        say(
-            f"Lesson {lesson.id}{' (pinned)' * lesson.pinned}: {shorten(' / '.join(lesson.text.splitlines()), 200)}"
-        )
+        say(f"Lesson {lesson.id}{' (pinned)' * lesson.pinned}: {_in_brief(lesson)}")
     for lesson in found.unsupported:
-        say(f"Lesson {lesson.id} loses its support: {shorten(lesson.applies_when, 200)}")
+        say(f"Lesson {lesson.id} loses its support: {_in_brief(lesson)}")
     undo = f" To undo it: episodes restore {found.id}" if verb == "Retired" and found.id else ""
     say(f"{verb} {count(len(found), 'episode')} and {count(len(found.lessons), 'lesson')}.{undo}")
+
+
+def _in_brief(lesson: "Lesson") -> str:
+    return shorten(" / ".join(filter(None, lesson.text.splitlines())), 200)
 
 
 def _print_removed(call: Invocation, removed: "Removed") -> None:

@@ -37,9 +37,7 @@ def consolidate(
             f"unchanged, {len(done.failures)} failed."
         )
         if done.contradictions:
-            say(
-                f"Newer cases contradict older ones in {count(done.contradictions, 'place')}: see `episodes review`."
-            )
+            say(f"{count(done.contradictions, 'contradiction')} found: see `episodes review`.")
     if done.failures:
         raise typer.Exit(1)
 

@@ -1,4 +1,4 @@
-"""Group a scope's similar episodes, and have the model write each group's lesson and name its contradictions."""
+"""Group similar episodes, and have the model write each group's lesson and name its contradictions."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -152,7 +152,7 @@ class Consolidator:
     def _consolidate(
         self, episodes: list[StoredEpisode], members: list[str], min_support: int, meter: Meter
     ) -> tuple[Lesson | None, int]:
-        """Gives the lesson, if the rule that holds now has enough support, and the number of contradictions."""
+        """Gives the lesson, if today's rule has enough support, and the number of new contradictions."""
         scope = episodes[0].scope
         group_hash = _hash(episodes)
         shown = self._fitting(self._cases(episodes))

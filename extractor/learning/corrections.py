@@ -357,7 +357,7 @@ def _has(lesson: Lesson, phrase: re.Pattern[str]) -> bool:
 
 
 def _is_within(transaction: Transaction, lesson: Lesson, filters: Filters) -> bool:
-    """A lesson is within the filters if an episode that supports it is. A fact has only a scope and a date."""
+    """A lesson is within the filters if an episode that supports it is. A fact has a scope and a date."""
     if sources := transaction.episodes.by_ids(lesson.supporting):
         return any(map(filters.admit, sources))
     is_in_time = (filters.since or lesson.recorded_at) <= lesson.recorded_at

@@ -249,7 +249,7 @@ def write_section(path: Path, scope: str, text: str) -> bool:
 
 def write_skill(folder: Path, scope: str, text: str) -> bool:
     """Write a playbook as an Agent Skill, which is named after its folder. Returns whether it changed."""
-    name = Path(os.path.abspath(folder)).name
+    name = folder.resolve().name
     if len(name) > 64 or not _SKILL_NAME.fullmatch(name):
         raise InputError(
             f"A skill is named after its folder, and {name!r} is no valid name. Use up to 64 lower-case "

@@ -89,7 +89,7 @@ class Lesson(Record):
 
 
 class Contradiction(Record):
-    """Similar cases that followed one rule, and later ones that followed another. Each side is newest first."""
+    """Similar cases that followed one rule, and later ones that followed another. Both newest first."""
 
     id: Name
     scope: Name

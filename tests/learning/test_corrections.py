@@ -1,7 +1,6 @@
 """A person's edits, approvals and retirements, and how each is undone."""
 
 import pytest
-from extractor.learning.episode_states import MENDED
 from pydantic import BaseModel
 
 from extractor import InputError
@@ -153,7 +152,7 @@ def test_a_flags_reason_follows_the_edits(inventive):
     episode = remember(inventive)
     assert "999" in inventive.update(episode.id, {"action": "I reshipped it."}).state_reason
     assert "4321" in inventive.update(episode.id, {"result": "I refunded 20 to card 4321."}).state_reason
-    assert inventive.update(episode.id, {"result": "I refunded 20."}).state_reason == MENDED
+    assert "waits for approval" in inventive.update(episode.id, {"result": "I refunded 20."}).state_reason
 
 
 @pytest.mark.parametrize("sharing", ["depersonalised", "strict"])

@@ -113,8 +113,8 @@ def _counts(lesson: dict[str, Any]) -> dict[str, Any]:
 def _publish(collection: str, record: dict[str, Any], value: dict[str, Any] | None) -> None:
     row = {"collection": collection, "scope": record["scope"], "id": record["id"]}
     _run("DELETE FROM episode_outbox WHERE collection = :collection AND record_id = :id", **row)
-    add = "INSERT INTO episode_outbox (collection, scope, record_id, value) VALUES (:collection, :scope, :id, :value)"
-    _run(add, value=value and _json(value), **row)
+    add = "INSERT INTO episode_outbox (collection, scope, record_id, value)"
+    _run(f"{add} VALUES (:collection, :scope, :id, :value)", value=value and _json(value), **row)
 
 
 def _run(statement: str, **values: object) -> sa.CursorResult[Any]:
