@@ -204,16 +204,18 @@ def forget(
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
 ) -> None:
     """Erase a conversation, a user or a scope for good. A later import does not bring it back."""
+    from extractor.pipeline.commit.eraser import selection
+
     # A scope from the environment finds a conversation, but never narrows a user or is erased itself.
     scope = call.settings.scope if conversation else call.flags.get("scope")
     memory = call.memory()
     if not yes:
-        found = memory.components.count_to_forget(conversation, user, scope)
-        lessons = memory.components.corrections.lessons_erased_with(conversation, user, scope)
+        found = memory.components.eraser.preview(selection(conversation, user, scope))
+        lessons = found.lessons
         for lesson in lessons[:PREVIEWED]:
             notice(f"This also erases the {lesson.state} lesson {lesson.id}: {_in_brief(lesson)}")
         also = f" and {count(len(lessons), 'lesson')}" if lessons else ""
-        question = f"Erase {count(found, 'conversation')}{also} for good?"
+        question = f"Erase {count(found.conversations, 'conversation')}{also} for good?"
         if not sys.stdin.isatty():
             raise InputError(f"{question} Add --yes to confirm.")
         typer.confirm(question, abort=True, err=True)

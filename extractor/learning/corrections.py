@@ -15,12 +15,12 @@ from extractor.learning.consolidate import open_contradictions
 from extractor.learning.edits import Edit, rebased, rewritten
 from extractor.pipeline.commit.committer import Change, Committer, Stored
 from extractor.pipeline.configuration import Configuration
-from extractor.pipeline.judge.outcome import with_outcome
+from extractor.pipeline.judge import with_outcome
 from extractor.pipeline.replacement import span_of
 from extractor.pipeline.run import queued_for_rewriting
 from extractor.privacy.redact import Redaction, Redactor
-from extractor.records import DEFAULT_SCOPE, EpisodeState, Filters, Outcome, StoredEpisode
-from extractor.records.base import storable, validated
+from extractor.records import EpisodeState, Filters, Outcome, StoredEpisode
+from extractor.records.base import storable
 from extractor.records.conversation import conversation_key
 from extractor.records.filters import phrase_pattern
 from extractor.records.knowledge import Contradiction, Lesson, Retired
@@ -194,24 +194,12 @@ class Corrections:
             ]
         return Retired(name, episodes, lessons)
 
-    def lessons_erased_with(
-        self, conversation_id: str | None, user: str | None, scope: str | None
-    ) -> list[Lesson]:
-        """The serving lessons that `forget` would erase, for a confirmation to name."""
-        scope = scope or (DEFAULT_SCOPE if conversation_id else None)
-        with self.catalog.read() as transaction:
-            if not (conversation_id or user):
-                return transaction.lessons.in_scope(scope, include_past=False)
-            filters = validated(Filters, scope=scope, user=user, conversation_id=conversation_id)
-            ids = list(transaction.rows(CaseRows).people(filters))
-            return lifecycle.lessons_lost_with(transaction, ids, erased=True)
-
     def _retire(
         self, episodes: list[StoredEpisode], lessons: list[Lesson], reason: str | None, dry_run: bool
     ) -> Retired:
         ids = [episode.id for episode in episodes]
         with self.catalog.read() as transaction:
-            lost = lifecycle.lessons_lost_with(transaction, ids, erased=False)
+            lost = lifecycle.unsupported_without(transaction, ids)
         unsupported = [lesson for lesson in lost if lesson.id not in {one.id for one in lessons}]
         if dry_run or not (episodes or lessons):
             return Retired(None, episodes, lessons, unsupported)

@@ -9,7 +9,7 @@ from typing import Any
 
 from extractor.errors import ConflictError, InputError
 from extractor.pipeline.extract.schema import Schema
-from extractor.pipeline.judge.outcome import edited_fields_of
+from extractor.pipeline.judge import edited_fields_of
 from extractor.pipeline.replacement import is_same_step, with_steps
 from extractor.privacy.redact import Redactor
 from extractor.records import EpisodeState, Outcome, Step, StoredEpisode

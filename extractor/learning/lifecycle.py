@@ -80,22 +80,16 @@ def revise_lessons_citing(transaction: Transaction, episode_ids: Sequence[str]) 
                 lessons.change(revised)
 
 
-def lessons_lost_with(transaction: Transaction, episode_ids: Sequence[str], *, erased: bool) -> list[Lesson]:
-    """The serving lessons that would leave recall if these episodes were erased, or else retired."""
+def unsupported_without(transaction: Transaction, episode_ids: Sequence[str]) -> list[Lesson]:
+    """The serving lessons that would have too little support if these episodes were retired."""
     going = set(episode_ids)
-    lost = []
-    for lesson in transaction.lessons.citing(episode_ids):
-        sources = transaction.lessons.evidence_of(lesson.id)
-        left = transaction.episodes.by_ids(sorted(sources.keys() - going))
-        if lesson.origin == "task":
-            ends = erased
-        elif erased:
-            ends = _revised(lesson, sources, left).is_erased
-        else:
-            ends = counted(lesson, left).cases_for < lesson.min_support
-        if ends and lesson.is_current:
-            lost.append(lesson)
-    return lost
+
+    def support_left(lesson: Lesson) -> int:
+        left = sorted({*lesson.supporting, *lesson.contradicting} - going)
+        return counted(lesson, transaction.episodes.by_ids(left)).cases_for
+
+    serving = [lesson for lesson in transaction.lessons.citing(episode_ids) if lesson.is_current]
+    return [lesson for lesson in serving if support_left(lesson) < lesson.min_support]
 
 
 def _revised(lesson: Lesson, sources: dict[str, str], present: Sequence[StoredEpisode]) -> Lesson:

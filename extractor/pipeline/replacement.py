@@ -7,7 +7,7 @@ the customer has come back to say that it failed.
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from extractor.pipeline.judge.outcome import with_outcome
+from extractor.pipeline.judge import with_outcome
 from extractor.records import Step, StoredEpisode
 from extractor.records.base import Link, digest
 from extractor.records.conversation import TASK, Conversation

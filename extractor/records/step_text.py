@@ -1,1 +1,1 @@
-from extractor.learning.edits import step_text as step_text  # MOVED  # noqa  # fmt: skip  # isort: skip
+from extractor.learning.edits import step_text as step_text  # MOVED  # fmt: skip  # isort: skip

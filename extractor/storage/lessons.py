@@ -1,3 +1,3 @@
-from extractor.storage.learning import LESSONS as LESSONS  # MOVED  # noqa  # fmt: skip  # isort: skip
-from extractor.storage.learning import FiledLesson as FiledLesson  # MOVED  # noqa  # fmt: skip  # isort: skip
-from extractor.storage.learning import LessonRows as LessonRows  # MOVED  # noqa  # fmt: skip  # isort: skip
+from extractor.storage.learning import LESSONS as LESSONS  # MOVED  # fmt: skip  # isort: skip
+from extractor.storage.learning import FiledLesson as FiledLesson  # MOVED  # fmt: skip  # isort: skip
+from extractor.storage.learning import LessonRows as LessonRows  # MOVED  # fmt: skip  # isort: skip

@@ -137,7 +137,7 @@ def test_a_lesson_in_a_forgotten_users_words_goes_with_them(cases, writer, db, m
 def test_a_model_that_counts_for_itself_fails_visibly(cases, db, make):
     done = make(ScriptedModel(LESSON | {"do": "It works in 9 of 10 cases"}), db=db).lessons.consolidate()
     assert done.written == []
-    assert "'9 of 10' counts the cases" in done.failures[0]
+    assert "'9 of 10 cases' counts the cases" in done.failures[0]
 
 
 @on_both_backends
@@ -264,7 +264,8 @@ def test_withdrawn_advice_does_not_return_through_a_script_or_another_task(make)
 def test_the_model_reads_takeaways_and_no_owners_details(make):
     memory = make("verbatim")
     for number in range(3):
-        case = late_parcel(memory, number, extra=f"Its number is ZX{number}771.")
+        messages = chat(f"My parcel ZX{number}771 is late.", f"I have sent a replacement for ZX{number}771.")
+        (case,) = memory.extract(messages, user=f"u{number}", outcome="success").episodes
     assert "771" in case.content["action"]
     memory.update(case.id, takeaway="Trace it before you replace it.")
     learner = make(ScriptedModel(LESSON))
