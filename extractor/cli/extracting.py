@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from extractor.records import StoredEpisode, Transcript
     from extractor.records.report import Preview, Summary
 
+TO_GO_PAST_CAP = "Run `extract` again, or hand them to the workers with `episodes retry --capped`."
+
 MaxCost = Annotated[float | None, typer.Option(min=0, help="Stop before spending more dollars than this.")]
 Batch = Annotated[bool, typer.Option("--batch", help="Use Groq's Batch API: half the price, up to a day.")]
 NoWait = Annotated[
@@ -79,7 +81,7 @@ def extract(
     if summary.calls and not summary.cost and memory.components.model.is_unpriced:
         notice("No price is known for this model, so the cost shows as 0.")
     if not dry_run:
-        _tell_of_batches(memory, summary)
+        _tell_what_is_left(memory, summary)
     finish(call, summary, pending_is_fine=dry_run or no_wait)
 
 
@@ -137,7 +139,7 @@ def reprocess(
             **where,
         ),
     )
-    _tell_of_batches(memory, summary)
+    _tell_what_is_left(memory, summary)
     finish(call, summary, pending_is_fine=no_wait)
 
 
@@ -160,7 +162,7 @@ def collect(
             f"{count(others, 'conversation')} went out with another model, schema or instructions. "
             "Collect with those settings, or give them up with --cancel."
         )
-    _tell_of_batches(memory, summary)
+    _tell_what_is_left(memory, summary)
     finish(call, summary, pending_is_fine=no_wait or cancel)
 
 
@@ -211,9 +213,14 @@ def _run(call: Invocation, progress: Progress, run: "Callable[[], Summary]") -> 
         return (progress.summary or Summary()).model_copy(update={"stopped": stopped})
 
 
-def _tell_of_batches(memory: "EpisodeManager", summary: "Summary") -> None:
-    if (summary.pending or summary.stopped) and (left := memory.status().in_batches):
+def _tell_what_is_left(memory: "EpisodeManager", summary: "Summary") -> None:
+    if not (summary.pending or summary.stopped):
+        return
+    found = memory.status()
+    if left := found.in_batches:
         notice(f"In batches: {count(left, 'conversation')}. `episodes collect` or a worker finishes them.")
+    if found.capped:
+        notice(f"Left by a cost cap: {count(found.capped, 'conversation')}. {TO_GO_PAST_CAP}")
 
 
 def _print_summary(call: Invocation, summary: "Summary") -> None:

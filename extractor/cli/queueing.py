@@ -1,4 +1,4 @@
-"""`submit`, `worker`, `retry` and `status`."""
+"""`submit`, `worker`, `retry`, `budget` and `status`."""
 
 import signal
 from datetime import timedelta
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from extractor.cli import filters
-from extractor.cli.extracting import Restore, finish, read_with_progress
+from extractor.cli.extracting import TO_GO_PAST_CAP, Restore, finish, read_with_progress
 from extractor.cli.invocation import RECIPE, REDACTION, RETENTION, SCOPE, Invocation, command
 from extractor.cli.output import Progress, notice, print_json, print_table, say
 from extractor.cli.reading import (
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from extractor.manager import EpisodeManager
     from extractor.records import Report, Transcript
     from extractor.records.batches import ProviderBatch
-    from extractor.records.report import Trouble
+    from extractor.records.report import MemoryStatus, Trouble
 
 
 @command(SCOPE, REDACTION)
@@ -105,7 +105,9 @@ def worker(
             for chore in memory.components.jobs.chores(consolidate, keep_transcripts, keep_episodes):
                 chore()
         found = memory.status()
-        waiting = found.pending
+        waiting = found.pending - found.capped
+        if found.capped:
+            notice(f"Left by a cost cap: {count(found.capped, 'conversation')}. {TO_GO_PAST_CAP}")
         if found.in_batches:
             notice(f"Still in batches: {count(found.in_batches, 'conversation')}.")
         elif waiting and not (drain or summary.stopped):
@@ -130,9 +132,14 @@ def worker(
 
 
 @command(SCOPE)
-def retry(call: Invocation) -> None:
+def retry(
+    call: Invocation,
+    capped: Annotated[
+        bool, typer.Option("--capped", help="Also hand to the workers what a --max-cost left pending.")
+    ] = False,
+) -> None:
     """Try failed and delayed conversations now, in every scope unless --scope is given."""
-    requeued = call.memory().retry(scope=call.settings.scope)
+    requeued = call.memory().retry(scope=call.settings.scope, capped=capped)
     if call.as_json:
         print_json({"requeued": requeued})
     else:
@@ -140,11 +147,32 @@ def retry(call: Invocation) -> None:
         say(f"Queued {count(requeued, 'conversation')} again.{hint}")
 
 
+@command()
+def budget(
+    call: Invocation,
+    amount: Annotated[
+        str | None, typer.Argument(metavar="[DOLLARS|none]", help="The new budget; `none` removes it.")
+    ] = None,
+) -> None:
+    """Show or set the most that all processes of this db may spend on models in a day (UTC)."""
+    if amount is not None:
+        try:
+            new = None if amount.lower() == "none" else float(amount.removeprefix("$"))
+        except ValueError:
+            raise InputError(f"Give the budget in dollars, such as 2.50, or `none`, and not {amount}.") from None
+        call.memory(create=True).daily_budget = new
+    found = call.memory().status()
+    if call.as_json:
+        print_json({"daily_budget": found.daily_budget, "spent_today": found.spent_today})
+    else:
+        say(f"Daily budget: {_spending(found)}.")
+
+
 @command(SCOPE)
 def status(call: Invocation) -> None:
     """Show the counts, the queue, failures, tokens and cost, of every scope unless --scope is given."""
     found = call.memory().status(scope=call.settings.scope)
-    if found.pending > found.in_batches and not found.workers:
+    if found.pending > found.in_batches + found.capped and not found.workers:
         notice("No worker is alive, so pending conversations wait. Start one with `episodes worker`.")
     if call.as_json:
         print_json(found)
@@ -158,8 +186,9 @@ def status(call: Invocation) -> None:
         "Episodes": f"{found.episodes:,} ({found.flagged:,} flagged, {found.retired:,} retired)",
         "Oldest pending": found.oldest_pending and f"submitted {found.oldest_pending:%Y-%m-%d %H:%M:%S} UTC",
         "Workers": f"{found.workers or 'none alive'}{extracting}",
-        "Held up": found.trouble and found.trouble.kind != "daily_limit" and _described(found.trouble),
-        "Daily limit": found.paused_until and f"used up until {found.paused_until:%Y-%m-%d %H:%M} UTC",
+        "Held up": found.trouble and _described(found.trouble),
+        "Paused until": found.paused_until and f"{found.paused_until:%Y-%m-%d %H:%M} UTC",
+        "Left by a cap": found.capped and f"{count(found.capped, 'conversation')}. {TO_GO_PAST_CAP}",
         "In batches": found.in_batches
         and f"{count(found.in_batches, 'conversation')} (see `episodes collect`)",
         "Unpublished": found.unpublished
@@ -173,6 +202,7 @@ def status(call: Invocation) -> None:
             f"{count(found.calls, 'call')}, {found.input_tokens:,} tokens in, {found.output_tokens:,} "
             f"out, {dollars(found.cost)}"
         ),
+        "Daily budget": found.daily_budget is not None and _spending(found),
     }
     print_table(["", ""], [row for row in rows.items() if row[1]])
     if found.batches:
@@ -187,8 +217,13 @@ def status(call: Invocation) -> None:
         print_table(["SCOPE", "CONVERSATION", "CAUSE"], [(c.scope, c.id, c.reason) for c in found.failures])
 
 
+def _spending(found: "MemoryStatus") -> str:
+    limit = "none" if found.daily_budget is None else dollars(found.daily_budget)
+    return f"{limit}, with {dollars(found.spent_today)} spent or set aside since midnight UTC"
+
+
 def _described(trouble: "Trouble") -> str:
-    if trouble.next_try_at:
+    if trouble.next_try_at and trouble.kind in ("retrying", "halted"):
         return f"{trouble.cause} Next try at {trouble.next_try_at:%H:%M:%S} UTC."
     return trouble.cause
 

@@ -20,8 +20,14 @@ from extractor.learning.lessons import Lessons
 from extractor.llm.batch import BATCH_SHARE, check_batches
 from extractor.llm.meter import Meter, most_it_could_cost
 from extractor.llm.providers import profile_of
-from extractor.pipeline.accept.acceptor import Accepted, Acceptor, Terms, transcript_report
-from extractor.pipeline.accept.cleaning import identified, key_of
+from extractor.pipeline.accept.acceptor import (
+    Accepted,
+    Acceptor,
+    Terms,
+    identified,
+    key_of,
+    transcript_report,
+)
 from extractor.pipeline.commit.eraser import Eraser
 from extractor.pipeline.run import Pipeline
 from extractor.recall.index import RecallIndex

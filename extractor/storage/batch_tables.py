@@ -1,1 +1,0 @@
-from extractor.storage.batches import enrolments as enrolments  # MOVED  # noqa  # fmt: skip  # isort: skip
