@@ -40,8 +40,7 @@ from extractor.recall.embedder import Embedder
 from extractor.recall.index import RecallIndex
 from extractor.recall.onnx import DEFAULT_MODEL
 from extractor.recall.space import measure
-from extractor.storage.backends import database_at
-from extractor.storage.catalog import Catalog
+from extractor.storage.catalog import Catalog, database_at
 from extractor.storage.episodes import EPISODES
 from extractor.storage.index_rows import SPACE_SETTING
 

@@ -14,7 +14,7 @@ from langchain_core.runnables import Runnable
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import Field, PrivateAttr
 
-from extractor.pipeline.judge.outcome import general_advice
+from extractor.pipeline.judge import general_advice
 from extractor.records import Message, Role, ToolCall
 from extractor.text.signals import read_signals
 

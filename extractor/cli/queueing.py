@@ -159,7 +159,9 @@ def budget(
         try:
             new = None if amount.lower() == "none" else float(amount.removeprefix("$"))
         except ValueError:
-            raise InputError(f"Give the budget in dollars, such as 2.50, or `none`, and not {amount}.") from None
+            raise InputError(
+                f"Give the budget in dollars, such as 2.50, or `none`, and not {amount}."
+            ) from None
         call.memory(create=True).daily_budget = new
     found = call.memory().status()
     if call.as_json:

@@ -32,7 +32,7 @@ from extractor.pipeline.commit.eraser import Eraser
 from extractor.pipeline.run import Pipeline
 from extractor.recall.index import RecallIndex
 from extractor.records import Filters, Report, StoredEpisode, Transcript, utc_now
-from extractor.records.conversation import Conversation, LiveTurn
+from extractor.records.conversation import Conversation, LiveTurn, SameId
 from extractor.records.report import Checkup, MemoryStatus, Preview, Summary
 from extractor.sharing.sharer import DEFAULT_SHARING
 from extractor.storage.batches import BatchRows, EnrolmentRows
@@ -93,9 +93,11 @@ class Jobs:
 
     # While the caller waits
 
-    def extract(self, transcript: Transcript, restore_forgotten: bool) -> Report:
+    def extract(
+        self, transcript: Transcript, restore_forgotten: bool, same_id: SameId | None = None
+    ) -> Report:
         self._configuration.checked_recipe()
-        taken = self._take(transcript, self._terms(restore_forgotten, None))
+        taken = self._take(transcript, self._terms(restore_forgotten, None, same_id))
         reports: list[Report] = []
         run = Run(self._attempts, 0, on_report=lambda report, _: reports.append(report), publish_every=None)
         run.work([_as_job(taken)])
@@ -113,10 +115,11 @@ class Jobs:
         batch: bool,
         wait: bool,
         on_report: OnReport | None,
+        same_id: SameId = "refuse",
     ) -> Summary:
         run = self._new_run(max_cost, batch, wait, on_report)
         self._configuration.checked_recipe()
-        taken = self._take_each(items, self._terms(restore_forgotten, max_cost), run)
+        taken = self._take_each(items, self._terms(restore_forgotten, max_cost, same_id), run)
         with showing(self._catalog, "extracting"):
             if batch:
                 conversations = (each.conversation if isinstance(each, Accepted) else each for each in taken)
@@ -157,14 +160,19 @@ class Jobs:
         return self._finish(run)
 
     def estimate(
-        self, items: Iterable[Transcript | Report], *, batch: bool, on_report: OnReport | None
+        self,
+        items: Iterable[Transcript | Report],
+        *,
+        batch: bool,
+        on_report: OnReport | None,
+        same_id: SameId = "refuse",
     ) -> Summary:
         """What `extract_many` would send and cost. Those that it would extract count as pending."""
         if batch:
             check_batches(self._model.name)
         summary = Summary()
         for item in items:
-            report = item if isinstance(item, Report) else self._estimate(item, batch)
+            report = item if isinstance(item, Report) else self._estimate(item, batch, same_id)
             summary = summary.including(report)
             if on_report:
                 on_report(report, summary)
@@ -196,9 +204,12 @@ class Jobs:
         append: bool,
         restore_forgotten: bool = False,
         live: LiveTurn | None = None,
+        same_id: SameId | None = None,
     ) -> Report:
         self._queue.prepare()
-        terms = Terms(wait, append, restore_forgotten, enqueue=self._queue.enqueue, live=live)
+        terms = Terms(
+            wait, append, restore_forgotten, enqueue=self._queue.enqueue, live=live, same_id=same_id
+        )
         accepted = self._acceptor.accept(transcript, terms)
         return accepted if isinstance(accepted, Report) else transcript_report(accepted.transcript, "pending")
 
@@ -316,12 +327,12 @@ class Jobs:
             raise RunStoppedError(run.summary)
         return run.summary
 
-    def _terms(self, restore_forgotten: bool, max_cost: float | None) -> Terms:
+    def _terms(self, restore_forgotten: bool, max_cost: float | None, same_id: SameId | None) -> Terms:
         recipe = self._configuration.recipe
         recipes = None if self._keeps_stale else {recipe.id, *recipe.earlier_ids}
         # Held from the start, so that nothing reaches a worker however a capped run ends.
         wait = LEASE if max_cost is None else NEVER - utc_now()
-        return Terms(wait, restore_forgotten=restore_forgotten, recipes=recipes, attempts=1)
+        return Terms(wait, restore_forgotten=restore_forgotten, recipes=recipes, attempts=1, same_id=same_id)
 
     def _take(self, transcript: Transcript, terms: Terms) -> Accepted | Report:
         taken = self._acceptor.accept(transcript, terms)
@@ -356,9 +367,9 @@ class Jobs:
             with self._catalog.write(publish=False) as transaction:
                 transaction.episodes.republish(scope, lost)
 
-    def _estimate(self, transcript: Transcript, batch: bool) -> Report:
+    def _estimate(self, transcript: Transcript, batch: bool, same_id: SameId) -> Report:
         try:
-            seen = self._acceptor.preview(transcript, self._terms(False, None).recipes)
+            seen = self._acceptor.preview(transcript, self._terms(False, None, same_id).recipes, same_id)
         except InputError as error:
             return transcript_report(transcript, "failed", str(error))
         if isinstance(seen, Report):

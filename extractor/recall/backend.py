@@ -5,8 +5,8 @@ from typing import Protocol
 from extractor.recall.ranking import Background, Ranker
 from extractor.recall.sheet import Sheet
 from extractor.recall.space import Space
+from extractor.storage.catalog import Transaction
 from extractor.storage.index_search import RowFilter
-from extractor.storage.transaction import Transaction
 
 
 class ScopeView(Protocol):

@@ -13,9 +13,9 @@ from extractor.recall.ranking import SAMPLE, Background, Ranker
 from extractor.recall.sheet import Sheet
 from extractor.recall.space import Space
 from extractor.recent import Recent
+from extractor.storage.catalog import Transaction
 from extractor.storage.index_rows import MirrorRows
 from extractor.storage.index_search import RowFilter
-from extractor.storage.transaction import Transaction
 
 BLOCK_ROWS = 131_072
 MIRRORED_SCOPES = 256

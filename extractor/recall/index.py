@@ -26,10 +26,9 @@ from extractor.recall.space import Space, measure
 from extractor.recall.trails import trail_of
 from extractor.recall.words import excerpt
 from extractor.records import Filters, Message, StoredEpisode
-from extractor.storage.catalog import Catalog
+from extractor.storage.catalog import Catalog, Transaction
 from extractor.storage.index_rows import OUTDATED_SETTING, SPACE_SETTING, IndexRows, ReindexRows, TrailRows
 from extractor.storage.standing import StandingRows
-from extractor.storage.transaction import Transaction
 
 if TYPE_CHECKING:
     from langchain_core.embeddings import Embeddings

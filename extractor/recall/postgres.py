@@ -7,8 +7,8 @@ from extractor.recall.ranking import SAMPLE, Background, Ranker
 from extractor.recall.sheet import Sheet
 from extractor.recall.space import Space
 from extractor.recent import Recent
+from extractor.storage.catalog import Transaction
 from extractor.storage.index_search import Found, IndexSearchRows, RowFilter
-from extractor.storage.transaction import Transaction
 
 SHORTLIST = 1000
 """Up to this many admitted episodes are all ranked. It is also the most that `hnsw.ef_search` allows."""

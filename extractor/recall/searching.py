@@ -9,10 +9,10 @@ from extractor.recall.entries import PROVEN
 from extractor.recall.matches import Ranking
 from extractor.recall.ranking import POOL, Ranker
 from extractor.recall.trails import MOVE, Trail
+from extractor.storage.catalog import Transaction
 from extractor.storage.index_rows import TrailRows
 from extractor.storage.index_search import RowFilter
 from extractor.storage.standing import Standing
-from extractor.storage.transaction import Transaction
 
 
 class Search:

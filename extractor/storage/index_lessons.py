@@ -6,9 +6,9 @@ from typing import NamedTuple
 from sqlalchemy import bindparam, delete, select, update
 
 from extractor.records.knowledge import Lesson
+from extractor.storage.database import PAGE, Rows
 from extractor.storage.index_tables import lesson_index
 from extractor.storage.learning_tables import evidence, lessons
-from extractor.storage.rows import PAGE, Rows
 
 NOBODY = ""
 """The owner of a lesson that is not from one user's task."""

@@ -5,8 +5,8 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Select, bindparam, delete, exists, func, select
 
+from extractor.storage.database import Rows
 from extractor.storage.index_tables import entries, removals, trails
-from extractor.storage.rows import Rows
 from extractor.storage.tables import episodes, settings
 
 SPACE_SETTING = "embeddings"

@@ -7,9 +7,9 @@ from typing import Any
 from sqlalchemy import ColumnElement, Float, Integer, Select, case, cast, func, literal, select
 from sqlalchemy.dialects.postgresql import ARRAY, BIT
 
+from extractor.storage.database import Rows
 from extractor.storage.index_rows import SHEET_COLUMNS
 from extractor.storage.index_tables import CODE_BITS, entries
-from extractor.storage.rows import Rows
 
 Found = Sequence[Sequence[Any]]
 """Rows with `SHEET_COLUMNS`."""

@@ -6,12 +6,12 @@ from typing import Any
 from sqlalchemy import ScalarSelect, bindparam, exists, func, select
 
 from extractor.records import utc_now
+from extractor.storage.database import Rows
 from extractor.storage.index_lessons import NOBODY
 from extractor.storage.index_rows import OUTDATED_SETTING, SPACE_NUMBER
 from extractor.storage.index_tables import lesson_index
 from extractor.storage.learning_tables import preferences
-from extractor.storage.outbox import IS_DUE
-from extractor.storage.rows import Rows
+from extractor.storage.store import IS_DUE
 from extractor.storage.tables import settings
 from extractor.storage.term_owners import SHARING
 

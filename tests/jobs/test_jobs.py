@@ -1,14 +1,19 @@
 """Background jobs, bulk runs and reprocessing."""
 
 import asyncio
+import re
+import shutil
 import signal
 import threading
 from datetime import timedelta
 
 import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from sqlalchemy import text
 
-from extractor import InputError, PausedError, SetupError, StorageError
+from extractor import InputError, PausedError, SetupError, StorageError, telemetry
 from extractor.jobs import attempt, worker
 from extractor.records import utc_now
 from extractor.storage import tables
@@ -200,6 +205,42 @@ def test_a_worker_outlives_its_database_connections(postgres_url, make, monkeypa
     assert len(watcher.store.search(("episodes",))) == 2
 
 
+def test_procrastinates_schema_follows_its_installed_version(postgres_url, make, monkeypatch, tmp_path):
+    from procrastinate.schema import SchemaManager
+
+    make(db=postgres_url).submit(PARCEL)
+    newer = shutil.copytree(SchemaManager.get_migrations_path(), tmp_path / "migrations")
+    (newer / "98.00.00_01_pre_applied_by_the_host.sql").write_text("CREATE TABLE procrastinate_jobs ();")
+    (newer / "99.00.00_01_pre_count.sql").write_text(
+        "CREATE TABLE IF NOT EXISTS applied (note text); INSERT INTO applied VALUES ('100%');"
+    )
+    monkeypatch.setattr(SchemaManager, "get_migrations_path", lambda: str(newer))
+
+    make(db=postgres_url).submit(PASSWORD)
+    memory = make(db=postgres_url)
+    assert memory.drain().stored == 2
+    with memory.components.catalog.database.read() as connection:
+        assert connection.scalars(text("SELECT note FROM applied")).all() == ["100%"]
+
+
+def test_an_extraction_is_a_span_in_the_callers_trace_with_ids_and_tokens_and_no_text(make, monkeypatch):
+    spans = InMemorySpanExporter()
+    tracing = TracerProvider()
+    tracing.add_span_processor(SimpleSpanProcessor(spans))
+    monkeypatch.setattr(telemetry, "_tracer", tracing.get_tracer("test"))
+    memory = make(ScriptedModel(written(), RuntimeError("password")), concurrency=1)
+    with tracing.get_tracer("host").start_as_current_span("import") as host:
+        done = memory.extract_many([{"id": "a", "messages": PARCEL}, {"id": "b", "messages": PASSWORD}])
+
+    stored, failed, _ = spans.get_finished_spans()
+    assert stored.parent.span_id == host.context.span_id
+    assert stored.attributes["gen_ai.conversation.id"] == "a"
+    assert stored.attributes["gen_ai.usage.input_tokens"] == done.input_tokens > 0
+    assert stored.attributes["episodes.record.ids"] == (memory.list()[0].id,)
+    assert failed.attributes["error.type"] == "ModelError"
+    assert not re.search("parcel|password", stored.to_json() + failed.to_json(), re.I)
+
+
 def test_a_bulk_run_accounts_for_every_conversation(memory):
     memory.extract(PASSWORD, conversation_id="known")
     logs = [
@@ -278,11 +319,11 @@ def test_reprocess_takes_only_stale_conversations_and_keeps_what_people_did(db, 
 
 def test_an_id_that_two_conversations_of_one_run_share_is_reported(make, caplog):
     memory = make()
-    memory.extract(REFUSED, conversation_id="1")
+    memory.extract(PARCEL[:2], conversation_id="1")
     memory.extract_many([{"id": "1", "messages": PARCEL}] * 2)
     assert not caplog.records
 
-    memory.extract_many([{"id": "2", "messages": PARCEL}, {"id": "2", "messages": PASSWORD}])
+    memory.extract_many([{"id": "2", "messages": PARCEL[:2]}, {"id": "2", "messages": PARCEL}])
     assert "The id 2 comes again" in caplog.text
     assert len(caplog.records) == 1
 

@@ -1,8 +1,10 @@
-"""Loopback servers for the OpenAI, Anthropic and Ollama clients. Each refuses what its provider does."""
+"""Loopback servers for the clients of providers other than Groq. Each refuses what its provider does."""
 
 import json
+import os
 
 from tests.provider import Provider, answer, refusal, strict_mode_objection, text_answer, tokens_in
+from tests.samples import written
 
 
 class OpenAI(Provider):
@@ -149,4 +151,103 @@ class Ollama(Provider):
         }
 
 
-SERVERS = {"groq": Provider, "openai": OpenAI, "anthropic": Anthropic, "ollama": Ollama}
+class Azure(OpenAI):
+    """A request names its deployment in the path."""
+
+    @property
+    def environment(self):
+        return {"AZURE_OPENAI_ENDPOINT": self.url, "AZURE_OPENAI_API_KEY": "test", "OPENAI_API_VERSION": "1"}
+
+
+class Bedrock(Provider):
+    """Serves the Converse API. The SDK is given no reason to look anywhere else for credentials."""
+
+    @property
+    def environment(self):
+        return {
+            "AWS_ENDPOINT_URL": self.url,
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+            "AWS_DEFAULT_REGION": "eu-west-1",
+            "AWS_ACCESS_KEY_ID": "test",
+            "AWS_SECRET_ACCESS_KEY": "test",
+        }
+
+    def __exit__(self, *raised):
+        import boto3
+
+        boto3.DEFAULT_SESSION = None  # It would keep this server's address and credentials.
+        super().__exit__(*raised)
+
+    @staticmethod
+    def refusal(status, kind, message):
+        return status, {"message": message}, {"x-amzn-errortype": kind}
+
+    def serve(self, method, path, headers, body):
+        request = json.loads(body)
+        texts = [{"content": message["content"][0]["text"]} for message in request["messages"]]
+        return self.respond(request | {"model": path.split("/")[2], "messages": texts})
+
+    def objection(self, request):
+        if "anthropic" not in request["model"] and "any" in request["toolConfig"].get("toolChoice", ()):
+            return self.refusal(400, "ValidationException", "This model has no toolConfig.toolChoice.any.")
+        return None
+
+    def reply(self, request, text, used):
+        tool = request["toolConfig"]["tools"][0]["toolSpec"]
+        given = json.loads(answer(tool["inputSchema"]["json"], request))
+        call = {"toolUseId": "call", "name": tool["name"], "input": given}
+        counts = (used["prompt_tokens"], used["completion_tokens"], used["total_tokens"])
+        return {
+            "output": {"message": {"role": "assistant", "content": [{"toolUse": call}]}},
+            "stopReason": "tool_use",
+            "usage": dict(zip(("inputTokens", "outputTokens", "totalTokens"), counts, strict=True)),
+            "metrics": {"latencyMs": 1},
+        }
+
+
+class Gemini(Provider):
+    """Serves `generateContent`, with an episode of its own."""
+
+    @property
+    def environment(self):
+        return {"GOOGLE_GEMINI_BASE_URL": self.url, "GOOGLE_API_KEY": "test"}
+
+    @staticmethod
+    def refusal(status, kind, message, **detail):
+        return (
+            status,
+            {"error": {"code": status, "status": kind, "message": message, "details": [detail]}},
+            {},
+        )
+
+    def serve(self, method, path, headers, body):
+        request = json.loads(body)
+        return self.respond(request | {"messages": request["contents"]})
+
+    def objection(self, request):
+        return None
+
+    def reply(self, request, text, used):
+        call = {"name": "Episodes", "args": {"episodes": [written(outcome="success")]}}
+        counts = (used["prompt_tokens"], used["completion_tokens"], used["total_tokens"])
+        names = ("promptTokenCount", "candidatesTokenCount", "totalTokenCount")
+        return {
+            "candidates": [
+                {"content": {"role": "model", "parts": [{"functionCall": call}]}, "finishReason": "STOP"}
+            ],
+            "usageMetadata": dict(zip(names, counts, strict=True)),
+        }
+
+
+SERVERS = {
+    "groq": Provider,
+    "openai": OpenAI,
+    "azure_openai": Azure,
+    "anthropic": Anthropic,
+    "ollama": Ollama,
+    "bedrock": Bedrock,
+    "bedrock_converse": Bedrock,
+    "google_genai": Gemini,
+}

@@ -60,7 +60,7 @@ def test_a_batch_asks_what_a_direct_call_asks(make, provider, tmp_path):
 def test_every_conversation_of_a_run_is_accounted_for(make, provider):
     logs = [
         *[{"id": "twice", "messages": PARCEL}] * 2,
-        {"id": "changed", "messages": PARCEL},
+        {"id": "changed", "messages": PASSWORD[:2]},
         {"id": "changed", "messages": PASSWORD},
         {"id": "hello", "messages": chat("Hello", "Hi!")},
         {"messages": [{"role": "wizard"}, 7]},
@@ -303,6 +303,54 @@ def test_the_estimate_and_the_cap_use_the_batch_price(make, provider, tmp_path):
 
     roomy = make(MODEL, db=tmp_path / "other")
     assert roomy.extract_many(records(12), batch=True, max_cost=estimate * 1.5).stored == 12
+
+
+def test_no_worker_spends_what_a_capped_batch_might_not(db, make, provider):
+    memory = make(MODEL, db=db)
+    cap = memory.extract_many(records(12), dry_run=True, batch=True).cost
+    send_and_leave(memory, provider, records(12), max_cost=cap)
+    memory.collect()
+    memory.drain()
+
+    status = memory.status()
+    assert 0 < status.cost <= cap
+    assert status.capped == status.pending == 12 - status.stored > 0
+    assert not provider.requests
+    assert memory.extract_many(records(12), batch=True).stored == status.capped
+
+
+@pytest.mark.parametrize("is_roomy", [True, False])
+def test_later_rounds_keep_to_the_cap_of_the_run_that_has_left(make, provider, tmp_path, is_roomy):
+    logs = [{"user": "u1", "messages": PARCEL}]
+    measuring = make(MODEL, preferences=True, db=tmp_path / "other")
+    send_and_leave(measuring, provider, logs)
+    first_round = measuring.status().batches[0].most_cost
+
+    memory = make(MODEL, preferences=True)
+    send_and_leave(memory, provider, logs, max_cost=first_round * (3 if is_roomy else 1.1))
+    assert memory.collect().stored == is_roomy
+    memory.drain()
+    assert provider.billed == 1 + is_roomy
+
+    assert memory.retry(capped=True) == (not is_roomy)
+    memory.collect()
+    assert (memory.status().stored, provider.billed, provider.requests) == (1, 2, [])
+
+
+def test_batches_keep_to_the_daily_budget_and_go_on_when_it_is_raised(db, make, provider):
+    memory = make(MODEL, db=db)
+    memory.daily_budget = memory.extract_many(records(12), dry_run=True, batch=True).cost * 0.6
+    done = memory.extract_many(records(12), batch=True)
+    memory.collect()
+
+    status = memory.status()
+    assert "daily budget" in done.stopped
+    assert 0 < status.cost <= memory.daily_budget
+    assert (status.trouble.kind, status.in_batches) == ("budget", done.pending)
+
+    memory.daily_budget = None
+    assert memory.collect().stored == done.pending
+    assert (provider.billed, provider.requests) == (12, [])
 
 
 @pytest.mark.parametrize("step", ["files", "batches"])

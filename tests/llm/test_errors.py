@@ -2,7 +2,9 @@
 
 import dataclasses
 import multiprocessing
+import os
 import threading
+from datetime import timedelta
 
 import pytest
 from langchain_core import exceptions
@@ -16,14 +18,19 @@ from extractor.llm.failures import AccountError, DeadlineError
 from extractor.llm.meter import CostCap, Meter
 from extractor.llm.model import Model
 from extractor.recall.embedder import Embedder
+from extractor.records import utc_now
 from extractor.testing import ScriptedModel
+from tests.llm.servers import Bedrock, Gemini
 from tests.provider import MODEL, refusal, tokens_in
 from tests.samples import PARCEL, PASSWORD, chat, records, wait_for, written
 
 OPENAI = "openai:gpt-5.4-mini"
 ANTHROPIC = "anthropic:claude-haiku-4-5"
 OLLAMA = "ollama:qwen3"
+BEDROCK = "bedrock_converse:us.anthropic.claude-haiku-4-5-20251001-v1:0"
+GEMINI = "google_genai:gemini-2.5-flash"
 LONG = chat(*["My parcel is late. " * 40, "I have sent another."] * 30)
+NO_SUCH_MODEL = "The provided model identifier is invalid."
 
 pytestmark = pytest.mark.usefixtures("no_backoff")
 
@@ -36,6 +43,8 @@ pytestmark = pytest.mark.usefixtures("no_backoff")
         (OPENAI, refusal(503)),
         (ANTHROPIC, refusal(529, type="overloaded_error")),
         (OLLAMA, (503, {"error": "server busy"}, {})),
+        (BEDROCK, Bedrock.refusal(503, "ServiceUnavailableException", "Try later.")),
+        (GEMINI, Gemini.refusal(503, "UNAVAILABLE", "The model is overloaded.")),
     ],
 )
 def test_a_short_outage_is_ridden_out_and_a_long_one_is_recovered_from(make, serve, name, outage):
@@ -51,7 +60,7 @@ def test_a_short_outage_is_ridden_out_and_a_long_one_is_recovered_from(make, ser
     assert memory.extract(PASSWORD).status == "stored"
 
 
-@pytest.mark.parametrize("name", [MODEL, OPENAI, ANTHROPIC, OLLAMA])
+@pytest.mark.parametrize("name", [MODEL, OPENAI, ANTHROPIC, OLLAMA, BEDROCK, GEMINI])
 def test_a_provider_that_is_down_is_named_as_unreachable(make, serve, name):
     serve(name).__exit__()
     assert "could not be reached" in make(name).extract(PARCEL).reason
@@ -66,6 +75,9 @@ def test_a_provider_that_is_down_is_named_as_unreachable(make, serve, name):
         (ANTHROPIC, refusal(400, message="Your credit balance is too low to access the API."), "billing"),
         (ANTHROPIC, refusal(400, message="You have reached your specified API usage limits."), "billing"),
         (ANTHROPIC, refusal(401, type="authentication_error"), "Check the key"),
+        (BEDROCK, Bedrock.refusal(403, "ExpiredTokenException", "The token is expired"), "Sign in again"),
+        (BEDROCK, Bedrock.refusal(400, "ValidationException", NO_SUCH_MODEL), "another model"),
+        (GEMINI, Gemini.refusal(400, "INVALID_ARGUMENT", "API key not valid."), "Check the key"),
     ],
 )
 def test_no_money_or_no_key_stops_the_run_and_leaves_the_rest_pending(make, serve, name, refused, advice):
@@ -80,6 +92,46 @@ def test_no_money_or_no_key_stops_the_run_and_leaves_the_rest_pending(make, serv
 
     server.script = None
     assert memory.drain().stored == 9
+
+
+def quota(name):
+    message = "You are over your quota. Please retry in 0.02s."
+    return Gemini.refusal(429, "RESOURCE_EXHAUSTED", message, violations=[{"quotaId": name}])
+
+
+@pytest.mark.parametrize(
+    ("name", "for_a_minute", "for_a_day"),
+    [
+        (GEMINI, quota("GenerateRequestsPerMinutePerProject"), quota("GenerateRequestsPerDayPerProject")),
+        (
+            BEDROCK,
+            Bedrock.refusal(429, "ThrottlingException", "Too many tokens, please wait."),
+            Bedrock.refusal(429, "ThrottlingException", "Too many tokens per day, please wait."),
+        ),
+    ],
+)
+def test_a_minutes_limit_is_waited_out_and_a_days_stops_the_run(
+    make, serve, monkeypatch, name, for_a_minute, for_a_day
+):
+    monkeypatch.setattr("extractor.llm.diagnosis.USUAL_WAIT_SECONDS", 0.02)
+    server = serve(name)
+    server.script = lambda number, _: (for_a_minute, None, for_a_day)[number]
+    memory = make(name, concurrency=1)
+    done = memory.extract_many(records(3))
+
+    assert (done.stored, done.pending, len(server.requests)) == (1, 2, 3)
+    assert memory.status().paused_until > utc_now() + timedelta(minutes=30)
+
+
+def test_bedrock_without_credentials_stops_the_run(make, serve, monkeypatch):
+    serve(BEDROCK)
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    for name in list(os.environ):
+        if name.startswith(("AWS_CONTAINER_", "AWS_WEB_IDENTITY_", "AWS_BEARER_", "AWS_PROFILE")):
+            monkeypatch.delenv(name)
+    with pytest.raises(SetupError, match="no valid credentials"):
+        make(BEDROCK).extract(PARCEL)
 
 
 def test_a_missing_key_client_or_model_says_what_to_do(make, serve, monkeypatch, tmp_path):

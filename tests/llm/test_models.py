@@ -5,12 +5,14 @@ import threading
 from datetime import timedelta
 from types import SimpleNamespace
 
+import httpx2
 import pytest
+from huggingface_hub.errors import RevisionNotFoundError
 
 from extractor import SetupError
 from extractor.llm import pacing
 from extractor.llm.diagnosis import seconds
-from extractor.llm.local.weights import gguf_path
+from extractor.llm.local import weights
 from extractor.llm.meter import Meter
 from extractor.records import utc_now
 from tests.llm.servers import OpenAI
@@ -170,6 +172,24 @@ def test_a_missing_gguf_and_an_unknown_model_are_set_up_errors(make):
             make(name).extract(PARCEL)
 
 
+def test_the_tested_version_of_a_model_is_downloaded_if_the_hub_has_it(monkeypatch, caplog):
+    asked = []
+
+    def download(repo, revision=None, **_):
+        asked.append(revision)
+        if revision and len(asked) > 1:
+            response = httpx2.Response(404, request=httpx2.Request("GET", "http://127.0.0.1"))
+            raise RevisionNotFoundError("No such commit.", response=response)
+        return "folder"
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    weights._download(weights.DEFAULT_REPO, [])
+    assert not caplog.text
+    weights._download(weights.DEFAULT_REPO, [])
+    assert [len(revision or "") for revision in asked] == [40, 40, 0]
+    assert "its latest is used" in caplog.text
+
+
 @pytest.mark.local_model
 def test_a_real_small_model_writes_an_episode_that_is_recalled(make):
     memory = make(SMALLEST)
@@ -183,5 +203,5 @@ def test_a_real_small_model_writes_an_episode_that_is_recalled(make):
     memory.update(episode.id, approved=True)
     assert memory.recall("my parcel is late and has not arrived").episodes[0].id == episode.id
 
-    file = gguf_path(SMALLEST.removeprefix("local:"))
+    file = weights.gguf_path(SMALLEST.removeprefix("local:"))
     assert make(f"local:{file}").chat_model.invoke("Hi", max_tokens=4).text

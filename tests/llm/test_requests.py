@@ -3,6 +3,7 @@
 import datetime
 import enum
 import json
+import re
 from typing import Literal
 
 import jsonschema
@@ -16,6 +17,7 @@ from langchain_openai import ChatOpenAI
 from pydantic import BaseModel, HttpUrl, create_model
 
 from extractor import SetupError
+from extractor.llm import providers
 from extractor.llm.schemas import as_declared, list_answer, strict_schema
 from tests.provider import MODEL, answer, refusal, strict_mode_objection
 from tests.samples import PARCEL, chat, records, written
@@ -47,6 +49,8 @@ def case_with(kind):
         ("openai:gpt-6-luna", "strict", False),
         ("openai:gpt-5.5-pro", "strict", False),
         ("openai:gpt-9-unheard-of", "tool", False),
+        ("azure_openai:gpt-5.6-luna", "strict", False),
+        ("azure_openai:gpt-4.1-mini", "strict", True),
         ("anthropic:claude-haiku-4-5", "strict", True),
         ("anthropic:claude-haiku-5-5", "tool", False),
         ("anthropic:claude-sonnet-5-6", "strict", False),
@@ -82,6 +86,57 @@ def test_a_schema_with_free_keys_takes_a_plainer_form(make, serve, name, forms):
     server = serve(name)
     assert make(name, schema=case_with(dict[str, str])).extract(PARCEL).status == "stored"
     assert list(map(form_of, server.requests)) == forms
+
+
+def test_the_conversation_is_sent_without_langmems_banner(make, groq):
+    make(MODEL).extract(PARCEL)
+    assert re.search(r"<conversation>\n[^=]*\[1\] user: My parcel", groq.sent)
+
+
+@pytest.mark.parametrize(
+    ("name", "choice"),
+    [
+        ("bedrock_converse:us.anthropic.claude-haiku-4-5-20251001-v1:0", {"any": {}}),
+        ("bedrock_converse:openai.gpt-oss-120b-1:0", None),
+        ("bedrock:us.meta.llama3-3-70b-instruct-v1:0", {"auto": {}}),
+    ],
+)
+def test_a_bedrock_model_gets_the_tool_choice_that_it_has(make, serve, name, choice):
+    server = serve(name)
+    assert make(name).extract(PARCEL).status == "stored"
+    (request,) = server.requests
+    assert request["toolConfig"].get("toolChoice") == choice
+    assert request["inferenceConfig"]["maxTokens"] == 4_000
+
+
+def test_an_anthropic_client_without_an_http_client_field_is_not_given_one(monkeypatch):
+    class Earlier(ChatAnthropic):
+        pass
+
+    del Earlier.__pydantic_fields__["http_client"]
+    monkeypatch.setattr("langchain_anthropic.ChatAnthropic", Earlier)
+    assert "http_client" not in providers._client_options("anthropic:claude-haiku-4-5")
+
+
+@pytest.mark.parametrize(
+    ("message", "generation", "asked"),
+    [
+        ("The JSON does not match the expected schema.", '{"cases": []}', ["strict", "tool"]),
+        ("Failed to validate JSON.", "", ["strict", "strict with more room", "tool with more room"]),
+    ],
+)
+def test_strict_decoding_that_fails_without_being_cut_off_gives_way_to_a_tool(
+    make, groq, message, generation, asked
+):
+    refused = refusal(400, "json_validate_failed", message, failed_generation=generation)
+    groq.script = lambda number, request: refused if number < 3 and form_of(request) == "strict" else None
+    memory = make(MODEL)
+    assert memory.extract(PARCEL).status == "stored"
+    assert [form_of(r) + " with more room" * (output_limit(r) > 2_000) for r in groq.requests] == asked
+
+    groq.script = None
+    memory.extract(chat("My lamp broke.", "I have sent another."))
+    assert form_of(groq.requests[-1]) == "strict"
 
 
 def test_a_refused_form_is_stepped_down_from_once_for_the_run(make, groq):

@@ -10,8 +10,7 @@ from langchain_core.embeddings import Embeddings
 from extractor.pipeline.commit.committer import Change, Committer
 from extractor.recall.index import RecallIndex
 from extractor.records import Filters, Message, Step, StoredEpisode
-from extractor.storage.backends import database_at
-from extractor.storage.catalog import Catalog
+from extractor.storage.catalog import Catalog, database_at
 
 NOON = datetime(2026, 3, 10, 12, tzinfo=UTC)
 
