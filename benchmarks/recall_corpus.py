@@ -9,8 +9,7 @@ import random
 
 import numpy as np
 
-from extractor.recall.embedder import Embedder, unit
-from extractor.recall.onnx import DEFAULT_MODEL
+from extractor.recall.embedding import DEFAULT_MODEL, Embedder, unit
 from extractor.records import Step, StoredEpisode, utc_now
 
 BATCH = 2000

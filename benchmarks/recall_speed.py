@@ -35,14 +35,13 @@ from unittest.mock import patch
 import numpy as np
 
 from benchmarks.recall_corpus import OWNER, Corpus, conversations, episode
-from extractor.recall import block, entries
-from extractor.recall.embedder import Embedder
+from extractor.recall import block
+from extractor.recall.embedding import DEFAULT_MODEL, Embedder
 from extractor.recall.index import RecallIndex
-from extractor.recall.onnx import DEFAULT_MODEL
 from extractor.recall.space import measure
 from extractor.storage.catalog import Catalog, database_at
 from extractor.storage.episodes import EPISODES
-from extractor.storage.index_rows import SPACE_SETTING
+from extractor.storage.index import SPACE_SETTING, entries
 
 SIZES = (10_000, 100_000, 1_000_000)
 QUERIES = 60

@@ -1,10 +1,19 @@
-"""A conversation as one weighted query: which turns and words are about its current topic."""
+"""A live conversation as one weighted query: which turns and words are about its current topic."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
 
+from extractor.readers.messages import MessageDecoder
+from extractor.readers.times import Dates
 from extractor.recall.words import Term, excerpt, terms
 from extractor.records import Message
+from extractor.text.injected import without_injected
+
+LAST_MESSAGES = 60
+USER_TURNS = 6
+"""An agent may take hundreds of steps for one request, so this many user turns are read wherever they are."""
 
 MAX_EMBEDDED_TURNS = 4
 MIN_EMBEDDED_SHARE = 0.15
@@ -54,10 +63,55 @@ class _Exchange:
     is_answer: bool = False
 
 
-def read(
-    messages: Sequence[Message], numbers: Sequence[int] = (), redact: Callable[[str], str] = str
-) -> Query:
-    """`numbers` are the messages' places if some were left out. Only the turns that count are redacted."""
+def recent_messages(given: str | Iterable[Any]) -> dict[int, Message]:
+    """The part of a conversation that recall reads, so that a long one costs no more than a short one.
+
+    It takes a text, or messages in any shape that the readers know. It gives them by their numbers, from 1,
+    and without what memory put into them.
+    """
+    if isinstance(given, str):
+        numbered = [(1, Message(role="user", content=given))]
+    elif isinstance(given, Mapping | bytes) or not isinstance(given, Iterable):
+        numbered = _decoded(given, 0)  # It raises the readers' own error.
+    else:
+        items = given if isinstance(given, list | tuple) else list(given)
+        skipped = max(len(items) - LAST_MESSAGES, 0)
+        numbered = _decoded(items[skipped:], skipped)
+        missing = max(USER_TURNS - sum(message.role == "user" for _, message in numbered), 0)
+        numbered[:0] = reversed(list(islice(_user_turns_before(skipped, items), missing)))
+    return {number: message for number, raw in numbered if (message := without_injected(raw))}
+
+
+def _decoded(items: object, skipped: int) -> list[tuple[int, Message]]:
+    decoder = MessageDecoder(Dates())
+    decoder.number = skipped
+    return list(enumerate(decoder.decode(items), skipped + 1))
+
+
+def _user_turns_before(end: int, items: Sequence[Any]) -> Iterator[tuple[int, Message]]:
+    """Newest first."""
+    for at in range(end - 1, -1, -1):
+        if _may_be_the_users(items[at]):
+            yield from (pair for pair in _decoded([items[at]], at) if pair[1].role == "user")
+
+
+def _may_be_the_users(item: Any) -> bool:
+    """A glance that spares decoding what is plainly the agent's or a tool's."""
+    if isinstance(item, dict):
+        role = item.get("role") or item.get("type")
+        content = item.get("content")
+        if isinstance(content, list) and content and isinstance(content[-1], dict):
+            role = "tool" if content[-1].get("type") == "tool_result" else role
+    elif isinstance(item, tuple) and item:
+        role = item[0]
+    else:
+        # In this order, because a missing attribute is slow on a LangChain message.
+        role = item.role if isinstance(item, Message) else getattr(item, "type", None)
+    return role not in ("assistant", "ai", "model", "tool", "system", "function_call", "function_call_output")
+
+
+def read_query(messages: Mapping[int, Message], clean: Callable[[str], str]) -> Query:
+    """Each user turn fades those before it. `clean` is applied only to the turns that still count."""
     turns: list[Turn] = []
     weights: dict[int, float] = {}
     spellings: dict[int, Term] = {}
@@ -73,17 +127,17 @@ def read(
 
     weight = 1.0
     length = 0
-    for exchange in _newest_first(messages, numbers or range(1, len(messages) + 1)):
+    for exchange in _newest_first(messages):
         length += bool(exchange.number)
         if weight < NEGLIGIBLE:
             continue
-        redacted = redact(exchange.said)
-        said = terms(redacted)
+        cleaned = clean(exchange.said)
+        said = terms(cleaned)
         count(said, weight, LATER_WORDS)
         prompted = {term.key: term for prompt in exchange.prompts for term in terms(prompt)}
         count(list(prompted.values()), weight * AGENT_WEIGHT, 0.0)
         if said:
-            text = excerpt(redacted, MAX_EMBEDDED_WORDS)
+            text = excerpt(cleaned, MAX_EMBEDDED_WORDS)
             turns.append(Turn(exchange.number, text, weight * len(said) / (len(said) + 1)))
         # "Yes please" has no terms, so it leaves the topic as it was.
         weight *= FADE ** (len(said) / (len(said) + 2) * (ANSWER if exchange.is_answer else 1.0))
@@ -97,8 +151,8 @@ def read(
     )
 
 
-def _newest_first(messages: Sequence[Message], numbers: Sequence[int]) -> Iterator[_Exchange]:
-    numbered = [pair for pair in zip(numbers, messages, strict=True) if pair[1].role != "system"]
+def _newest_first(messages: Mapping[int, Message]) -> Iterator[_Exchange]:
+    numbered = [pair for pair in messages.items() if pair[1].role != "system"]
     # An agent that works alone states its own task.
     speaker = "user" if any(message.role == "user" for _, message in numbered) else "assistant"
     exchange = _Exchange()

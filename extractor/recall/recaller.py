@@ -1,49 +1,94 @@
-"""One recall: a trip to the index, and then one read of the few episodes that are shown."""
+"""One recall: one search of the index, and then one read of the few episodes that are shown."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
+from extractor.llm.prices import estimate_tokens
 from extractor.privacy.redact import Redaction, Redactor
-from extractor.recall import fixes, next_steps, query
-from extractor.recall.alignment import Alignment, Present
-from extractor.recall.entries import row_filter
-from extractor.recall.history import recent_history
-from extractor.recall.index import RecallIndex
-from extractor.recall.knowledge import Knowledge
-from extractor.recall.matches import Ranking
-from extractor.recall.places import Places
-from extractor.recall.question import Question
-from extractor.recall.result import Recall, Viewing
-from extractor.recall.searching import Search
-from extractor.recall.shelf import Shelf
-from extractor.recall.trails import Trail
-from extractor.records import Filters
+from extractor.recall.index import RecallIndex, Search
+from extractor.recall.next_steps import Precedents
+from extractor.recall.query import Query, read_query, recent_messages
+from extractor.recall.ranking import EXAMPLES, UNCONFIRMED, WARNINGS, Ranking
+from extractor.recall.result import Recall
+from extractor.recall.selection import EpisodeCache, Reason, Selection, select, select_recent
+from extractor.recall.trails import Present
+from extractor.records import Filters, Message, Outcome, StoredEpisode
 from extractor.records.episode import Hit
-from extractor.sharing import DEFAULT_SHARING, Sharer
+from extractor.records.knowledge import ALWAYS, Lesson, Preference
+from extractor.records.moments import Miss, Takeaway
+from extractor.sharing import DEFAULT_SHARING, Sharer, Sharing
 from extractor.storage.catalog import Catalog
-from extractor.storage.standing import APPROVED_ONLY, Standing
+from extractor.storage.index import LESSON, RowFilter, key
+from extractor.storage.index_search import APPROVED_ONLY, ScopeState, SearchRows
+from extractor.telemetry import memory_span, note_records
 from extractor.text.strings import elide
+from extractor.text.words import keywords
 
+MAX_K = 200
 TURN_CHARACTERS = 4000
-UPDATE_SECONDS = 0.25
-"""How long a recall spends on the index rows of an older version, while there are any."""
+
+# How many rows are ranked beyond those that get a place. Copies, withheld ones and near misses need the room.
+CANDIDATES = 120
+WARNING_CANDIDATES = 20
+CASES_WITH_AN_ERROR = 30
+
+LESSONS = 2
+LESSONS_READ = 6
+"""More than are recalled, since some may not be shown to this user."""
+PREFERENCES = 4
+MISSES = 10
+
+_FILTER_NAMES = {
+    "user": "from_user",
+    "outcomes": "outcome",
+    "approved": "approved_only",
+    "exclude_conversation": "conversation_id",
+}
+"""Fields of `Filters` that the caller of `recall` knows by another name."""
+_NOT_CLOSE: Reason = ("cut_off", "It is not close enough to the request.")
+_NO_PLACE: Reason = ("budget", "It is relevant, but better cases took every place that it could have had.")
+_NO_TOKENS: Reason = ("budget", "It was found, but does not fit into the block's default number of tokens.")
 
 OnShown = Callable[[Sequence[str], str, str, str | None], None]
 """Takes the ids of episodes, and the scope, conversation and user in which they were shown."""
 
 
 @dataclass(frozen=True)
-class _Findings:
-    """What a trip to the index brings back."""
+class Question:
+    """The arguments of `memory.recall`."""
 
-    standing: Standing
+    query: str | Iterable[object] | None
+    """A text or messages. None asks for the most recent episodes."""
     filters: Filters
-    rankings: list[tuple[Places, Ranking]]
-    """One for the result's `episodes`, and one for its `warnings`."""
-    likely_ids: list[str]
-    trails: dict[str, Trail]
-    """The steps of the best matches, by their episodes' ids."""
-    recoveries: list[fixes.Recovery]
+    k: int
+    user: str | None
+    proven_only: bool
+    any_outcome: bool
+    record: bool
+    tools: Collection[str] | None = None
+    explain: bool = False
+
+    @property
+    def scope(self) -> str:
+        return self.filters.scope or ""
+
+
+@dataclass
+class _Findings:
+    """What the search brings back."""
+
+    state: ScopeState
+    filters: Filters
+    sharing: Sharing
+    ranking: Ranking | None = None
+    unfiltered: Ranking | None = None
+    """Only for an explanation."""
+    recent: list[StoredEpisode] = field(default_factory=list)
+    lessons: dict[str, float] = field(default_factory=dict)
+    neighbours: dict[str, float] = field(default_factory=dict)
+    with_error: list[str] = field(default_factory=list)
+    trails: dict[str, bytes] = field(default_factory=dict)
 
 
 class Recaller:
@@ -55,52 +100,8 @@ class Recaller:
         self._catalog = catalog
         self._index = index
         self._sharer = sharer
-        self._knowledge = Knowledge(catalog, index, sharer)
         self._redaction = redaction
         self._on_shown = on_shown
-
-    def recall(self, question: Question) -> Recall:
-        self._catalog.store.prepare()
-        asked, present = self._read(() if question.query is None else question.query)
-        findings = self._search(question, asked, present.error)
-        standing = findings.standing
-        if standing.has_unpublished:
-            # Whoever committed may have died before publishing.
-            self._catalog.publish(wait=False)
-        if standing.outdated_after is not None:
-            self._index.update_outdated(UPDATE_SECONDS)
-            findings = self._search(question, asked, present.error)
-
-        _, examples = findings.rankings[0]
-        alignment = Alignment(present, findings.trails, examples.neighbours)
-        likely_steps = next_steps.likely_steps(alignment, examples.proven, findings.likely_ids)
-        likely_failures = [] if findings.recoveries else next_steps.likely_failures(alignment)
-        sharing = standing.sharing or DEFAULT_SHARING
-        shelf = Shelf(self._catalog.store, self._sharer, sharing, findings.filters, question.user)
-        tallies = [*findings.recoveries, *likely_failures, *likely_steps]
-        shelf.load([*findings.likely_ids, *(tally.sources[0].episode_id for tally in tallies)])
-
-        episodes, warnings = self._hits(question, asked, findings, shelf)
-        hits = [*episodes, *warnings]
-        ids = [hit.id for hit in hits]
-        if question.record and question.filters.exclude_conversation:
-            shown = [name for name in ids if shelf.shown(name)]
-            self._on_shown(shown, question.scope, question.filters.exclude_conversation, question.user)
-        preferences = self._knowledge.preferences(asked, question.scope, question.user, standing)
-        return Recall(
-            episodes=episodes,
-            warnings=warnings,
-            lessons=self._knowledge.lessons(asked, ids, question.scope, question.user, standing),
-            preferences=[] if question.query is None else preferences,
-            user=question.user,
-            next_steps=next_steps.next_steps(likely_steps, shelf),
-            fixes=fixes.fixes(findings.recoveries, shelf),
-            cautions=next_steps.cautions(likely_failures, shelf),
-            _viewing=Viewing(
-                copies={hit.id: shelf.shown(hit.id) for hit in hits if hit.user not in (None, question.user)},
-                reached={hit.id: alignment.reached(hit) for hit in episodes},
-            ),
-        )
 
     @property
     def approved_only(self) -> bool:
@@ -111,81 +112,225 @@ class Recaller:
         with self._catalog.write() as transaction:
             transaction.settings.put(APPROVED_ONLY, is_on)
 
-    def _read(self, given: str | Iterable[object]) -> tuple[query.Query, Present]:
-        """The user's turns are embedded, perhaps by a remote service, so they are redacted first."""
-        history = recent_history(given)
+    def recall(self, question: Question) -> Recall:
+        conversation_id = question.filters.exclude_conversation
+        with memory_span("search_memory", question.scope, conversation_id) as span:
+            found = self._recall(question)
+            scores = {hit.id: hit.score or 0.0 for hit in (*found.episodes, *found.warnings)}
+            scores |= {takeaway.episode_id: takeaway.score or 0.0 for takeaway in found.takeaways}
+            if question.record and conversation_id:
+                self._on_shown(list(scores), question.scope, conversation_id, question.user)
+            if span.is_recording():
+                others = [record.id for record in (*found.lessons, *found.preferences)]
+                note_records(span, [*scores, *others], scores)
+                span.set_attribute("episodes.prompt.tokens", estimate_tokens(found.as_prompt()))
+            return found
+
+    def _recall(self, question: Question) -> Recall:
+        self._catalog.store.prepare()
+        messages = recent_messages(() if question.query is None else question.query)
         redactor = Redactor(self._redaction)
+        boilerplate = self._index.boilerplate(question.scope)
 
         def redact(text: str) -> str:
             return redactor.text(elide(text, TURN_CHARACTERS))
 
-        return query.read(history.messages, history.numbers, redact), Present.of(history.messages, redact)
+        # The turns are embedded, perhaps by a remote service, so they are redacted first.
+        query = read_query(messages, lambda text: boilerplate.strip(redact(text)))
+        present = Present.of(list(messages.values()), redact)
+        with self._index.searching(query, question.scope, question.user, bool(present.error)) as search:
+            findings = _search(search, question, present.error)
+        if findings.state.has_unpublished:
+            # Whoever committed may have died before publishing.
+            self._catalog.publish(wait=False)
 
-    def _search(
-        self,
-        question: Question,
-        asked: query.Query,
-        error: int,
-        *,
-        is_wide: bool = False,
-        own_only: bool = False,
-    ) -> _Findings:
-        with self._index.searching(asked, question.scope, question.user, has_error=bool(error)) as search:
-            standing = search.standing
-            approved = True if standing.approved_only else question.filters.approved
-            filters = question.filters.model_copy(update={"states": ("active",), "approved": approved})
-            own_only = own_only or (standing.sharing == "none" and not question.is_an_inspection)
-            owners = {None, question.user} if own_only else set()
-            rank = Places.most_recent if question.query is None else Places.most_similar
-            rankings = [
-                (places, rank(places, search, owners, is_wide)) for places in question.places(filters)
-            ]
-            likely_ids = [name for places, ranking in rankings for name in places.likely_ids(ranking)]
-            if is_wide or question.query is None:
-                return _Findings(standing, filters, rankings, likely_ids, {}, [])
-            judged = [
-                name for places, ranking in rankings for name in list(ranking.neighbours)[: places.judged]
-            ]
-            trails = search.trails(list(dict.fromkeys([*judged, *likely_ids])))
-            failing = search.having_error(error, row_filter(filters, owners=owners), fixes.CASES)
-            recoveries = _recoveries(search, error, trails, failing) if failing else []
-            return _Findings(standing, filters, rankings, likely_ids, trails, recoveries)
-
-    def _hits(
-        self, question: Question, asked: query.Query, findings: _Findings, shelf: Shelf
-    ) -> list[list[Hit]]:
-        """The result's `episodes` and `warnings`. It searches again if too many were missing or withheld."""
-        accept = shelf.has if question.is_an_inspection else shelf.can_show
-        found = [places.filled([], ranking, shelf, accept) for places, ranking in findings.rankings]
-        is_short = any(
-            len(hits) < places.count and ranking.may_go_on
-            for hits, (places, ranking) in zip(found, findings.rankings, strict=True)
+        said = _met_by_the_viewer(list(messages.values()))
+        cache = EpisodeCache(
+            self._catalog.store, self._sharer, findings.sharing, findings.filters, question.user, said
         )
-        has_lost_some = shelf.has_gaps or shelf.refusals or question.query is None
-        if is_short and has_lost_some and not shelf.has_given_up:
-            found = _topped_up(found, self._search(question, asked, 0, is_wide=True), shelf, accept)
-        if shelf.has_given_up and not question.is_an_inspection:
-            # So many were withheld that the user's own episodes may lie behind them.
-            own = self._search(question, asked, 0, is_wide=True, own_only=True)
-            found = _topped_up(found, own, shelf, shelf.has)
-        if question.user is None:
-            # With no user named, records that no prompt will show still fill the places that are left.
-            found = _topped_up(found, findings, shelf, shelf.has)
-        if question.query is not None and not question.any_outcome:
-            found[0].sort(key=lambda hit: hit.outcome != "success")
-        return found
+
+        def choose() -> Selection:
+            if findings.ranking is None:
+                return select_recent(findings.recent, cache, question.k, question.any_outcome)
+            return select(findings.ranking, cache, question.k, question.any_outcome)
+
+        chosen = choose()
+        precedents = Precedents(
+            present,
+            findings.trails,
+            findings.neighbours,
+            findings.with_error,
+            tools=question.tools,
+            at_hand=chosen.shown_whole,
+        )
+        # Until they are read, all are taken to be fit to show. Each one that is not makes room for another.
+        while not cache.load([*chosen.shown_whole, *precedents.episode_ids], chosen.takeaways):
+            chosen = choose()
+        episodes, warnings, takeaways = chosen.records()
+        found = Recall(
+            episodes=episodes,
+            warnings=warnings,
+            takeaways=takeaways,
+            lessons=self._lessons(question, findings, chosen.shown_whole, said),
+            preferences=self._preferences(question, query) if findings.state.has_preferences else [],
+            user=question.user,
+            next_steps=precedents.next_steps(cache.shown),
+            fixes=precedents.fixes(cache.shown),
+            cautions=precedents.cautions(cache.shown),
+            sharing=findings.sharing,
+            _reached={hit.id: precedents.reached(hit.id) for hit in episodes},
+            _tools=question.tools,
+        )
+        return (
+            replace(found, misses=self._misses(question, findings, chosen, found))
+            if question.explain
+            else found
+        )
+
+    def _lessons(
+        self, question: Question, findings: _Findings, recalled: Sequence[str], said: Sequence[str]
+    ) -> list[Lesson]:
+        """The pinned ones, and the best of those that cite a recalled episode or fit the request.
+
+        A lesson from another user's task is found only through that task's episode.
+        """
+        if not findings.state.has_lessons:
+            return []
+        merits = dict(findings.lessons)
+        with self._catalog.read() as transaction:
+            rows = transaction.rows(SearchRows)
+            cited = [] if question.query is None else recalled
+            pinned, citing = rows.pinned_and_citing(question.scope, cited, bool(findings.state.approved_only))
+            merits |= {name: 1 + merits.get(name, 0) for name in citing}
+            best = sorted(merits, key=lambda name: -merits[name])[:LESSONS_READ]
+            wanted = list(dict.fromkeys([*pinned, *best]))
+            records = rows.lessons(wanted)
+        current = [records[name] for name in wanted if name in records and records[name].is_current]
+        shown = list(
+            filter(None, self._sharer.show(question.user, (), current, findings.sharing, said).lessons)
+        )
+        return shown[: sum(lesson.pinned for lesson in shown) + LESSONS]
+
+    def _preferences(self, question: Question, query: Query) -> list[Preference]:
+        """Those that hold everywhere, and those whose context the user's request names or resembles."""
+        if question.user is None or question.query is None:
+            return []
+        with self._catalog.read() as transaction:
+            stored = transaction.preferences.of_owner(question.scope, question.user)
+        said = keywords(" ".join(turn.text for turn in query.turns))
+
+        def applies(context: str) -> bool:
+            named = keywords(context)
+            is_named = context.lower() == ALWAYS or len(named & said) > len(named) / 2
+            return is_named or (bool(query.turns) and self._index.are_similar(query, context))
+
+        return [one for one in reversed(stored) if one.state == "current" and applies(one.context)][
+            :PREFERENCES
+        ]
+
+    def _misses(
+        self, question: Question, findings: _Findings, chosen: Selection, found: Recall
+    ) -> list[Miss]:
+        """The episodes that came nearest to the prompt, best first."""
+        if findings.ranking is None or findings.unfiltered is None:
+            return []
+        ranking, unfiltered = findings.ranking, findings.unfiltered
+        scores = dict(
+            zip([*unfiltered.ids, *ranking.ids], [*unfiltered.scores, *ranking.scores], strict=True)
+        )
+        reasons = {ranking.ids[at]: _NO_PLACE for at in ranking.order}
+        reasons |= {ranking.ids[at]: _NOT_CLOSE for at in ranking.below_the_cut_off()}
+        reasons |= chosen.passed_over
+        for name in (*chosen.shown_whole, *chosen.takeaways):
+            del reasons[name]
+        for record in found.left_out():
+            if isinstance(record, Hit | Takeaway):
+                reasons[record.id if isinstance(record, Hit) else record.episode_id] = _NO_TOKENS
+        admitted = set(ranking.ids)
+        outside = [name for at in unfiltered.order if (name := unfiltered.ids[at]) not in admitted]
+        with self._catalog.read() as transaction:
+            for episode in transaction.episodes.by_ids(outside[:MISSES]):
+                reasons[episode.id] = _why_not_admitted(episode, question, findings)
+        nearest = sorted(reasons, key=lambda name: -scores[name])
+        # A crowd of copies would otherwise hide every other reason.
+        copies = [name for name in nearest if reasons[name][0] == "duplicate"][MISSES // 3 :]
+        return [
+            Miss(episode_id=name, score=scores[name], reason=reasons[name][0], detail=reasons[name][1])
+            for name in [name for name in nearest if name not in copies][:MISSES]
+        ]
 
 
-def _topped_up(
-    found: list[list[Hit]], findings: _Findings, shelf: Shelf, accept: Callable[[str], bool]
-) -> list[list[Hit]]:
-    pairs = zip(found, findings.rankings, strict=True)
-    return [places.filled(hits, ranking, shelf, accept) for hits, (places, ranking) in pairs]
+def _met_by_the_viewer(messages: Sequence[Message]) -> list[str]:
+    """The user's turns and the results that the conversation ends on. Their words are no news to the user."""
+    results = takewhile(lambda message: message.role == "tool", reversed(messages))
+    met = [*(message for message in messages if message.role == "user"), *results]
+    return [elide(message.content, TURN_CHARACTERS) for message in met]
 
 
-def _recoveries(
-    search: Search, error: int, similar: dict[str, Trail], failing: dict[str, bool]
-) -> list[fixes.Recovery]:
-    """Cases like this one come first, since their way past the error is the likeliest to fit."""
-    ids = [name for name in similar if name in failing]
-    return fixes.recoveries(error, search.trails(list(dict.fromkeys([*ids, *failing]))), failing)
+def _search(search: Search, question: Question, error: int) -> _Findings:
+    """All that is read in the one transaction."""
+    state, view, ranker = search.state, search.view, search.ranker
+    approved = True if state.approved_only else question.filters.approved
+    filters = question.filters.model_copy(update={"states": ("active",), "approved": approved})
+    findings = _Findings(state, filters, state.sharing or DEFAULT_SHARING)
+    if question.query is None:
+        findings.recent = _recent(search, question, findings)
+    if view is None:
+        return findings
+
+    own = [key(None), key(question.user)]
+    chosen = RowFilter.of(filters)
+    if question.proven_only and not question.any_outcome:
+        chosen = chosen.narrowed("outcome", {*EXAMPLES, *WARNINGS} - {UNCONFIRMED})
+    if findings.sharing == "none":
+        chosen = chosen.narrowed("user", own)
+    if ranker:
+        count = CANDIDATES + 2 * question.k
+        wanted = [(chosen, count)]
+        wanted.append((chosen.narrowed("outcome", EXAMPLES), count // 3))
+        wanted.append((chosen.narrowed("outcome", WARNINGS), WARNING_CANDIDATES + question.k))
+        if findings.sharing == "strict":
+            # So many of the others may have nothing to show that the user's own would lie behind them.
+            wanted.append((chosen.narrowed("user", own), WARNING_CANDIDATES + question.k))
+        findings.ranking = ranker.episodes(view.candidates(ranker, wanted), not question.any_outcome)
+        findings.neighbours = findings.ranking.neighbours()
+        if state.has_lessons:
+            lessons = RowFilter({"outcome": [LESSON], "user": own})
+            lessons = lessons.narrowed("approved", [True]) if state.approved_only else lessons
+            findings.lessons = ranker.lessons(view.candidates(ranker, [(lessons, CANDIDATES)]))
+        if question.explain:
+            everything = [(RowFilter.of(Filters()), CANDIDATES)]
+            findings.unfiltered = ranker.episodes(view.candidates(ranker, everything), False)
+    if error:
+        findings.with_error = view.newest_holding(error, chosen, CASES_WITH_AN_ERROR)
+    cases = list(dict.fromkeys([*findings.neighbours, *findings.with_error]))
+    findings.trails = search.transaction.rows(SearchRows).trails(cases)
+    return findings
+
+
+def _recent(search: Search, question: Question, findings: _Findings) -> list[StoredEpisode]:
+    """The latest episodes that went well, the latest that did not, and the latest of the user's own."""
+    filters = findings.filters
+    kinds: list[tuple[Outcome, ...]] = [("success", "unknown"), ("partial", "failure")]
+    if question.proven_only and not question.any_outcome:
+        kinds[0] = ("success",)
+    found = {}
+    for kind in kinds:
+        outcomes = tuple(outcome for outcome in kind if outcome in (filters.outcomes or kind))
+        for user in {filters.user, filters.user or question.user} if outcomes else ():
+            some = filters.model_copy(update={"outcomes": outcomes, "user": user})
+            found |= {one.id: one for one in search.transaction.episodes.listing(some, 2 * question.k + 16)}
+    return sorted(found.values(), key=lambda one: (one.occurred_at, one.id), reverse=True)
+
+
+def _why_not_admitted(episode: StoredEpisode, question: Question, findings: _Findings) -> Reason:
+    if episode.state != "active":
+        return "filter", f"It is {episode.state}."
+    for name, value in findings.filters:
+        if not Filters(scope=None).model_copy(update={name: value}).admit(episode):
+            return "filter", f"The filter {_FILTER_NAMES.get(name, name)} leaves it out."
+    if findings.sharing == "none" and episode.user not in (None, question.user):
+        return "sharing", "It is another user's, and sharing is none."
+    if question.proven_only and episode.outcome == "unknown":
+        return "filter", "The filter proven_only leaves it out."
+    return _NO_PLACE

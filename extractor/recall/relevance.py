@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from extractor.recall.embedder import Vectors
+from extractor.recall.embedding import Vectors
 from extractor.recall.index import RecallIndex
 from extractor.recent import Recent
 

@@ -10,7 +10,7 @@ from langchain_core.embeddings import DeterministicFakeEmbedding, Embeddings
 
 from extractor.errors import ModelError, SetupError
 from extractor.recall import default_model, onnx
-from extractor.recall.embedder import Embedder, unit
+from extractor.recall.embedding import Embedder, unit
 from tests.recall.cases import DESK, REWORDED, UNRELATED, WordCounts, desk
 
 

@@ -5,7 +5,7 @@ from sqlalchemy import select
 
 from extractor.errors import ModelError, SetupError
 from extractor.recall import onnx, reindex
-from extractor.storage.index_tables import entries
+from extractor.storage.index import entries
 from tests.recall.cases import WordCounts, desk, episode
 
 

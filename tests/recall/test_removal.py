@@ -1,6 +1,6 @@
 from sqlalchemy import select
 
-from extractor.storage.index_tables import entries, trails
+from extractor.storage.index import entries, trails
 from tests.recall.cases import WordCounts, desk, episode
 
 SECRET = episode(
