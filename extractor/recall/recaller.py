@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
-from extractor.llm.prices import estimate_tokens
+from extractor.llm.meter import estimate_tokens
 from extractor.privacy.redact import Redaction, Redactor
 from extractor.recall.index import RecallIndex, Search
 from extractor.recall.next_steps import Precedents
