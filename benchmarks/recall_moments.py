@@ -18,7 +18,7 @@ from statistics import mean
 
 from benchmarks.common import load
 from extractor import EpisodeManager
-from extractor.llm.prices import estimate_tokens
+from extractor.llm.meter import estimate_tokens
 
 FOLDS = 3
 

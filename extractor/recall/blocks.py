@@ -11,7 +11,6 @@ from extractor.records import Step, StoredEpisode
 from extractor.records.episode import QUOTING_WRITERS
 from extractor.records.knowledge import Lesson, Preference
 from extractor.records.moments import Caution, Fix, NextStep, Takeaway
-from extractor.sharing.strict import WITHHELD_SITUATION
 from extractor.text.strings import count, shorten, unquoted
 
 Kind = Literal[
@@ -93,7 +92,7 @@ def episode_attributes(episode: StoredEpisode) -> dict[str, str]:
 
 def has_something_to_show(copy: StoredEpisode) -> bool:
     """Whether sharing has left another user's episode with anything to learn from."""
-    has_prose = copy.situation not in ("", WITHHELD_SITUATION)
+    has_prose = bool(copy.situation)
     return bool(has_prose or standing_steps(copy) or copy.takeaway or copy.avoid)
 
 

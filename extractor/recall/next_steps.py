@@ -33,18 +33,14 @@ from extractor.sharing import WITHHELD
 
 # What makes two moments alike. `benchmarks/recall_moments.py` shows what a change to these does.
 JUST_HEARD = 4.0
-JUST_DONE = 2.4
-DONE_BEFORE_THAT = 1.5
-ALL_HEARD = 6.5
-ALL_DONE = 3.0
-CASE_SCORE = 0.9
+ALL_HEARD = 6.0
+JUST_DONE = 3.0
+CASE_SCORE = 6.0
 DISTANCE = -1.3
-# What makes a move fit, whatever moment it came from.
-ANSWERS_THE_WORDS = 1.3
-CALL_WAS_ANNOUNCED = 2.5
-CALL_WAS_MADE = -0.6
+CALL_WAS_ANNOUNCED = 3.5
+"""The agent's last words name the tool, as in "Shall I cancel the reservation?"."""
 
-SAME_REQUEST = 0.6
+SAME_REQUEST = 0.4
 """A case needs this much of the second best score to have a say."""
 SAME_OPENING = 0.75
 """The same, for a first move: there the request is all that two moments have in common."""
@@ -54,7 +50,7 @@ DOUBT = 2.0
 """A moment that fits within this much of the best may as well be the best."""
 
 NEXT_STEPS = 3
-MOMENTS = 50
+MOMENTS = 80
 """How many of the most similar moments vote."""
 
 # How alike the words of two moves are when they are one step. Calls other than commands go by their tool.
@@ -184,25 +180,19 @@ class _Alignment:
         now = self.present.moves
         did = np.ascontiguousarray(self.moves["did"])
         heard = np.ascontiguousarray(self.moves["heard"])
-        just_did = self._earlier(did)
-        # The last move is the empty one that is to come, and it stands in for moves before the first.
+        just_did = np.roll(did, 1, axis=0)
+        just_did[self.positions == 0] = 0
+        # The last move is the empty one that is to come, and it stands in for a move before the first.
         just_did_now = now["did"][-2 if len(now) > 1 else -1]
-        did_before_that = now["did"][-3 if len(now) > 2 else -1]
         just_heard = _likeness(heard, now["heard"][-1])
         just_done = _likeness(just_did, just_did_now)
-        was_made = (self.moves["program"][:, None] == now["program"]).any(axis=1)
-        is_a_call = self.moves["kind"] == CALL
-        call_fits = CALL_WAS_ANNOUNCED * _likeness(did, just_did_now) + CALL_WAS_MADE * was_made
         fits = (
             JUST_HEARD * just_heard
-            + JUST_DONE * just_done
-            + DONE_BEFORE_THAT * _likeness(self._earlier(just_did), did_before_that)
             + ALL_HEARD * _likeness(self._so_far(heard), np.bitwise_or.reduce(now["heard"]))
-            + ALL_DONE * _likeness(self._so_far(just_did), np.bitwise_or.reduce(now["did"]))
+            + JUST_DONE * just_done
             + CASE_SCORE * self._scores
             + DISTANCE * np.abs(np.log((self.positions + 1) / len(now)))
-            + ANSWERS_THE_WORDS * _likeness(did, now["heard"][-1])
-            + is_a_call * call_fits
+            + CALL_WAS_ANNOUNCED * _likeness(did, just_did_now) * (self.moves["kind"] == CALL)
         )
         both_begin = (self.positions == 0) & (len(now) == 1)
         return np.where(both_begin | (np.maximum(just_heard, just_done) >= LEAST_RESEMBLANCE), fits, -np.inf)
@@ -235,12 +225,6 @@ class _Alignment:
         moments = fitting[case_weights[self.case_of[fitting]] > 0][:MOMENTS]
         weights = np.exp(self.fits[moments]) * case_weights[self.case_of[moments]]
         return moments, weights / weights.sum()
-
-    def _earlier(self, sketches: Sketches) -> Sketches:
-        """Each move gets the sketch of the move before it in its case."""
-        shifted = np.roll(sketches, 1, axis=0)
-        shifted[self.positions == 0] = 0
-        return shifted
 
     def _so_far(self, sketches: Sketches) -> Sketches:
         """Each move gets the words of its own sketch and of all before it in its case."""

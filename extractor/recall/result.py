@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, get_args
 
-from extractor.llm.prices import estimate_tokens
+from extractor.llm.meter import estimate_tokens
 from extractor.recall import blocks, render
 from extractor.recall.blocks import Block, Form, Kind
 from extractor.records.episode import Hit
@@ -116,7 +116,7 @@ class Recall:
             records = getattr(self, name)
             # With no user named, this may be an operator's search, which is not for a prompt.
             visible = records if self.user is None else filter(None, map(self._visible, records))
-            found[name] = [record.model_dump(mode="json") for record in visible]
+            found[name] = [record.model_dump(mode="json", exclude={"shared"}) for record in visible]
         if self.misses:
             found["misses"] = [miss.model_dump(mode="json") for miss in self.misses]
         return found | {"prompt": self.as_prompt()}
@@ -127,8 +127,7 @@ class Recall:
             return hit
         if self._viewing and hit.id in self._viewing.copies:
             return self._viewing.copies[hit.id]
-        copy = stored_copy(hit) if self.sharing in (None, "depersonalised") else None
-        return copy if copy and blocks.has_something_to_show(copy) else None
+        return stored_copy(hit) if self.sharing in (None, "depersonalised") else None
 
     def left_out(
         self, *, max_tokens: int = MAX_TOKENS, max_steps: int = MAX_STEPS, format: render.Format = "text"

@@ -71,11 +71,11 @@ def detours(episode: StoredEpisode) -> set[int]:
     speaks against, or that were made before the word with the user that it asks for.
     """
     steps = standing_steps(episode)
-    found = {at for at, step in enumerate(steps) if getattr(step, "detour", False)}
+    found = {at for at, step in enumerate(steps) if step.detour}
     if not found and episode.takeaway and not _is_corrected(episode):
         advised, warned = phrases.advice_in(episode.takeaway)
         found = _spoken_against(steps, advised, warned) | _made_too_early(episode, advised)
-    return {at for at in found if not steps[at].error and not getattr(steps[at], "edited", False)}
+    return {at for at in found if not steps[at].error and not steps[at].edited}
 
 
 def example_lines(
@@ -103,7 +103,7 @@ def example_lines(
     if _is_corrected(episode):
         # Older releases did not note which step a person had corrected, so none is dropped or folded.
         order = [*_by_importance(usable, reached), *range(len(usable))]
-        order.sort(key=lambda at: not getattr(usable[at], "edited", False))
+        order.sort(key=lambda at: not usable[at].edited)
     else:
         usable = _with_lookups_folded([step for step in usable if _adds_to(step, prose, episode)])
         order = _by_importance(usable, reached if len(usable) > SHORT_EPISODE else 0)
@@ -136,7 +136,7 @@ def step_line(step: Step, length: int, *, with_values: bool = True) -> Line:
     if step.kind == "tool":
         text = _call(step, length, with_values)
     else:
-        text = step.text if getattr(step, "edited", False) else _reply(step.text, length)
+        text = step.text if step.edited else _reply(step.text, length)
     if step.result and step.result != WITHHELD:
         text += f" -> {shorten(step.result, length // 4)}"
     space = "\n" if "\n" in text else " "

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from extractor import Recall
-from extractor.llm.prices import estimate_tokens
+from extractor.llm.meter import estimate_tokens
 from extractor.records.episode import Hit
 
 MARCH = datetime(2026, 3, 2, tzinfo=UTC)
