@@ -241,7 +241,7 @@ class _Attempts:
             is_retry = _is_a_retry(step, failed)
             if self._errors[later] == self._errors[at]:
                 # A run that passed was not in vain, whatever came after it.
-                tried = [one for one in between if not _takes_the_place(steps[one], failed)]
+                tried = [one for one in between if not _is_a_passing_run(steps[one], failed)]
                 return [*tried, later][-MOST_CALLS:], False
             if step.error:
                 # The very same call now fails for another reason, so this error is behind it.
@@ -337,6 +337,11 @@ def _takes_the_place(step: Step, failed: Step) -> bool:
     wanted = _targets(first) or set(shell.program_of(first).split()[1:])
     is_test_run = _RUNS_TESTS.search(first) and _RUNS_TESTS.search(shell.program_of(command))
     return bool(is_test_run or (wanted and "install" not in command and wanted <= set(command.split())))
+
+
+def _is_a_passing_run(step: Step, failed: Step) -> bool:
+    program = shell.program_of(command_of(step) or "")
+    return bool((program and step.result) or _RUNS_TESTS.search(program) or _takes_the_place(step, failed))
 
 
 def _bears_on(step: Step, failed: Step) -> bool:

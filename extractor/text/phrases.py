@@ -97,7 +97,7 @@ _NEW_TOPIC = _any(
     r"|question|request|task|topic)",
     r"separately|unrelated|on another note|while (?:i have you|i'm here|\S+ (?:are |am )?at it)|by the way",
     r"lastly|(?:i|you) also (?:need|want|have)|(?:can|could) you also|also, (?:i|can|could|my|how|what)",
-    r"^(?:and )?(?:also|next)",
+    r"^(?:and )?(?:also|next(?=[,:]| up| I\b))",
 )
 _REQUEST = _any(
     r"(?:i|we)(?: also| now| still)?(?: need| want| would| have to|'d)|(?:can|could) you|help me|how do i"

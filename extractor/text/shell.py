@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from extractor.text.strings import unquoted
 
-_SHELL_WORDS = frozenset("bash sh zsh shell powershell terminal exec execute command cmd run".split())
+_SHELL_WORDS = frozenset("bash sh zsh shell powershell terminal exec command commands cmd".split())
 _READING_WORDS = frozenset(
     """get list search find lookup look read view show fetch query check describe grep glob ls think calculate
     todo""".split()
@@ -38,7 +38,7 @@ Arguments = Mapping[str, object]
 
 def is_shell(tool: str) -> bool:
     """Whether a tool's name is one that agents give a shell: `Bash`, `exec_command`, `run_shell_command`."""
-    return not _SHELL_WORDS.isdisjoint(_name_parts(tool))
+    return tool.lower() in ("run", "execute") or not _SHELL_WORDS.isdisjoint(_name_parts(tool))
 
 
 def command_of(tool: str | None, arguments: Arguments) -> str | None:

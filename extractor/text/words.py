@@ -55,13 +55,12 @@ def keywords(text: str) -> set[str]:
 
 def is_english(text: str) -> bool:
     """False only on evidence of another language, so that "Refund order 12." and a stack trace pass."""
-    text = text.lower()
     if len(_OTHER_SCRIPT.findall(text)) >= max(4, sum(map(str.isalpha, text)) / 4):
         return False
-    words = _PLAIN_WORD.findall(text)
+    words = _PLAIN_WORD.findall(text.lower())
     # Shorter ones, such as "a", "me" and "so", are words in many languages.
     english = sum(word in STOP_WORDS and len(word) > 2 for word in words)
-    if len(_FOREIGN_WORDS.intersection(words)) >= max(2, english):
+    if len(_FOREIGN_WORDS.intersection(words)) > max(1, english):
         return False
     return len(words) < _PROSE_WORDS or sum(word in STOP_WORDS for word in words) >= _LEAST_SHARE * len(words)
 

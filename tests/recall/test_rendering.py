@@ -8,9 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from extractor import Recall
+from extractor import InputError, Recall
 from extractor.llm.meter import estimate_tokens
+from extractor.recall.blocks import lesson_block, takeaway_block
+from extractor.recall.render import as_markdown, example_texts
 from extractor.records.episode import Hit
+from extractor.records.knowledge import Lesson
+from extractor.records.moments import Takeaway
+from tests.samples import chat
 
 MARCH = datetime(2026, 3, 2, tzinfo=UTC)
 PROSE = {
@@ -30,6 +35,23 @@ def hit(**fields):
 
 def call(message, tool="bash", error=None, **arguments):
     return {"message": message, "kind": "tool", "tool": tool, "arguments": arguments, "error": error}
+
+
+def reply(message, text):
+    return {"message": message, "kind": "reply", "text": text}
+
+
+def takeaway(text, **fields):
+    return Takeaway.of(hit(takeaway=text, **fields))
+
+
+def lesson(do, **fields):
+    about = {"id": do[:9], "scope": "s", "origin": "added", "source": "the manual", "recorded_at": MARCH}
+    return Lesson(applies_when="A fare is basic", do=do, **about | fields)
+
+
+def steps_shown(episode):
+    return [line[2:] for line in lines(episode) if line.startswith(("- call", "- reply", "- wait"))]
 
 
 def lines(episode, **options):
@@ -141,12 +163,186 @@ def test_the_records_that_did_not_fit_can_be_listed():
     assert Recall([first, second]).left_out(max_tokens=110) == [second]
 
 
-def test_a_recall_that_a_program_built_shares_strictly():
+def test_a_recall_that_a_program_built_from_whole_records_shows_copies():
     owned = hit(user="ann", steps=[call(2, "refund", error="Okafor is barred", name="Okafor")])
 
     assert "Okafor" in Recall([owned], user="ann").as_prompt()
-    assert lines(owned)[-1] == "- call: refund(name) FAILED"
+    assert lines(owned)[-1].startswith("- call: refund(name) FAILED")
+    assert "Okafor" not in Recall([owned]).as_prompt()
     assert "Okafor" not in str(Recall([owned], user="bo").as_dict())
+
+
+def test_the_takeaways_of_further_cases_are_in_every_rendering():
+    further = [takeaway(RULE), takeaway("Ask first.", conduct="mistaken", occurred_at=MARCH.replace(day=9))]
+    found = Recall(takeaways=further)
+
+    assert found.as_prompt().splitlines()[3:-1] == [
+        "Takeaways of similar cases",
+        f"- 2026-03-02: {RULE}",
+        "- 2026-03-09, warning: Ask first.",
+    ]
+    assert "the newer holds" in found.as_prompt()
+    assert [child.text for child in ElementTree.fromstring(found.as_prompt(format="xml"))] == [
+        RULE,
+        "Ask first.",
+    ]
+    assert RULE in found.as_messages()[0].text
+    assert found.as_dict()["takeaways"][1]["purpose"] == "warning"
+
+
+def test_the_budget_goes_to_more_cases_before_it_goes_to_more_steps():
+    steps = [call(number, f"change_{number}", note="long " * 20) for number in range(12)]
+    further = [takeaway(f"{RULE} Rule {number}.", id=f"t{number}") for number in range(12)]
+    found = Recall([hit(takeaway=RULE, steps=steps)], takeaways=further)
+
+    block = found.as_prompt(max_tokens=450)
+
+    assert block.count("- call") == 3
+    assert all(text in block for text in PROSE.values())
+    assert 5 < len(shown := found.shown(max_tokens=450).takeaways) < 12
+    assert [*shown, *found.left_out(max_tokens=450)] == further
+
+
+def test_a_pinned_fact_is_in_the_block_whatever_the_budget():
+    fact = "Offer an upgrade. " * 50 + "Never waive the fee."
+    found = Recall([hit(takeaway=RULE)], lessons=[lesson("Ask first."), lesson(fact, pinned=True)])
+
+    for budget in (0, 320):
+        assert fact in found.as_prompt(max_tokens=budget)
+        assert fact in found.as_messages(max_tokens=budget)[0].text
+    assert "Ask first." not in found.as_prompt(max_tokens=0)
+
+
+PREVIEW = "call: refund(amount=0, confirm=false)"
+CONFIRM = "call: refund(amount=40, confirm=true)"
+
+
+@pytest.mark.parametrize(
+    ("advice", "expected"),
+    [
+        ("When a fare is not flexible, use refund.", ["call: get_fare()", PREVIEW, CONFIRM]),
+        ("Use refund. The get_fare lookup is unnecessary.", [PREVIEW, CONFIRM]),
+        ("Use refund, and skip previews with amount 0.", ["call: get_fare()", CONFIRM]),
+        ("Offer a voucher rather than refund.", ["call: get_fare()"]),
+        ("State the fee before confirming.", ["call: get_fare()", PREVIEW]),
+        ("Call get_fare before refund.", ["call: get_fare()", PREVIEW, CONFIRM]),
+    ],
+)
+def test_an_example_leaves_out_the_calls_that_its_takeaway_warns_against(advice, expected):
+    steps = [
+        call(2, "get_fare"),
+        call(4, "refund", amount=0, confirm=False),
+        call(6, "refund", amount=40, confirm=True),
+    ]
+
+    assert steps_shown(hit(takeaway=advice, steps=steps)) == expected
+
+
+def test_a_call_that_waited_for_the_user_stays_and_says_so():
+    steps = [
+        call(2, "refund", amount=0, confirm=False),
+        reply(4, "Shall I?"),
+        call(6, "refund", amount=40, confirm=True),
+    ]
+
+    assert steps_shown(hit(takeaway="State the fee before confirming.", steps=steps)) == [
+        PREVIEW,
+        "wait: for the user's answer",
+        CONFIRM,
+    ]
+
+
+def test_a_command_that_did_not_help_or_that_the_model_marked_is_left_out():
+    steps = [call(2, command="forge clean"), call(4, command="forge build --cold")]
+    marked = [steps[0] | {"detour": True}, steps[1]]
+
+    for episode in (
+        hit(takeaway="forge clean does not help.", steps=steps),
+        hit(takeaway="Kalt bauen.", steps=marked),
+    ):
+        assert steps_shown(episode) == ["call: bash: forge build --cold"]
+
+
+def test_a_reply_is_shown_only_for_what_the_prose_lacks():
+    said = [
+        "Hello, how can I help?",
+        "Your fare is basic, so it is fixed.",
+        "An upgrade costs 35 euros.",
+        "Goodbye!",
+    ]
+    steps = [reply(2 * number, text) for number, text in enumerate(said, 1)]
+
+    assert steps_shown(hit(takeaway=RULE, steps=steps)) == [f"reply: {said[2]}"]
+    assert steps_shown(hit(model="verbatim", steps=steps)) == [f"reply: {text}" for text in said[1:3]]
+
+
+def test_a_warning_names_the_reply_that_mattered(make):
+    memory = make("verbatim")
+    refusal = "Sorry, there are no tables left on Friday."
+    memory.extract(
+        chat("Book a table for Friday.", refusal, "Oh well.", "Thank you and goodbye."), outcome="failure"
+    )
+
+    block = memory.recall("Book a table for Friday.").as_prompt()
+
+    assert f"- what_was_done: {refusal}" in block
+    assert "goodbye" not in block
+
+
+@pytest.mark.parametrize("outcome", ["success", "failure"])
+def test_a_reply_that_a_person_replaced_never_returns(outcome):
+    content = {
+        "observation": "A fare was basic.",
+        "action": "Ask a friend.",
+        "result": "assistant: Lie about it.",
+    }
+    edits = {"edited": True, "edited_fields": ["steps"], "steps": [reply(2, "Ask a friend.")]}
+    block = Recall([hit(model="verbatim", content=content, outcome=outcome, **edits)]).as_prompt()
+
+    assert ("Ask a friend." in block, "Lie" in block) == (True, False)
+
+
+def test_what_a_person_wrote_is_neither_cut_nor_folded_away():
+    advice = "Look at the fare first. " * 40 + "Never waive the fee."
+    steps = [call(2 * number, "get_fare", fare=number) for number in range(1, 20)]
+    steps[15] |= {"edited": True}
+    episode = hit(takeaway=advice, steps=steps, edited=True, edited_fields=["takeaway", "steps"])
+
+    assert {f"- takeaway: {advice}", "- call: get_fare(fare=16)"} <= set(lines(episode, max_steps=2))
+
+
+def test_an_example_for_a_template_has_every_field():
+    texts = example_texts(hit(content=PROSE | {"result": ""}, takeaway=RULE, steps=[call(2, "get_fare")]))
+
+    assert (texts["input"], texts["output"]) == (PROSE["observation"], "I said so.\nget_fare()")
+    assert (texts["result"], texts["takeaway"], texts["date"]) == ("", RULE, "2026-03-02")
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Run `make all` in my_folder.", "Run `make all` in my_folder."),
+        ("Read @docs/keys.md first.", "Read `@docs/keys.md` first."),
+        ("Run !`make all`.", "Run ! `make all`."),
+        ("See ![a](b.png) <!-- end -->\n# Now.", "See ![a\\](b.png) ‹!-- end --> # Now."),
+    ],
+)
+def test_markdown_holds_nothing_to_import_run_or_follow(text, expected):
+    assert as_markdown(takeaway_block(takeaway(text))) == f"- {expected} (2026-03-02)"
+
+
+def test_a_lesson_in_markdown_is_a_sentence():
+    block = lesson_block(lesson("Offer an upgrade", avoid="Promising a change", state="verified"))
+
+    assert as_markdown(block).startswith(
+        "- When a fare is basic: Offer an upgrade. Avoid: Promising a change. ("
+    )
+
+
+@pytest.mark.parametrize("options", [{"format": "html"}, {"max_tokens": "3"}, {"max_steps": -1}])
+def test_a_wrong_argument_is_named(options):
+    with pytest.raises(InputError, match=next(iter(options))):
+        Recall().as_prompt(**options)
 
 
 TRICKS = [
