@@ -157,14 +157,14 @@ def _tokens(text: str) -> set[str]:
 
 
 def _mentions(clause: set[str], step: Step) -> int:
-    """How closely a clause's words name a call: by its tool and each value, or by its command's words."""
+    """How closely a clause names a call: by its tool and, more so, each value, or by its command's words."""
     if step.kind != "tool":
         return 0
     if command := command_of(step):
         words = _tokens(command.partition("\n")[0]) - STOP_WORDS
         return len(words & clause) if len(words & clause) >= min(2, len(words)) else 0
     names_the_tool = (step.tool or "").lower() in clause
-    return names_the_tool + sum(
+    return names_the_tool + 2 * sum(
         unquoted(value).lower() in clause and (names_the_tool or name.lower() in clause)
         for name, value in step.arguments.items()
     )

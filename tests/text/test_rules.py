@@ -108,7 +108,7 @@ def test_an_error_that_could_be_anything_has_no_key(error):
         "make: *** No rule to make target 'ship'.  Stop.",
         "Checking the lock file\n" * 7 + "lock file is out of date",
         "Would reformat: a.py\n" * 20 + "20 files would be reformatted",
-        'Traceback (most recent call last):\n  File "<stdin>", line 1, in <module>\nTypeError: <int> is no list',
+        'Traceback (most recent call last):\n  File "<stdin>", in <module>\nTypeError: <int> is no list',
     ],
 )
 def test_an_error_has_one_key_whichever_coding_agent_met_it(output):
@@ -118,7 +118,8 @@ def test_an_error_has_one_key_whichever_coding_agent_met_it(output):
         f"Exit code 1\n{output}",
         f"<tool_use_error>{output}</tool_use_error>",
         f"Exit code: 1\nWall time: 0.2 seconds\nOutput:\n{output}",
-        f"Chunk ID: 9f\nWall time: 1 seconds\nProcess exited with code 1\nOriginal token count: 9\nOutput:\n{output}",
+        f"Chunk ID: 9f\nWall time: 1 seconds\nProcess exited with code 1\n"
+        f"Original token count: 9\nOutput:\n{output}",
         json.dumps({"output": output, "exit_code": 1}),
         f"<untrusted_context>\nOutput: {escaped}\nExit Code: 1\nProcess Group PGID: 4\n</untrusted_context>",
         f"Command: make\nDirectory: (root)\nOutput: {output}\nError: (none)\nExit Code: 1\nSignal: (none)",
