@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from extractor.recall.embedder import unit
+from extractor.recall.embedding import unit
 from extractor.recall.fixes import SOURCES_TRIED, ways_past
 from extractor.recall.trails import (
     CALL,

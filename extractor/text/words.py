@@ -12,8 +12,8 @@ STOP_WORDS = frozenset(
 )
 """English words, in lower case, that say nothing of a text's subject."""
 
-# How every episode speaks of its parties.
-_PARTIES = frozenset(["agent", "customer", "user", "case", "mistake"])
+# How every episode tells its story.
+_NARRATION = frozenset("agent customer user case mistake ask asked wanted said".split())
 # Frequent in Spanish, Portuguese, French, Italian, German, Dutch, Polish, Turkish or Indonesian, and rare in
 # English.
 _FOREIGN_WORDS = frozenset(
@@ -50,7 +50,7 @@ def plain_words(text: str) -> str:
 def keywords(text: str) -> set[str]:
     """The lower-case words that carry meaning, without a plural's s."""
     words = set(re.findall(r"[^\W_]{3,}", text.lower())) - STOP_WORDS
-    return {word.removesuffix("s") if len(word) > 3 else word for word in words} - STOP_WORDS - _PARTIES
+    return {word.removesuffix("s") if len(word) > 3 else word for word in words} - STOP_WORDS - _NARRATION
 
 
 def is_english(text: str) -> bool:
