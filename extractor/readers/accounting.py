@@ -1,70 +1,195 @@
-"""No silent loss: whatever holds text or a call is read, is known bookkeeping, or gets a warning."""
+"""No silent loss: whatever holds text or a call is read, is known bookkeeping, or gets a warning.
+
+Errors become reports with their place, so that reading goes on.
+"""
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, ParamSpec
 
-from extractor.readers.content import Content
-from extractor.readers.envelopes import CONTENT_KEYS
+from pydantic import ValidationError
+
+from extractor.errors import InputError, describe_invalid
 from extractor.readers.options import ReadProblem
-from extractor.readers.problems import Doubt, Found, Origin
-from extractor.readers.values import Fields, snake_case
+from extractor.readers.values import Fields, as_text, snake_case, unwrap_json
+from extractor.records import Message, Transcript
+from extractor.records.base import MAX_NESTING
+
+TOO_DEEP = f"it is nested too deeply; the limit is {MAX_NESTING} levels"
+UNEXPECTED_SHAPE = "it does not have the shape that its format documents"
+
+_Arguments = ParamSpec("_Arguments")
 
 NO_AGENT_TURN = (
     "the conversation has no turn of the agent; if the source has one, check it with `episodes read`, "
     "and name the agent with --agent"
 )
-
-_SPEECH_KEYS = frozenset(
-    """content contents text message parts body utterance prompt reply answer output result response
-    observation transcript arguments args input command function function_call tool_calls""".split()
+_NO_CALLS = (
+    "the conversation has tool results but no calls, which may be written in the agent's text in an unknown "
+    "way; check it with `episodes read --json`"
 )
-_LIKE_STEPS = re.compile(r"tool|function|calls?$|observation|children|replies")
-# These fields look like steps, but are read, repeat what is read, or only list the tools on offer.
-_KNOWN_TOOL_FIELDS = frozenset(
-    """tool_calls invalid_tool_calls tool_call_chunks function_call tool_invocations
-    tools functions tool_choice tool_definitions""".split()
+# Under these names one word is text, and an object is a call's arguments or its result.
+_PAYLOAD_KEYS = frozenset("arguments args input output result response observation function_call".split())
+_SPEECH_KEYS = _PAYLOAD_KEYS.union(
+    "content contents text message parts body utterance prompt reply answer transcript command".split()
+)
+_PROSE = re.compile(r"[^\W\d]\S{0,40}(?:\s+\S{1,40}){2}\s+[^\W\d]|[\u0e00-\u0e7f\u3040-\u9fff]{6}")
+# What describes a message, and was not said in it.
+_DESCRIPTIONS = re.compile(
+    r"(?:\w+_)?(?:tools|functions|tool_choice|definitions|schema|format|usage|tokens|metadata|extra|citations"
+    r"|annotations|logprobs|signature|id|at|date|time|timestamp|name|title|path|cwd|url|model|attachments"
+    r"|files|source|author|sender|speaker|from|user|chunks)"
 )
 _SAFE_NAME = re.compile(r"[A-Za-z$][\w.:/$-]{0,59}", re.ASCII)
-_MAX_DEPTH = 6
-_MAX_OTHER_PLACES = 3
+_MAX_DEPTH = 8
+_MAX_PLACES = 4
 
 
-def holds_speech(value: object, key: str = "", depth: int = 0) -> bool:
+class UnknownFormatError(InputError):
+    """The file holds nothing that a reader knows. Inside a folder or an archive, that is only a warning."""
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """A place in the input."""
+
+    file: str
+    line: int | None = None
+    item: int | None = None
+    """The position in a JSON array, which may be all on one line."""
+    message: int | None = None
+    """The position in the record's list of messages."""
+
+    def __str__(self) -> str:
+        return " ".join([self._place, *self._positions])
+
+    def problem(self, cause: str, *, is_warning: bool = False) -> ReadProblem:
+        return ReadProblem(self._place, ": ".join([*self._positions, cause]), is_warning)
+
+    def warning(self, cause: str) -> ReadProblem:
+        return self.problem(cause, is_warning=True)
+
+    @property
+    def _place(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file
+
+    @property
+    def _positions(self) -> list[str]:
+        positions = {"item": self.item, "message": self.message}
+        return [f"{noun} {number}" for noun, number in positions.items() if number]
+
+
+class Doubt(NamedTuple):
+    """Something that a reader guessed or left out. Those with one cause become one warning."""
+
+    origin: Origin
+    cause: str
+    is_urgent: bool = False
+    """True if the user would want to stop the run. It is then given at once, and not at the end."""
+
+
+class Found(NamedTuple):
+    """A conversation, with where it starts."""
+
+    origin: Origin
+    transcript: Transcript
+
+
+Item = Transcript | Found | ReadProblem | Doubt
+"""What readers yield. `reported` turns each `Transcript` into a `Found`."""
+
+
+def reported(
+    origin: Origin,
+    produce: Callable[_Arguments, Iterable[Item]],
+    *args: _Arguments.args,
+    **kwargs: _Arguments.kwargs,
+) -> Iterator[Item]:
+    """What `produce` yields, and then a problem if the input made it fail."""
+    try:
+        for item in produce(*args, **kwargs):
+            yield Found(origin, item) if isinstance(item, Transcript) else item
+    except ValidationError as error:
+        yield origin.problem(describe_invalid(error))
+    except ValueError as error:
+        yield origin.problem(str(error))
+    except RecursionError:
+        yield origin.problem(TOO_DEEP)
+    except (TypeError, AttributeError, LookupError) as error:
+        # One odd record must not end a run over a million.
+        yield origin.problem(f"{UNEXPECTED_SHAPE} ({type(error).__name__}); check it against the source")
+
+
+def unread_fields(fields: Fields, read: Iterable[Message], known: Container[str] = ()) -> Iterator[str]:
+    """A warning for each field whose text or call is in none of the messages that were made from it.
+
+    This goes by the values and not by a list of fields, so it also catches what no reader has heard of.
+    `known` names the fields that a reader leaves out on purpose.
+    """
+    for path in {path[0]: path for path in _unread(fields, (), _Said(read), known)}.values():
+        yield f"the field {_shown('.'.join(path[:3]))} holds text or a call, and was left out"
+
+
+def holds_speech(value: object) -> bool:
     """Whether there is text or a call anywhere in `value`, as opposed to ids, counts and settings."""
-    if isinstance(value, str):
-        return key in _SPEECH_KEYS and bool(value.strip())
-    if depth >= _MAX_DEPTH:
-        return False
-    if isinstance(value, list):
-        return any(holds_speech(member, key, depth + 1) for member in value)
-    if not isinstance(value, dict) or not value:
-        return False
-    is_call = key in ("arguments", "args", "function", "function_call", "tool_calls")
-    return is_call or any(holds_speech(v, snake_case(str(k)), depth + 1) for k, v in value.items())
+    return any(_unread(value, (), _Said(()), ()))
 
 
 def unknown_kind(noun: str, kind: str) -> str:
-    """The warning for a line, a block or the like that no reader knows."""
+    """The warning for a line, an event or the like that no reader knows."""
     return f"a {noun} of the unknown kind {_shown(kind)} holds text or a call, and was left out"
 
 
-def unread_in_message(fields: Fields, pieces: Sequence[Content]) -> Iterator[str]:
-    """A warning for each block or field of a message that holds text or calls and is not in `pieces`."""
-    for piece in pieces:
-        yield from (unknown_kind("block", kind) for kind, block in piece.unknown if holds_speech(block))
-    is_empty = not any(piece.text or piece.calls or piece.results or piece.reasoning for piece in pieces)
-    for key, value in fields.items():
-        is_suspect = _may_hold_steps(key) or (is_empty and key not in CONTENT_KEYS and key != "extra")
-        if is_suspect and holds_speech(value, snake_case(str(key))):
-            yield f"the field {_shown(str(key))} of a message holds text or a call, and was left out"
+class _Said:
+    """The text of some messages, for asking whether a value of the source went into them."""
+
+    def __init__(self, messages: Iterable[Message]) -> None:
+        messages = list(messages)
+        self.texts = [text for message in messages for text in (message.content, message.reasoning) if text]
+        self.texts += [call.name for message in messages for call in message.tool_calls]
+        self.arguments = [call.arguments for message in messages for call in message.tool_calls]
+
+    @cached_property
+    def _words(self) -> str:
+        return f" {' '.join(_words_of(' '.join(map(as_text, [*self.texts, *self.arguments]))))} "
+
+    def has(self, text: str) -> bool:
+        """Readers trim and unwrap text, so it is enough that most runs of three words are there."""
+        words = _words_of(text[:2000])
+        starts = range(0, max(len(words) - 2, 1), len(words) // 8 + 1)
+        found = sum(f" {' '.join(words[n : n + 3])} " in self._words for n in starts)
+        return not words or found * 2 >= len(starts)
 
 
-@lru_cache(maxsize=1024)
-def _may_hold_steps(key: object) -> bool:
-    name = snake_case(str(key))
-    return name not in _KNOWN_TOOL_FIELDS and bool(_LIKE_STEPS.search(name))
+def _words_of(text: str) -> list[str]:
+    return re.findall(r"[^\W_]+", re.sub(r"\\+[nrt]|</?[\w-]+>", " ", text))
+
+
+def _unread(
+    value: object, path: tuple[str, ...], said: _Said, known: Container[str]
+) -> Iterator[tuple[str, ...]]:
+    if isinstance(value, int | float) or value in said.texts:
+        return
+    key = snake_case(path[-1]) if path else ""
+    if key in known or _DESCRIPTIONS.fullmatch(key) or len(path) > _MAX_DEPTH:
+        return
+    if isinstance(value := unwrap_json(value), str):
+        if (key in _SPEECH_KEYS or _PROSE.search(value[:500])) and not said.has(value):
+            yield path
+    elif isinstance(value, list | tuple):
+        for member in value:
+            yield from _unread(member, path, said, known)
+    elif isinstance(value, dict) and value not in said.arguments:
+        members = {str(name): member for name, member in value.items() if member}
+        is_flat = members and not any(isinstance(member, dict | list) for member in members.values())
+        if key in _PAYLOAD_KEYS and is_flat and not any(said.has(as_text(one)) for one in members.values()):
+            yield path
+        else:
+            for name, member in members.items():
+                yield from _unread(member, (*path, name), said, known)
 
 
 def _shown(name: str) -> str:
@@ -72,35 +197,31 @@ def _shown(name: str) -> str:
     return name if _SAFE_NAME.fullmatch(name) else "(unnamed)"
 
 
-@dataclass
-class _Places:
-    shown: list[Origin] = field(default_factory=list)
-    count: int = 0
-
-
 class Ledger:
     """Gathers the doubts of one `read` call, so that a thousand alike become one warning."""
 
     def __init__(self) -> None:
-        self._places: dict[str, _Places] = {}
+        self._counts: Counter[str] = Counter()
+        self._places: defaultdict[str, list[Origin]] = defaultdict(list)
 
-    def note(self, doubt: Doubt) -> None:
-        places = self._places.setdefault(doubt.cause, _Places())
-        places.count += 1
-        if len(places.shown) <= _MAX_OTHER_PLACES:
-            places.shown.append(doubt.origin)
+    def note(self, doubt: Doubt) -> Iterator[ReadProblem]:
+        self._counts[doubt.cause] += 1
+        if doubt.is_urgent and self._counts[doubt.cause] == 1:
+            yield doubt.origin.warning(doubt.cause)
+        elif not doubt.is_urgent and self._counts[doubt.cause] <= _MAX_PLACES:
+            self._places[doubt.cause].append(doubt.origin)
 
-    def inspect(self, found: Found) -> None:
-        """A conversation in which the agent never speaks is the usual sign of a misread file."""
+    def inspect(self, found: Found) -> Iterator[ReadProblem]:
+        """Note the usual signs of a misread file, whatever its format."""
         messages = found.transcript.messages
-        if messages and all(message.role != "assistant" for message in messages):
-            self.note(Doubt(found.origin, NO_AGENT_TURN))
+        roles = {message.role for message in messages}
+        if roles and "assistant" not in roles:
+            yield from self.note(Doubt(found.origin, NO_AGENT_TURN))
+        elif "tool" in roles and not any(message.tool_calls for message in messages):
+            yield from self.note(Doubt(found.origin, _NO_CALLS))
 
     def warnings(self) -> Iterator[ReadProblem]:
-        for cause, places in self._places.items():
-            first_place, *others = places.shown
-            unlisted = places.count - len(places.shown)
-            also = "; ".join(map(str, others))
-            if unlisted:
-                also += f"; and {unlisted:,} more"
+        for cause, (first_place, *others) in self._places.items():
+            unlisted = self._counts[cause] - _MAX_PLACES
+            also = "; ".join(map(str, others)) + (f"; and {unlisted:,} more" if unlisted > 0 else "")
             yield first_place.warning(f"{cause} (also at {also})" if also else cause)

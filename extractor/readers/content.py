@@ -1,7 +1,8 @@
-"""The blocks inside a message: text, reasoning, tool calls, tool results and attachments."""
+"""What a message holds: text, reasoning, tool calls, tool results, attachments and HTML."""
 
 import re
 from dataclasses import dataclass, field
+from html.parser import HTMLParser
 from typing import NamedTuple
 
 from extractor.readers.values import (
@@ -58,6 +59,7 @@ _FAILURE_OPENINGS = (
     "An error occurred while running the tool",
     "An error occurred while parsing tool arguments",
 )
+_OUTPUT_KEYS = ("result", "output", "outputs", "results", "response", "observation", "tool_result")
 _FAILED_OUTPUTS = ("error-text", "error-json", "execution-denied")
 # Codex and Claude Code state a command's status above its output; Gemini CLI and Qwen Code below it.
 _SHELL_HEADER = re.compile(
@@ -73,6 +75,12 @@ _SHELL_FOOTER = re.compile(
 )
 _UNTRUSTED = re.compile(r"<untrusted_context>\n(.*)\n</untrusted_context>\s*", re.DOTALL)
 
+_LOOKS_LIKE_HTML = re.compile(r"\s*<(?:p|div|br|html|span|ul|ol|h\d|table)\b[^<>]*>", re.IGNORECASE)
+_BLOCKS = frozenset("p div li ul ol tr table blockquote pre hr h1 h2 h3 h4 h5 h6".split())
+_COMMENTS = re.compile(r"<!--.*?(?:-->|\Z)|<![^<>]*>", re.DOTALL)
+_NOT_A_TAG = re.compile(r"<(?![^<>]*>)")
+_INVISIBLE = frozenset({"script", "style", "title"})
+
 
 @dataclass(slots=True)
 class Content:
@@ -83,8 +91,6 @@ class Content:
     calls: list[ToolCall] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
     """Tool results and system prompts, which some APIs put inside another role's message."""
-    unknown: list[tuple[str, object]] = field(default_factory=list)
-    """The blocks that only a placeholder stands for, each with its type."""
 
     @property
     def text(self) -> str:
@@ -161,6 +167,20 @@ def decode_result(fields: Fields) -> Message:
     )
 
 
+def result_in_call(call: Fields) -> Message | None:
+    """The result that some logs, hosted tools and Vercel's AI SDK keep in the call itself."""
+    fields = snake_keys(call)
+    error = fields.get("error") or fields.get("error_text")
+    if fields.get("state") in ("output-error", "output-denied"):
+        error = error or dig(fields, "approval", "reason") or fields["state"]
+    outputs = [output for key in _OUTPUT_KEYS if (output := fields.get(key)) is not None]
+    if not (error or outputs) or fields.get("type") == "invalid_tool_call":
+        return None
+    output = outputs[0] if outputs and (not error or error is True) else error
+    failed = bool(error) or has_failed(fields)
+    return decode_result({"content": output, "call_id": decode_call(call).id, "is_error": failed})
+
+
 def has_failed(result: Fields, text: str = "") -> bool:
     """Whether the source marks a tool's result as an error."""
     flag = first(result, "is_error", "isError")
@@ -170,25 +190,6 @@ def has_failed(result: Fields, text: str = "") -> bool:
         or as_word(result.get("status")) in ("error", "failed")
         or text.startswith(_FAILURE_OPENINGS)
     )
-
-
-def plain_gemini_parts(parts: object) -> list[object]:
-    """Gemini's parts, with a tool's `{"output": ...}` as its result and `{"error": ...}` as a failure."""
-    return [_plain_gemini_part(part) for part in as_list(parts)]
-
-
-def _plain_gemini_part(part: object) -> object:
-    result = as_fields(first(as_fields(part), "functionResponse", "function_response"))
-    response = as_fields(result.get("response"))
-    if not response:
-        return part
-    is_wrapped = response.keys() in ({"output"}, {"error"}, {"result"})
-    return {
-        **result,
-        "type": "function_response",
-        "response": next(iter(response.values())) if is_wrapped else response,
-        "is_error": bool(response.get("error")) or response.get("status") == "error",
-    }
 
 
 def reasoning_text(fields: Fields) -> str:
@@ -236,7 +237,13 @@ def _add_block(content: Content, kind: str, fields: Fields, block: object) -> No
     elif kind in _REASONING:
         content.thoughts.append(reasoning_text(fields))
     elif kind.endswith(_CALLS):
-        content.calls.append(decode_call(fields))
+        _add_call(content, fields)
+    elif kind == "function_response" and (response := as_fields(fields.get("response"))):
+        # Gemini wraps a result as `{"output": ...}`, and a failure as `{"error": ...}`.
+        is_wrapped = response.keys() in ({"output"}, {"error"}, {"result"})
+        failed = bool(response.get("error")) or response.get("status") == "error"
+        output = next(iter(response.values())) if is_wrapped else response
+        content.results.append(decode_result({**fields, "response": output, "is_error": failed}))
     elif kind.endswith(_RESULTS):
         content.results.append(decode_result(fields))
     elif kind == "system_prompt":
@@ -244,34 +251,26 @@ def _add_block(content: Content, kind: str, fields: Fields, block: object) -> No
     elif kind == "retry_prompt":
         content.results.append(decode_result({**fields, "is_error": True}))
     elif kind == "tool_invocation" and "tool_invocation" in fields:
-        _add_vercel_tool(content, snake_keys(as_fields(fields["tool_invocation"])))
+        _add_call(content, snake_keys(as_fields(fields["tool_invocation"])))
     elif kind == "tool_error" and "tool_name" in fields:
         content.results.append(decode_result({**fields, "output": fields.get("error"), "is_error": True}))
     elif kind in ("tool_approval_request", "tool_approval_response"):
         pass  # These name a call that the message also holds.
     elif (kind.startswith("tool_") or kind == "dynamic_tool") and "tool_call_id" in fields:
-        _add_vercel_tool(content, {"name": fields.get("tool_name") or kind.removeprefix("tool_"), **fields})
+        _add_call(content, {"name": fields.get("tool_name") or kind.removeprefix("tool_"), **fields})
     elif kind in _MEDIA:
         content.texts.append(_attachment(kind, fields))
     elif not kind:
         content.texts.append(as_text(block))
     elif kind not in _NOT_SPOKEN:
         text = first(fields, "text", "content")
-        if isinstance(text, str):
-            content.texts.append(text)
-        else:
-            content.texts.append(placeholder(kind[:40]))
-            content.unknown.append((kind, block))
+        content.texts.append(text if isinstance(text, str) else placeholder(kind[:40]))
 
 
-def _add_vercel_tool(content: Content, part: Fields) -> None:
-    """In a message of Vercel's AI SDK, one part holds a call and, once it has run, its result."""
-    content.calls.append(decode_call(part))
-    if part.get("state") in ("output-error", "output-denied"):
-        cause = part.get("error_text") or dig(part, "approval", "reason") or part["state"]
-        content.results.append(decode_result({**part, "output": cause, "is_error": True}))
-    elif "output" in part or "result" in part:
-        content.results.append(decode_result(part))
+def _add_call(content: Content, block: Fields) -> None:
+    content.calls.append(decode_call(block))
+    if result := result_in_call(block):
+        content.results.append(result)
 
 
 def _attachment(kind: str, fields: Fields) -> str:
@@ -312,3 +311,67 @@ def shell_output(text: str) -> ShellOutput:
         return ShellOutput(text)
     status = None if code is None else int(code)
     return ShellOutput(text or (f"Exit code {status}" if status else ""), status, session)
+
+
+def html_to_text(html: str) -> str:
+    parser = _TextCollector()
+    # Older versions of the parser raise on Outlook's marked sections, and take quadratic time on open tags.
+    parser.feed(_NOT_A_TAG.sub("&lt;", _COMMENTS.sub("", html)))
+    parser.close()
+    lines = (line.rstrip() for line in "".join(parser.pieces).replace("\xa0", " ").split("\n"))
+    return re.sub(r"\n{3,}", "\n\n", "\n".join(lines)).strip()
+
+
+def text_of(body: str) -> str:
+    """The text of a field that holds HTML in some exports and plain text in others."""
+    is_html = _LOOKS_LIKE_HTML.match(body) and body.rstrip().endswith(">")
+    return html_to_text(body) if is_html else body.strip()
+
+
+class _TextCollector(HTMLParser):
+    def __init__(self) -> None:
+        super().__init__()
+        self.pieces: list[str] = []
+        self._is_invisible = False
+        self._is_preformatted = False
+        self._link: tuple[str, int] | None = None
+        """The open link's address, and the piece at which its text starts."""
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        self._is_invisible = tag in _INVISIBLE
+        self._is_preformatted |= tag == "pre"
+        if tag in _BLOCKS:
+            self._end_line()
+        if tag == "a":
+            self._link = dict(attrs).get("href") or "", len(self.pieces)
+        elif tag == "img":
+            self.pieces.append(placeholder("image", dict(attrs).get("alt")))
+        elif mark := {"br": "\n", "li": "- "}.get(tag):
+            self.pieces.append(mark)
+
+    def handle_endtag(self, tag: str) -> None:
+        self._is_invisible = False
+        self._is_preformatted &= tag != "pre"
+        if tag in _BLOCKS:
+            self._end_line()
+        elif tag in ("td", "th"):
+            self.pieces.append(" ")
+        elif tag == "a" and self._link:
+            address, start = self._link
+            self._link = None
+            if address.startswith("http") and "".join(self.pieces[start:]).strip() not in address:
+                self.pieces.append(f" ({address})")
+
+    def handle_data(self, data: str) -> None:
+        if not self._is_preformatted:
+            data = re.sub(r"[ \t\r\n]+", " ", data)
+            data = data.lstrip(" ") if self._is_at_line_start() else data
+        if data and not self._is_invisible:
+            self.pieces.append(data)
+
+    def _is_at_line_start(self) -> bool:
+        return not self.pieces or self.pieces[-1].endswith("\n") or self.pieces[-1] == "- "
+
+    def _end_line(self) -> None:
+        if not self._is_at_line_start():
+            self.pieces.append("\n")

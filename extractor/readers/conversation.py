@@ -1,7 +1,9 @@
-"""The native record, and the one place where readers put a `Transcript` together."""
+"""From messages to a `Transcript`: the native record, its owner and its outcome."""
 
 import logging
-from collections.abc import Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
 from itertools import pairwise
@@ -9,18 +11,61 @@ from itertools import pairwise
 from pydantic import ValidationError
 
 from extractor.errors import InputError, describe_invalid
-from extractor.readers.envelopes import TIME_KEYS
-from extractor.readers.messages import MessageDecoder
-from extractor.readers.outcomes import outcome_named
-from extractor.readers.owners import owner_warnings, stated_user
+from extractor.readers.messages import TIME_KEYS, MessageDecoder, decode_messages
+from extractor.readers.options import check_count
 from extractor.readers.times import Dates
-from extractor.readers.values import as_fields, as_name, first, objects
-from extractor.records import Message, Outcome, Transcript
+from extractor.readers.values import (
+    Fields,
+    as_fields,
+    as_list,
+    as_name,
+    as_word,
+    first,
+    objects,
+    snake_case,
+    snake_keys,
+    unwrap_json,
+)
+from extractor.records import Message, Outcome, ToolCall, Transcript
+from extractor.records.base import digest
 from extractor.text.strings import printable
 
 log = logging.getLogger(__name__)
 
+RECORD_TIMES = ("ended_at", "updated_at", "created_at", "timestamp", "created", "date")
+"""All but the first serve only where no message has a time."""
 _TAKING_TURNS = {("user", "system"), ("system", "user")}
+
+USER_FIELDS = (
+    *("user", "user_id", "userid", "user_uuid", "end_user", "end_user_id", "enduser_id"),
+    *("customer_id", "requester_id", "visitor_id", "safety_identifier"),
+)
+
+_IDENTIFIER = r"(?:_?(?:id|uuid|guid|key|name|email|number|no|ref|slug))?"
+_LIKE_A_USER = re.compile(
+    r"(?:\w+_)?(?:user|owner|customer|client|member|patient|student|visitor|contact|requester|caller|person"
+    rf"|subscriber|uid|distinct_id|created_by){_IDENTIFIER}|(?:author_|sender_)?e_?mail|(?:author|sender)_id"
+)
+_LIKE_A_TENANT = re.compile(
+    rf"(?:\w+_)?(?:tenant|org|organi[sz]ation|workspace|company|account|team|namespace|scope){_IDENTIFIER}"
+)
+
+_WORDS: dict[Outcome, str] = {
+    "success": "success successful succeeded resolved pass passed correct good positive satisfied thumbs_up",
+    "partial": "partial partially_resolved partially_correct",
+    "failure": "failure failed fail unresolved unsuccessful incorrect bad negative unsatisfied thumbs_down",
+    "unknown": "unknown",
+}
+_OUTCOMES = {word: outcome for outcome, words in _WORDS.items() for word in words.split()}
+
+_YES_OR_NO_SCORES = frozenset(
+    {"success", "task_success", "resolved", "correct", "correctness", "passed", "pass", "task_completed"}
+    | {"goal_achieved", "thumbs", "thumbs_up", "user_thumbs", "helpful", "outcome"}
+)
+# For these, a 1 could mean yes or the worst of five stars, so only words and booleans count.
+_OPINION_SCORES = frozenset(
+    {"user_feedback", "feedback", "user_score", "user_rating", "rating", "satisfaction", "helpfulness"}
+)
 
 
 def decode_conversation(record: Mapping[str, object]) -> Transcript:
@@ -45,17 +90,20 @@ def _log_once(warning: str) -> None:
 def decode_record(record: Mapping[str, object], dates: Dates) -> Transcript:
     if record.get("messages") is None:
         raise InputError("the conversation has no messages; put them in a list named messages")
+    check_count(len(as_list(record["messages"])))
+    dates.learn(record.get(key) for key in RECORD_TIMES)
     dates.learn(first(item, *TIME_KEYS) for item in objects(record["messages"]))
-    dates.learn([record.get("ended_at")])
     return with_messages(record, MessageDecoder(dates).decode(record["messages"]), dates)
 
 
 def with_messages(record: Mapping[str, object], messages: list[Message], dates: Dates) -> Transcript:
     """The transcript of a native record whose messages have already been decoded."""
+    own_times = ("ended_at",) if last_time(messages) else RECORD_TIMES
+    key = next((key for key in own_times if record.get(key)), "ended_at")
     try:
-        ended_at = dates.parse(record.get("ended_at"))
+        ended_at = dates.parse(record.get(key))
     except InputError as error:
-        raise InputError(f"ended_at: {error}") from error
+        raise InputError(f"{key}: {error}") from error
     metadata = record.get("metadata") or {}
     if not isinstance(metadata, Mapping):
         raise InputError(f"metadata must be an object, not {type(metadata).__name__}")
@@ -102,6 +150,15 @@ def last_time(messages: Sequence[Message]) -> datetime | None:
     return next((message.at for message in reversed(messages) if message.at), None)
 
 
+def path_to(leaf: str | None, parents: Mapping[str | None, str | None]) -> list[str | None]:
+    """The ids from a tree's root down to `leaf`. It ends early at a missing link or a loop."""
+    path: dict[str | None, None] = {}
+    while leaf in parents and leaf not in path:
+        path[leaf] = None
+        leaf = parents[leaf]
+    return list(reversed(path))
+
+
 def is_blank(message: Message) -> bool:
     """Whether the message says nothing. A tool's result is never blank, since it answers its call."""
     return message.role != "tool" and not (message.content.strip() or message.tool_calls or message.reasoning)
@@ -129,3 +186,135 @@ def _outcome(value: object) -> Outcome | None:
     if outcome is None and value not in (None, ""):
         raise InputError("outcome must be success, partial, failure or unknown")
     return outcome
+
+
+def stated_user(record: Fields) -> object:
+    """The owner under any usual spelling, such as `user_id` or `userId`, on the record or its messages."""
+    fields = snake_keys(record)
+    if (user := first(fields, *USER_FIELDS)) is not None:
+        return user
+    if "model" in fields and (user := _metadata(fields).get("user_id")):  # an Anthropic request
+        return user
+    asked = (message for message in objects(fields.get("messages")) if message.get("role") == "user")
+    users = {as_name(first(message, "user_id", "userId")) for message in asked} - {None}
+    return users.pop() if len(users) == 1 else None
+
+
+def owner_warnings(record: Fields) -> list[str]:
+    """A warning for each field that seems to name an owner or a tenant while the record has none."""
+    fields = snake_keys(record)
+    beside = {**{f"metadata.{key}": value for key, value in _metadata(fields).items()}, **record}
+    return list(
+        unread_owners(beside, has_user=stated_user(record) is not None, has_scope=bool(fields.get("scope")))
+    )
+
+
+def unread_owners(
+    fields: Fields, *, has_user: bool, has_scope: bool, remedy: str = "put it in a field named {part}"
+) -> Iterator[str]:
+    """A warning for each field that looks like the missing user or scope.
+
+    `remedy` says how to supply the `{part}`, which is `user` or `scope`, from the field `{name}`.
+    """
+    for name, value in fields.items():
+        key = snake_case(str(name))
+        if len(str(name)) > 60 or not _is_identifier(value):
+            continue
+        if not has_user and _LIKE_A_USER.fullmatch(key):
+            yield (
+                f"{name} looks like an owner but is not read as one, so the conversation is shown to every "
+                f"user; if it is one, {remedy.format(part='user', name=name)}"
+            )
+        elif not has_scope and _LIKE_A_TENANT.fullmatch(key):
+            yield (
+                f"{name} looks like a tenant but is not read as one, so it does not keep conversations "
+                f"apart; if it is one, {remedy.format(part='scope', name=name)}"
+            )
+
+
+def _metadata(fields: Fields) -> Fields:
+    return as_fields(unwrap_json(fields.get("metadata")))
+
+
+def _is_identifier(value: object) -> bool:
+    return as_name(first(value, "id", "name", "email") if isinstance(value, Mapping) else value) is not None
+
+
+def outcome_named(value: object) -> Outcome | None:
+    if isinstance(value, bool):
+        return "success" if value else "failure"
+    word = snake_case(value) if isinstance(value, str) else ""
+    return outcome_named(word == "true") if word in ("true", "false") else _OUTCOMES.get(word)
+
+
+def outcome_of_stars(rating: object) -> Outcome | None:
+    """A satisfaction rating from 1 to 5. The middle says nothing about whether the case was solved."""
+    by_stars: dict[str, Outcome] = {"1": "failure", "2": "failure", "4": "success", "5": "success"}
+    return by_stars.get(as_word(str(rating)).removesuffix(".0"))
+
+
+def outcome_of_scores(scores: Iterable[tuple[str, object]]) -> Outcome | None:
+    """What the scores that judge the whole result agree on. Toxicity, latency and the like do not count."""
+    verdicts = {_verdict(snake_case(name), value) for name, value in scores} - {None}
+    return verdicts.pop() if len(verdicts) == 1 else None
+
+
+def _verdict(name: str, value: object) -> Outcome | None:
+    if name in _YES_OR_NO_SCORES and value in (0, 1):
+        return outcome_named(value == 1)
+    return outcome_named(value) if name in _YES_OR_NO_SCORES or name in _OPINION_SCORES else None
+
+
+def join_steps(messages: Sequence[Message]) -> list[Message]:
+    """Rejoin an assistant turn that a log wrote in pieces: its reasoning, then its text, then its calls."""
+    joined: list[Message] = []
+    for message in without_repeated_calls(messages):
+        if is_blank(message):
+            continue
+        if not joined or not _continues(joined[-1], message):
+            joined.append(message)
+            continue
+        before = joined[-1]
+        joined[-1] = before.model_copy(
+            update={
+                "content": before.content or message.content,
+                "reasoning": "\n".join(filter(None, (before.reasoning, message.reasoning))) or None,
+                "tool_calls": [*before.tool_calls, *message.tool_calls],
+                "at": message.at or before.at,
+            }
+        )
+    return decode_messages(joined)  # Decoding names each result after its call.
+
+
+def _continues(before: Message, message: Message) -> bool:
+    starts_anew = message.content and (before.content or before.tool_calls)
+    return before.role == message.role == "assistant" and not starts_anew
+
+
+def without_repeated_calls(messages: Sequence[Message]) -> list[Message]:
+    """Drop the calls that were logged twice.
+
+    Some models give every call the same id, so a repeat is dropped only if it has no result of its own.
+    """
+    calls = Counter(call.id for message in messages for call in message.tool_calls if call.id)
+    results = Counter(message.tool_call_id for message in messages if message.role == "tool")
+    suspects = {call_id for call_id, count in calls.items() if count > max(results[call_id], 1)}
+    if not suspects or results[None]:
+        return list(messages)
+    seen: Counter[str] = Counter()
+
+    def is_repeat(call: ToolCall) -> bool:
+        if call.id not in suspects:
+            return False
+        key = digest(call.id, call.name, call.arguments)
+        seen[key] += 1
+        return seen[key] > max(results[call.id], 1)
+
+    kept = []
+    for message in messages:
+        own = [call for call in message.tool_calls if not is_repeat(call)]
+        if len(own) == len(message.tool_calls):
+            kept.append(message)
+        elif not is_blank(rest := message.model_copy(update={"tool_calls": own})):
+            kept.append(rest)
+    return kept

@@ -1,27 +1,31 @@
 """One decoder for the messages of every model API and framework."""
 
-from collections.abc import Callable, Iterable, Mapping
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping, Sized
 
 from pydantic import ValidationError
 
 from extractor.errors import InputError, describe_invalid
-from extractor.readers.accounting import unread_in_message
-from extractor.readers.bodies import body_pieces
-from extractor.readers.content import Content, decode_call, decode_result, has_failed, reasoning_text
-from extractor.readers.envelopes import (
-    BOOKKEEPING_ITEMS,
-    RESULT_ITEMS,
-    ROLE_KEYS,
-    TIME_KEYS,
-    message_fields,
-    speaker_label,
-    stated_role,
+from extractor.readers.accounting import TOO_DEEP
+from extractor.readers.content import (
+    Content,
+    decode_call,
+    decode_result,
+    has_failed,
+    placeholder,
+    plain_text,
+    reasoning_text,
+    result_in_call,
+    split_content,
 )
-from extractor.readers.problems import TOO_DEEP
+from extractor.readers.options import check_count
+from extractor.readers.speakers import role_named
 from extractor.readers.times import Dates
 from extractor.readers.values import (
     Fields,
     as_fields,
+    as_list,
     as_name,
     as_word,
     dig,
@@ -33,12 +37,37 @@ from extractor.readers.values import (
 from extractor.records import Message, Role
 from extractor.records.base import storable
 
-OtherRole = Callable[[str | None], Role | None]
-"""Gets the label, if any, of a message with no known role. Returns a role, or None to refuse the message."""
-OnUnread = Callable[[str], None]
-"""Is told of each part of a message that seems to hold text or a call and is not read."""
-
 _MAX_PARALLEL_CALLS = 64
+
+ROLE_KEYS = ("role", "from", "speaker", "sender", "author", "type")
+CONTENT_KEYS = ("content", "parts", "text", "value", "message", "body", "utterance")
+BODY_KEYS = (*CONTENT_KEYS, "tool_calls", "function_call")
+TIME_KEYS = ("at", "timestamp", "created_at", "createdAt", "create_time", "sent_at", "time", "date")
+
+RESULT_ITEMS = ("_call_output", "_call_result", "tool_result", "tool_search_output")
+"""How the `type` of a tool's result ends where it is an item of its own, as in the Responses API."""
+BOOKKEEPING_ITEMS = frozenset(
+    "remove item_reference compaction mcp_list_tools mcp_approval_request mcp_approval_response".split()
+)
+
+_ATTRIBUTES = (
+    *("role", "type", "content", "id", "name"),
+    *("tool_calls", "tool_call_id", "status", "additional_kwargs"),
+)
+_LANGCHAIN_NOTICE = re.compile(
+    r"Model call failed after \d+ attempt|Model call limits exceeded: "
+    r"|(?:'[^']+' t|T)ool call limit reached: "
+)
+_LANGCHAIN_CLASS = re.compile(r"(human|ai|system|tool|function|chat)message(?:chunk)?")
+# In a transcript, `Error:` starts a remark and not a turn, so these are roles only in a message's fields.
+_MESSAGE_ROLES: dict[str, Role] = {
+    **dict.fromkeys(("info", "warning", "error", "notice", "event", "status", "service", "exit"), "system"),
+    **dict.fromkeys(("tool_calls", "tool_call", "tool-call", "qwen"), "assistant"),
+    "tool_call_result": "tool",
+}
+
+_CALL_TAG = re.compile(r"<tool_call>\s*(\{(?:(?!<tool_call>).)*?\})\s*</tool_call>", re.DOTALL)
+_THINK_TAG = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 
 
 def decode_messages(items: Iterable[object]) -> list[Message]:
@@ -53,14 +82,12 @@ def decode_messages(items: Iterable[object]) -> list[Message]:
 class MessageDecoder:
     """Decodes one list. The Responses API lists reasoning and calls as items beside their message."""
 
-    def __init__(
-        self, dates: Dates, other_role: OtherRole | None = None, on_unread: OnUnread | None = None
-    ) -> None:
+    def __init__(self, dates: Dates) -> None:
         self._dates = dates
-        self._other_role = other_role
-        self._on_unread = on_unread
-        self._messages: list[Message] = []
-        self._waiting_thoughts: list[str] = []
+        self.messages: list[Message] = []
+        self.waiting_thoughts: list[str] = []
+        self._inner_results: dict[str | None, int] = {}
+        """The positions of the results that came inside their calls, by call id."""
         self._tool_names: dict[str | None, str] = {}
         self.number = 0
         """Which item is being decoded, from 1."""
@@ -68,10 +95,12 @@ class MessageDecoder:
     def decode(self, items: object) -> list[Message]:
         if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
             raise InputError(f"messages must be a list, not {type(items).__name__}")
+        check_count(len(items) if isinstance(items, Sized) else 0)
         for item in items:
             self.number += 1
+            check_count(len(self.messages) + 1)
             try:
-                self._add(item)
+                self.add(item)
             except ValidationError as error:
                 raise InputError(f"message {self.number}: {describe_invalid(error)}") from None
             except ValueError as error:
@@ -79,20 +108,23 @@ class MessageDecoder:
             except RecursionError:
                 raise InputError(f"message {self.number}: {TOO_DEEP}") from None
         self._flush_thoughts()
-        return self._messages
+        return self.messages
 
-    def _add(self, item: object) -> None:
+    def other_role(self, label: str | None) -> Role | None:
+        """The role of a message that states none that is known, or None to refuse the message."""
+        return None
+
+    def add(self, item: object) -> None:
         if isinstance(item, Message):
             self._append(item)
             return
         if plain := _plain_turn(item):
             self._append(plain)
             return
-        # In a file, bare text among the messages is a notice such as "The chat was transferred."
-        fields = {"content": item} if isinstance(item, str) and self._other_role else message_fields(item)
+        fields = message_fields(item)
         kind = as_word(fields.get("type"))
         if kind == "reasoning":
-            self._waiting_thoughts.append(reasoning_text(fields))
+            self.waiting_thoughts.append(reasoning_text(fields))
         elif kind.endswith(RESULT_ITEMS):
             self._append(decode_result(snake_keys(fields)).model_copy(update=self._time(fields)))
         elif kind.endswith("_call") and "content" not in fields:
@@ -109,15 +141,13 @@ class MessageDecoder:
     def _add_call_item(self, fields: Fields) -> None:
         own_arguments = {key: fields[key] for key in ("queries", "code", "operation") if fields.get(key)}
         call = decode_call({"action": own_arguments, **fields})
-        if self._messages and self._messages[-1].role == "assistant" and not any(self._waiting_thoughts):
-            message = self._messages.pop()
+        if self.messages and self.messages[-1].role == "assistant" and not any(self.waiting_thoughts):
+            message = self.messages.pop()
         else:
             message = Message(role="assistant").model_copy(update=self._time(fields))
         self._append(message.model_copy(update={"tool_calls": [*message.tool_calls, call]}))
-        # Hosted tools carry their result in the same item.
-        if (output := first(fields, "error", "output", "outputs", "results")) is not None:
-            failed = bool(fields.get("error")) or has_failed(fields)
-            self._append(decode_result({"output": output, "call_id": call.id, "is_error": failed}))
+        if result := result_in_call(fields):  # a hosted tool
+            self._append(result)
 
     def _add_message(self, fields: Fields) -> None:
         if as_word(fields.get("from")) == "function_call":  # ShareGPT
@@ -126,9 +156,6 @@ class MessageDecoder:
             fields = {"role": "assistant", "tool_calls": calls}
         role = self._role(fields)
         pieces = body_pieces(role, fields)
-        if self._on_unread:
-            for cause in unread_in_message(fields, pieces):
-                self._on_unread(cause)
         at = self._dates.parse(first(fields, *TIME_KEYS))
         message_id = as_name(first(fields, "id", "uuid", "message_id"))
         for piece in pieces:
@@ -149,17 +176,18 @@ class MessageDecoder:
                 message_id = None
             for other in piece.results:
                 self._append(other.model_copy(update={"at": at, "id": storable(message_id)}))
+                if piece.calls and other.tool_call_id:
+                    self._inner_results[other.tool_call_id] = len(self.messages) - 1
                 message_id = None
 
     def _role(self, fields: Fields) -> Role:
         if role := stated_role(fields):
-            is_summary = role == "user" and dig(fields, "additional_kwargs", "lc_source") == "summarization"
-            return "system" if is_summary else role
+            return "system" if _is_written_by_langchain(role, fields) else role
         label = speaker_label(fields)
         # Langfuse puts the tool's name where the role belongs.
         if fields.get("tool_call_id") or label in self._tool_names.values():
             return "tool"
-        if self._other_role and (role := self._other_role(label)):
+        if role := self.other_role(label):
             return role
         found = "an unknown role" if first(fields, *ROLE_KEYS) is not None else "no role"
         raise InputError(
@@ -167,31 +195,43 @@ class MessageDecoder:
         )
 
     def _append(self, message: Message) -> None:
-        if self._waiting_thoughts and message.role == "assistant":
-            thoughts = Content(thoughts=[*self._waiting_thoughts, message.reasoning or ""])
+        if self.waiting_thoughts and message.role == "assistant":
+            thoughts = Content(thoughts=[*self.waiting_thoughts, message.reasoning or ""])
             message = message.model_copy(update={"reasoning": thoughts.reasoning})
-            self._waiting_thoughts = []
+            self.waiting_thoughts = []
         self._flush_thoughts()
         for call in message.tool_calls:
             self._tool_names[call.id] = call.name
+            self._inner_results.pop(call.id, None)
         if message.role == "tool" and not message.name and (name := self._called_tool(message)):
             message = message.model_copy(update={"name": name})
-        self._messages.append(message)
+        if (position := self._inner_results.pop(message.tool_call_id, None)) is not None:
+            self.messages[position] = message  # It was logged both inside its call and after it.
+        else:
+            self.messages.append(message)
 
     def _called_tool(self, result: Message) -> str | None:
         if result.tool_call_id:
             return self._tool_names.get(result.tool_call_id)
         # Without ids, results follow their calls in order.
-        for answered, message in enumerate(reversed(self._messages[-_MAX_PARALLEL_CALLS:])):
+        for answered, message in enumerate(reversed(self.messages[-_MAX_PARALLEL_CALLS:])):
             if message.role != "tool":
                 return message.tool_calls[answered].name if answered < len(message.tool_calls) else None
         return None
 
     def _flush_thoughts(self) -> None:
-        if self._waiting_thoughts:
-            if reasoning := Content(thoughts=self._waiting_thoughts).reasoning:
-                self._messages.append(Message(role="assistant", reasoning=reasoning))
-            self._waiting_thoughts = []
+        if self.waiting_thoughts:
+            if reasoning := Content(thoughts=self.waiting_thoughts).reasoning:
+                self.messages.append(Message(role="assistant", reasoning=reasoning))
+            self.waiting_thoughts = []
+
+
+def _is_written_by_langchain(role: Role, fields: Fields) -> bool:
+    """Its middleware writes a summary as the user, and the notice of a failed or capped run as the agent."""
+    if role == "user":
+        return bool(dig(fields, "additional_kwargs", "lc_source") == "summarization")
+    text = fields.get("content")
+    return role == "assistant" and isinstance(text, str) and bool(_LANGCHAIN_NOTICE.match(text))
 
 
 def _plain_turn(item: object) -> Message | None:
@@ -201,5 +241,163 @@ def _plain_turn(item: object) -> Message | None:
     role = item.get("role")
     text = item.get("content")
     if role in ("user", "assistant") and isinstance(text, str) and text and "<think>" not in text:
-        return Message(role=role, content=text)
+        return Message(role="system" if _is_written_by_langchain(role, item) else role, content=text)
     return None
+
+
+def is_message(item: object) -> bool:
+    """Whether `item` has the shape of a message, for finding messages in a trace or an unknown file."""
+    fields = message_fields(item)
+    if "messages" in fields:
+        return False
+    kind = as_word(fields.get("type"))
+    if kind in BOOKKEEPING_ITEMS or kind == "reasoning" or kind.endswith(("_call", *RESULT_ITEMS)):
+        return True
+    has_body = any(key in fields for key in BODY_KEYS)
+    is_labelled = isinstance(fields.get("role"), str) or {"from", "value"} <= fields.keys()
+    return has_body and (is_labelled or _spoken_role(fields) is not None)
+
+
+def message_fields(item: object) -> Fields:
+    """The message's own fields, out of a (role, text) pair or a framework's envelope."""
+    if isinstance(item, tuple | list):
+        return {"role": item[0], "content": item[1]} if len(item) == 2 and isinstance(item[0], str) else {}
+    fields = as_fields(item)
+    if "__lc_escaped__" in fields:  # LangChain, dumped twice
+        fields = as_fields(fields["__lc_escaped__"])
+    if "content" not in fields and hasattr(item, "content"):  # an object with slots or properties
+        fields = {name: getattr(item, name) for name in _ATTRIBUTES if hasattr(item, name)}
+    if fields.get("role") == "tool_call_invocation":  # Retell
+        return {"role": "assistant", "tool_calls": [fields]}
+    if "content" in (inner := as_fields(fields.get("message"))) and "role" in fields.keys() - inner.keys():
+        return {**fields, "message": None, **inner}  # The role is outside the message, as in Cursor's logs.
+    if "role" in fields:
+        return fields
+    if fields.get("type") == "constructor" and (path := as_list(fields.get("id"))):  # LangChain's dumpd
+        kind = "remove" if path[-1] == "RemoveMessage" else path[-1]
+        return {**as_fields(fields.get("kwargs")), "type": kind}
+    if "content" not in fields and "content" in (data := as_fields(fields.get("data"))):  # messages_to_dict
+        return {**data, "type": fields.get("type")}
+    if "role" in (inner := as_fields(fields.get("message"))):  # a completion's choice
+        return {**fields, "type": None, "message": None, **inner}
+    if fields.get("kind") in ("request", "response") and "parts" in fields:  # Pydantic AI
+        return {**fields, "role": "user" if fields["kind"] == "request" else "assistant"}
+    if isinstance(fields.get("author"), str) and "parts" in as_fields(fields.get("content")):  # Google ADK
+        role = "user" if fields["author"] == "user" else "assistant"
+        return {**fields, "type": None, "role": role, "content": as_fields(fields["content"])["parts"]}
+    return fields if any(key in fields for key in ROLE_KEYS) else snake_keys(fields)
+
+
+def stated_role(fields: Fields) -> Role | None:
+    """The role that a message's fields give, or None if they hold only a name or nothing."""
+    if role := _spoken_role(fields) or _MESSAGE_ROLES.get(as_word(first(fields, *ROLE_KEYS))):
+        return role
+    is_user = first(fields, "isCreatedByUser", "is_user")  # LibreChat, SillyTavern
+    if isinstance(is_user, bool):
+        return "user" if is_user else "assistant"
+    return None
+
+
+def speaker_label(fields: Fields) -> str | None:
+    """What stands where the role belongs, which may be a person's or an agent's name."""
+    label = as_name(first(fields, *ROLE_KEYS))
+    return label and unicodedata.normalize("NFC", label)
+
+
+def _spoken_role(fields: Fields) -> Role | None:
+    for key in ROLE_KEYS:
+        label = fields.get(key)
+        if label is None:
+            continue
+        if not isinstance(label, str):
+            label = first(as_fields(label), "role", "type")
+        word = as_word(label)
+        if role := role_named(word):
+            return role
+        if langchain_class := _LANGCHAIN_CLASS.fullmatch(word):
+            return role_named(langchain_class[1])
+        if key == "role":
+            break
+    return None
+
+
+def body_pieces(role: Role, fields: Fields) -> list[Content]:
+    """The message's body, in more than one piece where it goes on after a tool's result."""
+    extras = as_fields(fields.get("additional_kwargs"))
+    body = _body(role, fields)
+    if body is None and not any(key in fields for key in BODY_KEYS):
+        fields = snake_keys(fields)
+        body = first(fields, *CONTENT_KEYS)
+        if body is None and role == "user" and not any(key in fields for key in CONTENT_KEYS):
+            raise InputError("it has no content; put its text in a field named content")
+    pieces = split_content(body)
+    if role == "tool":
+        return pieces if any(piece.results for piece in pieces) else [Content([plain_text(body)])]
+    if role == "assistant":
+        _add_tagged(pieces[0], fields)
+        _add_listed(pieces, fields, extras)
+    for attachment in objects(fields.get("attachments")):
+        name = first(attachment, "file_name", "filename", "name")
+        pieces[-1].texts.append(placeholder("file", name))
+    return pieces
+
+
+def _body(role: Role, fields: Fields) -> object:
+    body = first(fields, *CONTENT_KEYS)
+    if body is None and role == "tool":
+        return first(fields, "result", "output", "error")
+    if body == [] and isinstance(fields.get("text"), str):
+        return fields["text"]
+    if role != "assistant":
+        return body
+    # In Vercel's AI SDK 4, `content` is only the text; the calls are in `parts` or in `toolInvocations`.
+    if any("toolCallId" in part or "toolInvocation" in part for part in objects(fields.get("parts"))):
+        return fields["parts"]
+    if used := objects(fields.get("toolInvocations")):
+        calls = [{"type": "tool-invocation", "toolInvocation": invocation} for invocation in used]
+        return [*calls, *(as_list(body) or ([body] if body else []))]
+    return body
+
+
+def _add_tagged(opening: Content, fields: Fields) -> None:
+    """Move the reasoning and the calls that a model wrote as tags out of its text."""
+    if opening.texts and (tagged := _THINK_TAG.match(opening.texts[0])):
+        opening.thoughts.append(tagged[1].strip())
+        opening.texts[0] = opening.texts[0][tagged.end() :]
+    if "from" in fields and opening.texts:  # ShareGPT data in the Hermes style
+        tagged_calls = [unwrap_json(call) for call in _CALL_TAG.findall(opening.texts[0])]
+        if tagged_calls and all(isinstance(call, dict) for call in tagged_calls):
+            opening.calls.extend(map(decode_call, tagged_calls))
+            opening.texts[0] = _CALL_TAG.sub("", opening.texts[0]).strip()
+
+
+def _add_listed(pieces: list[Content], fields: Fields, extras: Fields) -> None:
+    """Add the reasoning, the refusal and the calls that have fields of their own."""
+    for source in (fields, extras):
+        thought = first(source, "reasoning", "reasoning_content", "thinking")
+        if thought is not None:
+            pieces[0].thoughts.append(reasoning_text(as_fields(thought) or {"text": thought}))
+        if isinstance(refusal := source.get("refusal"), str):
+            pieces[-1].texts.append(refusal)
+    # LangChain lists a call twice: in `tool_calls`, and in the provider's own block.
+    listed = _listed_calls(fields) or _listed_calls(extras)
+    calls = [decode_call(call) for call in listed]
+    keys = {call.id or call.name for call in calls}
+    for piece in pieces:
+        piece.calls = [call for call in piece.calls if (call.id or call.name) not in keys]
+    last = pieces[-1]
+    last.calls.extend(calls)
+    if results := [result for call in listed if (result := result_in_call(call))]:
+        last.results.extend(results)
+        if last.text:  # A message that holds its calls' results was written after them.
+            pieces.append(Content(last.texts))
+            last.texts = []
+
+
+def _listed_calls(fields: Fields) -> list[Fields]:
+    listed = unwrap_json(first(fields, "tool_calls", "toolCalls"))
+    calls = [*(as_list(listed) or [listed]), *as_list(fields.get("invalid_tool_calls"))]
+    calls = [call for call in calls if call] or [unwrap_json(fields.get("function_call"))]
+    if any(call and not as_fields(call) for call in calls):
+        raise InputError("tool_calls must be a list of objects, each with a name and arguments")
+    return objects(calls)

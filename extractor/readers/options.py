@@ -1,12 +1,48 @@
-"""What a caller tells the readers, and what they report back."""
+"""What a caller tells the readers, what they report back, and the sizes past which they refuse."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from typing import TextIO
 
-from extractor.errors import InputError
+from extractor.errors import InputError, SetupError, TooLargeError
 from extractor.readers.times import DateOrder
+from extractor.records import Transcript
 from extractor.text.strings import printable
+
+MAX_RECORD_CHARACTERS = 32 * 2**20
+"""One JSON record, one table row or one plain-text file."""
+MAX_MESSAGES = 100_000
+MAX_GROUP_BYTES = 128 * 2**20
+"""All the rows, spans or comments of one conversation."""
+MAX_EXPANSION = 250
+"""How many times its own size an archive may unpack to, once it passes `FREE_EXPANSION_BYTES`."""
+FREE_EXPANSION_BYTES = 64 * 2**20
+MAX_ARCHIVE_DEPTH = 3
+MAX_ARCHIVE_MEMBERS = 100_000
+
+ENTRY_POINT_GROUP = "episode_extractor.readers"
+BUILT_IN = (
+    *("chat", "chatgpt", "claude-ai", "claude-code", "codex", "gemini-cli", "copilot-cli", "cursor"),
+    *("openclaw", "opencode", "atif", "adk", "vapi", "langsmith", "langfuse", "otel", "zendesk", "intercom"),
+    *("slack", "table", "text", "langgraph"),
+)
+_ALIASES = {
+    **dict.fromkeys(("native", "openai", "anthropic", "langchain", "sharegpt", "swe-agent", "cline"), "chat"),
+    **dict.fromkeys(("csv", "tsv", "xlsx"), "table"),
+    "qwen-code": "claude-code",
+    "whatsapp": "text",
+}
+
+
+def check_count(messages: int) -> None:
+    if messages > MAX_MESSAGES:
+        raise TooLargeError(f"the conversation has over {MAX_MESSAGES:,} messages; split it")
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 2**20:,.0f} MB"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +87,54 @@ class ReadProblem:
     place: str
     """`file:line`, or the file alone."""
     cause: str
+    """What happened and what to do. It never quotes the conversation."""
     is_warning: bool = False
+    """False if a conversation, or a whole file, was not read."""
 
     def __str__(self) -> str:
         return printable(f"{self.place}: {'warning: ' if self.is_warning else ''}{self.cause}")
+
+
+ReadFunction = Callable[[TextIO, str], Iterable[Transcript | ReadProblem | Mapping[str, object]]]
+
+
+_added: dict[str, tuple[ReadFunction, Callable[[str], bool] | None]] = {}
+
+
+def register_reader(name: str, read: ReadFunction, *, detect: Callable[[str], bool] | None = None) -> None:
+    """Add a text format. It takes the place of any other reader with that name.
+
+    `read(text, file_name)` gets the unpacked and decoded file. It yields `Transcript`s, native records or
+    `ReadProblem`s, and raises `InputError` to refuse the file. `detect(head)` gets the file's first part and
+    is asked before the built-in readers; without it, the reader runs only when the format is named.
+    """
+    _added[name.lower()] = (read, detect)
+
+
+def added_readers() -> Mapping[str, tuple[ReadFunction, Callable[[str], bool] | None]]:
+    """The `read` and `detect` of each registered reader, by its name."""
+    _import_installed_readers()
+    return _added
+
+
+def format_named(name: str) -> str:
+    if name.lower() in added_readers():
+        return name.lower()
+    key = name.lower().replace("_", "-")
+    key = _ALIASES.get(key, key)
+    if key not in BUILT_IN and key not in _added:
+        raise InputError(f"there is no format {name!r}; choose one of {', '.join([*BUILT_IN, *_added])}")
+    return key
+
+
+@cache
+def _import_installed_readers() -> None:
+    from importlib.metadata import entry_points
+
+    for entry in entry_points(group=ENTRY_POINT_GROUP):
+        try:
+            entry.load()
+        except Exception as error:
+            raise SetupError(
+                f"the reader plug-in {entry.value} cannot be imported ({error}); repair or uninstall it"
+            ) from error

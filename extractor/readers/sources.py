@@ -1,9 +1,11 @@
-"""Finding the files under a path, and opening gzip and zip archives within limits."""
+"""From a path to text: folders, gzip and zip archives within limits, and encodings."""
 
+import codecs
 import gzip
 import io
 import lzma
 import os
+import re
 import shutil
 import tempfile
 import zipfile
@@ -12,24 +14,30 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, cast
+from typing import IO, Any, NamedTuple, TextIO, cast
 
 from extractor.errors import InputError, TooLargeError
-from extractor.readers.limits import (
+from extractor.readers.accounting import UnknownFormatError
+from extractor.readers.options import (
     FREE_EXPANSION_BYTES,
     MAX_ARCHIVE_DEPTH,
     MAX_ARCHIVE_MEMBERS,
     MAX_EXPANSION,
     MAX_GROUP_BYTES,
+    ReadProblem,
     megabytes,
 )
-from extractor.readers.options import ReadProblem
 
 HEAD_BYTES = 256 * 2**10
 DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 # Ratings must be known before the conversations that they rate are handed over.
 _READ_FIRST = ("message_feedback.json",)
+
+# These are rare, and would be found in logs with escape sequences or in Western text with few accents.
+_NEVER_USED = ("hz", "utf-7", "iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext", "cp1257", "cp1258")
+_FOREIGN_WORD = re.compile(rb"[\x80-\xff]{4}")
+_WINDOWS_FALLBACK = "extractor.windows-1252"
 
 
 @dataclass(frozen=True)
@@ -218,3 +226,45 @@ class Unpacker:
                 depth=depth + 1,
                 is_member=True,
             )
+
+
+class Text(NamedTuple):
+    """A text stream in which every line ends with a line feed."""
+
+    stream: TextIO
+    head: str
+    """The start of the text, for detecting its format. The stream has not moved past it."""
+    guessed_encoding: str | None
+    """None where the encoding was evident."""
+
+
+def open_text(source: Source) -> Text:
+    import chardet
+
+    found = chardet.detect(
+        source.head,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        exclude_encodings=_NEVER_USED,
+        prefer_superset=True,
+        max_bytes=HEAD_BYTES,
+    )
+    if not found["encoding"] and found["mime_type"] != "application/octet-stream":
+        raise UnknownFormatError(f"it is {found['mime_type']}; unpack it, or save it as text, CSV or xlsx")
+    encoding = "utf-8" if found["encoding"] in (None, "Windows-1252") else str(found["encoding"]).lower()
+    errors = _WINDOWS_FALLBACK if encoding.startswith("utf-8") else "replace"
+    head = io.TextIOWrapper(io.BytesIO(source.head), encoding, errors).read()
+    # Western text has an accent here and there, so whole words of high bytes put Windows-1252 in doubt.
+    is_guess = "utf" not in encoding or (
+        found["encoding"] == "Windows-1252" and _FOREIGN_WORD.search(source.head)
+    )
+    return Text(
+        io.TextIOWrapper(source.stream, encoding, errors), head, found["encoding"] if is_guess else None
+    )
+
+
+def _as_windows_1252(error: Any) -> tuple[str, int]:
+    """An English file's first letter outside ASCII may come long after its head, in either encoding."""
+    return error.object[error.start : error.end].decode("cp1252", errors="replace"), error.end
+
+
+codecs.register_error(_WINDOWS_FALLBACK, _as_windows_1252)

@@ -14,33 +14,9 @@ _NUMBER = re.compile(r"\d{1,20}(?:[.,]\d{1,12})?(?:[eE]\+?\d{1,2})?", re.ASCII)
 _DAY_AND_MONTH = re.compile(r"(?<![\d:./-])(\d{1,2})([./-]) ?(\d{1,2})\2 ?(?:\d{4}|\d\d)(?![\d:])", re.ASCII)
 _TIME_ALONE = re.compile(r"\d{1,3}(?::\d\d){1,2}(?:[.,]\d+)?\s*(?:[ap]\.?m\.?)?", re.IGNORECASE)
 _NO_VALUE = frozenset({"", "null", "none", "nan", "nat", "n/a", "na", "#n/a", "-", "\\n", "unknown"})
-_ZONE_HOURS = {
-    "UTC": 0,
-    "GMT": 0,
-    "Z": 0,
-    "WET": 0,
-    "BST": 1,
-    "CET": 1,
-    "CEST": 2,
-    "EET": 2,
-    "EEST": 3,
-    "JST": 9,
-    "EST": -5,
-    "EDT": -4,
-    "CST": -6,
-    "CDT": -5,
-    "MST": -7,
-    "MDT": -6,
-    "PST": -8,
-    "PDT": -7,
-    "AEST": 10,
-    "AEDT": 11,
-    "SGT": 8,
-    "HKT": 8,
-    "KST": 9,
-    "NZST": 12,
-    "NZDT": 13,
-}
+_ZONES = """UTC+0 GMT+0 Z+0 WET+0 BST+1 CET+1 CEST+2 EET+2 EEST+3 SGT+8 HKT+8 JST+9 KST+9 AEST+10 AEDT+11
+    NZST+12 NZDT+13 EST-5 EDT-4 CST-6 CDT-5 MST-7 MDT-6 PST-8 PDT-7"""
+_ZONE_HOURS = {name: int(hours) for name, hours in re.findall(r"([A-Z]+)(\S+)", _ZONES)}
 _SPREADSHEET_EPOCH = datetime(1899, 12, 30, tzinfo=UTC)
 _UNREADABLE = "a time could not be read; write it like 2021-03-25T14:30:00Z"
 

@@ -58,7 +58,16 @@ def test_speakers_with_only_names_are_guessed_with_a_warning(save):
     [
         ({**ANSWER, "toolRuns": [{"name": "track", "arguments": {"parcel": 7}}]}, "field toolRuns"),
         ({"role": "assistant", "payload": {"text": "On its way."}}, "field payload"),
-        ({"role": "assistant", "content": [{"type": "card", "data": {"text": "Hi"}}]}, "kind card"),
+        (
+            {"role": "assistant", "content": [{"type": "card", "data": {"text": "Hi"}}]},
+            "field content.data.text",
+        ),
+        ({**ANSWER, "aside": "Ask the depot to call her."}, "field aside"),
+        (
+            {**ANSWER, "tool_calls": [{"name": "track", "returned": {"note": "Held at the border"}}]},
+            "tool_calls.returned",
+        ),
+        ({**ANSWER, "steps": [{"action": "track", "result": {"late": "yes"}}]}, "field steps.result"),
     ],
 )
 def test_text_or_a_call_in_an_unknown_part_of_a_message_is_warned_of(save, message, named):
@@ -108,3 +117,36 @@ def test_conversations_without_an_agent_turn_share_one_warning_with_their_places
 @pytest.mark.parametrize("text", ["Customer: Hi\nCustomer: Anyone?\n", "chat_id,role,text\n1,customer,Hi\n"])
 def test_the_missing_agent_is_noticed_in_every_kind_of_file(save, text):
     assert NO_AGENT_TURN in list(read([save(text)]))[-1].cause
+
+
+@pytest.mark.parametrize(
+    ("name", "path"),
+    [
+        ("native.jsonl", [0]),
+        ("claude_code.jsonl", [-1]),
+        ("gemini_cli.jsonl", [-1]),
+        ("openclaw.jsonl", [-1, "message"]),
+        ("atif.json", ["steps", 0]),
+        ("adk.json", ["events", 0]),
+        ("claude_ai.json", [0, "chat_messages", 0]),
+        ("chatgpt.json", [0, "mapping", "thank", "message"]),
+    ],
+)
+def test_a_field_that_no_reader_has_heard_of_is_warned_of_in_any_format(save, name, path):
+    text = (SAMPLES / name).read_text("utf-8")
+    holder = value = list(map(json.loads, text.splitlines())) if name.endswith("l") else json.loads(text)
+    for key in path:
+        holder = holder[key]
+    holder["aside"] = "Ask the depot to call her."
+    assert "the field " in (cause := only_problem(save(value)).cause)
+    assert "aside holds text" in cause
+
+
+def test_a_column_of_text_that_is_not_read_is_warned_of(save):
+    table = "chat_id,role,text,shop,aside\n1,user,Hi,North,\n1,agent,Hello,North,Ask the depot to call her\n"
+    assert "the field aside holds text" in only_problem(save(table)).cause
+
+
+def test_results_without_any_call_are_a_sign_of_a_misread(save):
+    said = [ASK, {"role": "assistant", "content": "RUN track 7"}, {"role": "tool", "content": "late"}]
+    assert "results but no calls" in only_problem(save(said)).cause

@@ -5,7 +5,18 @@ import json
 import pytest
 
 from extractor.readers.messages import decode_messages
-from tests.readers.support import ANSWER, ASK, SAMPLES, calls, read_one, results, roles, turns, typed
+from tests.readers.support import (
+    ANSWER,
+    ASK,
+    SAMPLES,
+    calls,
+    read_all,
+    read_one,
+    results,
+    roles,
+    turns,
+    typed,
+)
 
 USED = {"toolCallId": "k", "input": {"order": 12}}
 OLD_USED = {
@@ -35,7 +46,7 @@ def sample(name):
         ),
         ({"parts": [{"type": "tool-refund", **USED, "state": "output-denied"}]}, ("output-denied", True)),
         (
-            {"content": "Done", "parts": [{"type": "tool-invocation", "toolInvocation": OLD_USED}]},
+            {"content": "Done", "parts": [{"type": "tool-invocation", "toolInvocation": OLD_USED}, "Done"]},
             ("paid", False),
         ),
         ({"content": "Done", "toolInvocations": [OLD_USED]}, ("paid", False)),
@@ -78,6 +89,7 @@ def tree(*rows):
 
 
 EDITED = tree(("a", None, "user"), ("b", "a", "ai"), ("c", "b", "user"), ("d", "b", "user"), ("e", "d", "ai"))
+RETRIED = tree(("a", None, "user"), *((key, "a", "ai") for key in "bcdefg"))
 NESTED = {**ASK, "content": "a", "children": [{**ANSWER, "content": "b"}, {**ANSWER, "content": "c"}]}
 
 
@@ -96,12 +108,24 @@ NESTED = {**ASK, "content": "a", "children": [{**ANSWER, "content": "b"}, {**ANS
         ),
         (tree(("a", None, "user"), ("b", "a", "ai"), ("c", "a", "user"), ("d", "a", "ai")), "abcd"),
         (tree(("a", None, "user"), ("b", None, "ai"), ("c", None, "user")), "abc"),
+        ([*RETRIED[:3], *tree(("x", "a", "user")), *RETRIED[3:]], "ag"),
+        ([*RETRIED, *tree(("x", "lost", "ai"))], "ag"),
     ],
-    ids=["edit", "stated leaf", "edited opening", "nested", "parallel results", "forum thread", "no links"],
+    ids=[
+        "edit",
+        "stated leaf",
+        "edited opening",
+        "nested",
+        "parallel results",
+        "forum thread",
+        "no links",
+        "a stray reply",
+        "a lost link",
+    ],
 )
 def test_only_the_last_branch_of_a_tree_is_read(save, record, kept):
     path = save(record if isinstance(record, dict) else {"messages": record})
-    assert "".join(text for _, text in turns(read_one(path))) == kept
+    assert "".join(text for _, text in turns(read_all(path)[0][0])) == kept
 
 
 @pytest.mark.parametrize(("agent", "kept"), [("assistant", "ac"), ("agent", "abc")])
@@ -176,3 +200,41 @@ def test_a_vapi_call_from_the_api_reads_like_its_webhook(save):
     call = {**report["call"], "messages": report["artifact"]["messages"]}
     assert read_one(save([call])) == read_one(SAMPLES / "vapi.json")
     assert read_one(save(call)).user == "ines"
+
+
+@pytest.mark.parametrize(
+    ("inner", "result"),
+    [({"result": {"late": True}}, ('{"late":true}', False)), ({"error": "No parcel"}, ("No parcel", True))],
+)
+def test_a_result_inside_its_call_comes_before_the_reply(inner, result):
+    messages = decode_messages([{**ANSWER, "tool_calls": [{"name": "track", **inner}]}])
+    assert [(m.role, m.content, m.is_error) for m in messages] == [
+        ("assistant", "", False),
+        ("tool", *result),
+        ("assistant", "On its way.", False),
+    ]
+
+
+def test_a_result_both_inside_and_after_its_call_counts_once(save):
+    call = {"role": "assistant", "tool_calls": [{"id": "k", "name": "track", "result": "late"}]}
+    said = [ASK, call, {"role": "tool", "tool_call_id": "k", "content": "late"}, ANSWER]
+    assert results(read_one(save(said))) == [("late", False)]
+
+
+def test_a_notice_of_langchains_middleware_is_not_the_agents_reply():
+    (notice,) = decode_messages([{"type": "ai", "content": "Model call limits exceeded: run limit (3/3)"}])
+    assert notice.role == "system"
+
+
+def test_opencode_keeps_failures_and_forgets_what_was_undone(save):
+    export = sample("opencode.json")
+    export["info"]["revert"] = {"messageID": "m4"}
+    export["messages"][0]["parts"].append({"type": "text", "text": "The file says so.", "synthetic": True})
+    export["messages"][1]["parts"][2]["state"] = {"status": "error", "input": {}, "error": "No parcel"}
+    conversation = read_one(save(export))
+    assert roles(conversation) == ["system", "user", "assistant", "tool", "assistant"]
+    assert results(conversation) == [("No parcel", True)]
+
+
+def test_a_record_without_times_in_its_messages_ends_at_its_date(save):
+    assert read_one(save({"date": "25/03/2021", "messages": [ASK, ANSWER]})).ended_at.day == 25

@@ -8,9 +8,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from extractor.errors import InputError
+from extractor.readers.accounting import UNEXPECTED_SHAPE
 from extractor.readers.conversation import decode_conversation
 from extractor.readers.messages import decode_messages
-from extractor.readers.problems import UNEXPECTED_SHAPE
 from tests.readers.support import SAMPLE_NAMES, SAMPLES, read_all, workbook, zipped
 
 quickly = settings(

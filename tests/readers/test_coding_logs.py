@@ -142,3 +142,31 @@ def test_copilot_keeps_failures_unrequested_calls_and_a_prompt_that_only_a_hook_
     assert typed(conversation) == ["Test it"]
     assert calls(conversation) == [("bash", {"command": "make"})]
     assert results(conversation) == [("No rule", True)]
+
+
+def test_cursor_keeps_its_calls_and_only_the_query_as_the_users(save):
+    asked = "<timestamp>Thursday</timestamp>\n<user_query>\nLint it\n</user_query>"
+    use = {"type": "tool_use", "name": "Shell", "input": {"command": "make lint"}}
+    log = lines(
+        {"role": "user", "message": {"content": [{"type": "text", "text": asked}]}},
+        {"role": "assistant", "message": {"content": [use]}},
+        {"type": "turn_ended", "status": "success"},
+    )
+    conversation = read_one(save(log, "agent-transcripts/s7/s7.jsonl"))
+    assert (conversation.id, typed(conversation)) == ("s7", ["Lint it"])
+    assert calls(conversation) == [("Shell", {"command": "make lint"})]
+
+
+def test_openclaw_follows_the_last_branch_and_takes_the_gateways_words_off(save):
+    sender = 'Sender (untrusted metadata):\n```json\n{"label": "Ines"}\n```\n\n[Thu 2021-03-25 14:30 UTC] '
+    said = [(None, "user", sender + "Hi"), ("0", "assistant", "Undone"), ("0", "assistant", "Hello")]
+    said.append(("2", "user", "Read HEARTBEAT.md if it exists."))
+    entries = [
+        {"type": "message", "id": str(number), "parentId": parent, "message": {"role": role, "content": text}}
+        for number, (parent, role, text) in enumerate(said)
+    ]
+    conversation = read_one(save(lines({"type": "session", "id": "s", "cwd": "/srv"}, *entries)))
+    assert [turn for turn in turns(conversation) if turn[0] != "system"] == [
+        ("user", "Hi"),
+        ("assistant", "Hello"),
+    ]

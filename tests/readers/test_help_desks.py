@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from extractor.readers.markup import html_to_text
+from extractor.readers.content import html_to_text
 from tests.readers.support import SAMPLES, only_problem, read_all, read_clean, read_one, roles, turns
 
 

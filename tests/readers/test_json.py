@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from extractor.readers import json_cursor, json_stream, read
+from extractor.readers import json_stream, read
 from tests.readers.support import (
     ANSWER,
     ASK,
@@ -166,7 +166,7 @@ def test_a_large_file_yields_before_it_has_been_read(save, monkeypatch, wrap):
 def test_a_record_over_the_limit_is_refused_and_the_next_is_read(save, wrap):
     huge = {
         "id": "huge",
-        "messages": [{"role": "user", "content": "x" * (json_cursor.MAX_RECORD_CHARACTERS + 2**20)}],
+        "messages": [{"role": "user", "content": "x" * (json_stream.MAX_RECORD_CHARACTERS + 2**20)}],
     }
     conversations, (problem,) = read_all(save(wrap([chat(1), huge, chat(2)])))
     assert ids(conversations) == ["c1", "c2"]

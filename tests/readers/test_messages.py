@@ -286,6 +286,6 @@ def test_the_public_names_are_pinned():
 
 def test_importing_the_readers_loads_no_heavy_library():
     heavy = {"openpyxl", "dateutil", "langgraph", "langchain_core", "charset_normalizer", "psycopg"}
-    code = "import sys, extractor.readers, extractor.readers.run; print(*sys.modules)"
+    code = "import sys, extractor.readers, extractor.readers.reading; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert heavy.isdisjoint(loaded.split())

@@ -26,7 +26,7 @@ WITHOUT_TOOLS = {
 WITHOUT_TIME = {"anthropic.json", "openai_responses.json", "sharegpt.json"}
 WITHOUT_ID = {"anthropic.json", "openai_responses.json", "transcript.txt", "whatsapp.txt"}
 WITH_REASONING = {"anthropic", "openai_responses", "chatgpt", "claude_ai", "claude_code", "codex"}
-WITH_REASONING |= {"gemini_cli", "qwen_code", "copilot_cli", "atif", "adk"}
+WITH_REASONING |= {"gemini_cli", "qwen_code", "copilot_cli", "atif", "adk", "openclaw", "opencode"}
 WITH_OUTCOME = {"native", "langsmith", "langfuse", "zendesk", "intercom"}
 
 WAYS_TO_SAVE = {

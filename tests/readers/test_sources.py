@@ -1,13 +1,19 @@
 import gzip
 import io
+import json
 import sys
 import zipfile
 
+import pyarrow.parquet
 import pytest
 
-from extractor.errors import InputError
-from extractor.readers import ReadOptions, ReadProblem, read, register_reader, registry, sources
+from extractor.errors import InputError, SetupError
+from extractor.readers import ReadOptions, ReadProblem, detection, read, register_reader, sources
+from extractor.readers import options as registry
+from extractor.readers.formats import plain_text, table
 from tests.readers.support import (
+    ANSWER,
+    ASK,
     chat,
     lines,
     only_problem,
@@ -104,9 +110,11 @@ def test_archives_nested_too_deeply_are_refused(save):
     ("content", "cause"),
     [
         (b"", "is empty"),
-        (b"%PDF-1.7", "PDF"),
+        (b"%PDF-1.7", "application/pdf"),
         (b"\xd0\xcf\x11\xe0 old workbook", "save it as xlsx"),
-        (bytes(range(256)) * 9, "not text"),
+        (bytes(range(256)) * 9, "format is unknown"),
+        (b"From a@b.example Mon Mar  1 09:00:00 2021\nFrom: a@b.example\nTo: Sam\n\nHi\n", "e-mail"),
+        (b"From: a@b.example\nSubject: Late\nMIME-Version: 1.0\n\nCustomer: Hi\nAgent: Hello\n", "e-mail"),
         (b"PK\x03\x04 and no more", "damaged"),
         (b"# Notes\n\nNote: this is prose.\nAnd more of it.\n", "format is unknown"),
         (b"p {\n  margin: 0;\n  color: red;\n}\na {\n  margin: 0;\n  color: red;\n}\n", "format is unknown"),
@@ -168,8 +176,6 @@ def test_a_registered_reader_gets_decoded_text_and_is_detected(save, monkeypatch
         f"{path}:9: warning: odd",
     ]
     assert len(read_all(save("< Hello\n"), format="arrows")[0]) == 1
-    with pytest.raises(InputError, match="built-in"):
-        register_reader("csv", read_arrows)
 
 
 def test_a_registered_reader_that_raises_costs_only_its_file(save, monkeypatch):
@@ -231,3 +237,50 @@ def test_an_installed_package_can_add_a_reader(save, tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "_added", {})
     registry._import_installed_readers.cache_clear()
     assert typed(read_one(save("hello"), format="shout")) == ["HELLO"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        lines({"messages": [ASK] * 9}),
+        lines(*[ASK] * 9),
+        lines(*[{"type": "user", "sessionId": "s", "message": ASK}] * 9),
+        "role,text\n" + "user,Hi\n" * 9,
+        "User: Hi\nAgent: Hello\n" * 5,
+    ],
+    ids=["record", "lines", "log", "table", "text"],
+)
+def test_too_many_messages_are_refused_and_the_next_file_is_read(save, monkeypatch, content):
+    for module in (registry, detection, table, plain_text):
+        monkeypatch.setattr(module, "MAX_MESSAGES", 5)
+    conversations, problems = read_all(save(content), save(chat(1), "next"))
+    assert [conversation.id for conversation in conversations] == ["c1"]
+    assert ["over 5 messages" in problem.cause for problem in problems if not problem.is_warning] == [True]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"id": "c1", "messages": [ASK, {**ANSWER, "name": "Sam"}]}],
+        [{"id": "c1", "messages": json.dumps([ASK, ANSWER])}],
+        [{"id": "c1", "conversations": {"from": ["human", "gpt"], "value": ["Where is it?", "On its way."]}}],
+        [{"chat_id": "c1", **message} for message in (ASK, ANSWER)],
+    ],
+    ids=["nested", "as JSON", "by column", "a row for each message"],
+)
+def test_parquet_is_read_as_data_sets_are_shipped(save, tmp_path, rows):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "train")
+    content = (tmp_path / "train").read_bytes()
+    conversation = read_one(save(zipped({"train.parquet": content})))
+    assert (conversation.id, turns(conversation)) == (
+        "c1",
+        [("user", "Where is it?"), ("assistant", "On its way.")],
+    )
+    assert "damaged" in only_problem(save(content[:-9])).cause
+
+
+def test_parquet_without_its_extra_names_the_extra(save, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
+    with pytest.raises(SetupError, match="'parquet' extra"):
+        read_all(save(b"PAR1"))
+    assert "'parquet' extra" in only_problem(tmp_path).cause

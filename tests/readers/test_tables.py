@@ -2,7 +2,7 @@ from datetime import UTC, date, datetime, time
 
 import pytest
 
-from extractor.readers import spool
+from extractor.readers import formats
 from tests.readers.support import (
     SAMPLES,
     only_problem,
@@ -241,7 +241,7 @@ def test_a_table_without_a_conversation_column_says_how_to_name_one(save):
 
 
 def test_a_conversation_over_the_limit_is_refused_alone(save, monkeypatch):
-    monkeypatch.setattr(spool, "MAX_GROUP_BYTES", 5000)
+    monkeypatch.setattr(formats, "MAX_GROUP_BYTES", 5000)
     conversations, (problem,) = read_all(save(HEADER + "1,customer,a\n" * 100 + "2,customer,b\n"))
     assert [conversation.id for conversation in conversations] == ["2"]
     assert "split it" in problem.cause

@@ -2,17 +2,15 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 
 from extractor.errors import InputError
-from extractor.readers.accounting import holds_speech, unknown_kind
+from extractor.readers.accounting import Item
 from extractor.readers.content import decode_arguments, placeholder
-from extractor.readers.conversation import assemble
-from extractor.readers.formats.base import JsonReader, JsonRecord
+from extractor.readers.conversation import assemble, join_steps, outcome_named, path_to
+from extractor.readers.formats import JsonReader, JsonRecord
 from extractor.readers.options import ReadOptions
-from extractor.readers.outcomes import outcome_named
-from extractor.readers.problems import Item
-from extractor.readers.repeats import join_steps
-from extractor.readers.roles import role_named
+from extractor.readers.speakers import role_named
 from extractor.readers.values import (
     Fields,
     as_fields,
@@ -75,7 +73,7 @@ def _is_comparison(fields: Fields) -> bool:
 
 
 def _final_branch(conversation: Fields) -> list[Fields]:
-    nodes = {key: as_fields(node) for key, node in as_fields(conversation["mapping"]).items()}
+    nodes = {as_name(key): as_fields(node) for key, node in as_fields(conversation["mapping"]).items()}
     parents = {as_name(child): key for key, node in nodes.items() for child in as_list(node.get("children"))}
     parents |= {key: parent for key, node in nodes.items() if (parent := as_name(node.get("parent")))}
     current = as_name(conversation.get("current_node"))
@@ -83,13 +81,10 @@ def _final_branch(conversation: Fields) -> list[Fields]:
         inner = set(parents.values())
         leaves = [key for key in reversed(nodes) if key not in inner]
         current = max(leaves, key=lambda key: _created(nodes[key]), default=None)
-    branch: dict[str, Fields] = {}
-    while current is not None and current in nodes:
-        if current in branch:
-            raise InputError("its messages' parent links form a loop; export it again")
-        branch[current] = nodes[current]
-        current = parents.get(current)
-    return list(reversed(branch.values()))
+    path = path_to(current, {key: parents.get(key) for key in nodes})
+    if path and parents.get(path[0]) in nodes:
+        raise InputError("its messages' parent links form a loop; export it again")
+    return [nodes[key] for key in path]
 
 
 def _has_lost_link(conversation: Fields, branch: list[Fields]) -> bool:
@@ -115,32 +110,26 @@ def _message(fields: Fields, record: JsonRecord) -> Message | None:
         record.doubt("a message's author has no known role, so the message was kept as a system note")
         role = "system"
     text = _text(content) if content else as_text(fields.get("content"))
-    if not text and kind != "thoughts" and holds_speech(content):
-        record.doubt(unknown_kind("message", kind))
-    message = Message(
-        role=role, id=as_name(fields.get("id")), at=record.dates.parse(fields.get("create_time"))
+    record.account_for(fields, [Message(role=role, content=text)], "thoughts")
+    message = partial(
+        Message, role=role, id=as_name(fields.get("id")), at=record.dates.parse(fields.get("create_time"))
     )
     recipient = as_name(fields.get("recipient")) or "all"
     if kind == "thoughts":
         thoughts = (
             as_text(first(thought, "content", "summary")) for thought in objects(content.get("thoughts"))
         )
-        return _filled_in(message, reasoning="\n".join(thoughts) or None)
+        return message(reasoning="\n".join(thoughts) or None)
     if role == "assistant" and recipient != "all":
-        return _filled_in(message, tool_calls=[ToolCall(name=recipient, arguments=decode_arguments(text))])
+        return message(tool_calls=[ToolCall(name=recipient, arguments=decode_arguments(text))])
     if role == "tool":
         name = as_name(dig(fields, "author", "name"))
-        return _filled_in(message, content=text, name=name, is_error=kind == "system_error") if text else None
+        return message(content=text, name=name, is_error=kind == "system_error") if text else None
     if role == "user":
         files = [file for file in objects(metadata.get("attachments")) if not _is_shown_image(file, text)]
         names = [placeholder("file", file.get("name")) for file in files]
-        return _filled_in(message, content="\n".join([text, *names]).strip())
-    return _filled_in(message, content=_CITATION.sub("", _ENTITY.sub(r"\1", text)))
-
-
-def _filled_in(message: Message, **fields: object) -> Message:
-    """The message with these fields added. Unlike `model_copy`, this validates them."""
-    return Message.model_validate({"role": message.role, "id": message.id, "at": message.at, **fields})
+        return message(content="\n".join([text, *names]).strip())
+    return message(content=_CITATION.sub("", _ENTITY.sub(r"\1", text)))
 
 
 def _is_shown_image(file: Fields, text: str) -> bool:

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from extractor.errors import InputError, needs_extra
+from extractor.readers.accounting import Item, Origin, UnknownFormatError, reported
 from extractor.readers.conversation import assemble
-from extractor.readers.listed import decode_listed
-from extractor.readers.problems import Item, Origin, UnknownFormatError, reported
+from extractor.readers.formats import JsonRecord
 from extractor.readers.times import Dates
 from extractor.readers.values import as_fields, as_list, as_word, dig, first
 
@@ -135,8 +135,9 @@ def _conversations(
         elif not (messages := _messages(saver, latest)):
             left_out["have no `messages` in their state"] += 1
         else:
-            decoded, doubts = decode_listed(messages, Dates(), origin)
-            yield from doubts
+            record = JsonRecord({}, origin, Dates())
+            decoded = record.decode(messages)
+            yield from record.doubts
             yield assemble(
                 decoded,
                 id=thread,

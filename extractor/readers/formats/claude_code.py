@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from extractor.readers.content import plain_gemini_parts
-from extractor.readers.formats.base import JsonRecord
+from extractor.readers.formats import JsonRecord
 from extractor.readers.formats.sessions import Log, SessionReader, separate_typed
-from extractor.readers.roles import role_named
-from extractor.readers.values import Fields, as_fields, as_name, as_text, as_word, dig, first
+from extractor.readers.speakers import role_named
+from extractor.readers.values import Fields, as_fields, as_list, as_name, as_text, as_word, dig, first
 from extractor.records import Message
 
 # A log may open with one of these kinds of line, each known by a field of its own.
@@ -52,6 +51,7 @@ class ClaudeCodeReader(SessionReader[_Log]):
         *("system", "progress", "attachment", "result", "stream_event"),
         *("last-prompt", "*-title", "*_summary"),
     )
+    left_out = ("tool_use_result", "tool_call_result", "rendered", "error", "origin")
 
     def recognises(self, fields: Fields) -> bool:
         kind = as_word(fields.get("type"))
@@ -212,7 +212,7 @@ def _messages(record: JsonRecord, *, is_typed: bool) -> list[Message] | None:
         role = "system"
     item = {
         "role": role or message.get("role"),
-        "content": message.get("content") or plain_gemini_parts(message.get("parts")) or "",
+        "content": message.get("content") or as_list(message.get("parts")) or "",
         "id": fields.get("uuid"),
         "at": fields.get("timestamp"),
     }

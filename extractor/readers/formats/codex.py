@@ -6,11 +6,11 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from extractor.readers.accounting import Origin
 from extractor.readers.content import RAW_ARGUMENTS, placeholder, shell_output, split_content
-from extractor.readers.envelopes import is_message
-from extractor.readers.formats.base import JsonRecord
+from extractor.readers.formats import JsonRecord
 from extractor.readers.formats.sessions import Log, SessionReader, split_prompt, unwrapped
-from extractor.readers.problems import Origin
+from extractor.readers.messages import is_message
 from extractor.readers.values import (
     Fields,
     as_fields,
@@ -194,6 +194,16 @@ class CodexReader(SessionReader[_Rollout]):
         *("*/agent_reasoning_*", "*_review_mode", "*/plan_update"),
         *("*error", "*/warning", "*/background_event"),
         *("*/token_count", "*/ghost_snapshot", "*/context_compacted", "*/raw_response_item", "*/todo_list"),
+    )
+    # What a message's own text becomes, or loses as a repeat, is settled by `_turn`.
+    left_out = (
+        "content",
+        "message",
+        "summary",
+        "replacement_history",
+        "command",
+        "parsed_cmd",
+        "formatted_output",
     )
 
     def recognises(self, fields: Fields) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from extractor.readers.formats.base import JsonRecord
+from extractor.readers.formats import JsonRecord
 from extractor.readers.formats.sessions import Log, SessionReader
 from extractor.readers.values import Fields, as_fields, as_name, dig, first, objects
 
@@ -33,6 +33,7 @@ class CopilotCliReader(SessionReader[_Log]):
         *("assistant.turn_*", "assistant.intent", "assistant.reasoning"),
         *("tool.execution_partial_result", "tool.execution_progress", "tool.user_requested"),
     )
+    left_out = ("transformed_content", "detailed_content", "intention_summary", "tool_telemetry", "arguments")
 
     def recognises(self, fields: Fields) -> bool:
         kinds = ("session.start", "user.message", "assistant.message", "assistant.turn_start")

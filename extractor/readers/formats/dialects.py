@@ -1,14 +1,15 @@
 """Formats that hold a whole conversation in one record. Each only says how it differs from the native one."""
 
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
-from extractor.readers.accounting import holds_speech, unknown_kind
-from extractor.readers.content import plain_gemini_parts
-from extractor.readers.formats.base import JsonReader, JsonRecord
+from extractor.readers.accounting import Item
+from extractor.readers.formats import JsonReader, JsonRecord
 from extractor.readers.formats.chat import conversation_in
-from extractor.readers.problems import Item
 from extractor.readers.values import Fields, as_fields, as_list, as_text, dig, first, objects, snake_keys
+
+_OPENCODE_MARKERS = ("step-start", "step-finish", "snapshot", "patch", "agent", "retry", "compaction")
 
 
 class Dialect(JsonReader):
@@ -39,13 +40,15 @@ class AtifReader(Dialect):
         }
 
     def _items(self, step: Fields) -> Iterator[Fields]:
-        yield {**step, "role": step.get("source"), "content": step.get("message"), "observation": None}
+        said = {"role": step.get("source"), "content": step.get("message"), "message": None}
+        yield {**step, **said, "observation": None}
         for result in objects(dig(step, "observation", "results")):
-            is_output = result.get("source_call_id") or step.get("tool_calls")
-            if is_output or result.get("content"):
+            # Where the agent wrote its call as text, the result names none.
+            is_called = result.get("source_call_id") or step.get("tool_calls")
+            if is_called or result.get("content"):
                 yield {
-                    "role": "tool" if is_output else "system",
-                    "content": result.get("content"),
+                    **result,
+                    "role": "tool" if is_called or step.get("source") == "agent" else "system",
                     "tool_call_id": result.get("source_call_id"),
                     "is_error": dig(result, "extra", "is_error"),
                     "at": step.get("timestamp"),
@@ -85,7 +88,7 @@ class AdkReader(Dialect):
 
     def _item(self, event: Fields, record: JsonRecord) -> Fields | None:
         role = "user" if event.get("author") == "user" else "assistant"
-        content = plain_gemini_parts(dig(event, "content", "parts"))
+        content: object = as_list(dig(event, "content", "parts"))
         if not content and (heard := dig(event, "input_transcription", "text")):
             role = "user"
             content = heard
@@ -93,11 +96,11 @@ class AdkReader(Dialect):
         if not content and (error := first(event, "error_message", "error_code")):
             role = "system"
             content = error
-        if content:
-            return {"role": role, "content": content, "id": event.get("id"), "at": event.get("timestamp")}
-        if holds_speech({**event, "actions": None}):  # `actions` changes the session's state.
-            record.doubt(unknown_kind("session event", as_text(event.get("type"))))
-        return None
+        # `actions` changes the session's state.
+        rest = {key: value for key, value in event.items() if key not in ("actions", "type", "content")}
+        if not content:
+            record.account_for({**event, "actions": None}, [])
+        return {**rest, "role": role, "content": content} if content else None
 
 
 class VapiReader(Dialect):
@@ -124,3 +127,47 @@ class VapiReader(Dialect):
 
     def _report(self, fields: Fields) -> Fields:
         return as_fields(fields.get("message")) or fields
+
+
+class OpenCodeReader(Dialect):
+    """What `opencode export` prints: a session's details, and each message's details and parts."""
+
+    name = "opencode"
+
+    def recognises(self, fields: Fields) -> bool:
+        opening = next(iter(objects(as_list(fields.get("messages"))[:1])), {})
+        return "parts" in opening and "role" in as_fields(opening.get("info"))
+
+    def as_native(self, record: JsonRecord) -> Fields:
+        session = as_fields(record.fields.get("info"))
+        undone = dig(session, "revert", "messageID") or object()
+        kept = takewhile(lambda one: dig(one, "info", "id") != undone, objects(record.fields["messages"]))
+        details = {"title": session.get("title"), "folder": session.get("directory")}
+        return {
+            "id": session.get("id"),
+            "messages": [item for one in kept for item in self._items(one, "parentID" in session)],
+            "metadata": {key: value for key, value in details.items() if value},
+        }
+
+    def _items(self, message: Fields, is_subagent: bool) -> Iterator[Fields]:
+        info = as_fields(message.get("info"))
+        at = dig(info, "time", "created")
+        parts = [part for part in objects(message.get("parts")) if part.get("type") not in _OPENCODE_MARKERS]
+        is_note = info.get("summary") is True or (is_subagent and info.get("role") == "user")
+        if added := [part for part in parts if is_note or part.get("synthetic") or part.get("ignored")]:
+            yield {
+                "role": "system",
+                "content": [part for part in added if part.get("type") == "text"],
+                "at": at,
+            }
+        if said := [self._block(part) for part in parts if part not in added]:
+            yield {"role": info.get("role"), "content": said, "id": info.get("id"), "at": at}
+        if error := dig(info, "error", "data", "message"):
+            yield {"role": "system", "content": error, "at": at}
+
+    def _block(self, part: Fields) -> Fields:
+        if part.get("type") != "tool":
+            return part
+        state = as_fields(part.get("state"))
+        named = {"type": "tool_call", "name": part.get("tool"), "id": part.get("callID")}
+        return {**state, **named, "is_error": bool(dig(state, "metadata", "exit"))}

@@ -1,9 +1,8 @@
 """The session logs of Gemini CLI."""
 
-from extractor.readers.content import plain_gemini_parts
-from extractor.readers.envelopes import stated_role
-from extractor.readers.formats.base import JsonRecord
+from extractor.readers.formats import JsonRecord
 from extractor.readers.formats.sessions import Log, SessionReader, separate_typed
+from extractor.readers.messages import stated_role
 from extractor.readers.values import Fields, as_name, as_text, dig, first, objects
 from extractor.records import Message
 
@@ -14,6 +13,7 @@ class GeminiCliReader(SessionReader[Log]):
     name = "gemini-cli"
     takes_messages = True
     bookkeeping = ("$patch",)
+    left_out = ("content", "result_display", "description", "subject", "summary")
 
     def recognises(self, fields: Fields) -> bool:
         return {"sessionId", "projectHash"} <= fields.keys()
@@ -57,9 +57,9 @@ class GeminiCliReader(SessionReader[Log]):
         )
         said = {
             "role": role,
-            "content": plain_gemini_parts(content) or content,
+            "content": content,
             "reasoning": "\n".join(thoughts),
-            "tool_calls": calls,
+            "tool_calls": [{key: call.get(key) for key in ("id", "name", "args")} for call in calls],
             "id": line.get("id"),
             "at": line.get("timestamp"),
         }
@@ -77,7 +77,7 @@ class GeminiCliReader(SessionReader[Log]):
         return True
 
     def _result(self, call: Fields, record: JsonRecord) -> Message:
-        output = plain_gemini_parts(call.get("result")) or first(call, "result", "resultDisplay")
+        output = first(call, "result", "resultDisplay")
         pieces = record.decode([{"role": "tool", "content": output}])
         return Message(
             role="tool",

@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator
 
-from extractor.readers.content import placeholder
-from extractor.readers.conversation import assemble
-from extractor.readers.formats.base import JsonReader, JsonRecord
-from extractor.readers.markup import html_to_text
-from extractor.readers.outcomes import outcome_of_stars
-from extractor.readers.problems import Item
+from extractor.readers.accounting import Doubt, Item
+from extractor.readers.content import html_to_text, placeholder
+from extractor.readers.conversation import assemble, outcome_of_stars
+from extractor.readers.formats import JsonReader, JsonRecord
 from extractor.readers.speakers import PRIVATE_NOTE
 from extractor.readers.values import (
     Fields,
@@ -46,7 +44,7 @@ class IntercomReader(JsonReader):
         parts = objects(listing) or objects(first(as_fields(listing), *_PART_LISTS))
         total = dig(listing, "total_count")
         if listing is None:
-            yield from self.warnings.once(
+            yield Doubt(
                 record.origin,
                 "a list of conversations holds only their first messages; retrieve each one by its id",
             )
@@ -75,6 +73,7 @@ def _conversation_in(fields: Fields) -> Fields:
 
 def _message(part: Fields, record: JsonRecord) -> Message | None:
     """The part as a message, or None for an event without words, such as an assignment."""
+    record.account_for(part, [], "body", "subject", "assigned_to", "event_details")
     body = as_text(part.get("body"))
     # With display_as=plaintext the body has no tags, and its line breaks count.
     text = html_to_text(body) if "<" in body and ">" in body else body.strip()

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from extractor.readers.formats.base import JsonRecord
-from extractor.readers.formats.otel_attributes import exchange_in
-from extractor.readers.formats.span import Span, SpanKind
+from extractor.readers.accounting import Item
+from extractor.readers.formats import JsonRecord
+from extractor.readers.formats.otel import exchange_in
+from extractor.readers.formats.spans import Span, SpanKind
 from extractor.readers.formats.traces import TraceReader
-from extractor.readers.problems import Item
 from extractor.readers.values import (
     Fields,
     as_fields,

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 
-from extractor.readers.formats.base import JsonRecord
-from extractor.readers.formats.span import Score, Span, SpanKind
+from extractor.readers.accounting import Item
+from extractor.readers.formats import JsonRecord, Spool
+from extractor.readers.formats.spans import Score, Span, SpanKind
 from extractor.readers.formats.traces import TraceReader
 from extractor.readers.options import ReadOptions
-from extractor.readers.problems import Item
-from extractor.readers.spool import Spool
 from extractor.readers.values import (
     Fields,
     as_fields,
@@ -46,10 +45,6 @@ class LangSmithReader(TraceReader):
         else:
             self._add_run(record, record.fields, parent=None)
         return ()
-
-    def close(self) -> None:
-        super().close()
-        self._trace_of_run.close()
 
     def _add_feedback(self, record: JsonRecord) -> None:
         fields = record.fields

@@ -3,35 +3,64 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from itertools import pairwise
 from typing import TextIO
 
 from extractor.errors import InputError, TooLargeError
+from extractor.readers.accounting import Item, Origin, UnknownFormatError, reported
 from extractor.readers.conversation import assemble
-from extractor.readers.formats.labels import STAMP, speaker_labels
+from extractor.readers.formats.text_calls import with_text_calls
 from extractor.readers.formats.whatsapp import as_plain_lines
-from extractor.readers.limits import MAX_RECORD_CHARACTERS, megabytes
-from extractor.readers.options import ReadOptions
-from extractor.readers.problems import Item, Origin, UnknownFormatError, reported
-from extractor.readers.roles import role_named
-from extractor.readers.speakers import cast_speakers
+from extractor.readers.options import MAX_MESSAGES, MAX_RECORD_CHARACTERS, ReadOptions, check_count, megabytes
+from extractor.readers.speakers import cast_speakers, is_named_agent, role_named, role_within
 from extractor.readers.times import Dates, is_time_alone
-from extractor.records import Message
+from extractor.readers.values import as_word, snake_case
+from extractor.records import Message, Role
 
 _NEW_CONVERSATION = re.compile(
     r"[\s=#*-]*(?:conversation|chat|call|ticket|session|dialog(?:ue)?|transcript)"
     r"(?: id)?[ :#]+[\w-]*\d[\w-]*[\s=#*:-]*",
     re.IGNORECASE,
 )
-_DATE_LINE = re.compile(
-    rf"(?i:date|started|chat started|time)[^:\d]{{0,12}}:?\s*(?:[A-Z][a-z]+day,? )?({STAMP})"
-)
+_REACT_STEP = re.compile(r"^(Thought|Action|Observation)(?: \d+)?:")
 _MAX_HEADING_LINES = 80
 _RULE = re.compile(r"\s*[-=_*]{3,}\s*")
 
+_CLOCK = r"\d{1,2}(?::\d\d){1,2}(?:[.,]\d{1,9})?(?:\s?[AaPp]\.?[Mm]\.?)?"
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DATE = rf"\d{{1,4}}[./-]\d\d?[./-]\d{{1,4}}|\d\d?[ -]{_MONTH}[ -]\d{{4}}|{_MONTH} \d\d?,? \d{{4}}"
+_ZONE = r"(?:Z| ?[+-]\d\d:?\d\d| (?:UTC|GMT|[A-Z]{1,2}[SDE]S?T)\b)?"
+STAMP = rf"(?:{_DATE})(?:(?:T|,? (?:at )?){_CLOCK}{_ZONE})?|{_CLOCK}"
+_DATE_LINE = re.compile(
+    rf"(?i:date|started|chat started|time)[^:\d]{{0,12}}:?\s*(?:[A-Z][a-z]+day,? )?({STAMP})"
+)
+_BOLD = r"(?:\*\*|__)"
+_NAME = r"[^\W_][^:：,;\"{}\[\]()*\t!?]{0,39}?|\+[\d ()-]{6,20}"
+_LABEL = re.compile(
+    r"[\u200e\u200f]?(?P<indent>[ \t]*+(?:[-*•>] |\d{1,3}\. )?)(?P<heading>#{1,4} )?"
+    rf"(?:[\[(]?(?P<before>{STAMP})[\])]?[ \t]*+[-–|]?[ \t]*+)?"
+    rf"(?P<bold>{_BOLD})?\[?(?P<name>{_NAME})\]?{_BOLD}?"
+    rf"(?: ?\((?P<aside>[^():]{{1,30}})\))??(?: ?[\[(](?P<after>{STAMP})[\])])?{_BOLD}?[ \t]?"
+    # A colon, but not that of a URL or a time; a Markdown heading needs none.
+    rf"(?:(?:(?<!\d)[:：]|[:：](?!\d))(?!//)(?(bold){_BOLD}?)|(?(heading)$|(?!)))"
+)
+# After a full date and time, a sender's name may hold anything, such as emoji and commas.
+_STAMPED_LABEL = re.compile(rf"(?P<before>(?:{_DATE}) \d\d:\d\d:\d\d) - (?P<name>[^:\s][^:]{{0,59}}):(?= |$)")
+# Words that start a field or a remark within a turn more often than they name a speaker.
+_FIELD_WORDS = frozenset(
+    """id name number no email phone address date time subject status total summary note notes step option
+    example reason order ticket topic title duration rating tags type url price amount error warning tip ps
+    details description result output input thought action model contact team member lead manager support
+    answer question function observation""".split()
+)
+_INITIALS: dict[str, Role] = {"q": "user", "a": "assistant"}
+_DOUBTFUL_ROLES = _FIELD_WORDS.union(_INITIALS) - {"manager", "support"}
+
 
 def looks_like_transcript(head: str, agents: Sequence[str]) -> bool:
-    lines = as_plain_lines(head.split("\n"))
+    lines = _with_react_turns(as_plain_lines(head.split("\n")))
     labels = speaker_labels(lines, agents)
     lines = [line for line in lines if line.strip()]
     if not labels or labels[0].line > _MAX_HEADING_LINES or lines[0].lstrip().startswith("<"):
@@ -63,18 +92,17 @@ def read_plain_text(name: str, text: TextIO, options: ReadOptions) -> Iterator[I
     if lines[0].startswith("```") and lines[-1] == "```":  # copied with its code fence
         lines = ["", *lines[1:-1]]
     lines = as_plain_lines(lines)
-    labels = speaker_labels(lines, options.agents)
-    if not labels:
+    if not any(_candidate_labels(lines, options.agents)):
         raise UnknownFormatError("no line starts with a speaker; write turns like `Customer: text`")
-    dates = Dates(options.date_order)
-    dates.learn(label.stamp for label in labels)
     starts = [
         0,
         *(n for n, line in enumerate(lines) if len(line) < 120 and _NEW_CONVERSATION.fullmatch(line)),
     ]
-    for start, end in zip(starts, [*starts[1:], len(lines)], strict=True):
-        origin = Origin(name, start + 1)
-        yield from reported(origin, _conversation, origin, lines[start:end], options, dates)
+    chats = [(Origin(name, start + 1), lines[start:end]) for start, end in pairwise([*starts, len(lines)])]
+    dates = Dates(options.date_order)
+    dates.learn(label.stamp for _, chat in chats for label in _candidate_labels(chat, options.agents))
+    for origin, chat in chats:
+        yield from reported(origin, _conversation, origin, chat, options, dates)
 
 
 def _conversation(origin: Origin, lines: list[str], options: ReadOptions, dates: Dates) -> Iterator[Item]:
@@ -82,13 +110,14 @@ def _conversation(origin: Origin, lines: list[str], options: ReadOptions, dates:
     if warning:
         yield origin.warning(warning)
     if messages:
-        yield assemble(messages, id=None)
+        yield assemble(with_text_calls(messages), id=None)
 
 
 def read_turns(
     lines: list[str], agents: Sequence[str], dates: Dates, first_line: int = 1
 ) -> tuple[list[Message], str | None]:
     """The turns of one conversation, and any doubt about their roles."""
+    lines = _with_react_turns(lines)
     labels = speaker_labels(lines, agents)
     if not labels:
         return [], None
@@ -116,6 +145,17 @@ def read_turns(
     return messages, casting.warning
 
 
+def _with_react_turns(lines: list[str]) -> list[str]:
+    """A ReAct trace labels the agent's turns only by their kind."""
+    kinds = {found[1] for line in lines if (found := _REACT_STEP.match(line))}
+    if not {"Thought", "Action", "Observation"} <= kinds:
+        return lines
+    starts = ("Thought", "Final Answer:")
+    return [
+        f"Assistant: {line}" if line.startswith(starts) else _REACT_STEP.sub(r"\1:", line) for line in lines
+    ]
+
+
 def _time_of(stamp: str | None, latest: datetime | None, dates: Dates) -> datetime | None:
     """A time of day takes its date from the turn or the heading before it."""
     if stamp is None or not is_time_alone(stamp):
@@ -125,3 +165,121 @@ def _time_of(stamp: str | None, latest: datetime | None, dates: Dates) -> dateti
     moment = dates.parse(f"{latest.date()} {stamp}")
     is_after_midnight = moment and latest - moment > timedelta(hours=12) and latest.year < 9999
     return moment + timedelta(days=1) if moment and is_after_midnight else moment
+
+
+@dataclass(frozen=True)
+class Label:
+    """A `Name:` at the start of a line, which may start a turn."""
+
+    line: int
+    name: str
+    role: Role | None
+    stamp: str | None
+    text_start: int
+    is_indented: bool
+
+    @property
+    def key(self) -> str:
+        return as_word(self.name)
+
+
+def speaker_labels(lines: Sequence[str], agents: Sequence[str]) -> list[Label]:
+    """The labels that start a turn. `Total: 12` and `Order number: 7` are part of one."""
+    labels = list(_candidate_labels(lines, agents))
+    check_count(len(labels))
+    labels = _after_cast_list(labels, lines)
+    if sum(not label.is_indented for label in labels if label.role) > 1:
+        labels = [label for label in labels if not label.is_indented]
+    stamped = [label for label in labels if label.stamp]
+    if len(stamped) > 1 and len(stamped) >= sum(1 for label in labels if label.role and not label.stamp):
+        return [label for label in labels if label.stamp or (label.role and label.line > stamped[0].line)]
+    labels = _without_field_roles(labels)
+    roles = {label.role for label in labels}
+    named = [label for label in labels if label.role or _is_name(label.name)]
+    counts = Counter(label.key for label in named)
+    # A name that stands between two turns of one other speaker is answering them.
+    answers = Counter(
+        label.key
+        for before, label, after in zip(named, named[1:], named[2:], strict=False)
+        if before.key == after.key != label.key
+    )
+    if {"user", "assistant"} <= roles:
+        speakers = {key for key in counts if answers[key] > 1 and answers[key] * 2 >= counts[key]}
+    else:
+        speakers = {key for key in counts if counts[key] > 1 or answers[key] or len(counts) <= 2}
+    return [label for label in named if label.role or label.key in speakers]
+
+
+def _after_cast_list(labels: list[Label], lines: Sequence[str]) -> list[Label]:
+    """`Agent: Sam Lee` in a heading introduces a speaker, and is not something that was said."""
+    if not labels:
+        return labels
+    end = next((n for n in range(labels[0].line, len(lines)) if not lines[n].strip()), len(lines))
+    heading = [label for label in labels if label.line < end]
+    rest = [label for label in labels if label.line > end]
+    cast = {lines[label.line][label.text_start :].strip(): label.role for label in heading if label.role}
+    if len(rest) < 2 or not all(name.istitle() and name.replace(" ", "").isalpha() for name in cast):
+        return labels
+    roles = {as_word(alias): role for name, role in cast.items() for alias in (name, name.split()[0])}
+    has_fields = any(not label.role and not _is_name(label.name) for label in heading)
+    if cast and (has_fields or any(label.key in roles for label in rest)):
+        return [replace(label, role=label.role or roles.get(label.key)) for label in rest]
+    return labels
+
+
+def _without_field_roles(labels: list[Label]) -> list[Label]:
+    """`Answer:` or `Model:` names a speaker only where the transcript has no plainer word for that role."""
+    keys = {label.key for label in labels}
+    plain = {label.role for label in labels if label.key not in _DOUBTFUL_ROLES}
+    doubtful = set(_DOUBTFUL_ROLES) - ({"a", "q"} if {"a", "q"} <= keys and "user" not in plain else set())
+
+    def is_field(label: Label) -> bool:
+        return label.key in doubtful and (
+            label.role in plain or label.role == "system" or label.key in _INITIALS
+        )
+
+    return [replace(label, role=None) if is_field(label) else label for label in labels]
+
+
+def _candidate_labels(lines: Sequence[str], agents: Sequence[str]) -> Iterator[Label]:
+    fences = [number for number, line in enumerate(lines) if line.lstrip().startswith("```")]
+    # A fence on the first line is around the whole transcript, not around code in a turn.
+    blocks = zip(fences[::2], fences[1::2], strict=False)
+    code = {number for opening, closing in blocks if opening > 0 for number in range(opening, closing)}
+    count = 0
+    for number, line in enumerate(lines):
+        if count > MAX_MESSAGES:
+            return
+        start = line[:160].replace("\xa0", " ").replace("\u202f", " ")
+        found = _LABEL.match(start)
+        if not (found and found["before"]):
+            found = _STAMPED_LABEL.match(start) or found
+        if not found or number in code:
+            continue
+        parts = found.groupdict()
+        name = parts["name"].strip()
+        role = "assistant" if is_named_agent(agents, name) else _role_of(name, parts.get("aside"))
+        if role or ":" in found[0] or "：" in found[0]:
+            count += 1
+            stamp = parts["before"] or parts.get("after")
+            yield Label(number, name, role, stamp, found.end(), is_indented=bool(parts.get("indent")))
+
+
+def _role_of(name: str, aside: str | None) -> Role | None:
+    if role := _INITIALS.get(name.lower()) or role_named(name.removesuffix(" said")):
+        return role
+    words = snake_case(name).split("_")
+    is_title = len(words) <= 3 and not (_FIELD_WORDS - {"support", "manager"}) & set(words)
+    is_title &= len(words) == 1 or _is_name(name) or role_named(words[-1]) is not None
+    return (role_within(name) if is_title else None) or role_within(aside or "")
+
+
+def _is_name(name: str) -> bool:
+    words = name.split()
+    is_capitalised = len(words) == 1 or not (words[0][0].islower() or words[-1][0].islower())
+    return (
+        len(words) <= 4
+        and is_capitalised
+        and not name.isdigit()
+        and _FIELD_WORDS.isdisjoint(as_word(name).split())
+    )

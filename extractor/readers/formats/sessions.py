@@ -6,14 +6,11 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
-from extractor.readers.accounting import holds_speech, unknown_kind
+from extractor.readers.accounting import Found, Item, Origin, holds_speech, reported, unknown_kind
 from extractor.readers.content import shell_output
-from extractor.readers.conversation import assemble
-from extractor.readers.formats.base import JsonReader, JsonRecord
-from extractor.readers.options import ReadOptions
-from extractor.readers.problems import Found, Item, Origin, reported
-from extractor.readers.repeats import join_steps
-from extractor.readers.spool import Spool
+from extractor.readers.conversation import assemble, join_steps, path_to
+from extractor.readers.formats import JsonReader, JsonRecord, Spool
+from extractor.readers.options import ReadOptions, check_count
 from extractor.readers.times import Dates
 from extractor.readers.values import Fields, as_text
 from extractor.records import Message, Transcript
@@ -92,6 +89,8 @@ class SessionReader(JsonReader, Generic[_Log]):
 
     bookkeeping: ClassVar[tuple[str, ...]] = ()
     """Patterns for the kinds of line that are no part of the conversation, or that repeat a part of it."""
+    left_out: ClassVar[tuple[str, ...]] = ()
+    """The same for the fields of a line that is read, in snake case."""
 
     def __init__(self, options: ReadOptions) -> None:
         super().__init__(options)
@@ -119,8 +118,12 @@ class SessionReader(JsonReader, Generic[_Log]):
         return [session for session in sessions if session.transcript.messages]
 
     def add(self, record: JsonRecord) -> Iterable[Item]:
+        sessions = len(self.logs)
         if not self.take(record):
             self.account_for(record.fields, record)
+        elif record.read:
+            record.account_for(record.fields, record.read, *self.left_out)
+        self.held = (self.held if len(self.logs) == sessions else 0) + len(record.read)
         return ()
 
     def account_for(self, unread: Fields, record: JsonRecord) -> None:
@@ -135,14 +138,13 @@ class SessionReader(JsonReader, Generic[_Log]):
     def end_file(self, name: str) -> Iterator[Item]:
         yield from reported(Origin(name), self._keep_sessions)
         self.logs = []
+        self.held = 0
 
     def finish(self) -> Iterator[Item]:
         return self._forks.without_shared_history()
 
-    def close(self) -> None:
-        self._forks.close()
-
     def _keep_sessions(self) -> Iterable[Item]:
+        check_count(self.held)
         for session in self.sessions():
             self._forks.add(session)
         return ()
@@ -187,127 +189,66 @@ def unwrapped(message: Message) -> Message:
     return message.model_copy(update={"content": output.text, "is_error": is_error})
 
 
-class _Fingerprint(NamedTuple):
-    """What is needed of a message to recognise a copy of it."""
-
-    position: int
-    is_prompt: bool
-    words_hash: str
-    line_hash: str | None
-    """The hash of the words with the message's id and time; None for a message without an id."""
-
-
-@dataclass(frozen=True)
-class _Summary:
-    """What stays in memory of a session."""
-
-    key: str
-    identity: str
-    prompt_times: list[float]
-    length: int
-    opening_line: str | None
-
-
 class Forks:
     """Keeps sessions on disk, then gives each one without the start that it shares with an older one."""
 
     def __init__(self) -> None:
         self._sessions = Spool[Session]()
-        self._fingerprints = Spool[list[_Fingerprint]]()
         self._first_said_in = Spool[str]()
-        self._parents: dict[str, str] = {}
-        self._summaries: list[_Summary] = []
+        self._parents: dict[str | None, str | None] = {}
+        self._ages: list[tuple[list[float], int, str]] = []
+        """For each session, the times of its prompts, its length and its identity."""
 
     def add(self, session: Session) -> None:
-        transcript = session.transcript
-        fingerprints = list(_fingerprints(transcript))
-        summary = _Summary(
-            key=str(len(self._summaries)),
-            identity=transcript.identity,
-            prompt_times=[m.at.timestamp() for m in transcript.messages if m.role == "user" and m.at],
-            length=len(transcript.messages),
-            opening_line=fingerprints[0].line_hash if fingerprints else None,
+        messages = session.transcript.messages
+        identity = session.transcript.identity
+        self._sessions.add(str(len(self._ages)), session)
+        self._ages.append(
+            ([m.at.timestamp() for m in messages if m.role == "user" and m.at], len(messages), identity)
         )
-        self._summaries.append(summary)
-        self._sessions.add(summary.key, session)
-        self._fingerprints.add(summary.key, fingerprints)
         if session.forked_from:
-            self._parents[summary.identity] = session.forked_from
+            self._parents[identity] = session.forked_from
+            self._parents.setdefault(session.forked_from, None)
 
     def without_shared_history(self) -> Iterator[Item]:
         # Originals go first. The order holds as sessions grow, so a message stays with the same session.
-        ordered = sorted(
-            self._related(),
-            key=lambda s: (len(self._ancestors(s.identity)), s.prompt_times, s.length, s.identity),
+        ranks = sorted(
+            (len(path_to(age[2], self._parents)[1:]), age, str(n)) for n, age in enumerate(self._ages)
         )
-        starts = {summary.key: self._own_start(summary) for summary in ordered}
-        for key, session in self._sessions.groups():
-            transcript = session.transcript
+        related = ranks if len(ranks) > 1 else []
+        starts = {
+            key: self._own_start(one.transcript) for *_, key in related for one in self._sessions.each(key)
+        }
+        for key, (origin, transcript, _) in self._sessions.groups():
             start, original = starts.get(key, (0, None))
             if start:
                 metadata = {**transcript.metadata, "forked_from": original}
-                transcript = transcript.model_copy(
-                    update={"messages": transcript.messages[start:], "metadata": metadata}
-                )
+                update = {"messages": transcript.messages[start:], "metadata": metadata}
+                transcript = transcript.model_copy(update=update)
             if transcript.messages:
-                yield Found(session.origin, transcript)
+                yield Found(origin, transcript)
 
-    def close(self) -> None:
-        for spool in (self._sessions, self._fingerprints, self._first_said_in):
-            spool.close()
-
-    def _related(self) -> list[_Summary]:
-        """The few sessions that are linked by name, or in which one holds the opening line of another."""
-        related = {*self._parents, *self._parents.values()}
-        opened_by = {summary.opening_line: summary.identity for summary in self._summaries}
-        for summary in self._summaries:
-            fingerprints = self._fingerprints.last(summary.key) or []
-            lines = (fingerprint.line_hash for fingerprint in fingerprints if fingerprint.line_hash)
-            if others := {opened_by[line] for line in lines if line in opened_by} - {summary.identity}:
-                related |= {summary.identity, *others}
-        return [summary for summary in self._summaries if summary.identity in related]
-
-    def _own_start(self, summary: _Summary) -> tuple[int, str | None]:
+    def _own_start(self, transcript: Transcript) -> tuple[int, str | None]:
         """Where the session's own messages start, and which session has those before."""
-        fingerprints = self._fingerprints.last(summary.key) or []
-        family = (self._ancestors(summary.identity) or [summary.identity])[-1]
-        # A copy has its original's line id, or else the same place in the same family of named forks.
-        keys = [
-            (f"{family} {number} {fingerprint.words_hash}", fingerprint.line_hash)
-            for number, fingerprint in enumerate(fingerprints)
+        messages = transcript.messages
+        identity = transcript.identity
+        family = path_to(identity, self._parents)[:1]
+        # System messages are passed over, since a fork adds its own, such as the command that made it.
+        said = [
+            (n, digest(words)) for n, words in enumerate(transcript.spoken()) if messages[n].role != "system"
         ]
-        shared = 0
-        original = None
-        for pair in keys:
-            sessions = (self._first_said_in.last(key) for key in pair if key)
-            said_in = next(filter(None, sessions), None)
-            if said_in in (None, summary.identity):
-                break
-            shared += 1
-            original = said_in
-        for key in (key for pair in keys[shared:] for key in pair if key):
-            self._first_said_in.add(key, summary.identity)
-        if not shared:
-            return 0, None
-        if shared == len(fingerprints):
-            return summary.length, original
+        own = original = None
+        for place, (position, words) in enumerate(said):
+            # A copy has its original's line id, or else the same place in the same family of named forks.
+            message = messages[position]
+            keys = [f"{root} {place} {words}" for root in family]
+            keys += [f"{message.id} {message.at} {words}"] if message.id else []
+            if own is None:
+                said_in = next(filter(None, map(self._first_said_in.last, keys)), identity)
+                own, original = (position, original) if said_in == identity else (None, said_in)
+            for key in keys if own is not None else ():
+                self._first_said_in.add(key, identity)
+        if original is None or own is None:
+            return len(messages) if original else 0, original
         # A fork in the middle of a turn keeps that turn's prompt.
-        prompts = [fingerprint for fingerprint in fingerprints[: shared + 1] if fingerprint.is_prompt]
-        first = prompts[-1] if prompts else fingerprints[shared]
-        return first.position, original
-
-    def _ancestors(self, identity: str) -> list[str]:
-        ancestors: list[str] = []
-        while identity in self._parents and self._parents[identity] not in ancestors:
-            identity = self._parents[identity]
-            ancestors.append(identity)
-        return ancestors
-
-
-def _fingerprints(transcript: Transcript) -> Iterator[_Fingerprint]:
-    """System messages are passed over, since a fork adds its own, such as the command that made it."""
-    for position, (message, spoken) in enumerate(zip(transcript.messages, transcript.spoken(), strict=True)):
-        if message.role != "system":
-            words_hash = digest(spoken)
-            line_hash = message.id and digest(message.id, message.at, words_hash)
-            yield _Fingerprint(position, message.role == "user", words_hash, line_hash)
+        return max((n for n in range(own + 1) if messages[n].role == "user"), default=own), original

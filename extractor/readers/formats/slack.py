@@ -5,14 +5,12 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from extractor.readers.accounting import holds_speech, unknown_kind
+from extractor.readers.accounting import Doubt, Item, Origin, holds_speech, reported, unknown_kind
 from extractor.readers.content import placeholder
 from extractor.readers.conversation import assemble
-from extractor.readers.formats.base import JsonReader, JsonRecord
+from extractor.readers.formats import JsonReader, JsonRecord, Spool
 from extractor.readers.options import ReadOptions
-from extractor.readers.problems import Item, Origin, reported
 from extractor.readers.speakers import cast_speakers, is_named_agent
-from extractor.readers.spool import Spool
 from extractor.readers.values import Fields, as_fields, as_list, as_name, as_text, dig, first, objects
 from extractor.records import Message, Role
 
@@ -61,9 +59,6 @@ class SlackReader(JsonReader):
         for key, post in self._posts.groups():
             yield from reported(post.origin, self._conversation, key)
 
-    def close(self) -> None:
-        self._posts.close()
-
     def _add_post(self, post: Fields, record: JsonRecord) -> None:
         files = [placeholder("file", first(file, "name", "title")) for file in objects(post.get("files"))]
         # An app may say everything in its blocks or attachments.
@@ -80,6 +75,7 @@ class SlackReader(JsonReader):
             id=as_name(post.get("ts")),
             at=record.dates.parse(post.get("ts")),
         )
+        record.account_for(post, [message], "text", "blocks", "root", "user_profile", "bot_profile")
         is_bot = bool(post.get("bot_id")) or post.get("subtype") == "bot_message"
         if message.content:
             key = as_name(post.get("thread_ts")) or f"file {record.origin.file}"
@@ -93,7 +89,7 @@ class SlackReader(JsonReader):
             stated = {author: role or "user" for author, role in stated.items()}
         casting = cast_speakers(stated, self.options.agents)
         if casting.warning:
-            yield from self.warnings.once(posts[0].origin, casting.warning)
+            yield Doubt(posts[0].origin, casting.warning)
         yield assemble(
             [post.message.model_copy(update={"role": casting.roles[post.author]}) for post in posts],
             id=posts[0].message.id if key.startswith("file ") else key,

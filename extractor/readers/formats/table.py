@@ -1,29 +1,126 @@
 """Rows as conversations: grouped by a column or by reply-to links, in any order."""
 
+import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime, time, timedelta
 
 from extractor.errors import InputError
-from extractor.readers.content import plain_text
-from extractor.readers.conversation import assemble, is_blank, with_system_as_agent
+from extractor.readers.accounting import Doubt, Item, Origin, reported, unread_fields
+from extractor.readers.content import plain_text, text_of
+from extractor.readers.conversation import (
+    assemble,
+    is_blank,
+    outcome_named,
+    unread_owners,
+    with_system_as_agent,
+)
+from extractor.readers.formats import JsonRecord, Spool
+from extractor.readers.formats.chat import last_branch
 from extractor.readers.formats.columns import Columns, position_of
 from extractor.readers.formats.plain_text import read_turns
-from extractor.readers.formats.rows import Row, clean_cell, in_order, moment_of
-from extractor.readers.formats.trees import last_branch
-from extractor.readers.listed import decode_listed
-from extractor.readers.markup import text_of
-from extractor.readers.options import ReadOptions
-from extractor.readers.outcomes import outcome_named
-from extractor.readers.owners import unread_owners
-from extractor.readers.problems import Item, Origin, Warnings, reported
-from extractor.readers.roles import role_named, role_within
-from extractor.readers.speakers import PRIVATE_NOTE, Casting, cast_speakers, is_named_agent
-from extractor.readers.spool import Spool
-from extractor.readers.times import Dates
-from extractor.readers.values import as_flag, as_name, first, objects, unwrap_json
+from extractor.readers.formats.text_calls import with_text_calls
+from extractor.readers.options import MAX_MESSAGES, ReadOptions
+from extractor.readers.speakers import (
+    PRIVATE_NOTE,
+    Casting,
+    cast_speakers,
+    is_named_agent,
+    role_named,
+    role_within,
+)
+from extractor.readers.times import Dates, is_time_alone
+from extractor.readers.values import Fields, as_flag, as_name, as_word, first, objects, unwrap_json
 from extractor.records import Message, Role
+
+_ID_PARTS = ("conversation", "id", "reply_to", "speaker", "user", "scope", "order")
+_FORMATTED_NUMBER = re.compile(r"\d+\.0+|\d{1,3}(?:[, \xa0\u202f]\d{3})+(?:\.0+)?")
+_ROUNDED_NUMBER = re.compile(r"\d[.,]\d{1,10}E\+\d\d")
+_NO_VALUE = frozenset({"null", "none", "nan", "n/a", "#n/a", "-", "\\n"})
 
 _WHOLE_FILE = "\0"
 """The key of a table that is one conversation. It also starts any other key that is no id of the source."""
+
+
+@dataclass(slots=True)
+class Row:
+    """A row's cells, by the part that each plays, such as `text` or `speaker`."""
+
+    origin: Origin
+    cells: dict[str, object]
+    at: datetime | None = None
+    user_id: str | None = None
+    """The conversation's owner if a user wrote this row; an agent's row may hold the agent's id."""
+
+    def name(self, part: str) -> str | None:
+        return as_name(self.cells.get(part))
+
+    @property
+    def speaker(self) -> str:
+        return as_word(self.name("speaker") or self.name("role"))
+
+    @property
+    def is_private(self) -> bool:
+        private = self.cells.get("private")
+        is_note = as_word(private).startswith(("note", "private", "internal"))
+        return is_note or bool(as_flag(private)) or as_flag(self.cells.get("public")) is False
+
+
+def clean_cell(part: str, value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    text = value.strip()
+    if part not in ("text", "prompt", "reply") and text.lower() in _NO_VALUE:
+        return None
+    if part in ("conversation", "reply_to") and _ROUNDED_NUMBER.fullmatch(text):
+        raise InputError(f"a spreadsheet has rounded the id to {text}; export that column as text")
+    if part in _ID_PARTS and _FORMATTED_NUMBER.fullmatch(text):
+        return re.sub(r"\D", "", text.partition(".")[0])
+    return text
+
+
+def moment_of(row: Row, dates: Dates) -> object:
+    """One value from a time column, a date column, or the two together."""
+    day = row.cells.get("date")
+    clock = row.cells.get("time")
+    clock = clock.isoformat() if isinstance(clock, time) else clock
+    if isinstance(clock, timedelta):  # an offset into a recording
+        return day
+    if is_time_alone(clock) and (midnight := dates.parse(day)):
+        return f"{midnight.date()} {clock}"
+    return dates.parse(clock) or day
+
+
+def in_order(rows: list[Row]) -> list[Row]:
+    positions = [row.name("order") or "" for row in rows]
+    is_numbered = all(position.isdecimal() and len(position) < 20 for position in positions)
+    if is_numbered and len(set(positions)) == len(rows):
+        return sorted(rows, key=lambda row: int(row.name("order") or 0))
+    times = [row.at.timestamp() for row in rows if row.at]
+    if len(set(times)) < 2:
+        return _replies_after_parents(rows)
+    if times == sorted(times, reverse=True):  # Newest first: rows of the same minute are reversed too.
+        rows = rows[::-1]
+    keyed = []
+    latest = min(times)  # A row without a time stays after the row before it.
+    for row in _replies_after_parents(rows):
+        latest = row.at.timestamp() if row.at else latest
+        keyed.append((latest, row))
+    return [row for _, row in sorted(keyed, key=lambda pair: pair[0])]
+
+
+def _replies_after_parents(rows: list[Row]) -> list[Row]:
+    unplaced = dict(enumerate(rows))
+    index_of = {name: index for index, row in enumerate(rows) if (name := row.name("id"))}
+    ordered: list[Row] = []
+    for start in range(len(rows)):
+        ancestry = []
+        index = start
+        while row := unplaced.pop(index, None):
+            ancestry.append(row)
+            index = index_of.get(row.name("reply_to") or "", -1)
+        ordered += reversed(ancestry)
+    return ordered
 
 
 class Table:
@@ -31,6 +128,7 @@ class Table:
 
     def __init__(self, options: ReadOptions, *, spreadsheet: bool = True) -> None:
         self._agents = options.agents
+        self._is_spreadsheet = spreadsheet
         self._dates = Dates(options.date_order, spreadsheet=spreadsheet)
         self._rows = Spool[Row]()
         """The rows by conversation."""
@@ -41,24 +139,29 @@ class Table:
         self._appearances = Spool[str]()
         """For a speaker of unknown role, the conversations that they speak in."""
         self._id_above: str | None = None
-        self._warnings = Warnings()
+        self._named_above: object = None
+        self._run = 0
+        """How many rows in a row have had that cell for their conversation."""
         self._headings: Sequence[object] = ()
         self._user_id_position: int | None = None
 
     def add(
-        self,
-        origin: Origin,
-        columns: Columns,
-        headings: Sequence[object],
-        values: Sequence[object],
-        *,
-        has_other_columns: bool,
+        self, origin: Origin, columns: Columns, headings: Sequence[object], values: Sequence[object]
     ) -> Iterator[Item]:
+        named = values[columns["conversation"]] if "conversation" in columns else None
+        self._run = self._run + 1 if named == self._named_above else 1
+        self._named_above = named
+        if self._run > MAX_MESSAGES + 1 and "text" in columns and (named or "reply_to" not in columns):
+            return  # The rows so far are enough to refuse this conversation.
         id_above = self._id_above
         self._id_above = None  # It stays so if this row is refused.
         row = Row(origin, {part: clean_cell(part, values[position]) for part, position in columns.items()})
         if headings != self._headings:
             yield from self._take_headings(origin, columns, headings, values)
+        if len(values) > len(columns):
+            yield from (
+                Doubt(origin, cause) for cause in unread_fields(_unused(columns, headings, values), ())
+            )
         if self._user_id_position is not None:
             row.user_id = as_name(clean_cell("user", values[self._user_id_position]))
         self._dates.learn([row.cells.get("date"), row.cells.get("time")])
@@ -75,14 +178,12 @@ class Table:
         if key is None and "conversation" in columns:
             if (key := id_above) is None:
                 raise InputError("the row has no conversation id; fill it in, or remove the row")
-            yield from self._warnings.once(
-                origin, "rows without a conversation id were given the id above them"
-            )
+            yield Doubt(origin, "rows without a conversation id were given the id above them")
         elif key is None and "text" not in columns:
             key = row.name("id") or f"{_WHOLE_FILE}{origin.line} {origin.item}"
-        elif key is None and has_other_columns:
+        elif key is None and self._is_spreadsheet and any(map(str.strip, _unused(columns, headings, values))):
             cause = "the table was read as one conversation; if a column tells them apart, "
-            yield from self._warnings.once(origin, cause + "name it with --columns conversation=HEADING")
+            yield Doubt(origin, cause + "name it with --columns conversation=HEADING")
         self._id_above = key
         self._keep(key or _WHOLE_FILE, row)
 
@@ -96,24 +197,19 @@ class Table:
         for key, row in self._rows.groups():
             yield from reported(row.origin, self._conversation, key)
 
-    def close(self) -> None:
-        for spool in (self._rows, self._linked_rows, self._parents, self._appearances):
-            spool.close()
-
     def _take_headings(
         self, origin: Origin, columns: Columns, headings: Sequence[object], values: Sequence[object]
     ) -> Iterator[Item]:
         """Find the `user_id` column, which may also be the speaker's, and warn of others like it."""
         self._headings = headings
         self._user_id_position = position_of("user_id", headings)
-        unused = {str(name): values[n] for n, name in enumerate(headings) if n not in columns.values()}
         for warning in unread_owners(
-            unused,
+            _unused(columns, headings, values),
             has_user="user" in columns or self._user_id_position is not None,
             has_scope="scope" in columns,
             remedy="add --columns {part}={name}",
         ):
-            yield from self._warnings.once(origin, warning)
+            yield Doubt(origin, warning, is_urgent=True)
 
     def _keep(self, key: str, row: Row) -> None:
         self._rows.add(key, row)
@@ -158,13 +254,14 @@ class Table:
             else:
                 items += _row_items(row, role)
         if warning:
-            yield from self._warnings.once(rows[0].origin, warning)
+            yield Doubt(rows[0].origin, warning)
         last = {part: value for row in rows for part, value in row.cells.items() if value not in (None, "")}
         is_resolved = as_flag(last.get("outcome"))
         if _is_chat_tree(rows):
             items = last_branch(items, {})
-        decoded, doubts = decode_listed(items, self._dates, rows[0].origin, self._agents)
-        yield from doubts
+        record = JsonRecord({}, rows[0].origin, self._dates)
+        decoded = with_text_calls(record.decode(items, self._agents))
+        yield from record.doubts
         messages = [message for message in decoded if not is_blank(message)]
         yield assemble(
             messages if any(row.is_private for row in rows) else with_system_as_agent(messages),
@@ -219,6 +316,10 @@ class Table:
                 "if the table has a row for each message, name its columns with --columns"
             )
         return turns, warning
+
+
+def _unused(columns: Columns, headings: Sequence[object], values: Sequence[object]) -> Fields:
+    return {str(name or ""): values[n] for n, name in enumerate(headings) if n not in columns.values()}
 
 
 def _is_chat_tree(rows: list[Row]) -> bool:

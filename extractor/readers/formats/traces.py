@@ -1,21 +1,39 @@
-"""What the trace readers share: spans are gathered by trace, and traces by thread, across all the files."""
+"""What LangSmith, Langfuse and OpenTelemetry share: each trace becomes one turn of its thread."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
 from itertools import count
 
-from extractor.readers.conversation import assemble
-from extractor.readers.formats.base import JsonReader
-from extractor.readers.formats.history import History
-from extractor.readers.formats.span import LONG_AGO, Score, Span, merge_spans
-from extractor.readers.formats.turns import Turn, read_turn
-from extractor.readers.messages import decode_messages
+from extractor.readers.accounting import Doubt, Item, Origin, reported
+from extractor.readers.conversation import assemble, is_blank, outcome_of_scores
+from extractor.readers.formats import JsonReader, Spool
+from extractor.readers.formats.chat import request_messages, response_messages
+from extractor.readers.formats.spans import (
+    LONG_AGO,
+    History,
+    Score,
+    Span,
+    SpanKind,
+    ancestors,
+    merge_spans,
+    with_tool_spans,
+)
+from extractor.readers.formats.text_calls import with_text_calls
+from extractor.readers.messages import MessageDecoder, decode_messages, is_message
 from extractor.readers.options import ReadOptions
-from extractor.readers.outcomes import outcome_of_scores
-from extractor.readers.problems import Item, Origin, reported
-from extractor.readers.spool import Spool
+from extractor.readers.times import Dates
+from extractor.readers.values import as_fields, as_text, dig, objects, unwrap_json
+from extractor.records import Message, Role
 
 UNNAMED = "\0"
 """Starts a key that groups spans but is no id of the source."""
+
+SIDE_CALL = "a model call with a prompt of its own, such as a judge, a router or another agent, was left out"
+_UNPLACED_TOOL = "a tool span matches no call in the model's messages, and was left out"
+_UNREAD_CALL = "a model call's input or output is in no known shape, and was left out"
+_RESPONSE_ENVELOPE = frozenset({"generations", "choices", "candidates", "output", "content", "usage"})
+_MAX_OPEN_CHAINS = 20
 
 
 class TraceReader(JsonReader):
@@ -29,8 +47,6 @@ class TraceReader(JsonReader):
         self._turns = Spool[Turn]()
         self._threads = Spool[tuple[float, str, Origin]]()
         """For each thread, the start time, id and origin of its traces."""
-        self._first_without_messages: Origin | None = None
-        self._count_without_messages = 0
         self._numbers = count()
 
     def unique_id(self) -> str:
@@ -38,24 +54,19 @@ class TraceReader(JsonReader):
         return f"{UNNAMED}{next(self._numbers)}"
 
     def finish(self) -> Iterator[Item]:
+        empty: list[Origin] = []
         for trace, span in self.spans.groups():
-            yield from reported(span.origin, self._add_trace, trace)
-        found_any = False
+            yield from reported(span.origin, self._add_trace, trace, empty)
         for thread, (_, _, origin) in self._threads.groups():
-            found_any = True
             yield from reported(origin, self._conversation, thread)
-        if self._first_without_messages:
-            yield self._first_without_messages.problem(
-                f"no messages were recorded in {self._count_without_messages} of the traces; if they called "
+        if empty:
+            yield empty[0].problem(
+                f"no messages were recorded in {len(empty)} of the traces; if they called "
                 "a model, turn on content capture and export inputs and outputs too",
-                is_warning=found_any,
+                is_warning=any(self._threads.groups()),
             )
 
-    def close(self) -> None:
-        for spool in (self.spans, self.thread_scores, self._turns, self._threads):
-            spool.close()
-
-    def _add_trace(self, trace: str) -> Iterable[Item]:
+    def _add_trace(self, trace: str, empty: list[Origin]) -> Iterable[Item]:
         spans = merge_spans(self.spans.all(trace))
         turn = read_turn(spans)
         if turn.sent or turn.produced:
@@ -66,8 +77,7 @@ class TraceReader(JsonReader):
             self._turns.add(trace, turn)
             self._threads.add(thread, (turn.started.timestamp() if turn.started else 0, trace, turn.origin))
         elif any(span.kind for span in spans.values()):
-            self._first_without_messages = self._first_without_messages or turn.origin
-            self._count_without_messages += 1
+            empty.append(turn.origin)
             return ()
         return turn.doubts
 
@@ -82,9 +92,245 @@ class TraceReader(JsonReader):
                 scores = turn.scores  # Only the last turn's scores say how the conversation ended.
         scores = [*scores, *self.thread_scores.each(thread)]
         yield assemble(
-            decode_messages([*history.system, *history.messages]),
+            decode_messages(with_text_calls([*history.system, *history.messages])),
             id=None if thread.startswith(UNNAMED) else thread,
             user=user,
             outcome=outcome_of_scores(scores),
             scores=dict(scores),
         )
+
+
+@dataclass
+class Turn:
+    """One trace: the history that it started from, and what it added."""
+
+    origin: Origin
+    started: datetime | None
+    user: str | None
+    scores: list[Score]
+    sent: list[Message]
+    produced: list[Message]
+    doubts: list[Doubt]
+
+
+@dataclass
+class _Chain:
+    """Model calls that continue one another."""
+
+    first_call: Span
+    sent: list[Message]
+    history: History = field(default_factory=History)
+
+
+def read_turn(spans: dict[str, Span]) -> Turn:
+    """Take the messages from a graph's final state, else the main model calls, else the root span."""
+    ordered = sorted(spans.values(), key=lambda span: span.started or LONG_AGO)
+    # A span inside a tool is the tool's work, and not the agent's own.
+    own = [span for span in ordered if all(ancestor.kind != "tool" for ancestor in ancestors(span, spans))]
+    exchanges = [_application_exchange(root) for root in _of_kind("root", own, ordered)]
+    asked, answered = next(filter(any, exchanges), ([], []))
+    doubts: list[Doubt] = []
+    calls = _innermost(_of_kind("model", own, ordered), spans)
+    chains = _chains(calls, doubts)
+    chain = _main_chain(chains, asked)
+    system = chain.history.system if chain else []
+    if any(message.role == "user" for message in answered):
+        # A graph's final state is the conversation itself, across all of its agents.
+        messages = answered if answered[0].role == "system" else [*system, *answered]
+        sent_count = _after_last_prompt(messages)
+    elif chain:
+        unsent = [] if _last_prompt(chain.history.messages) else [m for m in asked if m.role == "user"]
+        messages = [*system, *unsent, *_as_typed(chain.history.messages, asked)]
+        sent_count = len(system) + len(unsent) + sum(message.role != "system" for message in chain.sent)
+        doubts += [Doubt(other.first_call.origin, SIDE_CALL) for other in chains if other is not chain]
+    else:
+        messages = [*asked, *answered] if len(answered) > 1 or not _is_answer(answered) else asked
+        sent_count = len(asked)
+    answer = next((said for _, said in exchanges if _is_answer(said)), [])
+    if messages or answer:
+        start = min(sent_count, _after_last_prompt(messages))
+        completed, unplaced = with_tool_spans(messages[start:], _called_tools(own, calls, spans))
+        messages = [*messages[:start], *completed]
+        messages += _missing_answer(completed, answer, has_model_calls=chain is not None)
+        doubts += [Doubt(tool.origin, _UNPLACED_TOOL) for tool in unplaced]
+    return Turn(
+        origin=ordered[0].origin,
+        started=next((span.started for span in ordered if span.started), None),
+        user=next((span.user for span in ordered if span.user), None),
+        scores=[score for span in ordered for score in span.scores],
+        sent=messages[:sent_count],
+        produced=messages[sent_count:],
+        doubts=doubts,
+    )
+
+
+def _after_last_prompt(messages: Sequence[Message]) -> int:
+    return max((number for number, message in enumerate(messages, 1) if message.role == "user"), default=0)
+
+
+def _is_answer(messages: Sequence[Message]) -> bool:
+    return bool(messages) and all(m.role == "assistant" and not m.tool_calls for m in messages)
+
+
+def _missing_answer(
+    turn: Sequence[Message], answer: list[Message], *, has_model_calls: bool
+) -> list[Message]:
+    """The application's own answer, where the turn ends without one."""
+    if not answer or (turn and _is_answer(turn[-1:]) and turn[-1].content):
+        return []
+    # An application may return a tool's result, or an earlier reply, as it is.
+    is_repeated = has_model_calls and any(m.content.strip() == answer[-1].content.strip() for m in turn)
+    return [] if is_repeated else answer
+
+
+def _of_kind(kind: SpanKind, own: Sequence[Span], every: Sequence[Span]) -> list[Span]:
+    """The agent's own spans of this kind. Only where it has none do those inside tools count."""
+    return [span for span in own if span.kind == kind] or [span for span in every if span.kind == kind]
+
+
+def _innermost(calls: Sequence[Span], spans: dict[str, Span]) -> list[Span]:
+    """Keep only the inner span where a framework and a provider's SDK have both recorded one call."""
+    recorded = (call for call in calls if call.events or (call.inputs and call.outputs))
+    wrappers = {ancestor.id for call in recorded for ancestor in ancestors(call, spans)}
+    return [call for call in calls if call.id not in wrappers]
+
+
+def _called_tools(own: Sequence[Span], calls: Sequence[Span], spans: dict[str, Span]) -> list[Span]:
+    """The tool spans, less one that the agent runs inside and one in which ADK merges parallel results."""
+    enclosing = {ancestor.id for call in calls for ancestor in ancestors(call, spans)}
+    tools = (span for span in own if span.kind == "tool" and span.id not in enclosing)
+    return [tool for tool in tools if "(merged" not in (tool.name or "")]
+
+
+def _recorded_items(span: Span) -> tuple[list[object], list[object]]:
+    return (
+        request_messages(span.inputs) or [item for is_output, item in span.events if not is_output],
+        response_messages(span.outputs) or [item for is_output, item in span.events if is_output],
+    )
+
+
+def _application_exchange(root: Span) -> tuple[list[Message], list[Message]]:
+    """What the application was asked and what it answered, each only if it has the shape of messages."""
+    asked, answered = (items if all(map(is_message, items)) else [] for items in _recorded_items(root))
+    return _decode(asked, root.started), _decode(answered, root.ended or root.started)
+
+
+def _model_exchange(call: Span) -> tuple[list[Message], list[Message]]:
+    sent, produced = _recorded_items(call)
+    output = unwrap_json(call.outputs)
+    if not produced and output and _RESPONSE_ENVELOPE.isdisjoint(as_fields(output)):
+        produced = [("assistant", as_text(output))]  # structured output
+    # Langfuse lists the tools on offer as if they were messages.
+    sent = [
+        item for item in sent if not (dig(item, "role") == "tool" and _defines_tool(dig(item, "content")))
+    ]
+    return _decode(sent, call.started), _decode(produced, call.ended or call.started)
+
+
+def _defines_tool(content: object) -> bool:
+    definition = as_fields(dig(content, "function")) or as_fields(content)
+    return "name" in definition and ("parameters" in definition or "input_schema" in definition)
+
+
+class _Decoder(MessageDecoder):
+    def other_role(self, label: str | None) -> Role:
+        """Multi-agent frameworks put an agent's name where the role belongs."""
+        return "assistant" if label else "system"
+
+
+def _decode(items: list[object], at: datetime | None) -> list[Message]:
+    listed = ({"content": item} if isinstance(item, str) else item for item in _with_calls_from_text(items))
+    messages = _Decoder(Dates()).decode(listed)
+    return [m if m.at else m.model_copy(update={"at": at}) for m in messages if not is_blank(m)]
+
+
+def _with_calls_from_text(items: list[object]) -> list[object]:
+    """Some instruments write a reply's calls as JSON in its text, and then give their results no ids."""
+    converted: list[object] = []
+    waiting_ids: list[object] = []
+    for item in items:
+        role = dig(item, "role")
+        listed = objects(unwrap_json(dig(item, "content"))) if role in ("assistant", "tool") else []
+        if listed and all("arguments" in as_fields(call.get("function")) for call in listed):
+            item = {"role": "assistant", "tool_calls": listed}
+            waiting_ids += [call.get("id") for call in listed]
+        elif role == "tool" and waiting_ids:
+            item = {"tool_call_id": waiting_ids.pop(0), **as_fields(item)}
+        converted.append(item)
+    return converted
+
+
+def _chains(calls: Sequence[Span], doubts: list[Doubt]) -> list[_Chain]:
+    chains: list[_Chain] = []
+    for call in calls:
+        sent, produced = _model_exchange(call)
+        if not (sent or produced):
+            if call.inputs and call.outputs:
+                doubts.append(Doubt(call.origin, _UNREAD_CALL))
+            continue
+        recent = chains[-_MAX_OPEN_CHAINS:][::-1]
+        chain = next((chain for chain in recent if chain.history.is_continued_by(sent)), None)
+        if chain is None and _records_no_history(call, sent):
+            chain = next((chain for chain in recent if _is_same_step(chain.first_call, call)), None)
+        if chain is None:
+            chain = _Chain(call, sent)
+            chains.append(chain)
+        elif _is_placeholder(call):
+            sent = []
+        chain.history.add(sent, produced)
+    return chains
+
+
+def _records_no_history(call: Span, sent: Sequence[Message]) -> bool:
+    """An agent that keeps its own history may log nothing as a call's input, or only the newest message."""
+    return not sent or "content" in as_fields(unwrap_json(call.inputs))
+
+
+def _is_placeholder(call: Span) -> bool:
+    """Traces of the Claude Agent SDK have `{"content": "role"}` as the input of every later call."""
+    return bool(unwrap_json(call.inputs) == {"content": "role"})
+
+
+def _is_same_step(one: Span, other: Span) -> bool:
+    return (one.name, one.parent) == (other.name, other.parent)
+
+
+def _main_chain(chains: Sequence[_Chain], asked: Sequence[Message]) -> _Chain | None:
+    """The chain that carries the application's input, or else the longest."""
+    question = _last_prompt(asked)
+
+    def rank(chain: _Chain) -> tuple[bool, int]:
+        prompts = (message.content for message in chain.history.messages if message.role == "user")
+        return bool(question) and any(question in prompt for prompt in prompts), len(chain.history.messages)
+
+    # Guardrails and routers run before the answer, and judges quote it. So among equals, take the last
+    # chain that quotes no other.
+    best = max(chains, key=rank, default=None)
+    tied = [chain for chain in chains if best and rank(chain) == rank(best)]
+    not_judges = [chain for chain in tied if not any(_quotes(chain, other) for other in tied)]
+    return not_judges[-1] if not_judges and question else best
+
+
+def _quotes(chain: _Chain, other: _Chain) -> bool:
+    """Whether `chain` was given `other`'s answer to judge or to title."""
+    answer = other.history.messages[-1].content if other.history.messages else ""
+    return (
+        chain is not other and len(answer) > 20 and any(answer in message.content for message in chain.sent)
+    )
+
+
+def _last_prompt(messages: Sequence[Message]) -> str:
+    return next((message.content.strip() for message in reversed(messages) if message.role == "user"), "")
+
+
+def _as_typed(messages: list[Message], asked: Sequence[Message]) -> list[Message]:
+    """Where a template wrapped the application's input, the person typed only that input."""
+    question = _last_prompt(asked)
+    prompt = _last_prompt(messages)
+    # A word or two is more likely a parameter, such as a topic or a city, than something said.
+    if len(question.split()) < 3 or question not in prompt:
+        return messages
+    return [
+        m.model_copy(update={"content": question}) if m.role == "user" and m.content.strip() == prompt else m
+        for m in messages
+    ]

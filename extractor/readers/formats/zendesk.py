@@ -4,16 +4,13 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from extractor.readers.content import placeholder
-from extractor.readers.conversation import assemble
-from extractor.readers.envelopes import is_message
-from extractor.readers.formats.base import JsonReader, JsonRecord
-from extractor.readers.markup import html_to_text, text_of
+from extractor.readers.accounting import Doubt, Item, Origin, reported
+from extractor.readers.content import html_to_text, placeholder, text_of
+from extractor.readers.conversation import assemble, outcome_named
+from extractor.readers.formats import JsonReader, JsonRecord, Spool
+from extractor.readers.messages import is_message
 from extractor.readers.options import ReadOptions
-from extractor.readers.outcomes import outcome_named
-from extractor.readers.problems import Item, Origin, reported
 from extractor.readers.speakers import PRIVATE_NOTE, cast_speakers, is_named_agent
-from extractor.readers.spool import Spool
 from extractor.readers.times import Dates
 from extractor.readers.values import (
     Fields,
@@ -80,10 +77,6 @@ class ZendeskReader(JsonReader):
         for key, part in self._parts.groups():
             yield from reported(part.origin, self._conversation, key)
 
-    def close(self) -> None:
-        self._parts.close()
-        self._people.close()
-
     def _add_person(self, person: Fields) -> None:
         if (role := _USER_ROLES.get(as_word(person.get("role")))) and (key := as_name(person.get("id"))):
             self._people.add(key, (role, as_name(person.get("name"))))
@@ -97,7 +90,7 @@ class ZendeskReader(JsonReader):
         if all(comment.at for comment in comments):
             comments.sort(key=lambda comment: comment.at.timestamp() if comment.at else 0)
         if not comments:
-            yield from self.warnings.once(
+            yield Doubt(
                 parts[0].origin,
                 "tickets without comments were read as their description alone; export the comments too",
             )
@@ -108,9 +101,7 @@ class ZendeskReader(JsonReader):
         stated = {author: self._stated_role(author, ticket, comments) for author in dict.fromkeys(authors)}
         casting = cast_speakers(stated, self.options.agents)
         if casting.warning and not requester:
-            yield from self.warnings.once(
-                parts[0].origin, f"{casting.warning}; include=users exports the roles"
-            )
+            yield Doubt(parts[0].origin, f"{casting.warning}; include=users exports the roles")
         score = dig(ticket, "satisfaction_rating", "score")
         conversation_id: str | None = key
         if key.startswith(_NO_ID):
@@ -176,6 +167,7 @@ def _comments_in(fields: Fields) -> list[Fields]:
 
 def _comment(fields: Fields, record: JsonRecord) -> Message:
     """Until the roles are known, a public comment is a `user` message and a private one a `system` one."""
+    record.account_for(fields, [], "body", "html_body", "plain_body", "via")
     text = text_of(as_text(fields.get("body"))) or html_to_text(as_text(fields.get("html_body")))
     text = text or as_text(fields.get("plain_body")).replace("&nbsp;", " ").strip()
     files = [placeholder("file", file.get("file_name")) for file in objects(fields.get("attachments"))]

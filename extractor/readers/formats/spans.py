@@ -1,0 +1,263 @@
+"""A span in one shape for every tracing product, and the messages that model and tool spans add up to."""
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, fields
+from datetime import UTC, datetime
+from typing import Literal
+
+from extractor.readers.accounting import Origin
+from extractor.readers.content import decode_arguments, has_failed, plain_text
+from extractor.readers.messages import is_message
+from extractor.readers.values import as_fields, dig, unwrap_json
+from extractor.records import Message, ToolCall
+from extractor.records.base import digest
+
+SpanKind = Literal["model", "tool", "root", "other"]
+"""A `root` span is the application's own run, whose input and output are what the user said and saw."""
+Score = tuple[str, object]
+"""A score's name and its value."""
+
+LONG_AGO = datetime.min.replace(tzinfo=UTC)
+
+
+@dataclass
+class Span:
+    """What is known of a span. Records with the same id fill each other's gaps."""
+
+    origin: Origin
+    id: str
+    kind: SpanKind | None = None
+    parent: str | None = None
+    name: str | None = None
+    started: datetime | None = None
+    ended: datetime | None = None
+    thread: str | None = None
+    user: str | None = None
+    inputs: object = None
+    outputs: object = None
+    error: str | None = None
+    call_id: str | None = None
+    events: list[tuple[bool, object]] = field(default_factory=list)
+    """Messages that were logged one by one, each with whether it is an output."""
+    scores: list[Score] = field(default_factory=list)
+
+
+def merge_spans(records: Iterable[Span]) -> dict[str, Span]:
+    spans: dict[str, Span] = {}
+    for record in records:
+        span = spans.setdefault(record.id, record)
+        if span is record:
+            continue
+        for name in (attribute.name for attribute in fields(Span) if attribute.name != "origin"):
+            if value := getattr(record, name):
+                setattr(span, name, getattr(span, name) + value if name in ("events", "scores") else value)
+    return spans
+
+
+def ancestors(span: Span, spans: dict[str, Span]) -> Iterator[Span]:
+    seen = {span.id}
+    while span.parent in spans and span.parent not in seen:
+        span = spans[span.parent]
+        seen.add(span.id)
+        yield span
+
+
+def signature(message: Message) -> Hashable:
+    """What stays the same when a message is sent back as history: not its id, reasoning or spacing."""
+    if message.tool_calls:
+        return "calls", digest([(call.name, call.arguments) for call in message.tool_calls])
+    return message.role, message.tool_call_id or hash("".join(message.content.split()))
+
+
+class History:
+    """The messages of a series of model calls, each kept once."""
+
+    def __init__(self) -> None:
+        self.system: list[Message] = []
+        self.messages: list[Message] = []
+        self._signatures: list[Hashable] = []
+
+    def is_continued_by(self, sent: Sequence[Message]) -> bool:
+        """Whether a call belongs here, and is not a judge or a router with a prompt of its own."""
+        turns = _turns(sent)
+        call_ids = {call.id for message in self.messages for call in message.tool_calls} - {None}
+        if any(message.tool_call_id in call_ids for message in turns):
+            return True
+        known = set(self._signatures)
+        if any(message.role != "user" and signature(message) in known for message in turns):
+            return True
+        if _system_text(sent) != _system_text(self.system):
+            return False
+        return bool(self.system) or not turns or signature(turns[0]) in known
+
+    def add(self, sent: Sequence[Message], produced: Sequence[Message], *, is_new_turn: bool = False) -> None:
+        """Append what is new in `sent`, then `produced`.
+
+        With `is_new_turn`, a lone "yes" is taken as said again, not as the history's earlier "yes".
+        """
+        self.system = self.system or [message for message in sent if message.role == "system"]
+        turns = _turns(sent)
+        signatures = [signature(message) for message in turns]
+        known, matched = self._align(signatures)
+        if is_new_turn and known < len(self.messages) and self._is_only_new_prompts(turns):
+            # Leading user messages may be context that is sent with every turn.
+            known = len(self.messages)
+            matched = min(matched, max(len(turns) - 1, 0))
+        elif matched and matched == len(turns) and produced:
+            produced = self._after_repeated_input(known, produced)
+        new = turns[matched:]
+        # Parallel calls may come back with each result after its own call, between messages already known.
+        present = set(self._signatures)
+        results = [m for m in turns[:matched] if m.tool_call_id and signature(m) not in present]
+        if matched and new and self._is_reworded_answer(new[0], known):
+            new = new[1:]
+        added = [*results, *new, *produced]
+        self.messages += added
+        self._signatures += map(signature, added)
+
+    def _is_only_new_prompts(self, turns: Sequence[Message]) -> bool:
+        if any(message.role != "user" for message in turns):
+            return False
+        return not (turns and turns[-1].id and any(message.id == turns[-1].id for message in self.messages))
+
+    def _align(self, signatures: Sequence[Hashable]) -> tuple[int, int]:
+        """Where the last message that both have ends: in the history, and then in `signatures`."""
+        count = len(self._signatures)
+        for overlap in range(min(count, len(signatures)), 0, -1):  # the whole history, or its last turns
+            if self._signatures[count - overlap] == signatures[0] and (
+                self._signatures[count - overlap :] == signatures[:overlap]
+            ):
+                return count, overlap
+        known = 0
+        matched = 0
+        present = set(self._signatures)
+        for position, wanted in enumerate(signatures, 1):
+            if wanted in present and wanted in self._signatures[known:]:
+                known = self._signatures.index(wanted, known) + 1
+                matched = position
+        return known, matched
+
+    def _after_repeated_input(self, known: int, produced: Sequence[Message]) -> Sequence[Message]:
+        """The new part of `produced` when a call repeats an input. A retry replaces the earlier answer."""
+        repeated = self._signatures[known:]
+        if [signature(message) for message in produced[: len(repeated)]] == repeated:
+            return produced[len(repeated) :]
+        if all(message.role == "assistant" for message in self.messages[known:]):
+            del self.messages[known:]
+            del self._signatures[known:]
+        return produced
+
+    def _is_reworded_answer(self, message: Message, known: int) -> bool:
+        """Applications trim or decorate an answer before they put it in the history."""
+        if known == len(self.messages):
+            return False
+        return all(m.role == "assistant" and not m.tool_calls for m in (message, self.messages[-1]))
+
+
+def _turns(messages: Sequence[Message]) -> list[Message]:
+    return [message for message in messages if message.role != "system"]
+
+
+def _system_text(messages: Sequence[Message]) -> list[str]:
+    return [message.content for message in messages if message.role == "system"]
+
+
+def with_tool_spans(messages: Sequence[Message], tools: Sequence[Span]) -> tuple[list[Message], list[Span]]:
+    """A turn's messages with the calls and results that only the spans have, and the spans left over."""
+    calls = [call for message in messages for call in message.tool_calls]
+    if not calls:
+        is_answered = any(message.role == "tool" for message in messages)
+        return list(messages if is_answered else _with_calls(messages, tools)), []
+    spans = _spans_of(calls, tools)
+    matched = {span.id for span in spans.values()}
+    # Frameworks wrap tools in spans of other names, so only a surplus says that a call is missing.
+    unplaced = [tool for tool in tools if tool.id not in matched] if len(tools) > len(calls) else []
+    return list(_with_results(messages, spans)), unplaced
+
+
+def _with_calls(messages: Sequence[Message], tools: Sequence[Span]) -> Iterator[Message]:
+    """No model output names a call, so each span becomes one, before the first reply that came after it."""
+    waiting = list(tools)
+    for message in messages:
+        while waiting and message.role == "assistant" and _came_before(waiting[0], message):
+            yield from _call_and_result(waiting.pop(0))
+        yield message
+    for tool in waiting:
+        yield from _call_and_result(tool)
+
+
+def _came_before(tool: Span, reply: Message) -> bool:
+    return not (tool.started and reply.at) or tool.started < reply.at
+
+
+def _call_and_result(tool: Span) -> Iterator[Message]:
+    call = ToolCall(name=_name(tool), arguments=_arguments(tool), id=tool.call_id)
+    yield Message(role="assistant", tool_calls=[call], at=tool.started)
+    if (result := _result(call, tool)).content:
+        yield result
+
+
+def _spans_of(calls: Sequence[ToolCall], tools: Sequence[Span]) -> dict[int, Span]:
+    """The span of each call, by the call's position: matched by id, else by arguments, else in order."""
+    spans: dict[int, Span] = {}
+    by_id = {tool.call_id: tool for tool in reversed(tools) if tool.call_id}
+    for position, call in enumerate(calls):
+        if call.id in by_id:
+            spans[position] = by_id.pop(call.id)
+    matched = {span.id for span in spans.values()}
+    waiting = [(tool, _arguments(tool)) for tool in tools if tool.id not in matched]
+    for needs_same_arguments in (True, False):
+        for position, call in enumerate(calls):
+            for index, (tool, arguments) in enumerate([] if position in spans else waiting):
+                is_same_tool = _name(tool) == call.name and not (tool.call_id and call.id)
+                if is_same_tool and (arguments == call.arguments or not needs_same_arguments):
+                    spans[position] = waiting.pop(index)[0]
+                    break
+    return spans
+
+
+def _with_results(messages: Sequence[Message], spans: dict[int, Span]) -> Iterator[Message]:
+    """Mark the results of failed tools, and add those that no later model call carried."""
+    calls = [call for message in messages for call in message.tool_calls]
+    answered = {message.tool_call_id for message in messages if message.role == "tool"}
+    failed = {calls[position].id for position, span in spans.items() if span.error} - {None}
+    # A result without a known id could answer any call, except those that end the turn.
+    is_traceable = answered <= {call.id for call in calls} - {None}
+    position = 0
+    for number, message in enumerate(messages, 1):
+        yield message.model_copy(update={"is_error": True}) if message.tool_call_id in failed else message
+        for call in message.tool_calls:
+            is_unanswered = number == len(messages) or (is_traceable and call.id not in answered)
+            if is_unanswered and position in spans:
+                yield _result(call, spans[position])
+            position += 1
+
+
+def _name(tool: Span) -> str:
+    return (tool.name or "tool").removeprefix("execute_tool ")
+
+
+def _arguments(tool: Span) -> dict[str, object]:
+    arguments = decode_arguments(tool.inputs)
+    if arguments.keys() == {"input"}:
+        return decode_arguments(arguments["input"])
+    if "kwargs" in arguments and not arguments.get("args"):  # a traced Python function
+        return decode_arguments(arguments["kwargs"])
+    return arguments
+
+
+def _result(call: ToolCall, tool: Span) -> Message:
+    output = unwrap_json(tool.outputs or next((item for is_output, item in tool.events if is_output), None))
+    if as_fields(output).keys() == {"output"}:
+        output = output["output"]
+    if is_message(output):
+        output = dig(output, "kwargs", "content") or dig(output, "content")
+    text = tool.error or plain_text(output)
+    return Message(
+        role="tool",
+        content=text,
+        tool_call_id=call.id,
+        name=call.name,
+        is_error=bool(tool.error) or has_failed({}, text),
+        at=tool.ended,
+    )

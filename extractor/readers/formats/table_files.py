@@ -1,0 +1,342 @@
+"""The files that hold a table: CSV and its relatives, xlsx, Parquet and flat JSON rows."""
+
+import csv
+import re
+import shutil
+import tempfile
+import warnings
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import lru_cache
+from itertools import count, islice
+from typing import TextIO
+
+from extractor.errors import InputError, TooLargeError, needs_extra
+from extractor.readers.accounting import Item, Origin, UnknownFormatError, reported
+from extractor.readers.formats import JsonReader, JsonRecord
+from extractor.readers.formats.columns import AmbiguousColumnsError, Columns, find_columns
+from extractor.readers.formats.plain_text import ends_in_speech
+from extractor.readers.formats.table import Table
+from extractor.readers.json_stream import JsonValue
+from extractor.readers.messages import CONTENT_KEYS, ROLE_KEYS
+from extractor.readers.options import MAX_RECORD_CHARACTERS, ReadOptions, ReadProblem, megabytes
+from extractor.readers.sources import Source
+from extractor.readers.values import Fields
+
+HEADER_SEARCH_ROWS = 30
+SHORT_HEADING = re.compile(r"[\w .#/()-]{0,40}")
+_ESSENTIAL_PARTS = ("conversation", "text", "speaker", "role", "prompt", "messages")
+
+NumberedRow = tuple[Origin, Sequence[object]]
+
+_DELIMITERS = ",;\t|"
+
+_MAX_SHEET_ROWS = 1_048_576
+_BATCH_ROWS = 100
+
+
+class NoHeaderError(InputError):
+    """No row has the headings that --columns names."""
+
+
+def read_grid(rows: Iterable[NumberedRow | ReadProblem], options: ReadOptions) -> Iterator[Item]:
+    remaining = iter(rows)
+    header, columns = _find_header(remaining, options)
+    table = Table(options)
+    for row in remaining:
+        if isinstance(row, ReadProblem):
+            table.skip_row()
+            yield row
+        elif list(row[1]) != header:  # Files that were joined repeat their header.
+            yield from reported(row[0], _add_row, table, row, header, columns)
+    yield from table.conversations()
+
+
+def _find_header(
+    rows: Iterator[NumberedRow | ReadProblem], options: ReadOptions
+) -> tuple[list[object], Columns]:
+    widest: Sequence[object] = ()
+    for row in islice(rows, HEADER_SEARCH_ROWS):
+        if not isinstance(row, ReadProblem):
+            if count_filled(row[1]) > 1 and (columns := find_columns(row[1], options.columns)):
+                return list(row[1]), columns
+            widest = max(widest, row[1], key=count_filled)
+    raise unknown_columns(widest, options)
+
+
+def count_filled(cells: Sequence[object]) -> int:
+    return sum(cell is not None and bool(str(cell).strip()) for cell in cells)
+
+
+def _add_row(table: Table, row: NumberedRow, header: Sequence[object], columns: Columns) -> Iterator[Item]:
+    origin, cells = row
+    needed = max(position for part, position in columns.items() if part in _ESSENTIAL_PARTS)
+    if count_filled(cells[len(header) :]) or len(cells) <= needed:
+        table.skip_row()
+        raise InputError(
+            f"the row has {len(cells)} cells and the header has {len(header)}; "
+            "put quotes around text that holds the separator or a line break"
+        )
+    padded = [*cells, *[None] * (len(header) - len(cells))]
+    yield from table.add(origin, columns, header, padded)
+
+
+def unknown_columns(headings: Sequence[object] | None, options: ReadOptions) -> InputError:
+    names = [
+        text for heading in headings or () if SHORT_HEADING.fullmatch(text := str(heading or "").strip())
+    ]
+    found = f" (its headings are {', '.join(filter(None, names[:20]))})" if any(names) else ""
+    if options.columns:
+        wanted = ", ".join(options.columns.values())
+        return NoHeaderError(
+            f"no header row has a speaker, a text and the --columns headings {wanted}{found}"
+        )
+    return UnknownFormatError(
+        f"the table has no usual heading for the speaker and the text{found}; "
+        "name them, like --columns conversation=Case,speaker=From,text=Body"
+    )
+
+
+def find_delimiter(head: str, options: ReadOptions) -> str | None:
+    """The delimiter that makes one of the first lines a header that we understand."""
+    lines = _first_lines(head)
+    for number, line in enumerate(lines, 1):
+        for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
+            if _is_header(_split(line, delimiter), options):
+                # "Agent: We have phone, chat, or mail" is a sentence.
+                is_speech = options.format is None and ends_in_speech(lines[:number], options.agents)
+                return None if is_speech else delimiter
+    return None
+
+
+def _first_lines(head: str) -> list[str]:
+    lines = (line[:20_000] for line in head.split("\n") if line.strip(f" {_DELIMITERS}"))
+    return list(islice(lines, HEADER_SEARCH_ROWS))
+
+
+def _is_header(cells: list[str], options: ReadOptions) -> bool:
+    try:
+        return count_filled(cells) > 1 and find_columns(cells, options.columns) is not None
+    except AmbiguousColumnsError:
+        return True
+
+
+def table_headings(head: str) -> list[str] | None:
+    """The headings of text that is a table, though not one that we understand."""
+    lines = _first_lines(head)
+    for number, line in enumerate(lines[:-1]):
+        for delimiter in _DELIMITERS:
+            cells = _split(line, delimiter)
+            is_header = len(cells) > 1 and all(
+                cell.count(" ") < 4 and SHORT_HEADING.fullmatch(cell) for cell in cells
+            )
+            if is_header and len(_split(lines[number + 1], delimiter)) == len(cells):
+                return cells
+    return None
+
+
+def read_delimited(name: str, text: TextIO, delimiter: str, options: ReadOptions) -> Iterator[Item]:
+    # The csv module's limit is shared by the whole process, so never lower it.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
+    return read_grid(_delimited_rows(name, text, delimiter), options)
+
+
+def _split(line: str, delimiter: str, *, quoted: bool = True) -> list[str]:
+    if not quoted:
+        return line.rstrip("\n").split(delimiter)
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+
+class _Lines:
+    """Lines for the CSV parser, which can be put back when a stray quote has swallowed them."""
+
+    def __init__(self, text: TextIO) -> None:
+        self._text = text
+        self._put_back: deque[str] = deque()
+        self._size = 0
+        self.taken: list[str] = []
+
+    def __iter__(self) -> "_Lines":
+        return self
+
+    def __next__(self) -> str:
+        line = self._put_back.popleft() if self._put_back else self._text.readline(MAX_RECORD_CHARACTERS + 1)
+        if not line:
+            raise StopIteration
+        if len(line) > MAX_RECORD_CHARACTERS:
+            raise TooLargeError(f"a line is over the limit of {megabytes(MAX_RECORD_CHARACTERS)}; split it")
+        self.taken.append(line)
+        self._size += len(line)
+        if self._size > MAX_RECORD_CHARACTERS:
+            raise csv.Error
+        return line
+
+    def start_row(self) -> None:
+        self.taken = []
+        self._size = 0
+
+    def keep_only_first(self) -> None:
+        self._put_back.extendleft(reversed(self.taken[1:]))
+        del self.taken[1:]
+
+
+def _delimited_rows(name: str, text: TextIO, delimiter: str) -> Iterator[NumberedRow | ReadProblem]:
+    lines = _Lines(text)
+    parser = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    number = 1
+    width = 0
+    while True:
+        lines.start_row()
+        cells: list[str] | None
+        try:
+            if (cells := next(parser, None)) is None:
+                return
+        except csv.Error:
+            lines.keep_only_first()
+            # Many TSV writers never quote, so there a quote is just a character.
+            readings = (_split(lines.taken[0], delimiter, quoted=quoted) for quoted in (False, True))
+            cells = next((reading for reading in readings if len(reading) == width), None)
+        origin = Origin(name, number)
+        number += len(lines.taken)
+        if cells is None:
+            yield origin.problem("a quote is not closed, or not doubled inside its cell; correct the row")
+        elif count_filled(cells) and not (len(cells) == 1 and cells[0].startswith("```")):
+            width = len(cells) if len(cells) > 1 else width
+            yield origin, cells
+
+
+def read_workbook(source: Source, options: ReadOptions) -> Iterator[Item]:
+    """Every visible sheet that is a table of messages."""
+    refusals: list[InputError] = []
+    has_table = False
+    for rows in _sheets(source):
+        try:
+            yield from read_grid(rows, options)
+            has_table = True
+        except (NoHeaderError, UnknownFormatError) as error:
+            refusals.append(error)
+    if not has_table:
+        raise refusals[0] if refusals else unknown_columns(None, options)
+
+
+def _sheets(source: Source) -> Iterator[Iterator[NumberedRow]]:
+    from openpyxl import load_workbook
+
+    with _workbook_errors():
+        workbook = load_workbook(source.stream, read_only=True, data_only=True, keep_links=False)
+    with closing(workbook):
+        for sheet in workbook.worksheets:
+            if sheet.sheet_state == "visible":
+                sheet.reset_dimensions()  # Some writers state a wrong size.
+                yield _sheet_rows(source, sheet.title, sheet.iter_rows(values_only=True))
+
+
+def _sheet_rows(source: Source, title: str, rows: Iterator[Sequence[object]]) -> Iterator[NumberedRow]:
+    name = f"{source.name}[{title}]"
+    width = 0
+    for start in range(1, _MAX_SHEET_ROWS + 1, _BATCH_ROWS):
+        with _workbook_errors():
+            batch = list(islice(rows, _BATCH_ROWS))
+        for number, cells in enumerate(batch, start):
+            # A workbook stores each text once, so a small file can stand for any amount of it.
+            text_size = sum(len(cell) for cell in cells if isinstance(cell, str))
+            source.count_expansion(text_size + max(width, len(cells)) if cells else 0)
+            if count_filled(cells):
+                width = max(width, len(cells))  # A row stops at its last filled cell.
+                yield Origin(name, number), [*map(_cell_value, cells), *[None] * (width - len(cells))]
+        if not batch:
+            return
+
+
+def _cell_value(cell: object) -> object:
+    return cell.replace("_x000D_", "").replace("\r\n", "\n") if isinstance(cell, str) else cell
+
+
+@contextmanager
+def _workbook_errors() -> Iterator[None]:
+    try:
+        # openpyxl warns of styles and extensions, which do not affect the values.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            yield
+    except Exception as error:  # openpyxl has no error type of its own for a damaged file.
+        raise InputError(f"the workbook is damaged ({type(error).__name__}); save it again") from error
+
+
+class JsonRowReader(JsonReader):
+    """Flat JSON objects that name their conversation, as a database or a data frame exports them."""
+
+    name = "table"
+
+    def __init__(self, options: ReadOptions) -> None:
+        super().__init__(options)
+        self._table: Table | None = None
+        self._columns = lru_cache(maxsize=256)(lambda headings: find_columns(headings, options.columns))
+
+    def recognises(self, fields: Fields) -> bool:
+        fields = _with_text(fields)
+        try:
+            columns = self._columns(tuple(fields))
+        except AmbiguousColumnsError:
+            return True
+        if not columns:
+            return False
+        values = list(fields.values())
+        if any(isinstance(values[columns[part]], dict) for part in ("text", "speaker") if part in columns):
+            return False
+        is_grouped = "conversation" in columns or {"id", "reply_to"} <= columns.keys()
+        if "text" in columns:
+            return is_grouped or bool(self.options.columns)
+        return all(
+            isinstance(values[columns[part]], str)
+            for part in ("prompt", "reply", "messages")
+            if part in columns
+        )
+
+    def add(self, record: JsonRecord) -> Iterator[Item]:
+        self._table = self._table or Table(self.options, spreadsheet=False)
+        fields = _with_text(record.fields)
+        columns = self._columns(tuple(fields)) or {}
+        return self._table.add(record.origin, columns, list(fields), list(fields.values()))
+
+    def end_file(self, name: str) -> Iterator[Item]:
+        if self._table:
+            yield from self._table.conversations()
+        self._table = None
+
+
+def _with_text(fields: Fields) -> Fields:
+    """A message that only calls a tool may leave its content out."""
+    has_text = any(key in fields for key in CONTENT_KEYS)
+    return {**fields, "content": None} if "tool_calls" in fields and not has_text else fields
+
+
+def parquet_rows(source: Source) -> Iterator[JsonValue]:
+    """Each row as a JSON record would hold it, so that any JSON format can come as Parquet."""
+    with needs_extra("parquet", "Reading Parquet"):
+        import pyarrow.parquet
+    with tempfile.TemporaryFile() as copy:  # Parquet is read from its end, which a stream cannot do.
+        shutil.copyfileobj(source.stream, copy)
+        numbers = count(1)
+        try:
+            for batch in pyarrow.parquet.ParquetFile(copy).iter_batches(_BATCH_ROWS, use_threads=False):
+                source.count_expansion(batch.nbytes)
+                for row in batch.to_pylist():
+                    fields = {key: _as_json(value) for key, value in row.items()}
+                    yield JsonValue(fields, Origin(source.name, item=next(numbers)))
+        except (pyarrow.ArrowException, OSError, UnicodeError, OverflowError) as error:
+            raise InputError(
+                f"the Parquet file is damaged ({type(error).__name__}); fetch it again"
+            ) from error
+
+
+def _as_json(value: object) -> object:
+    """Parquet gives each object every field of its kind, and data sets store a list of objects by column."""
+    if isinstance(value, list):
+        return [_as_json(member) for member in value]
+    if not isinstance(value, dict):
+        return None if isinstance(value, bytes) else value
+    lengths = {len(member) if isinstance(member, list) else 0 for member in value.values()}
+    if len(lengths) == 1 and lengths != {0} and not value.keys().isdisjoint(ROLE_KEYS):
+        return [_as_json(dict(zip(value, row, strict=True))) for row in zip(*value.values(), strict=True)]
+    return {key: _as_json(member) for key, member in value.items() if member is not None}
