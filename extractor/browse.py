@@ -9,8 +9,8 @@ from extractor.records.conversation import Conversation, Use
 from extractor.records.knowledge import Lesson, TaskLog
 from extractor.records.paging import Awaiting, Cursor, Page
 from extractor.storage.catalog import Catalog
+from extractor.storage.index_search import APPROVED_ONLY
 from extractor.storage.sessions import SessionRows
-from extractor.storage.standing import APPROVED_ONLY
 
 
 class Browse:

@@ -6,15 +6,14 @@ from extractor.browse import Browse
 from extractor.jobs.service import Jobs
 from extractor.learning.consolidate import Consolidator
 from extractor.learning.corrections import Corrections
-from extractor.learning.lesson_evidence import follow_episodes
 from extractor.learning.lessons import Lessons
+from extractor.learning.lifecycle import follow_episodes
 from extractor.learning.preferences import Preferences
 from extractor.learning.tasks import TaskRecorder
 from extractor.pipeline.accept.acceptor import Acceptor
-from extractor.pipeline.accept.cleaning import as_said, redacted
+from extractor.pipeline.accept.revisions import as_said, redacted
 from extractor.pipeline.commit.committer import Committer
 from extractor.pipeline.commit.eraser import Eraser, selection
-from extractor.pipeline.commit.term_counts import follow_terms
 from extractor.pipeline.configuration import Configuration
 from extractor.pipeline.run import Pipeline
 from extractor.privacy.redact import Redaction, Redactor
@@ -47,7 +46,7 @@ class Components:
         self.index = index = RecallIndex(catalog, embeddings)
         self.sharer = Sharer(catalog)
 
-        self.committer = committer = Committer(catalog, index, followers=[follow_episodes, follow_terms])
+        self.committer = committer = Committer(catalog, index, followers=[follow_episodes])
         self.eraser = Eraser(catalog, committer)
         catalog.on_first_use.append(self.eraser.finish_interrupted)
         catalog.on_first_use.append(self.sharer.finish_upgrade)

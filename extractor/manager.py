@@ -23,7 +23,7 @@ from extractor.pipeline.configuration import Configuration
 from extractor.pipeline.extract.recipe import MetadataFns
 from extractor.pipeline.extract.schema import SchemaSource, load_schema
 from extractor.privacy.redact import Redaction
-from extractor.recall.question import Question
+from extractor.recall.recaller import Question
 from extractor.recall.result import Recall
 from extractor.records import (
     DEFAULT_SCOPE,
@@ -35,10 +35,9 @@ from extractor.records import (
     StoredEpisode,
     Transcript,
 )
-from extractor.records.checkup import Checkup
 from extractor.records.conversation import Conversation
 from extractor.records.knowledge import Contradiction, Lesson, Retired, TaskLog
-from extractor.records.report import Imported, MemoryStatus, Preview, Removed, Summary
+from extractor.records.report import Checkup, Imported, MemoryStatus, Preview, Removed, Summary
 from extractor.sharing import Sharing
 from extractor.storage.catalog import Catalog, database_at
 from extractor.transfer.exporting import export_file

@@ -27,6 +27,7 @@ def no_outside_settings(monkeypatch):
         if name.startswith(("GROQ_", "LANGSMITH_", "LANGCHAIN_", "EPISODES_", "OPENAI_", "ANTHROPIC_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("EPISODES_HOOK_IDLE", "0")
+    monkeypatch.setenv("EPISODES_MASK_KEY", "test")
 
 
 @pytest.fixture

@@ -170,8 +170,7 @@ def impact(call: Invocation, since: filters.Since = None, until: filters.Until =
 
 def _choose_mode(call: Invocation, no_model: bool) -> "Mode":
     """Choose between a replay and a count with no model, and set the model that is under test."""
-    from extractor.llm.backends import profile_of
-    from extractor.llm.profile import VERBATIM
+    from extractor.llm.providers import VERBATIM, profile_of
 
     if call.settings.app:
         raise SetupError("eval builds its own memory, so it takes --model and --schema instead of --app.")

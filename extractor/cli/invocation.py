@@ -132,6 +132,3 @@ def command(*groups: dict[str, Any]) -> Callable[[Callable[..., None]], Callable
         return run
 
     return decorate
-
-
-from extractor.settings import imported as imported  # MOVED  # noqa  # fmt: skip  # isort: skip

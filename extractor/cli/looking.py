@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from extractor.arguments import Listing, Where, to_filters
 from extractor.cli import filters, views
 from extractor.cli.invocation import SCOPE, Invocation, command
 from extractor.cli.output import notice, print_json, print_table, say
 from extractor.errors import NotFoundError
+from extractor.records.knowledge import TaskLog
+from extractor.storage.arms import ArmRows
 from extractor.text.strings import count
 
 if TYPE_CHECKING:
-    from extractor.arguments import Listing
     from extractor.manager import EpisodeManager
 
 TABLE_ROWS = 50
@@ -29,6 +31,9 @@ def list_episodes(
     state: Annotated[
         str | None, typer.Option(help="active, flagged or retired.", rich_help_panel="Filters")
     ] = None,
+    matching: Annotated[
+        str | None, typer.Option(help="Has this phrase, or calls this tool.", rich_help_panel="Filters")
+    ] = None,
     since: filters.Since = None,
     until: filters.Until = None,
     outcomes: filters.Outcomes = None,
@@ -37,21 +42,23 @@ def list_episodes(
     all_scopes: filters.AllScopes = False,
 ) -> None:
     """List episodes, newest first."""
-    from extractor import arguments
-
     memory = call.memory()
     scope = None if all_scopes else call.scope
     where = filters.where(since, until, outcomes, tags, metadata)
-    chosen = arguments.to_filters(
-        where, arguments.Where, scope=scope, user=user, states=(state,) if state else ()
+    chosen = to_filters(where, Where, scope=scope, user=user, states=(state,) if state else ())
+    newest_first = memory.components.catalog.stream(
+        lambda transaction, last: transaction.browsing.batch(chosen, matching, last)
     )
-    newest_first = memory.components.browse.stream(chosen)
     if call.as_json:
         for episode in itertools.islice(newest_first, limit):
             print_json(episode)
         return
     page = list(itertools.islice(newest_first, TABLE_ROWS if limit is None else limit))
-    total = memory.components.browse.count(chosen)
+    if matching is None:
+        with memory.components.catalog.read() as transaction:
+            total = transaction.episodes.count(chosen)
+    else:
+        total = len(page) + sum(1 for _ in newest_first)
     if page:
         views.print_episodes(page)
     elsewhere = 0 if total or all_scopes else memory.count(scope=None) - memory.count(scope=scope)
@@ -64,14 +71,14 @@ def show(
     call: Invocation,
     name: Annotated[str, typer.Argument(metavar="ID", help="An episode, lesson, conversation or task.")],
 ) -> None:
-    """Show one record in full, with its steps, evidence and links."""
+    """Show one record in full, with its steps, evidence and links, or what a conversation was shown."""
     memory = call.memory()
     with contextlib.suppress(NotFoundError):
         episode = memory.get(name)
         return print_json(episode) if call.as_json else views.print_episode(episode)
     with contextlib.suppress(NotFoundError):
         lesson = memory.lessons.get(name)
-        return print_json(lesson) if call.as_json else views.print_lessons([lesson], memory.components.browse)
+        return print_json(lesson) if call.as_json else views.print_lessons([lesson], memory)
     return _show_conversation(call, memory, name)
 
 
@@ -85,17 +92,24 @@ def review(
         ),
     ] = None,
 ) -> None:
-    """List what needs a person: flagged episodes and unverified lessons."""
+    """List what needs a person: flagged episodes, unverified lessons and contradictions."""
     memory = call.memory(create=approved_only is not None)
     if approved_only is not None:
         memory.approved_only = approved_only
     where: Listing = {"scope": call.scope, "state": "flagged"}
     flagged = memory.list(limit=None if call.as_json else TABLE_ROWS, **where)
-    lessons = memory.components.browse.lessons_to_review(call.scope)
+    with memory.components.catalog.read() as transaction:
+        lessons = transaction.lessons.with_states(call.scope, ("hypothesis", "proposed"))
+    lessons.sort(key=lambda lesson: lesson.recorded_at, reverse=True)
+    contradictions = memory.lessons.contradictions(scope=call.scope)
     if call.as_json:
         records = {
             "episodes": [episode.model_dump(mode="json") for episode in flagged],
             "lessons": [lesson.model_dump(mode="json") for lesson in lessons],
+            "contradictions": [
+                {"id": one.id, "older": [e.id for e in one.older], "newer": [e.id for e in one.newer]}
+                for one in contradictions
+            ],
         }
         print_json({**records, "approved_only": memory.approved_only})
         return
@@ -106,10 +120,13 @@ def review(
             wrap_from=1,
         )
         say()
-    views.print_lessons(lessons, memory.components.browse)
+    views.print_lessons(lessons, memory)
+    for contradiction in contradictions:
+        views.print_contradiction(contradiction)
     say(
         f"{count(memory.count(**where), 'flagged episode')}, "
-        f"{count(len(lessons), 'unverified lesson')}. Use approve, edit or retire with an id."
+        f"{count(len(lessons), 'unverified lesson')}, {count(len(contradictions), 'contradiction')}. "
+        "Use approve, edit or retire with an id."
     )
     if memory.approved_only:
         blocked = memory.count(scope=call.scope, state="active", approved=False)
@@ -119,10 +136,10 @@ def review(
 
 
 def _show_conversation(call: Invocation, memory: "EpisodeManager", name: str) -> None:
-    from extractor.records.knowledge import TaskLog
-
     scope = call.scope
-    if call.settings.scope is None and (scopes := memory.components.browse.scopes_with(name)):
+    with memory.components.catalog.read() as transaction:
+        scopes = transaction.conversations.scopes_with(name)
+    if call.settings.scope is None and scopes:
         if scope not in scopes and len(scopes) > 1:
             raise NotFoundError(
                 f"{name} is in several scopes ({', '.join(scopes)}). Choose one with --scope."
@@ -138,6 +155,9 @@ def _show_conversation(call: Invocation, memory: "EpisodeManager", name: str) ->
     episodes = sorted(
         memory.list(scope=scope, conversation_id=name), key=lambda episode: episode.first_message
     )
+    with memory.components.catalog.read() as transaction:
+        shown = transaction.browsing.shown_in(conversation.key)
+        arm = transaction.rows(ArmRows).get(conversation.key)
     if call.as_json:
         kind = "task" if isinstance(source, TaskLog) else "transcript"
         print_json(
@@ -145,6 +165,8 @@ def _show_conversation(call: Invocation, memory: "EpisodeManager", name: str) ->
                 **conversation.model_dump(mode="json"),
                 kind: source and source.model_dump(mode="json"),
                 "episodes": [e.model_dump(mode="json") for e in episodes],
+                "shown": [episode.id for episode in shown],
+                "held_out": bool(arm and arm.held_out),
             }
         )
         return
@@ -159,3 +181,8 @@ def _show_conversation(call: Invocation, memory: "EpisodeManager", name: str) ->
     for episode in episodes:
         say()
         views.print_episode(episode)
+    if arm and arm.held_out:
+        say("\nIt was held out, so memory showed it nothing.")
+    elif shown:
+        say("\nMemory showed it these episodes:")
+        views.print_episodes(shown)

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from extractor.cli.output import print_table, say
-from extractor.text.strings import shorten
+from extractor.text.strings import count, shorten
 
 if TYPE_CHECKING:
-    from extractor.browse import Browse
+    from extractor.manager import EpisodeManager
     from extractor.records import Step, StoredEpisode
     from extractor.records.base import Link
-    from extractor.records.knowledge import Lesson, TaskLog
+    from extractor.records.knowledge import Contradiction, Lesson, TaskLog
 
 _PURPOSES = {
     "example": "an example",
@@ -60,6 +60,7 @@ def print_episode(episode: "StoredEpisode") -> None:
         "happened": f"{episode.occurred_at:%Y-%m-%d %H:%M} UTC",
         "written": ", ".join(written),
         "state": episode.state != "active" and f"{episode.state}: {episode.state_reason}",
+        "retirement": episode.retirement,
         "was flagged": episode.lifted_flag,
         "outcome": f"{episode.outcome} (decided by: {decided})",
         "conduct": episode.conduct,
@@ -71,6 +72,7 @@ def print_episode(episode: "StoredEpisode") -> None:
         "steps": "\n".join(_step(number, step) for number, step in enumerate(episode.steps, 1)),
         "evidence": "\n".join(f"[{quote.message}] {quote.role}: {quote.text}" for quote in episode.evidence),
         "usefulness": episode.usefulness and f"{episode.usefulness:+.2f}",
+        "rating": episode.rating and f"{episode.rating:+.2f}",
         "tags": ", ".join(episode.tags),
         "metadata": episode.metadata and json.dumps(episode.metadata, ensure_ascii=False),
     }
@@ -79,12 +81,12 @@ def print_episode(episode: "StoredEpisode") -> None:
     print_table(["", ""], [row for row in rows if row[1]])
 
 
-def print_lessons(lessons: "Sequence[Lesson]", browse: "Browse") -> None:
+def print_lessons(lessons: "Sequence[Lesson]", memory: "EpisodeManager") -> None:
     """Print each lesson, and for a proposed one also the lessons that it would replace."""
     for lesson in lessons:
         reason = f". {lesson.state_reason}" if lesson.state_reason else ""
         rows = {
-            lesson.id: f"{lesson.state}, {lesson.basis}{reason}",
+            lesson.id: f"{lesson.state}{', pinned' if lesson.pinned else ''}, {lesson.basis}{reason}",
             "when": lesson.applies_when,
             "do": lesson.do,
             "avoid": lesson.avoid,
@@ -92,15 +94,28 @@ def print_lessons(lessons: "Sequence[Lesson]", browse: "Browse") -> None:
             "for": _first_ids(lesson.supporting),
             "against": _first_ids(lesson.contradicting),
             "links": _links(lesson.links),
+            "retirement": lesson.retirement,
+            "rejected before": _lessons(memory, lesson.rejected_before),
         }
         if lesson.state == "proposed":
-            earlier = "\n".join(map(_replaced, browse.replaced_by(lesson)))
+            earlier = _lessons(memory, lesson.replaces)
             rows |= {
                 "in place of": earlier,
                 "note": f"It is not recalled until `episodes approve {lesson.id}`.",
             }
         print_table(["", ""], [row for row in rows.items() if row[1]])
         say()
+
+
+def print_contradiction(found: "Contradiction") -> None:
+    rows = [(found.id, "Newer cases contradict older ones.")]
+    for side, episodes in (("older", found.older), ("newer", found.newer)):
+        period = f"{episodes[-1].occurred_at:%Y-%m-%d} to {episodes[0].occurred_at:%Y-%m-%d}"
+        rules = list(dict.fromkeys(episode.takeaway or episode.situation for episode in episodes))[:3]
+        rows.append((side, "\n".join([f"{count(len(episodes), 'case')}, {period}", *rules])))
+    rows.append(("note", f"`episodes retire {found.id}` retires the older side; `approve` keeps both."))
+    print_table(["", ""], rows)
+    say()
 
 
 def print_task(log: "TaskLog") -> None:
@@ -120,7 +135,12 @@ def _links(links: "Sequence[Link]", own: str | None = None) -> str:
     )
 
 
-def _replaced(lesson: "Lesson") -> str:
+def _lessons(memory: "EpisodeManager", ids: Sequence[str]) -> str:
+    with memory.components.catalog.read() as transaction:
+        return "\n".join(map(_lesson, filter(None, map(transaction.lessons.find, ids))))
+
+
+def _lesson(lesson: "Lesson") -> str:
     texts = {"when": lesson.applies_when, "do": lesson.do, "avoid": lesson.avoid}
     lines = [f"{name}: {text}" for name, text in texts.items() if text]
     return "\n".join([f"{lesson.id} ({lesson.state})", *lines])
@@ -131,7 +151,7 @@ def _first_ids(ids: Sequence[str]) -> str:
 
 
 def _step(number: int, step: "Step") -> str:
-    from extractor.records.step_text import step_text
+    from extractor.learning.edits import step_text
 
     notes = [
         step.result and f"-> {step.result}",

@@ -11,10 +11,9 @@ from extractor.evaluation.requests import Request, Requests, from_longest
 from extractor.evaluation.results import Arm, Settings
 from extractor.evaluation.turns import Addition, Turn
 from extractor.llm.failures import RequestTooLargeError, UnusableReplyError
-from extractor.llm.meter import Meter
+from extractor.llm.meter import Meter, price
 from extractor.llm.model import Model
-from extractor.llm.prices import price
-from extractor.llm.profile import Profile
+from extractor.llm.providers import Profile
 from extractor.records import Usage
 from extractor.records.base import digest
 

@@ -18,8 +18,8 @@ from extractor.agents.guidance import with_note
 from extractor.evaluation.moves import Move, Tool, portable_name
 from extractor.evaluation.results import Arm, Settings
 from extractor.evaluation.turns import Addition, Turn
-from extractor.llm.prices import estimate_tokens
-from extractor.llm.profile import Profile
+from extractor.llm.meter import estimate_tokens
+from extractor.llm.providers import Profile
 from extractor.prompt_files import prompt
 from extractor.records import Message
 from extractor.records.base import digest

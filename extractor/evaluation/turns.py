@@ -9,7 +9,7 @@ from langchain_core.messages import BaseMessage
 from extractor.errors import InputError
 from extractor.evaluation.moves import Move, moves_in
 from extractor.evaluation.results import Arm, Settings
-from extractor.llm.prices import estimate_tokens
+from extractor.llm.meter import estimate_tokens
 from extractor.manager import EpisodeManager
 from extractor.recall.result import Recall
 from extractor.records import DEFAULT_SCOPE, Message, Transcript

@@ -15,10 +15,10 @@ from extractor.records import Episode, Filters, Outcome, Quote, Step, StoredEpis
 from extractor.records.conversation import Conversation, conversation_key
 from extractor.records.filters import phrase_pattern
 from extractor.records.paging import Awaiting, Cursor, Page
-from extractor.storage.database import Rows
+from extractor.storage.database import PAGE, Rows
 from extractor.storage.episodes import conditions
 from extractor.storage.learning_tables import lessons
-from extractor.storage.tables import conversations, episodes
+from extractor.storage.tables import conversations, episodes, uses
 from extractor.text.strings import strings_in
 
 MAX_SEARCH_WORDS = 12
@@ -93,10 +93,27 @@ class BrowsingRows(Rows):
             Cursor(shown[-1].occurred_at, shown[-1].id) if shown and has_older else None,
         )
 
-    def matching(self, filters: Filters, phrase: str) -> Iterator[StoredEpisode]:
+    def shown_in(self, conversation_key: str) -> list[StoredEpisode]:
+        """The episodes that reached a conversation's prompts, in the order in which they did."""
+        query = select(episodes.c.record).join(uses, uses.c.episode_id == episodes.c.id)
+        query = query.where(uses.c.conversation_key == conversation_key).order_by(
+            uses.c.shown_at, episodes.c.id
+        )
+        return [StoredEpisode.model_validate_json(record) for record in self._connection.scalars(query)]
+
+    def batch(self, filters: Filters, phrase: str | None, last: StoredEpisode | None) -> list[StoredEpisode]:
+        """The next of a listing, for `Catalog.stream`."""
+        cursor = Cursor(last.occurred_at, last.id) if last else None
+        if phrase is None:
+            return self.page(filters, "", cursor, PAGE).episodes
+        return list(itertools.islice(self.matching(filters, phrase, cursor), PAGE))
+
+    def matching(
+        self, filters: Filters, phrase: str, cursor: Cursor | None = None
+    ) -> Iterator[StoredEpisode]:
         """Those that have the phrase, or call a tool of that name, newest first."""
         pattern = phrase_pattern(phrase)
-        for record in self._scan(self._candidates(filters, [phrase]), None, _LARGEST_BATCH):
+        for record in self._scan(self._candidates(filters, [phrase]), cursor, PAGE):
             if pattern.search(_text(record, _TEXTS)):
                 yield StoredEpisode.model_validate_json(record)
 

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from fastapi.security import HTTPBearer
 
 from extractor.errors import InputError
+from extractor.pipeline.commit.eraser import selection
 from extractor.readers.conversation import decode_conversation
 from extractor.readers.messages import decode_messages
 from extractor.readers.owners import owner_warnings
@@ -125,8 +126,8 @@ def list_lessons(caller: Admitted, asked: Annotated[shapes.LessonQuery, Query()]
 @router.post("/forget", dependencies=NO_QUERY)
 def forget(caller: Admitted, what: shapes.Forgetting) -> Removed:
     """Erase for good, with everything derived. A later post does not bring it back."""
-    # Counting refuses an empty body. That must happen before the token's scope is filled in.
-    caller.memory.components.count_to_forget(what.conversation_id, what.user, what.scope)
+    # An empty body must be refused before the token's scope is filled in.
+    selection(what.conversation_id, what.user, what.scope)
     # A client's unset variable drops `user` from the body, and what is left names a whole tenant.
     if what.whole_scope == bool(what.conversation_id or what.user):
         raise InputError("whole_scope: give either a conversation_id, a user, or whole_scope: true.")

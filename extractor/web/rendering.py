@@ -9,8 +9,8 @@ from urllib.parse import quote, urlencode
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from starlette.responses import HTMLResponse
 
+from extractor.learning.edits import step_text
 from extractor.records import StoredEpisode, utc_now
-from extractor.records.step_text import step_text
 from extractor.text.strings import count, dollars, shorten
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 
-from extractor.recall.question import MAX_K
+from extractor.recall.recaller import MAX_K
 from extractor.recall.render import Format
 from extractor.recall.result import MAX_TOKENS
 from extractor.records import EpisodeState, Outcome, StoredEpisode

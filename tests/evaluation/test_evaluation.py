@@ -10,7 +10,7 @@ from extractor.evaluation.moves import Move, read_move, read_tools, score, tools
 from extractor.evaluation.requests import fitted_history, from_longest, tokens_in
 from extractor.evaluation.results import Settings, bootstrap
 from extractor.evaluation.turns import Addition, Turn, split, turns_in
-from extractor.llm.backends import profile_of
+from extractor.llm.providers import profile_of
 from extractor.records import Message, ToolCall
 from tests.provider import refusal
 from tests.samples import PARCEL, REFUSED, chat, write_lines

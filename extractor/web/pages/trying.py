@@ -7,7 +7,7 @@ from fastapi import APIRouter, Response
 from pydantic import BaseModel, Field
 
 from extractor.errors import InputError
-from extractor.llm.prices import estimate_tokens
+from extractor.llm.meter import estimate_tokens
 from extractor.readers import ReadOptions
 from extractor.recall.result import MAX_TOKENS
 from extractor.records.base import Name, Text, validated

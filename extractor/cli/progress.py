@@ -1,1 +1,0 @@
-from extractor.cli.output import Progress as Progress  # MOVED  # noqa  # fmt: skip  # isort: skip
