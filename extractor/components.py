@@ -13,7 +13,7 @@ from extractor.learning.tasks import TaskRecorder
 from extractor.pipeline.accept.acceptor import Acceptor
 from extractor.pipeline.accept.revisions import as_said, redacted
 from extractor.pipeline.commit.committer import Committer
-from extractor.pipeline.commit.eraser import Eraser, selection
+from extractor.pipeline.commit.eraser import Eraser
 from extractor.pipeline.configuration import Configuration
 from extractor.pipeline.run import Pipeline
 from extractor.privacy.redact import Redaction, Redactor
@@ -68,8 +68,3 @@ class Components:
     def redacted(self, transcript: Transcript) -> Transcript:
         """The transcript as it would be stored."""
         return redacted(as_said(transcript), Redactor(self.redaction))
-
-    def count_to_forget(self, conversation_id: str | None, user: str | None, scope: str | None) -> int:
-        chosen = selection(conversation_id, user, scope)
-        with self.catalog.read() as transaction:
-            return transaction.erasures.count(chosen)

@@ -12,13 +12,12 @@ from extractor.llm.meter import Meter
 from extractor.pipeline.accept.acceptor import Accepted
 from extractor.pipeline.configuration import SCHEMA_SETTING
 from extractor.pipeline.run import Pipeline
-from extractor.recall.embedder import Embedder
+from extractor.recall.embedding import DEFAULT_MODEL, Embedder
 from extractor.recall.index import RecallIndex
-from extractor.recall.onnx import DEFAULT_MODEL
 from extractor.records import DEFAULT_SCOPE, Message, StoredEpisode, Transcript, utc_now
 from extractor.records.conversation import Conversation
 from extractor.records.report import CheckedPart, Checkup
-from extractor.storage.index_rows import SPACE_SETTING
+from extractor.storage.index import SPACE_SETTING
 from extractor.text.strings import count
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from extractor.llm.diagnosis import without_echo
 from extractor.llm.failures import AccountError, DeadlineError
 from extractor.llm.meter import CostCap, Meter
 from extractor.llm.model import Model
-from extractor.recall.embedder import Embedder
+from extractor.recall.embedding import Embedder
 from extractor.records import utc_now
 from extractor.testing import ScriptedModel
 from tests.llm.servers import Bedrock, Gemini

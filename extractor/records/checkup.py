@@ -1,1 +1,0 @@
-from extractor.records.report import Checkup as Checkup  # MOVED  # noqa  # fmt: skip  # isort: skip
