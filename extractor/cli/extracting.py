@@ -57,10 +57,9 @@ def extract(
     """Extract episodes from chat logs now. Run it again to resume; what is done costs nothing."""
     progress = Progress("Estimating" if dry_run else "Extracting")
     items = read_with_progress(paths, read_options(format, columns, agent, date_order), progress)
-    has_fallen_back = not (dry_run or batch) and call.fall_back_to_local()
+    if not (dry_run or batch):
+        call.fall_back_to_local()
     memory = call.memory(create=not dry_run)
-    if has_fallen_back and (better := memory.components.jobs.keep_better_episodes()):
-        notice(f"What {better} has written here is kept; --model local would replace it.")
     summary = _run(
         call,
         progress,

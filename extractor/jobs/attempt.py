@@ -3,7 +3,6 @@
 Every way of extracting comes through here. They differ only in where the `Job` comes from.
 """
 
-import copy
 import functools
 import logging
 import random
@@ -12,7 +11,7 @@ import traceback
 from collections.abc import Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from extractor.errors import DamagedError, ExtractorError, InputError, PausedError, SetupError, StorageError
@@ -47,13 +46,15 @@ log = logging.getLogger(__name__)
 
 @dataclass(eq=False)
 class Job:
-    """A conversation to extract, by its key. With none of the other arguments, it is a stored one."""
+    """A conversation to extract, by its key."""
 
     key: str
     accepted: Accepted | None = None
     """What the caller has just stored, which spares a read."""
     is_queued: bool = False
     """It came from the queue: it may be no longer due, crashes count, and a failure is tried again later."""
+    is_redo: bool = False
+    """A person asked for it to be written again, whole, whichever model wrote it before."""
     enrolment: Enrolment | None = None
     """Its requests are answered from batches."""
     meter: Meter = field(default_factory=Meter, init=False)
@@ -95,9 +96,7 @@ class Attempts:
 
     @functools.cached_property
     def batch_pipeline(self) -> Pipeline:
-        pipeline = copy.copy(self.pipeline)
-        pipeline.configuration = replace(pipeline.configuration, model=BatchModel(self.model))
-        return pipeline
+        return self.pipeline.with_model(BatchModel(self.model))
 
     def make(self, job: Job) -> Report | UnansweredError | None:
         """Returns how it ended, or the request that a batch has to carry, or None if there was nothing to do.
@@ -166,7 +165,8 @@ class Attempts:
         meter.on_wait = functools.partial(self._note_wait, job, accepted.conversation)
         with memory_span("upsert_memory", meter.scope, accepted.conversation.id) as span:
             try:
-                stored = (self.batch_pipeline if job.enrolment else self.pipeline).run(accepted, meter)
+                pipeline = self.batch_pipeline if job.enrolment else self.pipeline
+                stored = pipeline.run(accepted, meter, redo=job.is_redo)
             except UnansweredError as request:
                 return request
             finally:

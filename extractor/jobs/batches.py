@@ -69,13 +69,14 @@ class Batches:
         self.at_limit: PausedError | None = None
         """Set if this round left conversations waiting for the sake of the cap or the daily budget."""
 
-    def enrol(self, seen: Conversation) -> Report | None:
+    def enrol(self, seen: Conversation, is_redo: bool) -> Report | None:
         """Returns a report only if the conversation is gone, or this run has enrolled it already."""
         enrolment = Enrolment(
             key=seen.key,
             content_hash=seen.content_hash,
             recipe=self._recipe,
             enrolled_at=utc_now(),
+            is_redo=is_redo,
             allowance=0.0 if self._cap else None,
         )
         with self._catalog.write() as transaction:
@@ -103,7 +104,7 @@ class Batches:
         """Conversations with replies come first, so that money goes to finishing what was begun."""
         fresh = itertools.takewhile(lambda _: not self.at_limit, self._waiting(self._recipe, has_begun=False))
         for enrolment in itertools.chain(self._waiting(self._recipe, has_begun=True), fresh):
-            job = Job(enrolment.key, enrolment=enrolment)
+            job = Job(enrolment.key, is_redo=enrolment.is_redo, enrolment=enrolment)
             is_last_resort = enrolment.rounds >= MAX_ROUNDS and not self._is_cancelled(enrolment)
             allowed = None if enrolment.allowance is None else CostCap(enrolment.allowance)
             job.meter = BatchMeter(cap=allowed, unused=list(enrolment.exchanges), may_call=is_last_resort)
@@ -356,7 +357,7 @@ class BatchClient:
                     last = result.added_to(last)
                 enrolments.bring_back(enrolment, [*earlier, last], is_cancelled=is_cancelled)
             for scope, usage in _by_scope(transaction, used).items():
-                transaction.usage.book(scope, batch.model, usage)
+                transaction.usage.add(scope, batch.model, usage)
             # A batch costs less than was set aside for it.
             resume_after_budget(transaction)
         return sum(used.values(), Usage())

@@ -58,7 +58,7 @@ class Budget(Ledger):
                 if reservation:
                     transaction.usage.lock()
                     transaction.usage.release(reservation)
-                transaction.usage.book(scope, model, used)
+                transaction.usage.add(scope, model, used)
 
 
 def budget_of(transaction: Transaction) -> float | None:

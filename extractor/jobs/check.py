@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING
 
 from extractor.errors import ExtractorError, ModelError
 from extractor.llm.failures import UnavailableError, UnusableReplyError
@@ -12,16 +11,11 @@ from extractor.llm.meter import Meter
 from extractor.pipeline.accept.acceptor import Accepted
 from extractor.pipeline.configuration import SCHEMA_SETTING
 from extractor.pipeline.run import Pipeline
-from extractor.recall.embedding import DEFAULT_MODEL, Embedder
 from extractor.recall.index import RecallIndex
 from extractor.records import DEFAULT_SCOPE, Message, StoredEpisode, Transcript, utc_now
 from extractor.records.conversation import Conversation
 from extractor.records.report import CheckedPart, Checkup
-from extractor.storage.index import SPACE_SETTING
 from extractor.text.strings import count
-
-if TYPE_CHECKING:
-    from langchain_core.embeddings import Embeddings
 
 LONGEST_WAIT = timedelta(seconds=10)
 
@@ -40,7 +34,6 @@ class Checker:
 
     pipeline: Pipeline
     index: RecallIndex
-    embeddings: "Embeddings | str | None"
 
     def run(self) -> Checkup:
         database = _tried("db", self._database)
@@ -51,7 +44,7 @@ class Checker:
         parts = [
             database,
             _tried("store", self.pipeline.configuration.catalog.store.try_out),
-            _tried("embedder", self._embedder),
+            _tried("embedder", self.index.describe_model),
             _tried("schema", self._schema),
             _tried("model", lambda: self._model(meter, episodes)),
         ]
@@ -73,13 +66,6 @@ class Checker:
         with catalog.write() as transaction:
             transaction.settings.put("checked_at", utc_now().isoformat())
         return f"{catalog} can be written."
-
-    def _embedder(self) -> str:
-        texts = [text for _, text in _TURNS]
-        if space := self._setting(SPACE_SETTING):
-            return f"{space['model']} gives {self.index.embed(texts).shape[1]} dimensions."
-        embedder = Embedder(self.embeddings or DEFAULT_MODEL)
-        return f"{embedder.name} gives {embedder.embed(texts).shape[1]} dimensions."
 
     def _schema(self) -> str:
         configuration = self.pipeline.configuration

@@ -97,7 +97,14 @@ class Run:
         """Wait while this conversation is in hand."""
         self._settle_while(lambda: any(job.key == key for job in self._in_hand))
 
-    def work_in_batches(self, items: Iterable[Conversation | Report], *, wait: bool, cancel: bool) -> None:
+    def work_in_batches(
+        self,
+        items: Iterable[Conversation | Report],
+        *,
+        wait: bool,
+        cancel: bool = False,
+        is_redo: bool = False,
+    ) -> None:
         """Enrol the conversations, and take them through rounds with what earlier runs left unfinished.
 
         It ends when nothing is left with the provider, or without `wait` when all is sent.
@@ -105,7 +112,7 @@ class Run:
         batches = self._batches = Batches(self._attempts.pipeline.configuration, self._cap, cancel)
         # All are enrolled before any is finished, or `force` would enrol a finished one again.
         for number, item in enumerate(items, 1):
-            self._count(item if isinstance(item, Report) else batches.enrol(item))
+            self._count(item if isinstance(item, Report) else batches.enrol(item, is_redo))
             if number % TELL_EVERY == 0:
                 log.info("Read %s.", count(number, "conversation"))
         try:

@@ -19,7 +19,6 @@ from extractor.jobs.worker import Worker
 from extractor.learning.lessons import Lessons
 from extractor.llm.batch import BATCH_SHARE, check_batches
 from extractor.llm.meter import Meter, most_it_could_cost
-from extractor.llm.providers import profile_of
 from extractor.pipeline.accept.acceptor import (
     Accepted,
     Acceptor,
@@ -85,10 +84,9 @@ class Jobs:
         self._acceptor = acceptor
         self._eraser = eraser
         self._lessons = lessons
-        self._checker = Checker(pipeline, index, embeddings)
+        self._checker = Checker(pipeline, index)
         self._attempts = Attempts(pipeline)
         self._queue = _queue_for(self._catalog)
-        self._keeps_stale = False
         self.budget = self._model.ledger = Budget(self._catalog)
 
     # While the caller waits
@@ -123,7 +121,7 @@ class Jobs:
         with showing(self._catalog, "extracting"):
             if batch:
                 conversations = (each.conversation if isinstance(each, Accepted) else each for each in taken)
-                run.work_in_batches(conversations, wait=wait, cancel=False)
+                run.work_in_batches(conversations, wait=wait)
             else:
                 run.work(map(_as_job, taken))
         return self._finish(run)
@@ -146,9 +144,9 @@ class Jobs:
         stale = self._stale(filters, force)
         with showing(self._catalog, "extracting"):
             if batch:
-                run.work_in_batches(stale, wait=wait, cancel=False)
+                run.work_in_batches(stale, wait=wait, is_redo=True)
             else:
-                run.work(Job(conversation.key) for conversation in stale)
+                run.work(Job(conversation.key, is_redo=True) for conversation in stale)
         return self._finish(run)
 
     def collect(self, *, wait: bool, cancel: bool, on_report: OnReport | None) -> Summary:
@@ -186,14 +184,6 @@ class Jobs:
         recipe = None if force else self._configuration.recipe.id
         with self._catalog.read() as transaction:
             return transaction.conversations.count_stale(filters, recipe)
-
-    def keep_better_episodes(self) -> str | None:
-        """If a larger model has written here, name it, and count what it wrote as unchanged from now on."""
-        with self._catalog.read() as transaction:
-            models = transaction.usage.models()
-        better = next((name for name in models if not profile_of(name).is_small), None)
-        self._keeps_stale = better is not None
-        return better
 
     # In the background
 
@@ -328,11 +318,10 @@ class Jobs:
         return run.summary
 
     def _terms(self, restore_forgotten: bool, max_cost: float | None, same_id: SameId | None) -> Terms:
-        recipe = self._configuration.recipe
-        recipes = None if self._keeps_stale else {recipe.id, *recipe.earlier_ids}
+        is_done = self._configuration.recipe.is_content_with
         # Held from the start, so that nothing reaches a worker however a capped run ends.
         wait = LEASE if max_cost is None else NEVER - utc_now()
-        return Terms(wait, restore_forgotten=restore_forgotten, recipes=recipes, attempts=1, same_id=same_id)
+        return Terms(wait, restore_forgotten=restore_forgotten, is_done=is_done, attempts=1, same_id=same_id)
 
     def _take(self, transcript: Transcript, terms: Terms) -> Accepted | Report:
         taken = self._acceptor.accept(transcript, terms)
@@ -369,7 +358,7 @@ class Jobs:
 
     def _estimate(self, transcript: Transcript, batch: bool, same_id: SameId) -> Report:
         try:
-            seen = self._acceptor.preview(transcript, self._terms(False, None, same_id).recipes, same_id)
+            seen = self._acceptor.preview(transcript, self._configuration.recipe.is_content_with, same_id)
         except InputError as error:
             return transcript_report(transcript, "failed", str(error))
         if isinstance(seen, Report):

@@ -92,23 +92,3 @@ class _Responder(BaseChatModel):
             raise UnusableReplyError(f"the reply did not fit ({describe_invalid(error)})") from None
         call = {"name": bound["shape"].name, "args": fields, "id": "answer"}
         return ChatResult(generations=[ChatGeneration(message=AIMessage("", tool_calls=[call]))])
-
-
-class _Anything(BaseModel):
-    pass
-
-
-class StructuredModel(_Responder):
-    """Going: call `model.ask`."""
-
-    model: Any
-    answer: type[BaseModel] = _Anything
-
-
-def run_langmem(chain: Any, inputs: dict[str, Any], meter: Any, note: str) -> Any:
-    """Going: call `model.ask`."""
-    from extractor.llm.forms import Question
-
-    context = contextvars.Context()
-    context.run(_respond.set, lambda *asked: chain.model.model.answer(Question(*asked, note), meter))
-    return context.run(chain.invoke, inputs, _NO_REPAIR)

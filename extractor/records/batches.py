@@ -46,6 +46,8 @@ class Enrolment(Record):
     content_hash: str
     recipe: str
     enrolled_at: Moment
+    is_redo: bool = False
+    """`reprocess` enrolled it."""
     batch: str | None = None
     """The tag of the batch that holds its last request. None while the next step is ours."""
     rounds: int = 0

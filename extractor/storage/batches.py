@@ -45,6 +45,7 @@ enrolments = Table(
     Column("batch", Text),
     Column("rounds", Integer, nullable=False),
     Column("is_cancelled", Boolean, nullable=False),
+    Column("is_redo", Boolean, nullable=False, server_default=false()),
     Column("allowance", Float),
     Column("is_capped", Boolean, nullable=False, server_default=false()),
     # The model's replies so far. They are about the conversation, and are erased with it.
@@ -55,7 +56,7 @@ enrolments = Table(
 
 _column = enrolments.c
 _GET = select(enrolments).where(_column.key == bindparam("key"))
-_TERMS = {"enrolled_at", "is_cancelled", "allowance", "is_capped"}
+_TERMS = {"enrolled_at", "is_redo", "is_cancelled", "allowance", "is_capped"}
 
 
 class BatchRows(Rows):

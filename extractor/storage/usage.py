@@ -27,9 +27,6 @@ class UsageRows(Rows):
     """Tokens and costs. The scope is hashed, so that totals outlive a forgotten scope without naming it."""
 
     def add(self, scope: str, model: str, used: Usage) -> None:
-        """Unused: the model books its own calls."""
-
-    def book(self, scope: str, model: str, used: Usage) -> None:
         if used.calls:
             row = {"at": utc_now(), "scope_digest": digest(scope), "model": model, **used.model_dump()}
             self._connection.execute(_ADD, row)
@@ -58,7 +55,3 @@ class UsageRows(Rows):
         sums = select(*(func.coalesce(func.sum(usage.c[name]), 0).label(name) for name in Usage.model_fields))
         query = sums.where(usage.c.scope_digest == digest(scope)) if scope else sums
         return Usage(**self._connection.execute(query).one()._asdict())
-
-    def models(self) -> list[str]:
-        """Every model that has been called for this db."""
-        return sorted(self._connection.scalars(select(usage.c.model).distinct()))

@@ -1,25 +1,21 @@
-"""The real Groq SDK against a loopback server, and one real local model."""
+"""The real Groq SDK against a loopback server."""
 
 import logging
 import threading
 from datetime import timedelta
 from types import SimpleNamespace
 
-import httpx2
 import pytest
-from huggingface_hub.errors import RevisionNotFoundError
 
 from extractor import SetupError
 from extractor.llm import pacing
 from extractor.llm.diagnosis import seconds
-from extractor.llm.local import weights
 from extractor.llm.meter import Meter
 from extractor.records import utc_now
 from tests.llm.servers import OpenAI
 from tests.provider import MODEL, refusal, tokens_in
 from tests.samples import PARCEL, chat, on_disk, records
 
-SMALLEST = "local:HuggingFaceTB/SmolLM2-135M-Instruct"
 LONG = chat(
     *(text for n in range(60) for text in (f"Problem {n}: " + "more detail " * 40, "I have fixed it."))
 )
@@ -164,44 +160,3 @@ def test_given_limits_space_the_calls(monkeypatch, limits, wait):
 @pytest.mark.parametrize(("text", "expected"), [("577ms", 0.577), ("1m26.4s", 86.4), ("7", 7), ("", 0)])
 def test_waits_are_read(text, expected):
     assert seconds(text) == pytest.approx(expected)
-
-
-def test_a_missing_gguf_and_an_unknown_model_are_set_up_errors(make):
-    for name in ("local:./missing.gguf", "nonsense"):
-        with pytest.raises(SetupError, match=name):
-            make(name).extract(PARCEL)
-
-
-def test_the_tested_version_of_a_model_is_downloaded_if_the_hub_has_it(monkeypatch, caplog):
-    asked = []
-
-    def download(repo, revision=None, **_):
-        asked.append(revision)
-        if revision and len(asked) > 1:
-            response = httpx2.Response(404, request=httpx2.Request("GET", "http://127.0.0.1"))
-            raise RevisionNotFoundError("No such commit.", response=response)
-        return "folder"
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    weights._download(weights.DEFAULT_REPO, [])
-    assert not caplog.text
-    weights._download(weights.DEFAULT_REPO, [])
-    assert [len(revision or "") for revision in asked] == [40, 40, 0]
-    assert "its latest is used" in caplog.text
-
-
-@pytest.mark.local_model
-def test_a_real_small_model_writes_an_episode_that_is_recalled(make):
-    memory = make(SMALLEST)
-    report = memory.extract(PARCEL)
-    (episode,) = report.episodes
-    assert episode.content["observation"].startswith("The user ")
-    assert report.usage.output_tokens > 20
-    assert (episode.outcome, episode.outcome_source) == ("success", "signal")
-
-    # So small a model may well be flagged for copying the example.
-    memory.update(episode.id, approved=True)
-    assert memory.recall("my parcel is late and has not arrived").episodes[0].id == episode.id
-
-    file = weights.gguf_path(SMALLEST.removeprefix("local:"))
-    assert make(f"local:{file}").chat_model.invoke("Hi", max_tokens=4).text

@@ -16,6 +16,6 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id"),
     )
     op.add_column("episode_enrolments", sa.Column("allowance", sa.Float()))
-    op.add_column(
-        "episode_enrolments", sa.Column("is_capped", sa.Boolean(), nullable=False, server_default=sa.false())
-    )
+    for name in ("is_capped", "is_redo"):
+        flag = sa.Column(name, sa.Boolean(), nullable=False, server_default=sa.false())
+        op.add_column("episode_enrolments", flag)
