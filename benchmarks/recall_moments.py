@@ -6,7 +6,7 @@ DATA_FOLDER holds STAR (github.com/RasaHQ/STAR) as `star-memory.jsonl.gz` to rem
 `star-actions.jsonl.gz` with each of its messages' actions, and `star-moments.jsonl.gz` with beginnings of
 other dialogues and the `action` that followed. It also holds tau-bench's airline runs
 (github.com/sierra-research/tau-bench) as `tau-runs.jsonl.gz`, with each one's task and reward in
-`tau-labels.json`. The passed runs are split into three folds by task. The weights in `recall/alignment.py`
+`tau-labels.json`. The passed runs are split into three folds by task. The weights in `recall/next_steps.py`
 were chosen on these same data.
 """
 

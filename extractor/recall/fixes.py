@@ -137,23 +137,3 @@ def _without_risks(tries: Sequence[_Try]) -> list[_Try]:
         if rest.gists or calls == attempt.calls:
             kept.append(rest)
     return kept
-
-
-# For the recaller as it is now.
-CASES = 30
-
-
-class Recovery(NamedTuple):
-    way: Way
-
-    @property
-    def sources(self):
-        return [self.way]
-
-
-def recoveries(error, trails, failing):
-    return list(map(Recovery, ways_past(error, [Trail.read(k, v.tobytes()) for k, v in trails.items()])))
-
-
-def fixes(found, shelf):
-    return [fix for one in found if (fix := one.way.as_fix(shelf.shown))]

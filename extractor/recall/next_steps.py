@@ -16,7 +16,7 @@ from extractor.recall.trails import (
     CALL,
     COMMAND,
     LOOK,
-    MOVE_ROW,
+    MOVE,
     Moves,
     Place,
     Present,
@@ -162,7 +162,7 @@ class _Alignment:
     ) -> None:
         self.present = present
         self.cases = cases
-        self.moves = np.frombuffer(b"".join([case.moves.tobytes() for case in cases]), MOVE_ROW)
+        self.moves = np.frombuffer(b"".join([case.moves.tobytes() for case in cases]), MOVE)
         lengths = np.array([len(case.moves) for case in cases], np.intp)
         self.case_of = np.repeat(np.arange(len(cases)), lengths)
         self.positions = np.arange(len(self.moves)) - (lengths.cumsum() - lengths)[self.case_of]
@@ -358,25 +358,9 @@ def _likeness_among(sketches: Sketches) -> NDArray[np.float32]:
     return words @ words.T
 
 
-_ONES = np.ones(MOVE_ROW["did"].shape, np.float32)
+_ONES = np.ones(MOVE["did"].shape, np.float32)
 
 
 def _word_count(sketches: Sketches) -> NDArray[np.float32]:
     # A product is several times quicker than `sum` over so short an axis.
     return np.asarray(np.bitwise_count(sketches).astype(np.float32) @ _ONES)
-
-
-# For the recaller as it is now.
-def likely_steps(alignment, *others):
-    return alignment
-
-
-likely_failures = likely_steps
-
-
-def next_steps(alignment, shelf):
-    return alignment.precedents.next_steps(shelf.shown)
-
-
-def cautions(alignment, shelf):
-    return [] if alignment.__class__ is list else alignment.precedents.cautions(shelf.shown)

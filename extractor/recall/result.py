@@ -31,14 +31,6 @@ _PARTS = ("episodes", "warnings", "takeaways", "lessons", "preferences", "next_s
 _ORDER = {kind: at for at, kind in enumerate(get_args(Kind))}
 
 
-@dataclass(frozen=True)
-class Viewing:
-    """For the recaller as it is now."""
-
-    copies: Mapping[str, Hit | None]
-    reached: Mapping[str, int]
-
-
 @checked
 @dataclass(frozen=True)
 class Recall:
@@ -64,11 +56,6 @@ class Recall:
     _reached: Mapping[str, int] = field(default_factory=dict, repr=False, compare=False)
     """The number of the message that the live conversation has come to in each example, by its id."""
     _tools: Collection[str] | None = field(default=None, repr=False, compare=False)
-    _viewing: Viewing | None = field(default=None, repr=False, compare=False)
-
-    def __post_init__(self) -> None:
-        if self._viewing:
-            object.__setattr__(self, "_reached", self._viewing.reached)
 
     def __bool__(self) -> bool:
         return any(getattr(self, name) for name in _PARTS)
@@ -113,9 +100,7 @@ class Recall:
         """Each list of records as plain JSON, and the default block as `prompt`."""
         found: dict[str, Any] = {}
         for name in _PARTS:
-            records = getattr(self, name)
-            # With no user named, this may be an operator's search, which is not for a prompt.
-            visible = records if self.user is None else filter(None, map(self._visible, records))
+            visible = filter(None, map(self._visible, getattr(self, name)))
             found[name] = [record.model_dump(mode="json", exclude={"shared"}) for record in visible]
         if self.misses:
             found["misses"] = [miss.model_dump(mode="json") for miss in self.misses]
@@ -125,8 +110,6 @@ class Recall:
         """An episode as `user` may see it, or None. Those that `recall` returned are so already."""
         if hit.user in (None, self.user) or self.sharing == "whole":
             return hit
-        if self._viewing and hit.id in self._viewing.copies:
-            return self._viewing.copies[hit.id]
         return stored_copy(hit) if self.sharing in (None, "depersonalised") else None
 
     def left_out(

@@ -58,8 +58,8 @@ _FIELDS = [
     # The key of the error, or 0.
     ("error", "<i4"),
 ]
-MOVE_ROW = np.dtype([("heard", "<u8", SKETCH_BITS // 64), ("did", "<u8", SKETCH_BITS // 64), *_FIELDS])
-_PACKED_ROW = np.dtype([("heard", f"S{SKETCH_BITS // 8}"), ("did", f"S{SKETCH_BITS // 8}"), *_FIELDS])
+MOVE = np.dtype([("heard", "<u8", SKETCH_BITS // 64), ("did", "<u8", SKETCH_BITS // 64), *_FIELDS])
+_PACKED_MOVE = np.dtype([("heard", f"S{SKETCH_BITS // 8}"), ("did", f"S{SKETCH_BITS // 8}"), *_FIELDS])
 _HEADER = struct.Struct("<qI?I")
 
 _TOKEN = re.compile(r"[^\W_]+|\?")
@@ -112,7 +112,7 @@ class Trail:
     @classmethod
     def read(cls, episode_id: str, stored: bytes) -> "Trail":
         occurred, person, is_sound, count = _HEADER.unpack_from(stored)
-        moves = np.frombuffer(stored, MOVE_ROW, count, _HEADER.size)
+        moves = np.frombuffer(stored, MOVE, count, _HEADER.size)
         return cls(episode_id, occurred, person, is_sound, moves, stored[_HEADER.size + moves.nbytes :])
 
     @property
@@ -386,7 +386,7 @@ def _moves(steps: Sequence[Step], said_before: Mapping[int, str], unwanted: set[
         where = (place[0] % 2**32, place[1] % 2**16)
         keys = (tool_hash(step.tool), program, error_key(error) if error else 0)
         rows.append((_sketch(heard), _sketch(deed), *where, kind, is_wrong, *keys))
-    return np.array(rows, _PACKED_ROW).view(MOVE_ROW)
+    return np.array(rows, _PACKED_MOVE).view(MOVE)
 
 
 def _described(step: Step) -> tuple[int, int, str]:
@@ -443,25 +443,3 @@ def _error_at_the_end(messages: Sequence[Message], redact: Callable[[str], str])
         if is_error(message):
             return error_key(redact(error_line(error_text(message), facts.ERROR_LENGTH)))
     return 0
-
-
-# For the index as it is now.
-MOVE = np.uint8
-
-
-def trail_of(episode: StoredEpisode):
-    return _Stored(episode)
-
-
-class _Stored:
-    def __init__(self, episode):
-        self._episode = episode
-
-    def __getitem__(self, name):
-        return np.array(error_keys(self._episode), int)
-
-    def __len__(self):
-        return len(standing_steps(self._episode))
-
-    def tobytes(self):
-        return stored_trail(self._episode)

@@ -34,16 +34,17 @@ _PROSE_WORDS = 20
 _LEAST_SHARE = 0.1
 
 
-def plain_words(text: str) -> str:
-    """The text, ready to be split into words that can be compared with another text's.
-
-    Placeholders and e-mail addresses go, and a script without spaces becomes overlapping pairs of letters.
-    """
+def without_personal(text: str) -> str:
+    """The text without placeholders and e-mail addresses, and without the middle of a long one."""
     if len(text) > _READ_CHARACTERS:
         # A pasted log or stack trace has its point at one of its ends.
         text = f"{text[: _READ_CHARACTERS // 2]} {text[-_READ_CHARACTERS // 2 :]}"
-    if "[" in text or "@" in text:
-        text = _PERSONAL.sub(" ", text)
+    return _PERSONAL.sub(" ", text) if "[" in text or "@" in text else text
+
+
+def plain_words(text: str) -> str:
+    """`without_personal`, ready to be split into words: a script without spaces becomes pairs of letters."""
+    text = without_personal(text)
     return text if text.isascii() else _UNSPACED.sub(_pairs, unicodedata.normalize("NFKC", text))
 
 
