@@ -10,8 +10,7 @@ from alembic.config import Config
 from langgraph.store.postgres import PostgresStore
 from sqlalchemy import MetaData, Table, create_engine, text
 
-from extractor.recall.embedder import unit
-from extractor.recall.space import Space
+from extractor.recall.embedding import EmbeddingSpace, unit
 from extractor.storage import migrations
 
 
@@ -27,7 +26,7 @@ def copy_to_postgres(folder, url):
         tables = MetaData()
         tables.reflect(old, only=lambda name, _: name != migrations.VERSION_TABLE)
         setting = old.scalar(text("SELECT value FROM episode_settings WHERE name = 'embeddings'"))
-        space = Space(**json.loads(setting))
+        space = EmbeddingSpace(**json.loads(setting))
         for name, table in tables.tables.items():
             rows = [dict(row) for row in old.execute(table.select()).mappings()]
             for row in rows:

@@ -27,9 +27,8 @@ from extractor.storage.dependents import DependentRows
 from extractor.storage.episodes import EPISODES, EpisodeRows
 from extractor.storage.erasures import ErasureRows, TombstoneRows
 from extractor.storage.folder import FolderDatabase
-from extractor.storage.lessons import LESSONS, FiledLesson, LessonRows
+from extractor.storage.learning import LESSONS, PREFERENCES, FiledLesson, LessonRows, PreferenceRows
 from extractor.storage.postgres import PostgresDatabase
-from extractor.storage.preferences import PREFERENCES, PreferenceRows
 from extractor.storage.store import Address, Change, LangGraphStore, OutboxRows, PublishedRows
 from extractor.storage.usage import UsageRows
 from extractor.storage.uses import UseRows

@@ -141,6 +141,23 @@ def namespace(collection: str, scope: str) -> tuple[str, str]:
     return collection, escaped
 
 
+def refuse_on_its_loop(store: "BaseStore | None") -> None:
+    """An async store answers through its event loop, so a call that blocks that loop would wait for ever."""
+    if (loop := getattr(store, "_loop", None)) is None:
+        return
+    import asyncio
+
+    try:
+        running = asyncio.get_running_loop()
+    except RuntimeError:
+        return
+    if running is loop:
+        raise SetupError(
+            f"This call would block the event loop that your {type(store).__name__} runs on. Await its async "
+            "twin, such as `memory.arecall(...)`, or run it with `asyncio.to_thread`."
+        )
+
+
 class LangGraphStore:
     """Where active records are published. A db remembers whose store that is, which we call its owner."""
 
@@ -183,7 +200,8 @@ class LangGraphStore:
                 raise
 
     def check_owner(self) -> None:
-        """Refuse a db whose episodes live in another store than this process has."""
+        """Refuse a db whose episodes live in another store than this process has, or than it can reach."""
+        refuse_on_its_loop(self._opened)
         if self._is_owner_checked:
             return
         with self._database.read() as connection:
@@ -235,6 +253,7 @@ class LangGraphStore:
         """Put each record, or delete it where the value is None."""
         from langgraph.store.base import PutOp
 
+        # With no `ttl`, a store's `default_ttl` does not apply: only `prune` also reaches the catalog.
         puts = [
             PutOp(namespace(collection, scope), record_id, value, index=["content"])
             for (collection, scope, record_id), value in changes.items()

@@ -1,24 +1,26 @@
 """Take in episodes that have no transcript: another program's, or one that a person writes."""
 
+import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, get_args
 
-from extractor.errors import InputError
+from extractor.errors import InputError, StorageError
 from extractor.pipeline.commit.committer import Committer, Stored
-from extractor.pipeline.commit.replacement import successor
 from extractor.pipeline.configuration import Configuration
 from extractor.pipeline.extract.schema import Schema
+from extractor.pipeline.replacement import successor
 from extractor.privacy.redact import Redaction, Redactor
 from extractor.records import Outcome, StoredEpisode, utc_now
-from extractor.records.base import digest, storable, validated
+from extractor.records.base import as_utc, digest, storable, validated
 from extractor.records.conversation import PROMPT_VERSION, Conversation
 from extractor.records.report import Imported
 from extractor.storage.catalog import Catalog
-from extractor.transfer.foreign_items import NamespacePattern
-from extractor.transfer.importing import commit_unless_forgotten
+from extractor.storage.store import refuse_on_its_loop
+from extractor.text.strings import first_line
+from extractor.transfer.exports import commit_unless_forgotten
 
 if TYPE_CHECKING:
     from langgraph.store.base import BaseStore, Item
@@ -26,7 +28,45 @@ if TYPE_CHECKING:
 ADOPTED = "adopted"
 HANDWRITTEN = "person"
 
+ITEMS_PER_READ = 1000
+
+_ANY = "*"
+_MEANINGS = {"{user}": "user", "{user_id}": "user", "{langgraph_user_id}": "user", "{scope}": "scope"}
+
+_UNSTABLE = "The store gave some items twice as it was paged, so it may have left others out. Run again."
+
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class NamespacePattern:
+    """A namespace prefix in which `{user}` and `{scope}` name a label, and `*` stands for any."""
+
+    labels: tuple[str, ...]
+
+    @classmethod
+    def of(cls, namespace: Sequence[str]) -> "NamespacePattern":
+        if (
+            isinstance(namespace, str)
+            or not namespace
+            or not all(isinstance(x, str) and x for x in namespace)
+        ):
+            raise InputError(
+                'namespace must be a tuple of labels, such as ("memories", "{user}", "episodes").'
+            )
+        for label in namespace:
+            if label.startswith("{") and label not in _MEANINGS:
+                raise InputError(f"namespace: {label} means nothing here. Write {{user}}, {{scope}} or *.")
+        return cls(tuple(namespace))
+
+    def match(self, namespace: Sequence[str]) -> dict[str, str] | None:
+        """The `user` and `scope` that a namespace names, or None if it does not fit."""
+        pairs = list(zip(self.labels, namespace, strict=False))
+        if len(pairs) < len(self.labels) or any(
+            _is_fixed(wanted) and wanted != label for wanted, label in pairs
+        ):
+            return None
+        return {_MEANINGS[wanted]: label for wanted, label in pairs if wanted in _MEANINGS}
 
 
 @dataclass(frozen=True)
@@ -45,14 +85,17 @@ class Adopter:
         if outcome not in get_args(Outcome):
             raise InputError(f"outcome must be one of {', '.join(get_args(Outcome))}, not {outcome!r}.")
         pattern = NamespacePattern.of(namespace)
+        refuse_on_its_loop(store)
         schema = self.configuration.checked_schema()
         added = 0
         skipped = 0
         ownerless = 0
-        problems = []
-        # Read whole first: the store may be the one that we publish to, and would shift under its pages.
-        for item in [item for item in pattern.items_in(store) if not _is_ours(item)]:
-            owner = {"scope": scope, **(pattern.match(item.namespace) or {})}
+        items, is_whole = _all_items(store, tuple(itertools.takewhile(_is_fixed, pattern.labels)))
+        problems = [] if is_whole else [_UNSTABLE]
+        for item in items:
+            if (named := pattern.match(item.namespace)) is None or _is_ours(item):
+                continue
+            owner = {"scope": scope, **named}
             try:
                 is_new = self._store(self._from_item(item, schema, owner, outcome))
             except ValueError as error:
@@ -115,7 +158,11 @@ class Adopter:
         # Ids are not redacted and a namespace may hold an e-mail address, so the id is a hash.
         name = f"adopted-{digest(storable(item.namespace), storable(item.key))[:16]}"
         return _episode(
-            name, schema, item.created_at, ADOPTED, {**owner, **own, "content": content, "metadata": others}
+            name,
+            schema,
+            min(as_utc(item.created_at), utc_now()),
+            ADOPTED,
+            {**owner, **own, "content": content, "metadata": others},
         )
 
     def _store(self, episode: StoredEpisode) -> bool:
@@ -148,6 +195,31 @@ class Adopter:
             )
 
         return commit_unless_forgotten(self.committer, conversation, episode.occurred_at, decide)
+
+
+def _all_items(store: "BaseStore", prefix: tuple[str, ...]) -> tuple[list["Item"], bool]:
+    """The items under a prefix, and whether those are surely all.
+
+    Stores page by offset over a time that the items of one batch share, so two pages can overlap and leave
+    a gap. One large read has no such seam. Pages follow only where a store caps what it gives.
+    """
+    limit = ITEMS_PER_READ
+    try:
+        while len(items := store.search(prefix, limit=limit, refresh_ttl=False)) == limit:
+            limit *= 8
+        while page := store.search(prefix, limit=limit, offset=len(items), refresh_ttl=False):
+            items += page
+    except Exception as error:  # A user's store may raise anything.
+        raise StorageError(
+            f"The store cannot be read ({type(error).__name__}: {first_line(error)}). "
+            "Nothing was adopted; run again once it can be read."
+        ) from error
+    distinct = {(item.namespace, item.key): item for item in items}
+    return list(distinct.values()), len(distinct) == len(items)
+
+
+def _is_fixed(label: str) -> bool:
+    return label != _ANY and label not in _MEANINGS
 
 
 def _content(schema: Schema, fields: dict[str, Any]) -> dict[str, Any]:

@@ -85,6 +85,83 @@ def test_what_a_user_really_says_twice_is_kept(make):
     assert said(memory).count("Yes") == 2
 
 
+@pytest.mark.parametrize("is_same_process", [True, False])
+@pytest.mark.parametrize(
+    ("last", "new"),
+    [
+        ("+44 20 7946 0958", "Also cancel order 5512."),
+        ("+44 20 7946 0958", "+44 20 7946 0111"),
+        ("Write to kim@example.com", "Write to lee@example.com"),
+        ("Dana Whitfield", "Cancel my order"),
+    ],
+)
+def test_a_new_message_is_not_taken_for_the_value_behind_a_placeholder(make, last, new, is_same_process):
+    memory = make()
+    append(memory, [*exchange(1), {"role": "user", "content": last}])
+    before = said(memory)
+    append(memory if is_same_process else make(), chat(new, "Done."))
+    assert len(said(memory)) == len(before) + 2
+
+
+def run_of_tests(result, call_id, ids):
+    call, answer = tool_use("bash", result, call_id=call_id, command="pytest")
+    if call_id is None:
+        call = {"role": "assistant", "tool_calls": [{"name": "bash", "args": {"command": "pytest"}}]}
+        answer = {"role": "tool", "content": result}
+    request, reply = chat("Run the tests.", "I ran them.")
+    return [message | {"id": next(ids, None)} for message in (request, call, answer, reply)]
+
+
+@pytest.mark.parametrize("window", [0, 4, 100])
+@pytest.mark.parametrize("message_ids", ["none", "new"])
+@pytest.mark.parametrize("call_ids", ["none", "the same", "new"])
+def test_a_request_that_is_repeated_with_a_new_result_is_kept(make, message_ids, call_ids, window):
+    memory = make()
+    ids = (f"m{n}" for n in itertools.count()) if message_ids == "new" else iter(())
+    history = []
+    for number in range(4):
+        call_id = {"none": None, "the same": "call_0", "new": f"call_{number}"}[call_ids]
+        turn = run_of_tests(f"{number} failed", call_id, ids)
+        append(memory, (history[-window:] if window else []) + turn)
+        history += turn
+    assert said(memory) == [message.get("content") or "" for message in history]
+
+
+def test_the_same_words_under_new_ids_are_new_and_under_the_same_ids_are_not(make):
+    memory = make()
+    for first in (1, 3, 3):
+        append(memory, [m | {"id": f"m{n}"} for n, m in enumerate(chat("Go on.", "Done."), first)])
+    assert said(memory) == ["Go on.", "Done."] * 2
+
+
+def test_a_client_that_numbers_each_request_from_one_loses_nothing(make):
+    memory = make()
+    for number in (1, 2, 2):
+        append(
+            memory, [m | {"id": str(n)} for n, m in enumerate(chat(f"Question {number}", f"Answer {number}"))]
+        )
+    assert said(memory) == ["Question 1", "Answer 1", "Question 2", "Answer 2"]
+
+
+@pytest.mark.parametrize("is_one_turn", [False, True])
+def test_cleared_results_add_nothing_and_cost_a_few_comparisons_each(make, monkeypatch, is_one_turn):
+    memory = make()
+    history = chat("Mend it.")
+    for number in range(300):
+        history += exchange(number)[1:3] if is_one_turn else exchange(number)
+    append(memory, history)
+    compared = []
+    compare = MessageMatcher.has_same_words
+    monkeypatch.setattr(MessageMatcher, "has_same_words", lambda *a: compared.append(1) or compare(*a))
+
+    cleared = [m | {"content": "[cleared]"} if m["role"] == "tool" else m for m in history]
+    append(memory, cleared)
+    append(memory, cleared + chat("Thanks.", "Bye."))
+
+    assert len(said(memory)) == len(history) + 2
+    assert len(compared) < 50 * len(history)
+
+
 def test_a_regenerated_answer_is_added_once(make):
     memory = make()
     first = chat("My lamp is broken.", "Which one?", "The blue one.", "I will refund it.")
@@ -125,6 +202,47 @@ def test_a_value_keeps_its_placeholder_in_another_process(make):
     memory = make()
     append(memory, history + chat("Use lee@example.com, not max@example.com.", "Noted again."))
     assert said(memory)[2] == "Use [EMAIL_2], not [EMAIL_3]."
+
+
+def test_a_masked_value_stays_masked_when_another_process_appends_only_the_new_turn(db, make, tmp_path):
+    make(db=db).extract(chat("My password is Tr0ub4dor&3x.", "Noted.") + exchange(1), conversation_id="c1")
+    memory = make(db=db)
+    append(memory, chat("Tell Dana that Tr0ub4dor&3x failed, at k1@example.com.", "Done."))
+
+    assert said(memory)[-2] == "Tell [NAME_1] that [KEY_1] failed, at [EMAIL_1]."
+    memory.export_to(tmp_path / "export.jsonl")
+    with memory.components.catalog.read() as transaction:
+        (saved,) = transaction.transcripts.fingerprints(memory.conversation("c1").key).values()
+    assert "dana" not in str(saved).lower()
+    assert not any(mark in (tmp_path / "export.jsonl").read_text() for mark in saved["spellings"])
+
+    memory.drain()
+    memory.prune(keep_transcripts=timedelta())
+    with memory.components.catalog.read() as transaction:
+        assert transaction.transcripts.fingerprints(memory.conversation("c1").key) == {}
+
+
+def test_under_another_key_the_fingerprints_say_nothing_and_a_resent_history_serves(
+    make, monkeypatch, caplog
+):
+    append(make(), exchange(1))
+    monkeypatch.setenv("EPISODES_MASK_KEY", "another machine's")
+    memory = make()
+    append(memory, exchange(1) + chat("Thanks from Dana.", "Bye."))
+
+    assert "EPISODES_MASK_KEY" in caplog.text
+    assert said(memory)[4:] == ["Thanks from [NAME_1].", "Bye."]
+
+
+def test_by_default_the_key_is_a_private_file_outside_the_db(make, monkeypatch, tmp_path):
+    monkeypatch.delenv("EPISODES_MASK_KEY", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    append(make(), exchange(1))
+    append(make(), chat("Thanks from Dana.", "Bye."))
+
+    assert said(make())[-2] == "Thanks from [NAME_1]."
+    (key,) = (tmp_path / "cache/episode-extractor").iterdir()
+    assert key.stat().st_mode & 0o777 == 0o600
 
 
 @pytest.mark.parametrize(
@@ -224,12 +342,17 @@ def test_a_second_user_is_refused_and_the_first_keeps_their_conversation(memory,
     assert memory.forget(user="ann").conversations == 1
 
 
-def test_a_visitor_who_signs_in_owns_what_they_said_before(make):
-    memory = make()
-    memory.update(memory.extract(PARCEL, conversation_id="c1").episodes[0].id, approved=True)
-    append(memory, chat("It is me again.", "Welcome back."), user="ann")
-    memory.drain()
-    assert {episode.user for episode in memory.list()} == {"ann"}
+def test_a_visitor_who_signs_in_owns_at_once_what_they_said_and_were_shown(memory):
+    memory.extract(PASSWORD, user="bo")
+    memory.extract(chat("I am Odile Marsh, and my parcel is late.", "I have sent one."), conversation_id="c1")
+    memory.recall("I forgot my password", conversation_id="c1")
+
+    append(memory, chat("It is me again."), user="ann", after=600)
+
+    assert [episode.user for episode in memory.list(conversation_id="c1")] == ["ann"]
+    assert "Odile" not in memory.recall("My parcel is late", user="bo").as_prompt()
+    with memory.components.catalog.database.read() as connection:
+        assert set(connection.exec_driver_sql('SELECT "user" FROM episode_uses').scalars()) == {"ann"}
 
 
 def as_the_first_release_stored_it(memory):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -18,10 +19,9 @@ from hypothesis.stateful import (
 from sqlalchemy import select
 
 from extractor import InputError
-from extractor.recall.entries import STATES, VERDICTS, key
-from extractor.storage.index_tables import entries
+from extractor.storage.index import STATES, VERDICTS, entries, key
 from tests.recall.cases import WordCounts
-from tests.samples import chat, on_disk
+from tests.samples import chat, on_disk, tool_use
 
 CHATS = st.sampled_from(["a", "b", "c"])
 USERS = st.sampled_from(["ann", "bo"])
@@ -50,14 +50,17 @@ class Expected:
 class Operations(RuleBasedStateMachine):
     """Each run has a scope and users of its own, so that all runs can share one db."""
 
-    def __init__(self, memory, elsewhere, folder):
+    def __init__(self, memory, other_process, elsewhere, folder):
         super().__init__()
         self.memory = memory
+        self.other_process = other_process
         self.elsewhere = elsewhere
         self.folder = folder
         self.scope = new_word()
         self.expected = {}
         self.forgotten = {}
+        self.closed = set()
+        self.expired = []
         self.decisions = {}
         self.backup = None
 
@@ -79,7 +82,7 @@ class Operations(RuleBasedStateMachine):
                 how(history + exchange, **about, **options)
             return None
         if how(history + exchange, **about, **options).status == "skipped":
-            assert name in self.forgotten
+            assert self.closed & {name, (name, user)}
             return None
         self.expected.setdefault(name, Expected(user)).words.append(word)
         return exchange
@@ -97,6 +100,36 @@ class Operations(RuleBasedStateMachine):
         history = before[-resent:] if resent else []
         if exchange := self.send(self.memory.submit, name, known.user, history, append=True):
             self.expected[name].transcript = before + exchange
+
+    @rule(name=CHATS, resent=st.sampled_from([0, 100]), kind=st.sampled_from(["a number", "ids", "a result"]))
+    def say_nearly_the_same_again(self, name, resent, kind):
+        """It differs from the last such turn only in a masked value, in its ids, or in what a tool gave."""
+        known = self.expected.get(name)
+        if not (known and known.transcript):
+            return
+        for _ in range(2):
+            word = new_word()
+            turn = chat("Try again.", "I have tried.")
+            if kind == "a number":
+                turn[0]["content"] = f"+44 20 7946 {next(_numbers) % 10_000:04}"
+            elif kind == "ids":
+                turn = [message | {"id": new_word()} for message in turn]
+            else:
+                turn[1:1] = tool_use("retry", word, call_id=new_word())
+            sender = self.other_process if len(known.transcript) % 4 else self.memory
+            history = known.transcript[-resent:] if resent else []
+            sender.submit(history + turn, conversation_id=name, scope=self.scope, append=True)
+            known.transcript = known.transcript + turn
+        self.append(name, 0)
+
+    @precondition(lambda self: self.expected)
+    @rule()
+    def expire(self):
+        """Retention takes everything, and closes no id."""
+        self.memory.prune(keep_episodes=timedelta())
+        self.expired += [word for known in self.expected.values() for word in known.words]
+        self.expected = {}
+        self.decisions = {}
 
     @rule()
     def drain(self):
@@ -164,6 +197,7 @@ class Operations(RuleBasedStateMachine):
             self.memory.forget(conversation_id=name, scope=self.scope)
         names = [n for n, known in self.expected.items() if known.user == user] if user else [name]
         for gone in names:
+            self.closed.add((gone, user) if user else gone)
             self.forgotten.setdefault(gone, []).extend(self.expected.pop(gone, Expected("")).words)
         self.decisions = {place: what for place, what in self.decisions.items() if place[0] not in names}
 
@@ -204,13 +238,13 @@ class Operations(RuleBasedStateMachine):
             assert known.outliving <= {episode.id for episode in self.episodes(conversation_id=name)}
             if known.transcript:
                 stored = self.memory.transcript(name, scope=self.scope).messages
-                assert [message.content for message in stored] == [
-                    turn["content"] for turn in known.transcript
+                assert [re.sub(r"\[PHONE_\d+\]", "", message.content) for message in stored] == [
+                    re.sub(r"\+44.*", "", turn.get("content") or "") for turn in known.transcript
                 ]
 
     @invariant()
     def nothing_forgotten_is_present(self):
-        if words := [word for some in self.forgotten.values() for word in some]:
+        if words := [word for some in self.forgotten.values() for word in some] + self.expired:
             everything = self.exported(self.memory)
             assert [word for word in words if word in everything or on_disk(self.folder / "db", word)] == []
 
@@ -225,7 +259,11 @@ class Operations(RuleBasedStateMachine):
         """What is left moves whole to another db."""
 
         def records(export):
-            return sorted(line for line in export.splitlines()[1:] if json.loads(line)["type"] != "tombstone")
+            return sorted(
+                line
+                for line in export.splitlines()[1:]
+                if json.loads(line)["type"] not in ("tombstone", "end")
+            )
 
         here = self.exported(self.memory)
         assert self.elsewhere.import_from(self.folder / "export.jsonl").problems == []
@@ -234,6 +272,7 @@ class Operations(RuleBasedStateMachine):
 
 def test_any_sequence_of_operations_keeps_the_invariants(db, make, tmp_path):
     memory = make("verbatim", db=db, embeddings=WordCounts(64))
+    other_process = make("verbatim", db=db, embeddings=WordCounts(64))
     elsewhere = make("verbatim", db=tmp_path / "elsewhere", embeddings=WordCounts(64))
     quick = settings(max_examples=10, stateful_step_count=25, suppress_health_check=list(HealthCheck))
-    run_state_machine_as_test(lambda: Operations(memory, elsewhere, tmp_path), settings=quick)
+    run_state_machine_as_test(lambda: Operations(memory, other_process, elsewhere, tmp_path), settings=quick)

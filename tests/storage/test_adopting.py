@@ -4,6 +4,7 @@ import json
 from datetime import timedelta
 
 import pytest
+from langgraph.store.base import PutOp
 from langgraph.store.memory import InMemoryStore
 from langgraph.store.postgres import PostgresStore
 from langgraph.store.sqlite import SqliteStore
@@ -11,6 +12,8 @@ from langgraph.store.sqlite import SqliteStore
 from extractor import Episode, InputError, SetupError
 from extractor.records import utc_now
 from extractor.testing import ScriptedModel
+from extractor.transfer import adopting
+from tests.recall.cases import WordCounts
 from tests.samples import PARCEL, written
 
 EPISODES = ("memories", "episodes")
@@ -55,6 +58,31 @@ def test_a_second_run_adds_nothing_and_takes_over_an_edit_at_the_source(make):
     assert done.added == 1
     assert done.skipped == 1
     assert sorted(e.content["result"] for e in memory.list()) == ["It came after all.", PRINTER["result"]]
+
+
+def test_no_item_falls_between_two_pages(postgres_url, make, monkeypatch):
+    monkeypatch.setattr(adopting, "ITEMS_PER_READ", 7)
+    with PostgresStore.from_conn_string(postgres_url) as store:
+        store.setup()
+        # The items of one batch share the time by which the store pages.
+        store.batch([PutOp(EPISODES, f"k{n}", written(result=f"Resent {n}.")) for n in range(60)])
+        done = make(embeddings=WordCounts(32)).adopt(store, EPISODES)
+    assert (done.added, done.problems) == (60, [])
+
+
+@pytest.mark.parametrize(("slip", "added", "problems"), [(0, 5, 0), (1, 4, 1)])
+def test_a_store_that_caps_its_reads_is_paged_and_an_overlap_is_reported(make, slip, added, problems):
+    class Capped(InMemoryStore):
+        def search(self, prefix, *, limit, offset=0, **options):
+            start = offset - slip if offset == 2 else offset
+            return super().search(prefix, limit=2, offset=start, **options)
+
+    store = Capped()
+    for number in range(5):
+        store.put(EPISODES, f"k{number}", written(result=f"Resent {number}."))
+
+    done = make().adopt(store, EPISODES)
+    assert (done.added, len(done.problems)) == (added, problems)
 
 
 def test_labels_can_name_the_user_and_the_scope(make):

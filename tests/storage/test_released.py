@@ -74,7 +74,7 @@ def write_release(folder):
 
 def exported_records(path):
     _header, *lines = path.read_text(encoding="utf-8").splitlines()
-    return [json.loads(line) for line in lines]
+    return [json.loads(line) for line in lines if not line.startswith('{"type":"end"')]
 
 
 def holds(now, then):

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import sqlite3
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from langchain_core.embeddings import DeterministicFakeEmbedding
 from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.store.memory import InMemoryStore
+from langgraph.store.sqlite import AsyncSqliteStore, SqliteStore
 
 from extractor import InputError, NotFoundError, SetupError, StorageError
 from extractor.storage.dependents import all_tables
@@ -196,13 +198,57 @@ def test_bad_arguments_are_named(make, messages, about, cause):
 
 
 def test_the_migrations_build_exactly_the_tables_in_the_code(memory):
-
     def is_ours(name, kind, parents):
         return kind != "table" or name.startswith("episode_")
 
     options = {"include_name": is_ours, "version_table": VERSION_TABLE}
     with memory.components.catalog.database.read() as connection:
         assert compare_metadata(MigrationContext.configure(connection, opts=options), all_tables()) == []
+
+
+def test_a_stores_default_ttl_does_not_expire_episodes(make):
+    with SqliteStore.from_conn_string(":memory:", ttl={"default_ttl": -1}) as store:
+        store.setup()
+        store.put(("notes",), "theirs", {})
+        memory = make(store=store)
+        memory.extract(PARCEL)
+
+        assert store.sweep_ttl() == 1
+        assert memory.recall("my parcel is late").episodes
+
+
+def test_a_sync_call_on_an_async_stores_own_loop_is_refused_and_its_twin_works(make):
+    async def use():
+        async with AsyncSqliteStore.from_conn_string(":memory:") as store:
+            await store.setup()
+            memory = make(store=store)
+            await memory.aextract(PARCEL)
+            memory.submit(PASSWORD)
+            for call in (
+                lambda: memory.recall("my parcel is late"),
+                lambda: memory.extract(REFUSED),
+                lambda: memory.extract_many(records(3)),
+                lambda: memory.forget(user="ann"),
+                memory.drain,
+            ):
+                with pytest.raises(SetupError, match="block the event loop that your AsyncSqliteStore"):
+                    call()
+            await memory.adrain()
+            assert (await memory.arecall("I forgot my password")).episodes
+            store._task.cancel()
+
+    asyncio.run(use())
+
+
+@pytest.mark.parametrize("place", [".episodes", "made before", "."])
+def test_git_sees_nothing_of_a_db_and_all_of_the_users_own_files(make, tmp_path, place):
+    (tmp_path / "made before").mkdir()
+    (tmp_path / "notes.txt").touch()
+    subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
+    make(db=tmp_path / place).extract(PARCEL)
+
+    listed = subprocess.check_output(["git", "ls-files", "-o", "--exclude-standard"], cwd=tmp_path, text=True)
+    assert [name for name in listed.split() if not name.endswith((".lock", ".gitignore"))] == ["notes.txt"]
 
 
 def test_a_newer_db_is_refused(make, tmp_path):

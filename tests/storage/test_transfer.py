@@ -1,12 +1,16 @@
 """Export and import."""
 
+import gzip
 import json
+import sqlite3
+import sys
+from contextlib import closing
 
 import pytest
 
 from extractor import InputError, SetupError
 from extractor.testing import ScriptedModel
-from tests.samples import PARCEL, PASSWORD, REFUSED, SUPPORT
+from tests.samples import PARCEL, PASSWORD, REFUSED, SUPPORT, records
 
 
 def fill(memory):
@@ -69,6 +73,80 @@ def test_a_broken_line_is_named_and_the_rest_is_imported(make, tmp_path):
     done = memory.import_from(path)
     assert [problem.split(": ")[0] for problem in done.problems] == [f"{path}:2", f"{path}:3"]
     assert memory.count() == 1
+
+
+@pytest.mark.parametrize(
+    ("kept", "cause"), [(slice(0, 3), "lacks its last line"), (slice(0, None, 2), "lacks 3 of its 5 records")]
+)
+def test_an_export_that_is_not_whole_is_reported_and_what_it_has_is_kept(make, tmp_path, kept, cause):
+    source = make("verbatim", db=tmp_path / "source")
+    for record in records(5):
+        source.submit(record["messages"])
+    path = tmp_path / "export.jsonl"
+    source.export_to(path)
+    path.write_text("".join(path.read_text().splitlines(keepends=True)[kept]))
+
+    done = make().import_from(path)
+
+    assert done.added == 2
+    assert cause in done.problems[0]
+
+
+def test_a_packed_export_that_was_cut_short_is_an_input_error(make, tmp_path):
+    path = tmp_path / "export.jsonl.gz"
+    source = make(db=tmp_path / "source")
+    source.extract(PARCEL)
+    source.export_to(path)
+    assert gzip.decompress(path.read_bytes()).endswith(b"}\n")
+    path.write_bytes(path.read_bytes()[:-40])
+
+    with pytest.raises(InputError, match="cut short"):
+        make().import_from(path)
+
+
+@pytest.mark.parametrize(("table", "episodes_kept"), [("episode_transcripts", 3), ("episode_records", 2)])
+def test_a_damaged_record_is_reported_and_the_rest_is_exported(
+    make, episodes, tmp_path, table, episodes_kept
+):
+    make().extract_many(records(3))
+    with closing(sqlite3.connect(tmp_path / "db/catalog.sqlite")) as connection, connection:
+        connection.execute(f"UPDATE {table} SET record = '{{oops' WHERE record LIKE '%Parcel 1 %'")
+
+    done = episodes("export", "backup.jsonl", "--db", "db")
+
+    assert done.code == 1
+    assert "conversation c1 in scope default is damaged" in done.err
+    other = make(db=tmp_path / "other")
+    assert other.import_from(tmp_path / "backup.jsonl").problems == []
+    assert other.count() == episodes_kept
+
+
+def test_a_conversation_that_is_sent_again_mends_its_damaged_transcript(make, tmp_path):
+    memory = make()
+    memory.submit(PARCEL[:2], conversation_id="c1")
+    with closing(sqlite3.connect(tmp_path / "db/catalog.sqlite")) as connection, connection:
+        connection.execute("UPDATE episode_transcripts SET record = '{oops'")
+
+    assert memory.extract(PARCEL, conversation_id="c1").status == "stored"
+    assert len(memory.transcript("c1").messages) == len(PARCEL)
+
+
+@pytest.mark.parametrize("name", ["new.jsonl", "new.jsonl.gz", "public.jsonl", "link.jsonl"])
+def test_an_export_is_a_private_file(make, tmp_path, name):
+    (tmp_path / "public.jsonl").touch(mode=0o644)
+    (tmp_path / "link.jsonl").symlink_to("public.jsonl")
+    make().export_to(tmp_path / name)
+    assert (tmp_path / name).stat().st_mode & 0o777 == 0o600
+    assert (tmp_path / "link.jsonl").is_symlink()
+
+
+def test_an_export_that_the_shell_redirects_is_private_too(make, tmp_path, monkeypatch):
+    path = tmp_path / "backup.jsonl"
+    with path.open("w") as output:
+        path.chmod(0o644)
+        monkeypatch.setattr(sys, "stdout", output)
+        make().export_to("-")
+    assert path.stat().st_mode & 0o777 == 0o600
 
 
 @pytest.mark.parametrize("target", ["notes.txt/export.jsonl", "missing/export.jsonl", "folder", "."])

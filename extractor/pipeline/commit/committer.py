@@ -9,8 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from extractor.errors import DamagedError
-from extractor.recall.entries import Entry
-from extractor.recall.index import RecallIndex
+from extractor.recall.index import Entry, RecallIndex
 from extractor.records import StoredEpisode, Transcript
 from extractor.records.conversation import Conversation
 from extractor.sharing import count_terms, with_shared_copies

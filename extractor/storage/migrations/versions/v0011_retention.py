@@ -1,5 +1,7 @@
 """Threads, deleted cases, rewrites, the reasons for erasures, and the fingerprints of masked values."""
 
+from typing import Any
+
 import sqlalchemy as sa
 from alembic import op
 
@@ -11,6 +13,12 @@ down_revision = "0010"
 _AWAITS_REWRITING = (
     "Its outcome was reported afterwards, and the model is yet to write it again knowing that."
 )
+
+
+def with_rewrite(conversation: dict[str, Any]) -> dict[str, Any]:
+    """An exported conversation from before this format."""
+    is_rewrite = conversation.get("reason") == _AWAITS_REWRITING
+    return conversation | {"is_rewrite": True, "reason": None} if is_rewrite else conversation
 
 
 def upgrade() -> None:

@@ -1,1 +1,0 @@
-from extractor.storage.catalog import Transaction as Transaction  # MOVED  # noqa  # fmt: skip  # isort: skip
