@@ -311,11 +311,14 @@ def _upgraded(kind: str, fields: Line) -> Line:
     # Imported late, since they load Alembic.
     from extractor.storage.migrations.versions.v0009_shared_copies import with_holds
     from extractor.storage.migrations.versions.v0011_retention import with_rewrite
+    from extractor.storage.migrations.versions.v0013_changing_rules import upgraded_lesson
 
     try:
         if kind == "conversation":
             episodes = [with_holds(episode) for episode in fields["episodes"]]
             return fields | {"conversation": with_rewrite(fields["conversation"]), "episodes": episodes}
+        if kind == "lesson":
+            return fields | {"lesson": upgraded_lesson(fields["lesson"])}
     except (KeyError, TypeError, AttributeError):
         pass  # It is malformed, and validation will say where.
     return fields

@@ -8,9 +8,8 @@ from fastapi.security import HTTPBearer
 
 from extractor.errors import InputError
 from extractor.pipeline.commit.eraser import selection
-from extractor.readers.conversation import decode_conversation
+from extractor.readers.conversation import decode_conversation, owner_warnings
 from extractor.readers.messages import decode_messages
-from extractor.readers.owners import owner_warnings
 from extractor.records import Filters, StoredEpisode
 from extractor.records.base import Name, storable
 from extractor.records.paging import Cursor

@@ -211,18 +211,31 @@ class _Overlap:
     def length(self) -> int:
         if not self._old or not self._sent:
             return 0
+        with_cleared_results = 0
         for old, sent in self._ends():
-            stored_end, end = self._old[old] + 1, self._sent[sent] + 1
-            while (
-                stored_end < len(self._stored)
-                and end < len(self._incoming)
-                and self._is_same_or_cleared(self._stored[stored_end], self._incoming[end])
-            ):
-                stored_end, end = stored_end + 1, end + 1
+            stored_end, end = self._run_on(self._old[old] + 1, self._sent[sent] + 1)
             is_convincing = sent + 1 >= CONVINCING_RUN or old == sent == len(self._old) - 1
-            if (is_convincing or end < len(self._incoming)) and not self._is_said_again(stored_end, end):
+            is_everything = end == len(self._incoming)
+            if is_everything and not is_convincing:
+                continue
+            was, now = _last_turn(self._stored, stored_end), _last_turn(self._incoming, end)
+            has_new_call = bool(_call_ids(was)) and not _call_ids(now[-len(was) :]) <= _call_ids(was)
+            has_new_result = self._has_new_result(was, now)
+            questions = bisect.bisect_left(self._questions, end)
+            is_long = questions > 1 or end >= LONG_RUN
+            # The overlap's last turn may only have the same words as the stored one, and be another.
+            if questions < len(self._questions):
+                # A further turn follows, and some clients give their history fresh ids each time.
+                is_another = has_new_call and has_new_result
+            else:
+                is_another = has_new_call or (not is_long and ids_differ(was[-1].id, now[-1].id))
+            if is_another:
+                continue
+            if not (is_everything and has_new_result):
                 return end
-        return 0
+            if is_long:
+                with_cleared_results = end
+        return with_cleared_results
 
     def _ends(self) -> Iterator[tuple[int, int]]:
         """Where a run of the compared messages can end, on each side. The likeliest comes first."""
@@ -254,26 +267,19 @@ class _Overlap:
             place = next((old for old in earlier if self._match(old, sent)), -1)
         return place >= 0
 
-    def _is_same_or_cleared(self, old: Message, raw: Message) -> bool:
-        return self._is_same(old, raw) or bool(raw.tool_call_id and raw.tool_call_id == old.tool_call_id)
+    def _run_on(self, stored_end: int, end: int) -> tuple[int, int]:
+        """Past the messages that follow alike on both sides. A result may have been cleared."""
+        while stored_end < len(self._stored) and end < len(self._incoming):
+            old, raw = self._stored[stored_end], self._incoming[end]
+            is_result = old.role == raw.role == "tool" and not ids_differ(old.tool_call_id, raw.tool_call_id)
+            if not (is_result or self._is_same(old, raw)):
+                break
+            stored_end, end = stored_end + 1, end + 1
+        return stored_end, end
 
-    def _is_said_again(self, stored_end: int, end: int) -> bool:
-        """Whether the last turn of an overlap only has the same words as the stored one, and is another."""
-        old, sent = _last_turn(self._stored, stored_end), _last_turn(self._incoming, end)
-        old_results = [message for message in old if message.role == "tool"]
-        has_new_call = bool(_call_ids(old)) and not _call_ids(sent[-len(old) :]) <= _call_ids(old)
-        has_new_result = bool(old_results) and not all(
-            any(self._is_same.has_same_words(other, result) for other in old_results)
-            for result in sent
-            if result.role == "tool"
-        )
-        questions = bisect.bisect_left(self._questions, end)
-        if questions < len(self._questions):
-            # A further turn follows, and some clients give their history fresh ids each time.
-            return has_new_call and has_new_result
-        if has_new_call or questions > 1 or end >= LONG_RUN:
-            return has_new_call
-        return ids_differ(old[-1].id, sent[-1].id) or (has_new_result and end == len(self._incoming))
+    def _has_new_result(self, was: Sequence[Message], now: Sequence[Message]) -> bool:
+        old, sent = ([message for message in turn if message.role == "tool"] for turn in (was, now))
+        return bool(old) and not all(any(self._is_same.has_same_words(a, b) for a in old) for b in sent)
 
 
 def _last_turn(messages: Sequence[Message], end: int) -> Sequence[Message]:

@@ -11,8 +11,7 @@ from pydantic import BaseModel
 
 from extractor.errors import InputError
 from extractor.readers import ReadOptions, ReadProblem
-from extractor.readers.options import typed_agents, typed_columns
-from extractor.readers.registry import BUILT_IN
+from extractor.readers.options import BUILT_IN, typed_agents, typed_columns
 from extractor.records import Report, Transcript
 from extractor.records.base import Text
 from extractor.web.failures import MAX_BODY_BYTES
