@@ -22,7 +22,7 @@ from extractor.recall.recaller import Recaller
 from extractor.records import Transcript
 from extractor.sharing import Sharer
 from extractor.transfer.adopting import Adopter
-from extractor.transfer.importing import Importer
+from extractor.transfer.exports import Importer
 
 if TYPE_CHECKING:
     from langchain_core.embeddings import Embeddings

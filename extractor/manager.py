@@ -4,14 +4,14 @@ import builtins
 import itertools
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from extractor import arguments
 from extractor.arguments import NOT_GIVEN, About, Conversations, Listing, Messages, Where, async_twin
 from extractor.components import Components
-from extractor.errors import SetupError
+from extractor.errors import InputError, SetupError
 from extractor.jobs.run import OnReport
 from extractor.jobs.worker import Worker
 from extractor.learning.edits import Edit
@@ -23,7 +23,7 @@ from extractor.pipeline.configuration import Configuration
 from extractor.pipeline.extract.recipe import MetadataFns
 from extractor.pipeline.extract.schema import SchemaSource, load_schema
 from extractor.privacy.redact import Redaction
-from extractor.recall.recaller import Question
+from extractor.recall.recaller import MAX_K, Question
 from extractor.recall.result import Recall
 from extractor.records import (
     DEFAULT_SCOPE,
@@ -35,12 +35,12 @@ from extractor.records import (
     StoredEpisode,
     Transcript,
 )
-from extractor.records.conversation import Conversation
+from extractor.records.conversation import Conversation, SameId
 from extractor.records.knowledge import Contradiction, Lesson, Retired, TaskLog
 from extractor.records.report import Checkup, Imported, MemoryStatus, Preview, Removed, Summary
 from extractor.sharing import Sharing
 from extractor.storage.catalog import Catalog, database_at
-from extractor.transfer.exporting import export_file
+from extractor.transfer.exports import export_file
 from extractor.validation import checked
 
 if TYPE_CHECKING:
@@ -113,18 +113,26 @@ class EpisodeManager:
     # Remembering
 
     def extract(
-        self, messages: Messages | Transcript, *, restore_forgotten: bool = False, **about: Unpack[About]
+        self,
+        messages: Messages | Transcript,
+        *,
+        restore_forgotten: bool = False,
+        same_id: SameId | None = None,
+        **about: Unpack[About],
     ) -> Report:
         """Extract one conversation now, and return what became of it.
 
         `messages` are LangChain messages, OpenAI-style dicts or (role, text) pairs. `restore_forgotten`
         takes back a conversation that was forgotten. A model's failure is a `failed` report, not an error.
+        It replaces whatever has its id, with a warning if that is unrelated; see `same_id` of `extract_many`.
 
         Raises:
             InputError: The messages cannot be read, or the id belongs to another user.
             SetupError: The key is missing or refused, or the db was set up another way.
         """
-        return self.components.jobs.extract(arguments.to_transcript(messages, about), restore_forgotten)
+        return self.components.jobs.extract(
+            arguments.to_transcript(messages, about), restore_forgotten, same_id
+        )
 
     def extract_many(
         self,
@@ -132,6 +140,7 @@ class EpisodeManager:
         *,
         scope: str = DEFAULT_SCOPE,
         restore_forgotten: bool = False,
+        same_id: SameId = "refuse",
         max_cost: float | None = None,
         dry_run: bool = False,
         batch: bool = False,
@@ -142,6 +151,8 @@ class EpisodeManager:
 
         Args:
             scope: For the records that name none.
+            same_id: What to do when an unrelated conversation has a record's id: `refuse` it, `replace` the
+                stored one, or `keep_both`. A version that was edited or has grown always replaces.
             max_cost: Dollars, at which the run stops and leaves the rest pending.
             dry_run: Only estimate the cost.
             batch: Use the provider's Batch API, at half price.
@@ -153,10 +164,11 @@ class EpisodeManager:
         """
         items = arguments.to_transcripts(conversations, scope)
         if dry_run:
-            return self.components.jobs.estimate(items, batch=batch, on_report=on_report)
+            return self.components.jobs.estimate(items, same_id=same_id, batch=batch, on_report=on_report)
         return self.components.jobs.extract_many(
             items,
             restore_forgotten=restore_forgotten,
+            same_id=same_id,
             max_cost=max_cost,
             batch=batch,
             wait=wait,
@@ -186,6 +198,7 @@ class EpisodeManager:
         after: timedelta | float | None = None,
         append: bool = False,
         restore_forgotten: bool = False,
+        same_id: SameId | None = None,
         **about: Unpack[About],
     ) -> Report:
         """Store a conversation durably for a worker, with no model call, and return its report.
@@ -194,13 +207,14 @@ class EpisodeManager:
             after: How long it must be quiet before it is extracted; a number counts seconds.
             append: Add the messages that are new to the stored transcript, instead of replacing it.
             restore_forgotten: Take back a conversation that was forgotten.
+            same_id: As for `extract`.
 
         Raises:
             InputError: The messages cannot be read, or the id belongs to another user.
         """
         wait = arguments.to_period(after, "after") or timedelta()
         return self.components.jobs.submit(
-            arguments.to_transcript(messages, about), wait, append, restore_forgotten
+            arguments.to_transcript(messages, about), wait, append, restore_forgotten, same_id=same_id
         )
 
     def worker(
@@ -317,6 +331,8 @@ class EpisodeManager:
         any_outcome: bool = False,
         from_user: str | None = None,
         record: bool = True,
+        tools: Collection[str] | None = None,
+        explain: bool = False,
         **where: Unpack[Where],
     ) -> Recall:
         """Return what memory knows for a text or the messages so far; without a query, the most recent.
@@ -329,15 +345,21 @@ class EpisodeManager:
             proven_only: Only successes are examples.
             any_outcome: One ranking of every episode, in `episodes`, as for a search.
             from_user: Only that user's episodes.
+            tools: The names of the tools that the agent is offered. No step that needs another is suggested.
+            explain: Fill `misses` with why the nearest other episodes were left out.
 
         Raises:
             InputError: The query or a filter cannot be used.
         """
+        if k > MAX_K:
+            raise InputError(f"k must be from 0 to {MAX_K}, not {k}.")
+        if isinstance(tools, str):
+            raise InputError("tools must be a list of names, not one text.")
         named = arguments.to_ids(user=from_user, exclude_conversation=conversation_id)
         filters = arguments.to_filters(where, Where, scope=DEFAULT_SCOPE if scope is None else scope, **named)
         viewer = arguments.to_ids(user=user)["user"]
         return self.components.recaller.recall(
-            Question(query, filters, k, viewer, proven_only, any_outcome, record)
+            Question(query, filters, k, viewer, proven_only, any_outcome, record, tools, explain)
         )
 
     def playbook(self, *, scope: str = DEFAULT_SCOPE, max_tokens: int = MAX_TOKENS) -> str:

@@ -25,6 +25,7 @@ _COMMANDS = {
         "submit": "queueing.submit",
         "worker": "queueing.worker",
         "retry": "queueing.retry",
+        "budget": "queueing.budget",
         "status": "queueing.status",
     },
     "Recall and look": {

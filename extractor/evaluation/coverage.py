@@ -13,6 +13,7 @@ from extractor.recall.render import CONTINUATION
 from extractor.recall.steps import step_line
 from extractor.records import Step
 from extractor.records.moments import NextStep
+from extractor.text.shell import program_of
 from extractor.text.strings import shorten
 
 # The cosine from which two replies count as one step. docs/evaluation.md says how well it tells them apart.
@@ -33,8 +34,6 @@ _CALL_FIELDS = ("call", "got_past_it_with")
 _REPLY_FIELDS = ("reply", "step")
 # A block writes a call as `refund(order=7)`, and a command as `bash: make test`.
 _CALL = re.compile(r"([^\s(]+?)(?:\(|: (.*))", re.DOTALL)
-# What comes after any `cd` and variables; for `python -m pytest` it is `pytest`.
-_PROGRAM = re.compile(r"\s*(?:cd\s+\S+\s*(?:&&|;)\s*|\w+=\S*\s+)*(?:\S*/)?([\w.-]+)(?:\s+-m\s+([\w.]+))?")
 
 
 @dataclass
@@ -101,8 +100,8 @@ def _gist(written_call: str) -> str:
     """The tool's name. A shell is one tool for everything, so there it is the program that is run."""
     if not (call := _CALL.match(written_call)):
         return written_call
-    if call[2] and (program := _PROGRAM.match(call[2])):
-        return f"$ {program[2] or program[1]}"
+    if call[2]:
+        return f"$ {program_of(call[2]).removeprefix('python -m ')}"
     return portable_name(call[1])
 
 

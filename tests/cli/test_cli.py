@@ -23,7 +23,10 @@ def test_logs_are_extracted_once_and_can_be_listed_recalled_and_shown(episodes, 
     listed = episodes("list", "--json").lines
     found = episodes("recall", COMPLAINT, "--json").json
     assert len(listed) == 5
-    assert found["episodes"][0].items() >= listed[-1].items()
+    assert (
+        found["episodes"][0].items()
+        >= {name: listed[-1][name] for name in ("id", "content", "steps")}.items()
+    )
     assert found["warnings"][0]["conversation_id"] == "missed-birthday"
     assert "track_parcel" in found["prompt"]
     assert "send_replacement" in episodes("show", listed[-1]["id"]).out

@@ -8,7 +8,6 @@ from fastapi import APIRouter, Query, Response
 from extractor.browse import new_placeholders
 from extractor.errors import InputError, NotFoundError
 from extractor.manager import EpisodeManager
-from extractor.recall.blocks import has_something_to_show
 from extractor.recall.result import Recall
 from extractor.records import Outcome, StoredEpisode
 from extractor.records.base import Name, Text
@@ -154,7 +153,7 @@ def _show(
 def _block_for_others(memory: EpisodeManager, found: StoredEpisode) -> str:
     """The episode as other users see it, or nothing. It has every step, since a prompt may show any."""
     (copy,) = memory.components.sharer.show(None, [Hit(**vars(found))]).episodes
-    if copy is None or not has_something_to_show(copy):
+    if copy is None:
         return ""
     recalled = Recall(episodes=[copy]) if copy.purpose == "example" else Recall(warnings=[copy])
     return recalled.as_prompt(max_tokens=ROOMY_BUDGET, max_steps=len(copy.steps) or 1)
