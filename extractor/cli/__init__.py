@@ -49,7 +49,7 @@ _COMMANDS = {
     "Learn": {
         "consolidate": "learning.consolidate",
         "lessons": "learning.lessons",
-        "add-episode": "adopting.add_episode",
+        "add-episode": "moving.add_episode",
         "add-lesson": "learning.add_lesson",
         "playbook": "learning.playbook",
         "preferences": "learning.preferences",
@@ -67,8 +67,8 @@ _COMMANDS = {
     "Move": {
         "export": "moving.export",
         "import": "moving.import_",
-        "adopt": "adopting.adopt",
-        "republish": "adopting.republish",
+        "adopt": "moving.adopt",
+        "republish": "moving.republish",
         "reindex": "moving.reindex",
     },
 }
