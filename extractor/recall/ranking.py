@@ -44,10 +44,11 @@ SAME_KIND = 0.75
 TOLERANCE = 0.8
 """A much newer case overtakes one of its kind even if it scores less by this share."""
 HALF_TOLERANCE_DAYS = 20
+OVERTAKING_ROUNDS = 3
 OVERTAKEN = 16
 """So many of the best examples, and of the best warnings, can be overtaken."""
 COPY_TOLERANCE = 0.1
-RARE = 3.0
+RARE = 0.02
 """A case never stands in for one that shares a word this rare with the query, unless it has the word too."""
 
 # The cut-off, in units of `EmbeddingSpace.closeness`. A pair is for a scope without crowding, and with it.
@@ -129,6 +130,8 @@ class ScopeStatistics:
         self.mean = unit(sample.vectors).sum(axis=0) / max(self.size, 1)
         self._terms = np.sort(sample.terms)
         alike = float(space.closeness(self.mean @ self.mean[:, None])[0])
+        # In a small scope, a word is rare if one episode has it.
+        self.rare_above = math.log(1 / (RARE + 1 / (self.size + RARITY_PRIOR)))
         self.crowding = min(max((1.1 - alike) / 0.7, 0.0), 1.0) * _crowding(self.size)
 
     def rarity(self, keys: NDArray[np.int32]) -> NDArray[np.float32]:
@@ -174,7 +177,7 @@ class Ranker:
         is_code = np.array([term.is_code for term, _ in query.terms], bool)
         self._importance = focus * self.rarity
         self._is_telling = (focus >= 0.3) & is_code & (self.rarity >= TELLING_RARITY)
-        self.is_rare = self._is_telling | ((focus >= 0.3) & (self.rarity >= RARE))
+        self.is_rare = self._is_telling | ((focus >= 0.3) & (self.rarity >= scope.rare_above))
         self.term_weights = np.where(is_code, CODE_WEIGHT, 1).astype(np.float32) * self._importance
         self.term_weights *= WORDS_WEIGHT
         self.heaviest_first = (-self.term_weights).argsort(kind="stable")
@@ -254,7 +257,11 @@ class Ranking:
         self._preference -= prefers_proven * UNCONFIRMED_PENALTY * (rows.numbers["outcome"] == UNCONFIRMED)
 
         self._standing = fit.scores + self._preference
-        self._lift = self._lifts(self._sorted(self._standing, fit.is_relevant))
+        self._lift = np.zeros(len(rows))
+        if len(rows) and np.ptp(self._times) >= DAY:
+            # One that has overtaken may be overtaken in its turn.
+            for _ in range(OVERTAKING_ROUNDS):
+                self._lift = np.maximum(self._lift, self._overtaking())
         self.order: list[int] = self._sorted(self._standing + self._lift, fit.is_relevant).tolist()
         self.ids: list[str] = rows.ids.tolist()
         self.scores: list[float] = fit.scores.tolist()
@@ -312,16 +319,15 @@ class Ranking:
             np.where(is_example, is_example.cumsum() <= examples, (~is_example).cumsum() <= warnings)
         ]
 
-    def _lifts(self, order: NDArray[np.intp]) -> NDArray[np.float64]:
-        """For each row, what puts it just ahead of the best older case of its kind that it overtakes."""
-        older = self._best_of_each_kind(order, OVERTAKEN, OVERTAKEN)
-        days = np.maximum(self._times - self._times[older, None], 0) / DAY
-        if not len(older) or days.max() < 1:
-            return np.zeros(len(self._times))
-        fit = self._fit
-        gaps = self._standing[older, None] - self._standing
-        slack = TOLERANCE * fit.scores[older, None] * (1 - np.exp2(-days / HALF_TOLERANCE_DAYS)) - gaps
-        overtakes = (gaps > 0) & (slack > 0) & (self._numbers["rating"] >= 0)
+    def _overtaking(self) -> NDArray[np.float64]:
+        """For each row, the lift that puts it just ahead of the older cases of its kind that fit no better."""
+        fit, standing = self._fit, self._standing
+        older = self._best_of_each_kind(self._sorted(standing + self._lift, fit.is_relevant), OVERTAKEN, OVERTAKEN)
+        days = np.maximum(self._times - self._times[older, None], 0) // DAY
+        tolerance = TOLERANCE * fit.scores[older, None] * (1 - np.exp2(-days / HALF_TOLERANCE_DAYS))
+        slack = tolerance - np.maximum(standing[older, None] - standing, 0)
+        overtakes = (slack > 0) & (self._numbers["rating"] >= 0)
         overtakes &= fit.vectors[older] @ fit.vectors.T >= self._ranker.space.cosine_at(SAME_KIND)
         overtakes &= self._rare[older] @ (1 - self._rare).T == 0
-        return np.asarray(((gaps + slack / 100) * overtakes).max(axis=0))
+        lifts = (standing + self._lift)[older, None] - standing + slack / 100
+        return np.asarray((lifts * overtakes).max(axis=0, initial=0))
