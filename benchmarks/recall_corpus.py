@@ -1,11 +1,12 @@
 """Synthetic episodes and conversations for `recall_speed`.
 
 Each vector is the real embedding of one of 1,000 requests, plus half that of one of 120 circumstances, plus
-noise. An episode has four steps, and a summary of made-up words with Zipf frequencies.
+noise. An episode has four steps, a date within a year, and a summary of made-up words with Zipf frequencies.
 """
 
 import itertools
 import random
+from datetime import timedelta
 
 import numpy as np
 
@@ -78,14 +79,17 @@ class Corpus:
             )
 
 
-def episode(number, request, summary):
+def episode(number, request, summary, is_written):
+    """`is_written` gives it a takeaway, as a capable model would. Else it is as `verbatim` writes it."""
     chance = random.Random(number)
+    takeaway = f"For such a case use {chance.choice(TOOLS)} and {' '.join(summary.split()[-12:])}."
     return StoredEpisode(
         id=f"episode-{number}",
         conversation_id=f"chat-{number}",
         scope="default",
         user=OWNER,
         content={"observation": request, "action": summary, "result": "Settled."},
+        takeaway=takeaway if is_written else None,
         outcome=("success", "success", "unknown", "failure")[number % 4],
         last_message=9,
         user_turns=[request, *chance.sample(ANSWERS, 2)],
@@ -95,9 +99,9 @@ def episode(number, request, summary):
             Step(message=6, kind="tool", tool=chance.choice(TOOLS), arguments={"order_id": f"A-{number}"}),
             Step(message=8, kind="reply", text=f"That is done for order A-{number}. Is there anything else?"),
         ],
-        occurred_at=utc_now(),
+        occurred_at=utc_now() - timedelta(days=chance.uniform(0, 365)),
         recorded_at=utc_now(),
-        model="verbatim",
+        model="groq:openai/gpt-oss-120b" if is_written else "verbatim",
         recipe="benchmark",
     )
 

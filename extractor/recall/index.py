@@ -226,6 +226,8 @@ class RecallIndex:
             with self._catalog.read() as own:
                 return self.boilerplate(scope, own)
         sample = transaction.rows(SearchRows).sampled_records(scope, BOILERPLATE_SAMPLE)
+        # Of a conversation's episodes, the first.
+        sample.sort(key=lambda one: -one.get("first_message", 1))
         openings = {one["conversation_id"]: one["user_turns"][0] for one in sample if one.get("user_turns")}
         found = Boilerplate.of(list(openings.values()))
         if len(sample) == BOILERPLATE_SAMPLE:

@@ -306,7 +306,7 @@ class Ranking:
         heaviest = self._ranker.heaviest_first[self._fit.held[at, self._ranker.heaviest_first]][:4].tolist()
         words = ", ".join(query.terms[term][0].word for term in heaviest)
         why += f"; shares the words: {words}." if words else "; no words in common."
-        return f"{why} It is newer than a case of its kind that fits better." if self._lift[at] else why
+        return f"{why} It goes ahead of an older case of its kind." if self._lift[at] else why
 
     def _sorted(self, values: NDArray[np.float64], among: NDArray[np.bool_]) -> NDArray[np.intp]:
         """Highest first. Ties go to the newer, and then by the id's hash, so that both backends agree."""
@@ -320,9 +320,11 @@ class Ranking:
         ]
 
     def _overtaking(self) -> NDArray[np.float64]:
-        """For each row, the lift that puts it just ahead of the older cases of its kind that fit no better."""
+        """For each row, the lift that puts it just ahead of the older cases that it overtakes."""
         fit, standing = self._fit, self._standing
-        older = self._best_of_each_kind(self._sorted(standing + self._lift, fit.is_relevant), OVERTAKEN, OVERTAKEN)
+        older = self._best_of_each_kind(
+            self._sorted(standing + self._lift, fit.is_relevant), OVERTAKEN, OVERTAKEN
+        )
         days = np.maximum(self._times - self._times[older, None], 0) // DAY
         tolerance = TOLERANCE * fit.scores[older, None] * (1 - np.exp2(-days / HALF_TOLERANCE_DAYS))
         slack = tolerance - np.maximum(standing[older, None] - standing, 0)

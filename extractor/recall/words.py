@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 from py_rust_stemmers import SnowballStemmer  # type: ignore[import-untyped]
 
-from extractor.text.words import STOP_WORDS, plain_words
+from extractor.text.words import STOP_WORDS, plain_words, without_personal
 
-MAX_CHARACTERS = 4000
 MAX_WORD = 64
 CHARACTERS_PER_WORD = 10
 
@@ -26,8 +25,6 @@ VARYING_WORDS = 3
 REQUEST_WORDS = 4
 """If less is usually left, the shared text is the request itself, in a scope with one kind of request."""
 
-# Redacted values say nothing about the case, and a live chat holds the address that an episode lacks.
-_PERSONAL = re.compile(r"\[[A-Z][A-Z_]*_\d+\]|(?<![\w.+-])[\w.+-]+@[\w-]+\.[\w.-]+")
 _NUMBER = re.compile(r"\W?[A-Za-z]{0,3}-?\d{4}[\d-]*\W?", re.ASCII)
 _WORD = re.compile(r"\w+(?:[-.]\w+)*")
 _PART = re.compile(r"[^\W_]+")
@@ -54,7 +51,7 @@ def terms(text: str) -> list[Term]:
 
 def excerpt(text: str, limit: int) -> str:
     """The first `limit` words to embed. Long numbers cost a model many tokens and mean nothing to it."""
-    words = _plain(text).split()
+    words = without_personal(text).split()
     kept = [word for word in words[: 2 * limit] if not _NUMBER.fullmatch(word)] or words
     return " ".join(kept[:limit])[: limit * CHARACTERS_PER_WORD]
 
@@ -100,13 +97,6 @@ def _triples(words: Sequence[str]) -> list[tuple[str, ...]]:
     # Ids and times differ from turn to turn, and stand in the same places.
     shapes = [word.lower() if word.isalpha() else "#" for word in words]
     return list(zip(shapes, shapes[1:], shapes[2:], strict=False))
-
-
-def _plain(text: str) -> str:
-    if len(text) > MAX_CHARACTERS:
-        # A pasted log or stack trace has its point at one of its ends.
-        text = f"{text[: MAX_CHARACTERS // 2]} {text[-MAX_CHARACTERS // 2 :]}"
-    return _PERSONAL.sub(" ", text) if "[" in text or "@" in text else text
 
 
 @lru_cache(maxsize=50_000)

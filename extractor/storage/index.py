@@ -69,7 +69,7 @@ entries = Table(
     # Which embedding model; two are present during a reindex.
     Column("space", Integer, nullable=False),
     Column("scope", BigInteger, nullable=False),
-    # A hash of the id. The rows with the lowest draws are a scope's random sample.
+    # A hash of an episode's id. Those with the lowest draws are a scope's random sample; lessons come last.
     Column("draw", BigInteger, nullable=False),
     Column("user", BigInteger, nullable=False),
     Column("conversation", BigInteger, nullable=False),
@@ -276,7 +276,7 @@ def lesson_row(lesson: Lesson) -> dict[str, Any]:
         "episode_id": lesson.id,
         "space": UNEMBEDDED,
         "scope": key(lesson.scope),
-        "draw": key(lesson.id),
+        "draw": 2**63 - 1,
         "user": key(lesson.user),
         "conversation": 0,
         "outcome": PINNED_LESSON if lesson.pinned else LESSON,

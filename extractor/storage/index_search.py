@@ -88,12 +88,8 @@ _STATE = select(
     select(func.coalesce(func.max(removals.c.seq), 0)).scalar_subquery(),
 )
 _TRAILS = select(trails).where(trails.c.episode_id.in_(_IDS))
-_SAMPLED_RECORDS = (
-    select(episodes.c.record)
-    .join(entries, _row.episode_id == episodes.c.id)
-    .where(*_IN_SCOPE)
-    .order_by(_row.draw)
-    .limit(bindparam("count"))
+_SAMPLED_RECORDS = select(episodes.c.record).where(
+    episodes.c.id.in_(select(_row.episode_id).where(*_IN_SCOPE).order_by(_row.draw).limit(bindparam("count")))
 )
 _ROWS_AFTER = (
     select(*_COLUMNS)

@@ -1,1 +1,0 @@
-from extractor.recall.embedding import EmbeddingSpace as Space  # MOVED  # noqa  # fmt: skip  # isort: skip

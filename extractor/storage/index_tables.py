@@ -1,1 +1,0 @@
-from extractor.storage.index import entries as entries  # MOVED  # fmt: skip  # isort: skip
