@@ -2,7 +2,7 @@
 
 import signal
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import TYPE_CHECKING, Annotated, Literal, cast
 
 import typer
 
@@ -36,6 +36,10 @@ NoWait = Annotated[
 Restore = Annotated[
     bool, typer.Option("--restore-forgotten", help="Take back conversations that were forgotten.")
 ]
+SameIdOption = Annotated[
+    Literal["refuse", "replace", "keep_both"],
+    typer.Option(help="If an unrelated conversation has the id. An edited or grown one always replaces."),
+]
 
 
 @command(SCOPE, RECIPE, REDACTION)
@@ -49,6 +53,7 @@ def extract(
     batch: Batch = False,
     no_wait: NoWait = False,
     restore: Restore = False,
+    same_id: SameIdOption = "refuse",
     format: FormatOption = None,
     columns: ColumnsOption = None,
     agent: AgentOption = None,
@@ -67,6 +72,7 @@ def extract(
             items,
             scope=call.scope,
             restore_forgotten=restore,
+            same_id=same_id,
             max_cost=max_cost,
             dry_run=dry_run,
             batch=batch,

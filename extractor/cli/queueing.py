@@ -1,13 +1,12 @@
 """`submit`, `worker`, `retry`, `budget` and `status`."""
 
 import signal
-from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from extractor.cli import filters
-from extractor.cli.extracting import TO_GO_PAST_CAP, Restore, finish, read_with_progress
+from extractor.cli.extracting import TO_GO_PAST_CAP, Restore, SameIdOption, finish, read_with_progress
 from extractor.cli.invocation import RECIPE, REDACTION, RETENTION, SCOPE, Invocation, command
 from extractor.cli.output import Progress, notice, print_json, print_table, say
 from extractor.cli.reading import (
@@ -23,8 +22,7 @@ from extractor.errors import InputError
 from extractor.text.strings import count, dollars
 
 if TYPE_CHECKING:
-    from extractor.manager import EpisodeManager
-    from extractor.records import Report, Transcript
+    from extractor.records import Transcript
     from extractor.records.batches import ProviderBatch
     from extractor.records.report import MemoryStatus, Trouble
 
@@ -37,6 +35,7 @@ def submit(
         str | None, typer.Option(help="Wait until it has been quiet this long, such as 10m.")
     ] = None,
     restore: Restore = False,
+    same_id: SameIdOption = "refuse",
     format: FormatOption = None,
     columns: ColumnsOption = None,
     agent: AgentOption = None,
@@ -44,6 +43,7 @@ def submit(
 ) -> None:
     """Store conversations durably for a worker. No model is loaded."""
     from extractor.arguments import to_transcripts
+    from extractor.pipeline.accept.acceptor import transcript_report
     from extractor.records.report import Report, Summary
 
     wait = filters.period(after)
@@ -51,30 +51,21 @@ def submit(
     progress = Progress("Submitting")
     items = read_with_progress(paths, read_options(format, columns, agent, date_order), progress)
     memory = call.memory(create=True)
+
+    def submit_one(transcript: "Transcript") -> Report:
+        try:
+            return memory.submit(transcript, after=wait, restore_forgotten=restore, same_id=same_id)
+        except InputError as error:
+            return transcript_report(transcript, "failed", str(error))
+
     with progress:
         for item in to_transcripts(items, call.scope):
-            report = item if isinstance(item, Report) else _submit(memory, item, wait, restore)
+            report = item if isinstance(item, Report) else submit_one(item)
             summary = summary.including(report)
             progress.on_report(report, summary)
     if summary.pending and not memory.components.jobs.workers():
         notice("No worker is running. Start one with `episodes worker`.")
     finish(call, summary, pending_is_fine=True)
-
-
-def _submit(
-    memory: "EpisodeManager", transcript: "Transcript", wait: timedelta | None, restore: bool
-) -> "Report":
-    from extractor.records import Report
-
-    try:
-        return memory.submit(transcript, after=wait, restore_forgotten=restore)
-    except InputError as error:
-        return Report(
-            conversation_id=transcript.identity,
-            scope=transcript.scope or "",
-            status="failed",
-            reason=str(error),
-        )
 
 
 @command(RECIPE, RETENTION)

@@ -263,6 +263,9 @@ def _settings(chat: "BaseChatModel", may_set_temperature: bool) -> dict[str, Any
     if re.match(r"(openai|azure):(gpt-|o)|anthropic:", name):
         # A model that LangChain does not know is a new one, and new ones refuse a temperature.
         takes_temperature = known.get("temperature") is True
+    if name.startswith("google_"):
+        # Gemini's current models ignore it, and their client warns of that.
+        takes_temperature = False
     if provider_of(name) in ("openai", "azure") and known.get("reasoning_output"):
         takes_temperature = False
         if "low" in known.get("reasoning_effort_levels", ()):
