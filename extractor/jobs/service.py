@@ -5,7 +5,6 @@ import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime, timedelta
-from typing import TYPE_CHECKING
 
 from extractor.errors import DamagedError, InputError, SetupError
 from extractor.jobs.attempt import Attempts, Job
@@ -41,9 +40,6 @@ from extractor.storage.postgres import PostgresDatabase
 from extractor.storage.queue import NEVER, QueueRows
 from extractor.storage.term_owners import SHARING
 
-if TYPE_CHECKING:
-    from langchain_core.embeddings import Embeddings
-
 LEASE = timedelta(minutes=15)
 """How long workers leave alone a conversation that its caller is extracting right now."""
 LISTED_IN_STATUS = 20
@@ -73,7 +69,6 @@ class Jobs:
         eraser: Eraser,
         lessons: Lessons,
         index: RecallIndex,
-        embeddings: "Embeddings | str | None",
         concurrency: int,
     ) -> None:
         self.concurrency = concurrency
