@@ -55,7 +55,7 @@ class Components:
 
         self.consolidator = Consolidator(catalog, index, self.sharer, self.model, redaction)
         self.lessons = Lessons(catalog, index, self.consolidator, redaction)
-        self.jobs = Jobs(pipeline, acceptor, self.eraser, self.lessons, index, embeddings, concurrency)
+        self.jobs = Jobs(pipeline, acceptor, self.eraser, self.lessons, index, concurrency)
         self.background = self.queue = self.jobs
         self.preferences = Preferences(catalog, redaction)
         self.tasks = TaskRecorder(catalog, committer, index, redaction)
