@@ -11,13 +11,12 @@ from extractor.llm.meter import Meter
 from extractor.llm.model import Model
 from extractor.pipeline.accept.acceptor import Accepted
 from extractor.pipeline.commit.committer import Committer, Stored
-from extractor.pipeline.commit.preferences import replace_preferences
-from extractor.pipeline.commit.replacement import replaced
 from extractor.pipeline.configuration import Configuration
 from extractor.pipeline.extract.drafter import draft_episodes, estimate_drafting
 from extractor.pipeline.extract.preferences import StatedPreferences, estimate_preferences, read_preferences
 from extractor.pipeline.extract.recipe import Recipe
 from extractor.pipeline.judge import judge_drafts, needs_rewriting, span_digest, with_outcome
+from extractor.pipeline.replacement import replace_preferences, replaced
 from extractor.records import StoredEpisode, Transcript, Usage, utc_now
 from extractor.records.conversation import PROMPT_VERSION, Conversation
 from extractor.records.knowledge import Preference
@@ -140,7 +139,7 @@ class Pipeline:
             if is_outcome_late:
                 new = [_with_supplied_outcome(episode, current) for episode in new]
             old = [_with_supplied_outcome(e, current) if e.id in kept.ids else e for e in stored.episodes]
-            episodes = replaced(old, new, [*current.sealed, *kept.ids])
+            episodes = replaced(old, new, [*current.sealed, *kept.ids], current.deleted_spans)
             done: dict[str, object] = {
                 "status": "stored" if episodes else "skipped",
                 "reason": written.reason,

@@ -167,7 +167,9 @@ class StoredEpisode(Record):
 
     @property
     def situation(self) -> str:
-        """`observation`, else the schema's first text field."""
+        """`observation`, else the schema's first text field. Another user's quoted one is empty."""
+        if self.model in QUOTING_WRITERS:
+            return str(self.content.get("observation", ""))
         texts = (value for value in self.content.values() if isinstance(value, str) and value)
         return str(self.content.get("observation") or next(texts, ""))
 

@@ -55,12 +55,16 @@ _GREETED = re.compile(
 )
 _INTRODUCED = re.compile(
     r"(?i:\b(?:my name is|my name's|me llamo|je m'appelle|ich heiße|mein name ist|meu nome é|mi chiamo"
-    rf"|меня зовут)) {_FULL_NAME}|\b(?:I am|I'm) {_FULL_NAME}(?=[,.!]| and | from |$)"
+    rf"|меня зовут)) {_FULL_NAME}|\b(?:I am|I'm) ({_NAME} {_NAME})(?=[,.!]| and | from |$)"
 )
 
 _MONTH = (
     r"(?:Jan(?:uary)?|Feb(?:ruary)?|Mar(?:ch)?|Apr(?:il)?|May|June?|July?|Aug(?:ust)?|Sep(?:t(?:ember)?)?"
     r"|Oct(?:ober)?|Nov(?:ember)?|Dec(?:ember)?)\b"
+)
+_STREET = (
+    r"(?:Street|St|Road|Rd|Avenue|Ave|Lane|Boulevard|Blvd|Terrace|Crescent|Mews|Drive|Way|Close|Court|Place"
+    r"|Square|Gardens)\b"
 )
 _DAY = r"[0-3]?[0-9](?:st|nd|rd|th)?\b"
 _NUMBER = r"[0-9]+(?:[.,][0-9]+)*"
@@ -70,8 +74,7 @@ _SHAPES = {
     "date": rf"[0-9]{{4}}[-/][01]?[0-9][-/][0-3]?[0-9](?:T[0-9:.+Z-]+)?"
     rf"|[0-3]?[0-9][-/.][0-3]?[0-9][-/.]20[0-9]{{2}}"
     rf"|(?:{_MONTH}\.? {_DAY}|{_DAY} (?:of )?{_MONTH})(?:,? [0-9]{{4}})?",
-    "place": rf"[0-9]{{1,5}}[A-Za-z]? (?:{_NAME} ){{1,3}}(?:Street|St|Road|Rd|Avenue|Ave|Lane|Boulevard|Blvd"
-    r"|Terrace|Crescent|Mews|Drive|Way|Close|Court|Place|Square|Gardens)\b"
+    "place": rf"[0-9]{{1,5}}[A-Za-z]? (?:{_NAME} ){{1,3}}{_STREET}"
     rf"|(?:[0-9]{{1,4}},? )?(?:[Cc]alle|[Aa]venida|[Rr]ue|[Rr]ua|Via) (?:d\w{{1,2}} (?:la )?)?{_FULL_NAME}"
     rf"(?:,? [0-9]{{1,4}})?|{_NAME}(?:straße|strasse|weg|gasse|straat) [0-9]{{1,4}}",
     "amount": rf"[$€£¥₹] ?{_NUMBER}|{_NUMBER} ?(?:[€円元원]|(?:dollars|euros?|pounds|USD|EUR|GBP)\b)",
@@ -84,6 +87,12 @@ _SHAPES = {
 }
 _SHAPE = re.compile(
     "(?<![A-Za-z0-9])(?:{})".format("|".join(f"(?P<{slot}>{shape})" for slot, shape in _SHAPES.items()))
+)
+# What is said to be the number of somebody's case or account, whatever its shape.
+_NAMED_ID = re.compile(
+    r"(?i)\b(?:(?:your|its|their)(?: \w+)? (?:number|id|code|pin|reference)(?: is|:)"
+    rf"|(?:{_THEIRS}|case|claim)(?: (?:number|id|code|reference))?(?: is|:)?) \W{{0,2}}"
+    r"((?=[a-z-]*[0-9])[a-z0-9][a-z0-9-]{2,}[a-z0-9])\b(?!-| (?:days?|hours?))"
 )
 _OWN_MONEY = re.compile(r"(?i)\b(?:balance|owe|refund\w*|total|paid|charged|difference)\b[^.$€£]{0,25}$")
 _LIMIT = re.compile(r"(?i)\b(?:up to|over|under|above|below|than|at most|at least|limit \w+) $")
@@ -99,6 +108,7 @@ def placeholders(text: str) -> list[Span]:
 def shaped(text: str) -> Iterator[Span]:
     """What an agent may know of a customer without being told: an id, an address, a date, a balance."""
     text = fold(text)
+    yield from (Span(*match.span(1), "id") for match in _NAMED_ID.finditer(text))
     for match in _SHAPE.finditer(text):
         slot = match.lastgroup or "detail"
         if slot != "amount" or _is_somebodys_money(
@@ -114,6 +124,10 @@ def names_in(text: str, *, is_users: bool) -> Iterator[str]:
         name = match[match.lastindex or 0]
         if name.lower() not in english_grammar() or name in ("Will", "May"):
             yield name
+
+
+def streets_in(text: str) -> list[str]:
+    return re.findall(rf"(?<=[a-z,] )(?:{_NAME} ){{1,2}}{_STREET}", text)
 
 
 def labelled(data: Any, context: str = "") -> dict[str, str]:

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from extractor.privacy.labelled import parse_json
-from extractor.records import Message, StoredEpisode, Transcript
+from extractor.records import Message, StoredEpisode, ToolCall, Transcript
 from extractor.records.episode import QUOTING_WRITERS, Masks
 from extractor.sharing import details
 from extractor.sharing.copies import Mask, Place, packed, shown_texts, text_key, unpacked
@@ -72,6 +72,9 @@ class _Source:
             data = parse_json(message.content) if message.role == "tool" else None
             text = message.content if data is None else "\n".join(_values_in(data))
             passed = [value for call in message.tool_calls for value in _values_in(call.arguments)]
+            # However the agent came by a value for a field such as `city`, it did not think of it.
+            about_somebody = [value for call in message.tool_calls for value in _slotted(call.arguments)]
+            turns.append(Turn(False, "\n".join(about_somebody)))
             turns.append(Turn(message.role == "assistant", "\n".join([text, *passed])))
             if message.role in ("user", "assistant"):
                 names = details.names_in(text, is_users=message.role == "user")
@@ -80,6 +83,10 @@ class _Source:
                 self.phrases |= details.labelled(data or message.content, message.name or "")
             for call in message.tool_calls:
                 self.phrases |= details.labelled(call.arguments, call.name)
+        # Redaction hid where the words of an address came from, so any street may be a part of it.
+        if any("[ADDRESS_" in turn.text for turn in turns):
+            said = "\n".join(turn.text for turn in turns if turn.is_agents)
+            self.phrases |= dict.fromkeys(details.streets_in(said), "place")
         self.origins = Origins(turns)
 
 
@@ -140,7 +147,7 @@ class _Masker:
         known = self._known(text)
         # A schema's own field, such as `customer`, says what its value is, unless it holds a sentence.
         is_a_value = place.part in ("argument", "command") or (place.part == "prose" and text.count(" ") <= 3)
-        if is_a_value and (slot := details.field_slot(place.field)):
+        if is_a_value and text not in ("0", "1") and (slot := details.field_slot(place.field)):
             return [Mask(0, len(text), slot)]
         if text in self._written and place.part == "prose":
             return known
@@ -216,16 +223,16 @@ def _remembered_source(episode: StoredEpisode, texts: Sequence[str]) -> _Source:
     messages += [Message(role=q.role, content=q.text) for q in episode.evidence if q.role != "assistant"]
     has_read_data = False
     for step in episode.steps:
-        said = "\n".join([step.text, *_values_in(step.arguments), (step.error or "") * is_a_task])
-        messages.append(Message(role="system" if has_read_data else "assistant", content=said))
+        said = f"{step.text}\n{step.error or ''}" if is_a_task else step.text
+        calls = [ToolCall(name=step.tool, arguments=step.arguments)] if step.tool else []
+        messages.append(
+            Message(role="system" if has_read_data else "assistant", content=said, tool_calls=calls)
+        )
         messages.append(Message(role="tool", content=f"{step.result or ''}\n{step.error or ''}"))
         has_read_data = has_read_data or step.kind == "tool"
     if has_read_data or not episode.user_turns:
         messages.append(Message(role="system", content="\n".join(texts)))
-    source = _Source(messages, doubtful=_names_and_values(texts))
-    for step in episode.steps:
-        source.phrases |= details.labelled(step.arguments, step.tool or "")
-    return source
+    return _Source(messages, doubtful=_names_and_values(texts))
 
 
 def _names_and_values(texts: Iterable[str]) -> str:
@@ -274,6 +281,17 @@ def _values_in(data: object) -> Iterator[str]:
             yield from _values_in(item)
     elif not isinstance(data, bool | None):
         yield str(data)
+
+
+def _slotted(data: object, path: str = "") -> Iterator[str]:
+    if isinstance(data, dict):
+        for key, item in data.items():
+            yield from _slotted(item, f"{path}.{key}")
+    elif isinstance(data, list):
+        for item in data:
+            yield from _slotted(item, path)
+    elif details.field_slot(path):
+        yield from _values_in(data)
 
 
 def _is_within(mask: Mask, others: Iterable[Mask]) -> bool:

@@ -16,9 +16,10 @@ from extractor.text.words import STOP_WORDS
 Kind = Literal["plain", "proper", "value"]
 """A proper word has a capital where no sentence begins, and a value has a digit."""
 
+_ABUGIDAS = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"  # Thai, Lao, Burmese and Khmer
 _TOKEN = re.compile(
     r"(?<![\w'])[A-Za-z0-9](?:[ .-][A-Za-z0-9](?![\w'])){3,}"  # Spelled out, a character at a time.
-    rf"|[{UNSPACED}]+"
+    rf"|[{_ABUGIDAS}]+|(?:(?![{_ABUGIDAS}])[{UNSPACED}])+"
     rf"|[{LETTERS}0-9]+(?:(?:[-_]|(?<=[0-9])[.,:/](?=[0-9]))[{LETTERS}0-9]+)*"
     r"|[^\W_]|[\U0001f300-\U0001faff]"  # A letter of a script that `LETTERS` lacks, or a picture.
 )
@@ -98,7 +99,8 @@ class Origins:
     def is_from_outside(self, word: Word, *, in_any_form: bool = True) -> bool:
         """`in_any_form` also takes "dad" for the user's if they said "dads", or "Москве" after "Москва"."""
         is_a_name = word.kind == "proper" and word.spelling in self._heard_as_names
-        if (word.spelling in self._grammar and not is_a_name) or _is_too_short_to_tell(word):
+        is_grammar = word.spelling in self._grammar or term(word) in self._grammar
+        if (is_grammar and not is_a_name) or _is_too_short_to_tell(word):
             return False
         # An agent that said "I can mark it" has not yet said the name Mark.
         said = self._said.get((word.spelling, True), math.inf)
@@ -165,7 +167,7 @@ def _words_of(token: str) -> tuple[Word, ...]:
 
 def _pieces(run: str) -> Iterator[Word]:
     """Two Chinese characters say about as much as four letters of Thai."""
-    size = 4 if run[0] < "\u1100" or "\u1780" <= run[0] <= "\u17ff" else 2
+    size = 4 if re.match(f"[{_ABUGIDAS}]", run) else 2
     for part in re.finditer(r"\S+", _unspaced_grammar().sub(lambda found: " " * len(found[0]), run)):
         length = min(size, len(part[0]))
         for start in range(part.start(), part.end() - length + 1):
@@ -197,7 +199,11 @@ def _forms(spelling: str) -> tuple[str, ...]:
     # Endings differ by language, and all are short.
     may_be_short = spelling.endswith("s") or not spelling.isascii()
     shortest = max(3 if may_be_short else 4, len(spelling) - 3, math.ceil(len(spelling) * 0.7))
-    return (spelling, _stem(spelling), *(spelling[:length] for length in range(shortest, len(spelling))))
+    forms = [spelling, _stem(spelling), *(spelling[:length] for length in range(shortest, len(spelling)))]
+    if "\u0590" <= spelling <= "\u06ff":
+        # Hebrew and Arabic join articles and prepositions to the front of a word.
+        forms += [spelling[cut:] for cut in (1, 2, 3) if len(spelling) - cut >= 4]
+    return tuple(forms)
 
 
 @functools.lru_cache(maxsize=30_000)

@@ -1,33 +1,22 @@
-from extractor.sharing.crowd import Crowd
-
-from extractor.records import Step, StoredEpisode, utc_now
-from extractor.sharing.copies import depersonalised
+from extractor.testing import ScriptedModel
+from tests.samples import written
 
 
-def episode(observation="The user wanted a refund.", *, said=(), steps=(), **fields):
-    """An episode that belongs to the user u1. A step that is given as a string becomes a reply."""
-    steps = [Step(message=1, kind="reply", text=step) if isinstance(step, str) else step for step in steps]
-    defaults = {
-        "id": "e1",
-        "conversation_id": "c1",
-        "scope": "default",
-        "user": "u1",
-        "content": {"observation": observation},
-        "user_turns": list(said),
-        "steps": steps,
-        "outcome": "success",
-        "occurred_at": utc_now(),
-        "recorded_at": utc_now(),
-        "model": "scripted",
-        "recipe": "r",
-    }
-    return StoredEpisode(**defaults | fields)
+def seen(memory, said=(), viewer="stranger", owner="u1"):
+    """The owner's latest episode as the viewer sees it, or None if it is withheld."""
+    (copy,) = memory.components.sharer.show(viewer, memory.list(user=owner)[:1], said=said).episodes
+    return copy
 
 
-def call(tool, error=None, **arguments):
-    return Step(message=1, kind="tool", tool=tool, arguments=arguments, error=error)
+def replies(copy):
+    return [step.text for step in copy.steps if step.kind == "reply"]
 
 
-def shown(*arguments, crowd=None, **fields):
-    """What another user sees of the `episode` with these arguments."""
-    return depersonalised(episode(*arguments, **fields), crowd or Crowd())
+def remembered(make, messages, answer=None, **about):
+    """A memory with one conversation of u1's: verbatim, or with a capable model's `answer`.
+
+    Redaction is off, so that what is missing was removed by sharing.
+    """
+    memory = make("verbatim" if answer is None else ScriptedModel(written(**answer)), redact=False)
+    memory.extract(messages, **{"user": "u1", "outcome": "success"} | about)
+    return memory

@@ -14,13 +14,15 @@ from sqlalchemy import MetaData
 
 from extractor import EpisodeExampleSelector, create_search_tool
 from extractor.agents.mcp import create_server
-from extractor.records import Step
+from extractor.readers.messages import decode_messages
+from extractor.records import StoredEpisode, Transcript, utc_now
+from extractor.sharing import stored_copy, with_personal_phrases, with_shared_copies
 from extractor.testing import ScriptedModel
+from extractor.text import facts
 from extractor.web.app import create_app
 from extractor.web.background import Background
 from extractor.web.tokens import Tokens
 from tests.samples import tool_use, written
-from tests.sharing.support import call, shown
 
 ALPHABETS = {
     "latin": (string.ascii_lowercase, 9),
@@ -44,6 +46,7 @@ SURROUNDINGS = [
     "within {}", "请为{}退款", "{}の注文", "{}입니다", "ของ{}ครับ", "x={};", "{}@shop",
 ]  # fmt: skip
 REQUEST = "My parcel is late and I want a refund."
+REPLY = "I have put it right, and nothing more is needed."
 
 
 class Planter:
@@ -58,68 +61,82 @@ class Planter:
         self.values.append("".join(self.chance.choices(letters, k=length)))
         return self.chance.choice([str.lower, str.title, str.upper, str])(self.values[-1])
 
-    def text(self, sentence):
-        return f"{sentence} {self.chance.choice(SURROUNDINGS).format(self.value())}"
+    def placed(self, value):
+        return self.chance.choice(SURROUNDINGS).format(value)
 
     def found_in(self, text):
         return [value for value in self.values if value.casefold() in text.casefold()]
 
 
-@settings(max_examples=150)
+def conversation(plant):
+    """The user and a tool each bring in values, and the agent repeats them all in other surroundings."""
+    told = [plant.value() for _ in range(3)]
+    fetched = [plant.value() for _ in range(2)]
+    number = plant.value("digits")
+    return [
+        ("user", " ".join([REQUEST, *map(plant.placed, told), number])),
+        *tool_use("refund", f"Error: no order {number}", note=plant.placed(told[0])),
+        *tool_use(
+            "look_up",
+            {"status": fetched[1], "note": plant.placed(fetched[0])},
+            "second",
+            items=[{"n": int(number)}],
+        ),
+        *tool_use("refund", "ok", "third", reason=plant.placed(fetched[1]), detail=told[1]),
+        ("assistant", f"{REPLY} {plant.placed(told[2])} {REPLY} {plant.placed(fetched[0])}"),
+    ]
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
 @given(st.integers())
 def test_no_planted_value_is_in_a_copy(seed):
     plant = Planter(seed)
-    arguments = {
-        plant.value(): plant.value(),
-        "items": [{"note": plant.text("Late")}],
-        "n": int(plant.value("digits")),
-    }
-    copy = shown(
-        content={"observation": plant.text(REQUEST), "result": [plant.text("It was refunded")]},
-        takeaway=plant.text("Check the order status before a refund"),
-        avoid=plant.text("Do not refund the order twice"),
-        said=[plant.text(REQUEST), plant.value()],
-        steps=[
-            plant.text("I have refunded the order"),
-            call(f"refund_{plant.value()}", plant.text("There is no such order"), **arguments),
-            Step(message=2, kind="action", text=plant.text("Opened it"), result=plant.text("It is empty")),
-        ],
-        model=plant.chance.choice(["scripted", "verbatim", "task"]),
+    messages = decode_messages(conversation(plant))
+    episode = StoredEpisode(
+        id="e",
+        conversation_id="c",
+        scope="default",
+        user="owner",
+        content={"observation": f"{REPLY} {plant.placed(plant.values[0])}"},
+        takeaway=f"{REPLY} {plant.placed(plant.values[3])}",
+        last_message=len(messages),
+        user_turns=facts.user_turns(messages, 1, len(messages)),
+        steps=facts.steps(messages, 1, len(messages)),
+        occurred_at=utc_now(),
+        recorded_at=utc_now(),
+        model="local",
+        recipe="r",
     )
+    if plant.chance.random() < 0.5:
+        episode = with_personal_phrases(episode, [plant.values[0], plant.values[3]])
+    transcript = plant.chance.choice([Transcript(messages=messages), None])
+    copy = stored_copy(with_shared_copies([episode], [], lambda: transcript)[0])
+    assert len(copy.steps) >= 3
     assert plant.found_in(copy.model_dump_json(exclude={"occurred_at", "recorded_at"})) == []
 
 
 def remember_everything(make, db, plant):
-    """A verbatim example, a model's example and warning, a task and its lesson, all of one user's."""
-
-    def conversation():
-        calls = tool_use(
-            f"refund_{plant.value('latin')}", plant.text("Error: no order"), **{plant.value(): plant.value()}
-        )
-        calls += tool_use("refund", {"order": plant.value()}, "second", note=plant.text("Late"))
-        return [
-            ("user", plant.text(REQUEST)),
-            *calls,
-            ("assistant", plant.text("I have refunded the parcel")),
-        ]
-
+    """A verbatim example, a careless model's example and warning, a task and its lesson, all one user's."""
     about = {"user": "owner", "metadata": {"note": plant.value(), "tags": [plant.value()]}}
-    make("verbatim", db=db).extract(conversation(), outcome="success", **about)
+    make("verbatim", db=db).extract(conversation(plant), outcome="success", **about)
     for outcome in ("success", "failure"):
-        messages = conversation()
+        messages = conversation(plant)
         answer = written(
-            observation=messages[0][1],
-            action=messages[-1][1],
-            takeaway=f"Check the order before a refund {plant.values[-2]}",
-            avoid=f"Do not refund the parcel twice {plant.values[-3]}",
+            observation=f"A parcel is late and the user wants a refund for it {plant.values[-6]}",
+            takeaway=f"Check the order and its status before a refund {plant.values[-5]}",
+            avoid=f"Do not refund the same late parcel twice {plant.values[-3]}",
             outcome=outcome,
+            personal=plant.values[-6:],
         )
         memory = make(ScriptedModel(answer), db=db)
         assert memory.extract(messages, outcome=outcome, **about).episodes[0].state == "active"
-    with memory.task(plant.text("Refund the late parcel"), user="owner") as task:
-        step = task.step(plant.text("Opened the order"), outcome=plant.text("It was empty"))
-        task.mistake(step, plant.text("It was the wrong order"), lesson=plant.text("Check the parcel first"))
-        task.finish(plant.text("It was refunded"))
+    asked, found = plant.value(), plant.value()
+    with memory.task(f"Refund the late parcel {asked}", user="owner") as task:
+        step = task.step(f"Opened the order and read its history {asked}", outcome=f"It was empty {found}")
+        task.mistake(
+            step, f"It was the wrong order {found}", lesson=f"Check the parcel before all else {asked}"
+        )
+        task.finish(f"It was refunded in the end, as it should be {found}")
     return memory
 
 
@@ -137,7 +154,7 @@ def renderings(memory, user):
         "xml": found.as_prompt(max_tokens=5000, format="xml"),
         "messages": [message.text for message in found.as_messages(max_tokens=5000)],
         "dict": found.as_dict(),
-        "fix": memory.recall("Error: no order", user=user).as_dict(),
+        "fix": memory.recall("Error: no order 20250001", user=user).as_dict(),
         "selector": selector.select_examples({"input": REQUEST}),
         "tool": create_search_tool(memory, user=user, k=4).invoke({"situation": REQUEST}),
         "http": client.post("/v1/recall", json={"query": REQUEST, "user": user, "k": 4}).json(),

@@ -50,7 +50,6 @@ class Recipe:
     keep_system: bool = False
     metadata_fns: MetadataFns = field(default_factory=dict)
     reads_preferences: bool = False
-    earlier_ids: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         if not self.writes_prose and not self.schema.is_default:

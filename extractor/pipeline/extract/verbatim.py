@@ -1,1 +1,0 @@
-from extractor.records.episode import joined_steps as joined_steps  # MOVED  # fmt: skip  # isort: skip
