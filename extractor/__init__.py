@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from extractor.errors import (
+    ConflictError,
     ExtractorError,
     InputError,
     ModelError,
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from extractor.records.report import Summary
 
 __all__ = [
+    "ConflictError",
     "ConversationTracker",
     "Episode",
     "EpisodeExampleSelector",

@@ -2,6 +2,7 @@
 
 ExtractorError
 ├── InputError          a transcript, file or argument that cannot be used
+│   ├── ConflictError   somebody else changed the record after it was read
 │   └── TooLargeError   past a stated size limit
 ├── NotFoundError       no such episode, conversation or lesson
 ├── SetupError          wrong configuration or a refused key; what was accepted waits until it is mended

@@ -82,6 +82,7 @@ def test_links_lead_somewhere():
 
 def test_the_public_names():
     assert " ".join(extractor.__all__) == (
+        "ConflictError "
         "ConversationTracker Episode EpisodeExampleSelector EpisodeManager EpisodeMiddleware ExtractorError "
         "Guidance InputError Lesson Message ModelError NotFoundError PausedError Preference Recall Report "
         "SetupError StorageError StoredEpisode Summary TooLargeError ToolCall Transcript create_search_tool"
