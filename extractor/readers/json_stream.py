@@ -13,7 +13,8 @@ from typing import Any, TextIO
 
 from extractor.errors import InputError
 from extractor.readers.accounting import TOO_DEEP, Origin
-from extractor.readers.options import MAX_RECORD_CHARACTERS, ReadProblem, megabytes
+from extractor.readers.messages import is_message
+from extractor.readers.options import MAX_MESSAGES, MAX_RECORD_CHARACTERS, TOO_MANY, ReadProblem, megabytes
 
 _CHUNK = 256 * 2**10
 _LOOKAHEAD = 4096
@@ -291,13 +292,31 @@ class JsonStream:
             elif opener == "{" and depth > 1:
                 rest[key] = yield from self._members(depth - 1)
             else:
-                rest[key], size = cursor.peek()
-                self._held_characters += size + len(key)
-                if self._held_characters > MAX_RECORD_CHARACTERS:
-                    raise OversizedJsonError
-                cursor.advance(size)
+                rest[key] = self._list() if opener == "[" else self._held(len(key))
         cursor.advance(1)
         return rest
+
+    def _list(self) -> list[Any]:
+        """An array that stays in its record. It is counted as it is read, so that a huge one costs little."""
+        items: list[Any] = []
+        self._cursor.advance(1)
+        while (character := self._cursor.next_character()) != "]":
+            if character == ",":
+                self._cursor.advance(1)
+                continue
+            items.append(self._held(1))
+            if len(items) == MAX_MESSAGES + 1 and is_message(items[0]):
+                raise BrokenJsonError(TOO_MANY)
+        self._cursor.advance(1)
+        return items
+
+    def _held(self, overhead: int) -> Any:
+        value, size = self._cursor.peek()
+        self._held_characters += size + overhead
+        if self._held_characters > MAX_RECORD_CHARACTERS:
+            raise OversizedJsonError
+        self._cursor.advance(size)
+        return value
 
     def _holds_records(self, key: str) -> bool:
         found = _FIRST_ITEM.match(self._cursor.ahead())

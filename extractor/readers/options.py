@@ -14,6 +14,7 @@ from extractor.text.strings import printable
 MAX_RECORD_CHARACTERS = 32 * 2**20
 """One JSON record, one table row or one plain-text file."""
 MAX_MESSAGES = 100_000
+TOO_MANY = f"the conversation has over {MAX_MESSAGES:,} messages; split it"
 MAX_GROUP_BYTES = 128 * 2**20
 """All the rows, spans or comments of one conversation."""
 MAX_EXPANSION = 250
@@ -38,7 +39,7 @@ _ALIASES = {
 
 def check_count(messages: int) -> None:
     if messages > MAX_MESSAGES:
-        raise TooLargeError(f"the conversation has over {MAX_MESSAGES:,} messages; split it")
+        raise TooLargeError(TOO_MANY)
 
 
 def megabytes(size: int) -> str:

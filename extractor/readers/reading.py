@@ -256,6 +256,12 @@ class GrowingLog:
         self._path = Path(path)
         self._start_over()
 
+    def _start_over(self) -> None:
+        self._reader: SessionReader[Any] | None = None
+        self._offset = 0
+        self._line = 1
+        self._last_bytes = b""
+
     def read(self) -> list[Transcript | ReadProblem]:
         """All the sessions so far, after the problems of the new lines. Raises `OSError` if the file is gone.
 
@@ -288,9 +294,3 @@ class GrowingLog:
             self._start_over()
             return list(read_paths([self._path], ReadOptions(), None))
         return [*problems, *(_with_composed_accents(one.transcript) for one in self._reader.sessions())]
-
-    def _start_over(self) -> None:
-        self._reader: SessionReader[Any] | None = None
-        self._offset = 0
-        self._line = 1
-        self._last_bytes = b""

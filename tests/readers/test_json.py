@@ -182,3 +182,12 @@ def test_json_of_an_unknown_shape_gets_one_message_that_names_its_fields(save):
 def test_a_named_format_is_the_only_one_tried(save):
     assert "not in the format codex" in only_problem(save(chat(1)), format="codex").cause
     assert read_one(save(chat(1)), format="OpenAI").id == "c1"
+
+
+def test_a_huge_list_of_messages_is_refused_before_its_end_is_parsed(save, monkeypatch):
+    monkeypatch.setattr(json_stream, "_WHOLE_OBJECT_CHARACTERS", 1000)
+    monkeypatch.setattr(json_stream, "MAX_MESSAGES", 5)
+    huge = '{"messages": [' + '["user", "Hi"], ' * 30_000 + "not JSON]}\n"
+    (conversation,), (problem,) = read_all(save(huge + lines(chat(1))))
+    assert conversation.id == "c1"
+    assert "messages; split it" in problem.cause

@@ -255,7 +255,7 @@ def test_too_many_messages_are_refused_and_the_next_file_is_read(save, monkeypat
         monkeypatch.setattr(module, "MAX_MESSAGES", 5)
     conversations, problems = read_all(save(content), save(chat(1), "next"))
     assert [conversation.id for conversation in conversations] == ["c1"]
-    assert ["over 5 messages" in problem.cause for problem in problems if not problem.is_warning] == [True]
+    assert ["messages; split it" in problem.cause for problem in problems if not problem.is_warning] == [True]
 
 
 @pytest.mark.parametrize(

@@ -314,7 +314,7 @@ def _with_text(fields: Fields) -> Fields:
 def parquet_rows(source: Source) -> Iterator[JsonValue]:
     """Each row as a JSON record would hold it, so that any JSON format can come as Parquet."""
     with needs_extra("parquet", "Reading Parquet"):
-        import pyarrow.parquet
+        import pyarrow.parquet  # type: ignore[import-untyped]
     with tempfile.TemporaryFile() as copy:  # Parquet is read from its end, which a stream cannot do.
         shutil.copyfileobj(source.stream, copy)
         numbers = count(1)

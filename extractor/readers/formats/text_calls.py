@@ -20,6 +20,7 @@ _COMMAND = re.compile(
 )
 _RETURN_CODE = re.compile(r'\s*(?:<returncode>|\{\s*"returncode": )(-?\d{1,9})')
 _SHELL_PROMPT = re.compile(r"\(Current directory: [^\n]*\)\nbash-\$\s*\Z")
+_MAX_LINES = 5000  # A call that is never closed is searched to the end from each of its lines.
 _OPENING_TURNS = 8
 _TYPED_INTERRUPTIONS = ("UserNewTask", "UserInterruption", "UserRejection")
 # Each notation gives a tool's `name` and its `arguments`, or one JSON object that holds both.
@@ -113,7 +114,7 @@ def _pieces(message: Message, is_cline: bool) -> Iterator[Message]:
 
 
 def _with_written_calls(message: Message) -> Message:
-    for notation in _NOTATIONS:
+    for notation in _NOTATIONS if message.content.count("\n") < _MAX_LINES else ():
         calls = [call for found in notation.finditer(message.content) for call in _calls_in(found)]
         if calls:
             # Terminus says everything in one JSON object.

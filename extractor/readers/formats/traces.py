@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import count
 
-from extractor.readers.accounting import Doubt, Item, Origin, reported
+from extractor.readers.accounting import Doubt, Item, Origin, reported, unread_fields
 from extractor.readers.conversation import assemble, is_blank, outcome_of_scores
 from extractor.readers.formats import JsonReader, Spool
 from extractor.readers.formats.chat import request_messages, response_messages
@@ -20,7 +20,7 @@ from extractor.readers.formats.spans import (
     with_tool_spans,
 )
 from extractor.readers.formats.text_calls import with_text_calls
-from extractor.readers.messages import MessageDecoder, decode_messages, is_message
+from extractor.readers.messages import MessageDecoder, decode_messages, is_message, message_fields
 from extractor.readers.options import ReadOptions
 from extractor.readers.times import Dates
 from extractor.readers.values import as_fields, as_text, dig, objects, unwrap_json
@@ -215,7 +215,7 @@ def _application_exchange(root: Span) -> tuple[list[Message], list[Message]]:
     return _decode(asked, root.started), _decode(answered, root.ended or root.started)
 
 
-def _model_exchange(call: Span) -> tuple[list[Message], list[Message]]:
+def _model_exchange(call: Span, doubts: list[Doubt]) -> tuple[list[Message], list[Message]]:
     sent, produced = _recorded_items(call)
     output = unwrap_json(call.outputs)
     if not produced and output and _RESPONSE_ENVELOPE.isdisjoint(as_fields(output)):
@@ -224,7 +224,11 @@ def _model_exchange(call: Span) -> tuple[list[Message], list[Message]]:
     sent = [
         item for item in sent if not (dig(item, "role") == "tool" and _defines_tool(dig(item, "content")))
     ]
-    return _decode(sent, call.started), _decode(produced, call.ended or call.started)
+    asked, answered = _decode(sent, call.started), _decode(produced, call.ended or call.started)
+    for item in (*sent[-1:], *produced):  # The rest is history, which an earlier call has accounted for.
+        causes = unread_fields(message_fields(item), [*asked, *answered])
+        doubts += [Doubt(call.origin, cause) for cause in causes]
+    return asked, answered
 
 
 def _defines_tool(content: object) -> bool:
@@ -263,7 +267,7 @@ def _with_calls_from_text(items: list[object]) -> list[object]:
 def _chains(calls: Sequence[Span], doubts: list[Doubt]) -> list[_Chain]:
     chains: list[_Chain] = []
     for call in calls:
-        sent, produced = _model_exchange(call)
+        sent, produced = _model_exchange(call, doubts)
         if not (sent or produced):
             if call.inputs and call.outputs:
                 doubts.append(Doubt(call.origin, _UNREAD_CALL))

@@ -1,1 +1,0 @@
-from extractor.readers.conversation import owner_warnings as owner_warnings  # MOVED  # noqa  # fmt: skip  # isort: skip

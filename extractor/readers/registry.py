@@ -1,1 +1,0 @@
-from extractor.readers.options import BUILT_IN as BUILT_IN  # MOVED  # noqa  # fmt: skip  # isort: skip
