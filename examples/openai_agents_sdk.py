@@ -11,7 +11,7 @@ from extractor import ConversationTracker, EpisodeManager
 async def run_with_memory(agent, history, tracker, **whose):
     async def add_memory(call):
         given = call.model_data
-        guidance = await tracker.abefore_model(given.input, **whose)
+        guidance = await tracker.abefore_model(given.input, tools=call.agent.tools, **whose)
         return ModelInputData(guidance.with_notes(given.input), guidance.added_to(given.instructions))
 
     config = RunConfig(call_model_input_filter=add_memory, tracing_disabled=True)

@@ -17,12 +17,12 @@ class Episodes(AbstractCapability):
 
     async def before_model_request(self, ctx, request_context):
         messages = list(request_context.messages)
+        parameters = request_context.model_request_parameters
         guidance = await self.tracker.abefore_model(
-            messages, conversation_id=ctx.conversation_id, user=ctx.deps
+            messages, tools=parameters.function_tools, conversation_id=ctx.conversation_id, user=ctx.deps
         )
         for at, note in guidance.notes.items():
             messages[at] = replace(messages[at], parts=[*messages[at].parts, UserPromptPart(note)])
-        parameters = request_context.model_request_parameters
         if guidance.system:
             parts = [*(parameters.instruction_parts or []), InstructionPart(guidance.system)]
             parameters = replace(parameters, instruction_parts=parts)

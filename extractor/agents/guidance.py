@@ -1,10 +1,19 @@
-"""What memory adds to one model call."""
+"""What memory adds to a conversation's prompts: a first block, and notes that stay where they were put."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
+from extractor.agents.history import History, Place
 from extractor.errors import InputError
+from extractor.recall.result import Recall
+
+MAX_NOTES = 48
+
+Source = tuple[Literal["example", "takeaway", "moment", "lesson", "preference", "settings"], str]
+"""A record behind some text, by its id. The first three are the ways in which an episode is shown."""
+EPISODE_SOURCES = ("example", "takeaway", "moment")
 
 
 @dataclass(frozen=True)
@@ -17,11 +26,15 @@ class Guidance:
     """What came later, by the index of the message that it follows."""
 
     def added_to(self, system_prompt: str | None) -> str:
-        """Your system prompt, with the block after it."""
+        """Return your system prompt with the block after it."""
         return "\n\n".join(filter(None, (system_prompt, self.system)))
 
     def with_notes(self, messages: Iterable[Any]) -> list[Any]:
-        """A copy of the history to send to the model. Keep the original as your own."""
+        """Return a copy of the history with the notes in it, for the model. Keep the original as your own.
+
+        Raises:
+            InputError: A note falls on a message that is no dict, (role, text) pair or LangChain message.
+        """
         noted = list(messages)
         for at, note in self.notes.items():
             noted[at] = with_note(noted[at], note)
@@ -52,3 +65,98 @@ def _extended(content: Any, note: str) -> Any:
     # OpenAI's Responses API calls its parts `input_text`, `input_image` and so on.
     is_responses_api = any(kind.startswith("input_") and kind != "input_audio" for kind in kinds)
     return [*content, {"type": "input_text" if is_responses_api else "text", "text": note}]
+
+
+@dataclass(frozen=True)
+class Passage:
+    """Text in the prompt, with the version of each record behind it."""
+
+    text: str
+    versions: Mapping[Source, int | None]
+    place: Place | None = None
+    """The point in the history that a note follows. None for the block in the system prompt."""
+    subjects: frozenset[str] = frozenset()
+    """The cautions and next steps in it."""
+
+
+@dataclass(frozen=True)
+class Additions:
+    """All that one conversation's prompt holds from memory, in the order in which it came."""
+
+    passages: tuple[Passage, ...] = ()
+    task: tuple[frozenset[str], ...] = ()
+    """What the conversation is about: the words of each episode that was recalled for its task."""
+    task_passage: Passage | None = None
+    has_strayed: bool = False
+    """At the user's last turn, recall found another task."""
+    upto: Place | None = None
+    """The end of the history that was last advised on."""
+
+    @property
+    def system(self) -> str:
+        return next((passage.text for passage in self.passages if passage.place is None), "")
+
+    @property
+    def sources(self) -> set[Source]:
+        return {source for passage in self.passages for source in passage.versions}
+
+    def guidance(self, length: int) -> Guidance:
+        """For a history of `length` messages."""
+        notes = defaultdict(list)
+        for passage in self.passages:
+            if passage.place and passage.place.length <= length:
+                notes[passage.place.length - 1].append(passage.text)
+        return Guidance(self.system, {at: "\n".join(texts) for at, texts in notes.items()})
+
+    def adding(self, passage: Passage) -> "Additions":
+        added = self
+        if len(self.passages) > MAX_NOTES:
+            # Old notes are dropped all at once, since each removal spoils the prompt cache from there on.
+            added = self.keeping(p for p in self.passages if p.place is None or p is self.task_passage)
+        return replace(added, passages=(*added.passages, passage))
+
+    def keeping(self, passages: Iterable[Passage]) -> "Additions":
+        kept = tuple(passages)
+        if self.task_passage is None or self.task_passage in kept:
+            return replace(self, passages=kept)
+        return Additions(kept, upto=self.upto)
+
+    def within(self, history: History) -> "Additions":
+        """Without the notes whose messages have been edited away or summarised."""
+        if self.upto is None or history.passes(self.upto):
+            return self
+        return self.keeping(p for p in self.passages if p.place is None or history.passes(p.place))
+
+
+def sources_of(found: Recall) -> list[Source]:
+    moments = [*found.fixes, *found.cautions, *found.next_steps]
+    return [
+        *(("example", hit.id) for hit in [*found.episodes, *found.warnings]),
+        *(("takeaway", takeaway.episode_id) for takeaway in found.takeaways),
+        *(("moment", moment.episode_id) for moment in moments),
+        *(("lesson", lesson.id) for lesson in found.lessons),
+        *(("preference", preference.id) for preference in found.preferences),
+    ]
+
+
+def episode_ids(sources: Iterable[Source]) -> list[str]:
+    return list(dict.fromkeys(name for kind, name in sources if kind in EPISODE_SOURCES))
+
+
+def lasting_part(found: Recall, without: Container[Source] = ()) -> Recall:
+    """What holds for a whole task, less what has been shown. A takeaway does not rule out its example."""
+    return replace(
+        found,
+        episodes=[hit for hit in found.episodes if ("example", hit.id) not in without],
+        warnings=[hit for hit in found.warnings if ("example", hit.id) not in without],
+        takeaways=[
+            takeaway
+            for takeaway in found.takeaways
+            if not any((kind, takeaway.episode_id) in without for kind in ("example", "takeaway"))
+        ],
+        lessons=[lesson for lesson in found.lessons if ("lesson", lesson.id) not in without],
+        preferences=[liked for liked in found.preferences if ("preference", liked.id) not in without],
+        next_steps=[],
+        fixes=[],
+        cautions=[],
+    )

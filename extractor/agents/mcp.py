@@ -11,6 +11,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 from pydantic import BaseModel, Field, ValidationError
 
+from extractor.agents.guidance import episode_ids, sources_of
 from extractor.errors import ExtractorError, NotFoundError, describe_invalid
 from extractor.jobs.worker import Worker
 from extractor.manager import EpisodeManager
@@ -33,19 +34,27 @@ ConversationId = Annotated[
 ]
 
 
-class Shown(BaseModel):
-    """An episode in the prompt."""
+class Case(BaseModel):
+    """A worked example or a warning in the prompt."""
 
     id: str
     shown_as: Purpose
     outcome: Outcome
 
 
+class Line(BaseModel):
+    """A further episode, of which the prompt has only the takeaway."""
+
+    id: str
+    takeaway: str
+
+
 class Recalled(BaseModel):
     """What memory holds for a situation."""
 
     prompt: str
-    episodes: list[Shown] = Field(description="In the order of the prompt, for give_feedback.")
+    episodes: list[Case] = Field(description="In the order of the prompt, for give_feedback.")
+    takeaways: list[Line]
 
 
 class Submitted(BaseModel):
@@ -82,18 +91,23 @@ class _Tools:
         k: Annotated[int, Field(ge=1, le=10, description="How many examples.")] = 2,
         conversation_id: ConversationId = None,
     ) -> Recalled:
-        """Find how similar situations went before: examples, warnings, lessons and fixes for errors."""
+        """Find how similar situations went before: examples, takeaways, lessons and fixes for errors."""
         found = self._memory.recall(
-            query, scope=self._scope, user=self._user, k=k, conversation_id=conversation_id
+            query, scope=self._scope, user=self._user, k=k, conversation_id=conversation_id, record=False
         )
-        # A model reads this, so it gets the prompt, which withholds other users' values, and no records.
         max_tokens = MAX_TOKENS * max(k, 2) // 2
-        left_out = found.left_out(max_tokens=max_tokens)
-        hits = [hit for hit in (*found.episodes, *found.warnings) if hit not in left_out]
-        hits.sort(key=lambda hit: get_args(Purpose).index(hit.purpose))
-        shown = [Shown(id=hit.id, shown_as=hit.purpose, outcome=hit.outcome) for hit in hits]
-        prompt = found.as_prompt(max_tokens=max_tokens)
-        return Recalled(prompt=prompt or _NOTHING, episodes=shown)
+        shown = found.shown(max_tokens=max_tokens)
+        if conversation_id:
+            ids = episode_ids(sources_of(shown))
+            self._memory.components.corrections.record_shown(ids, self._scope, conversation_id, self._user)
+        hits = sorted(
+            [*shown.episodes, *shown.warnings], key=lambda hit: get_args(Purpose).index(hit.purpose)
+        )
+        return Recalled(
+            prompt=found.as_prompt(max_tokens=max_tokens) or _NOTHING,
+            episodes=[Case(id=hit.id, shown_as=hit.purpose, outcome=hit.outcome) for hit in hits],
+            takeaways=[Line(id=line.episode_id, takeaway=line.text) for line in shown.takeaways],
+        )
 
     def submit_conversation(
         self,
@@ -140,7 +154,7 @@ class _Tools:
         has_halted = self._worker is not None and self._worker.wait(0)
         if has_halted:
             return "It is stored, but the worker halted (see the log), so it waits for `episodes worker`."
-        if self._worker or self._memory.components.queue.workers():
+        if self._worker or self._memory.components.jobs.workers():
             return "It is stored, and a worker will extract its episodes shortly."
         return "It is stored. No worker is running, so it waits for `episodes worker`."
 

@@ -1,219 +1,140 @@
-"""`hook`: answer one event of a coding agent. Whatever goes wrong, the agent must go on."""
+"""`hook` and `install-hooks`."""
 
-import logging
 import os
-import subprocess
+import shlex
+import shutil
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
+from urllib.parse import parse_qs, urlsplit
 
 import typer
 
-from extractor.agents.hooks.events import Event, answer, parse, repository_of
-from extractor.agents.hooks.workspace import Workspace
-from extractor.cli import filters
-from extractor.cli.invocation import app_manager
-from extractor.errors import ExtractorError
+from extractor.agents.hooks import client, settings
+from extractor.agents.hooks.workspace import repository_of
+from extractor.cli.invocation import EMBEDDING, RECIPE, SCOPE, Invocation, command
+from extractor.cli.output import notice, print_json, say
+from extractor.errors import InputError
+from extractor.settings import period
 
-if TYPE_CHECKING:
-    from extractor.agents.hooks.session import Session
-    from extractor.manager import EpisodeManager
-
-DEFAULT_DB = ".episodes"
-RECALL_SECONDS = 15
-
-log = logging.getLogger(__name__)
-
-
-def _setting(name: str, text: str) -> Any:
-    return typer.Option(help=text, envvar=f"EPISODES_{name.upper()}", show_default=False, show_envvar=False)
+_After = Annotated[str, typer.Option(help="How long a session must be quiet before a model reads it.")]
+_NoExtract = Annotated[bool, typer.Option("--no-extract", help="Leave extraction to a worker.")]
 
 
 def hook(
     db: Annotated[
-        str | None, _setting("db", "A folder or a URL. Default: the repository's .episodes")
+        str | None, typer.Option(help="A folder or a URL. Default: the repository's .episodes")
     ] = None,
-    app: Annotated[str | None, _setting("app", "Use a manager configured in code.")] = None,
-    scope: Annotated[str | None, _setting("scope", "Default: the repository's path.")] = None,
-    model: Annotated[str | None, _setting("model", "Default: Groq's with a key, else verbatim.")] = None,
-    schema: Annotated[str | None, _setting("schema", "A preset or a JSON Schema file.")] = None,
-    embeddings: Annotated[str | None, _setting("embeddings", "The embedding model of a new db.")] = None,
-    after: Annotated[
-        str, typer.Option(help="How long a session must be quiet before a model reads it.")
-    ] = "10m",
-    no_extract: Annotated[bool, typer.Option("--no-extract", help="Leave extraction to a worker.")] = False,
-    detached: Annotated[bool, typer.Option("--detached", hidden=True)] = False,
+    app: Annotated[str | None, typer.Option(help="Use a manager configured in code.")] = None,
+    scope: Annotated[str | None, typer.Option(help="Default: the repository's path.")] = None,
+    model: Annotated[str | None, typer.Option(help="Default: Groq's with a key, else verbatim.")] = None,
+    schema: Annotated[str | None, typer.Option(help="A preset or a JSON Schema file.")] = None,
+    embeddings: Annotated[str | None, typer.Option(help="The embedding model of a new db.")] = None,
+    after: _After = client.DEFAULT_AFTER,
+    no_extract: _NoExtract = False,
 ) -> None:
     """Answer a Claude Code, Codex or Gemini CLI hook event from standard input. See install-hooks.
 
     It does not read episodes.toml, since a repository that you have only cloned must not choose code to run.
     """
-    event = None
-    with _faults_logged():
-        payload = sys.stdin.buffer.read()
-        event = parse(payload)
-    if event is None:
+    # The script takes a well-formed call straight to the client. This is for help, and for other callers.
+    given = {"db": db, "app": app, "scope": scope, "model": model, "schema": schema, "embeddings": embeddings}
+    flags = {name: value for name, value in given.items() if value} | {"after": after}
+    client.run(flags | {"no-extract": ""} if no_extract else flags)
+
+
+@command(SCOPE, EMBEDDING, {name: RECIPE[name] for name in ("model", "schema")})
+def install_hooks(
+    call: Invocation,
+    agent: Annotated[str, typer.Argument(help="claude, codex or gemini.")] = "claude",
+    write: Annotated[bool, typer.Option("--write", help="Merge them into the project's settings.")] = False,
+    remove: Annotated[bool, typer.Option("--remove", help="Take them out of the settings again.")] = False,
+    file: Annotated[Path | None, typer.Option(help="Another settings file, such as your user's.")] = None,
+    after: _After = client.DEFAULT_AFTER,
+    no_extract: _NoExtract = False,
+) -> None:
+    """Print the settings that give a coding agent memory, or write them."""
+    if write and remove:
+        raise InputError("Give --write or --remove, not both.")
+    chosen = settings.agent_named(agent)
+    period(after)
+    flags = ["--after", after] * (after != client.DEFAULT_AFTER) + ["--no-extract"] * no_extract
+    path = file.expanduser() if file else chosen.settings_file(Path.cwd())
+    if not (write or remove):
+        hooks = settings.with_hooks({}, chosen, [*_hook_command(call), *flags])
+        print_json(hooks) if call.as_json else say(settings.as_text(hooks))
+        notice(f"These belong in {path}. With --write, they are merged into it.")
         return
-    with _faults_logged():
-        repository = repository_of(event.folder)
-        call = _Call(
-            event=event,
-            payload=payload,
-            db=_located(db) if db else str(repository / DEFAULT_DB),
-            app=app,
-            repository=repository,
-            scope=scope or str(repository),
-            # A hook must not download and run a language model unasked.
-            model=model or (None if os.environ.get("GROQ_API_KEY") else "verbatim"),
-            options={"schema": schema, "embeddings": embeddings},
-            after=filters.period(after) or timedelta(),
-            extracts=not no_extract,
+    before = settings.load(path, chosen)
+    if write:
+        changed = settings.with_hooks(before, chosen, [*_hook_command(call), *flags])
+    else:
+        changed = settings.without_hooks(before)
+    if changed != before:
+        settings.save(path, changed)
+    is_in_git = settings.keep_out_of_git(path, write)
+    if call.as_json:
+        print_json({"file": str(path), "changed": changed != before})
+    elif remove:
+        say(f"Removed the hooks from {path}. The memory stays." if changed != before else f"{path} has none.")
+    else:
+        say(f"The hooks are in {path}. {chosen.advice}")
+        if is_in_git:
+            say("They name this machine's paths, so Git now ignores the file, unless it is tracked already.")
+        say(_what_happens(call))
+
+
+def _hook_command(call: Invocation) -> list[str]:
+    """Name this installation and every setting, since the agent has its own PATH and folder."""
+    script = shutil.which("episodes", path=Path(sys.executable).parent)
+    words = [script] if script else [sys.executable, "-P", "-m", "extractor"]
+    words.append("hook")
+    for name, value in _options(call).items():
+        words += [f"--{name}", value]
+    return words
+
+
+def _options(call: Invocation) -> dict[str, str]:
+    given = call.settings
+    if given.app:
+        options = {"app": given.app, "scope": given.scope}
+    else:
+        is_file = given.schema is not None and Path(given.schema).is_file()
+        options = {
+            "db": _db(given.db),
+            "scope": given.scope,
+            # The model is named now, or a key that appears later would start sending code to a provider.
+            "model": given.model or _default_model(),
+            "schema": str(Path(given.schema or "").absolute()) if is_file else given.schema,
+            "embeddings": given.embeddings,
+        }
+    return {name: value for name, value in options.items() if value}
+
+
+def _default_model() -> str:
+    from extractor.llm.providers import DEFAULT_MODEL
+
+    return DEFAULT_MODEL if os.environ.get("GROQ_API_KEY") else "verbatim"
+
+
+def _db(db: str) -> str | None:
+    if "://" not in db:
+        return None if db == client.DEFAULT_DB else str(Path(db).expanduser().absolute())
+    if urlsplit(db).password or "password" in parse_qs(urlsplit(db).query):
+        raise InputError(
+            "The db's password would be written into the settings. "
+            "Leave it out of the URL, and put it in ~/.pgpass or PGPASSWORD."
         )
-        with _logging_to(call.workspace), _faults_logged():
-            if detached:
-                call.extract()
-            else:
-                call.respond()
+    return db
 
 
-@dataclass(frozen=True)
-class _Call:
-    """One event with its settings. The memory is imported only once the event is known to need it."""
-
-    event: Event
-    payload: bytes
-    db: str
-    app: str | None
-    repository: Path
-    scope: str
-    model: str | None
-    options: dict[str, Any]
-    after: timedelta
-    extracts: bool
-
-    @property
-    def workspace(self) -> Workspace:
-        return Workspace(self.app or self.db, is_folder=self._is_folder)
-
-    @property
-    def _is_folder(self) -> bool:
-        return not self.app and "://" not in self.db
-
-    def respond(self) -> None:
-        event = self.event
-        if event.kind == "end":
-            self._detach()  # The agent is exiting, and waits for a second or two at most.
-        elif event.kind == "stop":
-            with self._session() as session:
-                session.submit_log(self._wait)
-            if self.extracts:
-                self._detach()
-        elif self._is_folder and not Path(self.db).exists():
-            return
-        elif context := _in_time(self._context):
-            print(answer(event, context))
-
-    def extract(self) -> None:
-        """Do the slow work, in the detached process."""
-        with self._session() as session:
-            if self.event.kind == "end":
-                session.submit_unfinished_turn()
-            if self.event.kind == "stop" and self._wait:
-                session.extract_when_quiet()
-            elif self.extracts:
-                session.extract_now()
-
-    def _context(self) -> str:
-        with self._session() as session:
-            if self.event.kind == "failure":
-                return session.context_for_failure()
-            is_opening = self.workspace.mark_seen(self.event, "prompt")
-            context = session.context_for_prompt(is_opening=is_opening)
-            if is_opening and self.extracts and session.has_pending():
-                self._detach()  # The session before this one may hold the fix that it is about to need.
-            return context
-
-    @property
-    def _wait(self) -> timedelta:
-        """How long a session must be quiet. Without a model, extracting after every turn costs nothing."""
-        return timedelta() if self.model == "verbatim" and not self.app else self.after
-
-    @contextmanager
-    def _session(self) -> Iterator["Session"]:
-        from extractor.agents.hooks.session import Session
-
-        self.workspace.create()
-        with self._memory() as memory:
-            yield Session(memory, self.scope, self.event, self.workspace)
-
-    def _memory(self) -> "EpisodeManager":
-        from extractor.manager import EpisodeManager
-
-        if not self.app:
-            return EpisodeManager(self.model, db=self.db, **self.options)
-        os.chdir(self.repository)
-        return app_manager(self.app)
-
-    def _detach(self) -> None:
-        """Run the same command again without the agent's pipes, so that the agent does not wait for it."""
-        process = subprocess.Popen(
-            # -P keeps the repository's own files from being imported in place of ours.
-            [sys.executable, "-P", "-m", "extractor", *sys.argv[1:], "--detached"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-            creationflags=getattr(subprocess, "DETACHED_PROCESS", 0),
-        )
-        assert process.stdin
-        with process.stdin as pipe:
-            pipe.write(self.payload)
-        process.returncode = 0  # This keeps `subprocess` from warning that it is still running.
-
-
-def _located(db: str) -> str:
-    return db if "://" in db else str(Path(db).expanduser().absolute())
-
-
-def _in_time(work: Callable[[], str]) -> str:
-    from extractor.threads import DaemonPool
-
-    with DaemonPool(1) as pool:
-        try:
-            return pool.submit(work).result(RECALL_SECONDS)
-        except TimeoutError:
-            log.error("Recall took over %d s, so the agent goes on without memory.", RECALL_SECONDS)
-            os._exit(0)  # Closing the db would wait for whatever holds it up.
-
-
-@contextmanager
-def _faults_logged() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # noqa: BLE001 - memory never takes the agent down
-        # Only our own messages, and the system's, are known to hold no transcript text.
-        cause = error if isinstance(error, ExtractorError | OSError) else type(error).__name__
-        log.error("The memory hook failed, and the agent goes on: %s", cause)
-
-
-@contextmanager
-def _logging_to(workspace: Workspace) -> Iterator[None]:
-    """Copy warnings to the workspace's log file, since nobody sees a hook's standard error."""
-
-    class Faults(logging.Handler):
-        """Hands each warning to the workspace."""
-
-        def emit(self, record: logging.LogRecord) -> None:
-            with suppress(OSError):  # The fault has gone to standard error all the same.
-                workspace.note_fault(record.getMessage())
-
-    handler = Faults(logging.WARNING)
-    logging.getLogger("extractor").addHandler(handler)
-    try:
-        yield
-    finally:
-        logging.getLogger("extractor").removeHandler(handler)
+def _what_happens(call: Invocation) -> str:
+    options = _options(call)
+    repository = repository_of(Path.cwd())
+    db = options.get("db", str(repository / client.DEFAULT_DB))
+    scope = options.get("scope", str(repository))
+    place = ["--app", options["app"]] if "app" in options else ["--db", db]
+    listing = shlex.join(["episodes", "list", *place, "--scope", scope])
+    model = options.get("model", "your manager's model")
+    reader = "No model reads them." if model == "verbatim" else f"They are sent to {model}."
+    return f"Sessions are redacted and stored. {reader} To see what is learnt:\n  {listing}"

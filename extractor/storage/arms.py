@@ -1,10 +1,10 @@
 """Which conversations of a running agent were given memory, and which were held out to compare them with."""
 
-from sqlalchemy import Boolean, Column, Float, Integer, Table, Text, delete, select, update
+from sqlalchemy import Boolean, Column, Float, Integer, Table, Text, select, update
 
 from extractor.records.base import Record
-from extractor.storage.rows import Rows
-from extractor.storage.tables import conversations, metadata
+from extractor.storage.database import Rows
+from extractor.storage.tables import Dependent, conversations, metadata
 
 # A row exists only beside its conversation's, which says whose it is and when it was.
 arms = Table(
@@ -14,6 +14,7 @@ arms = Table(
     Column("held_out", Boolean, nullable=False),
     Column("holdout", Float, nullable=False),
     Column("tokens", Integer, nullable=False),
+    info={"dependent": Dependent(conversation="conversation_key", exported_as="arm")},
 )
 
 
@@ -44,6 +45,3 @@ class ArmRows(Rows):
         self._connection.execute(row.on_conflict_do_nothing())
         smaller = update(arms).where(arms.c.conversation_key == key, arms.c.tokens < arm.tokens)
         self._connection.execute(smaller.values(tokens=arm.tokens))
-
-    def remove(self, keys: list[str]) -> None:
-        self._connection.execute(delete(arms).where(arms.c.conversation_key.in_(keys)))

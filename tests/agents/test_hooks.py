@@ -9,10 +9,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from extractor.agents.hooks import session
-from extractor.agents.hooks.events import repository_of
-from extractor.cli import hooks
-from tests.samples import wait_for, write_lines
+from extractor.agents.hooks.sessions import Sessions
+from extractor.agents.hooks.workspace import repository_of
+from extractor.errors import StorageError
+from tests.samples import write_lines
 
 TASK = "Make the link checker's tests pass."
 FAILING = "python -m pytest"
@@ -61,7 +61,8 @@ def codex_log(session_id):
 
 
 def gemini_output(output, status):
-    return f"Output: {output}" + (f"\nExit Code: {status}" if status else "") + "\nProcess Group PGID: 412"
+    ending = f"\nExit Code: {status}" if status else ""
+    return f"<untrusted_context>\nOutput: {output}{ending}\nProcess Group PGID: 412\n</untrusted_context>"
 
 
 def gemini_log(session_id):
@@ -83,7 +84,9 @@ FAILURE = {
     "is_interrupt": False,
 }
 STOP = {"hook_event_name": "Stop", "stop_hook_active": False, "last_assistant_message": REPLY}
+END = {"hook_event_name": "SessionEnd", "reason": "other"}
 AGENTS = {
+    "claude": (claude_log, PROMPT, FAILURE, STOP),
     "codex": (codex_log, PROMPT, {"hook_event_name": "PostToolUse", **BASH, "tool_response": ERROR}, STOP),
     "gemini": (
         gemini_log,
@@ -104,13 +107,6 @@ AGENTS = {
 }
 
 
-@pytest.fixture
-def repo(tmp_path):
-    for name in ("shop/.git", "shop/src", "blog/.git"):
-        (tmp_path / name).mkdir(parents=True)
-    return tmp_path / "shop"
-
-
 def payload(event, session_id, cwd, log=None):
     path = write_lines(cwd / f"{session_id}.jsonl", log) if log else cwd / "unwritten.jsonl"
     return json.dumps({"session_id": session_id, "transcript_path": str(path), "cwd": str(cwd), **event})
@@ -126,59 +122,33 @@ def context_of(output, event):
 
 @pytest.fixture
 def fire(episodes, monkeypatch, repo):
-    """Runs the hook in this process. What it would leave to a detached process runs right after it."""
-    detached = []
-    monkeypatch.setattr(hooks._Call, "_detach", lambda call: detached.append(call))
+    """Runs the hook in this process, with no helper."""
 
     def run(event, session_id="s", *flags, log=None):
         text = event if isinstance(event, str) else payload(event, session_id, repo, log)
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
         done = episodes("hook", *flags)
         done.context = context_of(done.out, event)
-        while detached:
-            detached.pop().extract()
         return done
 
     return run
 
 
-def test_an_error_solved_in_one_session_brings_its_fix_in_the_next_and_not_elsewhere(
-    episodes, make, monkeypatch, repo, tmp_path
-):
-    def send(event, session_id, cwd, log=None):
-        [group] = installed[event["hook_event_name"]]
-        given = payload(event, session_id, cwd, log)
-        done = subprocess.run(
-            group["hooks"][0]["command"], shell=True, cwd=cwd, input=given, capture_output=True, text=True
-        )
-        assert (done.returncode, done.stderr) == (0, "")
-        return context_of(done.stdout, event)
-
-    monkeypatch.chdir(repo / "src")
-    episodes("install-hooks", "--write", "--db", tmp_path / "db")
-    installed = json.loads((repo / ".claude/settings.local.json").read_text())["hooks"]
-
-    assert send(STOP, "monday", repo, claude_log("monday")) == ""
-    memory = make("verbatim")
-    wait_for(lambda: memory.count(scope=str(repo)) and not memory.status().workers)
-    assert FIX in send(FAILURE, "tuesday", repo / "src")
-    assert send(FAILURE, "wednesday", tmp_path / "blog") == ""
-
-
 @pytest.mark.parametrize("agent", AGENTS)
-def test_the_other_agents_events_do_the_same(fire, agent):
-    log, prompt, failure, stop = AGENTS[agent]
+def test_an_error_solved_with_one_agent_brings_its_fix_to_each(fire, agent):
+    log, prompt, _, stop = AGENTS[agent]
     assert fire(stop, "monday", log=log("monday")).out == ""
 
-    assert FIX in fire(failure, "tuesday").context
-    assert "\nExample (" in fire(prompt, "tuesday").context
+    for name, (_, _, failure, _) in AGENTS.items():
+        assert FIX in fire(failure, name).context
+    assert FIX in fire(prompt, "tuesday").context
 
 
 def test_nothing_is_repeated_in_a_session_or_learnt_again(fire, make, repo):
     fire(STOP, "monday", log=claude_log("monday"))
     assert fire(PROMPT, "monday").context == ""
     block = fire(PROMPT).context
-    assert REPLY in block
+    assert FIX in block
     assert fire(PROMPT).context == ""
     assert FIX in fire(FAILURE).context
     assert fire(FAILURE).context == ""
@@ -190,28 +160,26 @@ def test_nothing_is_repeated_in_a_session_or_learnt_again(fire, make, repo):
     assert (repo / ".episodes/.gitignore").read_text() == "*\n"
 
 
-def test_a_model_reads_a_session_once_it_is_quiet_or_has_ended(fire, groq, make, monkeypatch, repo):
-    monkeypatch.setattr(session, "POLL_SECONDS", 0.05)
+def test_a_model_reads_a_session_once_it_is_quiet_or_has_ended(fire, groq, make, repo):
     memory = make(db=repo / ".episodes")
-    fire(STOP, "quiet", "--after", "0.2s", log=claude_log("quiet"))
+    fire(STOP, "quiet", "--after", "0", log=claude_log("quiet"))
     assert memory.conversation("quiet", scope=str(repo)).status == "stored"
 
     fire(STOP, "open", "--no-extract", log=claude_log("open"))
     waiting = memory.conversation("open", scope=str(repo))
     assert waiting.due_at - waiting.submitted_at == timedelta(minutes=10)
-    fire({"hook_event_name": "SessionEnd", "reason": "other"}, "open")
+    fire(END, "open")
     assert memory.conversation("open", scope=str(repo)).status == "stored"
     assert len(groq.requests) == 2
 
 
-def test_the_end_of_a_session_does_not_pay_for_it_again(fire, groq, monkeypatch):
-    monkeypatch.setattr(session, "POLL_SECONDS", 0.05)
+def test_the_end_of_a_session_does_not_pay_for_it_again(fire, groq):
     last = {"type": "assistant", "uuid": "last", "parentUuid": "line4", "sessionId": "s"}
     last |= {"timestamp": "2026-03-02T09:00:00Z", "message": {"role": "assistant", "content": REPLY}}
     fire(STOP, "s", "--after", "0", log=claude_log("s"))
     assert len(groq.requests) == 1
 
-    fire({"hook_event_name": "SessionEnd", "reason": "other"}, log=[*claude_log("s"), last])
+    fire(END, log=[*claude_log("s"), last])
     assert len(groq.requests) == 1
 
 
@@ -222,12 +190,10 @@ def test_the_end_of_a_session_does_not_pay_for_it_again(fire, groq, monkeypatch)
         ("[1]", [], "not a hook event"),
         ('{"hook_event_name": "Stop"}', [], "no `session_id`"),
         (STOP, [], "transcript_path is no file"),
-        (STOP, ["--after", "soon"], "not a period"),
         (PROMPT, ["--app", "no_such_module"], "Cannot load --app"),
     ],
 )
-def test_a_fault_is_logged_and_the_agent_goes_on(fire, monkeypatch, tmp_path, event, flags, cause):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+def test_a_fault_is_logged_and_the_agent_goes_on(fire, event, flags, cause):
     done = fire(event, "s", *flags)
 
     assert (done.code, done.out) == (0, "")
@@ -248,23 +214,89 @@ def test_a_repositorys_settings_file_is_not_obeyed(fire, monkeypatch, repo):
 
 
 @pytest.mark.parametrize("app", ["hooked_app", "hooked_app:", "hooked_app:memory"])
-def test_an_app_is_named_as_for_any_other_command(fire, make, monkeypatch, repo, tmp_path, app):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+def test_an_app_is_named_as_for_any_other_command(fire, make, monkeypatch, repo, app):
     monkeypatch.setitem(sys.modules, "hooked_app", SimpleNamespace(memory=make("verbatim")))
 
     assert fire(STOP, "s", "--app", app, "--no-extract", log=claude_log("s")).err == ""
     assert make("verbatim").conversation("s", scope=str(repo)).status == "pending"
 
 
-def test_events_that_need_no_memory_import_none(repo):
-    (repo / ".episodes").mkdir()
-    went_well = {"hook_event_name": "PostToolUse", **BASH, "tool_response": "5 passed in 0.4s"}
-    command = [sys.executable, "-X", "importtime", "-m", "extractor", "hook"]
-    done = subprocess.run(command, input=payload(went_well, "s", repo), capture_output=True, text=True)
+def test_a_turn_that_the_db_could_not_take_is_stored_with_the_next(fire, make, monkeypatch, repo):
+    def refuse(*given):
+        raise StorageError("The disk is full.")
 
-    assert (done.returncode, done.stdout) == (0, "")
-    assert "extractor.agents.hooks.events" in done.stderr
-    assert "extractor.manager" not in done.stderr
+    with monkeypatch.context() as outage:
+        outage.setattr(Sessions, "store", refuse)
+        assert "disk is full" in fire(STOP, "monday", log=claude_log("monday")).err
+    fire(STOP, "tuesday", log=claude_log("tuesday"))
+
+    assert make(db=repo / ".episodes").transcript("monday", scope=str(repo)).messages[-1].content == REPLY
+
+
+def test_a_turn_is_stored_although_the_account_has_no_folder_to_write_to(fire, make, monkeypatch, repo):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(write_lines(repo / "a-file", [])))
+
+    assert fire(STOP, log=claude_log("s")).err == ""
+    assert make(db=repo / ".episodes").count(scope=str(repo)) == 1
+
+
+def test_a_notice_that_nobody_typed_recalls_nothing(fire):
+    fire(STOP, "monday", log=claude_log("monday"))
+
+    assert fire(PROMPT | {"prompt": f"<task-notification>{TASK}</task-notification>"}).out == ""
+    assert FIX in fire(PROMPT).context
+
+
+def test_a_fix_comes_again_after_compaction_but_not_after_a_resume(fire):
+    fire(STOP, "monday", log=claude_log("monday"))
+    assert FIX in fire(FAILURE).context
+
+    fire({"hook_event_name": "SessionStart", "source": "resume"})
+    assert fire(FAILURE).out == ""
+    fire({"hook_event_name": "SessionStart", "source": "compact"})
+    assert FIX in fire(FAILURE).context
+
+
+def test_gemini_clis_compression_is_noticed_in_its_log(fire):
+    log, _, failure, stop = AGENTS["gemini"]
+    fire(stop, "monday", log=log("monday"))
+    summary = {"$set": {"messages": [{"type": "user", "content": "<state_snapshot>…</state_snapshot>"}]}}
+
+    logs = [log("s"), log("s"), [*log("s"), summary], [*log("s"), summary]]
+    assert [FIX in fire(failure, log=lines).context for lines in logs] == [True, False, True, False]
+
+
+def test_gemini_cli_is_told_what_its_escapes_stand_for_and_that_is_not_learnt(fire, make, repo):
+    log, prompt, _, stop = AGENTS["gemini"]
+    fire(stop, "monday", log=json.loads(json.dumps(log("monday")).replace(FIX, f"{FIX} 2>&1")))
+    context = fire(prompt).context
+    assert "&gt; stand for" in context
+    assert "&gt;" not in fire(PROMPT, "another agent").context
+
+    header, asked, *rest = log("s")
+    added = f"<hook_context>{context.replace('>', '&gt;')}</hook_context>"
+    fire(stop, log=[header, asked | {"content": [{"text": "Again."}, {"text": added}]}, *rest])
+    stored = make(db=repo / ".episodes").transcript("s", scope=str(repo))
+    assert "&gt;" not in stored.model_dump_json()
+
+
+def test_a_session_keeps_its_memory_when_claude_code_changes_folder(fire, monkeypatch, repo):
+    fire(STOP, "monday", log=claude_log("monday"))
+    elsewhere = FAILURE | {"cwd": str(repo.parent / "blog")}
+    assert fire(elsewhere).out == ""
+
+    monkeypatch.setenv("CLAUDE_PROJECT_DIR", str(repo))
+    assert FIX in fire(elsewhere).context
+
+
+def test_a_run_with_memory_off_gets_none_and_is_not_stored_even_when_resumed(fire, make, monkeypatch, repo):
+    fire(STOP, "monday", log=claude_log("monday"))
+    with monkeypatch.context() as run:
+        run.setenv("EPISODES_HOOK_OFF", "1")
+        assert [fire(event, log=claude_log("s")).out for event in (PROMPT, FAILURE, STOP)] == ["", "", ""]
+
+    assert "memory was turned off" in fire(STOP, log=claude_log("s")).err
+    assert [episode.conversation_id for episode in make(db=repo / ".episodes").list(scope=None)] == ["monday"]
 
 
 def test_an_interrupted_call_is_no_failure(fire):
@@ -304,11 +336,54 @@ def test_installing_keeps_what_is_there_and_can_be_undone(episodes, tmp_path, ag
     episodes("install-hooks", agent, "--write")
     [ours] = printed["hooks"][event]
     assert json.loads(path.read_text(encoding="utf-8"))["hooks"][event] == [theirs, ours]
-    assert ours["hooks"][0]["command"].endswith(" hook --model verbatim")
+    assert ours["hooks"][0]["command"].removesuffix("; exit 0").endswith(" hook --model verbatim")
     assert ours["hooks"][0]["timeout"] == timeout
 
     episodes("install-hooks", agent, "--remove")
     assert json.loads(path.read_text(encoding="utf-8")) == before
+
+
+def git(folder, *arguments):
+    command = [
+        "git",
+        "-c",
+        "user.name=A",
+        "-c",
+        "user.email=a@example.com",
+        "-c",
+        "core.excludesFile=",
+        *arguments,
+    ]
+    return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stdout
+
+
+@pytest.mark.parametrize(
+    ("agent", "file"),
+    [("claude", "branch/.claude/settings.local.json"), ("codex", "main/.codex/hooks.json")],
+)
+def test_from_a_worktree_hooks_go_where_the_agent_reads_them_and_stay_out_of_git(
+    episodes, monkeypatch, tmp_path, agent, file
+):
+    git(tmp_path, "init", "main")
+    git(tmp_path / "main", "commit", "--allow-empty", "-m", "Begin")
+    git(tmp_path / "main", "worktree", "add", "../branch")
+    exclude = (tmp_path / "main/.git/info/exclude").read_text()
+    monkeypatch.chdir(tmp_path / "branch")
+    episodes("install-hooks", agent, "--write", "--no-extract")
+
+    assert "--no-extract" in (tmp_path / file).read_text()
+    assert [git(tmp_path / name, "status", "--porcelain") for name in ("main", "branch")] == ["", ""]
+    episodes("install-hooks", agent, "--remove")
+    assert (tmp_path / "main/.git/info/exclude").read_text() == exclude
+
+
+def test_gemini_cli_is_not_blocked_when_the_installation_has_gone(episodes, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "deleted/python"))
+    [group] = json.loads(episodes("install-hooks", "gemini").out)["hooks"]["BeforeAgent"]
+    done = subprocess.run(group["hooks"][0]["command"], shell=True, input=b"", capture_output=True)
+
+    assert b"deleted/python" in done.stderr
+    assert done.returncode == 0
 
 
 @pytest.mark.parametrize("text", ['{"hooks": {}, // mine\n}', "[]", '{"hooks": {"Stop": {}}}'])

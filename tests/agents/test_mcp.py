@@ -83,7 +83,7 @@ def test_the_tools_reach_nothing_of_another_scope(make):
     (theirs,) = memory.extract(PARCEL, scope="rival").episodes
     server = create_server(memory, "acme")
     found = call(server, "recall", query="my parcel is late", scope="rival").structured_content
-    assert found == {"prompt": "Nothing similar is in memory.", "episodes": []}
+    assert found == {"prompt": "Nothing similar is in memory.", "episodes": [], "takeaways": []}
     refused = call(server, "give_feedback", episode_id=theirs.id, helpful=False)
     assert refused.is_error
     assert f"There is no episode {theirs.id} in scope acme" in refused.content[0].text
@@ -108,7 +108,7 @@ def test_another_user_s_values_never_reach_the_calling_model(make):
     assert "72291" in own.model_dump_json()
     assert "72291" not in other.model_dump_json()
     assert [len(found.structured_content["episodes"]) for found in (own, other)] == [2, 2]
-    assert "track(order=[id])" in other.structured_content["prompt"]
+    assert "track(order=" in other.structured_content["prompt"]
 
 
 @pytest.mark.parametrize(

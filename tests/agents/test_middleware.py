@@ -10,14 +10,15 @@ import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import dynamic_prompt, wrap_model_call
 from langchain_core.tools import tool
+from langchain_core.tracers.run_collector import RunCollectorCallbackHandler
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.store.memory import InMemoryStore
 
 from extractor import create_search_tool
 from extractor.testing import ScriptedModel
-from tests.agents.support import DONE, LATE, agent_with, ask, caller, on, said
+from tests.agents.support import DONE, LATE, agent_with, ask, caller, find, on, said
 from tests.provider import MODEL
-from tests.samples import PARCEL, PASSWORD, wait_for
+from tests.samples import PARCEL, PASSWORD, chat, tool_use, wait_for
 
 
 class BlockModel(ScriptedModel):
@@ -90,6 +91,35 @@ def test_a_later_middleware_that_drops_the_block_is_reported_once(make, attach, 
     for thread in ("one", "two"):
         ask(agent, LATE, thread, is_async=is_async)
     assert caplog.text.count("Put EpisodeMiddleware after it") == 1
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_recall_is_a_step_of_its_own_in_a_trace(make, attach, is_async):
+    def descendants(run):
+        return [run, *(one for child in run.child_runs for one in descendants(child))]
+
+    memory = make()
+    memory.extract(PARCEL)
+    trace = RunCollectorCallbackHandler()
+    agent = agent_with(ScriptedModel(DONE), attach(memory)).with_config(callbacks=[trace])
+    ask(agent, LATE, is_async=is_async)
+
+    [step] = [run for run in descendants(trace.traced_runs[0]) if run.name == "recall_episodes"]
+    assert step.inputs["conversation_id"] == "t"
+    assert "Past episodes" in str(step.outputs)
+    assert not step.child_runs
+
+
+def test_a_tool_that_the_agent_lacks_is_not_suggested(make, attach):
+    memory = make("verbatim")
+    for day in ("Monday", "Tuesday", "Friday"):
+        found = [*tool_use("find", "lost", order="a"), ("assistant", DONE)]
+        memory.extract([*chat(f"{LATE} It was due on {day}."), *found], outcome="success")
+    model = ScriptedModel(DONE)
+    ask(agent_with(model, attach(memory), tools=[find]), LATE, "with")
+    ask(agent_with(model, attach(memory)), LATE, "without")
+
+    assert ["find(" in request[-1].text for request in model.requests] == [True, False]
 
 
 def test_scope_and_user_can_come_from_the_runtime(make, attach, caplog):

@@ -4,9 +4,12 @@ import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import (
     HumanInTheLoopMiddleware,
+    ModelCallLimitMiddleware,
+    ModelRetryMiddleware,
     PIIDetectionError,
     PIIMiddleware,
     SummarizationMiddleware,
+    ToolCallLimitMiddleware,
     before_model,
 )
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
@@ -92,6 +95,29 @@ def test_a_turn_that_ends_in_an_error_is_still_recorded(make, attach):
     middleware.close()
 
     assert said(memory) == [LATE, "", "lost"]
+
+
+@pytest.mark.parametrize("is_guard_first", [False, True])
+@pytest.mark.parametrize(
+    ("guard", "reply"),
+    [
+        (ModelRetryMiddleware(max_retries=0, on_failure=lambda error: "Try later."), TimeoutError()),
+        (ModelCallLimitMiddleware(run_limit=1), {"order": "a"}),
+        (ToolCallLimitMiddleware(run_limit=0, exit_behavior="end"), {"order": "a"}),
+    ],
+    ids=["failed", "model capped", "tool capped"],
+)
+def test_a_notice_in_place_of_an_answer_is_no_reply(make, attach, guard, reply, is_guard_first):
+    memory = make()
+    pair = [guard, attach(memory)]
+    agent = agent_with(ScriptedModel(reply, DONE), *(pair if is_guard_first else pair[::-1]), tools=[find])
+    notice = ask(agent, LATE)["messages"][-1].text
+    ask(agent, "Hello?")
+
+    messages = memory.transcript("t").messages
+    assert [m.content for m in messages if m.role == "assistant" and m.content] == [DONE]
+    assert [m.content for m in messages if m.role == "system"] == [notice]
+    assert [m.content for m in messages if m.role == "user"] == [LATE, "Hello?"]
 
 
 @pytest.mark.parametrize("is_guard_first", [False, True])

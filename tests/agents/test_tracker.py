@@ -5,11 +5,14 @@ import threading
 import pytest
 
 from extractor import InputError
-from extractor.agents import hosting, shown
+from extractor.agents import guidance as guidance_module
+from extractor.agents import recording
+from extractor.agents import tracker as hosting
 from extractor.agents.guidance import Guidance
-from extractor.records.conversation import part_id
+from extractor.records.conversation import conversation_key, part_id
+from extractor.storage.arms import ArmRows
 from tests.agents.support import LATE, said
-from tests.samples import PARCEL, PASSWORD, chat, tool_use
+from tests.samples import PARCEL, PASSWORD, chat, tool_use, wait_for
 
 BOOKING = chat(
     "I would like to book a flight to Lisbon.",
@@ -87,14 +90,164 @@ def test_after_a_greeting_the_first_block_still_goes_in_the_system_prompt_of_eve
     assert "reset link" in guidance.notes[4]
 
 
-def test_only_what_was_shown_is_rated_by_the_outcome(desk, track):
+def shown_in(memory, conversation_id):
+    """The conversations whose episodes are recorded as shown in this one."""
+    with memory.components.catalog.read() as transaction:
+        uses = {episode.conversation_id: transaction.uses.latest(episode.id, 99) for episode in memory.list()}
+    return {
+        name for name, used in uses.items() if any(use.conversation_id == conversation_id for use in used)
+    }
+
+
+def arm_of(memory, conversation_id):
+    with memory.components.catalog.read() as transaction:
+        return transaction.rows(ArmRows).get(conversation_key("default", conversation_id))
+
+
+def test_only_what_reached_the_prompt_is_recorded_as_shown(desk, track):
     user = Chat(track(desk, k=1))
     user.ask(BOOKING[0]["content"], "One moment.")
     user.ask("I don't need insurance or any claim cover")
-    desk.drain()
-    desk.set_outcome("t", "success")
 
-    assert [episode.conversation_id for episode in desk.list() if episode.usefulness] == ["booking"]
+    assert shown_in(desk, "t") == {"booking"}
+
+
+def test_takeaways_join_the_first_block_are_recorded_and_leave_when_retired(make, track):
+    memory = make()
+    rules = {
+        "abroad": "When a late parcel is abroad, ask customs for form CN23.",
+        "locker": "When a late parcel is in a locker, send a new pickup code.",
+        "frozen": "When a late parcel holds frozen food, refund it at once.",
+    }
+    episodes = [
+        memory.add_episode(
+            {"observation": f"A parcel is late: {name}.", "thoughts": name, "action": name, "result": name},
+            takeaway=rule,
+        )
+        for name, rule in rules.items()
+    ]
+    user = Chat(track(memory, k=1))
+    first, second = user.ask(LATE), user.ask("It is order twelve.")
+    assert [first.system.count(rule) for rule in rules.values()] == [1, 1, 1]
+    assert second == first
+    assert shown_in(memory, "t") == {episode.conversation_id for episode in episodes}
+
+    line = memory.recall(LATE, k=1).takeaways[0]
+    memory.update(line.episode_id, state="retired")
+    assert line.text not in str(user.ask("Is my parcel lost?"))
+
+
+@pytest.mark.parametrize(("before", "after"), [("depersonalised", "none"), ("whole", "strict")])
+def test_a_change_of_sharing_reaches_the_next_turn(make, track, before, after):
+    memory = make("verbatim")
+    memory.sharing = before
+    memory.extract(PARCEL, user="ann", outcome="success")
+    user = Chat(track(memory), user="bob")
+    assert "replacement" in user.ask(LATE).system
+
+    memory.sharing = after
+    assert "replacement" not in str(user.ask("It is order twelve."))
+
+
+@pytest.mark.parametrize(
+    ("tools", "is_suggested"),
+    [
+        (None, True),
+        ([], False),
+        (["create_return"], False),
+        ([{"type": "function", "function": {"name": "issue_refund"}}], True),
+    ],
+)
+def test_only_a_tool_that_is_offered_is_suggested(make, track, tools, is_suggested):
+    memory = make("verbatim")
+    for item in ("lamp", "kettle", "chair"):
+        refunded = [*tool_use("issue_refund", "ok"), ("assistant", "It is refunded.")]
+        memory.extract([*chat(f"Please refund my {item}."), *refunded], outcome="success")
+    guidance = track(memory).before_model(chat("Please refund my desk."), conversation_id="t", tools=tools)
+
+    assert ("issue_refund" in str(guidance.notes)) == is_suggested
+
+
+def test_metadata_stamps_conversations_and_keeps_recall_to_that_stamp(make, track):
+    memory = make("verbatim")
+    old, new = (track(memory, metadata={"policy": version}) for version in ("2026-03-01", "2026-09-01"))
+    Chat(old, conversation_id="march").ask(LATE, "I have sent a replacement.")
+    memory.drain()
+    assert not Chat(new, conversation_id="september").ask(LATE, "I have refunded you.").system
+    memory.drain()
+
+    block = Chat(new).ask(LATE).system
+    assert "refunded" in block
+    assert "replacement" not in block
+
+
+def test_a_share_of_users_is_held_out_in_every_conversation_and_still_learnt_from(memory, track):
+    memory.extract(PARCEL)
+    users = [f"u{number}" for number in range(12)]
+
+    def held_out(day, holdout):
+        tracker = track(memory, holdout=holdout)
+        return {u for u in users if Chat(tracker, conversation_id=day + u, user=u).ask(LATE) == Guidance()}
+
+    monday = held_out("monday", 0.4)
+    assert 2 <= len(monday) <= 8
+    assert monday <= held_out("tuesday", 0.6) < set(users)
+    arms = {user: arm_of(memory, f"monday{user}") for user in users}
+    assert {user for user, arm in arms.items() if arm.held_out} == monday
+    assert all(arm.holdout == 0.4 and (arm.tokens > 20) != arm.held_out for arm in arms.values())
+    assert memory.status().pending == 2 * len(users)
+
+
+def test_a_visitor_who_signs_in_keeps_their_arm_and_gets_their_episodes_at_once(make, track, tmp_path):
+    memory = make("verbatim")
+    memory.extract(PARCEL)
+    user = Chat(track(memory, holdout=1))
+    user.ask(LATE)
+    memory.drain()
+    user.tracker, user.whose["user"] = track(memory), "ann"
+
+    assert user.ask("I have signed in. Where is my late parcel?") == Guidance()
+    assert [episode.user for episode in memory.list(conversation_id="t")] == ["ann"]
+    memory.export_to(tmp_path / "all.jsonl")
+    copy = make("verbatim", db=tmp_path / "copy")
+    copy.import_from(tmp_path / "all.jsonl")
+    assert arm_of(copy, "t").held_out
+    memory.forget(user="ann")
+    assert arm_of(memory, "t") is None
+
+
+def test_turns_that_waited_out_an_outage_are_written_without_another_turn(make, track, tmp_path, monkeypatch):
+    monkeypatch.setattr(recording, "RETRY_SECONDS", (0.01, 0.05))
+    obstacle = tmp_path / "db/catalog.sqlite"
+    obstacle.mkdir(parents=True)
+    memory = make()
+    tracker = track(memory, after=0, worker=True)
+    for name in ("one", "two"):
+        Chat(tracker, conversation_id=name).ask(LATE, "Sorry.")
+    obstacle.rmdir()
+
+    wait_for(lambda: memory.count() == 2)
+    assert said(memory, "one") == said(memory, "two") == [LATE, "Sorry."]
+
+
+def test_a_turn_that_is_not_recorded_is_logged_with_the_reason(make, track, tmp_path, caplog):
+    memory = make()
+    memory.forget(conversation_id="t")
+    Chat(track(memory)).ask(LATE)
+    assert "forgotten" in caplog.text
+
+    (tmp_path / "down/catalog.sqlite").mkdir(parents=True)
+    with track(make(db=tmp_path / "down")) as tracker:
+        Chat(tracker).ask(LATE)
+    assert "the last turns of 1 conversations are not recorded" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "options", [{"k": 1.5}, {"holdout": 10}, {"holdout": float("nan")}, {"timeout": 0}, {"outcome": "good"}]
+)
+def test_a_wrong_option_is_refused_before_the_first_turn(make, track, options):
+    with pytest.raises(InputError, match=next(iter(options))):
+        track(make(), **options)
 
 
 @pytest.mark.parametrize("change", ["forget", "retire", "edit", "approval"])
@@ -156,7 +309,7 @@ def test_a_caution_is_given_once_and_a_next_step_when_it_changes(make, track):
 
 
 def test_notes_do_not_pile_up_and_leave_with_their_messages(make, track, monkeypatch):
-    monkeypatch.setattr(shown, "MAX_NOTES", 3)
+    monkeypatch.setattr(guidance_module, "MAX_NOTES", 3)
     memory = make()
     tracker = track(memory)
     user = Chat(tracker, user="ann")

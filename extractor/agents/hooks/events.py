@@ -1,16 +1,18 @@
-"""The hook events of three coding agents, in one shape. Most need no memory, so this imports none of it."""
+"""The hook events of three coding agents, in one shape."""
 
 import json
+import os
 import re
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from extractor.errors import InputError
 
-Kind = Literal["prompt", "failure", "stop", "end"]
+Kind = Literal["start", "compaction", "prompt", "failure", "stop", "end"]
 
 _KINDS: dict[str, Kind] = {
+    "SessionStart": "start",
+    "PostCompact": "compaction",
     "UserPromptSubmit": "prompt",
     "BeforeAgent": "prompt",
     "PostToolUseFailure": "failure",
@@ -28,22 +30,34 @@ _SOUNDS_FAILED = re.compile(
     re.I,
 )
 _END_OF_OUTPUT = 1500
+_GEMINI_EVENTS = ("BeforeAgent", "AfterTool")
+_ESCAPED = "In these records, &lt; and &gt; stand for the less-than and greater-than signs. Type the signs."
 
 
-@dataclass(frozen=True)
-class Event:
+class Event(NamedTuple):
     """A hook event that memory answers or learns from."""
 
     name: str
     kind: Kind
     session: str
-    folder: Path
-    log: str | None
+    folder: str
+    """Where the session began."""
+    log: str
+    """The path of the session's log, or nothing if it has none yet."""
+    log_bytes: int
     text: str
     """The prompt, the error, or the agent's last reply."""
-    tool: str = ""
-    arguments: dict[str, Any] = field(default_factory=dict)
-    subagent: str = ""
+    tool: str
+    arguments: dict[str, Any]
+    subagent: str
+
+    @property
+    def ends_turn(self) -> bool:
+        return self.kind in ("stop", "end")
+
+    @property
+    def is_from_gemini(self) -> bool:
+        return self.name in _GEMINI_EVENTS
 
 
 def parse(payload: bytes) -> Event | None:
@@ -58,6 +72,8 @@ def parse(payload: bytes) -> Event | None:
         return None
     if not (session := _text(fields, "session_id")):
         raise InputError(f"The {name} event has no `session_id`.")
+    if kind == "start" and _text(fields, "source") in ("compact", "clear"):
+        kind = "compaction"
     if kind == "prompt":
         text = _text(fields, "prompt")
     elif kind == "failure":
@@ -67,12 +83,15 @@ def parse(payload: bytes) -> Event | None:
     if kind in ("prompt", "failure") and not text.strip():
         return None
     arguments = fields.get("tool_input")
+    log = Path(_text(fields, "transcript_path")).expanduser().absolute()
     return Event(
         name=name,
         kind=kind,
         session=session,
-        folder=Path(_text(fields, "cwd")).absolute(),
-        log=_text(fields, "transcript_path") or None,
+        # Claude Code's `cwd` follows every `cd`, also into another repository.
+        folder=str(Path(os.environ.get("CLAUDE_PROJECT_DIR") or _text(fields, "cwd")).absolute()),
+        log=str(log) if log.is_file() else "",
+        log_bytes=log.stat().st_size if log.is_file() else 0,
         text=text,
         tool=_text(fields, "tool_name"),
         arguments=arguments if isinstance(arguments, dict) else {},
@@ -81,24 +100,13 @@ def parse(payload: bytes) -> Event | None:
 
 
 def answer(event: Event, context: str) -> str:
+    """What a hook prints to give the model `context`."""
+    if event.is_from_gemini and ("<" in context or ">" in context):
+        # Gemini CLI escapes both, and a command that was copied so would not run. The explanation goes
+        # before the block's closing line, so that it is taken out of the log with the block.
+        block, _, closing = context.rstrip().rpartition("\n")
+        context = f"{block}\n{_ESCAPED}\n{closing}"
     return json.dumps({"hookSpecificOutput": {"hookEventName": event.name, "additionalContext": context}})
-
-
-def repository_of(folder: Path) -> Path:
-    """The top of its Git checkout, or of the main checkout for a worktree. Outside Git, the folder itself."""
-    folder = folder.resolve()
-    for top in (folder, *folder.parents):
-        marker = top / ".git"
-        if marker.is_dir():
-            return top
-        if marker.is_file():
-            pointer = marker.read_text(encoding="utf-8").removeprefix("gitdir:").strip()
-            git_folder = (top / pointer).resolve()
-            if git_folder.parent.name != "worktrees":
-                return top  # A submodule is a repository of its own.
-            shared = git_folder.parent.parent
-            return shared.parent if shared.name == ".git" else shared
-    return folder
 
 
 def _error(fields: dict[str, Any]) -> str:

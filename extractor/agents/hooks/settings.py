@@ -1,12 +1,15 @@
 """Put the hooks into a coding agent's settings, and take them out again."""
 
 import json
+import os
 import re
+import shlex
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from extractor.agents.hooks.workspace import checkout_of, repository_of
 from extractor.errors import InputError, SetupError
 
 Settings = dict[str, Any]
@@ -15,6 +18,7 @@ TIMEOUT_SECONDS = 30
 # Codex allows no more when a session ends. The hook only hands the work to another process then.
 END_TIMEOUT_SECONDS = 3
 
+_EXCLUDED = "# Hooks of episodes, which name this machine's paths\n/{}\n"
 _OUR_COMMAND = re.compile(r"""\b(?:episodes(?:\.exe)?["']?|-m extractor) hook\b""")
 
 
@@ -30,27 +34,38 @@ class CodingAgent:
     """What the user must do before the hooks run."""
     timeout_unit: int = 1
     """1 if the agent counts timeouts in seconds, and 1000 if in milliseconds."""
+    reads_main_checkout: bool = False
+    """In a worktree, it reads the main checkout's settings."""
+    is_blocked_by_failure: bool = False
+    """It refuses the prompt when a hook exits as a shell does for a missing program."""
+
+    def settings_file(self, folder: Path) -> Path:
+        """Where it reads the hooks when it is started in `folder`."""
+        return (repository_of(folder) if self.reads_main_checkout else checkout_of(folder)) / self.file
 
 
 AGENTS = {
     "claude": CodingAgent(
         "Claude Code",
         ".claude/settings.local.json",
-        dict.fromkeys(["UserPromptSubmit", "PostToolUseFailure", "Stop", "SessionEnd"]),
+        dict.fromkeys(["SessionStart", "UserPromptSubmit", "PostToolUseFailure", "Stop", "SessionEnd"]),
         "Start a new session to use them.",
     ),
     "codex": CodingAgent(
         "Codex",
         ".codex/hooks.json",
-        {"UserPromptSubmit": None, "PostToolUse": "Bash", "Stop": None, "SessionEnd": None},
+        dict.fromkeys(["SessionStart", "UserPromptSubmit", "Stop", "SessionEnd"]) | {"PostToolUse": "Bash"},
         "Codex runs them once you have trusted them with /hooks.",
+        reads_main_checkout=True,
     ),
     "gemini": CodingAgent(
         "Gemini CLI",
         ".gemini/settings.json",
-        {"BeforeAgent": None, "AfterTool": "run_shell_command", "AfterAgent": None, "SessionEnd": None},
+        dict.fromkeys(["SessionStart", "BeforeAgent", "AfterAgent", "SessionEnd"])
+        | {"AfterTool": "run_shell_command"},
         "Start a new session in this folder, and trust it, to use them.",
         timeout_unit=1000,
+        is_blocked_by_failure=True,
     ),
 }
 
@@ -61,8 +76,11 @@ def agent_named(name: str) -> CodingAgent:
     return AGENTS[name]
 
 
-def with_hooks(settings: Settings, agent: CodingAgent, command: str) -> Settings:
-    """The settings with our hooks, in place of any that were installed earlier."""
+def with_hooks(settings: Settings, agent: CodingAgent, words: list[str]) -> Settings:
+    """The settings with hooks that run the command `words`, in place of any that were installed earlier."""
+    command = shlex.join(word.replace(os.sep, "/") for word in words)
+    if agent.is_blocked_by_failure:
+        command += "; exit 0"  # Bash and PowerShell both understand this.
     hooks = dict(without_hooks(settings).get("hooks", {}))
     for event, tools in agent.events.items():
         seconds = END_TIMEOUT_SECONDS if event == "SessionEnd" else TIMEOUT_SECONDS
@@ -112,6 +130,28 @@ def save(path: Path, settings: Settings) -> None:
         draft.replace(target)
     except OSError as error:
         raise SetupError(f"{path} cannot be written: {error.strerror}.") from error
+
+
+def keep_out_of_git(path: Path, is_kept_out: bool) -> bool:
+    """List the file in its repository's own `info/exclude`, or undo that. False if it is in no repository."""
+    checkout = checkout_of(path.parent)
+    git = repository_of(checkout) / ".git"
+    if not git.is_dir():
+        return False
+    exclude = git / "info/exclude"
+    name = (path.parent.resolve() / path.name).relative_to(checkout).as_posix()
+    entry = _EXCLUDED.format(re.sub(r"([\\*?\[ ])", r"\\\1", name)).encode()
+    try:
+        before = exclude.read_bytes() if exclude.exists() else b""
+        after = before.replace(entry, b"")
+        if is_kept_out:
+            after += (b"\n" if after and not after.endswith(b"\n") else b"") + entry
+        if after != before:
+            exclude.parent.mkdir(exist_ok=True)
+            exclude.write_bytes(after)
+    except OSError as error:
+        raise SetupError(f"{exclude} cannot be written: {error.strerror}.") from error
+    return True
 
 
 def as_text(settings: Settings) -> str:

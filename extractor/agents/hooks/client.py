@@ -1,0 +1,198 @@
+"""`episodes hook`: pass one event to the db's helper, and print its answer. It never stops the agent."""
+
+import getopt
+import json
+import os
+import socket
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import chdir
+from pathlib import Path
+
+from extractor.agents.hooks.events import Event, answer, parse
+from extractor.agents.hooks.workspace import Request, Setup, Workspace, hashed, repository_of
+from extractor.errors import ExtractorError, InputError
+
+DEFAULT_DB = ".episodes"
+DEFAULT_AFTER = "10m"
+IDLE_SECONDS = 1800.0
+RECALL_SECONDS = 15.0
+CONNECT_SECONDS = 2.0
+"""How long a hook tries to reach a helper, as while an outdated one makes way, before it works by itself."""
+SETTINGS = ("db", "app", "scope", "model", "schema", "embeddings")
+"""Each is a flag and an EPISODES_* variable."""
+FAULT = "The memory hook failed, and the agent goes on: {}"
+
+
+def flags_in(arguments: Sequence[str]) -> dict[str, str] | None:
+    """The hook's flags by name. None for `--help` or a mistake, which are left to the full command line."""
+    try:
+        flags, rest = getopt.getopt(
+            list(arguments), "", [*(f"{name}=" for name in SETTINGS), "after=", "no-extract"]
+        )
+    except getopt.GetoptError:
+        return None
+    return None if rest else {name.removeprefix("--"): value for name, value in flags}
+
+
+def run(flags: Mapping[str, str]) -> None:
+    """Answer the event on standard input. A fault goes to standard error and the db's log of faults."""
+    workspace = None
+    try:
+        if event := parse(sys.stdin.buffer.read()):
+            setup, request = _understood(event, flags)
+            workspace = Workspace(setup)
+            if context := _respond(setup, request, workspace):
+                print(answer(event, context), flush=True)
+    except Exception as error:  # noqa: BLE001 - memory never takes the agent down
+        fault = FAULT.format(cause_of(error))
+        print(fault, file=sys.stderr)
+        if workspace:
+            workspace.note_fault(fault)
+
+
+def cause_of(error: Exception) -> str:
+    """Only our own messages, and the system's, are known to hold no transcript text."""
+    return str(error) if isinstance(error, ExtractorError | OSError) else type(error).__name__
+
+
+def _understood(event: Event, flags: Mapping[str, str]) -> tuple[Setup, Request]:
+    given = {name: flags.get(name) or os.environ.get(f"EPISODES_{name.upper()}") or None for name in SETTINGS}
+    repository = repository_of(Path(event.folder))
+    db = given["db"] or str(repository / DEFAULT_DB)
+    setup = Setup(
+        db=str(repository) if given["app"] else db if "://" in db else str(_located(db, event)),
+        app=given["app"],
+        # A hook must not download and run a language model unasked.
+        model=given["model"] or (None if os.environ.get("GROQ_API_KEY") else "verbatim"),
+        schema=_name_or_path(given["schema"], event),
+        embeddings=_name_or_path(given["embeddings"], event),
+        extracts="no-extract" not in flags,
+    )
+    return setup, Request(event, given["scope"] or str(repository), flags.get("after") or DEFAULT_AFTER)
+
+
+def _located(path: str, event: Event) -> Path:
+    return (event.folder / Path(path).expanduser()).resolve()
+
+
+def _name_or_path(value: str | None, event: Event) -> str | None:
+    """A preset's or a model's name stays as it is. The helper runs in another folder."""
+    is_path = value is not None and ("." in value or os.sep in value) and _located(value, event).exists()
+    return str(_located(value, event)) if value and is_path else value
+
+
+def _respond(setup: Setup, request: Request, workspace: Workspace) -> str:
+    event = request.event
+    if os.environ.get("EPISODES_HOOK_OFF", "").lower() not in ("", "0", "false", "no"):
+        workspace.keep_out(event)
+        return ""
+    if event.kind == "compaction":
+        workspace.forget_seen(event)
+        return ""
+    if event.kind == "stop" and not event.log:
+        raise InputError(f"The {event.name} event's transcript_path is no file.")
+    if workspace.lacks_db and not (event.ends_turn and event.log):
+        return ""
+    workspace.create()
+    is_safe = not event.ends_turn or workspace.hand_over(request)
+    if is_safe and (context := _ask_helper(setup, request, workspace)) is not None:
+        return context
+    if event.kind == "start":
+        return ""
+    from extractor.agents.hooks.helper import work_without_helper
+
+    return work_without_helper(setup, request, is_handed_over=is_safe)
+
+
+def _ask_helper(setup: Setup, request: Request, workspace: Workspace) -> str | None:
+    """The helper's answer, or None if there can be no helper. One is started if none runs."""
+    idle = _idle_seconds()
+    if not idle or not hasattr(socket, "AF_UNIX") or not workspace.make_private():
+        return None
+    question = {"setup": setup, "surroundings": _surroundings(setup), "idle": idle, "request": request}
+    deadline = time.monotonic() + CONNECT_SECONDS
+    has_started_one = False
+    while True:
+        try:
+            reply = _exchange(workspace.socket, json.dumps(question).encode())
+        except TimeoutError:
+            late = f"The helper took over {RECALL_SECONDS:g} s to answer."
+            raise ExtractorError(late) from None
+        except OSError:
+            reply = b""
+        if reply:
+            answered = json.loads(reply)
+            if answered["fault"]:
+                raise ExtractorError(answered["fault"])
+            return str(answered["context"])
+        if has_started_one or time.monotonic() > deadline:
+            return None
+        try:
+            _start_helper(workspace)
+            has_started_one = True
+        except BlockingIOError:
+            time.sleep(0.01)  # Another hook is starting one, or the last one is on its way out.
+        except OSError:
+            return None
+
+
+def _exchange(address: Path, question: bytes) -> bytes:
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(RECALL_SECONDS)
+        with chdir(address.parent):  # A socket's address may have only about a hundred bytes.
+            connection.connect(address.name)
+        connection.sendall(question)
+        connection.shutdown(socket.SHUT_WR)
+        with connection.makefile("rb") as reply:
+            return reply.read()
+
+
+def _start_helper(workspace: Workspace) -> None:
+    """Take the lock and open the socket here, and let the helper inherit both.
+
+    So there is never a second helper, and a hook can connect before this one has started.
+    """
+    import fcntl
+    import subprocess
+
+    with workspace.helper_lock.open("ab") as lock, socket.socket(socket.AF_UNIX) as listener:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        workspace.socket.unlink(missing_ok=True)
+        with chdir(workspace.socket.parent):
+            listener.bind(workspace.socket.name)
+        listener.listen()
+        inherited = (listener.fileno(), lock.fileno())
+        helper = subprocess.Popen(
+            # -P keeps the files of the current folder from being imported in place of ours.
+            [sys.executable, "-P", "-m", "extractor.agents.hooks.helper", *map(str, inherited)],
+            # The agent waits until every copy of the hook's own pipes is closed.
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=inherited,
+            cwd=workspace.socket.parent,
+            start_new_session=True,
+        )
+        helper.returncode = 0  # This keeps `subprocess` from warning that it is still running.
+
+
+def _idle_seconds() -> float:
+    given = os.environ.get("EPISODES_HOOK_IDLE", "").strip()
+    if not given:
+        return IDLE_SECONDS
+    if not given.replace(".", "", 1).isdecimal():
+        raise InputError(f"EPISODES_HOOK_IDLE must be a number of seconds, not {given!r}.")
+    return float(given)
+
+
+def _surroundings(setup: Setup) -> str:
+    """Changes with what a helper can take only from the hook that starts it: an installation, and keys.
+
+    Other variables are left out, since each agent and session sets many of its own.
+    """
+    provider = (setup.model or "groq").replace("bedrock", "aws").replace("_", ":").partition(":")[0]
+    prefixes = ("PG", "GROQ_" if setup.app else f"{provider.upper()}_")
+    variables = sorted(item for item in os.environ.items() if item[0].startswith(prefixes))
+    return hashed(sys.prefix, __file__, variables)
