@@ -56,10 +56,9 @@ class Components:
         self.consolidator = Consolidator(catalog, index, self.sharer, self.model, redaction)
         self.lessons = Lessons(catalog, index, self.consolidator, redaction)
         self.jobs = Jobs(pipeline, acceptor, self.eraser, self.lessons, index, concurrency)
-        self.background = self.queue = self.jobs
         self.preferences = Preferences(catalog, redaction)
         self.tasks = TaskRecorder(catalog, committer, index, redaction)
-        self.corrections = self.feedback = Corrections(catalog, committer, configuration, redaction)
+        self.corrections = Corrections(catalog, committer, configuration, redaction)
 
         self.recaller = Recaller(catalog, index, self.sharer, redaction, self.corrections.record_shown)
         self.adopter = Adopter(catalog, committer, configuration, redaction)

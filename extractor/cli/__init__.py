@@ -61,7 +61,7 @@ _COMMANDS = {
     "Serve": {
         "serve": "serving.serve",
         "mcp": "serving.mcp",
-        "install-hooks": "installing.install_hooks",
+        "install-hooks": "hooks.install_hooks",
         "hook": "hooks.hook",
     },
     "Move": {
