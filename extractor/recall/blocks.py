@@ -74,11 +74,11 @@ def episode_block(
     if form.is_brief and episode.takeaway:
         fields = {name: text for name, text in fields.items() if name in needed or _is_edited(episode, name)}
     lines = [
-        Line(name, _one_line(text) if _is_edited(episode, name) else shorten(text, form.length))
+        Line(name, _one_line(text) if _is_edited(episode, name) or name == "what_was_done" else shorten(text, form.length))
         for name, text in fields.items()
         if text
     ]
-    situation = next((line for line in lines if fields[line.name] == episode.situation), None)
+    situation = next((line for line in lines if fields[line.name] == situation_of(episode)), None)
     takeaway = [Line("takeaway", _one_line(episode.takeaway))] if episode.takeaway else []
     return Block(episode.purpose, episode_attributes(episode), [*takeaway, *lines, *steps], situation)
 
@@ -87,7 +87,15 @@ def episode_attributes(episode: StoredEpisode) -> dict[str, str]:
     outcome: str = "unconfirmed" if episode.outcome == "unknown" else episode.outcome
     if episode.purpose == "warning" and episode.outcome in ("success", "unknown"):
         outcome += ", but by a mistake"
+    elif episode.purpose == "limit":
+        outcome = "handled rightly"
     return {"date": _date(episode.occurred_at), "outcome": outcome}
+
+
+def situation_of(episode: StoredEpisode) -> str:
+    """Where no model wrote it, the situation is the user's own words, which a copy for others lacks."""
+    is_quoted = episode.model in QUOTING_WRITERS
+    return str(episode.content.get("observation") or "") if is_quoted else episode.situation
 
 
 def has_something_to_show(copy: StoredEpisode) -> bool:
@@ -189,7 +197,7 @@ def _example_fields(episode: StoredEpisode) -> dict[str, str]:
 def _warning_fields(episode: StoredEpisode, form: Form) -> dict[str, str]:
     """A warning has neither reasoning nor steps to follow, since an agent copies what it is shown."""
     texts = _texts(episode)
-    fields = {"situation": episode.situation}
+    fields = {"situation": situation_of(episode)}
     if episode.purpose == "limit" and not episode.takeaway:
         fields["reason"] = texts.get("thoughts", "")
     if "action" in episode.edited_fields:
@@ -197,5 +205,5 @@ def _warning_fields(episode: StoredEpisode, form: Form) -> dict[str, str]:
     elif (episode.is_contradicted or episode.model == "verbatim") and "avoid" not in episode.edited_fields:
         # No prose says what went wrong: there is none, or it was written for another outcome.
         deeds = what_was_done(episode.steps, min(form.steps, DEEDS_IN_A_WARNING) or 1, form.length)
-        fields["what_was_done"] = deeds or texts.get("action", "")
+        fields["what_was_done"] = deeds or shorten(texts.get("action", ""), form.length)
     return fields | {"result": texts.get("result", ""), "avoid": episode.avoid or ""}

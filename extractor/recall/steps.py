@@ -105,7 +105,7 @@ def example_lines(
         order = [*_by_importance(usable, reached), *range(len(usable))]
         order.sort(key=lambda at: not usable[at].edited)
     else:
-        usable = _with_lookups_folded([step for step in usable if _adds_to(step, prose, episode)])
+        usable = _without_repeats([step for step in usable if _adds_to(step, prose, episode)])
         order = _by_importance(usable, reached if len(usable) > SHORT_EPISODE else 0)
     kept = [usable[at] for at in sorted(list(dict.fromkeys(order))[:limit])]
     gaps = other_messages_before(steps, episode.first_message)
@@ -123,12 +123,18 @@ def example_lines(
 def what_was_done(steps: Sequence[Step], limit: int, length: int) -> str:
     """The errors, the changes and the reply that mattered, in one line that cannot pass for an example."""
     telling = [at for at, step in enumerate(steps) if step.error or _changes_something(step)]
-    said = [at for at, step in enumerate(steps) if step.kind != "tool" and not phrases.is_courtesy(step.text)]
-    bad_news = [at for at in said if phrases.is_bad_news(steps[at].text)]
+    said = [at for at, step in enumerate(steps) if step.kind != "tool" and not _is_courtesy(step)]
+    # Of several refusals, the one with the rule or the alternative in it. The others only repeat the no.
+    bad_news = sorted(
+        (at for at in said if phrases.is_bad_news(steps[at].text)),
+        key=lambda at: len(_SPECIFIC.findall(steps[at].text)),
+    )
     reply = (bad_news or said or telling or range(len(steps)))[-1:]
     others = [at for at in reversed(telling) if at not in reply]
     kept = sorted([*reply, *others][:limit])
-    return "; ".join(shorten(step_line(steps[at], length).text, length // 2) for at in kept)
+    return "; ".join(
+        shorten(step_line(steps[at], length).text, length if at in reply else length // 3) for at in kept
+    )
 
 
 def step_line(step: Step, length: int, *, with_values: bool = True) -> Line:
@@ -204,13 +210,18 @@ def _has_turn(gaps: dict[int, int], earlier: Step, later: Step) -> bool:
     return any(gap and earlier.message < number <= later.message for number, gap in gaps.items())
 
 
+def _is_courtesy(step: Step) -> bool:
+    # With a word in its slot, "Have a nice [detail]" is still a farewell.
+    return step.kind == "reply" and phrases.is_courtesy(SLOT.sub("one", step.text))
+
+
 def _adds_to(step: Step, prose: str, episode: StoredEpisode) -> bool:
     """False for a greeting or a farewell, and for a reply that holds nothing that the prose lacks."""
     if step.kind != "reply":
         return True
-    said = SLOT.sub(" ", step.text)
-    if phrases.is_courtesy(said):
+    if _is_courtesy(step):
         return False
+    said = SLOT.sub(" ", step.text)
     known = prose.lower()
     if not prose or any(specific not in known for specific in _SPECIFIC.findall(said.lower())):
         return True
@@ -219,15 +230,22 @@ def _adds_to(step: Step, prose: str, episode: StoredEpisode) -> bool:
     return not episode.takeaway and len(words - keywords(prose)) >= NEW_WORDS * len(words)
 
 
-def _with_lookups_folded(steps: Sequence[Step]) -> list[Step]:
-    """Five lookups with one tool, each for another id, teach no more than the first."""
-    folded: list[Step] = []
+def _without_repeats(steps: Sequence[Step]) -> list[Step]:
+    """Five lookups, each for another id, teach no more than the first. Nor do calls that read the same."""
+    kept: list[Step] = []
+    seen: set[str] = set()
     for step in steps:
-        if folded and _is_another_lookup(folded[-1], step):
-            folded[-1] = folded[-1].model_copy(update={"repeats": folded[-1].repeats + step.repeats})
+        is_masked = any(map(_is_withheld, step.arguments.values())) and not step.error
+        text = _call(step, 1000, with_values=True) if is_masked else ""
+        if text in seen:
+            continue
+        # After an error, a call that is made again is part of the recovery.
+        seen = set() if step.error else (seen | {text}) - {""}
+        if kept and _is_another_lookup(kept[-1], step):
+            kept[-1] = kept[-1].model_copy(update={"repeats": kept[-1].repeats + step.repeats})
         else:
-            folded.append(step)
-    return folded
+            kept.append(step)
+    return kept
 
 
 def _is_another_lookup(last: Step, step: Step) -> bool:
@@ -236,7 +254,7 @@ def _is_another_lookup(last: Step, step: Step) -> bool:
     if last.error or step.error or command_of(step) or _changes_something(step):
         return False
     changed = (value for name, value in step.arguments.items() if value != last.arguments[name])
-    return all(_is_withheld(value) or re.search(r"\d", unquoted(value)) for value in changed)
+    return all(re.search(r"\d", unquoted(value)) for value in changed)
 
 
 def _by_importance(steps: Sequence[Step], reached: int) -> list[int]:

@@ -74,7 +74,7 @@ def test_a_sound_refusal_is_a_limit_with_its_reason():
     refusal = hit(outcome="failure", conduct="sound")
 
     assert lines(refusal) == [
-        "Limit (2026-03-02, failure)",
+        "Limit (2026-03-02, handled rightly)",
         "- situation: A fare was basic.",
         "- reason: It is fixed.",
         "- result: Kept.",
