@@ -6,7 +6,15 @@ from datetime import datetime
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from extractor.recall.steps import SLOT, Line, example_lines, standing_steps, step_line, what_was_done
+from extractor.recall.steps import (
+    SLOT,
+    Line,
+    example_lines,
+    refusal_in,
+    standing_steps,
+    step_line,
+    what_was_done,
+)
 from extractor.records import Step, StoredEpisode
 from extractor.records.episode import QUOTING_WRITERS
 from extractor.records.knowledge import Lesson, Preference
@@ -65,7 +73,12 @@ def episode_block(
         steps = example_lines(
             episode, prose, limit=form.steps, length=form.length, reached=reached, tools=tools
         )
-        if steps and episode.model in QUOTING_WRITERS and not _is_edited(episode, "action"):
+        if (
+            episode.model in QUOTING_WRITERS
+            and standing_steps(episode)
+            and form.steps
+            and not _is_edited(episode, "action")
+        ):
             fields.pop("action", None)  # It is only the steps, joined together.
         needed = {"observation", "avoid", *list(fields)[:1], *([] if steps else ["action"])}
     else:
@@ -74,11 +87,16 @@ def episode_block(
     if form.is_brief and episode.takeaway:
         fields = {name: text for name, text in fields.items() if name in needed or _is_edited(episode, name)}
     lines = [
-        Line(name, _one_line(text) if _is_edited(episode, name) or name == "what_was_done" else shorten(text, form.length))
+        Line(
+            name,
+            _one_line(text)
+            if _is_edited(episode, name) or name == "what_was_done"
+            else shorten(text, form.length),
+        )
         for name, text in fields.items()
         if text
     ]
-    situation = next((line for line in lines if fields[line.name] == situation_of(episode)), None)
+    situation = next((line for line in lines if fields[line.name] == episode.situation), None)
     takeaway = [Line("takeaway", _one_line(episode.takeaway))] if episode.takeaway else []
     return Block(episode.purpose, episode_attributes(episode), [*takeaway, *lines, *steps], situation)
 
@@ -90,18 +108,6 @@ def episode_attributes(episode: StoredEpisode) -> dict[str, str]:
     elif episode.purpose == "limit":
         outcome = "handled rightly"
     return {"date": _date(episode.occurred_at), "outcome": outcome}
-
-
-def situation_of(episode: StoredEpisode) -> str:
-    """Where no model wrote it, the situation is the user's own words, which a copy for others lacks."""
-    is_quoted = episode.model in QUOTING_WRITERS
-    return str(episode.content.get("observation") or "") if is_quoted else episode.situation
-
-
-def has_something_to_show(copy: StoredEpisode) -> bool:
-    """Whether sharing has left another user's episode with anything to learn from."""
-    has_prose = bool(copy.situation)
-    return bool(has_prose or standing_steps(copy) or copy.takeaway or copy.avoid)
 
 
 def takeaway_block(takeaway: Takeaway) -> Block:
@@ -197,7 +203,7 @@ def _example_fields(episode: StoredEpisode) -> dict[str, str]:
 def _warning_fields(episode: StoredEpisode, form: Form) -> dict[str, str]:
     """A warning has neither reasoning nor steps to follow, since an agent copies what it is shown."""
     texts = _texts(episode)
-    fields = {"situation": situation_of(episode)}
+    fields = {"situation": episode.situation}
     if episode.purpose == "limit" and not episode.takeaway:
         fields["reason"] = texts.get("thoughts", "")
     if "action" in episode.edited_fields:
@@ -206,4 +212,7 @@ def _warning_fields(episode: StoredEpisode, form: Form) -> dict[str, str]:
         # No prose says what went wrong: there is none, or it was written for another outcome.
         deeds = what_was_done(episode.steps, min(form.steps, DEEDS_IN_A_WARNING) or 1, form.length)
         fields["what_was_done"] = deeds or shorten(texts.get("action", ""), form.length)
+    elif episode.purpose == "limit" and not form.is_brief:
+        # It was right, so its words may be copied.
+        fields["reply"] = refusal.text if (refusal := refusal_in(standing_steps(episode))) else ""
     return fields | {"result": texts.get("result", ""), "avoid": episode.avoid or ""}

@@ -3,15 +3,15 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from extractor.recall.trails import Attempt, Show, Trail, freshness, lately, steps_at, stored_trail
-from extractor.records import StoredEpisode
+from extractor.recall.trails import Attempt, Show, Trail, freshness, recent, steps_at, stored_trail
+from extractor.records import Step, StoredEpisode
 from extractor.records.moments import Fix
 
 FIXES = 2
 LEAST_PEOPLE = 2
-"""For a second way past an error, and for a call that deletes something."""
+"""Behind a next step, a caution, a second way past an error, or a call that deletes something."""
 SOURCES_TRIED = 4
 
 
@@ -36,14 +36,8 @@ class Way:
     worked: list[Trail]
     failed: list[Trail]
 
-    @property
-    def episode_id(self) -> str:
-        return self.sources[0].case.episode_id
-
-    def merit(self, latest: int) -> float:
-        good, bad = (
-            sum(freshness(case.occurred, latest) for case in cases) for cases in (self.worked, self.failed)
-        )
+    def merit(self, latest: Trail) -> float:
+        good, bad = (sum(freshness(case, latest) for case in cases) for cases in (self.worked, self.failed))
         return good * good / (good + bad)
 
     def as_fix(self, show: Show) -> Fix | None:
@@ -54,20 +48,21 @@ class Way:
             steps = episode and steps_at([attempt.failed, *(call.place for call in attempt.calls)], episode)
             if episode and steps:
                 return Fix(
-                    support=len(counted),
-                    out_of=len(self.worked) + len(self.failed),
-                    last_seen=counted[0].time,
-                    episode_id=episode.id,
-                    conversation_id=episode.conversation_id,
-                    message=steps[0].message,
-                    user=episode.user,
+                    **precedent(counted, len(self.worked) + len(self.failed), episode, steps[0]),
                     error=steps[0].error or "",
                     failed=steps[0],
                     steps=steps[1:],
                     worked=bool(self.worked),
-                    failed_since=bool(self.failed) and self.failed[0].occurred > counted[0].occurred,
+                    failed_since=bool(self.failed) and self.failed[0].time > counted[0].time,
                 )
         return None
+
+
+def precedent(cases: Sequence[Trail], out_of: int, episode: StoredEpisode, step: Step) -> dict[str, Any]:
+    """The fields of a `Precedent` that happened in these cases, and is told by a step of one of them."""
+    counts = {"support": len(cases), "out_of": out_of, "last_seen": max(case.time for case in cases)}
+    origin = {"episode_id": episode.id, "conversation_id": episode.conversation_id, "user": episode.user}
+    return {**counts, **origin, "message": step.message}
 
 
 def ways_past(error: int, cases: Iterable[Trail], tools: Collection[int] | None = None) -> list[Way]:
@@ -77,8 +72,7 @@ def ways_past(error: int, cases: Iterable[Trail], tools: Collection[int] | None 
     """
     tries = [_Try(case, attempt) for case in cases for attempt in case.attempts() if attempt.error == error]
     if tools is not None:
-        # An action of a recorded task needs no tool.
-        tries = [one for one in tries if all(call.tool in {*tools, 0} for call in one.attempt.calls)]
+        tries = [one for one in tries if all(call.tool in tools for call in one.attempt.calls)]
     return _best_ways(tries)
 
 
@@ -97,13 +91,13 @@ def scope_fixes(episodes: Iterable[StoredEpisode], show: Show) -> list[Fix]:
 
 def _best_ways(tries: Sequence[_Try]) -> list[Way]:
     # Within a case too, the last try comes first.
-    tries = sorted(_without_risks(tries), key=lambda one: (one.case.occurred, one.case.episode_id))[::-1]
+    tries = sorted(_without_risks(tries), key=lambda one: (one.case.time, one.case.episode_id))[::-1]
     working = dict.fromkeys(one.gists for one in tries if one.attempt.worked)
     # If a case got by with fewer of the calls, the others only came between.
     least = [gists for gists in working if not any(other and other < gists for other in working)]
     ways = [way for gists in least if (way := _way(gists, tries, worked=True)).worked]
     if ways:
-        best, *others = sorted(ways, key=lambda way: -way.merit(tries[0].case.occurred))[:FIXES]
+        best, *others = sorted(ways, key=lambda way: -way.merit(tries[0].case))[:FIXES]
         return [best, *(way for way in others if len(way.worked) >= LEAST_PEOPLE)]
     vain = dict.fromkeys(one.gists for one in tries if not one.attempt.worked)
     ways = [way for gists in vain if not (way := _way(gists, tries, worked=False)).worked]
@@ -112,16 +106,13 @@ def _best_ways(tries: Sequence[_Try]) -> list[Way]:
 
 def _way(gists: frozenset[int], tries: Sequence[_Try], *, worked: bool) -> Way:
     """`tries` come newest first."""
-    latest: dict[int, _Try] = {}
-    for one in tries:
-        if gists <= one.gists and bool(gists) == bool(one.gists):
-            latest.setdefault(one.case.person, one)
-    since = lately([one.case for one in latest.values()])
-    counted = [one for one in latest.values() if one.case.occurred >= since]
+    made = [one for one in tries if gists <= one.gists and bool(gists) == bool(one.gists)]
+    verdicts = {one.case: one.attempt.worked for one in reversed(made)}
+    counted = recent(verdicts)
     return Way(
-        sources=[one for one in tries if one.gists == gists and one.attempt.worked == worked],
-        worked=[one.case for one in counted if one.attempt.worked],
-        failed=[one.case for one in counted if not one.attempt.worked],
+        sources=[one for one in made if one.gists == gists and one.attempt.worked == worked],
+        worked=[case for case in counted if verdicts[case]],
+        failed=[case for case in counted if not verdicts[case]],
     )
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from extractor.errors import InputError
 from extractor.prompt_files import prompt
-from extractor.recall.blocks import FULL_LENGTH, WHOLE, Block, episode_block, situation_of
+from extractor.recall.blocks import FULL_LENGTH, WHOLE, Block, episode_block
 from extractor.recall.steps import Line
 from extractor.records import StoredEpisode
 from extractor.records.episode import QUOTING_WRITERS
@@ -99,7 +99,7 @@ def example_texts(episode: StoredEpisode) -> dict[str, str]:
     texts = dict.fromkeys(["thoughts", "takeaway"], "")
     texts |= {name: unquoted(value) if value else "" for name, value in episode.content.items()}
     texts = {
-        name: shorten(text, FULL_LENGTH) for name, text in (texts | {"input": situation_of(episode)}).items()
+        name: shorten(text, FULL_LENGTH) for name, text in (texts | {"input": episode.situation}).items()
     }
     texts |= {line.name: line.text for line in block.lines if line.name in texts}
     example = {name: plain_text(Line(name, text)) for name, text in texts.items()}

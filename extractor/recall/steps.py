@@ -9,10 +9,11 @@ from extractor.records import Step, StoredEpisode
 from extractor.sharing import WITHHELD
 from extractor.text import phrases, shell
 from extractor.text.strings import count, elide, shorten, strings_in, unquoted
-from extractor.text.words import STOP_WORDS, keywords
+from extractor.text.words import STOP_WORDS, is_english, keywords
 
 SHORT_EPISODE = 3
 """An episode with no more steps than this is shown whole, wherever the conversation is."""
+LONG_EPISODE = 6
 COMING_FIRST = 3
 COMMAND_LINES = 7
 NEW_WORDS = 0.4
@@ -105,7 +106,8 @@ def example_lines(
         order = [*_by_importance(usable, reached), *range(len(usable))]
         order.sort(key=lambda at: not usable[at].edited)
     else:
-        usable = _without_repeats([step for step in usable if _adds_to(step, prose, episode)])
+        usable = [step for step in _of_this_case(usable, prose) if _adds_to(step, prose, episode)]
+        usable = _without_repeats(usable)
         order = _by_importance(usable, reached if len(usable) > SHORT_EPISODE else 0)
     kept = [usable[at] for at in sorted(list(dict.fromkeys(order))[:limit])]
     gaps = other_messages_before(steps, episode.first_message)
@@ -122,19 +124,20 @@ def example_lines(
 
 def what_was_done(steps: Sequence[Step], limit: int, length: int) -> str:
     """The errors, the changes and the reply that mattered, in one line that cannot pass for an example."""
-    telling = [at for at, step in enumerate(steps) if step.error or _changes_something(step)]
-    said = [at for at, step in enumerate(steps) if step.kind != "tool" and not _is_courtesy(step)]
-    # Of several refusals, the one with the rule or the alternative in it. The others only repeat the no.
-    bad_news = sorted(
-        (at for at in said if phrases.is_bad_news(steps[at].text)),
-        key=lambda at: len(_SPECIFIC.findall(steps[at].text)),
-    )
-    reply = (bad_news or said or telling or range(len(steps)))[-1:]
-    others = [at for at in reversed(telling) if at not in reply]
-    kept = sorted([*reply, *others][:limit])
+    telling = [step for step in steps if step.error or _changes_something(step)]
+    said = [step for step in steps if step.kind != "tool" and not _is_courtesy(step)]
+    main = refusal_in(steps) or next(reversed(said or telling or steps), None)
+    kept = [main, *(step for step in reversed(telling) if step is not main)][:limit]
+    lengths = {id(step): length if step is main else length // 3 for step in kept}
     return "; ".join(
-        shorten(step_line(steps[at], length).text, length if at in reply else length // 3) for at in kept
+        shorten(step_line(step, length).text, lengths[id(step)]) for step in steps if id(step) in lengths
     )
+
+
+def refusal_in(steps: Sequence[Step]) -> Step | None:
+    """Of several refusals, the one with the rule or the alternative in it. The others only repeat the no."""
+    refusals = (step for step in reversed(steps) if phrases.is_bad_news(step.text))
+    return max(refusals, key=lambda step: len(_SPECIFIC.findall(step.text)), default=None)
 
 
 def step_line(step: Step, length: int, *, with_values: bool = True) -> Line:
@@ -222,7 +225,8 @@ def _adds_to(step: Step, prose: str, episode: StoredEpisode) -> bool:
     if _is_courtesy(step):
         return False
     said = SLOT.sub(" ", step.text)
-    known = prose.lower()
+    # The agent will answer in the user's language, so a figure in another does not stand for it.
+    known = prose.lower() if is_english(said) == is_english(prose) else ""
     if not prose or any(specific not in known for specific in _SPECIFIC.findall(said.lower())):
         return True
     # A takeaway is the model's own word on what mattered, so other words alone do not earn a place.
@@ -230,31 +234,29 @@ def _adds_to(step: Step, prose: str, episode: StoredEpisode) -> bool:
     return not episode.takeaway and len(words - keywords(prose)) >= NEW_WORDS * len(words)
 
 
+def _of_this_case(steps: Sequence[Step], prose: str) -> list[Step]:
+    """A long conversation may mix requests. The changes that belong are those that the prose names."""
+    changes = {step.tool or "" for step in steps if _changes_something(step) and not command_of(step)}
+    unnamed = {tool for tool in changes if tool not in prose}
+    is_mixed = len(steps) > LONG_EPISODE and unnamed != changes
+    return [step for step in steps if not (is_mixed and step.tool in unnamed)]
+
+
 def _without_repeats(steps: Sequence[Step]) -> list[Step]:
     """Five lookups, each for another id, teach no more than the first. Nor do calls that read the same."""
     kept: list[Step] = []
     seen: set[str] = set()
     for step in steps:
-        is_masked = any(map(_is_withheld, step.arguments.values())) and not step.error
-        text = _call(step, 1000, with_values=True) if is_masked else ""
-        if text in seen:
-            continue
-        # After an error, a call that is made again is part of the recovery.
-        seen = set() if step.error else (seen | {text}) - {""}
-        if kept and _is_another_lookup(kept[-1], step):
-            kept[-1] = kept[-1].model_copy(update={"repeats": kept[-1].repeats + step.repeats})
-        else:
-            kept.append(step)
+        if step.error:
+            seen = set()  # A call that is made again is then part of the recovery.
+        elif step.kind == "tool" and step.arguments and not command_of(step):
+            text = _call(step, 1000, with_values=True)
+            text = text if _changes_something(step) else re.sub(r"[\w-]*\d[\w-]*", "", text)
+            if text in seen:
+                continue
+            seen.add(text)
+        kept.append(step)
     return kept
-
-
-def _is_another_lookup(last: Step, step: Step) -> bool:
-    if step.kind != "tool" or step.tool != last.tool or step.arguments.keys() != last.arguments.keys():
-        return False
-    if last.error or step.error or command_of(step) or _changes_something(step):
-        return False
-    changed = (value for name, value in step.arguments.items() if value != last.arguments[name])
-    return all(re.search(r"\d", unquoted(value)) for value in changed)
 
 
 def _by_importance(steps: Sequence[Step], reached: int) -> list[int]:
@@ -324,8 +326,3 @@ def _call(step: Step, length: int, with_values: bool) -> str:
 def _is_withheld(value: object) -> bool:
     texts = list(strings_in(value))
     return bool(texts) and all(text == WITHHELD or SLOT.fullmatch(text) for text in texts)
-
-
-# For the example selector as it is now.
-def step_lines(steps, reached, limit, length):
-    return [step_line(step, length) for step in steps[:limit]]

@@ -9,11 +9,11 @@ import re
 import struct
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from functools import lru_cache, reduce
-from operator import or_
+from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -37,29 +37,28 @@ REACH = 8
 MOST_CALLS = 4
 """Of a fix. With more changes than this between two tries, nobody can say which of them mattered."""
 
-DAY = 86_400_000_000
-LATELY_DAYS = 30
+LATELY = timedelta(days=30)
 FEWEST_RECENT = 10
 HALF_LIFE_DAYS = 14
 
 # The kinds of move. An action is a step of a recorded task, and a look is a command that only reads.
 REPLY, CALL, ACTION, COMMAND, LOOK = range(5)
 
-_FIELDS = [
-    # With `nth`, a `Place`.
-    ("message", "<u4"),
-    ("nth", "<u2"),
-    ("kind", "<u1"),
-    # It failed, or it was a detour.
-    ("is_wrong", "?"),
-    # Hashes of the tool's name, and of that with the program for a command. They are 0 for other moves.
-    ("tool", "<u4"),
-    ("program", "<u4"),
-    # The key of the error, or 0.
-    ("error", "<i4"),
-]
-MOVE = np.dtype([("heard", "<u8", SKETCH_BITS // 64), ("did", "<u8", SKETCH_BITS // 64), *_FIELDS])
-_PACKED_MOVE = np.dtype([("heard", f"S{SKETCH_BITS // 8}"), ("did", f"S{SKETCH_BITS // 8}"), *_FIELDS])
+MOVE = np.dtype(
+    [
+        ("heard", "<u8", SKETCH_BITS // 64),
+        ("did", "<u8", SKETCH_BITS // 64),
+        ("place", "<i8", 2),
+        ("kind", "<u2"),
+        # It failed, or it was a detour.
+        ("is_wrong", "<u2"),
+        # Hashes of the tool's name, and of that or else a command's program. They are 0 for other moves.
+        ("tool", "<u4"),
+        ("program", "<u4"),
+        # The key of the error, or 0.
+        ("error", "<i4"),
+    ]
+)
 _HEADER = struct.Struct("<qI?I")
 
 _TOKEN = re.compile(r"[^\W_]+|\?")
@@ -95,13 +94,12 @@ class Attempt(NamedTuple):
     worked: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Trail:
     """One past case, as read from the index."""
 
     episode_id: str
-    occurred: int
-    """In microseconds since 1970."""
+    time: datetime
     person: int
     """A hash of the user, or of the conversation if it has none."""
     is_sound: bool
@@ -113,11 +111,8 @@ class Trail:
     def read(cls, episode_id: str, stored: bytes) -> "Trail":
         occurred, person, is_sound, count = _HEADER.unpack_from(stored)
         moves = np.frombuffer(stored, MOVE, count, _HEADER.size)
-        return cls(episode_id, occurred, person, is_sound, moves, stored[_HEADER.size + moves.nbytes :])
-
-    @property
-    def time(self) -> datetime:
-        return EPOCH + timedelta(microseconds=self.occurred)
+        time = EPOCH + timedelta(microseconds=occurred)
+        return cls(episode_id, time, person, is_sound, moves, stored[_HEADER.size + moves.nbytes :])
 
     def attempts(self) -> list[Attempt]:
         return [
@@ -169,13 +164,18 @@ def stored_trail(episode: StoredEpisode) -> bytes:
     person = _hash(f"user {episode.user}" if episode.user else f"conversation {episode.conversation_id}")
     is_sound = is_proven or episode.purpose == "limit"
     header = _HEADER.pack(microseconds(episode.occurred_at), person, is_sound, len(moves))
-    attempts = list(_Attempts(steps, said_before, unwanted, is_proven))
+    attempts = [
+        attempt
+        for at, step in enumerate(steps)
+        if step.error
+        and (attempt := _attempt(steps, at, _sequel(steps, at, said_before, unwanted), is_proven))
+    ]
     return header + moves.tobytes() + orjson.dumps(attempts, default=list)
 
 
 def error_keys(episode: StoredEpisode) -> list[int]:
     """The keys under which the index finds the episode by its errors."""
-    keys = dict.fromkeys(error_key(step.error) for step in standing_steps(episode) if step.error)
+    keys = dict.fromkeys(map(_key_of, standing_steps(episode)))
     return [key for key in keys if key][:MOST_ERRORS]
 
 
@@ -197,102 +197,42 @@ def steps_at(places: Sequence[Place], shown: StoredEpisode) -> list[Step] | None
     return found if len(found) == len(places) and WITHHELD not in map(command_of, found) else None
 
 
-def lately(cases: Sequence[Trail]) -> int:
-    """The time from which these cases count: a month before the latest, or earlier if that leaves few."""
-    times = sorted((case.occurred for case in cases), reverse=True)
-    return min(times[0] - LATELY_DAYS * DAY, times[:FEWEST_RECENT][-1]) if times else 0
+def recent(cases: Iterable[Trail], since: datetime | None = None) -> list[Trail]:
+    """The cases that count, newest first: each person's latest, if it is no older than `since`.
+
+    That is by default a month before the latest of all, or earlier if so short a time holds few.
+    """
+    latest: dict[int, Trail] = {}
+    for case in sorted(cases, key=lambda case: case.time, reverse=True):
+        latest.setdefault(case.person, case)
+    kept = list(latest.values())
+    if kept and not since:
+        since = min(kept[0].time - LATELY, kept[:FEWEST_RECENT][-1].time)
+    return [case for case in kept if since and case.time >= since]
 
 
-def freshness(occurred: int, latest: int) -> float:
+def freshness(case: Trail, latest: Trail) -> float:
     """The weight of a case beside the latest one. Cases of one day weigh the same."""
-    return float(0.5 ** (min(max(latest - occurred, 0) // DAY, 365) / HALF_LIFE_DAYS))
+    return float(0.5 ** (min(max((latest.time - case.time).days, 0), 365) / HALF_LIFE_DAYS))
 
 
 def tool_hash(tool: str | None) -> int:
     return _hash(tool_name(tool))
 
 
-class _Attempts:
-    """Reads from an episode's steps what was done about each error, and whether that got past it."""
-
-    def __init__(
-        self, steps: Sequence[Step], said_before: Mapping[int, str], unwanted: set[int], is_proven: bool
-    ) -> None:
-        self._steps = steps
-        self._places = _places_of(steps)
-        self._errors = [error_key(step.error) if step.error else 0 for step in steps]
-        self._said_before = said_before
-        self._unwanted = unwanted
-        self._is_proven = is_proven
-
-    def __iter__(self) -> Iterator[Attempt]:
-        for at, error in enumerate(self._errors):
-            if error and (ending := self._ending(at)):
-                calls, worked = ending
-                yield Attempt(error, self._places[at], [self._call(at, call) for call in calls], worked)
-
-    def _ending(self, at: int) -> tuple[list[int], bool] | None:
-        """The calls and their verdict, or None if the steps prove nothing either way."""
-        steps = self._steps
-        failed = steps[at]
-        between: list[int] = []
-        for later in self._sequel(at):
-            step = steps[later]
-            is_retry = _is_a_retry(step, failed)
-            if self._errors[later] == self._errors[at]:
-                # A run that passed was not in vain, whatever came after it.
-                tried = [one for one in between if not _is_a_passing_run(steps[one], failed)]
-                return [*tried, later][-MOST_CALLS:], False
-            if step.error:
-                # The very same call now fails for another reason, so this error is behind it.
-                if is_retry and self._errors[later] and _gist(step) == _gist(failed) and between:
-                    return self._mending(at, between)[-MOST_CALLS:], True
-            elif later in self._unwanted:
-                continue
-            elif is_retry or (step.result and _takes_the_place(step, failed)):
-                return [*self._mending(at, between), later][-MOST_CALLS:], True
-            elif _takes_the_place(step, failed) or not shell.only_reads(step.tool, step.arguments):
-                between.append(later)
-        if self._errors[at] in self._errors[at + 1 :]:
-            return None
-        if other_ways := [one for one in between if _takes_the_place(steps[one], failed)]:
-            return [*self._mending(at, between[: between.index(other_ways[0])]), other_ways[0]], True
-        # With no second try, only a good end shows that the next call was the way round. A shell is used
-        # for so much else that a command must also have to do with the error.
-        ways = [one for one in between if not command_of(steps[one]) or _bears_on(steps[one], failed)]
-        return (ways[:1], True) if ways and self._is_proven else None
-
-    def _sequel(self, at: int) -> Iterator[int]:
-        """The next calls, until the user asks for something else."""
-        failed = self._steps[at]
-        matter = keywords(f"{failed.error} {failed.tool} {unquoted(failed.arguments)}")
-        calls = 0
-        for later, step in enumerate(self._steps[at + 1 :], at + 1):
-            before = self._steps[later - 1]
-            said = self._said_before.get(step.message) if step.message != before.message else None
-            if calls == REACH or (said and not _stays_on(matter, said, before.text)):
-                return
-            # A call that was made side by side with the failed one was no answer to its error.
-            if step.kind != "reply" and step.message != failed.message:
-                calls += 1
-                yield later
-
-    def _mending(self, at: int, between: list[int]) -> list[int]:
-        """Less those that only came between: all but any that name what the error names, else Git's."""
-        steps = self._steps
-        bearing = [one for one in between if _bears_on(steps[one], steps[at])]
-        risky = [one for one in between if _is_risky(steps[one], steps[at])]
-        others = [one for one in between if one not in risky or "git " not in (command_of(steps[one]) or "")]
-        return bearing or others or between
-
-    def _call(self, at: int, call: int) -> Call:
-        step, failed = self._steps[call], self._steps[at]
-        gist = 0 if _gist(step) == _gist(failed) and _is_a_retry(step, failed) else _hash(_gist(step))
-        if not gist and not command_of(step):
-            # Only ids or amounts differ, if anything does.
-            changed = [name for name, value in step.arguments.items() if value != failed.arguments.get(name)]
-            gist = _hash(" ".join(sorted(changed)))
-        return Call(self._places[call], tool_hash(step.tool), gist, _is_risky(step, failed))
+def _sequel(steps: Sequence[Step], at: int, said_before: Mapping[int, str], unwanted: set[int]) -> list[int]:
+    """The places of the calls that may answer an error: the next few, until the user wants something else."""
+    failed = steps[at]
+    matter = keywords(f"{failed.error} {failed.tool} {unquoted(failed.arguments)}")
+    calls: list[int] = []
+    for later, (before, step) in enumerate(pairwise(steps[at:]), at + 1):
+        said = said_before.get(step.message) if step.message != before.message else None
+        if len(calls) == REACH or (said and not _stays_on(matter, said, before.text)):
+            break
+        # A call that was made side by side with the failed one was no answer to its error.
+        if step.kind != "reply" and step.message != failed.message and later not in unwanted:
+            calls.append(later)
+    return calls
 
 
 def _stays_on(matter: set[str], said: str, replied: str) -> bool:
@@ -302,6 +242,61 @@ def _stays_on(matter: set[str], said: str, replied: str) -> bool:
         return False
     words = keywords(plain_words(said))
     return change == "none" or not words or bool(words & matter or _SUGGESTS_A_WAY.search(said))
+
+
+def _attempt(steps: Sequence[Step], at: int, sequel: list[int], is_proven: bool) -> Attempt | None:
+    """What was done about the error at a place, or None if the steps prove nothing either way."""
+    failed = steps[at]
+    error = _key_of(failed)
+    if not error:
+        return None
+
+    def verdict(calls: list[int], *, worked: bool) -> Attempt:
+        places = _places_of(steps)
+        told = [
+            Call(
+                places[one],
+                tool_hash(steps[one].tool),
+                _news(steps[one], failed),
+                _is_risky(steps[one], failed),
+            )
+            for one in calls[-MOST_CALLS:]
+        ]
+        return Attempt(error, places[at], told, worked)
+
+    def mending(calls: list[int]) -> list[int]:
+        """Less those that only came between: all but any that name what the error names, else Git's."""
+        bearing = [one for one in calls if _bears_on(steps[one], failed)]
+        git = [one for one in calls if _is_risky(steps[one], failed) and _runs_git(steps[one])]
+        return bearing or [one for one in calls if one not in git] or calls
+
+    between: list[int] = []
+    for later in sequel:
+        step = steps[later]
+        if _key_of(step) == error:
+            tried = [one for one in between if not _is_a_passing_run(steps[one], failed)]
+            return verdict([*tried, later], worked=False)
+        if step.error:
+            # The very same call now fails for another reason, so this error is behind it.
+            if between and _key_of(step) and _is_a_retry(step, failed) and not _news(step, failed):
+                return verdict(mending(between), worked=True)
+        elif _is_a_retry(step, failed) or (step.result and _takes_the_place(step, failed)):
+            return verdict([*mending(between), later], worked=True)
+        elif not shell.only_reads(step.tool, step.arguments):
+            between.append(later)
+    if error in map(_key_of, steps[at + 1 :]):
+        return None
+    for count, one in enumerate(between):
+        if _takes_the_place(steps[one], failed):
+            return verdict([*mending(between[:count]), one], worked=True)
+    # With no second try, only a good end shows that the next call was the way round. A shell is used for so
+    # much else that a command must also have to do with the error.
+    ways = [one for one in between if not command_of(steps[one]) or _bears_on(steps[one], failed)]
+    return verdict(ways[:1], worked=True) if ways and is_proven else None
+
+
+def _key_of(step: Step) -> int:
+    return error_key(step.error) if step.error else 0
 
 
 def _targets(command: str) -> set[str]:
@@ -327,10 +322,8 @@ def _takes_the_place(step: Step, failed: Step) -> bool:
     command, first = command_of(step), command_of(failed)
     if not command or not first or shell.puts_work_away(command):
         return False
-    if shell.only_reads(step.tool, step.arguments) or shell.edits_a_file(step.tool, step.arguments):
-        return False
-    if shell.program_of(command) == shell.program_of(first):
-        # Other tests that pass say nothing about those that failed.
+    # With the same program, other tests that pass say nothing about those that failed.
+    if shell.program_of(command) == shell.program_of(first) or shell.edits_a_file(step.tool, step.arguments):
         return False
     if step.result and _RUNS_TESTS.search(first):
         return True
@@ -351,15 +344,28 @@ def _bears_on(step: Step, failed: Step) -> bool:
     return any(len(word) > 3 and word in call for word in named)
 
 
+def _runs_git(step: Step) -> bool:
+    return "git " in (command_of(step) or "")
+
+
 def _is_risky(step: Step, failed: Step) -> bool:
-    command = command_of(step) or ""
-    both_are_git = all("git " in one for one in (command, command_of(failed) or ""))
-    is_related = both_are_git or _is_a_retry(step, failed) or _bears_on(step, failed)
-    return shell.puts_work_away(command) and not is_related
+    is_related = (
+        (_runs_git(step) and _runs_git(failed)) or _is_a_retry(step, failed) or _bears_on(step, failed)
+    )
+    return shell.puts_work_away(command_of(step) or "") and not is_related
+
+
+def _news(step: Step, failed: Step) -> int:
+    """A hash that two cases share if they made the very same call. It is 0 for a mere second try."""
+    if _gist(step) != _gist(failed):
+        return _hash(_gist(step))
+    # Only ids, amounts or paths differ, if anything does.
+    changed = [name for name, value in step.arguments.items() if value != failed.arguments.get(name)]
+    return 0 if command_of(step) else _hash(" ".join(sorted(changed)))
 
 
 def _gist(step: Step) -> str:
-    """What makes two cases' calls the very same: their words, but for ids, numbers and paths."""
+    """A call's words, but for ids, numbers and paths."""
     if command := command_of(step):
         words = [shell.program_of(command), *shell.without_prelude(command).split()[1:]]
         words += re.findall(r"\b[A-Z_]+=\S*", command)
@@ -381,12 +387,9 @@ def _moves(steps: Sequence[Step], said_before: Mapping[int, str], unwanted: set[
         kind, program, deed = _described(step)
         heard = said_before.pop(step.message, error)
         error = step.error or ""
-        is_wrong = bool(error) or at in unwanted
-        # A person may give a step any number.
-        where = (place[0] % 2**32, place[1] % 2**16)
-        keys = (tool_hash(step.tool), program, error_key(error) if error else 0)
-        rows.append((_sketch(heard), _sketch(deed), *where, kind, is_wrong, *keys))
-    return np.array(rows, _PACKED_MOVE).view(MOVE)
+        keys = (tool_hash(step.tool), program, _key_of(step))
+        rows.append((_sketch(heard), _sketch(deed), place, kind, bool(error) or at in unwanted, *keys))
+    return np.array(rows, MOVE)
 
 
 def _described(step: Step) -> tuple[int, int, str]:
@@ -403,10 +406,10 @@ def _hash(text: str) -> int:
     return zlib.crc32(text.encode())
 
 
-def _sketch(text: str) -> bytes:
+def _sketch(text: str) -> NDArray[np.uint64]:
     """A text's words as a set of bits. Small words such as "yes" count too."""
     tokens = _TOKEN.findall(plain_words(text).lower())[:SKETCHED_WORDS]
-    return reduce(or_, map(_bit, tokens), 0).to_bytes(SKETCH_BITS // 8, "little")
+    return np.frombuffer(sum(set(map(_bit, tokens))).to_bytes(SKETCH_BITS // 8, "little"), "<u8")
 
 
 @lru_cache(maxsize=50_000)

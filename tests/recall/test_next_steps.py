@@ -68,21 +68,19 @@ FITTING = (
     ">Is my {} ready to collect? / Have you got your ticket? / >Yes, but no, not on me. / Is it paid for? / "
 )
 BRAKES = ">The brakes on my {} squeal. / "
-LOCK = (
-    ">The lock on the hired {} is stuck. / Please press the button. / >Nothing. / Please press the button. / "
+LOCK = ">The lock on the hired {} is stuck. / Press the button. / >Nothing. / Pull the cable. / "
+STILL_LOCKED = (
+    LOCK + ">Nothing. / Oil it. / >Nothing. / Shake it. / >Nothing. / Press the button. / >Nothing."
 )
 EXTEND = ">A question on my rental of the {}. / What would you like? / >A change of plan. / "
 PROCEDURES = [
     (
-        HIRE + ">No. / Which day? / >Saturday. / !take_deposit",
-        HIRE + ">Yes. / Which day? / >Saturday. / !reserve_free",
+        HIRE + ">No, not me. / Which day? / >Saturday. / !take_deposit",
+        HIRE + ">Yes, we all are. / Which day? / >Saturday. / !reserve_free",
     ),
     (FITTING + ">No. / !send_invoice", FITTING + ">Yes. / !release_bicycle"),
     (BRAKES + "!check_front_brake / !replace_pads", BRAKES + "!check_rear_brake / !tighten_cable"),
-    (
-        LOCK + ">Nothing. / Please press the button. / >It opened. / !log_fault",
-        LOCK + ">Nothing. / Please press the button. / >Nothing. / !send_mechanic",
-    ),
+    (LOCK + ">It opened. / !log_fault", STILL_LOCKED + " / !send_mechanic"),
     (
         EXTEND + "Shall I go ahead? / >Yes. / !extend_rental",
         EXTEND + "Shall I go ahead? / >Yes. / !cancel_booking",
@@ -90,10 +88,10 @@ PROCEDURES = [
     (">My {} has a bent wheel. / !true_wheel", ">A thief stole the {} overnight. / !report_theft"),
 ]
 MOMENTS = {
-    "an earlier answer": (HIRE + ">Yes. / Which day? / >Saturday.", "reserve_free"),
+    "an earlier answer": (HIRE + ">Yes, we all are. / Which day? / >Saturday.", "reserve_free"),
     "the last answer": (FITTING + ">Yes.", "release_bicycle"),
     "the last call": (BRAKES + "!check_rear_brake", "tighten_cable"),
-    "how far it has come": (LOCK + ">Nothing. / Please press the button. / >Nothing.", "send_mechanic"),
+    "how far it has come": (STILL_LOCKED, "send_mechanic"),
     "what the agent announced": (EXTEND + "Shall I cancel booking? / >Yes.", "cancel_booking"),
     "the meaning of the request": (">My {} has been stolen.", "report_theft"),
 }
@@ -223,6 +221,17 @@ def test_another_request_in_similar_words_lends_no_step(memory):
     )
 
     assert memory.recall(chat("Please send the invoice for my order again.")).next_steps == []
+
+
+def test_cases_that_only_began_with_the_same_call_lend_no_step(memory):
+    requests = [(f"Please refund the {thing} on my order.", "refund") for thing in THINGS]
+    requests += [(f"Please send the {month} invoice again.", "invoice") for month in ("May", "June", "July")]
+    for request, tool in requests:
+        memory.extract(dialogue(f">{request} / !get_order / !{tool}"), outcome="success")
+
+    found = memory.recall(dialogue(">Please send the invoice for my order again. / !get_order"))
+
+    assert [(step.tool, step.support, step.out_of) for step in found.next_steps] == [("invoice", 3, 3)]
 
 
 def test_a_call_that_the_takeaway_warns_against_is_no_next_step(make):

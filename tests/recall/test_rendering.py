@@ -263,6 +263,34 @@ def test_a_command_that_did_not_help_or_that_the_model_marked_is_left_out():
         assert steps_shown(episode) == ["call: bash: forge build --cold"]
 
 
+def test_an_example_shows_each_call_once_and_none_of_another_request():
+    steps = [call(2 * number, "get_order", order=f"A-{number}") for number in range(1, 6)]
+    steps += [call(12, "get_policy", topic="fares"), call(14, "get_policy", topic="bags")]
+    steps += [call(16, "cancel_order", order="A-2"), call(18, "upgrade_fare", order="A-1")]
+
+    assert steps_shown(hit(takeaway="Use upgrade_fare.", steps=steps)) == [
+        "call: get_order(order=A-1)",
+        "call: get_policy(topic=fares)",
+        "call: get_policy(topic=bags)",
+        "call: upgrade_fare(order=A-1)",
+    ]
+
+
+def test_a_figure_is_also_shown_in_the_language_of_the_conversation():
+    said = "Un cambio de tarifa cuesta 35 euros por persona, con una semana de aviso."
+
+    assert steps_shown(hit(takeaway="An upgrade costs 35 euros.", steps=[reply(2, said)])) == [
+        f"reply: {said}"
+    ]
+
+
+def test_a_limit_quotes_the_refusal_that_has_the_rule():
+    said = ["Sorry, I cannot change it within 24 hours of the flight.", "I'm afraid it is still a no."]
+    refusal = hit(outcome="failure", conduct="sound", steps=[reply(2, said[0]), reply(4, said[1])])
+
+    assert steps_shown(refusal) == [f"reply: {said[0]}"]
+
+
 def test_a_reply_is_shown_only_for_what_the_prose_lacks():
     said = [
         "Hello, how can I help?",
