@@ -25,6 +25,7 @@ def read(
     Parquet file or a Postgres URL is named and its extra is not installed.
     """
     # The formats load here, so that decoding messages does not pay for them.
-    from extractor.readers.reading import read_paths
+    from extractor.readers.reading import Run
 
-    return read_paths(paths, options, on_progress)
+    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
+    return Run(map(os.fspath, listed), options, on_progress).read()

@@ -230,10 +230,15 @@ def read_source(source: Source, options: ReadOptions, json_records: JsonRecords)
     text = open_text(source)
     if not text.head.strip():
         raise UnknownFormatError("the file is empty; export it again")
-    added, problems = choose_added_reader(source.name, text.head, options)
-    yield from problems
+    added = options.format if options.format in added_readers() else None
+    for name, (_, detect) in added_readers().items():
+        try:
+            if not (added or options.format) and detect and detect(text.head):
+                added = name
+        except Exception as error:  # noqa: BLE001 - it is the user's code, and is reported
+            yield Doubt(Origin(source.name), f"the reader {name} was passed over: {_describe(error)}")
     if added:
-        items = read_added(added, source.name, text.stream, options)
+        items = _read_added(added, source.name, text.stream, options)
     else:
         items = _read_text(source.name, text, options, json_records)
     if text.guessed_encoding:
@@ -272,21 +277,7 @@ def _read_text(name: str, text: Text, options: ReadOptions, json_records: JsonRe
     )
 
 
-def choose_added_reader(file: str, head: str, options: ReadOptions) -> tuple[str | None, list[Doubt]]:
-    """The name of the reader that takes the file. One whose `detect` raises is passed over with a warning."""
-    doubts: list[Doubt] = []
-    if options.format:
-        return (options.format if options.format in added_readers() else None), doubts
-    for name, (_, detect) in added_readers().items():
-        try:
-            if detect and detect(head):
-                return name, doubts
-        except Exception as error:  # noqa: BLE001 - it is the user's code, and is reported
-            doubts.append(Doubt(Origin(file), f"the reader {name} was passed over: {_describe(error)}"))
-    return None, doubts
-
-
-def read_added(name: str, file: str, text: TextIO, options: ReadOptions) -> Iterator[Item]:
+def _read_added(name: str, file: str, text: TextIO, options: ReadOptions) -> Iterator[Item]:
     dates = Dates(options.date_order)
 
     def decoded(item: object) -> Iterator[Item]:
@@ -298,19 +289,15 @@ def read_added(name: str, file: str, text: TextIO, options: ReadOptions) -> Iter
         else:
             raise InputError(f"the reader {name} gave a {type(item).__name__}; yield a dict with messages")
 
-    for number, item in enumerate(_items_of(name, file, text), 1):
-        yield from reported(Origin(file, item=number), decoded, item)
-
-
-def _items_of(name: str, file: str, text: TextIO) -> Iterator[object]:
+    read, _ = added_readers()[name]
     try:
-        yield from added_readers()[name][0](text, file)
+        for number, item in enumerate(read(text, file), 1):
+            yield from reported(Origin(file, item=number), decoded, item)
     except InputError:
         raise
     except Exception as error:
-        raise InputError(
-            f"the reader {name} stopped, and the rest was not read: {_describe(error)}"
-        ) from error
+        cause = f"the reader {name} stopped, and the rest was not read: {_describe(error)}"
+        raise InputError(cause) from error
 
 
 def _describe(error: Exception) -> str:

@@ -3,9 +3,10 @@
 import os
 import sys
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -44,27 +45,15 @@ _PROGRESS_STEPS = 10_000
 _MAX_EXAMPLES = 5
 
 
-def read_paths(
-    paths: Iterable[str | os.PathLike[str]],
-    options: ReadOptions,
-    on_progress: Callable[[float], None] | None,
-) -> Iterator[Transcript | ReadProblem]:
-    inputs = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-    for name in inputs:
-        if is_postgres_url(name):
-            require_postgres()
-        elif name != STANDARD_INPUT:
-            _require_path(name)
-    added_readers()  # A plug-in that cannot be imported raises now, before any reading.
-    return Run(_checked(options), on_progress).read(list(dict.fromkeys(inputs)))
-
-
-def _require_path(name: str) -> None:
+def _require(name: str) -> None:
+    if is_postgres_url(name):
+        return require_postgres()
     scheme, is_url, _ = name.partition("://")
     if is_url:  # The rest of a URL may hold a password.
         raise InputError(f"{scheme}:// cannot be read; give a file's path or a postgresql:// URL")
     try:
-        Path(name or "\0").stat()  # An empty name would otherwise mean the current folder.
+        if name != STANDARD_INPUT:
+            os.stat(name)  # noqa: PTH116 - `Path("")` would mean the current folder
     except (FileNotFoundError, ValueError):
         raise InputError(f"{name}: no such file or folder") from None
     except OSError as error:
@@ -72,7 +61,7 @@ def _require_path(name: str) -> None:
 
 
 def _checked(options: ReadOptions) -> ReadOptions:
-
+    added_readers()  # A plug-in that cannot be imported raises now, before any reading.
     if options.date_order not in (None, "dmy", "mdy"):
         raise InputError(f"--date-order must be dmy or mdy, not {options.date_order!r}")
     if unknown := [part for part in options.columns if part not in PARTS]:
@@ -84,30 +73,29 @@ def _checked(options: ReadOptions) -> ReadOptions:
     )
 
 
-@dataclass
-class _Tally:
-    """What became of the files under one path."""
-
-    understood: int = 0
-    skipped: int = 0
-    examples: list[str] = field(default_factory=list)
-
-
 class Run:
-    """The state of one `read` call: its readers, and how far it has come."""
+    """One `read` call: its inputs, its readers, and how far it has come. Making it checks the arguments."""
 
-    def __init__(self, options: ReadOptions, on_progress: Callable[[float], None] | None) -> None:
-        self._options = options
+    def __init__(
+        self, paths: Iterable[str], options: ReadOptions, on_progress: Callable[[float], None] | None = None
+    ) -> None:
+        self._inputs = list(dict.fromkeys(paths))
+        for name in self._inputs:
+            _require(name)
+        self._options = _checked(options)
         self._on_progress = on_progress
-        self._json_records = JsonRecords(options)
+        self._json_records = JsonRecords(self._options)
         self._total_bytes = 0
         self._finished_bytes = 0
         self._reported_fraction = 0.0
+        self._is_understood = False
+        """Whether any file under the current input was in a known format."""
+        self._skipped: list[str] = []
 
-    def read(self, inputs: Sequence[str]) -> Iterator[Transcript | ReadProblem]:
+    def read(self) -> Iterator[Transcript | ReadProblem]:
         ledger = Ledger()
         is_silent = True
-        for item in self._read_all(inputs):
+        for item in self._read_all():
             is_silent &= isinstance(item, Doubt)
             if isinstance(item, Doubt):
                 yield from ledger.note(item)
@@ -117,29 +105,29 @@ class Run:
             else:
                 yield item
         yield from ledger.warnings()
-        if is_silent and inputs:
+        if is_silent and (inputs := self._inputs):
             place = "the input" if len(inputs) > 1 or is_postgres_url(inputs[0]) else inputs[0]
             yield ReadProblem(place, "it holds no conversations", is_warning=True)
 
-    def _read_all(self, inputs: Sequence[str]) -> Iterator[Item]:
-        listings = [
-            list(files_in(Path(name))) if _is_local(name) and Path(name).is_dir() else None for name in inputs
-        ]
-        for name, listing in zip(inputs, listings, strict=True):
-            self._total_bytes += sum(map(_size, [name] if listing is None else listing))
-        for name, listing in zip(inputs, listings, strict=True):
-            tally = _Tally()
-            for entry in [name] if listing is None else listing:
-                if isinstance(entry, ReadProblem):
-                    yield entry
-                else:
-                    yield from self._read_input(str(entry), tally, is_found=listing is not None)
-            if tally.skipped:
-                yield _skipped_files(name, tally)
+    def _read_all(self) -> Iterator[Item]:
+        listings = {
+            name: list(files_in(name)) if _is_local(name) and Path(name).is_dir() else [name]
+            for name in self._inputs
+        }
+        self._total_bytes = sum(_size(one) for one in chain(*listings.values()) if isinstance(one, str))
+        for name, listing in listings.items():
+            self._is_understood = False
+            self._skipped = []
+            for entry in listing:
+                yield from self._read_input(entry, entry != name) if isinstance(entry, str) else [entry]
+            if skipped := self._skipped:
+                names = ", ".join([*skipped[:_MAX_EXAMPLES], *["…"] * (len(skipped) > _MAX_EXAMPLES)])
+                cause = f"skipped {len(skipped)} of its files as not in a known format ({names})"
+                yield ReadProblem(name, f"{cause}; read one by itself to see why", self._is_understood)
         yield from self._json_records.finish()
         self._report(1.0)
 
-    def _read_input(self, name: str, tally: _Tally, *, is_found: bool) -> Iterator[Item]:
+    def _read_input(self, name: str, is_found: bool) -> Iterator[Item]:
         """`is_found` is true for a file that was found in a folder, and not asked for by name."""
         size = _size(name)
         has_size = _is_local(name) and Path(name).is_file()
@@ -158,19 +146,20 @@ class Run:
             if is_postgres_url(name):
                 yield from read_postgres(name, at_fraction)
             elif name == STANDARD_INPUT:
-                yield from self._read_stream("standard input", sys.stdin.buffer, on_read, tally, is_found)
-            elif _is_sqlite(Path(name)):
-                yield from _accounted(name, read_sqlite(Path(name), at_fraction), tally, is_found)
+                yield from self._read_stream("standard input", sys.stdin.buffer, on_read, is_found)
             else:
                 with Path(name).open("rb") as stream:
-                    yield from self._read_stream(name, stream, on_read, tally, is_found)
+                    if has_size and stream.peek().startswith(SQLITE_SIGNATURE):
+                        yield from self._accounted(name, read_sqlite(Path(name), at_fraction), is_found)
+                    else:
+                        yield from self._read_stream(name, stream, on_read, is_found)
         except OSError as error:
             yield ReadProblem(name, describe_damage(error))
         at_fraction(1)
         self._finished_bytes += size
 
     def _read_stream(
-        self, name: str, stream: IO[bytes], on_read: Callable[[int], None], tally: _Tally, is_found: bool
+        self, name: str, stream: IO[bytes], on_read: Callable[[int], None], is_found: bool
     ) -> Iterator[Item]:
         with closing(Unpacker(on_read).sources(name, stream)) as sources:
             for source in sources:
@@ -178,7 +167,20 @@ class Run:
                     yield source
                 else:
                     items = read_source(source, self._options, self._json_records)
-                    yield from _accounted(source.name, items, tally, is_found or source.is_member)
+                    yield from self._accounted(source.name, items, is_found or source.is_member)
+
+    def _accounted(self, name: str, items: Iterator[Item], is_found: bool) -> Iterator[Item]:
+        """An unknown file is a failure when it was asked for by name, and is skipped when only found."""
+        try:
+            yield from items
+        except (InputError, SetupError) as error:
+            if isinstance(error, UnknownFormatError) and is_found:
+                self._skipped.append(Path(name).name)
+                return
+            if isinstance(error, SetupError) and not is_found:
+                raise
+            yield ReadProblem(name, str(error))
+        self._is_understood = True
 
     def _report(self, fraction: float) -> None:
         step = min(int(fraction * _PROGRESS_STEPS) / _PROGRESS_STEPS, 1.0)
@@ -187,50 +189,12 @@ class Run:
             self._on_progress(step)
 
 
-def _accounted(name: str, items: Iterator[Item], tally: _Tally, is_found: bool) -> Iterator[Item]:
-    """An unknown file is a failure when it was asked for by name, and is skipped when it was only found."""
-    try:
-        yield from items
-    except UnknownFormatError as error:
-        if is_found:
-            tally.skipped += 1
-            if len(tally.examples) < _MAX_EXAMPLES:
-                tally.examples.append(name)
-            return
-        yield ReadProblem(name, str(error))
-    except (InputError, SetupError) as error:
-        if isinstance(error, SetupError) and not is_found:
-            raise
-        yield ReadProblem(name, str(error))
-    tally.understood += 1
-
-
-def _skipped_files(name: str, tally: _Tally) -> ReadProblem:
-    names = ", ".join(Path(example).name for example in tally.examples)
-    more = ", …" if tally.skipped > len(tally.examples) else ""
-    return ReadProblem(
-        name,
-        f"skipped {tally.skipped} of its files as not in a known format ({names}{more}); "
-        "read one by itself to see why",
-        is_warning=tally.understood > 0,
-    )
-
-
 def _is_local(name: str) -> bool:
     return name != STANDARD_INPUT and not is_postgres_url(name)
 
 
-def _is_sqlite(path: Path) -> bool:
-    if not path.is_file():  # Looking into a pipe would use up its start.
-        return False
-    with path.open("rb") as stream:
-        return stream.read(len(SQLITE_SIGNATURE)) == SQLITE_SIGNATURE
-
-
-def _size(entry: str | Path | ReadProblem) -> int:
-    if isinstance(entry, ReadProblem):
-        return 0
-    return Path(entry).stat().st_size if _is_local(str(entry)) and Path(entry).is_file() else _NOMINAL_BYTES
+def _size(name: str) -> int:
+    return Path(name).stat().st_size if _is_local(name) and Path(name).is_file() else _NOMINAL_BYTES
 
 
 def _with_composed_accents(transcript: Transcript) -> Transcript:
@@ -267,7 +231,6 @@ class GrowingLog:
 
         A file that was rewritten is read from its start, and one that is no such log is read whole.
         """
-
         problems: list[ReadProblem] = []
         with self._path.open("rb") as stream:
             stream.seek(self._offset - len(self._last_bytes))
@@ -292,5 +255,5 @@ class GrowingLog:
                     break
         if self._reader is None:
             self._start_over()
-            return list(read_paths([self._path], ReadOptions(), None))
+            return list(Run([str(self._path)], ReadOptions()).read())
         return [*problems, *(_with_composed_accents(one.transcript) for one in self._reader.sessions())]

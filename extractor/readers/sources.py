@@ -54,13 +54,13 @@ class Source:
     """True if it was found in a zip archive, and not asked for by name."""
 
 
-def files_in(folder: Path) -> Iterator[Path | ReadProblem]:
+def files_in(folder: str) -> Iterator[str | ReadProblem]:
     """The visible files below `folder`, in a fixed order."""
     errors: list[OSError] = []
     for parent, folders, names in os.walk(folder, onerror=errors.append):
         folders[:] = sorted(name for name in folders if not _is_hidden(name))
         paths = (Path(parent, name) for name in sorted(names, key=_reading_order) if not _is_hidden(name))
-        yield from (path for path in paths if path.is_file())
+        yield from (str(path) for path in paths if path.is_file())
     for error in errors:
         yield ReadProblem(str(error.filename), describe_damage(error))
 

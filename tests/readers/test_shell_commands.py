@@ -192,6 +192,7 @@ def test_a_growing_log_skips_what_it_has_read_unless_the_file_was_rewritten(save
         ("Fix <b>this</b>\n\n<hook_context>Cases</hook_context>", "Fix <b>this</b>"),
         ("<subagent_notification>Done</subagent_notification>", ""),
         ("System: Please continue.", ""),
+        ("<bug_report>It hangs</bug_report>", "<bug_report>It hangs</bug_report>"),
     ],
 )
 def test_only_a_persons_words_count_as_typed(prompt, words):

@@ -27,6 +27,7 @@ from extractor.records import Message, ToolCall
 
 _LINE_TYPES = frozenset({"session_meta", "response_item", "event_msg", "turn_context", "compacted"})
 _EVENT_ROLES = {"user_message": "user", "agent_message": "assistant"}
+_CONTEXT = re.compile(r"\s*<([a-z]+(?:[_ ][a-z]+){1,4}|skill|INSTRUCTIONS)\b[^<>]*>.*</\1>\s*\Z", re.DOTALL)
 _IMAGE_LABEL = re.compile(r"</?image\b[^<>]*>")
 _SCRIPT_STATUS = re.compile(
     r"Script (?:(?P<failed>failed)|running with cell ID (?P<cell>\S+)|\w+)\n(?:Wall time.*\n)?(?:Output:\n*)?"
@@ -306,7 +307,9 @@ def _response_item(item: Fields, rollout: _Rollout) -> Iterator[Fields]:
 def _turn(channel: str, role: str, texts: list[str], rollout: _Rollout) -> Iterator[Fields]:
     if role == "user":
         texts = [text for text in texts if not _IMAGE_LABEL.fullmatch(text.strip())]
-        parts = [split_prompt(text, is_typed=not rollout.is_subagent) for text in texts]
+        parts = [
+            split_prompt(text, is_typed=not (rollout.is_subagent or _CONTEXT.match(text))) for text in texts
+        ]
         texts = [typed for typed, _ in parts]
         added = "\n".join(added for _, added in parts if added)
         if added and not rollout.is_repeat(channel, "system", added):
