@@ -28,4 +28,4 @@ def read(
     from extractor.readers.reading import Run
 
     listed = [paths] if isinstance(paths, str | os.PathLike) else paths
-    return Run(map(os.fspath, listed), options, on_progress).read()
+    return Run([os.fspath(path) for path in listed], options, on_progress).read()

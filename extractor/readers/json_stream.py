@@ -32,7 +32,7 @@ _WRAPPERS_OF_WRAPPERS = frozenset({"resourceSpans", "scopeSpans", "batches", "in
 _USUAL_WRAPPERS = frozenset({"conversations", "data", "runs", "spans", "traces", "tickets", "results"})
 # A ticket's comments do not name their ticket, so they stay with it.
 _NEVER_WRAPPERS = frozenset({"comments"})
-_FIRST_ITEM = re.compile(r"\[\s*(?=\{)")
+_FIRST_ITEM = re.compile(r"\[\s*(?=[{\[])")
 
 
 class BrokenJsonError(InputError):
@@ -292,12 +292,14 @@ class JsonStream:
             elif opener == "{" and depth > 1:
                 rest[key] = yield from self._members(depth - 1)
             else:
-                rest[key] = self._list() if opener == "[" else self._held(len(key))
+                found = _FIRST_ITEM.match(cursor.ahead())
+                holds_messages = found and is_message(cursor.peek(offset=found.end())[0])
+                rest[key] = self._messages() if holds_messages else self._held(len(key))
         cursor.advance(1)
         return rest
 
-    def _list(self) -> list[Any]:
-        """An array that stays in its record. It is counted as it is read, so that a huge one costs little."""
+    def _messages(self) -> list[Any]:
+        """They are counted as they are read, so that refusing a huge list costs little."""
         items: list[Any] = []
         self._cursor.advance(1)
         while (character := self._cursor.next_character()) != "]":
@@ -305,7 +307,7 @@ class JsonStream:
                 self._cursor.advance(1)
                 continue
             items.append(self._held(1))
-            if len(items) == MAX_MESSAGES + 1 and is_message(items[0]):
+            if len(items) > MAX_MESSAGES:
                 raise BrokenJsonError(TOO_MANY)
         self._cursor.advance(1)
         return items
