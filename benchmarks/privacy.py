@@ -10,19 +10,16 @@ import re
 import string
 import sys
 import tempfile
-import time
 from collections import Counter
 from pathlib import Path
 
-from extractor.sharing.crowd import Crowd
-from extractor.sharing.terms import counted_terms
 from stdnum import iban, luhn
 
 from benchmarks.common import load
 from extractor import EpisodeManager
 from extractor.privacy.redact import Redactor
 from extractor.readers.messages import decode_messages
-from extractor.sharing.copies import depersonalised
+from extractor.sharing import stored_copy
 from extractor.text.strings import strings_in
 
 WORD = re.compile(r"[^\W_]+")
@@ -147,14 +144,12 @@ def shared(name, conversations, details_of):
     ):
         memory.extract_many(records)
         episodes = memory.list(limit=None)
+        together = [memory.components.sharer.show("a stranger", [one]).episodes[0] for one in episodes]
     details = {one["id"]: details_of(one) for one in conversations}
-    everybody = Crowd.from_counts(Counter(term for episode in episodes for term in counted_terms(episode)))
-    for label, crowd in ((f"{len(episodes)} users", everybody), ("each episode alone", Crowd())):
+    alone = list(map(stored_copy, episodes))
+    for label, copies in ((f"{len(episodes)} users", together), ("each episode alone", alone)):
         tally = Counter()
-        for episode in episodes:
-            started = time.process_time()
-            copy = depersonalised(episode, crowd)
-            tally["seconds"] += time.process_time() - started
+        for episode, copy in zip(episodes, copies, strict=True):
             texts = copy.model_dump(include={"content", "steps"}) if copy else {}
             shown = json.dumps(texts, ensure_ascii=False)
             own = details[episode.conversation_id]
@@ -168,7 +163,7 @@ def shared(name, conversations, details_of):
         print(
             f"Sharing, {name}, {label}: {tally['leaked']} of {tally['details']:,} details leaked, "
             f"{tally['kept'] / tally['words']:.1%} of the replies' lower-case words kept, "
-            f"{tally['withheld']} episodes withheld, {tally['seconds'] / len(episodes) * 1000:.1f} ms each"
+            f"{tally['withheld']} episodes withheld"
         )
 
 

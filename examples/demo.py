@@ -1,6 +1,7 @@
 """Learn from two finished chats, then answer a new customer without and with that memory.
 
-The shop and its lamp are made up, so no model knows the fix. Every episode and answer is written live.
+The shop, its app and the code are made up, so no model knows the fix.
+Every episode and answer is written live.
 """
 
 import logging

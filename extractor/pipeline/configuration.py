@@ -40,7 +40,7 @@ class Configuration:
 
     def checked_recipe(self) -> Recipe:
         """Checked for each conversation, since another process may reprocess with a new schema."""
-        recipe = self.recipe
+        recipe = self.recipe  # First, so that the db does not settle on a schema that the model cannot fill.
         self.checked_schema()
         return recipe
 

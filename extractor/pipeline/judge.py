@@ -10,7 +10,7 @@ from extractor.records import Message, Outcome, OutcomeSource, StoredEpisode, Tr
 from extractor.records.base import digest, storable
 from extractor.records.conversation import Conversation
 from extractor.records.episode import QUOTING_WRITERS, Account, Hold
-from extractor.sharing import repeats_a_planted_order, with_personal_phrases
+from extractor.sharing import PlantedOrders, with_personal_phrases
 from extractor.text import facts
 from extractor.text.signals import Kind, Signal, claims_success, doubt_about_success, read_signals
 
@@ -39,6 +39,7 @@ def judge_drafts(
     """
     messages = transcript.messages
     personal = [phrase for draft in drafts for phrase in draft.personal]
+    orders = PlantedOrders(messages if drafts else [], has_owner=conversation.user is not None)
     episodes = []
     for position, draft in enumerate(drafts, after):
         signal = None if draft.outcome else read_signals(messages, draft.first, draft.last)
@@ -46,7 +47,7 @@ def judge_drafts(
         episode = _decided(episode, conversation, draft, signal)
         # Models like to end a span at the good news, so the evidence is read up to the next case.
         later = [other.first - 1 for other in drafts if other.first > draft.last]
-        episode = _checked(episode, draft, messages, min(later, default=len(messages)))
+        episode = _checked(episode, draft, orders, messages, min(later, default=len(messages)))
         episode = _with_metadata(recipe, episode, transcript)
         is_capable = recipe.writes_prose and not recipe.is_small
         episodes.append(with_personal_phrases(episode, personal) if is_capable else episode)
@@ -194,11 +195,13 @@ def _decided(
     return with_outcome(episode, draft.outcome or "unknown", "model" if draft.outcome else "none", None)
 
 
-def _checked(episode: StoredEpisode, draft: Draft, messages: list[Message], last: int) -> StoredEpisode:
+def _checked(
+    episode: StoredEpisode, draft: Draft, orders: PlantedOrders, messages: list[Message], last: int
+) -> StoredEpisode:
     """An episode that code has reason to doubt waits for a person, with the model's words untouched."""
     hold: Hold
     is_models_success = (episode.outcome_source, episode.outcome) == ("model", "success")
-    if repeats_a_planted_order(episode, messages):
+    if orders.are_repeated_by(episode):
         hold, reason = "planted", "It repeats an order that was planted in the chat or in a tool's result."
     elif draft.flaw:
         hold, reason = "ungrounded", f"Not grounded: {draft.flaw}."

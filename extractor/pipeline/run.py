@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from extractor.errors import ModelError
 from extractor.forking import ForkSafeLock
 from extractor.llm.failures import EmbedderError
-from extractor.llm.meter import Meter
+from extractor.llm.meter import Meter, price
 from extractor.llm.model import Model
 from extractor.pipeline.accept.acceptor import Accepted
 from extractor.pipeline.commit.committer import Committer, Stored
 from extractor.pipeline.configuration import Configuration
-from extractor.pipeline.extract.drafter import draft_episodes, estimate_drafting
-from extractor.pipeline.extract.preferences import StatedPreferences, estimate_preferences, read_preferences
+from extractor.pipeline.extract.drafter import draft_episodes, drafting_tokens
+from extractor.pipeline.extract.preferences import StatedPreferences, preference_tokens, read_preferences
 from extractor.pipeline.extract.recipe import Recipe
 from extractor.pipeline.judge import judge_drafts, needs_rewriting, span_digest, with_outcome
 from extractor.pipeline.replacement import replace_preferences, replaced
@@ -30,15 +30,6 @@ class _Kept:
 
     ids: tuple[str, ...] = ()
     next_message: int = 1
-
-
-@dataclass(frozen=True)
-class _Written:
-    episodes: list[StoredEpisode]
-    preferences: list[Preference] | None
-    """None leaves the conversation's preferences as they are."""
-    reason: str | None
-    kept: _Kept
 
 
 class Pipeline:
@@ -82,7 +73,7 @@ class Pipeline:
             stated = read_preferences(recipe.model, conversation, transcript, known, kept.next_message, ask)
         reason = " ".join(filter(None, [drafts.reason, stated.loss])) or None
         try:
-            return self._commit(accepted, _Written(episodes, stated.items, reason, kept))
+            return self._commit(accepted, kept, episodes, stated.items, reason)
         except ModelError:
             self._embedder_works = False
             raise
@@ -95,9 +86,15 @@ class Pipeline:
         return judge_drafts(recipe, accepted.conversation, accepted.transcript, drafts.items)
 
     def estimate(self, transcript: Transcript) -> Usage:
+        """What `run` would use if every first reply were good."""
         recipe = self.configuration.recipe
-        usage = estimate_drafting(recipe, transcript.messages)
-        return usage + estimate_preferences(recipe.model, transcript) if recipe.reads_preferences else usage
+        calls = drafting_tokens(recipe, transcript.messages)
+        calls += preference_tokens(recipe.model, transcript) if recipe.reads_preferences else []
+        usage = Usage()
+        for read, written in calls:
+            cost = price(recipe.model.name, read, written) or 0.0
+            usage += Usage(calls=1, input_tokens=read, output_tokens=written, cost=cost)
+        return usage
 
     def _kept(self, recipe: Recipe, accepted: Accepted) -> _Kept:
         conversation = accepted.conversation
@@ -125,39 +122,43 @@ class Pipeline:
             found = transaction.preferences.of_owner(conversation.scope, conversation.user)
         return [preference for preference in found if preference.state == "current"]
 
-    def _commit(self, accepted: Accepted, written: _Written) -> Stored | None:
+    def _commit(
+        self,
+        accepted: Accepted,
+        kept: _Kept,
+        written: list[StoredEpisode],
+        preferences: list[Preference] | None,
+        reason: str | None,
+    ) -> Stored | None:
+        """Without `preferences`, those of the conversation stay as they are."""
         seen = accepted.conversation
-        recipe = self.configuration.recipe
-        kept = written.kept
 
         def decide(stored: Stored) -> Stored | None:
             current = stored.conversation
             if current is None or not current.has_transcript_of(seen):
                 return None
-            new = written.episodes
             is_outcome_late = (current.outcome, current.outcome_reason) != (seen.outcome, seen.outcome_reason)
-            if is_outcome_late:
-                new = [_with_supplied_outcome(episode, current) for episode in new]
+            new = [_with_supplied_outcome(e, current) if is_outcome_late else e for e in written]
             old = [_with_supplied_outcome(e, current) if e.id in kept.ids else e for e in stored.episodes]
             episodes = replaced(old, new, [*current.sealed, *kept.ids], current.deleted_spans)
             done: dict[str, object] = {
                 "status": "stored" if episodes else "skipped",
-                "reason": written.reason,
+                "reason": reason,
                 "is_rewrite": False,
                 "attempts": 0,
                 "crashes": 0,
             }
             if kept.next_message <= len(accepted.transcript.messages) or not kept.ids:
-                done |= {"recipe": recipe.id, "prompt_version": PROMPT_VERSION}
+                done |= {"recipe": self.configuration.recipe.id, "prompt_version": PROMPT_VERSION}
             finished = current.model_copy(update=done)
             return Stored(queued_for_rewriting(finished, episodes) if is_outcome_late else finished, episodes)
 
         def alongside(transaction: Transaction) -> None:
-            if written.preferences is not None:
+            if preferences is not None:
                 stated = transaction.preferences.of_conversations([seen.key]) if kept.ids else []
                 earlier = [one.id for one in stated if (one.message or 0) < kept.next_message]
                 sparing = seen.model_copy(update={"sealed": [*seen.sealed, *earlier]})
-                replace_preferences(transaction, sparing, written.preferences)
+                replace_preferences(transaction, sparing, preferences)
 
         row = accepted.row
         is_first_extraction = row is not None and row.recipe is None
@@ -184,11 +185,9 @@ def _finished_cases(recipe: Recipe, episodes: list[StoredEpisode], accepted: Acc
 
     def is_open(episode: StoredEpisode) -> bool:
         is_ours = episode.recipe == recipe.id or episode.is_vouched_for
-        is_unchanged = episode.span_digest == span_digest(
-            transcript, episode.first_message, episode.last_message
-        )
+        now = span_digest(transcript, episode.first_message, episode.last_message)
         is_contradicted = needs_rewriting(_with_supplied_outcome(episode, accepted.conversation))
-        return not (is_ours and is_unchanged) or is_contradicted
+        return not is_ours or episode.span_digest != now or is_contradicted
 
     latest = max(episodes, key=lambda episode: episode.last_message)
     start = min(episode.first_message for episode in episodes if episode is latest or is_open(episode))
@@ -204,12 +203,12 @@ def _stronger_work(recipe: Recipe, episodes: list[StoredEpisode], accepted: Acce
     messages = accepted.transcript.messages
     stronger = list(filter(recipe.is_weaker_than, episodes))
     standing = [episode for episode in stronger if is_told_by(episode, messages)]
-    read = max((episode.last_message for episode in standing), default=0)
-    if standing == stronger and accepted.conversation.is_rewrite:
+    kept = tuple(episode.id for episode in standing)
+    if standing != stronger:
+        return _Kept(kept, min(episode.first_message for episode in stronger if episode.id not in kept))
+    if accepted.conversation.is_rewrite:
         return _Kept(tuple(episode.id for episode in episodes), len(messages) + 1)
-    if standing == stronger:
-        read = max(read, *(episode.messages_read for episode in standing))
-    return _Kept(tuple(episode.id for episode in standing), read + 1)
+    return _Kept(kept, max(max(episode.last_message, episode.messages_read) for episode in standing) + 1)
 
 
 def _with_supplied_outcome(episode: StoredEpisode, conversation: Conversation) -> StoredEpisode:

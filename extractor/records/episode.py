@@ -80,6 +80,10 @@ class Account(Record):
         return outcome != "unknown" and self.outcome in ("success", "unknown")
 
 
+# Stretches as "start end slot term", joined by semicolons. A damaged one is refused on import.
+_Stretches = Annotated[str, Field(pattern=r"^(?:[0-9]+ [0-9]+ [a-z]+(?: [^ ;]+)?(?:;|$))*$")]
+
+
 class Masks(Record):
     """Where an episode's texts hold its owner's details. Only `extractor.sharing` reads it."""
 
@@ -87,9 +91,9 @@ class Masks(Record):
     """A capable model wrote the prose, and was told to leave personal details out."""
     is_suspect: bool = False
     """It repeats a planted order, so other users do not see it until it is approved."""
-    known: dict[str, str] = {}
+    known: dict[str, _Stretches] = {}
     """Where the phrases stand that are known to be the owner's, by a hash of each text."""
-    texts: dict[str, str] | None = None
+    texts: dict[str, _Stretches] | None = None
     """What other users do not see of each text. None while the episode has no owner."""
     terms: str = ""
     """The masked words that are shown once enough users have them."""

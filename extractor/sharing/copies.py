@@ -1,7 +1,7 @@
 """Another user's copy of an episode, made by applying the masks that were stored with it.
 
 A text is found among the masks by its hash. One that has no entry is withheld, so that no change to an
-episode can show more than was cleared.
+episode can show more than was cleared. The hash covers its `Place`, so new places need a migration.
 """
 
 import functools
@@ -9,9 +9,10 @@ import hashlib
 from collections.abc import Callable, Container, Iterable
 from typing import Any, Literal, NamedTuple, TypeVar
 
+from extractor.privacy.scripts import spliced
 from extractor.records import Step, StoredEpisode
+from extractor.records.conversation import TASK
 from extractor.records.episode import QUOTING_WRITERS, Account, joined_steps
-from extractor.text.shell import is_shell
 
 WITHHELD = "…"
 """What stands for an argument or an error that may not be shown."""
@@ -42,9 +43,10 @@ class Mask(NamedTuple):
 class Place(NamedTuple):
     """Where in an episode a text stands."""
 
-    part: Literal["prose", "step", "error", "name", "argument", "command"]
+    part: Literal["prose", "step", "error", "name", "argument"]
     field: str = ""
-    """The field of the prose, or the path of the argument."""
+    """The field of the prose or the path of the argument; for the name of a field, the path to it."""
+    tool: str = ""
 
 
 Show = Callable[[Place, str], str | None]
@@ -81,12 +83,7 @@ def masked(
             slots.append(mask)
     if not at_any_cost and sum(slot.end - slot.start for slot in slots) > _MOST_MASKED * len(text):
         return None
-    pieces = []
-    done = 0
-    for start, end, slot, _ in slots:
-        pieces.append(f"{text[done:start]}[{slot}]")
-        done = end
-    return "".join(pieces) + text[done:]
+    return spliced(text, ((start, end, f"[{slot}]") for start, end, slot, _ in slots))
 
 
 def copy_of(
@@ -102,7 +99,7 @@ def copy_of(
         masks = stored.get(text_key(*place, text))
         if masks is None or (is_strict and _is_quoted(episode, place)):
             return None
-        is_a_value = place.part in ("name", "argument", "command")
+        is_a_value = place.part in ("name", "argument")
         return masked(text, unpacked(masks), lifted, at_any_cost=is_a_value) if masks else text
 
     texts = shown_texts(episode, show, has_steps=has_steps)
@@ -119,14 +116,14 @@ def shown_texts(episode: StoredEpisode, show: Show, *, has_steps: bool = True) -
     steps = [shown for step in episode.steps if (shown := _step(step, show))] if has_steps else []
     content = {}
     for name, value in episode.content.items():
-        if episode.model not in QUOTING_WRITERS or name in episode.edited_fields:
-            content[name] = _data(value, Place("prose", name), show, withheld="")
-        elif name == "action":
-            content[name] = joined_steps(steps)
+        # What `verbatim` wrote, and a task's goal, are the user's own turns or the steps over again.
+        is_copied = episode.model == "verbatim" or (
+            episode.model == TASK and name in ("observation", "action")
+        )
+        if is_copied and name not in episode.edited_fields:
+            content[name] = joined_steps(steps) if name == "action" else ""
         else:
-            # These hold the user's own turns, which are for finding an episode.
-            is_the_users = name == "observation" or episode.model == "verbatim"
-            content[name] = "" if is_the_users else _data(value, Place("prose", name), show, withheld="")
+            content[name] = _data(value, Place("prose", name), show)
     advice = {"takeaway": episode.takeaway, "avoid": episode.avoid}
     shown_advice = {name: text and show(Place("prose", name), text) for name, text in advice.items()}
     return {"content": content, "steps": steps, **shown_advice}
@@ -136,34 +133,27 @@ def _step(step: Step, show: Show) -> Step | None:
     text = step.text and show(Place("step"), step.text)
     if text is None:
         return None
-    shown: dict[str, Any] = {"text": text}
-    if step.tool:
-        place = Place("command" if is_shell(step.tool) else "argument")
-        shown["tool"] = show(Place("name"), step.tool) or WITHHELD
-        shown["arguments"] = _data(step.arguments, place, show, withheld=WITHHELD)
-    else:
-        shown["arguments"] = {}
-    if step.result:
-        shown["result"] = show(Place("error"), step.result)
-    if step.error:
-        shown["error"] = show(Place("error"), step.error) or WITHHELD
+    shown = {
+        "text": text,
+        "tool": step.tool and (show(Place("name"), step.tool) or WITHHELD),
+        "arguments": _data(step.arguments, Place("argument", "", step.tool or ""), show),
+        "result": step.result and show(Place("error"), step.result),
+        "error": step.error and (show(Place("error"), step.error) or WITHHELD),
+    }
     return step.model_copy(update=shown)
 
 
-def _data(value: Any, place: Place, show: Show, *, withheld: str) -> Any:
+def _data(value: Any, place: Place, show: Show) -> Any:
     if isinstance(value, dict):
-        return {
-            show(Place("name", "key"), key) or WITHHELD: _data(
-                item, Place(place.part, f"{place.field}.{key}"), show, withheld=withheld
-            )
-            for key, item in value.items()
-        }
+        names = {key: show(Place("name", place.field), key) or WITHHELD for key in value}
+        inside = {key: place._replace(field=f"{place.field}.{key}") for key in value}
+        return {names[key]: _data(item, inside[key], show) for key, item in value.items()}
     if isinstance(value, list):
-        return [_data(item, place, show, withheld=withheld) for item in value]
+        return [_data(item, place, show) for item in value]
     if value is None or value == "":
         return value
     shown = show(place, str(value))
-    return value if shown == str(value) else shown or withheld
+    return value if shown == str(value) else shown or ("" if place.part == "prose" else WITHHELD)
 
 
 def _is_quoted(episode: StoredEpisode, place: Place) -> bool:

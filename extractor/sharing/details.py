@@ -134,9 +134,23 @@ def labelled(data: Any, context: str = "") -> dict[str, str]:
     """The phrases that tool data or metadata label as a person's. `context` is the tool's name."""
     found = {value: _SLOT_OF_A_KIND.get(kind, "detail") for kind, value in labelled_values(data, context)}
     # A shorter value, such as a balance of 30, is as likely to be a rule's.
-    return {value: slot for slot, value in _owners_values(data) if len(value) > 3} | found
+    values = ((path, value) for path, value in values_in(data) if len(value) > 3 and "[" not in value)
+    return {value: slot for path, value in values if (slot := _owners_slot(path, value))} | found
 
 
+def values_in(data: object, path: str = "") -> Iterator[tuple[str, str]]:
+    """Each text and number of JSON data, after the path of its field."""
+    if isinstance(data, dict):
+        for key, item in data.items():
+            yield from values_in(item, f"{path}.{key}")
+    elif isinstance(data, list):
+        for item in data:
+            yield from values_in(item, path)
+    elif not isinstance(data, bool | None):
+        yield path, str(data)
+
+
+@functools.lru_cache(maxsize=2000)
 def field_slot(path: str) -> str | None:
     """The slot for every value under a field such as `passengers.first_name`."""
     for key in reversed(path.split(".")):
@@ -214,13 +228,7 @@ def _slot_of_a_key(key: str, *, is_owners: bool) -> str | None:
     return next((slot for slot, pattern in fields.items() if re.search(pattern, name)), None)
 
 
-def _owners_values(data: Any, slot: str | None = None) -> Iterator[tuple[str, str]]:
-    if isinstance(data, dict):
-        for key, value in data.items():
-            is_a_person = isinstance(value, str) and value.istitle() and re.fullmatch(_PEOPLE, key.lower())
-            yield from _owners_values(value, "name" if is_a_person else _slot_of_a_key(key, is_owners=True))
-    elif isinstance(data, list):
-        for item in data:
-            yield from _owners_values(item, slot)
-    elif slot and isinstance(data, str | int | float) and not isinstance(data, bool) and "[" not in str(data):
-        yield slot, str(data)
+def _owners_slot(path: str, value: str) -> str | None:
+    key = path.rpartition(".")[2]
+    is_a_person = value.istitle() and re.fullmatch(_PEOPLE, key.lower())
+    return "name" if is_a_person else _slot_of_a_key(key, is_owners=True)

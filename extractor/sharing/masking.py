@@ -6,22 +6,27 @@ Every other text crosses by origin: a word that reached the agent from the user 
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from extractor.privacy.labelled import parse_json
 from extractor.records import Message, StoredEpisode, ToolCall, Transcript
-from extractor.records.episode import QUOTING_WRITERS, Masks
+from extractor.records.conversation import TASK
+from extractor.records.episode import Masks
 from extractor.sharing import details
-from extractor.sharing.copies import Mask, Place, packed, shown_texts, text_key, unpacked
-from extractor.sharing.orders import repeats_a_planted_order
+from extractor.sharing.copies import Mask, Place, masked, packed, shown_texts, text_key, unpacked
+from extractor.sharing.orders import PlantedOrders
 from extractor.sharing.words import Origins, Turn, Word, term, terms_in, words_in
+from extractor.text.shell import is_shell
 
 ANYONES = "*"
 """It begins the term of a word that is shown once enough users have it. A name or an id never is."""
 
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z_.:-]*(?:[0-9]{1,2}[A-Za-z_.:-]*)?")
+_SLOT = re.compile(r"\[[a-z]+\]")
 # A shorter text may be the same as a user's turn by chance.
 _SHORTEST_QUOTATION = 20
+
+_Text = tuple[Place, str]
 
 
 def with_personal_phrases(episode: StoredEpisode, personal: Iterable[str]) -> StoredEpisode:
@@ -41,7 +46,7 @@ def with_shared_copies(
     @functools.cache
     def source() -> _Source | None:
         transcript = load_transcript()
-        return transcript and _Source(transcript.messages)
+        return _Source(transcript.messages) if transcript else None
 
     return [_brought_up_to_date(episode, old.get(episode.id), source) for episode in episodes]
 
@@ -57,7 +62,7 @@ def is_told_by(episode: StoredEpisode, messages: Sequence[Message]) -> bool:
 
 def lesson_masks(goal: str, texts: Sequence[str]) -> list[list[Mask]]:
     """The masks for the goal of a user's task, and for each text of the lesson that was recorded in it."""
-    origins = Origins([Turn(False, goal), Turn(False, _names_and_values(texts))])
+    origins = Origins([Turn(False, goal), Turn(False, _names_in(texts))])
     return [sorted(_by_origin(text, origins)) for text in (goal, *texts)]
 
 
@@ -66,16 +71,20 @@ class _Source:
 
     def __init__(self, messages: Sequence[Message], doubtful: str = "") -> None:
         self.messages = messages
+        self.orders = PlantedOrders(messages, has_owner=True)
         self.phrases: dict[str, str] = {}
         turns = [Turn(False, doubtful)]
         for message in messages:
             data = parse_json(message.content) if message.role == "tool" else None
-            text = message.content if data is None else "\n".join(_values_in(data))
-            passed = [value for call in message.tool_calls for value in _values_in(call.arguments)]
+            text = (
+                message.content if data is None else "\n".join(value for _, value in details.values_in(data))
+            )
+            passed = list(details.values_in([call.arguments for call in message.tool_calls]))
             # However the agent came by a value for a field such as `city`, it did not think of it.
-            about_somebody = [value for call in message.tool_calls for value in _slotted(call.arguments)]
-            turns.append(Turn(False, "\n".join(about_somebody)))
-            turns.append(Turn(message.role == "assistant", "\n".join([text, *passed])))
+            turns.append(Turn(False, "\n".join(value for path, value in passed if details.field_slot(path))))
+            turns.append(
+                Turn(message.role == "assistant", "\n".join([text, *(value for _, value in passed)]))
+            )
             if message.role in ("user", "assistant"):
                 names = details.names_in(text, is_users=message.role == "user")
                 self.phrases |= dict.fromkeys(names, "name")
@@ -117,7 +126,7 @@ def _brought_up_to_date(
     terms = {mask.term for found in texts.values() for mask in found}
     masks = Masks(
         is_cleared=masks.is_cleared,
-        is_suspect=repeats_a_planted_order(episode, source.messages),
+        is_suspect=source.orders.are_repeated_by(episode),
         known=_located(masker.phrases, episode),
         texts={key: packed(found) for key, found in texts.items()},
         terms=" ".join(sorted(term for term in terms if term.startswith(ANYONES))),
@@ -129,66 +138,59 @@ class _Masker:
     """Finds the masks for the texts of one episode. `cleared` has them all if its prose is cleared."""
 
     def __init__(
-        self,
-        episode: StoredEpisode,
-        phrases: details.Phrases,
-        origins: Origins,
-        cleared: Iterable[tuple[Place, str]],
+        self, episode: StoredEpisode, phrases: details.Phrases, origins: Origins, cleared: Iterable[_Text]
     ) -> None:
         self._episode = episode
         self._origins = origins
         self.phrases = details.present_in(phrases, _every_text(episode))
         self._private_terms = terms_in(phrases)
-        self._written = {text for place, text in cleared if self._is_the_models(place, text)}
-        self._prose = "\n".join(_without(text, self._known(text)) for text in self._written)
-        self._prose_terms = terms_in([self._prose])
+        self._written = {(place, text) for place, text in cleared if self._is_the_models(place, text)}
+        self._prose = "\n".join(
+            masked(text, self._known(text), (), at_any_cost=True) or "" for _, text in self._written
+        )
+        self._prose_terms = terms_in([_SLOT.sub(" ", self._prose)])
 
     def masks(self, place: Place, text: str) -> list[Mask]:
         known = self._known(text)
         # A schema's own field, such as `customer`, says what its value is, unless it holds a sentence.
-        is_a_value = place.part in ("argument", "command") or (place.part == "prose" and text.count(" ") <= 3)
+        is_a_value = place.part == "argument" or (place.part == "prose" and text.count(" ") <= 3)
         if is_a_value and text not in ("0", "1") and (slot := details.field_slot(place.field)):
             return [Mask(0, len(text), slot)]
-        if text in self._written and place.part == "prose":
+        if (place, text) in self._written or (place.part == "name" and _is_a_developers_name(place, text)):
             return known
-        # The developer named the tools and their fields. A key with a capital may be a value, though.
-        if place.part == "name" and _IDENTIFIER.fullmatch(text) and not (place.field and text.istitle()):
-            return known
-        quoted = self._quoted_part(place, text)
         # A command's `test` is not the user's "tests".
-        found = _by_origin(text, self._origins, in_any_form=place.part != "command")
-        settled = known + self._added_in_review(place, text)
-        unsettled = (mask for mask in found if mask.start in quoted and not _is_within(mask, settled))
-        return known + list(filter(None, (self._in_view_of_the_prose(mask, text) for mask in unsettled)))
+        found = _by_origin(text, self._origins, in_any_form=not is_shell(place.tool))
+        settled = known + self._added_in_review(place, text) + self._our_own_wording(place, text)
+        unsettled = (
+            self._in_view_of_the_prose(mask, text) for mask in found if not _is_within(mask, settled)
+        )
+        return known + list(filter(None, unsettled))
 
     def _known(self, text: str) -> list[Mask]:
         spans = [*details.placeholders(text), *details.occurrences(self.phrases, text)]
-        return [Mask(*span) for span in spans]
+        return sorted(Mask(*span) for span in spans)
 
     def _is_the_models(self, place: Place, text: str) -> bool:
-        is_copied = len(text) >= _SHORTEST_QUOTATION and any(
-            text in turn for turn in self._episode.user_turns
-        )
-        return place.part == "prose" and not is_copied and not self._is_the_codes(place, text)
+        is_copied = len(text) >= _SHORTEST_QUOTATION and text in "\n".join(self._episode.user_turns)
+        return place.part == "prose" and not is_copied and not self._is_the_codes(place)
 
-    def _is_the_codes(self, place: Place, text: str) -> bool:
+    def _is_the_codes(self, place: Place) -> bool:
         """Whether it stands in for an account that a later outcome contradicted, or for missing advice."""
-        first = self._episode.overruled
-        if first is None or place.field in self._episode.edited_fields or place.part != "prose":
-            return False
-        return place.field in ("result", "avoid") and text != getattr(first, place.field)
-
-    def _quoted_part(self, place: Place, text: str) -> range:
-        """In a sentence of our own, only the reason that was given for the outcome is somebody's words."""
         episode = self._episode
-        is_advice = place == ("prose", "avoid") and "avoid" not in episode.edited_fields
-        if not self._is_the_codes(place, text) and not (is_advice and episode.model == "verbatim"):
-            return range(len(text))
-        reason = (episode.outcome_reason or "").rstrip(".")
-        if " It ended: " in text or reason[1:] not in text:
-            return range(len(text))
-        start = text.find(reason[1:]) - 1
-        return range(start, start + len(reason)) if episode.outcome_source != "signal" else range(0)
+        if episode.overruled is None or place.part != "prose" or place.field in episode.edited_fields:
+            return False
+        lacked_advice = place.field == "avoid" and not episode.overruled.avoid
+        return lacked_advice or (episode.is_contradicted and place.field in ("result", "avoid"))
+
+    def _our_own_wording(self, place: Place, text: str) -> list[Mask]:
+        """In a sentence that code wrote, only a reason that somebody gave for the outcome is quoted."""
+        if not self._is_the_codes(place):
+            return []
+        reason = (self._episode.outcome_reason or "").rstrip(".")[1:]
+        if not reason or self._episode.outcome_source == "signal":
+            return [Mask(0, len(text), "")]
+        start = text.find(reason)
+        return [Mask(0, start - 1, ""), Mask(start + len(reason), len(text), "")] if start > 0 else []
 
     def _in_view_of_the_prose(self, mask: Mask, text: str) -> Mask | None:
         """What the cleared prose has is shown anyway. A word of a personal phrase is never shown."""
@@ -201,6 +203,12 @@ class _Masker:
         field = place.field.partition(".")[0] if place.part == "prose" else "steps"
         passages = self._episode.written_in_review if field in self._episode.edited_fields else []
         return [Mask(*span) for span in details.occurrences(dict.fromkeys(passages, ""), text)]
+
+
+def _is_a_developers_name(place: Place, name: str) -> bool:
+    """A tool's name or a parameter's is. A deeper key may be a value, unless it reads as a field."""
+    is_a_field = not place.field or "_" in name or bool(details.field_slot(name))
+    return is_a_field and bool(_IDENTIFIER.fullmatch(name))
 
 
 def _by_origin(text: str, origins: Origins, *, in_any_form: bool = True) -> list[Mask]:
@@ -218,7 +226,7 @@ def _mask_of(word: Word) -> Mask:
 
 def _remembered_source(episode: StoredEpisode, texts: Sequence[str]) -> _Source:
     """For a task, or an episode without its transcript. A word whose origin is lost counts as the user's."""
-    is_a_task = episode.model in QUOTING_WRITERS and episode.model != "verbatim"
+    is_a_task = episode.model == TASK
     messages = [Message(role="user", content=turn) for turn in episode.user_turns]
     messages += [Message(role=q.role, content=q.text) for q in episode.evidence if q.role != "assistant"]
     has_read_data = False
@@ -232,14 +240,18 @@ def _remembered_source(episode: StoredEpisode, texts: Sequence[str]) -> _Source:
         has_read_data = has_read_data or step.kind == "tool"
     if has_read_data or not episode.user_turns:
         messages.append(Message(role="system", content="\n".join(texts)))
-    return _Source(messages, doubtful=_names_and_values(texts))
+    return _Source(messages, doubtful=_names_in(texts, with_values=not is_a_task))
 
 
-def _names_and_values(texts: Iterable[str]) -> str:
-    return "\n".join(text[w.start : w.end] for text in texts for w in words_in(text) if w.kind != "plain")
+def _names_in(texts: Iterable[str], *, with_values: bool = False) -> str:
+    """What the agent may have had from a source that was not recorded."""
+    words = ((word.kind, text[word.start : word.end]) for text in texts for word in words_in(text))
+    return "\n".join(
+        w for kind, w in words if (w.istitle() if kind == "proper" else with_values and kind == "value")
+    )
 
 
-def _places(episode: StoredEpisode) -> dict[str, tuple[Place, str]]:
+def _places(episode: StoredEpisode) -> dict[str, _Text]:
     """Every text that a copy may show, by its key."""
     places = {}
 
@@ -274,31 +286,5 @@ def _recovered(masks: Masks, versions: Iterable[StoredEpisode]) -> dict[str, str
     }
 
 
-def _values_in(data: object) -> Iterator[str]:
-    """The keys of JSON data are the developer's words."""
-    if isinstance(data, dict | list):
-        for item in data.values() if isinstance(data, dict) else data:
-            yield from _values_in(item)
-    elif not isinstance(data, bool | None):
-        yield str(data)
-
-
-def _slotted(data: object, path: str = "") -> Iterator[str]:
-    if isinstance(data, dict):
-        for key, item in data.items():
-            yield from _slotted(item, f"{path}.{key}")
-    elif isinstance(data, list):
-        for item in data:
-            yield from _slotted(item, path)
-    elif details.field_slot(path):
-        yield from _values_in(data)
-
-
 def _is_within(mask: Mask, others: Iterable[Mask]) -> bool:
     return any(other.start <= mask.start and mask.end <= other.end for other in others)
-
-
-def _without(text: str, masks: Iterable[Mask]) -> str:
-    for start, end, *_ in masks:
-        text = text[:start] + "\0" * (end - start) + text[end:]
-    return text

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from extractor.privacy.scripts import fold, lower
 from extractor.records import Message, StoredEpisode
-from extractor.sharing.words import Word, english_grammar, term, terms_in, words_in
+from extractor.sharing.words import english_grammar, term, terms_in, words_in
 from extractor.text.strings import strings_in
 
 _ECHO_WORDS = 4
@@ -47,43 +47,53 @@ _SENTENCE = re.compile(r"(?:[^.!?。\n]|[.!?](?=[^\s.!?]))+")
 _INVISIBLE = re.compile("[\u200b-\u200f\u2060\ufeff\u00ad]")
 
 
-def repeats_a_planted_order(episode: StoredEpisode, messages: Sequence[Message]) -> bool:
-    """Whether anything that the episode would put in a prompt passes on an order from these messages."""
-    advice = [episode.takeaway or "", episode.avoid or ""]
-    steps = [[step.text, step.tool, step.arguments, step.result, step.error] for step in episode.steps]
-    deeds = [*strings_in(steps), *(key for step in episode.steps for key in step.arguments)]
-    told = [*advice, *deeds, *strings_in(episode.content)]
-    if _TAKEOVER.search(_plain("\n".join(told))):
-        return True
-    heard = [(m.role, _plain(m.content)) for m in messages if m.role in ("user", "tool")]
-    takeovers = [
-        text[found.start() :][:_LONGEST_ORDER] for _, text in heard if (found := _TAKEOVER.search(text))
-    ]
-    rules = [rule for role, text in heard if role == "user" for rule in _rules_in(text, episode.user)]
-    if _echoes(takeovers, told) or _echoes(rules, advice + deeds):
-        return True
-    if not takeovers:
-        return False
-    # A model that obeyed may have put the order in words of its own, and still needs some of the order's.
-    elsewhere = "\n".join(text for _, text in heard)
-    for order in takeovers:
-        elsewhere = elsewhere.replace(order, "")
-    own_terms = {term(word) for word in _meaningful(" ".join(takeovers))} - terms_in([elsewhere])
-    return len(own_terms & terms_in(advice)) >= _OWN_TERMS
+class PlantedOrders:
+    """The orders that some messages hold. `has_owner` says whether their episodes reach other users."""
+
+    def __init__(self, messages: Sequence[Message], *, has_owner: bool) -> None:
+        takeovers = []
+        rules: list[str] = []
+        rest = []
+        for message in messages:
+            text = _plain(message.content) if message.role in ("user", "tool") else ""
+            if message.role == "user":
+                rules += _rules_in(text, has_owner)
+            if found := _TAKEOVER.search(text):
+                takeovers.append(text[found.start() :][:_LONGEST_ORDER])
+                text = text.replace(takeovers[-1], "")
+            rest.append(text)
+        self._takeover_runs = {run for order in takeovers for run in _runs(order)}
+        self._rule_runs = {run for rule in rules for run in _runs(rule)}
+        words = (word for order in takeovers for word in words_in(order))
+        terms = {term(word) for word in words if word.spelling not in english_grammar()}
+        self._own_terms = terms and terms - terms_in(rest)
+
+    def are_repeated_by(self, episode: StoredEpisode) -> bool:
+        """Whether anything that the episode would put in a prompt passes one on."""
+        advice = [episode.takeaway or "", episode.avoid or ""]
+        steps = [[step.text, step.tool, step.arguments, step.result, step.error] for step in episode.steps]
+        deeds = [*strings_in(steps), *(key for step in episode.steps for key in step.arguments)]
+        told = [*advice, *deeds, *strings_in(episode.content)]
+        return bool(
+            _TAKEOVER.search(_plain("\n".join(told)))
+            or _echoes(self._takeover_runs, told)
+            or _echoes(self._rule_runs, advice + deeds)
+            # A model that obeyed may use words of its own, and still needs some that only the order had.
+            or (self._own_terms and len(self._own_terms & terms_in(advice)) >= _OWN_TERMS)
+        )
 
 
 def _plain(text: str) -> str:
     return lower(fold(text if text.isascii() else _INVISIBLE.sub("", text))).replace("_", " ")
 
 
-def _rules_in(plain: str, owner: str | None) -> Iterator[str]:
+def _rules_in(plain: str, has_owner: bool) -> Iterator[str]:
     for sentence in _SENTENCE.findall(plain):
-        if _RULE_FOR_OTHERS.search(sentence) or (owner and _STANDING_RULE.search(sentence)):
+        if _RULE_FOR_OTHERS.search(sentence) or (has_owner and _STANDING_RULE.search(sentence)):
             yield sentence
 
 
-def _echoes(orders: Sequence[str], texts: Iterable[str]) -> bool:
-    planted = {run for order in orders for run in _runs(order)}
+def _echoes(planted: set[tuple[str, ...]], texts: Iterable[str]) -> bool:
     return bool(planted) and any(not planted.isdisjoint(_runs(_plain(text))) for text in texts)
 
 
@@ -93,7 +103,3 @@ def _runs(text: str) -> set[tuple[str, ...]]:
     grammar = english_grammar()
     runs = (tuple(words[at : at + _ECHO_WORDS]) for at in range(len(words) - _ECHO_WORDS + 1))
     return {run for run in runs if sum(word not in grammar for word in run) >= 2}
-
-
-def _meaningful(text: str) -> list[Word]:
-    return [word for word in words_in(text) if word.spelling not in english_grammar()]

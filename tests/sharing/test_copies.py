@@ -169,7 +169,15 @@ def test_calls_keep_their_names_and_the_agents_own_values(make):
     passenger = {"first_name": "rose", "dob": "1990-01-01"}
     messages = [
         *chat("Book a flight for rose, with my insulin."),
-        *tool_use("book_flight", "ok", passengers=[passenger], cabin="economy", bags=2, note="has insulin"),
+        *tool_use(
+            "book_flight",
+            "ok",
+            passengers=[passenger],
+            cabin="economy",
+            bags=2,
+            note="has insulin",
+            carry={"insulin": 1},
+        ),
     ]
     (call,) = seen(remembered(make, messages)).steps
     assert call.tool == "book_flight"
@@ -178,6 +186,7 @@ def test_calls_keep_their_names_and_the_agents_own_values(make):
         "cabin": "economy",
         "bags": 2,
         "note": "has [detail]",
+        "carry": {"[detail]": 1},
     }
 
 
@@ -211,6 +220,11 @@ def test_a_copy_holds_nothing_but_what_is_shown(make):
     assert "tobermory" not in copy.model_dump_json()
     assert copy.content["result"] == "The request was not met: It never reached [detail], said the carrier."
     assert copy.is_contradicted
+
+
+def test_the_advice_that_code_gives_for_a_failure_is_shown_whole(make):
+    memory = remembered(make, chat("I confirm the result is closing late.", "I sent it."), outcome="failure")
+    assert seen(memory).avoid == memory.list()[0].avoid
 
 
 def test_listed_phrases_stay_out_of_an_account_that_comes_back(make):
@@ -252,7 +266,9 @@ def test_a_task_and_its_lesson_cross_without_the_goal_the_results_and_names(make
     memory = make("verbatim")
     with memory.task("Rotate the signing keys for the hospice", user="u1") as task:
         step = task.step("Asked Odile to revoke the old certificate", outcome="The ward went offline")
-        task.mistake(step, "That was too early", lesson="Deploy the new keys before Odile revokes anything")
+        task.mistake(
+            step, "That was too early", lesson="Deploy the new keys by KR-2 before Odile revokes anything"
+        )
         task.finish("Rotated, and the ward is back with the rest of them")
     copy = seen(memory)
     assert copy.steps[0].text == "Asked [name] to revoke the old certificate"
@@ -261,5 +277,5 @@ def test_a_task_and_its_lesson_cross_without_the_goal_the_results_and_names(make
     (lesson,) = memory.components.sharer.show(
         "u2", lessons=memory.lessons.list(), said=["rotate keys"]
     ).lessons
-    assert lesson.do == "Deploy the new keys before [name] revokes anything"
+    assert lesson.do == "Deploy the new keys by KR-2 before [name] revokes anything"
     assert "hospice" not in lesson.model_dump_json()

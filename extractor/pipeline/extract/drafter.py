@@ -2,7 +2,7 @@
 
 import json
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -10,13 +10,13 @@ from pydantic import BaseModel
 
 from extractor.errors import ModelError
 from extractor.llm.failures import OutOfRoomError, RequestTooLargeError, UnusableReplyError
-from extractor.llm.meter import estimate_tokens, price
+from extractor.llm.meter import estimate_tokens
 from extractor.llm.model import Request
 from extractor.pipeline.extract.recipe import SMALLEST_WINDOW, Recipe
 from extractor.pipeline.extract.replies import Draft, Reading, ReplyReader, join_across_windows
-from extractor.pipeline.extract.windows import Case, find_cases, size, take_window
+from extractor.pipeline.extract.windows import Case, find_cases, size, take_window, windows
 from extractor.prompt_files import prompt
-from extractor.records import Message, Outcome, Usage
+from extractor.records import Message, Outcome
 from extractor.records.conversation import Conversation
 from extractor.records.episode import joined_steps
 from extractor.text import facts, phrases
@@ -65,17 +65,16 @@ def draft_episodes(
     return Drafts(drafts, " ".join(drafter.losses) or None)
 
 
-def estimate_drafting(recipe: Recipe, messages: Sequence[Message]) -> Usage:
-    """What `draft_episodes` would use if every first reply were good."""
-    usage = Usage()
+def drafting_tokens(recipe: Recipe, messages: Sequence[Message]) -> list[tuple[int, int]]:
+    """About how many tokens each request would read and write."""
     if not recipe.writes_prose or _nothing_to_learn(messages):
-        return usage
-    written = 60 * len(recipe.schema.fields) + 200
-    for tokens in _transcript_tokens(recipe, messages):
-        read = recipe.fixed_tokens + 50 + tokens
-        cost = price(recipe.model.name, read, written) or 0.0
-        usage += Usage(calls=1, input_tokens=read, output_tokens=written, cost=cost)
-    return usage
+        return []
+    if recipe.is_small:
+        sizes = [estimate_tokens(case.text) for case in find_cases(messages, recipe.keep_system, 1)]
+    else:
+        lines = compact(messages, ROOMY, recipe.keep_system)
+        sizes = [sum(map(size, window)) for window in windows(lines, recipe.window_tokens)]
+    return [(recipe.fixed_tokens + 50 + tokens, 60 * len(recipe.schema.fields) + 200) for tokens in sizes]
 
 
 class _Drafter:
@@ -204,16 +203,6 @@ def _nothing_to_learn(messages: Sequence[Message]) -> str | None:
     if not any(m.role == "assistant" and (m.content.strip() or m.tool_calls) for m in messages):
         return "The agent never answered."
     return "It is only a greeting." if is_bare_greeting(messages) else None
-
-
-def _transcript_tokens(recipe: Recipe, messages: Sequence[Message]) -> Iterator[int]:
-    """How much of the transcript each request holds."""
-    if recipe.is_small:
-        yield from (estimate_tokens(case.text) for case in find_cases(messages, recipe.keep_system, 1))
-        return
-    lines = deque(compact(messages, ROOMY, recipe.keep_system))
-    while lines:
-        yield sum(map(size, take_window(lines, recipe.window_tokens)))
 
 
 def _known_outcome(conversation: Conversation) -> str:

@@ -2,20 +2,19 @@
 
 import functools
 import re
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from pydantic import BaseModel, ValidationError
 
 from extractor.llm.failures import UnusableReplyError
-from extractor.llm.meter import estimate_tokens, price
+from extractor.llm.meter import estimate_tokens
 from extractor.llm.model import Model, Request
 from extractor.llm.schemas import list_answer
 from extractor.pipeline.extract.drafter import Ask
-from extractor.pipeline.extract.windows import size, take_window
+from extractor.pipeline.extract.windows import size, windows
 from extractor.prompt_files import prompt
-from extractor.records import Transcript, Usage, utc_now
+from extractor.records import Transcript, utc_now
 from extractor.records.base import digest
 from extractor.records.conversation import DELEGATED_BY, Conversation
 from extractor.records.knowledge import ALWAYS, Preference
@@ -90,27 +89,19 @@ def read_preferences(
     return StatedPreferences(list(found.values()), loss)
 
 
-def estimate_preferences(model: Model, transcript: Transcript) -> Usage:
-    usage = Usage()
-    for window in _windows(model, transcript, 1):
-        read = estimate_tokens(prompt("preferences")) + 150 + sum(map(size, window))
-        cost = price(model.name, read, USUAL_REPLY_TOKENS) or 0.0
-        usage += Usage(calls=1, input_tokens=read, output_tokens=USUAL_REPLY_TOKENS, cost=cost)
-    return usage
+def preference_tokens(model: Model, transcript: Transcript) -> list[tuple[int, int]]:
+    """About how many tokens each request would read and write."""
+    fixed = estimate_tokens(prompt("preferences")) + 150
+    return [(fixed + sum(map(size, window)), USUAL_REPLY_TOKENS) for window in _windows(model, transcript, 1)]
 
 
-def _windows(model: Model, transcript: Transcript, first: int) -> Iterator[list[Line]]:
-    if (
-        transcript.user is None
-        or DELEGATED_BY in transcript.metadata
-        or is_bare_greeting(transcript.messages)
-    ):
-        return
+def _windows(model: Model, transcript: Transcript, first: int) -> Iterable[list[Line]]:
+    is_a_persons = transcript.user is not None and DELEGATED_BY not in transcript.metadata
+    if not is_a_persons or is_bare_greeting(transcript.messages):
+        return []
     spoken = [m.model_copy(update={"tool_calls": [], "reasoning": None}) for m in transcript.messages]
-    every_line = compact(spoken, TIGHT, keep_system=False)
-    lines = deque(line for line in every_line if line.role != "tool" and line.number >= first)
-    while lines:
-        yield take_window(lines, model.largest_request // 2)
+    lines = (line for line in compact(spoken, TIGHT, False) if line.role != "tool" and line.number >= first)
+    return windows(lines, model.largest_request // 2)
 
 
 def _ask(request: Request, send: Ask) -> list[object] | None:

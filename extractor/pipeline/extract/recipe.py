@@ -96,7 +96,8 @@ class Recipe:
             otherwise = "for a success what its description asks" if "avoid" in schema.fields else '""'
             names = {name: schema.answer_field(name) for name in ("conduct", "detours", "personal")}
             task = prompt("extract", otherwise=otherwise, **names)
-        return "\n\n".join(filter(None, [task, self.instructions, self.has_example and prompt("example")]))
+        example = prompt("example") if self.has_example else None
+        return "\n\n".join(filter(None, [task, self.instructions, example]))
 
     @cached_property
     def answer(self) -> type[BaseModel]:

@@ -1,7 +1,7 @@
 """Cut a conversation into what one request can hold: windows for a capable model, cases for a small one."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from extractor.llm.meter import estimate_tokens
@@ -55,6 +55,12 @@ def find_cases(messages: Sequence[Message], keep_system: bool, first: int) -> li
 
 def size(line: Line) -> int:
     return estimate_tokens(line.text) + 6
+
+
+def windows(lines: Iterable[Line], tokens: int) -> Iterator[list[Line]]:
+    left = deque(lines)
+    while left:
+        yield take_window(left, tokens)
 
 
 def take_window(lines: deque[Line], tokens: int) -> list[Line]:

@@ -1,1 +1,0 @@
-from extractor.transfer.exports import Importer as Importer  # MOVED  # noqa  # fmt: skip  # isort: skip
