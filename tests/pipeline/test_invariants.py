@@ -227,7 +227,9 @@ class Operations(RuleBasedStateMachine):
         columns = select(entries.c.episode_id, entries.c.outcome, entries.c.state, entries.c.user)
         with self.memory.components.catalog.database.read() as connection:
             indexed = connection.execute(columns.where(entries.c.scope == key(self.scope))).all()
-        assert sorted(map(tuple, indexed)) == sorted(
+        lessons = {lesson.id for lesson in self.memory.lessons.list(scope=self.scope)}
+        assert lessons <= {row.episode_id for row in indexed}
+        assert sorted(tuple(row) for row in indexed if row.episode_id not in lessons) == sorted(
             (e.id, VERDICTS.index((e.outcome, e.purpose)), STATES.index(e.state), key(e.user))
             for e in episodes
         )

@@ -36,6 +36,7 @@ _BYTES_COMPARED = 20_000
 _SURVIVING = 0.6
 """A version of a conversation keeps this share of what its user said."""
 _NEARLY_ALL = 0.9
+_SHORT_CHAT = 4
 
 
 class MessageMatcher:
@@ -96,10 +97,16 @@ def is_version_of(stored: Sequence[Message], new: Sequence[Message]) -> bool:
 
     The user's turns decide, since an agent greets everybody alike and its tools give everybody the same data.
     """
-    users, all_new = ([m for m in some if m.role == "user"] for some in (stored, new))
-    if users and _surviving(users, all_new) >= _SURVIVING:
-        return True
-    return _surviving(*([m for m in some if m.role != "system"] for some in (stored, new))) >= _NEARLY_ALL
+    old, now = ([m for m in some if m.role != "system"] for some in (stored, new))
+    said, says = ({_plain(m.content) for m in some if m.role != "tool" and m.content} for some in (old, now))
+    if len(said) > _SHORT_CHAT and len(said & says) < len(said) / 3:
+        return False  # However alike the words, an edit leaves some messages as they were.
+    users = [[m for m in some if m.role == "user"] for some in (old, now)]
+    return (bool(users[0]) and _surviving(*users) >= _SURVIVING) or _surviving(old, now) >= _NEARLY_ALL
+
+
+def _plain(text: str) -> bytes:
+    return " ".join(PLACEHOLDER.sub("_", text[:_BYTES_COMPARED]).casefold().split()).encode()
 
 
 def _surviving(old: Iterable[Message], new: Iterable[Message]) -> float:
@@ -111,7 +118,7 @@ def _surviving(old: Iterable[Message], new: Iterable[Message]) -> float:
 def _pieces(messages: Iterable[Message], limit: int) -> set[bytes]:
     pieces: set[bytes] = set()
     for message in messages:
-        text = " ".join(PLACEHOLDER.sub("_", message.content[:limit]).casefold().split()).encode()[:limit]
+        text = _plain(message.content)[:limit]
         starts = range(max(len(text) - _PIECE_BYTES + 1, 1) if text else 0)
         pieces.update(text[at : at + _PIECE_BYTES] for at in starts)
         if (limit := limit - len(text)) <= 0:
