@@ -9,8 +9,6 @@ from extractor.records.base import Moment, Name, Outcome, Record, digest, storab
 
 TASK = "task"
 """The recipe, and the model, of what was recorded with `memory.task`."""
-AWAITS_REWRITING = "Its outcome was reported afterwards, and the model is yet to write it again knowing that."
-"""The reason of a conversation that is pending although its transcript has been extracted."""
 PROMPT_VERSION = 3
 """Counts up with a release whose episodes are better, so that `reprocess` knows what it would improve."""
 REDACTION_VERSION = 3

@@ -159,7 +159,7 @@ class TombstoneRows(Rows):
         """
         owners = (_of_owner(scope, None), _of_owner(scope, user), _of_owner(None, user))
         closed = (_of_conversation(key), _of_side(key, user))
-        old, same_text = _of_pruned(key), _of_pruned(key, content_hash or "")
+        old, same_text = _of_pruned(key), _of_pruned(key, content_hash or "no text")
         left = self._find([*owners, *closed, old, same_text])
         if left.keys() & closed or (dated and any(dated <= left[mark] for mark in left.keys() & owners)):
             return "forgotten"

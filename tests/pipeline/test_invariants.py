@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -276,5 +276,11 @@ def test_any_sequence_of_operations_keeps_the_invariants(db, make, tmp_path):
     memory = make("verbatim", db=db, embeddings=WordCounts(64))
     other_process = make("verbatim", db=db, embeddings=WordCounts(64))
     elsewhere = make("verbatim", db=tmp_path / "elsewhere", embeddings=WordCounts(64))
-    quick = settings(max_examples=10, stateful_step_count=25, suppress_health_check=list(HealthCheck))
+    # Shrinking a failure takes many minutes, and a run is short enough to read as it is.
+    quick = settings(
+        max_examples=10,
+        stateful_step_count=25,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate],
+    )
     run_state_machine_as_test(lambda: Operations(memory, other_process, elsewhere, tmp_path), settings=quick)

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import get_args
@@ -45,7 +45,6 @@ class Terms:
     """How long workers leave it alone."""
     append: bool = False
     restore_forgotten: bool = False
-    recipes: Collection[str] | None = None
     is_done: IsDone | None = None
     """With None, any finished extraction will do, as a submit cannot know the worker's recipe."""
     attempts: int = 0
@@ -130,7 +129,7 @@ class Acceptor:
             return result
 
     def preview(
-        self, raw: Transcript, is_done: IsDone | Collection[str] | None, same_id: SameId | None = None
+        self, raw: Transcript, is_done: IsDone | None, same_id: SameId | None = None
     ) -> Transcript | Report:
         """What `accept` would store, report or raise, without writing."""
         plan = self._plan_replacing(as_said(identified(raw)), same_id)
@@ -283,7 +282,7 @@ def _store(
         transaction.erasures.cross_off([key])
     elif not known and (reason := _why_kept_out(transaction, revision, is_whole=not terms.append)):
         return transcript_report(clean, "skipped", reason)
-    if unchanged := _if_unchanged(transaction, known, revision, terms.is_done or terms.recipes):
+    if unchanged := _if_unchanged(transaction, known, revision, terms.is_done):
         return unchanged
     conversation = _pending(known, revision, terms)
     is_same = known is not None and known.has_transcript_of(conversation)
@@ -358,14 +357,12 @@ def _if_unchanged(
     transaction: Transaction,
     known: Conversation | None,
     revision: Revision,
-    is_done: IsDone | Collection[str] | None,
+    is_done: IsDone | None,
 ) -> Report | None:
     if not known or known.status not in ("stored", "skipped") or known.content_hash != revision.content_hash:
         return None
     episodes = transaction.episodes.of_conversation(known.key)
-    if is_done is not None and not (
-        is_done(known, episodes) if callable(is_done) else known.recipe in is_done
-    ):
+    if is_done and not is_done(known, episodes):
         return None
     unchanged = transcript_report(revision.transcript, "unchanged", known.reason)
     return unchanged.model_copy(update={"episodes": episodes})

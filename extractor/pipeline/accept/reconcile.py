@@ -125,9 +125,11 @@ def _twins_by_id(
     places = defaultdict(list)
     for place, message in enumerate(stored):
         if message.id:
-            places[message.id, message.role].append(place)
+            places[message.id].append(place)
 
     def is_twin(old: Message, raw: Message) -> bool:
+        if old.role != raw.role:
+            return old.role == "system"  # A notice in place of an answer is stored as one.
         if is_live or is_same.custom or raw.role == "system":
             return True
         # Some clients number the messages of each request from one.
@@ -135,7 +137,7 @@ def _twins_by_id(
 
     twins = {}
     for at, message in enumerate(incoming):
-        latest_first = places.get((message.id or "", message.role), [])[: -LONG_RUN - 1 : -1]
+        latest_first = places.get(message.id or "", [])[: -LONG_RUN - 1 : -1]
         if (place := next((p for p in latest_first if is_twin(stored[p], message)), -1)) >= 0:
             twins[at] = place
     return twins

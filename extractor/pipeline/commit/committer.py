@@ -49,7 +49,7 @@ class Committer:
     def __init__(self, catalog: Catalog, index: RecallIndex, followers: Sequence[Follower] = ()) -> None:
         self._catalog = catalog
         self._index = index
-        self._followers = [f for f in followers if f.__name__ != "follow_terms"]
+        self._followers = followers
 
     def commit(
         self,
