@@ -92,14 +92,6 @@ class LiveHistory:
     """The user has edited their first message, so nothing stored still holds."""
 
 
-@dataclass(frozen=True)
-class LiveTurn(LiveHistory):
-    """To be deleted once the tracker passes a `LiveHistory`."""
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "saw_turn_begin", True)
-
-
 class Use(Record):
     """One time that an episode was shown, or given feedback."""
 
@@ -108,3 +100,6 @@ class Use(Record):
     shown_at: Moment
     helped: bool | None
     explicit: bool
+
+
+LiveTurn = LiveHistory

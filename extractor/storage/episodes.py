@@ -76,10 +76,6 @@ class EpisodeRows(PublishedRows):
             query = query.where(tuple_(episodes.c.occurred_at, episodes.c.id) < (after.occurred_at, after.id))
         return self._read(query)
 
-    def ids_oldest_first(self, filters: Filters) -> list[str]:
-        query = select(episodes.c.id).where(*conditions(filters))
-        return list(self._connection.scalars(query.order_by(episodes.c.occurred_at, episodes.c.id)))
-
     def scopes(self) -> list[str]:
         return list(self._connection.scalars(select(episodes.c.scope).distinct()))
 

@@ -11,14 +11,20 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from extractor import EpisodeManager, ModelError
+from extractor import ConversationTracker, EpisodeManager, ModelError
 from extractor.storage import migrations
+from extractor.storage.dependents import exported_tables
 from extractor.testing import ScriptedModel
 from tests.released_on_postgres import copy_to_postgres
 from tests.samples import PARCEL, PASSWORD, REFUSED, ROOT, chat, tool_use, written
 
 FOLDER = ROOT / "fixtures/dbs"
 RELEASED = sorted(path.name for path in FOLDER.glob("*"))
+CONTRADICTION = {
+    "applies_when": "A parcel is lost",
+    "do": "Refund it",
+    "contradictions": [{"older": [2], "newer": [1]}],
+}
 REFUND = [
     *chat("Please refund order 4417. I am ada@example.com."),
     *tool_use("refund", "Error: the order is locked", order="4417"),
@@ -64,12 +70,47 @@ def write_release(folder):
             task.mistake(task.step("Deploy", outcome="2 tests fail"), "It was untested", lesson="Test first")
             task.subtask("Run the tests").finish("All pass")
             task.finish("Fixed")
+    _write_what_a_live_memory_adds(folder, march)
+    with EpisodeManager("verbatim", db=folder) as memory:
         memory.export_to(folder / "export.jsonl")
-    for path in [*folder.glob("*.lock"), *folder.glob("*.pulse")]:
+    for path in [*folder.glob("*.lock"), *folder.glob("*.pulse"), folder / ".gitignore"]:
         path.unlink()
     for path in folder.glob("*.sqlite"):
         with closing(sqlite3.connect(path)) as connection:
             connection.execute("VACUUM")
+
+
+def _write_what_a_live_memory_adds(folder, march):
+    """In a scope of its own, which leaves recall in the others as earlier releases had it."""
+    live = {"scope": "live"}
+    rules = [written(takeaway=f"{rule} a parcel that is lost.") for rule in ("Resend", "Resend", "Refund")]
+    with EpisodeManager(ScriptedModel(*rules), db=folder) as memory:
+        for number in range(4):
+            about = {"user": f"u{number}", "ended_at": march + timedelta(number), **live}
+            memory.extract(PARCEL, conversation_id=f"rule-{number}", **about)
+        memory.extract(PASSWORD, conversation_id="old", ended_at=march - timedelta(400), **live)
+        memory.components.eraser.prune(None, march - timedelta(365))
+        memory.extract(PASSWORD, conversation_id="rule-0", same_id="keep_both", **live)
+        memory.set_outcome("rule-0~2", "failure", **live)
+    with EpisodeManager(ScriptedModel(CONTRADICTION), db=folder) as memory:
+        memory.lessons.consolidate(**live)
+        assert memory.lessons.contradictions(**live)
+    with EpisodeManager("verbatim", db=folder) as memory:
+        memory.delete(memory.extract(REFUSED, conversation_id="deleted", **live).episodes[0].id)
+        memory.extract(REFUND, conversation_id="renamed", **live)
+        memory.retire(matching="unlock_and_refund", reason="The tool is gone.", **live)
+        memory.lessons.add(
+            "Any refund", do="Say that it takes five days", source="policy", pinned=True, **live
+        )
+        with ConversationTracker(memory, holdout=0.5, worker=False, timeout=60) as tracker:
+            history = []
+            for user in ("ann", "bo", "cy"):
+                whose = {"conversation_id": "room", "user": user, **live}
+                history += chat(f"My parcel is late. Write to {user}@example.com.")
+                tracker.before_model(history, **whose)
+                history.append({"role": "assistant", "content": "I have sent another."})
+                tracker.after_turn(history, **whose)
+        memory.forget(user="cy")
 
 
 def exported_records(path):
@@ -101,13 +142,14 @@ def assert_whole(memory, released, tmp_path):
     refund = memory.recall("refund my order", scope="café.example", user="u1", tags=["vip"])
     assert "unlock_and_refund(order=4417)" in refund.as_prompt()
     assert "[EMAIL_1]" in refund.as_prompt()
-    assert memory.count(scope=None, state="active") == 7
-    assert len(memory.store.search(("episodes",), limit=50)) == 7
+    assert memory.count(scope=None, state="active") - memory.count(scope="live", state="active") == 7
+    assert len(memory.store.search(("episodes",), limit=50)) == memory.count(scope=None, state="active")
 
     assert memory.extract(PASSWORD, conversation_id="forgotten").status == "skipped"
     assert memory.extract(PASSWORD, conversation_id="retired").status == "unchanged"
     assert memory.retry() == 1
-    assert memory.drain().stored == 2
+    memory.drain()
+    assert {memory.conversation(name).status for name in ("failed", "pending")} == {"stored"}
 
 
 @pytest.mark.parametrize("version", RELEASED)
@@ -136,6 +178,15 @@ def test_the_first_releases_db_says_what_reprocess_would_improve(make, tmp_path)
 
     memory.reprocess(scope=None)
     assert memory.status().improvable == 0
+
+
+def test_the_next_releases_db_has_every_kind_of_record_and_opens_whole(make, tmp_path):
+    write_release(tmp_path / "released")
+    kinds = {line["type"] for line in exported_records(tmp_path / "released/export.jsonl")}
+    assert kinds == {"conversation", "task", "lesson", "preference", *exported_tables()}
+
+    shutil.copytree(tmp_path / "released", tmp_path / "db")
+    assert_whole(make("verbatim"), tmp_path / "released", tmp_path)
 
 
 def test_the_current_format_has_its_db():

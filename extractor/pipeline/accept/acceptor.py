@@ -294,7 +294,7 @@ def _store(
     elif not is_same:
         appendix = clean.model_copy(update={"messages": clean.messages[revision.kept :]})
         transaction.transcripts.append(key, appendix)
-    if revision.fingerprints and (revision.has_new_fingerprints or not revision.kept):
+    if revision.fingerprints:
         transaction.transcripts.put_fingerprints(key, revision.fingerprints)
     if terms.enqueue:
         terms.enqueue(transaction, conversation)

@@ -7,7 +7,7 @@ original would be simpler, but a short value such as a birth date could be guess
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from extractor.privacy.redact import PLACEHOLDER, Redaction, Redactor
@@ -32,11 +32,11 @@ _MOST_ENDS_TRIED = 100
 _TELLING_CHARACTERS = 8
 
 _PIECE_BYTES = 6
-_BYTES_COMPARED = 20_000
+_CHARACTERS_COMPARED = 20_000
 _SURVIVING = 0.6
 """A version of a conversation keeps this share of what its user said."""
-_NEARLY_ALL = 0.9
-_SHORT_CHAT = 4
+_NEARLY_ALL = 0.8
+"""Or this share of all that was said, as when its only question was reworded."""
 
 
 class MessageMatcher:
@@ -97,33 +97,24 @@ def is_version_of(stored: Sequence[Message], new: Sequence[Message]) -> bool:
 
     The user's turns decide, since an agent greets everybody alike and its tools give everybody the same data.
     """
-    old, now = ([m for m in some if m.role != "system"] for some in (stored, new))
-    said, says = ({_plain(m.content) for m in some if m.role != "tool" and m.content} for some in (old, now))
-    if len(said) > _SHORT_CHAT and len(said & says) < len(said) / 3:
-        return False  # However alike the words, an edit leaves some messages as they were.
-    users = [[m for m in some if m.role == "user"] for some in (old, now)]
-    return (bool(users[0]) and _surviving(*users) >= _SURVIVING) or _surviving(old, now) >= _NEARLY_ALL
+    return (
+        _surviving(stored, new, {"user"}) >= _SURVIVING
+        or _surviving(stored, new, {"user", "assistant"}) >= _NEARLY_ALL
+    )
 
 
-def _plain(text: str) -> bytes:
-    return " ".join(PLACEHOLDER.sub("_", text[:_BYTES_COMPARED]).casefold().split()).encode()
+def _surviving(stored: Sequence[Message], new: Sequence[Message], roles: set[str]) -> float:
+    """The share of these speakers' stored text that the new messages have."""
+    before = _pieces(stored, roles, _CHARACTERS_COMPARED)
+    after = _pieces(new, roles, 10 * _CHARACTERS_COMPARED)
+    return len(before & after) / len(before) if before else float("assistant" in roles)
 
 
-def _surviving(old: Iterable[Message], new: Iterable[Message]) -> float:
-    """The share of the old text that the new one has, counted in runs of bytes, so in any language."""
-    before = _pieces(old, _BYTES_COMPARED)
-    return len(before & _pieces(new, 10 * _BYTES_COMPARED)) / len(before) if before else 1.0
-
-
-def _pieces(messages: Iterable[Message], limit: int) -> set[bytes]:
-    pieces: set[bytes] = set()
-    for message in messages:
-        text = _plain(message.content)[:limit]
-        starts = range(max(len(text) - _PIECE_BYTES + 1, 1) if text else 0)
-        pieces.update(text[at : at + _PIECE_BYTES] for at in starts)
-        if (limit := limit - len(text)) <= 0:
-            break
-    return pieces
+def _pieces(messages: Sequence[Message], roles: set[str], limit: int) -> set[bytes]:
+    """Overlapping runs of bytes, which serve as words in any language."""
+    said = " ".join(message.content for message in messages if message.role in roles)[:limit]
+    text = " ".join(PLACEHOLDER.sub("_", said).casefold().split()).encode()
+    return {text[at : at + _PIECE_BYTES] for at in range(len(text) - _PIECE_BYTES + 1)}
 
 
 def _has_same_ends(stored: Message, again: Message, raw: Message) -> bool:

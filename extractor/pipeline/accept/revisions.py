@@ -33,7 +33,6 @@ MAX_MESSAGES = 100_000
 LIVE_SECONDS = 15 * 60
 LIVE_BYTES = 64_000_000
 _BYTES_PER_MESSAGE = 1000
-_KEYS_KEPT = 3
 
 log = logging.getLogger(__name__)
 
@@ -47,9 +46,8 @@ class Revision:
     redactor: Redactor
     """It knows the placeholders given out so far."""
     characters: int
-    fingerprints: dict[str, Any] = field(default_factory=dict)
-    """What redactors have saved, by the name of their key."""
-    has_new_fingerprints: bool = False
+    fingerprints: dict[str, Any]
+    """What the redactor has saved, under the name of its key. Empty if that is nothing, or is stored."""
     kept: int = 0
     """How many of the messages are stored already, just as they are here."""
     sealed: list[str] = field(default_factory=list)
@@ -97,6 +95,7 @@ class Reviser:
         if before is None:
             return self._after_pruning(known, said.model_copy(update={"messages": said.messages[own_from:]}))
         redactor = before.redactor
+        fingerprints = self._fingerprints(redactor)
         stored = before.transcript
         is_same = MessageMatcher(self._redaction, redactor.stands_for)
         alignment = align(stored.messages, said.messages, is_same, is_live=own_from is not None)
@@ -111,8 +110,11 @@ class Reviser:
                     before, transcript=stored, content_hash=content_hash(stored), characters=_size(standing)
                 )
         new = alignment.new_messages(own_from or 0)
-        revision = self._with_fingerprints(_extended(before, said.model_copy(update={"messages": new})))
-        return replace(revision, sealed=known.sealed, kept=0 if is_amended else revision.kept)
+        revision = _extended(before, said.model_copy(update={"messages": new}))
+        kept = 0 if is_amended else revision.kept
+        now = self._fingerprints(redactor)
+        is_stored = kept and now == fingerprints
+        return replace(revision, sealed=known.sealed, kept=kept, fingerprints={} if is_stored else now)
 
     def keep_at_hand(self, conversation: Conversation, revision: Revision) -> None:
         """Call it once `revision` is stored as `conversation`."""
@@ -123,7 +125,9 @@ class Reviser:
     def _fresh(self, said: Transcript) -> Revision:
         redactor = self._redactor(conversation_key(said.scope or "", said.identity), None)
         clean = redacted(said, redactor)
-        return self._with_fingerprints(Revision(clean, content_hash(clean), redactor, _size(clean.messages)))
+        return Revision(
+            clean, content_hash(clean), redactor, _size(clean.messages), self._fingerprints(redactor)
+        )
 
     def _resumed(self, known: Conversation) -> Revision | None:
         """The stored transcript, with a redactor that goes on where the last one stopped."""
@@ -143,7 +147,7 @@ class Reviser:
             )
         redactor = self._redactor(known.key, saved)
         redactor.continue_after(stored.model_dump_json())
-        return Revision(stored, known.content_hash, redactor, _size(stored.messages), fingerprints)
+        return Revision(stored, known.content_hash, redactor, _size(stored.messages), {})
 
     def _redactor(self, key: str, saved: dict[str, Any] | None) -> Redactor:
         # Salted with the conversation, so that two of them cannot be linked by a value.
@@ -158,13 +162,8 @@ class Reviser:
     def _key_name(self) -> str:
         return hashlib.blake2s(digest_size=4, key=self._catalog.database.mask_key).hexdigest()
 
-    def _with_fingerprints(self, revision: Revision) -> Revision:
-        saved = revision.redactor.saved()
-        if not saved or saved == revision.fingerprints.get(self._key_name):
-            return replace(revision, has_new_fingerprints=False)
-        others = [item for item in revision.fingerprints.items() if item[0] != self._key_name]
-        fingerprints = dict([*others, (self._key_name, saved)][-_KEYS_KEPT:])
-        return replace(revision, fingerprints=fingerprints, has_new_fingerprints=True)
+    def _fingerprints(self, redactor: Redactor) -> dict[str, Any]:
+        return {self._key_name: saved} if (saved := redactor.saved()) else {}
 
     def _after_pruning(self, known: Conversation, said: Transcript) -> Revision:
         """What came from the pruned turns is sealed, unless the client has sent those turns again."""
@@ -210,6 +209,7 @@ def _learn_from_twins(redactor: Redactor, alignment: Alignment) -> None:
 def _extended(before: Revision, said: Transcript) -> Revision:
     """`said` has only the new messages."""
     stored = before.transcript
+    known = before.redactor.saved().get("spellings")
     added = redacted(said, before.redactor)
     header: dict[str, object] = {"metadata": stored.metadata | added.metadata}
     if not added.messages:
@@ -217,8 +217,9 @@ def _extended(before: Revision, said: Transcript) -> Revision:
     added = added.model_copy(update=header)
     if added == stored.model_copy(update={"messages": []}):
         return replace(before, kept=len(stored.messages))
-    # A name that a new tool result labels may have been typed in an earlier turn.
-    earlier = before.redactor.mask_learnt(stored.messages) if _labels_values(said) else stored.messages
+    # A password, or a name that a new tool result labels, may have been typed in an earlier turn.
+    has_learnt = before.redactor.saved().get("spellings", {}) != (known or {})
+    earlier = before.redactor.mask_learnt(stored.messages) if has_learnt else stored.messages
     merged = added.model_copy(update={"messages": earlier + added.messages})
     size = before.characters + _size(added.messages)
     _check_size(merged, size)
@@ -229,12 +230,6 @@ def _extended(before: Revision, said: Transcript) -> Revision:
         characters=size,
         kept=len(earlier) if earlier == stored.messages else 0,
     )
-
-
-def _labels_values(said: Transcript) -> bool:
-    probe = Redactor()
-    probe.learn(said.messages, said.metadata)
-    return probe.has_learnt
 
 
 def _says_the_same(stored: Transcript, redaction_version: int, said: Transcript, clean: Transcript) -> bool:
