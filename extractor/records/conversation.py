@@ -100,6 +100,4 @@ class Use(Record):
     shown_at: Moment
     helped: bool | None
     explicit: bool
-
-
-LiveTurn = LiveHistory
+from extractor.records.conversation import LiveHistory as LiveTurn  # MOVED  # noqa  # fmt: skip  # isort: skip

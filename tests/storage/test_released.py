@@ -23,7 +23,7 @@ RELEASED = sorted(path.name for path in FOLDER.glob("*"))
 CONTRADICTION = {
     "applies_when": "A parcel is lost",
     "do": "Refund it",
-    "contradictions": [{"older": [2], "newer": [1]}],
+    "contradictions": [{"older": [1], "newer": [2]}],
 }
 REFUND = [
     *chat("Please refund order 4417. I am ada@example.com."),
