@@ -83,7 +83,7 @@ def add_lesson(
 @command(SCOPE)
 def playbook(
     call: Invocation,
-    max_tokens: Annotated[int, typer.Option(min=0, help="The most that it may take.")] = 4000,
+    max_tokens: Annotated[int, typer.Option(min=0, help="The most that it may take.")] = 4500,
     into: Annotated[
         Path | None, typer.Option(help="Update its marked section of this file, such as AGENTS.md.")
     ] = None,

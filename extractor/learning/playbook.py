@@ -8,7 +8,7 @@ import json
 import os
 import re
 import shutil
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -30,17 +30,19 @@ from extractor.records.episode import QUOTING_WRITERS
 from extractor.records.knowledge import Lesson
 from extractor.sharing import Sharer
 from extractor.storage.catalog import Catalog
-from extractor.storage.standing import APPROVED_ONLY
+from extractor.storage.index_search import APPROVED_ONLY
 from extractor.text.strings import count, shorten
 from extractor.text.words import keywords
 
-MAX_TOKENS = 4_000
+MAX_TOKENS = 4_500
 """The Agent Skills specification advises a body of under 5,000 tokens and 500 lines."""
 MOST_NOTES = 400
 EPISODES_READ = 2_000
 SAME_ADVICE = 0.5
 SIMILAR_ADVICE = 0.3
 """Shares of two notes' words. The older of two that say the same goes, and of two similar ones waits."""
+
+ALWAYS = "Always"
 
 _EXACT = re.compile(r"\w*[\d_]\w*")
 _SKILL_NAME = re.compile(r"[a-z0-9]+(?:-[a-z0-9]+)*")
@@ -65,6 +67,7 @@ class _Note:
     people: set[str] = field(default_factory=set)
     """Those whose cases gave a takeaway in just these words."""
     is_similar: bool = False
+    topic: str = OTHER
 
     @cached_property
     def text(self) -> str:
@@ -88,11 +91,12 @@ class _Note:
 def playbook(catalog: Catalog, sharer: Sharer, scope: str, max_tokens: int) -> str:
     """Implements the manager's `playbook`."""
     notes = _notes(catalog, sharer, scope)
-    ranked = sorted(notes, key=lambda note: (note.is_similar, note.rank, -len(note.people)))
+    notes.sort(key=lambda note: (note.is_similar, note.rank, -len(note.people)))
+    ranked = _by_turns(notes[:MOST_NOTES])
     kept: list[_Note] = []
     room = max_tokens - estimate_tokens(_markdown(scope, [], len(notes)))
     for note in ranked:
-        if len(kept) < MOST_NOTES and (cost := estimate_tokens(note.line + "\n")) <= room:
+        if (cost := estimate_tokens(note.line + "\n")) <= room:
             kept.append(note)
             room -= cost
     # Headings depend on what is kept, so only now is it known what they cost.
@@ -102,6 +106,17 @@ def playbook(catalog: Catalog, sharer: Sharer, scope: str, max_tokens: int) -> s
         while kept and excess > 0:
             excess -= estimate_tokens(kept.pop().line)
     return text
+
+
+def _by_turns(notes: Sequence[_Note]) -> list[_Note]:
+    """Gives each note its topic. Within a rank the topics take turns, so that a short playbook has them all."""
+    turns: Counter[str] = Counter()
+    places = []
+    for note, topic in zip(notes, topics_of([note.text for note in notes]), strict=True):
+        note.topic = ALWAYS if note.rank == _Rank.PINNED else topic
+        turns[note.topic] += 1
+        places.append((note.is_similar, note.rank, turns[note.topic]))
+    return [notes[at] for at in sorted(range(len(notes)), key=places.__getitem__)]
 
 
 def _notes(catalog: Catalog, sharer: Sharer, scope: str) -> list[_Note]:
@@ -183,7 +198,7 @@ def _distinct(notes: Iterable[_Note]) -> list[_Note]:
                 continue
             if any(one.text == note.text for _, one in alike):
                 continue
-            note.is_similar = bool(alike) and note.rank == _Rank.TAKEAWAY
+            note.is_similar = bool(alike and note.people)
         kept.append(note)
     return kept
 
@@ -196,18 +211,15 @@ def _share(note: _Note, other: _Note) -> float:
 
 
 def _markdown(scope: str, notes: Sequence[_Note], total: int) -> str:
-    notes = sorted(notes, key=lambda note: note.rank)
     sections: dict[str, list[str]] = defaultdict(list)
-    unpinned = [note for note in notes if note.rank != _Rank.PINNED]
-    for note, topic in zip(unpinned, topics_of([note.text for note in unpinned]), strict=True):
-        sections[topic].append(note.line)
+    for note in sorted(notes, key=lambda note: note.rank):
+        sections[note.topic].append(note.line)
     parts = [f"# Playbook: {_plain(scope)}", prompt("playbook") if total else "Nothing has been learnt yet."]
     if any(note.block.has_slots for note in notes):
         parts[-1] += f" {prompt('frame_slots')}"
-    if pinned := [note.line for note in notes if note.rank == _Rank.PINNED]:
-        parts += ["## Always", "\n".join(pinned)]
-    for topic in sorted(sections, key=lambda topic: (topic == OTHER, topic)):
-        parts += [f"## {topic if list(sections) != [OTHER] else 'Notes'}", "\n".join(sections[topic])]
+    for topic in sorted(sections, key=lambda topic: (topic != ALWAYS, topic == OTHER, topic)):
+        heading = "Notes" if topic == OTHER and sections.keys() <= {ALWAYS, OTHER} else topic
+        parts += [f"## {heading}", "\n".join(sections[topic])]
     if left_out := total - len(notes):
         parts.append(f"Left out for length: {count(left_out, 'note')}.")
     return "\n\n".join(parts) + "\n"
@@ -261,7 +273,7 @@ def write_skill(folder: Path, scope: str, text: str) -> bool:
         raise InputError(
             f"{path} was not written by `episodes playbook`, so it was left. Name another folder."
         )
-    topics = [topic for topic in re.findall(r"(?m)^## (.+)", text) if topic not in ("Always", "Notes", OTHER)]
+    topics = [topic for topic in re.findall(r"(?m)^## (.+)", text) if topic not in (ALWAYS, "Notes", OTHER)]
     description = (
         f"Rules, fixes and mistakes learnt from past cases in {shorten(_plain(scope), 100)}. Use it before "
         "handling a request there, or after an error."

@@ -13,7 +13,7 @@ from extractor.records.conversation import conversation_key
 from extractor.records.knowledge import Lesson, LessonState, Preference
 from extractor.storage.database import PAGE, Rows
 from extractor.storage.episodes import conditions
-from extractor.storage.index_lessons import LessonIndexRows
+from extractor.storage.index import LessonIndexRows
 from extractor.storage.learning_tables import contradictions, evidence, lessons, preferences
 from extractor.storage.store import PublishedRows
 from extractor.storage.tables import episodes
