@@ -137,7 +137,7 @@ def edit(
     ] = None,
 ) -> None:
     """Correct an episode. The change survives reprocessing."""
-    from extractor.browse import new_placeholders
+    from extractor.learning.edits import new_placeholders
 
     if not (fields or outcome or tags or corrected or dropped) and avoid is None and takeaway is None:
         raise InputError(

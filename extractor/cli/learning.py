@@ -31,7 +31,7 @@ def consolidate(
     if call.as_json:
         print_json(done)
     else:
-        print_lessons(done.written, memory.components.browse)
+        print_lessons(done.written, memory)
         say(
             f"{count(done.groups, 'group')}: {len(done.written)} written, {done.unchanged} "
             f"unchanged, {len(done.failures)} failed."
@@ -55,9 +55,9 @@ def lessons(
         for lesson in found:
             print_json(lesson)
     else:
-        print_lessons(found, memory.components.browse)
-        waiting = memory.components.browse.lessons_to_review(call.scope)
-        proposed = sum(lesson.state == "proposed" for lesson in waiting)
+        print_lessons(found, memory)
+        everything = memory.lessons.list(scope=call.scope, include_past=True)
+        proposed = sum(lesson.state == "proposed" for lesson in everything)
         hint = f" `episodes review` has {count(proposed, 'proposed lesson')}." if proposed else ""
         notice(f"{count(len(found), 'lesson')} in scope {call.scope}.{hint}")
 
@@ -77,7 +77,7 @@ def add_lesson(
     lesson = memory.lessons.add(
         applies_when, do=do, avoid=avoid, source=source, scope=call.scope, pinned=pin, replaces=replaces
     )
-    print_json(lesson) if call.as_json else print_lessons([lesson], memory.components.browse)
+    print_json(lesson) if call.as_json else print_lessons([lesson], memory)
 
 
 @command(SCOPE)

@@ -11,7 +11,7 @@ from extractor.errors import ConflictError, InputError
 from extractor.pipeline.extract.schema import Schema
 from extractor.pipeline.judge import edited_fields_of
 from extractor.pipeline.replacement import is_same_step, with_steps
-from extractor.privacy.redact import Redactor
+from extractor.privacy.redact import PLACEHOLDER, Redactor
 from extractor.records import EpisodeState, Outcome, Step, StoredEpisode
 from extractor.records.base import digest, storable, validated
 from extractor.records.episode import Account
@@ -102,6 +102,14 @@ def rewritten(episode: StoredEpisode, edit: Edit, schema: Schema | None, redacto
     if steps is not None:
         after = with_steps(after, steps)
     return after.model_copy(update={"written_in_review": _written_in_review(episode, after, names)})
+
+
+def new_placeholders(before: StoredEpisode, after: StoredEpisode) -> list[str]:
+    """What redaction put into an edit, such as `[EMAIL_2]`, so that the editor can be told."""
+    old, new = (
+        {found[0] for found in PLACEHOLDER.finditer(one.model_dump_json())} for one in (before, after)
+    )
+    return sorted(new - old)
 
 
 def _changed_advice(

@@ -17,7 +17,7 @@ LEAST_COHESION = 0.03
 BREADTH = 1.25
 """Above 1, it favours a broad topic over a small one that is tighter."""
 NEAR = 0.05
-"""A text needs this much likeness to join a topic. Having the topic's word counts for as much."""
+"""A text needs this much likeness to join a topic. The topic's word in its condition counts for more."""
 LONGEST_TITLE = 3
 
 
@@ -58,7 +58,8 @@ def topics_of(texts: Sequence[str]) -> list[str]:
 
     titles = [OTHER, *(_title(shared[at], conditions) for at in cores)]
     fits = [
-        likeness[:, core].mean(axis=1) + NEAR * has[:, at] + NEAR * opens[:, at] for at, core in cores.items()
+        likeness[:, core].mean(axis=1) + NEAR * (has[:, at] / 4 + 2 * opens[:, at])
+        for at, core in cores.items()
     ]
     return [titles[at] for at in np.array([np.full(len(texts), NEAR), *fits]).round(6).argmax(axis=0)]
 
@@ -75,16 +76,18 @@ def _title(stem: str, conditions: Sequence[str]) -> str:
     uses = [(text, stems) for text in conditions if stem in (stems := _stems(text)).values()]
     counts: Counter[str] = Counter()
     for text, stems in uses:
-        words = list(re.finditer(r"[^\W\d_]+", text))
-        found = [stems.get(word[0].lower()) for word in words]
+        words = re.findall(r"[$€£]?[^\W_]+", text)
+        found = [stems.get(word.lower()) for word in words]
         counts.update(
             {
-                re.sub(r"[\W_]+", " ", text[words[first].start() : words[last].end()])
+                " ".join(words[first : last + 1])
                 for first in range(len(words))
                 for last in range(first, min(first + LONGEST_TITLE, len(words)))
-                if found[first] and found[last] and stem in found[first : last + 1]
+                if found[first]
+                and (found[last] or words[last][-1].isdigit())
+                and stem in found[first : last + 1]
             }
         )
     common = [phrase for phrase, count in counts.items() if 2 * count >= len(uses) or " " not in phrase]
-    title = min(common, key=lambda phrase: (-phrase.count(" "), -counts[phrase], phrase))
+    title = min(common, key=lambda phrase: (-phrase.count(" "), -counts[phrase], phrase), default=stem)
     return title[0].upper() + title[1:]

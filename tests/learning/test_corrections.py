@@ -3,9 +3,10 @@
 import pytest
 from pydantic import BaseModel
 
-from extractor import InputError
+from extractor import ConflictError, InputError
+from extractor.learning.edits import corrected_steps, keyed_steps
 from extractor.testing import ScriptedModel
-from tests.samples import PARCEL, chat, on_disk, tool_use, written
+from tests.samples import PARCEL, PASSWORD, chat, on_disk, tool_use, written
 
 QUERY = "my parcel is late"
 REFUND = [
@@ -121,7 +122,7 @@ def test_restoring_gives_back_the_flag_and_the_ratings(inventive):
     episode = inventive.feedback(remember(inventive).id, True)
     inventive.update(episode.id, state="retired")
     assert inventive.update(episode.id, state="active") == episode
-    assert [use.helped for use in inventive.components.browse.uses_of(episode.id, 5)] == [True]
+    assert episode.rating > 0
     assert not inventive.recall(QUERY)
 
 
@@ -143,7 +144,7 @@ def test_ratings_that_a_person_overruled_stay_and_do_not_retire_it_again(memory)
     episode = remember(memory)
     for _ in range(5):
         retired = memory.feedback(episode.id, False)
-    assert memory.update(episode.id, state="active").usefulness == retired.usefulness
+    assert memory.update(episode.id, state="active").rating == retired.rating
     states = [memory.feedback(episode.id, False).state for _ in range(5)]
     assert states == ["active"] * 4 + ["retired"]
 
@@ -180,3 +181,133 @@ def test_the_command_line_edits_takeaway_and_steps_and_says_what_it_masked(make,
     assert "Step 1 is a call" in run("edit", episode.id, "--step", "1=refund it").err
     run("retire", episode.id)
     assert "it is retired and stays out of recall" in run("approve", episode.id).out
+
+
+BAD_ADVICE = chat("My parcel is late.", "Just order it a second time.", "Great, thank you.")
+CAME_BACK = chat("", "You are welcome.", "That did not work, it is still missing.")[1:]
+
+
+def reworded(episode, text):
+    return [episode.steps[0].model_copy(update={"text": text})] if text else []
+
+
+@pytest.mark.parametrize("correction", ["Let me trace it first.", None])
+@pytest.mark.parametrize("failure_first", [False, True])
+@pytest.mark.parametrize("model", ["verbatim", None])
+def test_a_step_that_a_person_removed_is_never_quoted_again(make, model, failure_first, correction):
+    memory = make(model)
+    episode = remember(memory, BAD_ADVICE, user="ann")
+    changes = [{"steps": reworded(episode, correction)}, {"outcome": "failure"}]
+    for change in changes[::-1] if failure_first else changes:
+        memory.update(episode.id, **change)
+    for outcome in ("failure", "success"):
+        assert "a second time" not in memory.update(episode.id, outcome=outcome).model_dump_json()
+        block = memory.recall(QUERY, user="bob").as_prompt()
+        assert "a second time" not in block
+        assert not correction or correction in block
+
+
+def test_a_removed_step_stays_out_however_far_the_conversation_goes_on(make):
+    memory = make("verbatim")
+    episode = remember(memory, BAD_ADVICE, conversation_id="c")
+    memory.update(episode.id, steps=reworded(episode, "Let me trace it first."))
+    more = chat("", "Anything else?", "Change my address.", "It is changed.", "Great, thank you.")[1:]
+    episodes = memory.extract(BAD_ADVICE + more, conversation_id="c").episodes
+    assert any("It is changed." in one.content["action"] for one in episodes)
+    assert not any("a second time" in one.model_dump_json() for one in episodes)
+
+
+@pytest.mark.parametrize(
+    "decision",
+    [{"tags": ["parcel"]}, {"metadata": {"tier": 2}}, {"takeaway": "Trace it."}, {"approved": True}],
+)
+def test_a_decision_does_not_keep_a_success_once_the_customer_says_that_it_failed(make, decision):
+    memory = make("verbatim")
+    episode = memory.update(remember(memory, conversation_id="c").id, **decision)
+    assert episode.outcome == "success"
+    after = remember(memory, PARCEL + CAME_BACK, conversation_id="c")
+    assert (after.id, after.outcome) == (episode.id, "failure")
+    assert after.model_dump(include=set(decision)) == decision
+    assert memory.recall(QUERY).episodes == []
+
+
+def test_a_verdict_holds_when_the_conversation_goes_on(make):
+    memory = make("verbatim")
+    memory.update(remember(memory, conversation_id="c").id, outcome="success")
+    assert remember(memory, PARCEL + CAME_BACK, conversation_id="c").outcome == "success"
+
+
+def test_an_edited_warning_does_not_become_an_example_when_the_case_is_put_right(make):
+    memory = make("verbatim")
+    failed = PARCEL + CAME_BACK
+    warning = memory.update(remember(memory, failed, conversation_id="c").id, avoid="Trace it first.")
+    mended = chat("", "I have found it next door.", "Great, thank you.")[1:]
+    episodes = memory.extract(failed + mended, conversation_id="c").episodes
+    assert warning in episodes
+    assert sorted(one.purpose for one in episodes) == ["example", "warning"]
+
+
+def test_a_tag_does_not_keep_a_better_model_from_writing_the_episode(make):
+    memory = make("verbatim")
+    episode = memory.update(remember(memory).id, tags=["late", " late", "vip", ""])
+    make(ScriptedModel(written())).reprocess()
+    assert (memory.get(episode.id).content, memory.get(episode.id).tags) == (written(), ["late", "vip"])
+
+
+def test_a_deleted_episode_stays_out_and_a_later_case_is_still_learnt(make):
+    later = written(observation="An address had changed.", first_message=4, last_message=6)
+    first = written(first_message=1, last_message=3)
+    memory = make(ScriptedModel(first, [first, later]))
+    memory.delete(remember(memory, conversation_id="c").id)
+    more = chat("Please change my address.", "It is changed.", "Thanks.")
+    memory.submit(more, conversation_id="c", append=True)
+    memory.drain()
+    memory.reprocess(force=True)
+    assert [episode.situation for episode in memory.list()] == ["An address had changed."]
+
+
+def test_two_editors_of_steps_never_overwrite_each_other(make):
+    memory = make("verbatim")
+    seen = remember(memory, REFUND)
+    call, reply = keyed_steps(seen.steps)
+    now = memory.update(seen.id, steps=corrected_steps(seen.steps, {call: ""}), based_on=seen)
+
+    with pytest.raises(ConflictError, match="steps"):
+        memory.update(seen.id, steps=corrected_steps(seen.steps, {reply: "Traced."}), based_on=seen)
+    with pytest.raises(ConflictError):
+        corrected_steps(now.steps, {call: 'refund({"amount": 5})'})
+    merged = memory.update(seen.id, steps=corrected_steps(now.steps, {reply: "Traced."}), based_on=now)
+    assert [(step.text, step.edited) for step in merged.steps] == [("Traced.", True)]
+
+
+def test_an_edit_leaves_what_it_only_sent_back_and_nobody_approves_unseen_text(memory):
+    seen = remember(memory)
+    memory.update(seen.id, {"action": "I traced it."})
+    saved = memory.update(seen.id, seen.content | {"result": "Found."}, takeaway="", based_on=seen)
+    assert (saved.content["action"], saved.content["result"]) == ("I traced it.", "Found.")
+    for change in ({"approved": True}, {"outcome": "failure"}, {"content": {"action": "I waited."}}):
+        with pytest.raises(ConflictError, match="action"):
+            memory.update(seen.id, **change, based_on=seen)
+    judged = memory.update(seen.id, outcome="failure", based_on=saved)
+    assert memory.update(seen.id, outcome="failure", based_on=saved) == judged
+
+
+def test_a_second_undo_does_not_clear_a_flag(inventive, episodes, tmp_path):
+    flagged = remember(inventive)
+    episodes("retire", flagged.id, "--reason", "A slip", "--db", tmp_path / "db")
+    assert inventive.get(flagged.id).state_reason == "A slip"
+    for _ in range(2):
+        episodes("restore", flagged.id, "--db", tmp_path / "db")
+        assert inventive.get(flagged.id) == flagged
+
+
+def test_outcomes_are_observed_and_only_feedback_rates_or_retires(make):
+    memory = make("verbatim")
+    episode = remember(memory)
+    for number in range(6):
+        assert memory.recall(QUERY, conversation_id=f"c{number}").episodes
+        memory.extract(PASSWORD, conversation_id=f"c{number}", outcome="failure")
+    shown = memory.get(episode.id)
+    assert (shown.state, shown.rating, shown.usefulness) == ("active", 0, -0.75)
+    rated = memory.feedback(episode.id, False)
+    assert (rated.state, rated.rating) == ("active", pytest.approx(-1 / 3))

@@ -1,5 +1,8 @@
 """Lessons: how they are written, recounted, replaced and withdrawn."""
 
+import shutil
+import sqlite3
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -8,7 +11,7 @@ from extractor import InputError
 from extractor.llm.meter import estimate_tokens
 from extractor.testing import ScriptedModel
 from tests.provider import MODEL
-from tests.samples import PASSWORD, chat, on_disk, wait_for
+from tests.samples import PARCEL, PASSWORD, ROOT, chat, on_disk, wait_for, written
 
 LESSON = {"applies_when": "A parcel is late", "do": "Send a replacement", "avoid": "Refusing to look"}
 MARCH = datetime(2026, 3, 1, tzinfo=UTC)
@@ -183,9 +186,11 @@ def test_after_a_withdrawal_every_successor_waits_for_a_person(cases, writer, le
         assert (successor.state, successor.replaces) == ("proposed", [old.id])
         assert recalled(learner) == []
         assert learner.store.search(("lessons",)) == []
-    assert learner.components.browse.lessons_to_review("default") == [successor]
+        assert successor.rejected_before == [old.id]
     learner.lessons.verify(successor.id)
     assert recalled(learner) == [successor.id]
+    with pytest.raises(InputError, match=f"Its successor is {successor.id}"):
+        learner.lessons.restore(old.id)
 
 
 def test_a_withdrawal_holds_after_the_episodes_behind_it_are_gone(cases, writer, learner, make, db):
@@ -273,3 +278,86 @@ def test_the_model_reads_takeaways_and_no_owners_details(make):
     shown = learner.chat_model.requests[0][-1].text
     assert "Takeaway: Trace it before you replace it." in shown
     assert "771" not in shown
+
+
+def test_a_lesson_keeps_names_codes_and_limits_for_another_user(make):
+    advice = "On a Nimbus X200 with error E-417, set Retry Window to 45 seconds."
+    memory = make(ScriptedModel(*[written(takeaway=advice)] * 3, LESSON | {"do": advice}))
+    for number in range(3):
+        late_parcel(memory, number, extra=advice)
+    memory.lessons.consolidate()
+    assert [lesson.do for lesson in memory.recall("my parcel is late", user="stranger").lessons] == [advice]
+
+
+def test_a_limit_that_no_case_has_is_refused(cases, db, make):
+    done = make(ScriptedModel(LESSON | {"do": "Replace it within 45 days"}), db=db).lessons.consolidate()
+    assert "'45' does not occur" in done.failures[0]
+
+
+def test_one_persons_conversations_count_once(writer, learner):
+    for number in range(3):
+        writer.extract(PARCEL, conversation_id=f"again-{number}", user="u9")
+    late_parcel(writer, 0)
+    assert learner.lessons.consolidate().groups == 0
+    late_parcel(writer, 1)
+    assert learner.lessons.consolidate().written[0].basis == "succeeded in 3 of 3 similar cases"
+
+
+def test_right_refusals_support_a_lesson_and_a_success_by_mistake_does_not(make):
+    refusal = written(outcome="failure", conduct="sound", takeaway="Decline to resend before a trace.")
+    slip = written(conduct="mistaken", avoid="It was resent without a trace.")
+    memory = make(ScriptedModel(refusal, refusal, refusal, slip, LESSON))
+    for number in range(4):
+        memory.extract(PARCEL, conversation_id=f"c{number}", user=f"u{number}")
+    assert memory.lessons.consolidate().written[0].basis == "rightly refused in 3 of 4 similar cases"
+
+
+def test_a_rejected_proposal_returns_marked(cases, writer, learner, make, db, episodes):
+    old = learner.lessons.verify(learner.lessons.consolidate().written[0].id)
+    rejected = learner.lessons.withdraw(reworded(writer, make, db, 10).id, reason="Too costly")
+    again = reworded(writer, make, db, 11, "Post a new one")
+    assert (again.state, again.replaces, again.rejected_before) == ("proposed", [old.id], [rejected.id])
+    assert "Ship another one" in episodes("review", "--db", db).out
+
+
+def test_a_withdrawn_lesson_stays_out_of_a_neighbouring_group_in_other_words(
+    cases, writer, learner, make, db
+):
+    withdrawn = learner.lessons.withdraw(learner.lessons.consolidate().written[0].id)
+    requests = {
+        "The courier lost the box that I ordered.": ("A delivery never turns up", "Dispatch a new item"),
+        "Please update my billing address.": ("The user has moved house", "Confirm the postcode"),
+    }
+    found = []
+    for request, (situation, advice) in requests.items():
+        for number in range(3):
+            writer.extract(chat(request, "It is done."), user=f"u{number}", outcome="success")
+        model = ScriptedModel({"applies_when": situation, "do": advice})
+        found += make(model, db=db).lessons.consolidate().written
+    assert not {case.id for case in cases} & set(found[0].supporting)
+    assert [(one.state, one.rejected_before) for one in found] == [
+        ("proposed", [withdrawn.id]),
+        ("hypothesis", []),
+    ]
+
+
+def test_forgetting_names_the_lesson_that_it_would_erase(cases, learner, db, episodes):
+    lesson = learner.lessons.verify(learner.lessons.consolidate().written[0].id)
+    asked = episodes("forget", "--conversation", "c0", "--db", db).err
+    assert f"erases the verified lesson {lesson.id}: A parcel is late" in asked
+    assert learner.lessons.list() == [lesson]
+
+
+def test_an_upgrade_rates_by_feedback_alone_and_counts_a_lessons_people(make, tmp_path):
+    shutil.copytree(ROOT / "fixtures/dbs/0008", tmp_path / "db")
+    with closing(sqlite3.connect(tmp_path / "db/catalog.sqlite")) as connection, connection:
+        connection.execute(
+            "UPDATE episode_records SET user = 'u1', record = json_set(record, '$.user', 'u1', '$.usefulness', 0.5) "
+            "WHERE conversation_id IN ('parcel-0', 'parcel-1')"
+        )
+    memory = make("verbatim")
+    assert {e.conversation_id: e.rating for e in memory.list(scope=None) if e.rating} == {"refund": 1 / 3}
+    assert memory.recall("refund my order", scope="café.example", user="u1").episodes[0].rating == 1 / 3
+    (lesson,) = [one for one in memory.lessons.list(include_past=True) if one.origin == "consolidated"]
+    assert (lesson.state, lesson.basis) == ("withdrawn", "succeeded in 2 of 3 similar cases")
+    assert memory.recall("my parcel is late").lessons == []

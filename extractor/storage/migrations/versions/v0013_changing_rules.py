@@ -54,11 +54,7 @@ def _rate_episodes() -> None:
             rating = balance / (total + 2)
             episode = json.loads(record) | {"rating": rating}
             _run("UPDATE episode_records SET record = :record WHERE id = :id", record=_json(episode), id=name)
-            columns = {one["name"] for one in sa.inspect(op.get_bind()).get_columns("episode_index")}
-            column = "rating" if "rating" in columns else "usefulness"
-            _run(
-                f"UPDATE episode_index SET {column} = :rating WHERE episode_id = :id", rating=rating, id=name
-            )
+            _run("UPDATE episode_index SET rating = :rating WHERE episode_id = :id", rating=rating, id=name)
             _publish("episodes", episode, episode if episode["state"] == "active" else None)
 
 
