@@ -54,13 +54,13 @@ def test_a_playbook_has_every_kind_of_know_how_by_topic_dated_and_shared(learn, 
     learn("", db, [*chat("Export the ledger."), *steps, *chat("", "It is exported.", "Thanks.")[1:]])
     memory = make("verbatim", db=db)
     memory.update(learn("When in doubt, refund twice.", db).id, state="retired")
-    memory.lessons.add("Any request", do="Never ask for a password", source="Security", pinned=True)
+    memory.lessons.add("A user signs in", do="Never ask for a password", source="Security", pinned=True)
 
     text = episodes("playbook", "--db", db).out
     assert text == memory.playbook()
     sections = {part.partition("\n")[0]: notes(part) for part in text.split("\n## ")[1:]}
     assert list(sections) == ["Always", "Invoice", "Warranty", "Other"]
-    assert sections["Always"][0].startswith("When any request: Never ask for a password. (pinned")
+    assert sections["Always"][0].startswith("When a user signs in: Never ask for a password. (pinned")
     assert sections["Invoice"][0] == f"{INVOICES[0]} (2 cases, 2026-03-07)"
     assert [note.partition(" (")[0] for note in sections["Warranty"]] == WARRANTY[::-1]
     mistake, fix = sections["Other"]

@@ -1,1 +1,0 @@
-from extractor.pipeline.replacement import replace_preferences as replace_preferences  # MOVED  # fmt: skip  # isort: skip
