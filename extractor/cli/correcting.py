@@ -1,6 +1,7 @@
 """Commands that change or remove what is stored."""
 
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
@@ -260,9 +261,12 @@ def _steps(episode: "StoredEpisode", texts: dict[str, str], dropped: list[int]) 
 
 def _print_retired(call: Invocation, verb: str, found: "Retired") -> None:
     if call.as_json:
-        records = {"episodes": found, "lessons": found.lessons, "unsupported": found.unsupported}
-        ids = {name: [record.id for record in some] for name, some in records.items()}
-        print_json({"id": found.id, **ids})
+        groups: dict[str, Sequence[StoredEpisode | Lesson]] = {
+            "episodes": found,
+            "lessons": found.lessons,
+            "unsupported": found.unsupported,
+        }
+        print_json({"id": found.id} | {name: [one.id for one in some] for name, some in groups.items()})
         return
     if found:
         print_episodes(found[:PREVIEWED])

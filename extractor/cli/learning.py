@@ -59,6 +59,8 @@ def lessons(
         everything = memory.lessons.list(scope=call.scope, include_past=True)
         proposed = sum(lesson.state == "proposed" for lesson in everything)
         hint = f" `episodes review` has {count(proposed, 'proposed lesson')}." if proposed else ""
+        if memory.approved_only and any(lesson.state == "hypothesis" for lesson in found):
+            hint += " Hypotheses are held back, since recall uses only what is approved."
         notice(f"{count(len(found), 'lesson')} in scope {call.scope}.{hint}")
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -65,20 +65,20 @@ class CheckedLesson(WrittenLesson):
     contradictions: list[RuleChange] = []
 
 
-@dataclass
+@dataclass(eq=False)
 class _Case:
     """One line of a request. It stands for all the episodes that teach the same in the same words."""
 
     label: str
     teaching: str
-    situation: str
-    episodes: list[StoredEpisode] = field(default_factory=list)
+    episodes: list[StoredEpisode]
     """Oldest first."""
 
     def __str__(self) -> str:
         dates = dict.fromkeys(f"{self.episodes[at].occurred_at:%Y-%m-%d}" for at in (0, -1))
         times = f" ({len(self.episodes)} cases)" if len(self.episodes) > 1 else ""
-        return one_line(f"{' to '.join(dates)}{times} {self.label}: {self.situation} {self.teaching}")
+        situation = shorten(self.episodes[-1].situation, 200)
+        return one_line(f"{' to '.join(dates)}{times} {self.label}: {situation} {self.teaching}")
 
 
 @dataclass
@@ -193,8 +193,8 @@ class Consolidator:
         cases: dict[tuple[str, str], _Case] = {}
         for copy in filter(None, copies):
             key = (_LABELS[copy.purpose], _teaching(copy))
-            case = cases[key] = cases.pop(key, None) or _Case(*key, shorten(copy.situation, 200))
-            case.episodes.append(copy)
+            earlier = cases.pop(key).episodes if key in cases else []
+            cases[key] = _Case(*key, [*earlier, copy])
         return list(cases.values())
 
     def _fitting(self, cases: Sequence[_Case]) -> list[_Case]:
@@ -205,9 +205,9 @@ class Consolidator:
             )
         room = CHARACTERS_SHOWN_TO_SMALL if self._model.profile.is_small else CHARACTERS_SHOWN
         sides = [[case for case in cases if (case.label == "Failure") == bad] for bad in (False, True)]
-        for most in range(len(cases), 0, -1):
-            chosen = {id(case) for side in sides for case in _spread(side, most)}
-            shown = [case for case in cases if id(case) in chosen]
+        for most in range(LATEST_CASES + EARLIER_CASES, 0, -1):
+            chosen = {case for side in sides for case in _spread(side, most)}
+            shown = [case for case in cases if case in chosen]
             if len(_numbered(shown)) <= room:
                 break
         return shown

@@ -22,6 +22,7 @@ from extractor.privacy.redact import Redaction, Redactor
 from extractor.records import EpisodeState, Filters, Outcome, StoredEpisode
 from extractor.records.base import storable
 from extractor.records.conversation import conversation_key
+from extractor.records.episode import Hold
 from extractor.records.filters import phrase_pattern
 from extractor.records.knowledge import Contradiction, Lesson, Retired
 from extractor.storage.catalog import Catalog, Transaction
@@ -33,6 +34,7 @@ RETIRE_BELOW = -0.5
 PER_TRANSACTION = 200
 
 _RETIRED_BY_PERSON = "A person retired it."
+_Why = tuple[Hold | None, str | None]
 
 
 @dataclass
@@ -143,7 +145,7 @@ class Corrections:
                 lesson
                 for lesson in transaction.lessons.in_scope(filters.scope, include_past=True)
                 if _can_be_withdrawn(lesson)
-                and _has(lesson, phrase)
+                and phrase.search(lesson.text)
                 and _is_within(transaction, lesson, filters)
             ]
         return self._retire(episodes, lessons, reason, dry_run)
@@ -166,8 +168,7 @@ class Corrections:
     def retirement(self, retirement: str) -> Retired:
         """What this retirement still keeps out of recall."""
         with self.catalog.read() as transaction:
-            pages = _pages(transaction.rows(CaseRows).of_retirement(retirement))
-            episodes = [episode for ids in pages for episode in transaction.episodes.by_ids(ids)]
+            episodes = transaction.rows(CaseRows).of_retirement(retirement)
             return Retired(retirement, episodes, transaction.lessons.of_retirement(retirement))
 
     def restore(self, retirement: Retired | str) -> Retired:
@@ -296,32 +297,30 @@ def _with_state(episode: StoredEpisode, wanted: EpisodeState | None, approved: b
     """
     if wanted is None and approved is None:
         return episode
-    nothing = (None, None)
     is_flagged = episode.state == "flagged"
-    flag = (episode.hold, episode.state_reason) if is_flagged else (episode.lifted_hold, episode.lifted_flag)
+    held: _Why = (episode.hold, episode.state_reason)
+    flag: _Why = held if is_flagged else (episode.lifted_hold, episode.lifted_flag)
     is_approved = episode.approved and not is_flagged
     if wanted == "flagged":
         flag = flag if flag[0] and not is_approved else ("person", "A person flagged it.")
         is_approved = False
     elif wanted == "active" and is_flagged:
-        flag = nothing
+        flag = (None, None)
     if approved is not None:
         is_approved = approved
 
-    state: EpisodeState = "active"
-    held = nothing
+    values: dict[str, object] = {"approved": is_approved}
     if (wanted or episode.state) == "retired":
-        state = "retired"
-        held = (
-            (episode.hold, episode.state_reason) if episode.state == state else ("person", _RETIRED_BY_PERSON)
-        )
+        values["state"] = "retired"
+        held = held if episode.state == "retired" else ("person", _RETIRED_BY_PERSON)
     elif wanted == "flagged" or (flag[0] and not is_approved):
-        state, held, flag = "flagged", flag, nothing
-    values = dict(zip(("hold", "state_reason", "lifted_hold", "lifted_flag"), held + flag, strict=True))
-    retirement = episode.retirement if state == "retired" else None
-    return episode.model_copy(
-        update={"state": state, "approved": is_approved, "retirement": retirement, **values}
-    )
+        values |= {"state": "flagged", "retirement": None}
+        held, flag = flag, (None, None)
+    else:
+        values |= {"state": "active", "retirement": None}
+        held = (None, None)
+    values |= zip(("hold", "state_reason", "lifted_hold", "lifted_flag"), held + flag, strict=True)
+    return episode.model_copy(update=values)
 
 
 def _retired(episode: StoredEpisode, why: dict[str, str]) -> StoredEpisode:
@@ -338,10 +337,6 @@ def _restored(episode: StoredEpisode) -> StoredEpisode:
 
 def _can_be_withdrawn(lesson: Lesson) -> bool:
     return lesson.state != "superseded" and lesson.hold != "person" and not lesson.is_erased
-
-
-def _has(lesson: Lesson, phrase: re.Pattern[str]) -> bool:
-    return any(map(phrase.search, (lesson.applies_when, lesson.do, lesson.avoid)))
 
 
 def _is_within(transaction: Transaction, lesson: Lesson, filters: Filters) -> bool:

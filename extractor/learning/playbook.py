@@ -109,7 +109,7 @@ def playbook(catalog: Catalog, sharer: Sharer, scope: str, max_tokens: int) -> s
 
 
 def _by_turns(notes: Sequence[_Note]) -> list[_Note]:
-    """Gives each note its topic. Within a rank the topics take turns, so that a short playbook has them all."""
+    """Gives each note its topic. Within a rank the topics take turns, so a short playbook has them all."""
     turns: Counter[str] = Counter()
     places = []
     for note, topic in zip(notes, topics_of([note.text for note in notes]), strict=True):

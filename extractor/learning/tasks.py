@@ -52,10 +52,9 @@ class TaskRecorder:
         """Start a task. If this id has entries already, that task goes on where it stopped."""
         now = utc_now()
         times = {"occurred_at": now, "submitted_at": now, "due_at": now}
-        task_id = task_id or f"task-{uuid.uuid4().hex[:12]}"
         conversation = validated(
             Conversation,
-            id=task_id,
+            id=task_id or f"task-{uuid.uuid4().hex[:12]}",
             scope=scope,
             user=user,
             status="skipped",
@@ -68,20 +67,20 @@ class TaskRecorder:
             earlier = transaction.tasks.entries(conversation.key)
         redactor = Redactor(self.redaction)
         redactor.continue_after(" ".join(f"{entry.text} {entry.result}" for entry in earlier))
-        links = [
-            Link(source=f"{task_id}#plan", kind="derived_from", target=target) for target in derived_from
-        ]
-        opening = _entry(task_id, "plan", "plan", goal, plan, redactor, links=links) if not earlier else None
+        task_id = conversation.id
+        task = Task(self, task_id, conversation, redactor)
+        links = [("derived_from", lesson_id) for lesson_id in derived_from]
+        opening = [] if earlier else [task._entry("plan", goal, plan, links)]
         with self.catalog.write() as transaction:
-            conversation = _claimed(transaction, conversation)
+            task._conversation = _claimed(transaction, conversation)
             for lesson_id in derived_from:
                 if transaction.lessons.get(lesson_id).scope != scope:
                     raise NotFoundError(f"There is no lesson {lesson_id} in scope {scope}.")
             entries = transaction.tasks.entries(conversation.key)
-            if opening and not entries:
-                entries = [opening]
-                transaction.tasks.append(conversation.key, entries)
-        return Task(self, conversation, conversation.id, redactor, entries)
+            if not entries:
+                transaction.tasks.append(conversation.key, entries := opening)
+        task._entries = [entry for entry in entries if entry.task == task_id]
+        return task
 
 
 def _claimed(transaction: Transaction, new: Conversation) -> Conversation:
@@ -103,26 +102,6 @@ def _claimed(transaction: Transaction, new: Conversation) -> Conversation:
     return known
 
 
-def _entry(
-    task_id: str, name: str, kind: str, text: str, result: str | None, redactor: Redactor, **more: Any
-) -> TaskEntry:
-    def clean(raw: str) -> str:
-        return elide(redactor.value(storable(raw)), MAX_TEXT)
-
-    if not isinstance(text, str) or not text.strip():
-        raise InputError(f"The {kind} of task {task_id} needs text.")
-    return validated(
-        TaskEntry,
-        id=f"{task_id}#{name}",
-        task=task_id,
-        kind=kind,
-        text=clean(text),
-        result=None if result is None else clean(str(result)),
-        at=utc_now(),
-        **more,
-    )
-
-
 @checked
 class Task:
     """A task that is being recorded, from `memory.task`. It becomes an episode when it finishes.
@@ -133,12 +112,7 @@ class Task:
     """
 
     def __init__(
-        self,
-        recorder: TaskRecorder,
-        conversation: Conversation,
-        task_id: str,
-        redactor: Redactor,
-        earlier: Sequence[TaskEntry] = (),
+        self, recorder: TaskRecorder, task_id: str, conversation: Conversation, redactor: Redactor
     ) -> None:
         self.id = task_id
         self.episode: StoredEpisode | None = None
@@ -146,7 +120,7 @@ class Task:
         self._recorder = recorder
         self._conversation = conversation
         self._redactor = redactor
-        self._entries = [entry for entry in earlier if entry.task == task_id]
+        self._entries: list[TaskEntry] = []
         self._lock = threading.RLock()
 
     def step(self, action: str, *, outcome: str | None = None, routine: bool = False) -> TaskEntry:
@@ -158,9 +132,8 @@ class Task:
             routine: The episode folds a run of such steps into one.
         """
         with self._lock:
-            name = self._next_name("step")
-            link = Link(source=f"{self.id}#{name}", kind="caused_by", target=f"{self.id}#plan")
-            entry = self._record(self._entry(name, "step", action, outcome, routine=routine, links=[link]))
+            links = [("caused_by", f"{self.id}#plan")]
+            entry = self._record(self._entry("step", action, outcome, links, routine=routine))
             checkpoints = [at for at, other in enumerate(self._entries) if other.kind == "checkpoint"]
             recent = self._entries[max(checkpoints, default=-1) + 1 :]
             if sum(other.kind == "step" for other in recent) >= CHECKPOINT_EVERY:
@@ -182,11 +155,11 @@ class Task:
         with self._lock:
             if step not in self._entries or step.kind != "step":
                 raise InputError(f"The first argument of mistake() must be a step of task {self.id}.")
-            name = self._next_name("mistake")
             conversation = self._conversation
-            lesson_id = f"l-{_task_digest(conversation, self.id, name)[:14]}"
+            entry = self._entry("mistake", what, lesson)
+            lesson_id = f"l-{_task_digest(conversation, self.id, entry.id.rpartition('#')[2])[:14]}"
             link = Link(source=lesson_id, kind="corrects", target=step.id)
-            entry = self._entry(name, "mistake", what, lesson, links=[link])
+            entry = entry.model_copy(update={"links": [link]})
             source = _episode_id(conversation, self.id)
             learnt = Lesson(
                 id=lesson_id,
@@ -218,7 +191,7 @@ class Task:
         One is also added by itself after every 20 steps.
         """
         with self._lock:
-            return self._record(self._entry(self._next_name("checkpoint"), "checkpoint", summary))
+            return self._record(self._entry("checkpoint", summary))
 
     def subtask(self, goal: str, *, plan: str | None = None) -> "Task":
         """Start and return a task that counts as one step of this one, and gets an episode of its own.
@@ -229,14 +202,9 @@ class Task:
         """
         with self._lock:
             step = self.step(f"Subtask: {goal}")
-            child = Task(
-                self._recorder,
-                self._conversation,
-                step.id.replace(f"{self.id}#", f"{self.id}/", 1),
-                self._redactor,
-            )
-            link = Link(source=f"{child.id}#plan", kind="part_of", target=step.id)
-            child._record(child._entry("plan", "plan", goal, plan, links=[link]))
+            child_id = step.id.replace(f"{self.id}#", f"{self.id}/", 1)
+            child = Task(self._recorder, child_id, self._conversation, self._redactor)
+            child._record(child._entry("plan", goal, plan, [("part_of", step.id)]))
             return child
 
     def finish(self, result: str, *, outcome: Outcome = "success") -> StoredEpisode:
@@ -247,9 +215,9 @@ class Task:
             outcome: `success`, `partial`, `failure` or `unknown`.
         """
         with self._lock:
-            link = Link(source=f"{self.id}#result", kind="summarises", target=f"{self.id}#plan")
+            links = [("summarises", f"{self.id}#plan")]
             # The entry is saved first, so that it is not lost if embedding the episode fails.
-            self._record(self._entry("result", "result", result, outcome=outcome, links=[link]))
+            self._record(self._entry("result", result, None, links, outcome=outcome))
             with self._recorder.catalog.read() as transaction:
                 entries = transaction.tasks.entries(self._conversation.key)
             written = _task_episode(self._conversation, self.id, entries or self._entries)
@@ -288,14 +256,27 @@ class Task:
             log.warning("Lesson %s could not be compared with the withdrawn ones: %s", lesson.id, error)
             return [other.id for other in rejected]
 
-    def _next_name(self, kind: str) -> str:
-        number = sum(entry.kind == kind for entry in self._entries) + 1
-        return str(number) if kind == "step" else f"{kind}-{number}"
-
-    def _entry(self, name: str, kind: str, text: str, result: str | None = None, **more: Any) -> TaskEntry:
+    def _entry(
+        self,
+        kind: str,
+        text: str,
+        result: str | None = None,
+        links: Sequence[tuple[str, str]] = (),
+        **more: Any,
+    ) -> TaskEntry:
+        """The next entry of this kind. `links` has the kind and the target of each link from it."""
         if self.episode:
             raise InputError(f"Task {self.id} has finished.")
-        return _entry(self.id, name, kind, text, result, self._redactor, **more)
+        if not isinstance(text, str) or not text.strip():
+            raise InputError(f"The {kind} of task {self.id} needs text.")
+        number = sum(entry.kind == kind for entry in self._entries) + 1
+        name = f"{self.id}#" + {"step": str(number), "plan": kind, "result": kind}.get(
+            kind, f"{kind}-{number}"
+        )
+        for field, raw in (("text", text), ("result", result)):
+            more[field] = None if raw is None else elide(self._redactor.value(storable(str(raw))), MAX_TEXT)
+        more["links"] = [{"source": name, "kind": link, "target": target} for link, target in links]
+        return validated(TaskEntry, id=name, task=self.id, kind=kind, at=utc_now(), **more)
 
     def _record(self, entry: TaskEntry, lesson: FiledLesson | None = None) -> TaskEntry:
         with self._recorder.catalog.write(publish=False) as transaction:

@@ -20,7 +20,7 @@ from sqlalchemy import (
 )
 
 from extractor.errors import NotFoundError
-from extractor.records import Filters, Record
+from extractor.records import Filters, Record, StoredEpisode
 from extractor.records.conversation import conversation_key
 from extractor.records.knowledge import Lesson, LessonState, Preference
 from extractor.storage.database import PAGE, Rows
@@ -215,14 +215,12 @@ class LessonRows(PublishedRows):
 
     def _publish(self, lesson: Lesson) -> None:
         LessonIndexRows(self._database, self._connection).put(lesson)
-        fields = lesson.model_dump(mode="json")
-        content = {name: fields.pop(name) for name in ("applies_when", "do", "avoid")}
-        value = {"kind": "Lesson", "content": content, **fields} if lesson.is_current else None
+        value = _item(lesson, "applies_when", "do", "avoid") if lesson.is_current else None
         self._outbox.add(LESSONS, {(lesson.scope, lesson.id): value})
 
 
 class CaseRows(Rows):
-    """What learning asks of the episodes' table, without reading the records."""
+    """What learning asks of the episodes' table."""
 
     def people(self, filters: Filters) -> dict[str, str]:
         """For each episode's id, oldest first, its user or else its conversation."""
@@ -230,9 +228,11 @@ class CaseRows(Rows):
         query = select(episodes.c.id, person).where(*conditions(filters))
         return dict(self._connection.execute(query.order_by(episodes.c.occurred_at, episodes.c.id)).all())
 
-    def of_retirement(self, retirement: str) -> list[str]:
+    def of_retirement(self, retirement: str) -> list[StoredEpisode]:
         held = (episodes.c.state == "retired", _has(episodes.c.record, "retirement", retirement))
-        return list(self._connection.scalars(select(episodes.c.id).where(*held)))
+        query = select(episodes.c.record).where(*held).order_by(episodes.c.occurred_at.desc(), episodes.c.id)
+        found = map(StoredEpisode.model_validate_json, self._connection.scalars(query))
+        return [episode for episode in found if episode.retirement == retirement]
 
 
 class FiledContradiction(NamedTuple):
@@ -336,11 +336,7 @@ class PreferenceRows(PublishedRows):
         )
 
     def _publish(self, preference: Preference) -> None:
-        fields = preference.model_dump(mode="json")
-        content = {name: fields.pop(name) for name in ("subject", "context", "value")}
-        value = (
-            {"kind": "Preference", "content": content, **fields} if preference.state == "current" else None
-        )
+        value = _item(preference, "subject", "context", "value") if preference.state == "current" else None
         self._outbox.add(PREFERENCES, {(preference.scope, preference.id): value})
 
 
@@ -349,6 +345,12 @@ def source_key(preference: Preference) -> str | None:
     if preference.conversation_id is None:
         return None
     return conversation_key(preference.scope, preference.conversation_id)
+
+
+def _item(record: Lesson | Preference, *content: str) -> dict[str, object]:
+    """The record in the form of LangMem's items, with these fields as its content."""
+    fields = record.model_dump(mode="json")
+    return {"kind": type(record).__name__, "content": {name: fields.pop(name) for name in content}} | fields
 
 
 def _has(record: ColumnElement[str], name: str, value: str) -> ColumnElement[bool]:

@@ -352,7 +352,7 @@ def test_an_upgrade_rates_by_feedback_alone_and_counts_a_lessons_people(make, tm
     shutil.copytree(ROOT / "fixtures/dbs/0008", tmp_path / "db")
     with closing(sqlite3.connect(tmp_path / "db/catalog.sqlite")) as connection, connection:
         connection.execute(
-            "UPDATE episode_records SET user = 'u1', record = json_set(record, '$.user', 'u1', '$.usefulness', 0.5) "
+            "UPDATE episode_records SET user = 'u1', record = json_set(record, '$.user', 'u1') "
             "WHERE conversation_id IN ('parcel-0', 'parcel-1')"
         )
     memory = make("verbatim")

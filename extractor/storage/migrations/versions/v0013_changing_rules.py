@@ -113,7 +113,7 @@ def _publish(collection: str, record: dict[str, Any], value: dict[str, Any] | No
     _run(f"{add} VALUES (:collection, :scope, :id, :value)", value=value and _json(value), **row)
 
 
-def _run(statement: str, **values: object) -> sa.CursorResult[Any]:
+def _run(statement: str, **values: object) -> sa.CursorResult[*tuple[Any, ...]]:
     return op.get_bind().execute(sa.text(statement), values)
 
 
