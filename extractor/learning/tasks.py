@@ -28,6 +28,9 @@ CHECKPOINT_EVERY = 20
 
 _MORE = " and other routine steps"
 
+Links = Sequence[tuple[str, str]]
+"""The kind and the target of each link from an entry."""
+
 log = logging.getLogger(__name__)
 
 
@@ -65,22 +68,13 @@ class TaskRecorder:
         self.catalog.store.check_owner()
         with self.catalog.read() as transaction:
             earlier = transaction.tasks.entries(conversation.key)
-        redactor = Redactor(self.redaction)
-        redactor.continue_after(" ".join(f"{entry.text} {entry.result}" for entry in earlier))
-        task_id = conversation.id
-        task = Task(self, task_id, conversation, redactor)
-        links = [("derived_from", lesson_id) for lesson_id in derived_from]
-        opening = [] if earlier else [task._entry("plan", goal, plan, links)]
-        with self.catalog.write() as transaction:
-            task._conversation = _claimed(transaction, conversation)
             for lesson_id in derived_from:
                 if transaction.lessons.get(lesson_id).scope != scope:
                     raise NotFoundError(f"There is no lesson {lesson_id} in scope {scope}.")
-            entries = transaction.tasks.entries(conversation.key)
-            if not entries:
-                transaction.tasks.append(conversation.key, entries := opening)
-        task._entries = [entry for entry in entries if entry.task == task_id]
-        return task
+        redactor = Redactor(self.redaction)
+        redactor.continue_after(" ".join(f"{entry.text} {entry.result}" for entry in earlier))
+        links = [("derived_from", lesson_id) for lesson_id in derived_from]
+        return Task(self, conversation.id, conversation, redactor, (goal, plan, links))
 
 
 def _claimed(transaction: Transaction, new: Conversation) -> Conversation:
@@ -112,16 +106,27 @@ class Task:
     """
 
     def __init__(
-        self, recorder: TaskRecorder, task_id: str, conversation: Conversation, redactor: Redactor
+        self,
+        recorder: TaskRecorder,
+        task_id: str,
+        conversation: Conversation,
+        redactor: Redactor,
+        opening: tuple[str, str | None, Links],
     ) -> None:
         self.id = task_id
         self.episode: StoredEpisode | None = None
         """Set once it has finished."""
         self._recorder = recorder
-        self._conversation = conversation
         self._redactor = redactor
-        self._entries: list[TaskEntry] = []
         self._lock = threading.RLock()
+        self._entries: list[TaskEntry] = []
+        plan = self._entry("plan", *opening)
+        with recorder.catalog.write() as transaction:
+            self._conversation = _claimed(transaction, conversation)
+            earlier = [one for one in transaction.tasks.entries(conversation.key) if one.task == task_id]
+            if not earlier:
+                transaction.tasks.append(conversation.key, [plan])
+        self._entries = earlier or [plan]
 
     def step(self, action: str, *, outcome: str | None = None, routine: bool = False) -> TaskEntry:
         """Record a step, and return its entry, which `mistake` takes.
@@ -203,9 +208,8 @@ class Task:
         with self._lock:
             step = self.step(f"Subtask: {goal}")
             child_id = step.id.replace(f"{self.id}#", f"{self.id}/", 1)
-            child = Task(self._recorder, child_id, self._conversation, self._redactor)
-            child._record(child._entry("plan", goal, plan, [("part_of", step.id)]))
-            return child
+            opening = (goal, plan, [("part_of", step.id)])
+            return Task(self._recorder, child_id, self._conversation, self._redactor, opening)
 
     def finish(self, result: str, *, outcome: Outcome = "success") -> StoredEpisode:
         """End the task, and return the episode that is stored for it.
@@ -261,10 +265,10 @@ class Task:
         kind: str,
         text: str,
         result: str | None = None,
-        links: Sequence[tuple[str, str]] = (),
+        links: Links = (),
         **more: Any,
     ) -> TaskEntry:
-        """The next entry of this kind. `links` has the kind and the target of each link from it."""
+        """The next entry of this kind."""
         if self.episode:
             raise InputError(f"Task {self.id} has finished.")
         if not isinstance(text, str) or not text.strip():
