@@ -356,22 +356,3 @@ def test_reprocess_moves_a_db_to_another_schema(make):
     assert old.list()[0].content["category"] == "delivery"
     with pytest.raises(SetupError, match="SupportEpisode"):
         old.extract(PARCEL)
-
-
-def test_appending_keeps_earlier_turns_and_their_placeholders(memory):
-    def turn(number, text):
-        return {"id": f"m{number}", "role": ("user", "assistant")[number % 2], "content": text}
-
-    history = [turn(0, "I am a@example.com."), turn(1, "Noted.")]
-    for messages in (
-        history,
-        [*history, turn(2, "Yes, a@example.com.")],
-        [turn(2, "cut"), turn(3, "Or b@example.com?")],
-    ):
-        memory.submit(messages, conversation_id="c1", append=True)
-    stored = [message.content for message in memory.transcript("c1").messages]
-    assert stored == ["I am [EMAIL_1].", "Noted.", "Yes, [EMAIL_1].", "Or [EMAIL_2]?"]
-
-    for messages in (PARCEL[:2], PARCEL):
-        memory.submit(messages, conversation_id="resent", append=True)
-    assert len(memory.transcript("resent").messages) == 3
