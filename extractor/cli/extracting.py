@@ -20,11 +20,9 @@ from extractor.cli.reading import (
 from extractor.text.strings import count, dollars
 
 if TYPE_CHECKING:
-    from extractor.arguments import Listing
-    from extractor.manager import EpisodeManager
     from extractor.readers import ReadOptions, ReadProblem
     from extractor.records import StoredEpisode, Transcript
-    from extractor.records.report import Preview, Summary
+    from extractor.records.report import MemoryStatus, Preview, Summary
 
 TO_GO_PAST_CAP = "Run `extract` again, or hand them to the workers with `episodes retry --capped`."
 
@@ -85,8 +83,8 @@ def extract(
         notice(f"An estimate for {memory.components.model.name}{way}: nothing was sent or stored.")
     if summary.calls and not summary.cost and memory.components.model.is_unpriced:
         notice("No price is known for this model, so the cost shows as 0.")
-    if not dry_run:
-        _tell_what_is_left(memory, summary)
+    if summary.pending and not dry_run:
+        tell_what_is_left(memory.status())
     finish(call, summary, pending_is_fine=dry_run or no_wait)
 
 
@@ -108,24 +106,17 @@ def reprocess(
     all_scopes: filters.AllScopes = False,
 ) -> None:
     """Extract stored transcripts again after a change of model, prompt or schema."""
-    memory = call.memory()
-    where = cast(
-        "Listing",
-        {
-            **filters.where(since, until, outcomes, tags, metadata),
-            "scope": None if all_scopes else call.scope,
-        },
-    )
     from extractor.arguments import Listing, to_filters
 
+    memory = call.memory()
+    scope = {"scope": None if all_scopes else call.scope}
+    where = cast("Listing", {**filters.where(since, until, outcomes, tags, metadata), **scope})
     chosen = to_filters(where, Listing)
     if not (total := memory.components.jobs.count_stale(chosen, force)):
         hint = "" if force else " --force takes current ones too."
         notice(f"Nothing to reprocess in this selection.{hint}")
-    if (
-        elsewhere := memory.components.jobs.count_stale(chosen.model_copy(update={"scope": None}), force)
-        - total
-    ):
+    everywhere = memory.components.jobs.count_stale(chosen.model_copy(update={"scope": None}), force)
+    if elsewhere := everywhere - total:
         notice(f"Other scopes hold {elsewhere:,} more: use --scope or --all-scopes.")
     if preview:
         for pair in memory.preview(preview, force=force, **where):
@@ -144,7 +135,7 @@ def reprocess(
             **where,
         ),
     )
-    _tell_what_is_left(memory, summary)
+    tell_what_is_left(memory.status())
     finish(call, summary, pending_is_fine=no_wait)
 
 
@@ -167,7 +158,7 @@ def collect(
             f"{count(others, 'conversation')} went out with another model, schema or instructions. "
             "Collect with those settings, or give them up with --cancel."
         )
-    _tell_what_is_left(memory, summary)
+    tell_what_is_left(memory.status())
     finish(call, summary, pending_is_fine=no_wait or cancel)
 
 
@@ -218,10 +209,7 @@ def _run(call: Invocation, progress: Progress, run: "Callable[[], Summary]") -> 
         return (progress.summary or Summary()).model_copy(update={"stopped": stopped})
 
 
-def _tell_what_is_left(memory: "EpisodeManager", summary: "Summary") -> None:
-    if not (summary.pending or summary.stopped):
-        return
-    found = memory.status()
+def tell_what_is_left(found: "MemoryStatus") -> None:
     if left := found.in_batches:
         notice(f"In batches: {count(left, 'conversation')}. `episodes collect` or a worker finishes them.")
     if found.capped:

@@ -6,7 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from extractor.cli import filters
-from extractor.cli.extracting import TO_GO_PAST_CAP, Restore, SameIdOption, finish, read_with_progress
+from extractor.cli.extracting import (
+    TO_GO_PAST_CAP,
+    Restore,
+    SameIdOption,
+    finish,
+    read_with_progress,
+    tell_what_is_left,
+)
 from extractor.cli.invocation import RECIPE, REDACTION, RETENTION, SCOPE, Invocation, command
 from extractor.cli.output import Progress, notice, print_json, print_table, say
 from extractor.cli.reading import (
@@ -97,11 +104,8 @@ def worker(
                 chore()
         found = memory.status()
         waiting = found.pending - found.capped
-        if found.capped:
-            notice(f"Left by a cost cap: {count(found.capped, 'conversation')}. {TO_GO_PAST_CAP}")
-        if found.in_batches:
-            notice(f"Still in batches: {count(found.in_batches, 'conversation')}.")
-        elif waiting and not (drain or summary.stopped):
+        tell_what_is_left(found)
+        if waiting > found.in_batches and not (drain or summary.stopped):
             notice("What is pending waits for its conversation to go quiet; --drain extracts it now.")
         finish(
             call,

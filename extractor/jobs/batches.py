@@ -66,6 +66,8 @@ class Batches:
         self._part: list[Outgoing] = []
         """The requests gathered for the next batch."""
         self._part_bytes = 0
+        self._budget_left = 0.0
+        """What the daily budget allows this round, so that no more requests are prepared than can be sent."""
         self.at_limit: PausedError | None = None
         """Set if this round left conversations waiting for the sake of the cap or the daily budget."""
 
@@ -99,6 +101,8 @@ class Batches:
                 if self._cap:
                     self._cap.spend(used.cost - self._reserved.pop(batch.tag, 0.0))
                 yield used
+        with self._catalog.write() as transaction:
+            self._budget_left = budget_left(transaction)
 
     def jobs(self) -> Iterator[Job]:
         """Conversations with replies come first, so that money goes to finishing what was begun."""
@@ -171,10 +175,13 @@ class Batches:
         return f"Waiting for the provider, which has answered {answered:,} of {requests}."
 
     def _add(self, enrolment: Enrolment, request: UnansweredError) -> None:
+        if request.most_cost > self._budget_left:
+            raise budget_reached()
         if self._cap:
             self._cap.reserve(request.most_cost)
         elif enrolment.allowance is not None:
             CostCap(enrolment.allowance).reserve(request.most_cost)
+        self._budget_left -= request.most_cost
         line = request_line(enrolment.key, request.body)
         self._part.append(Outgoing(enrolment, request.exchange, line, request.most_cost))
         self._part_bytes += len(line)
@@ -207,10 +214,9 @@ class Batches:
         return conversation_report(conversation, "pending", reason)
 
     def _waiting(self, recipe: str | None, has_begun: bool) -> Iterator[Enrolment]:
-        def page(transaction: Transaction, after: Enrolment | None) -> list[Enrolment]:
-            return transaction.rows(EnrolmentRows).waiting_page(recipe, has_begun, after)
-
-        return self._catalog.stream(page)
+        return self._catalog.stream(
+            lambda read, after: read.rows(EnrolmentRows).waiting_page(recipe, has_begun, after)
+        )
 
 
 class BatchClient:
@@ -252,7 +258,7 @@ class BatchClient:
             left = budget_left(transaction)
             for each in part:
                 if each.most_cost > left:
-                    over_budget = budget_reached(transaction)
+                    over_budget = budget_reached()
                     break
                 if enrolments.advance(each.enrolment, tag, each.exchange, each.most_cost):
                     going.append(each)

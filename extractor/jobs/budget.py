@@ -49,7 +49,7 @@ class Budget(Ledger):
                 if dollars <= left:
                     return transaction.usage.reserve(dollars, drop_before=_midnight() - LONGEST_CALL)
                 if dollars > left + transaction.usage.reserved_since(utc_now() - USUAL_CALL):
-                    raise budget_reached(transaction)
+                    raise budget_reached()
             meter.sleep(_POLL_SECONDS)
 
     def book(self, reservation: str | None, scope: str, model: str, used: Usage) -> None:
@@ -81,9 +81,9 @@ def budget_left(transaction: Transaction) -> float:
     return budget - spent_today(transaction)
 
 
-def budget_reached(transaction: Transaction) -> BudgetReachedError:
+def budget_reached() -> BudgetReachedError:
     return BudgetReachedError(
-        f"Another call could pass the daily budget of ${budget_of(transaction):g}. "
+        "Another call could pass the daily budget. "
         "Work waits until midnight UTC, or until `episodes budget` raises it.",
         resume_at=_midnight() + timedelta(days=1),
     )

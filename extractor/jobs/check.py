@@ -1,20 +1,20 @@
-"""Try each part of a set-up once. Nothing is stored, and a new db is not tied to these settings."""
+"""Try each part of a set-up once. No episode is stored, and a new db is not tied to these settings."""
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from extractor.errors import ExtractorError, ModelError
 from extractor.llm.failures import UnavailableError, UnusableReplyError
 from extractor.llm.meter import Meter
 from extractor.pipeline.accept.acceptor import Accepted
-from extractor.pipeline.configuration import SCHEMA_SETTING
+from extractor.pipeline.configuration import SCHEMA_SETTING, Configuration
 from extractor.pipeline.run import Pipeline
 from extractor.recall.index import RecallIndex
 from extractor.records import DEFAULT_SCOPE, Message, StoredEpisode, Transcript, utc_now
 from extractor.records.conversation import Conversation
 from extractor.records.report import CheckedPart, Checkup
+from extractor.storage.catalog import Catalog
 from extractor.text.strings import count
 
 LONGEST_WAIT = timedelta(seconds=10)
@@ -28,70 +28,63 @@ _TURNS = (
 )
 
 
-@dataclass
-class Checker:
-    """Implements the manager's `check`: it tries the db, store, embedder, schema and model in turn."""
+def check_setup(pipeline: Pipeline, index: RecallIndex) -> Checkup:
+    """Try the db, store, embedder, schema and model in turn."""
+    configuration = pipeline.configuration
+    database = _tried("db", lambda: _write_to(configuration.catalog))
+    if not database.works:
+        return Checkup(works=False, parts=[database])
+    meter = Meter(on_wait=_refuse_long_wait)
+    episodes: list[StoredEpisode] = []
+    parts = [
+        database,
+        _tried("store", configuration.catalog.store.try_out),
+        _tried("embedder", index.describe_model),
+        _tried("schema", lambda: _describe_schema(configuration)),
+        _tried("model", lambda: _extract_sample(pipeline, meter, episodes)),
+    ]
+    model = configuration.model
+    has_answered = meter.usage.calls > 0
+    return Checkup(
+        works=all(part.works for part in parts),
+        parts=parts,
+        episodes=episodes,
+        form=next(iter(model.accepted_forms.values()), None),
+        tokens_per_minute=model.tokens_per_minute,
+        largest_request=model.largest_request if has_answered else None,
+        output_limit=model.output_room if has_answered else None,
+        usage=meter.usage,
+    )
 
-    pipeline: Pipeline
-    index: RecallIndex
 
-    def run(self) -> Checkup:
-        database = _tried("db", self._database)
-        if not database.works:
-            return Checkup(works=False, parts=[database])
-        meter = Meter(on_wait=_refuse_long_wait)
-        episodes: list[StoredEpisode] = []
-        parts = [
-            database,
-            _tried("store", self.pipeline.configuration.catalog.store.try_out),
-            _tried("embedder", self.index.describe_model),
-            _tried("schema", self._schema),
-            _tried("model", lambda: self._model(meter, episodes)),
-        ]
-        model = self.pipeline.configuration.model
-        has_answered = meter.usage.calls > 0
-        return Checkup(
-            works=all(part.works for part in parts),
-            parts=parts,
-            episodes=episodes,
-            form=next(iter(model.accepted_forms.values()), None),
-            tokens_per_minute=model.tokens_per_minute,
-            largest_request=model.largest_request if has_answered else None,
-            output_limit=model.output_room if has_answered else None,
-            usage=meter.usage,
+def _write_to(catalog: Catalog) -> str:
+    with catalog.write() as transaction:
+        transaction.settings.put("checked_at", utc_now().isoformat())
+    return f"{catalog} can be written."
+
+
+def _describe_schema(configuration: Configuration) -> str:
+    with configuration.catalog.read() as transaction:
+        is_settled = transaction.settings.get(SCHEMA_SETTING)
+    schema = (configuration.checked_recipe() if is_settled else configuration.recipe).schema
+    return f"{schema.name} has {count(len(schema.fields), 'field')}."
+
+
+def _extract_sample(pipeline: Pipeline, meter: Meter, episodes: list[StoredEpisode]) -> str:
+    name = pipeline.configuration.model.name
+    started = time.monotonic()
+    try:
+        episodes += pipeline.preview(_sample(), meter)
+    except UnavailableError as error:
+        raise ModelError(f"{error} Check the network, any proxy and the provider's status.") from None
+    except UnusableReplyError as error:
+        raise ModelError(f"{error} Try a larger model or a simpler schema.") from None
+    if not episodes:
+        raise ModelError(
+            f"{name} answered, but found no episode in a chat about a damaged lamp. "
+            "If your instructions or schema are for other subjects, extract a log of your own."
         )
-
-    def _database(self) -> str:
-        catalog = self.pipeline.configuration.catalog
-        with catalog.write() as transaction:
-            transaction.settings.put("checked_at", utc_now().isoformat())
-        return f"{catalog} can be written."
-
-    def _schema(self) -> str:
-        configuration = self.pipeline.configuration
-        recipe = configuration.checked_recipe() if self._setting(SCHEMA_SETTING) else configuration.recipe
-        return f"{recipe.schema.name} has {count(len(recipe.schema.fields), 'field')}."
-
-    def _model(self, meter: Meter, episodes: list[StoredEpisode]) -> str:
-        name = self.pipeline.configuration.model.name
-        started = time.monotonic()
-        try:
-            episodes += self.pipeline.preview(_sample(), meter)
-        except UnavailableError as error:
-            raise ModelError(f"{error} Check the network, any proxy and the provider's status.") from None
-        except UnusableReplyError as error:
-            raise ModelError(f"{error} Try a larger model or a simpler schema.") from None
-        if not episodes:
-            raise ModelError(
-                f"{name} answered, but found no episode in a chat about a damaged lamp. "
-                "If your instructions or schema are for other subjects, extract a log of your own."
-            )
-        return f"{name} wrote {count(len(episodes), 'episode')} in {time.monotonic() - started:.1f} s."
-
-    def _setting(self, name: str) -> dict[str, object] | None:
-        with self.pipeline.configuration.catalog.read() as transaction:
-            value: dict[str, object] | None = transaction.settings.get(name)
-        return value
+    return f"{name} wrote {count(len(episodes), 'episode')} in {time.monotonic() - started:.1f} s."
 
 
 def _tried(name: str, attempt: Callable[[], str]) -> CheckedPart:

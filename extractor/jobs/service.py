@@ -10,7 +10,7 @@ from extractor.errors import DamagedError, InputError, SetupError
 from extractor.jobs.attempt import Attempts, Job
 from extractor.jobs.batches import has_any_in_batches
 from extractor.jobs.budget import Budget, budget_of, spent_today
-from extractor.jobs.check import Checker
+from extractor.jobs.check import check_setup
 from extractor.jobs.queue import FolderQueue, JobQueue
 from extractor.jobs.run import OnReport, Run
 from extractor.jobs.status import ask_to_try_now, current_trouble, is_showing, showing
@@ -29,13 +29,12 @@ from extractor.pipeline.accept.acceptor import (
 from extractor.pipeline.commit.eraser import Eraser
 from extractor.pipeline.run import Pipeline
 from extractor.recall.index import RecallIndex
-from extractor.records import Filters, Report, StoredEpisode, Transcript, utc_now
-from extractor.records.conversation import Conversation, LiveTurn, SameId
+from extractor.records import Filters, Report, Transcript, utc_now
+from extractor.records.conversation import Conversation, LiveHistory, SameId
 from extractor.records.report import Checkup, MemoryStatus, Preview, Summary
 from extractor.sharing.sharer import DEFAULT_SHARING
 from extractor.storage.batches import BatchRows, EnrolmentRows
-from extractor.storage.catalog import Catalog, Transaction
-from extractor.storage.episodes import EPISODES
+from extractor.storage.catalog import Catalog
 from extractor.storage.postgres import PostgresDatabase
 from extractor.storage.queue import NEVER, QueueRows
 from extractor.storage.term_owners import SHARING
@@ -43,10 +42,6 @@ from extractor.storage.term_owners import SHARING
 LEASE = timedelta(minutes=15)
 """How long workers leave alone a conversation that its caller is extracting right now."""
 LISTED_IN_STATUS = 20
-_REPEATED_ID = (
-    "The id %s comes again with other contents, which replace the earlier ones. "
-    "If these are two conversations, give them their own ids or scopes."
-)
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +74,7 @@ class Jobs:
         self._acceptor = acceptor
         self._eraser = eraser
         self._lessons = lessons
-        self._checker = Checker(pipeline, index)
+        self._index = index
         self._attempts = Attempts(pipeline)
         self._queue = _queue_for(self._catalog)
         self.budget = self._model.ledger = Budget(self._catalog)
@@ -90,7 +85,7 @@ class Jobs:
         self, transcript: Transcript, restore_forgotten: bool, same_id: SameId | None = None
     ) -> Report:
         self._configuration.checked_recipe()
-        taken = self._take(transcript, self._terms(restore_forgotten, None, same_id))
+        taken = self._acceptor.accept(transcript, self._terms(restore_forgotten, None, same_id))
         reports: list[Report] = []
         run = Run(self._attempts, 0, on_report=lambda report, _: reports.append(report), publish_every=None)
         run.work([_as_job(taken)])
@@ -112,7 +107,7 @@ class Jobs:
     ) -> Summary:
         run = self._new_run(max_cost, batch, wait, on_report)
         self._configuration.checked_recipe()
-        taken = self._take_each(items, self._terms(restore_forgotten, max_cost, same_id), run)
+        taken = self._accept_each(items, self._terms(restore_forgotten, max_cost, same_id), run)
         with showing(self._catalog, "extracting"):
             if batch:
                 conversations = (each.conversation if isinstance(each, Accepted) else each for each in taken)
@@ -163,13 +158,9 @@ class Jobs:
         """What `extract_many` would send and cost. Those that it would extract count as pending."""
         if batch:
             check_batches(self._model.name)
-        summary = Summary()
-        for item in items:
-            report = item if isinstance(item, Report) else self._estimate(item, batch, same_id)
-            summary = summary.including(report)
-            if on_report:
-                on_report(report, summary)
-        return summary
+        run = Run(self._attempts, 0, on_report=on_report, publish_every=None)
+        run.work(item if isinstance(item, Report) else self._estimate(item, batch, same_id) for item in items)
+        return run.summary
 
     def preview(self, filters: Filters, force: bool, limit: int) -> Iterator[Preview]:
         previews = map(self._preview, self._stale(filters, force))
@@ -188,7 +179,7 @@ class Jobs:
         wait: timedelta,
         append: bool,
         restore_forgotten: bool = False,
-        live: LiveTurn | None = None,
+        live: LiveHistory | None = None,
         same_id: SameId | None = None,
     ) -> Report:
         self._queue.prepare()
@@ -252,7 +243,7 @@ class Jobs:
         return self._queue.workers()
 
     def check(self) -> Checkup:
-        return self._checker.run()
+        return check_setup(self._pipeline, self._index)
 
     def status(self, scope: str | None) -> MemoryStatus:
         with self._catalog.read() as transaction:
@@ -318,16 +309,9 @@ class Jobs:
         wait = LEASE if max_cost is None else NEVER - utc_now()
         return Terms(wait, restore_forgotten=restore_forgotten, is_done=is_done, attempts=1, same_id=same_id)
 
-    def _take(self, transcript: Transcript, terms: Terms) -> Accepted | Report:
-        taken = self._acceptor.accept(transcript, terms)
-        if isinstance(taken, Report) and taken.episodes:
-            self._republish_lost(taken.scope, taken.episodes)
-        return taken
-
-    def _take_each(
+    def _accept_each(
         self, items: Iterable[Transcript | Report], terms: Terms, run: Run
     ) -> Iterator[Accepted | Report]:
-        started = utc_now()
         for item in items:
             if isinstance(item, Report):
                 yield item
@@ -336,20 +320,9 @@ class Jobs:
             # If a file holds a conversation twice, the second sees the result of the first.
             run.wait_for(key_of(item))
             try:
-                taken = self._take(item, terms)
+                yield self._acceptor.accept(item, terms)
             except InputError as error:
-                taken = transcript_report(item, "failed", str(error))
-            if isinstance(taken, Accepted) and taken.replaced and taken.replaced.submitted_at >= started:
-                log.warning(_REPEATED_ID, item.id)
-            yield taken
-
-    def _republish_lost(self, scope: str, episodes: list[StoredEpisode]) -> None:
-        """Put back what the store has lost, as an `InMemoryStore` does at every restart."""
-        active = [episode.id for episode in episodes if episode.state == "active"]
-        held = {value["id"] for value in self._catalog.store.values(EPISODES, scope, active)}
-        if lost := [episode_id for episode_id in active if episode_id not in held]:
-            with self._catalog.write(publish=False) as transaction:
-                transaction.episodes.republish(scope, lost)
+                yield transcript_report(item, "failed", str(error))
 
     def _estimate(self, transcript: Transcript, batch: bool, same_id: SameId) -> Report:
         try:
@@ -365,11 +338,7 @@ class Jobs:
 
     def _stale(self, filters: Filters, force: bool) -> Iterator[Conversation]:
         recipe = None if force else self._configuration.recipe.id
-
-        def page(transaction: Transaction, after: Conversation | None) -> list[Conversation]:
-            return transaction.conversations.stale_page(filters, recipe, after)
-
-        return self._catalog.stream(page)
+        return self._catalog.stream(lambda read, after: read.conversations.stale_page(filters, recipe, after))
 
     def _preview(self, conversation: Conversation) -> Preview | None:
         try:
@@ -387,12 +356,12 @@ class Jobs:
     def _hurry(self, started: datetime, due_only: bool) -> bool:
         """Make due what a drain that began at `started` has to finish. False if nothing is left."""
         with self._catalog.read() as transaction:
-            if not transaction.rows(QueueRows).has_any_to_hurry(started, due_only):
-                return transaction.rows(QueueRows).has_any_to_drain(started, due_only)
-        with self._catalog.write() as transaction:
-            transaction.rows(QueueRows).hurry(started, due_only)
-        self._queue.wake()
-        return True
+            last = transaction.rows(QueueRows).last_to_drain(started, due_only)
+        if last and last > utc_now():
+            with self._catalog.write() as transaction:
+                transaction.rows(QueueRows).hurry(started, due_only)
+            self._queue.wake()
+        return last is not None
 
 
 def _as_job(taken: Accepted | Report) -> Job | Report:

@@ -1,11 +1,9 @@
 """What processes that share a db know of each other: who is at work, and why extraction is held up."""
 
-import logging
-import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime, timedelta
 from typing import Literal
 
@@ -23,54 +21,27 @@ OVERDUE = timedelta(minutes=3)
 
 _TROUBLE = "trouble"
 _TRY_NOW = "try_now"
-_RETRY_SECONDS = 0.5
-_SECOND_LOOK_SECONDS = 0.02
-
-log = logging.getLogger(__name__)
+_GLANCE_SECONDS = 0.05
 
 
 @contextmanager
 def showing(catalog: Catalog, activity: Activity) -> Iterator[None]:
-    """Let other processes see the activity. A lock shows it, since a crash frees locks.
-
-    If another process shows the same activity, this one takes over when that one ends.
-    """
-    has_tried = threading.Event()
-    is_over = threading.Event()
-
-    def hold() -> None:
-        while not is_over.is_set():
-            try:
-                with catalog.database.lock(activity, 0) as lease:
-                    has_tried.set()
-                    is_over.wait(None if lease else _RETRY_SECONDS)
-            except (StorageError, OSError) as error:
-                # The work itself meets the same failure, and reports it.
-                log.debug("Other processes cannot see this one: %s", error)
-                has_tried.set()
-                is_over.wait(_RETRY_SECONDS)
-
-    holder = threading.Thread(target=hold, name="episodes-presence", daemon=True)
-    holder.start()
-    try:
-        has_tried.wait()
+    """Let other processes see the activity, unless one shows it already. A lock does it: a crash frees that."""
+    with ExitStack() as held:
+        # It may be taken only by someone who is looking. If the db has failed, the work itself reports that.
+        with suppress(StorageError):
+            held.enter_context(catalog.database.lock(activity, _GLANCE_SECONDS))
         yield
-    finally:
-        is_over.set()
-        holder.join()
 
 
 def is_showing(catalog: Catalog, activity: Activity) -> bool:
-    if _is_free(catalog, activity):
-        return False
+    with catalog.database.lock(activity, 0) as was_free:
+        if was_free:
+            return False
     # Someone else may have held the lock only to ask this same question.
-    time.sleep(_SECOND_LOOK_SECONDS)
-    return not _is_free(catalog, activity)
-
-
-def _is_free(catalog: Catalog, activity: Activity) -> bool:
-    with catalog.database.lock(activity, 0) as lease:
-        return lease is not None
+    time.sleep(_GLANCE_SECONDS)
+    with catalog.database.lock(activity, 0) as was_free:
+        return not was_free
 
 
 def current_trouble(transaction: Transaction) -> Trouble | None:

@@ -5,7 +5,7 @@ import logging
 import math
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
@@ -88,19 +88,6 @@ class Meter:
     usage: Usage = field(default_factory=Usage)
     on_wait: Callable[[str, datetime], None] | None = None
     """Called with the cause and the time of the next try whenever a call has to be repeated."""
-
-    def add(self, usage: Usage) -> None:
-        self.usage += usage
-        if self.cap:
-            self.cap.spend(usage.cost)
-
-    def setting_aside(self, at_most: float) -> AbstractContextManager[None]:
-        return self.cap.setting_aside(at_most) if self.cap else nullcontext()
-
-    def lose(self, dollars: float) -> None:
-        """Count toward the cap what a failed call may have cost."""
-        if self.cap:
-            self.cap.spend(dollars)
 
     def check(self) -> None:
         if self.stop.is_set():

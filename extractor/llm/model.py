@@ -7,6 +7,7 @@ the provider accepts, and `call` paces, pays for and repeats each call.
 import functools
 import json
 import logging
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from extractor.forking import ForkSafeLock, leave_to_parent, renew_after_fork
 from extractor.llm import failures, providers
 from extractor.llm.diagnosis import headers_of, interpret
 from extractor.llm.forms import Form, Question, Shape, forms_for, phrase, read_answer
-from extractor.llm.meter import Ledger, Meter, estimate_tokens, most_it_could_cost, price
+from extractor.llm.meter import CostCap, Ledger, Meter, estimate_tokens, most_it_could_cost, price
 from extractor.llm.pacing import Call, Pacer
 from extractor.llm.providers import Profile
 from extractor.records import Usage
@@ -265,17 +266,19 @@ class Model:
         most = most_it_could_cost(self.name, prompt.tokens, room) if is_limited else 0.0
         # A user's model keeps its own output limit, unless a limit on spending depends on ours.
         limit = room if self.given is None or most else None
-        with meter.setting_aside(most):
+        cap = meter.cap or CostCap(math.inf)
+        with cap.setting_aside(most):
             reservation = self.ledger.reserve(most, meter) if most else None
             try:
                 reply, usage = self._call_once(chat, prompt, room, limit, meter)
             except _MAY_BE_BILLED:
-                meter.lose(most)
+                cap.spend(most)
                 raise
             except Exception:
                 self.ledger.book(reservation, meter.scope, self.name, Usage())
                 raise
-            meter.add(usage)
+            meter.usage += usage
+            cap.spend(usage.cost)
             self.ledger.book(reservation, meter.scope, self.name, usage)
         return reply
 

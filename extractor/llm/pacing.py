@@ -7,13 +7,14 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from extractor.llm.failures import DeadlineError
 from extractor.llm.meter import Meter
+from extractor.threads import DaemonPool
 
 Result = TypeVar("Result")
 
@@ -166,15 +167,8 @@ class Call:
         context.run(_current.set, self)
         if self._deadline is None:
             return context.run(function)
-        outcome: Future[Result] = Future()
-
-        def work() -> None:
-            try:
-                outcome.set_result(context.run(function))
-            except BaseException as error:  # noqa: BLE001 - the waiting thread raises it
-                outcome.set_exception(error)
-
-        threading.Thread(target=work, name="episodes-call", daemon=True).start()
+        with DaemonPool(1) as pool:
+            outcome = pool.submit(lambda: context.run(function))
         if not wait([outcome], self._deadline).done:
             self._hang_up()
             raise DeadlineError(f"{self._model} did not finish its reply in {self._deadline:g} seconds.")

@@ -1,11 +1,10 @@
 """The queue: the pending conversations, and on Postgres the tables of Procrastinate, which delivers them."""
 
-import functools
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Select, and_, bindparam, exists, func, inspect, or_, select, text, update
+from sqlalchemy import and_, exists, func, inspect, or_, select, text, update
 from sqlalchemy.exc import ProgrammingError
 
 from extractor.records import utc_now
@@ -13,7 +12,7 @@ from extractor.records.conversation import Conversation
 from extractor.storage.batches import enrolments
 from extractor.storage.conversations import Conditions, in_scope, to_conversation
 from extractor.storage.database import Rows
-from extractor.storage.tables import UtcTime, conversations
+from extractor.storage.tables import conversations
 
 NEVER = datetime(9000, 1, 1, tzinfo=UTC)
 """When the conversations of a run with a cost cap are due, so that no worker spends what that run may not."""
@@ -71,17 +70,15 @@ class QueueRows(Rows):
         )
         return count
 
-    def has_any_to_drain(self, started: datetime, due_only: bool) -> bool:
-        return self._connection.scalar(_any_to_drain(due_only), {"started": started}) is not None
-
-    def has_any_to_hurry(self, started: datetime, due_only: bool) -> bool:
-        times = {"started": started, "now": utc_now()}
-        return self._connection.scalar(_any_to_hurry(due_only), times) is not None
+    def last_to_drain(self, started: datetime, due_only: bool) -> datetime | None:
+        """When the last is due of those that a drain which began at `started` has to finish."""
+        query = select(_column.due_at).where(*_to_drain(started, due_only)).order_by(_column.due_at.desc())
+        last: datetime | None = self._connection.scalar(query.limit(1))
+        return last
 
     def hurry(self, started: datetime, due_only: bool) -> None:
-        """Make due what a drain that began at `started` has to finish."""
-        waiting = update(conversations).where(*_to_drain(due_only), _column.due_at > utc_now())
-        self._connection.execute(waiting.values(due_at=started), {"started": started})
+        waiting = update(conversations).where(*_to_drain(started, due_only), _column.due_at > utc_now())
+        self._connection.execute(waiting.values(due_at=started))
 
     def _make_due(self, where: Conditions, **values: object) -> int:
         change = update(conversations).where(*where).values(due_at=utc_now(), **values)
@@ -93,19 +90,7 @@ def _chosen(scope: str | None, conversation_id: str | None) -> Conditions:
     return [*in_scope(scope), *named]
 
 
-# A drain asks these two many times a second, so each is built only once.
-@functools.cache
-def _any_to_drain(due_only: bool) -> Select[str]:
-    return select(_column.key).where(*_to_drain(due_only)).limit(1)
-
-
-@functools.cache
-def _any_to_hurry(due_only: bool) -> Select[str]:
-    return _any_to_drain(due_only).where(_column.due_at > bindparam("now"))
-
-
-def _to_drain(due_only: bool) -> Conditions:
-    started = bindparam("started", type_=UtcTime)
+def _to_drain(started: datetime, due_only: bool) -> Conditions:
     if not due_only:
         return [_IS_QUEUED, _column.submitted_at <= started]
     has_no_wait = or_(_column.due_at <= started, _column.attempts > 0, _column.due_at == _column.submitted_at)

@@ -23,7 +23,7 @@ def test_the_commands_keep_to_the_budget_and_go_on_when_it_is_raised(db, episode
     assert run("budget", FEW_CALLS, "--json").json == {"daily_budget": FEW_CALLS, "spent_today": 0}
     done = run("extract", write_lines(tmp_path / "logs.jsonl", records(12)))
     assert done.code == 1
-    assert "daily budget of $0.004" in done.err
+    assert "daily budget" in done.err
 
     paid = len(groq.requests)
     for command in (["worker", "--drain"], ["check"], ["reprocess", "--force"], ["consolidate"]):

@@ -19,7 +19,7 @@ from extractor.records import utc_now
 from extractor.storage import tables
 from extractor.testing import ScriptedModel
 from tests.provider import MODEL, refusal
-from tests.samples import PARCEL, PASSWORD, REFUSED, chat, records, wait_for, written
+from tests.samples import PARCEL, PASSWORD, REFUSED, chat, records, wait_for, write_lines, written
 
 
 def test_submit_loads_no_model_and_drain_finishes_everything(db, make):
@@ -317,15 +317,18 @@ def test_reprocess_takes_only_stale_conversations_and_keeps_what_people_did(db, 
     assert new.reprocess(force=True).stored == 3
 
 
-def test_an_id_that_two_conversations_of_one_run_share_is_reported(make, caplog):
-    memory = make()
-    memory.extract(PARCEL[:2], conversation_id="1")
-    memory.extract_many([{"id": "1", "messages": PARCEL}] * 2)
-    assert not caplog.records
+def test_the_commands_replace_an_unrelated_conversation_only_when_told_to(episodes, tmp_path):
+    first, second = (
+        write_lines(tmp_path / name, [{"id": "1", "messages": messages}])
+        for name, messages in (("a.jsonl", PARCEL), ("b.jsonl", PASSWORD))
+    )
+    assert episodes("extract", first, "--model", "verbatim").code == 0
+    for command in (["extract", "--model", "verbatim"], ["extract", "--dry-run"], ["submit"]):
+        assert episodes(*command, second, "--json").json["failed"] == 1
 
-    memory.extract_many([{"id": "2", "messages": PARCEL[:2]}, {"id": "2", "messages": PARCEL}])
-    assert "The id 2 comes again" in caplog.text
-    assert len(caplog.records) == 1
+    assert episodes("submit", second, "--same-id", "keep_both").code == 0
+    episodes("extract", second, "--model", "verbatim", "--same-id", "keep_both")
+    assert episodes("status", "--json").json["stored"] == 2
 
 
 def test_reprocess_keeps_to_every_filter(make):

@@ -231,10 +231,11 @@ def test_a_reply_that_trickles_is_given_up_at_the_deadline_and_counts_toward_the
     model = Model(MODEL)
     model.profile = dataclasses.replace(model.profile, deadline=0.2)
     meter = Meter(cap=CostCap(1))
+    before = set(threading.enumerate())
     with pytest.raises(DeadlineError):
         model.call([HumanMessage("Hello")], meter)
-    for thread in threading.enumerate():
-        if thread.name == "episodes-call":
+    for thread in set(threading.enumerate()) - before:
+        if thread.name.startswith("episodes-"):
             thread.join(30)
             assert not thread.is_alive()
     assert meter.cap.spent > 0

@@ -52,14 +52,9 @@ def test_the_ready_file_is_downloaded_in_preference_to_converting(hub, monkeypat
     assert weights.gguf_path("").as_posix() == "ggml-org/SmolLM3-3B-GGUF/SmolLM3-Q4_K_M.gguf"
 
 
-def test_offline_the_earlier_default_serves_with_a_warning(hub, tmp_path, caplog):
+def test_offline_with_nothing_cached_is_a_set_up_error(hub):
     with pytest.raises(SetupError, match="HuggingFaceTB/SmolLM3-3B: no network"):
         weights.gguf_path("")
-
-    earlier = cached(tmp_path / "episode-extractor/HuggingFaceTB--SmolLM2-1.7B-Instruct.q4_0.gguf")
-    assert weights.gguf_path("") == earlier
-    assert "writes worse episodes" in caplog.text
-    assert weights.gguf_path("HuggingFaceTB/SmolLM2-1.7B-Instruct") == earlier
 
 
 @pytest.mark.parametrize(("architecture", "template"), [("smollm3", CHAT_WITHOUT_THINKING), ("llama", None)])

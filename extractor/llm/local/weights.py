@@ -12,7 +12,6 @@ from extractor.text.strings import first_line
 
 DEFAULT_REPO = "HuggingFaceTB/SmolLM3-3B"
 READY_REPO = "ggml-org/SmolLM3-3B-GGUF"
-EARLIER_DEFAULT_REPO = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 REVISIONS = {
     DEFAULT_REPO: "fcdab600285a1a9288ed2b08a38e2499bb9cca79",
@@ -55,13 +54,7 @@ def _default() -> Path:
         return gguf_path(READY_REPO)
     except SetupError as error:
         log.info("%s Trying the original weights instead.", error)
-    try:
-        return gguf_path(DEFAULT_REPO)
-    except SetupError as error:
-        if not (earlier := _converted_path(EARLIER_DEFAULT_REPO)).exists():
-            raise
-        log.warning("%s Using %s, which is cached but writes worse episodes.", error, EARLIER_DEFAULT_REPO)
-        return earlier
+    return gguf_path(DEFAULT_REPO)
 
 
 def _published(repo: str, file: str) -> Path:
