@@ -135,7 +135,7 @@ class Attempts:
 
     def put_back(self, job: Job, reason: str, due_at: datetime | None = None) -> Report | None:
         """Leave the conversation pending, without counting an attempt or a crash."""
-        seen = job.conversation = job.conversation or (job.accepted and job.accepted.conversation)
+        seen = job.conversation = job.conversation or (job.accepted.conversation if job.accepted else None)
         if seen is None:
             return None
         with self.catalog.write() as transaction:

@@ -26,7 +26,7 @@ _GLANCE_SECONDS = 0.05
 
 @contextmanager
 def showing(catalog: Catalog, activity: Activity) -> Iterator[None]:
-    """Let other processes see the activity, unless one shows it already. A lock does it: a crash frees that."""
+    """Show other processes the activity, unless one shows it already. It is a lock, which a crash frees."""
     with ExitStack() as held:
         # It may be taken only by someone who is looking. If the db has failed, the work itself reports that.
         with suppress(StorageError):

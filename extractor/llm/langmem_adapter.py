@@ -33,7 +33,7 @@ def extract(system: str, text: str, answer: type[BaseModel], respond: Respond) -
     # A fresh context keeps the run out of a host graph's callbacks and stream.
     context = contextvars.Context()
     context.run(_respond.set, respond)
-    inputs = {"system": system, "messages": [_Text(text)]}
+    inputs = {"system": system, "messages": [_Text(content=text)]}
     try:
         return dict(context.run(_extractor(answer).invoke, inputs, _NO_REPAIR))
     except ExtractorError as error:
