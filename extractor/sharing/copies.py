@@ -133,6 +133,8 @@ def _step(step: Step, show: Show) -> Step | None:
     text = step.text and show(Place("step"), step.text)
     if text is None:
         return None
+    if text == step.text and not (step.tool or step.arguments or step.result or step.error):
+        return step
     shown = {
         "text": text,
         "tool": step.tool and (show(Place("name"), step.tool) or WITHHELD),

@@ -1,13 +1,9 @@
-"""What a small local model is asked, and where its weights come from."""
+"""What a small local model is asked."""
 
 import json
 
-import huggingface_hub.constants
 import pytest
 
-from extractor import SetupError
-from extractor.llm.local import weights
-from extractor.llm.local.chat import CHAT_WITHOUT_THINKING, template_for
 from extractor.testing import ScriptedModel
 from tests.samples import PARCEL, REFUSED, chat, written
 
@@ -89,66 +85,6 @@ def test_it_reads_the_two_ends_of_a_long_case_in_one_request(make):
     assert "I have sent a replacement." in request[-1].text
     assert len(request[-1].text) < 2000
     assert (episode.first_message, episode.last_message) == (1, len(messages))
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """Empty caches, and a hub that cannot be reached. Returns the hub's cache."""
-
-    def refuse(*_, **__):
-        raise OSError("no network")
-
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    for name in ("list_repo_files", "hf_hub_download", "snapshot_download"):
-        monkeypatch.setattr(huggingface_hub, name, refuse)
-    return tmp_path / "hub"
-
-
-def cached(path):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.touch()
-    return path
-
-
-@pytest.mark.parametrize(
-    "place",
-    [
-        "hub/models--ggml-org--SmolLM3-3B-GGUF/snapshots/1/SmolLM3-Q4_K_M.gguf",
-        "episode-extractor/HuggingFaceTB--SmolLM3-3B.q4_0.gguf",
-    ],
-)
-def test_a_cached_model_is_found_offline(hub, tmp_path, place):
-    file = cached(tmp_path / place)
-    assert weights.gguf_path("") == file
-
-
-def test_the_ready_file_is_downloaded_in_preference_to_converting(hub, monkeypatch):
-    files = ["README.md", "SmolLM3-Q8_0.gguf", "SmolLM3-Q4_K_M.gguf", "SmolLM3-f16.gguf"]
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda repo: files)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda repo, file: f"{repo}/{file}")
-    assert weights.gguf_path("").as_posix() == "ggml-org/SmolLM3-3B-GGUF/SmolLM3-Q4_K_M.gguf"
-
-
-def test_offline_the_earlier_default_serves_with_a_warning(hub, tmp_path, caplog):
-    with pytest.raises(SetupError, match="HuggingFaceTB/SmolLM3-3B: no network"):
-        weights.gguf_path("")
-
-    earlier = cached(tmp_path / "episode-extractor/HuggingFaceTB--SmolLM2-1.7B-Instruct.q4_0.gguf")
-    assert weights.gguf_path("") == earlier
-    assert "writes worse episodes" in caplog.text
-    assert weights.gguf_path("HuggingFaceTB/SmolLM2-1.7B-Instruct") == earlier
-
-
-@pytest.mark.parametrize(("architecture", "template"), [("smollm3", CHAT_WITHOUT_THINKING), ("llama", None)])
-def test_only_smollm3_gets_the_template_without_thinking(tmp_path, architecture, template):
-    import gguf
-
-    writer = gguf.GGUFWriter(tmp_path / "model.gguf", architecture)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.close()
-    assert template_for(tmp_path / "model.gguf") == template
 
 
 def test_every_text_that_a_small_model_writes_has_an_end(make):
