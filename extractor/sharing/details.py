@@ -62,10 +62,6 @@ _MONTH = (
     r"(?:Jan(?:uary)?|Feb(?:ruary)?|Mar(?:ch)?|Apr(?:il)?|May|June?|July?|Aug(?:ust)?|Sep(?:t(?:ember)?)?"
     r"|Oct(?:ober)?|Nov(?:ember)?|Dec(?:ember)?)\b"
 )
-_STREET = (
-    r"(?:Street|St|Road|Rd|Avenue|Ave|Lane|Boulevard|Blvd|Terrace|Crescent|Mews|Drive|Way|Close|Court|Place"
-    r"|Square|Gardens)\b"
-)
 _DAY = r"[0-3]?[0-9](?:st|nd|rd|th)?\b"
 _NUMBER = r"[0-9]+(?:[.,][0-9]+)*"
 _SHAPES = {
@@ -74,7 +70,8 @@ _SHAPES = {
     "date": rf"[0-9]{{4}}[-/][01]?[0-9][-/][0-3]?[0-9](?:T[0-9:.+Z-]+)?"
     rf"|[0-3]?[0-9][-/.][0-3]?[0-9][-/.]20[0-9]{{2}}"
     rf"|(?:{_MONTH}\.? {_DAY}|{_DAY} (?:of )?{_MONTH})(?:,? [0-9]{{4}})?",
-    "place": rf"[0-9]{{1,5}}[A-Za-z]? (?:{_NAME} ){{1,3}}{_STREET}"
+    "place": rf"[0-9]{{1,5}}[A-Za-z]? (?:{_NAME} ){{1,3}}(?:Street|St|Road|Rd|Avenue|Ave|Lane|Boulevard|Blvd"
+    r"|Terrace|Crescent|Mews|Drive|Way|Close|Court|Place|Square|Gardens)\b"
     rf"|(?:[0-9]{{1,4}},? )?(?:[Cc]alle|[Aa]venida|[Rr]ue|[Rr]ua|Via) (?:d\w{{1,2}} (?:la )?)?{_FULL_NAME}"
     rf"(?:,? [0-9]{{1,4}})?|{_NAME}(?:straße|strasse|weg|gasse|straat) [0-9]{{1,4}}",
     "amount": rf"[$€£¥₹] ?{_NUMBER}|{_NUMBER} ?(?:[€円元원]|(?:dollars|euros?|pounds|USD|EUR|GBP)\b)",
@@ -126,8 +123,12 @@ def names_in(text: str, *, is_users: bool) -> Iterator[str]:
             yield name
 
 
-def streets_in(text: str) -> list[str]:
-    return re.findall(rf"(?<=[a-z,] )(?:{_NAME} ){{1,2}}{_STREET}", text)
+def possible_places_in(text: str) -> list[str]:
+    """Capitalised words after a preposition, unless they begin a path through menus."""
+    run = rf"{_NAME}(?:,? {_NAME})*"
+    return [
+        found for found, menu in re.findall(rf"\b(?:to|at|in|on|from|near) ({run})( >)?", text) if not menu
+    ]
 
 
 def labelled(data: Any, context: str = "") -> dict[str, str]:

@@ -92,10 +92,10 @@ class _Source:
                 self.phrases |= details.labelled(data or message.content, message.name or "")
             for call in message.tool_calls:
                 self.phrases |= details.labelled(call.arguments, call.name)
-        # Redaction hid where the words of an address came from, so any street may be a part of it.
+        # Redaction hid where the words of an address came from, so any place may be a part of it.
         if any("[ADDRESS_" in turn.text for turn in turns):
             said = "\n".join(turn.text for turn in turns if turn.is_agents)
-            self.phrases |= dict.fromkeys(details.streets_in(said), "place")
+            turns.insert(0, Turn(False, "\n".join(details.possible_places_in(said))))
         self.origins = Origins(turns)
 
 

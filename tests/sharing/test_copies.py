@@ -151,13 +151,12 @@ def test_what_the_agent_knew_by_itself_goes_by_its_shape(make, known, shown):
     assert replies(seen(memory)) == [(shown or known) + ending]
 
 
-def test_a_street_goes_although_redaction_hid_that_a_tool_gave_it(make):
-    found = tool_use("profile", {"address": "Flat 2, Tansy Court"})
+def test_a_place_goes_although_redaction_hid_that_a_tool_gave_it(make):
+    found = tool_use("profile", {"address": "Flat 2, Tansy Rise, Upper Wendle"})
+    reply = "I have sent another to Tansy Rise, Upper Wendle. You can follow it in Orders > Swift Track."
     memory = make("verbatim")
-    memory.extract(
-        [*chat("It is late."), *found, *chat("Well?", "I have sent another to Tansy Court.")], user="u1"
-    )
-    assert "Tansy" not in seen(memory).model_dump_json()
+    memory.extract([*chat("It is late."), *found, {"role": "assistant", "content": reply}], user="u1")
+    assert replies(seen(memory)) == [reply.replace("Tansy Rise, Upper Wendle", "[name], [name]")]
 
 
 def test_a_text_that_would_be_mostly_slots_is_left_out(make):

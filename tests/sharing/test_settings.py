@@ -95,6 +95,9 @@ def test_a_released_db_gets_its_copies_without_a_model(make, tmp_path, release, 
     owned = [episode for episode in memory.list(scope=None) if episode.user]
     assert owned
     assert all(episode.shared.texts for episode in owned)
+    held = [episode for episode in memory.list(scope=None) if episode.state != "active"]
+    assert held
+    assert all(episode.hold for episode in held)
     assert counted_rows(memory) > 0
     assert memory.chat_model.requests == []
 
