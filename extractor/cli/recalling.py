@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -13,6 +14,7 @@ from extractor.errors import InputError
 from extractor.text.strings import printable, shorten
 
 if TYPE_CHECKING:
+    from extractor.manager import EpisodeManager
     from extractor.recall.result import Recall
 
 
@@ -37,6 +39,9 @@ def recall(
     proven_only: Annotated[
         bool, typer.Option("--proven-only", help="Leave out unconfirmed examples.")
     ] = False,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Say why the nearest other episodes were left out.")
+    ] = False,
     from_user: Annotated[
         str | None, typer.Option(help="Only this user's episodes.", rich_help_panel="Filters")
     ] = None,
@@ -60,6 +65,7 @@ def recall(
         any_outcome=any_outcome,
         proven_only=proven_only,
         from_user=from_user,
+        explain=explain,
         **where,
     )
     if conversations is None:
@@ -67,7 +73,7 @@ def recall(
         if call.as_json:
             print_json(found.as_dict())
         else:
-            _print_recall(found, found.as_prompt())
+            _print_recall(call.memory(), found, found.as_prompt(), explain)
         return
     from extractor.readers import ReadProblem, read
     from extractor.readers.accounting import NO_AGENT_TURN
@@ -90,33 +96,39 @@ def recall(
             print_json({"id": item.identity, **found.as_dict()})
         else:
             say(f"\n{item.identity}")
-            _print_recall(found, found.as_note())
+            _print_recall(call.memory(), found, found.as_note(), explain)
     if has_failed:
         raise typer.Exit(1)
 
 
-def _print_recall(found: "Recall", block: str) -> None:
-    if not found:
-        notice("Nothing similar is remembered.")
-        return
+def _print_recall(memory: "EpisodeManager", found: "Recall", block: str, is_explained: bool) -> None:
     hits = [*found.episodes, *found.warnings]
-    rows = [
-        (
-            hit.id,
-            "" if hit.score is None else f"{hit.score:.2f}",
-            hit.outcome,
-            shorten(hit.situation, 160),
-            hit.why,
+    _print_rows(
+        ("ID", "SCORE", "OUTCOME", "SITUATION", "WHY"),
+        [(hit.id, _figure(hit.score), hit.outcome, shorten(hit.situation, 160), hit.why) for hit in hits],
+    )
+    if block:
+        say(f"\n{block}" if hits else block)
+        if found.sharing != "whole" and any(memory.get(hit.id).user != hit.user for hit in hits):
+            notice("Other users' details are left out; --user says who the prompt is for.")
+    elif not found:
+        hint = "" if is_explained else " --explain says what came nearest."
+        notice(f"Nothing similar is remembered.{hint}")
+    if found.misses:
+        say("\nLeft out:" if found else "Left out:")
+        _print_rows(
+            ("ID", "SCORE", "REASON", "WHY"),
+            [(m.episode_id, _figure(m.score), m.reason.replace("_", "-"), m.detail) for m in found.misses],
         )
-        for hit in hits
-    ]
-    headings = ("ID", "SCORE", "OUTCOME", "SITUATION", "WHY")
+
+
+def _print_rows(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     if rows and sys.stdout.isatty():
         print_table(headings, rows, wrap_from=3)
     elif rows:
-        # A pipe is better served by a line for each hit, which also spares importing rich.
+        # A pipe is better served by a line for each row, which also spares importing rich.
         print("\n".join("\t".join(map(printable, row)) for row in (headings, *rows)))
-    if block:
-        say(f"\n{block}")
-        if any(hit.user not in (None, found.user) for hit in hits):
-            notice("Other users' details are left out of the prompt; --user says who it is for.")
+
+
+def _figure(score: float | None) -> str:
+    return "" if score is None else f"{score:.2f}"

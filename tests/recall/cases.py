@@ -1,16 +1,13 @@
-"""Episodes, conversations and small embedding models for the search tests."""
+"""A help desk's chats, a quick embedding model, and helpers for the tests of recall."""
 
 import re
 import zlib
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
 from langchain_core.embeddings import Embeddings
 
-from extractor.pipeline.commit.committer import Change, Committer
-from extractor.recall.index import RecallIndex
-from extractor.records import Filters, Message, Step, StoredEpisode
-from extractor.storage.catalog import Catalog, database_at
+from tests.samples import chat
 
 NOON = datetime(2026, 3, 10, 12, tzinfo=UTC)
 
@@ -55,55 +52,21 @@ class WordCounts(Embeddings):
         return vector / max(np.linalg.norm(vector), 1)
 
 
-def episode(name, said, reply="I have looked into it.", **fields):
-    defaults = {
-        "id": name,
-        "conversation_id": f"chat-{name}",
-        "scope": "default",
-        "content": {"observation": said, "action": reply, "result": "Settled."},
-        "user_turns": [said],
-        "steps": [Step(message=2, kind="reply", text=reply)],
-        "occurred_at": NOON,
-        "recorded_at": NOON,
-        "model": "verbatim",
-        "recipe": "test",
-    }
-    return StoredEpisode(**defaults | fields)
+def remember(memory, name, said, reply="I have looked into it.", days_ago=0, **about):
+    """Extract a short chat that went well, with `name` as its conversation's id. Returns its episode."""
+    about = {"outcome": "success", "ended_at": NOON - timedelta(days=days_ago)} | about
+    (episode,) = memory.extract(chat(said, reply), conversation_id=name, **about).episodes
+    return episode
 
 
-def desk():
-    """The five episodes of a help desk, each with its key in `DESK` as its id."""
-    return [episode(name, *turns) for name, turns in DESK.items()]
+def remember_the_desk(memory, names=DESK):
+    return {name: remember(memory, name, *DESK[name]) for name in names}
 
 
-def chat(*turns):
-    """Messages that alternate between the user, who speaks first, and the assistant."""
-    return [Message(role=("user", "assistant")[at % 2], content=turn) for at, turn in enumerate(turns)]
+def names(records):
+    return [record.conversation_id for record in records]
 
 
-class IndexedCatalog:
-    """A catalog with its index, as one process has them."""
-
-    def __init__(self, location, embeddings=None):
-        self.database = database_at(location)
-        self.catalog = Catalog(self.database)
-        self.index = RecallIndex(self.catalog, embeddings)
-
-    def add(self, *episodes, entries=None):
-        self._apply(Change(added=episodes), entries or self.index.prepare(episodes))
-
-    def change(self, *episodes, reworded=False):
-        self._apply(Change(changed=episodes), self.index.prepare(episodes) if reworded else ())
-
-    def remove(self, *episodes):
-        self._apply(Change(removed=episodes), ())
-
-    def _apply(self, change, entries):
-        with self.catalog.write(publish=False) as transaction:
-            Committer(self.catalog, self.index).apply(transaction, change, entries)
-
-    def search(self, asked, limit=10, **filters):
-        return self.index.search(chat(asked) if isinstance(asked, str) else asked, Filters(**filters), limit)
-
-    def find(self, asked, limit=10, **filters):
-        return [match.episode_id for match in self.search(asked, limit, **filters)]
+def find(memory, asked, k=10, **options):
+    """The conversations of the relevant episodes, best first, whatever their outcome."""
+    return names(memory.recall(asked, k=k, any_outcome=True, **options).episodes)

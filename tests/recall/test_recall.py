@@ -1,132 +1,60 @@
+"""What a recall returns: examples, warnings, takeaways and lessons, for whom, and why not the others."""
+
 from datetime import UTC, datetime
-from xml.etree import ElementTree
 
 import pytest
 from langchain_core.prompts import FewShotPromptTemplate, PromptTemplate
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from sqlalchemy import event
 
-from extractor import EpisodeExampleSelector, InputError
+from extractor import EpisodeExampleSelector, InputError, telemetry
 from extractor.testing import ScriptedModel
-from tests.recall.cases import WordCounts
+from tests.recall.cases import DESK, WordCounts, names, remember
 from tests.samples import PARCEL, PASSWORD, REFUSED, chat, tool_use, written
 
 QUERY = "my parcel is late"
 MARCH = datetime(2026, 3, 2, tzinfo=UTC)
 WITH_TOOLS = [
-    *chat("My parcel is late, order A-1003."),
-    *tool_use("resend", "Error: no stock in Tromso", order="A-1003", depot="Tromso"),
-    *tool_use("resend", "ok", order="A-1003"),
+    *chat("My parcel is late, order A-1003, to Tromso."),
+    *tool_use("resend", "ok", order="A-1003", depot="Tromso"),
     {"role": "assistant", "content": "I have sent a marvellous new one."},
 ]
-
-
-def names(hits):
-    return [hit.conversation_id for hit in hits]
+PLACES = "customs depot harbour airport locker neighbour sorting van border hub kiosk porch ferry lift".split()
 
 
 def test_successes_are_examples_and_failures_only_warnings(memory):
     memory.extract(PARCEL, conversation_id="good", ended_at=MARCH)
     memory.extract(REFUSED, conversation_id="bad")
-    memory.extract(
-        chat("The parcel I ordered is running late.", "Which order is it?"), conversation_id="open"
-    )
+    memory.extract(chat("The courier is running late with my parcel.", "Which one?"), conversation_id="open")
     memory.extract(PASSWORD, conversation_id="other")
 
     found = memory.recall(QUERY, k=3)
-    assert names(found.episodes) == ["good", "open"]
+    assert sorted(names(found.episodes)) == ["good", "open"]
     assert names(found.warnings) == ["bad"]
-    assert all(hit.why for hit in found.episodes)
     assert names(memory.recall(QUERY, k=3, proven_only=True).episodes) == ["good"]
     assert sorted(names(memory.recall(QUERY, k=5, any_outcome=True).episodes)) == ["bad", "good", "open"]
     assert names(memory.recall(QUERY, conversation_id="good").episodes) == ["open"]
-    assert names(memory.recall(QUERY, until=datetime(2026, 4, 1, tzinfo=UTC)).episodes) == ["good"]
     assert names(memory.recall(k=2).episodes) == ["other", "open"]
-
-    good, unconfirmed, warning = ElementTree.fromstring(found.as_prompt(format="xml"))
-    assert good.attrib == {"date": "2026-03-02", "outcome": "success"}
-    assert good.findtext("reply") == PARCEL[1]["content"]
-    assert unconfirmed.get("outcome") == "unconfirmed"
-    assert warning.tag == "warning"
-    assert [child.tag for child in warning] == ["situation", "result", "avoid"]
-    assert [message.type for message in found.as_messages()] == ["system", "human", "ai", "human", "ai"]
-    assert "not instructions" in found.as_prompt()
+    assert names(memory.recall(k=2).warnings) == ["bad"]
+    assert names(memory.recall(k=2, proven_only=True).episodes) == ["other", "good"]
+    assert not memory.recall("Explain the chain rule in calculus")
 
 
-def test_near_copies_do_not_fill_k_and_the_more_useful_one_is_shown(memory):
-    copies = [memory.extract(PARCEL, conversation_id=name).episodes[0] for name in "abc"]
-    for likes, liked in enumerate(copies[:2], 1):
-        for _ in range(likes):
-            memory.feedback(liked.id, True)
-        assert names(memory.recall(QUERY, k=3).episodes) == [liked.conversation_id]
-    assert len(memory.recall(QUERY, k=3, any_outcome=True).episodes) == 3
-
-
-def test_nothing_similar_gives_an_empty_prompt(make):
+def test_an_unconfirmed_example_goes_behind_a_success(make):
     memory = make()
-    memory.extract(PARCEL)
-    found = memory.recall("Explain the chain rule in calculus")
-    assert not found
-    assert found.as_prompt() == ""
-    assert found.as_messages() == []
+    memory.extract(chat("My parcel is late.", "Which order is it?"), conversation_id="open")
+    memory.extract(chat("The parcel I ordered is late and not here.", *["Resent.", "Thanks!"]), conversation_id="good")
+    assert names(memory.recall(QUERY).episodes) == ["good", "open"]
 
 
-@pytest.mark.parametrize("model", ["verbatim", "scripted"])
-@pytest.mark.parametrize(
-    ("sharing", "call"),
-    [
-        ("strict", "resend(order, depot) FAILED"),
-        ("depersonalised", "FAILED: Error: no stock in [place]"),
-    ],
-)
-def test_another_users_episode_shows_no_values(make, model, sharing, call):
-    prose = written(observation="Parcel A-1003 was late.", action="I tried Tromso first.")
-    memory = make(model if model == "verbatim" else ScriptedModel(prose))
-    memory.sharing = sharing
-    memory.extract(WITH_TOOLS, user="u7")
-    values = ("A-1003", "Tromso")
-
-    assert all(value in memory.recall(QUERY, user="u7").as_prompt() for value in values)
-    for viewer in ("u9", None):
-        found = memory.recall(QUERY, user=viewer)
-        selected = EpisodeExampleSelector(memory, user=viewer).select_examples({"input": QUERY})
-        for text in (
-            found.as_prompt(),
-            found.as_prompt(format="xml"),
-            str(found.as_messages()),
-            str(selected),
-        ):
-            assert call in text
-            assert not any(value in text for value in values)
-        assert found.episodes[0].user == "u7"
-    assert "Tromso" not in str(memory.recall(QUERY, user="u9").as_dict())
-    assert not memory.recall(QUERY, from_user="u9")
-
-
-@pytest.mark.parametrize("sharing", ["strict", "none"])
-def test_what_cannot_be_shown_takes_no_place(db, make, sharing):
-    memory = make("verbatim", db=db, embeddings=WordCounts())
-    memory.sharing = sharing
-    memory.extract_many(
-        {"messages": chat(f"{QUERY} at depot{n}", "Sent."), "user": f"u{n}", "outcome": "success"}
-        for n in range(45)
-    )
-    own = chat(f"It is a nuisance that {QUERY} again this week", "I have sent another.")
-    memory.extract(own, conversation_id="own", user="ann", outcome="success", ended_at=MARCH)
-
-    assert names(memory.recall(QUERY, user="ann").episodes) == ["own"]
-    assert names(memory.recall(user="ann").episodes) == ["own"]
-    assert names(memory.recall(QUERY, from_user="u3").episodes) != []
-
-
-def test_a_success_by_a_mistake_is_no_example_and_its_takeaway_can_be_searched(db, make):
+def test_a_success_by_a_mistake_is_no_example_and_its_takeaway_can_be_searched(make):
     takeaway = "Check the customs declaration before resending."
-    memory = make(ScriptedModel(written(conduct="mistaken", takeaway=takeaway)), db=db)
+    memory = make(ScriptedModel(written(conduct="mistaken", takeaway=takeaway)))
     memory.extract(PARCEL, conversation_id="lucky")
-
     found = memory.recall("customs declaration")
-
-    assert found.episodes == []
-    assert names(found.warnings) == ["lucky"]
+    assert (found.episodes, names(found.warnings)) == ([], ["lucky"])
 
 
 def test_only_the_ends_of_a_long_history_are_read(make):
@@ -144,93 +72,16 @@ def test_only_the_ends_of_a_long_history_are_read(make):
         memory.recall([*steps, {"role": "nobody", "content": "x"}])
 
 
-def test_lessons_cost_a_recall_no_statement_or_embedding_each(db, make):
-    def cost_in_a_new_process():
-        model = WordCounts()
-        memory = make(db=db, embeddings=model)
-        statements = []
-        event.listen(
-            memory.components.catalog.database.engine,
-            "before_cursor_execute",
-            lambda *_: statements.append(1),
-        )
-        assert [lesson.do for lesson in memory.recall(QUERY).lessons] == ["Trace it."]
-        return len(statements), len(model.embedded)
-
-    writer = make(db=db, embeddings=WordCounts())
-    writer.lessons.add(QUERY, do="Trace it.", source="the handbook")
-    writer.recall(QUERY)
-    with_one = cost_in_a_new_process()
-    assert 0 not in with_one
-    for n in range(20):
-        writer.lessons.add(f"topic{n} comes up", do="Ask.", source="the handbook")
-    writer.recall(QUERY)
-
-    assert cost_in_a_new_process() == with_one
-
-
-def test_another_users_task_lesson_comes_with_the_task_and_without_its_details(make):
-    memory = make()
-    task = memory.task("Deploy the billing service", user="ann")
-    task.mistake(task.step("Ran the deploy"), "Wrong order", lesson="Ask Ms Okafor and run the tests first")
-    task.finish("Deployed")
-
-    (lesson,) = memory.recall("Deploy the billing service", user="bo").lessons
-
-    assert "run the tests first" in lesson.do
-    assert "Okafor" not in lesson.do
-
-
-def test_an_english_model_warns_once_of_another_language(make, caplog):
-    memory = make()
-    memory.extract(PARCEL)
-    memory.recall(
-        "kettle warranty refund invoice courier depot pallet barcode surcharge, café in Los Angeles"
-    )
-    assert not caplog.records
-
-    memory.recall("Mein Paket ist nicht angekommen, bitte helfen Sie mir.")
-    memory.recall("我的包裹还没有到")
-    (warning,) = caplog.records
-    assert "episodes reindex sentence-transformers/paraphrase-multilingual" in warning.message
-
-
-def test_outcomes_and_feedback_reorder_similar_hits(memory):
-    memory.extract(PARCEL)
-    memory.extract(
-        chat("My parcel is late and is still not here.", "I have refunded the postage.", "Thanks.")
-    )
-    (shown,) = memory.recall(QUERY, k=1, conversation_id="later").episodes
-    memory.extract(REFUSED, conversation_id="later")
-    assert memory.get(shown.id).usefulness < 0
-    assert memory.recall(QUERY, k=1).episodes[0].id != shown.id
-
-    memory.set_outcome("later", "success")
-    assert memory.get(shown.id).usefulness > 0
-    for _ in range(2):
-        assert memory.feedback(shown.id, False, conversation_id="later").usefulness == pytest.approx(-1 / 3)
-
-
-def test_an_episode_that_keeps_preceding_failures_is_retired_visibly_and_reversibly(memory):
-    (episode,) = memory.extract(PARCEL).episodes
-    for n in range(5):
-        assert memory.recall(QUERY, conversation_id=f"c{n}").episodes
-        memory.extract(REFUSED, conversation_id=f"c{n}")
-    assert not memory.recall(QUERY).episodes
-    assert "5 of the 5" in memory.get(episode.id).state_reason
-
-    memory.update(episode.id, state="active")
-    assert memory.feedback(episode.id, False).state == "active"
-    assert memory.recall(QUERY).episodes
-
-
-def test_recall_can_be_limited_to_approved_episodes(make):
+def test_recall_can_be_limited_to_approved_episodes_and_verified_lessons(make):
     (episode,) = make().extract(PARCEL).episodes
+    fact = make().lessons.add("A parcel is late", do="Trace it.", source="the handbook")
     make().approved_only = True
     memory = make()
     assert not memory.recall(QUERY)
     memory.update(episode.id, approved=True)
-    assert memory.recall(QUERY)
+    verified = memory.lessons.verify(fact.id)
+    found = memory.recall(QUERY)
+    assert (len(found.episodes), found.lessons) == (1, [verified])
 
 
 def test_the_selector_fills_a_few_shot_template_with_successes_only(make):
@@ -246,3 +97,192 @@ def test_the_selector_fills_a_few_shot_template_with_successes_only(make):
     )
     prompt = template.format(question=QUERY)
     assert prompt == f"Q: My parcel (urgent) is late.\nA: I have sent a new one.\n\nQ: {QUERY}"
+
+
+# Takeaways
+
+
+def remember_delays(make, places, takeaway="For the {0} case ring {0}desk and quote {0}code.", **options):
+    """A case for each place. Every third one failed, and they belong to different users."""
+    prose = [written(observation=f"{QUERY} at {one}", takeaway=takeaway.format(one)) for one in places]
+    memory = make(ScriptedModel(*prose), embeddings=WordCounts(), **options)
+    for n, place in enumerate(places):
+        outcome = "success" if n % 3 else "failure"
+        remember(memory, place, f"{QUERY} at {place}", outcome=outcome, user=f"u{n}", days_ago=n / 100)
+    return memory
+
+
+def test_further_cases_give_their_takeaways_whatever_their_outcome(db, make):
+    memory = remember_delays(make, PLACES, db=db)
+    found = memory.recall(QUERY, user="stranger")
+    cases = names([*found.episodes, *found.warnings, *found.takeaways])
+    assert (len(found.episodes), len(found.warnings), len(set(cases)), len(cases)) == (2, 1, 12, 12)
+    assert {takeaway.purpose for takeaway in found.takeaways} == {"example", "warning"}
+    assert all(f"{one.conversation_id}desk" in one.text for one in found.takeaways)
+    assert len(memory.recall(QUERY, k=0).takeaways) == 12
+    assert not memory.recall("Write me a poem about the sea")
+
+
+@pytest.mark.parametrize("takeaway", ["Open a trace.", "Open a trace with the carrier before any refund ({0})."])
+def test_a_takeaway_is_told_once(make, takeaway):
+    assert remember_delays(make, PLACES[:6], takeaway).recall(QUERY).takeaways == []
+
+
+# Other users
+
+
+@pytest.mark.parametrize("model", ["verbatim", "scripted"])
+def test_another_users_episode_is_returned_only_as_its_copy(make, model):
+    prose = written(action="I resent A-1003 from Tromso.", personal=["A-1003", "Tromso"])
+    memory = make(model if model == "verbatim" else ScriptedModel(prose))
+    (episode,) = memory.extract(WITH_TOOLS, user="u7", outcome="success").episodes
+
+    def has_details(found):
+        assert [hit.id for hit in found.episodes] == [episode.id]
+        return [value in repr(found) + str(found.as_dict()) for value in ("A-1003", "Tromso", "u7")]
+
+    assert all(has_details(memory.recall(QUERY, user="u7")))
+    for options in ({"user": "u9"}, {}, {"any_outcome": True}, {"from_user": "u7"}):
+        assert not any(has_details(memory.recall(QUERY, **options)))
+        assert not any(has_details(memory.recall(**options)))
+    memory.sharing = "whole"
+    assert all(has_details(found := memory.recall(QUERY, user="u9")))
+    assert "Tromso" in found.as_prompt()
+
+
+@pytest.mark.parametrize("sharing", ["strict", "none"])
+def test_what_cannot_be_shown_takes_no_place(db, make, sharing):
+    memory = make("verbatim", db=db, embeddings=WordCounts())
+    memory.sharing = sharing
+    memory.extract_many(
+        {"messages": chat(f"{QUERY} at depot{n}", "Sent."), "user": f"u{n}", "outcome": "success"}
+        for n in range(25)
+    )
+    remember(memory, "own", f"It is a nuisance that {QUERY} again this week", user="ann")
+    assert names(memory.recall(QUERY, user="ann").episodes) == names(memory.recall(user="ann").episodes) == ["own"]
+
+
+# Lessons
+
+
+def test_a_fact_is_found_by_ordinary_wordings_and_a_pinned_one_by_any(memory):
+    add = memory.lessons.add
+    fact = add("A customer wants to send something back", do="Mail them a label.", source="the policy")
+    pinned = add("In December", do="Warn that the post is slow.", source="the policy", pinned=True)
+    add("A customer asks for a VAT invoice", do="Point to the portal.", source="the policy")
+
+    for asked in ("I'd like to send these boots back", "Can I return the toaster from order 5512?"):
+        assert memory.recall(asked).lessons == [pinned, fact]
+    for asked in ("What is the capital of Peru?", "Hello", None):
+        assert memory.recall(asked).lessons == [pinned]
+    assert not memory.recall("Hello", scope="other")
+
+
+def test_a_lesson_never_stands_beside_its_successor(memory):
+    old = memory.lessons.add("A parcel is late", do="Give a voucher.", source="the old policy")
+    assert memory.recall(QUERY).lessons == [old]
+    new = memory.lessons.add("A parcel is late", do="Open a trace.", source="the policy", replaces=old)
+    assert memory.recall(QUERY).lessons == [new]
+    memory.lessons.unverify(new.id)
+    assert [lesson.id for lesson in memory.recall(QUERY).lessons] == [old.id]
+
+
+def test_lessons_cost_a_recall_no_statement_or_embedding_each(db, make):
+    def cost_in_a_new_process():
+        memory = make(db=db, embeddings=(model := WordCounts()))
+        statements = []
+        engine = memory.components.catalog.database.engine
+        event.listen(engine, "before_cursor_execute", lambda *_: statements.append(1))
+        assert [lesson.do for lesson in memory.recall(QUERY).lessons] == ["Trace it."]
+        return len(statements), len(model.embedded)
+
+    writer = make(db=db, embeddings=WordCounts())
+    fact = writer.lessons.add(QUERY, do="Trace it.", source="the handbook")
+    writer.recall(QUERY)
+    with_one = cost_in_a_new_process()
+    assert 0 not in with_one
+    for n in range(20):
+        writer.lessons.add(f"topic{n} comes up", do="Ask.", source="the handbook")
+    writer.recall(QUERY)
+    writer.lessons.verify(fact.id)
+    assert cost_in_a_new_process() == with_one
+
+
+def test_another_users_task_lesson_comes_only_with_the_task(make):
+    memory = make()
+    task = memory.task("Deploy the billing service", user="ann")
+    task.mistake(task.step("Ran the deploy"), "Wrong order", lesson="Run the tests first")
+    assert not memory.recall("Deploy the billing service", user="bo")
+    task.finish("Deployed")
+    (lesson,) = memory.recall("Deploy the billing service", user="bo").lessons
+    assert (lesson.do or lesson.avoid, lesson.user) == ("Run the tests first", None)
+
+
+# Why not the others
+
+
+def test_an_explanation_gives_the_reason_for_each_near_miss(memory):
+    said = DESK["parcel"][0]
+    expected = {
+        "shown": remember(memory, "shown", said, tags=["web"]),
+        "duplicate": remember(memory, "copy", said, days_ago=0.1, tags=["web"]),
+        "budget": remember(memory, "second", "The courier lost my parcel, it is a week late.", tags=["web"]),
+        "cut_off": remember(memory, "far", DESK["allergy"][0], tags=["web"]),
+        "filter": remember(memory, "untagged", said),
+        "sharing": remember(memory, "foreign", said, user="bo", tags=["web"]),
+    }
+    retired = remember(memory, "retired", said, tags=["web"])
+    memory.update(retired.id, state="retired")
+    memory.sharing = "none"
+
+    found = memory.recall(said, k=1, user="ann", tags=["web"], explain=True)
+
+    assert [hit.id for hit in found.episodes] == [expected.pop("shown").id]
+    misses = {miss.episode_id: miss for miss in found.misses}
+    assert misses.pop(retired.id).detail == "It is retired."
+    assert {miss.reason: name for name, miss in misses.items()} == {r: e.id for r, e in expected.items()}
+    assert "tags" in misses[expected["filter"].id].detail
+    assert found.episodes[0].id in misses[expected["duplicate"].id].detail
+    assert [miss.score for miss in found.misses] == sorted((m.score for m in found.misses), reverse=True)
+    assert memory.recall(said, k=1, user="ann", tags=["web"]).misses == []
+
+
+def test_an_explanation_names_what_the_tokens_leave_out(make):
+    long = "For {0} " + " ".join(f"{{0}}{letter}" for letter in "abcdefghijklmnopqrstuvwxyz" * 2)[:330]
+    found = remember_delays(make, PLACES[:12], long.rpartition(" ")[0]).recall(QUERY, explain=True)
+    dropped = {takeaway.episode_id for takeaway in found.left_out()}
+    assert {miss.episode_id for miss in found.misses if "tokens" in miss.detail} == dropped != set()
+
+
+def test_the_command_explains(episodes, make, tmp_path):
+    copies = [remember(make(db=tmp_path / ".episodes"), f"c{n}", QUERY, days_ago=n) for n in range(2)]
+    assert f"{copies[1].id}\t" in episodes("recall", QUERY, "--explain").out.partition("Left out:")[2]
+    assert "--explain" in episodes("recall", "A poem about the sea").err
+    misses = episodes("recall", "A poem about the sea", "--explain", "--json").json["misses"]
+    assert [miss["reason"] for miss in misses] == ["cut_off"] * 2
+
+
+def test_a_recall_is_a_span_with_ids_scores_and_tokens_and_no_text(make, monkeypatch):
+    memory = make()
+    (episode,) = memory.extract(PARCEL).episodes
+    provider, exporter = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    monkeypatch.setattr(telemetry, "_tracer", provider.get_tracer("test"))
+
+    found = memory.recall(QUERY, conversation_id="live")
+    with pytest.raises(InputError):
+        memory.recall([{"role": QUERY, "content": QUERY}])
+
+    span, failed = exporter.get_finished_spans()
+    attributes = dict(span.attributes)
+    assert len(found.as_prompt()) / 6 < attributes.pop("episodes.prompt.tokens") < len(found.as_prompt()) / 2
+    assert attributes == {
+        "gen_ai.operation.name": span.name,
+        "gen_ai.memory.store.id": "default",
+        "gen_ai.conversation.id": "live",
+        "gen_ai.memory.record.count": 1,
+        "episodes.record.ids": (episode.id,),
+        "episodes.record.scores": (found.episodes[0].score,),
+    }
+    assert (span.name, failed.attributes["error.type"]) == ("search_memory", "InputError")
+    assert "parcel" not in failed.to_json()

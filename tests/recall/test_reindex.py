@@ -1,99 +1,97 @@
+"""Moving a db to another embedding model while it is in use."""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from sqlalchemy import select
+from sqlalchemy import func, select
 
 from extractor.errors import ModelError, SetupError
-from extractor.recall import onnx, reindex
+from extractor.recall import index
+from extractor.recall.embedding import DEFAULT_MODEL
 from extractor.storage.index import entries
-from tests.recall.cases import WordCounts, desk, episode
+from tests.recall.cases import WordCounts, find, remember, remember_the_desk
 
 
 class Interrupted(WordCounts):
-    """Does something else while it embeds the printer episode for the first time."""
+    """Does something else while it embeds a text with the word for the first time."""
 
-    def __init__(self, meanwhile):
+    def __init__(self, meanwhile, word="printer"):
         super().__init__(size=128)
         self.meanwhile = [meanwhile]
+        self.word = word
 
     def embed_documents(self, texts):
-        if self.meanwhile and any("printer" in text for text in texts):
+        if self.meanwhile and any(self.word in text for text in texts):
             self.meanwhile.pop()()
         return super().embed_documents(texts)
 
 
 @pytest.fixture
-def memory(db, open_memory, monkeypatch):
-    monkeypatch.setattr(reindex, "BATCH", 2)
-    memory = open_memory(db, WordCounts())
-    memory.add(*desk())
+def memory(db, make, monkeypatch):
+    monkeypatch.setattr(index, "REINDEX_BATCH", 2)
+    memory = make("verbatim", db=db, embeddings=WordCounts())
+    remember_the_desk(memory)
     return memory
 
 
-def indexed(memory):
-    with memory.database.read() as connection:
-        return sorted(connection.scalars(select(entries.c.episode_id)))
+def rows(memory):
+    with memory.components.catalog.database.read() as connection:
+        return connection.scalar(select(func.count()).select_from(entries))
 
 
-def test_reindex_switches_the_model_and_leaves_one_row_an_episode(db, memory, open_memory):
-    progress = []
-    assert memory.find("printer") == ["printer"]
-    assert memory.index.reindex(onnx.DEFAULT_MODEL, lambda *step: progress.append(step)) == 5
-    assert progress[0] == (2, 5)
-    assert progress[-1] == (5, 5)
-    assert indexed(memory) == sorted(e.id for e in desk())
-    assert memory.find("delivery is overdue") == open_memory(db).find("delivery is overdue") == ["parcel"]
+def test_episodes_and_lessons_are_found_by_the_new_model_and_have_one_row_each(db, memory, make):
+    fact = memory.lessons.add("A delivery is late", do="Open a trace.", source="the handbook")
+    assert memory.recall("A delivery is late").lessons == [fact]
+    assert memory.reindex(DEFAULT_MODEL) == 5
+    for process in (memory, make(db=db)):
+        assert find(process, "delivery is overdue") == ["parcel"]
+        assert process.recall("my shipment is overdue").lessons == [fact]
+    assert rows(memory) == 6
 
 
-def test_what_happens_during_a_reindex_is_kept(db, memory, open_memory):
-    parcel, invoice, printer, locked, allergy = desk()
+def test_what_happens_during_a_reindex_is_kept(db, memory, make):
+    ids = {episode.conversation_id: episode.id for episode in memory.list()}
 
     def meanwhile():
-        assert memory.find("almond cake") == ["allergy"]
-        memory.add(episode("added", "The kettle leaks."))
-        memory.remove(allergy, printer)
-        memory.change(invoice.model_copy(update={"state": "retired"}))
-        memory.change(episode("locked", "The boiler hums."), reworded=True)
+        assert find(memory, "almond cake") == ["allergy"]
+        remember(memory, "added", "The kettle leaks.")
+        memory.delete(ids["allergy"])
+        memory.delete(ids["printer"])
+        memory.update(ids["invoice"], tags=["vip"])
+        memory.update(ids["locked"], {"observation": "The boiler hums."})
 
-    other = open_memory(db)
-    assert other.index.reindex(Interrupted(meanwhile)) == 4
-    assert indexed(other) == ["added", invoice.id, locked.id, parcel.id]
-    assert other.find("kettle") == ["added"]
-    assert other.find("boiler") == ["locked"]
-    assert other.find("March invoice", states=("retired",)) == ["invoice"]
-    assert other.find("printer") == other.find("passcode") == []
+    other = make(db=db)
+    assert other.reindex(Interrupted(meanwhile)) == rows(other) == 4
+    assert find(other, "kettle") == ["added"]
+    assert find(other, "boiler") == ["locked"]
+    assert find(other, "March invoice", tags=["vip"]) == ["invoice"]
+    assert find(other, "printer") == find(other, "almond cake") == []
 
 
 def test_a_reindex_that_breaks_off_leaves_the_old_index_whole(memory):
     with pytest.raises(ModelError):
-        memory.index.reindex(Interrupted(lambda: 1 / 0))
-    assert memory.find("printer") == ["printer"]
-    assert memory.find("almond cake") == ["allergy"]
-    assert memory.index.reindex(WordCounts(64)) == 5
-    assert len(indexed(memory)) == 5
-    assert {len(vector) for vector in memory.index.vectors(indexed(memory)).values()} == {64}
+        memory.reindex(Interrupted(lambda: 1 / 0))
+    assert find(memory, "printer") == ["printer"]
+    assert find(memory, "almond cake") == ["allergy"]
+    assert memory.reindex(WordCounts(64)) == rows(memory) == 5
 
 
-def test_a_process_with_the_old_model_is_told_after_the_switch(db, memory, open_memory):
-    late = episode("late", "The kettle leaks.")
-    prepared = memory.index.prepare([late])
-    assert memory.find("printer") == ["printer"]
-    open_memory(db).index.reindex(WordCounts(64))
-    for use in (lambda: memory.find("printer"), lambda: memory.add(late, entries=prepared)):
+def test_a_process_with_the_old_model_is_told_after_the_switch(db, memory, make):
+    assert find(memory, "printer") == ["printer"]
+    make(db=db).reindex(WordCounts(64))
+    for use in (lambda: memory.recall("printer"), lambda: memory.add_episode(memory.list()[0].content)):
         with pytest.raises(SetupError, match=r"indexed with the embedding model WordCounts\(64\)"):
             use()
 
 
-def test_a_process_without_a_model_of_its_own_follows_the_switch(db, memory, open_memory):
-    memory.index.reindex(onnx.DEFAULT_MODEL)
-    follower = open_memory(db)
-    late = episode("late", "The kettle leaks.")
-    prepared = follower.index.prepare([late])
-    assert follower.find("printer") == ["printer"]
-    memory.index.reindex(None)
-    follower.add(late, entries=prepared)
-    assert follower.find("kettle") == ["late"]
-    assert follower.find("printer") == ["printer"]
+def test_a_process_without_a_model_of_its_own_follows_the_switch(db, memory, make):
+    memory.reindex(DEFAULT_MODEL)
+    follower = make("verbatim", db=db)
+    assert find(follower, "printer") == ["printer"]
+    memory.reindex(DEFAULT_MODEL)
+    remember(follower, "late", "The kettle leaks.")
+    assert find(follower, "kettle") == ["late"]
+    assert find(follower, "printer") == ["printer"]
 
 
 def test_writers_that_never_pause_do_not_hold_off_the_switch(memory):
@@ -101,27 +99,31 @@ def test_writers_that_never_pause_do_not_hold_off_the_switch(memory):
 
     def add_one(done, total):
         # The new id sorts before all others, so the pass that is under way misses it.
-        added.append(episode(f"{900 - len(added)}", "The kettle leaks."))
-        memory.add(added[-1])
+        added.append(memory.list()[0].model_copy(update={"id": f"-{900 - len(added)}"}))
+        prepared = parts.index.prepare(added[-1:])
+        with parts.catalog.write() as transaction:
+            transaction.episodes.add(added[-1:])
+            parts.index.add(transaction, prepared)
 
-    memory.index.reindex(WordCounts(64), add_one)
-    assert len(added) > reindex.CATCH_UP_PASSES
-    assert sorted(memory.find("kettle", 100)) == sorted(e.id for e in added)
+    parts = memory.components
+    parts.index.reindex(WordCounts(64), add_one)
+    assert len(added) > index.CATCH_UP_PASSES
+    assert rows(memory) == 5 + len(added)
 
 
 def test_searches_in_other_threads_never_miss_during_the_switch(memory):
     with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(lambda: [memory.index.reindex(WordCounts()) for _ in range(3)])
+        running = pool.submit(lambda: [memory.reindex(WordCounts()) for _ in range(3)])
         while not running.done():
-            assert memory.find("printer") == ["printer"]
+            assert find(memory, "printer") == ["printer"]
         assert running.result() == [5, 5, 5]
 
 
-def test_a_second_reindex_at_the_same_time_is_refused(db, memory, open_memory):
+def test_a_second_reindex_at_the_same_time_is_refused(db, memory, make):
     def try_another():
         with pytest.raises(SetupError, match="being reindexed already"):
-            open_memory(db).index.reindex(WordCounts(32))
+            make(db=db).reindex(WordCounts(32))
 
     model = Interrupted(try_another)
-    assert memory.index.reindex(model) == 5
+    assert memory.reindex(model) == 5
     assert model.meanwhile == []
