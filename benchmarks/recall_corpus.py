@@ -90,6 +90,7 @@ def episode(number, request, summary, is_written):
         user=OWNER,
         content={"observation": request, "action": summary, "result": "Settled."},
         takeaway=takeaway if is_written else None,
+        conduct="sound" if is_written else None,
         outcome=("success", "success", "unknown", "failure")[number % 4],
         last_message=9,
         user_turns=[request, *chance.sample(ANSWERS, 2)],

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,18 +11,18 @@ from numpy.typing import NDArray
 
 from extractor.forking import ForkSafeLock
 from extractor.recall.embedding import EmbeddingSpace, Vectors, unit
-from extractor.recall.ranking import DAY, PASSING_MENTION, SAMPLE, Ranker, RowArrays, ScopeStatistics
+from extractor.recall.ranking import PASSING_MENTION, SAMPLE, Ranker, RowArrays, ScopeStatistics
 from extractor.recent import Recent
 from extractor.storage.catalog import Transaction
-from extractor.storage.index import LESSON, RowFilter, key
-from extractor.storage.index_search import NUMBER_COLUMNS, FolderRows, Found, PostgresRows, ScopeState
+from extractor.storage.index import PINNED_LESSON, RowFilter, key
+from extractor.storage.index_search import FolderRows, Found, PostgresRows, ScopeState
 
 CACHED_SCOPES = 256
 RANKED_IN_FULL = 1000
 """Up to this many episodes are all ranked, so that the two kinds of db give the same answers."""
 
-Wanted = Sequence[tuple[RowFilter, int]]
-"""Sets of rows, each with how many of its best are needed."""
+MOST_LATEST = 2000
+
 Places = NDArray[np.intp]
 Scores = NDArray[np.float32]
 
@@ -32,11 +33,38 @@ class ScopeView(Protocol):
     @property
     def statistics(self) -> ScopeStatistics: ...
 
-    def candidates(self, ranker: Ranker, wanted: Wanted) -> RowArrays:
-        """Admitted rows, among them the best of each set and the newest that come close to those."""
+    def best(self, ranker: Ranker, chosen: RowFilter, count: int) -> RowArrays:
+        """Admitted rows, among them the best `count` and the newest that come close to those."""
 
     def newest_holding(self, term: int, chosen: RowFilter, count: int) -> list[str]:
         """The ids of the latest admitted rows that have this term."""
+
+
+def find_candidates(
+    view: ScopeView,
+    ranker: Ranker,
+    chosen: RowFilter,
+    count: int,
+    quotas: Sequence[tuple[str, Sequence[int], int]],
+) -> RowArrays:
+    """The best rows. A quota is a column, some values, and how many rows with one of them are needed."""
+    found = view.best(ranker, chosen, count)
+    for column, values, needed in quotas if len(found) >= count else ():
+        if np.count_nonzero(_is_among(found.numbers[column], values)) < needed:
+            more = view.best(ranker, chosen.narrowed(column, values), needed)
+            is_new = ~np.isin(more.numbers["seq"], found.numbers["seq"])
+            found = RowArrays.join([found, more.take(np.flatnonzero(is_new))])
+    return found
+
+
+def _latest_rows(statistics: ScopeStatistics) -> int:
+    """The best of so many rows are ranked too, or thousands of old cases would hide new ones like them."""
+    return min(statistics.estimated_episodes // 20 + 1, MOST_LATEST)
+
+
+def _is_among(column: NDArray[Any], values: Sequence[int]) -> NDArray[np.bool_]:
+    # Several times quicker than `np.isin` for a few values.
+    return np.asarray((np.array(values)[:, None] == column).any(axis=0))
 
 
 # A folder: SQLite keeps the rows, and each process loads the scopes that it searches.
@@ -51,11 +79,6 @@ SHORTLIST = 600
 LONG_LIST = 4096
 NEGLIGIBLE = 0.01
 
-# Among thousands of cases of one kind, the latest must reach the ranking too. So the scan counts a new row's
-# cosine as higher by this much, and a quarter more rows are taken with twice that bonus.
-FRESHNESS = 0.08
-FRESH_DAYS = 30
-
 
 class Segment:
     """A run of rows, with a bit for each dimension and a list of holders for each term. It never changes."""
@@ -64,11 +87,9 @@ class Segment:
         self.rows = RowArrays.of(found, dimensions)
         self._labels = np.frombuffer(b"".join([row[3] for row in found]), "<i8")
         self._label_rows = np.repeat(np.arange(len(found)), [len(row[3]) // 8 for row in found])
-        self._lessons = np.flatnonzero(self.rows.numbers["outcome"] >= LESSON)
+        outcomes = self.rows.numbers["outcome"]
+        self._by_outcome = [np.flatnonzero(outcomes == outcome) for outcome in range(PINNED_LESSON + 1)]
         self._discounts = self.rows.length_discounts
-        times = self.rows.numbers["occurred"]
-        ages = np.maximum(np.quantile(times, 0.999) - times, 0) / DAY
-        self._freshness = (FRESHNESS * np.exp2(-ages / FRESH_DAYS)).astype(np.float32)
         self._encode_vectors()
         self._invert_terms()
 
@@ -79,7 +100,7 @@ class Segment:
         numbers = self.rows.numbers.take(places)
         admits = np.ones(len(places), bool)
         for name, values in chosen.among.items():
-            admits &= (np.array(values)[:, None] == numbers[name]).any(axis=0)
+            admits &= _is_among(numbers[name], values)
         if chosen.since is not None:
             admits &= numbers["occurred"] >= chosen.since
         if chosen.until is not None:
@@ -113,24 +134,23 @@ class Segment:
 
     def shortlist(self, estimates: Scores, alive: NDArray[np.bool_], chosen: RowFilter, count: int) -> Places:
         """Admitted rows with the highest estimates: `count` at least, if there are so many."""
-        if min(chosen.among.get("outcome") or [0]) >= LESSON:
-            return self.admitted(self._lessons[alive[self._lessons]], chosen)
+        of_the_outcomes = [self._by_outcome[outcome] for outcome in chosen.among["outcome"]]
+        is_large = sum(map(len, of_the_outcomes)) > 2 * SHORTLIST
         # A sample of the rows suggests a floor, which spares sorting and filtering them all.
-        sampled = estimates[::16].copy()
-        for length in (SHORTLIST, 8 * SHORTLIST, len(self)):
-            rank = length // 16
-            floor = np.partition(sampled, -rank)[-rank] if length < len(self) else -np.inf
-            places = np.flatnonzero(estimates >= floor)
-            places = self.admitted(places[alive[places]], chosen)
-            if len(places) >= count or length >= len(self):
+        for length in (SHORTLIST, 8 * SHORTLIST) if is_large else ():
+            sampled = estimates[::16]
+            rank = min(length // 16, len(sampled))
+            places = np.flatnonzero(estimates >= np.partition(sampled, -rank)[-rank])
+            if len(places := self.admitted(places[alive[places]], chosen)) >= count:
                 break
+        else:
+            places = np.concatenate([np.arange(0), *of_the_outcomes])
+            places = self.admitted(places[alive[places]], chosen)
         return places[_highest(estimates[places], max(SHORTLIST, count))]
 
-    def merits(self, ranker: Ranker, words: Scores, places: Places) -> tuple[Scores, Scores]:
-        """Exact merits, and the same with a bonus for being new."""
-        vectors = self.rows.vectors.take(places, axis=0).astype(np.float32)
-        merits = words[places] + ranker.cosine_weight * (vectors @ ranker.direction * self._scales[places])
-        return merits, merits + 2 * ranker.cosine_weight * self._freshness[places]
+    def merits(self, ranker: Ranker, words: Scores, places: Places) -> Scores:
+        cosines = self.rows.vectors.take(places, axis=0).astype(np.float32) @ ranker.direction
+        return np.asarray(words[places] + ranker.cosine_weight * cosines * self._scales[places])
 
     def _encode_vectors(self) -> None:
         # Signs are taken around the segment's own centre. Around zero, a scope about one subject would have
@@ -146,12 +166,12 @@ class Segment:
             offsets *= self._scales[part, None]
             offsets -= self._centre
             self._radii[part] = np.sqrt(np.vecdot(offsets, offsets))
-            self._leans[part] = np.vecdot(offsets, self._centre) + self._freshness[part]
+            self._leans[part] = np.vecdot(offsets, self._centre)
             codes.append(_signs(offsets))
         self._codes = np.ascontiguousarray(np.concatenate(codes).T)
 
     def _estimate_cosines(self, direction: Vectors) -> Scores:
-        """Each row's cosine with the query, give or take a constant that is the same for all rows.
+        """Each row's cosine with the query, less a constant that is the same for the whole segment.
 
         With the centre c, q·x = q·c + c·(x - c) + (q - c)·(x - c). The second part is the row's "lean", and
         the share of differing signs gives the angle in the third.
@@ -209,26 +229,29 @@ class LoadedScope:
 
     @cached_property
     def statistics(self) -> ScopeStatistics:
-        offered = [np.flatnonzero(alive) for _, alive in self.parts]
-        draws = [~segment.rows.numbers["draw"][alive] for segment, alive in self.parts]
-        kept = _highest(np.concatenate(draws), SAMPLE) if draws else np.arange(0)
-        return ScopeStatistics(self.gather(split(offered, kept)), self._space)
+        return ScopeStatistics(self.gather(self._first_by("draw", SAMPLE, is_highest=False)), self._space)
+
+    @cached_property
+    def latest(self) -> list[Places]:
+        return self._first_by("occurred", _latest_rows(self.statistics), is_highest=True)
 
     def gather(self, places: Sequence[Places]) -> RowArrays:
         """Of each segment, the rows at these places."""
         parts = [part[0].rows.take(some) for part, some in zip(self.parts, places, strict=True) if len(some)]
-        return RowArrays.join(parts, self._space.dimensions)
+        return RowArrays.join(parts or [RowArrays.of([], self._space.dimensions)])
+
+    def _first_by(self, column: str, count: int, is_highest: bool) -> list[Places]:
+        values = [segment.rows.numbers[column][alive] for segment, alive in self.parts]
+        offered = [np.flatnonzero(alive) for _, alive in self.parts]
+        return _highest_of_all(offered, [some if is_highest else ~some for some in values], count)
 
 
-def split(offered: Sequence[Places], kept: Places) -> list[Places]:
-    """Of each list, the items that `kept` names by their places in all the lists, end to end."""
-    if len(offered) == 1:
-        return [offered[0][kept]]
-    ends = np.cumsum([len(some) for some in offered])
-    return [
-        some[kept[(kept >= end - len(some)) & (kept < end)] - (end - len(some))]
-        for some, end in zip(offered, ends, strict=True)
-    ]
+def _highest_of_all(offered: Sequence[Places], values: Sequence[NDArray[Any]], count: int) -> list[Places]:
+    """Of the places that each segment offers, those with the `count` highest values over all segments."""
+    is_kept = np.zeros(sum(map(len, offered)), bool)
+    is_kept[_highest(np.concatenate(values or [is_kept]), count)] = True
+    ends = accumulate(map(len, offered))
+    return [places[is_kept[end - len(places) : end]] for places, end in zip(offered, ends, strict=True)]
 
 
 class FolderView:
@@ -239,9 +262,27 @@ class FolderView:
         self._scans: list[tuple[Scores, Scores]] = []
         self.statistics = scope.statistics
 
-    def candidates(self, ranker: Ranker, wanted: Wanted) -> RowArrays:
-        found = [self._best(ranker, chosen, count) for chosen, count in wanted]
-        return self._scope.gather([np.unique(np.concatenate(each)) for each in zip(*found, strict=True)])
+    def best(self, ranker: Ranker, chosen: RowFilter, count: int) -> RowArrays:
+        scope = self._scope
+        if scope.size <= RANKED_IN_FULL:
+            return scope.gather(
+                [segment.admitted(np.flatnonzero(alive), chosen) for segment, alive in scope.parts]
+            )
+        self._scans = self._scans or [segment.scan(ranker) for segment, _ in scope.parts]
+        shortlists, latest = [], []
+        for (segment, alive), (_, estimates), new in zip(scope.parts, self._scans, scope.latest, strict=True):
+            shortlists.append(
+                segment.shortlist(estimates, alive, chosen, count * len(segment) // scope.size + 1)
+            )
+            new = segment.admitted(new, chosen)
+            latest.append(new[_highest(estimates[new], count // 2)])
+        found = (self._highest(ranker, shortlists, count), self._highest(ranker, latest, count // 4))
+        return scope.gather(list(map(np.union1d, *found)))
+
+    def _highest(self, ranker: Ranker, offered: Sequence[Places], count: int) -> list[Places]:
+        parts = zip(self._scope.parts, self._scans, offered, strict=True)
+        merits = [segment.merits(ranker, words, places) for (segment, _), (words, _), places in parts]
+        return _highest_of_all(offered, merits, count)
 
     def newest_holding(self, term: int, chosen: RowFilter, count: int) -> list[str]:
         found: list[tuple[int, int, str]] = []
@@ -252,21 +293,6 @@ class FolderView:
                 first = np.lexsort((draws, ages))[:count]
                 found += zip(ages[first], draws[first], segment.rows.ids[places[first]], strict=True)
         return [episode_id for *_, episode_id in sorted(found)[:count]]
-
-    def _best(self, ranker: Ranker, chosen: RowFilter, count: int) -> list[Places]:
-        parts = self._scope.parts
-        if self._scope.size <= RANKED_IN_FULL:
-            return [segment.admitted(np.flatnonzero(alive), chosen) for segment, alive in parts]
-        self._scans = self._scans or [segment.scan(ranker) for segment, _ in parts]
-        offered, merits = [], []
-        for (segment, alive), (words, estimates) in zip(parts, self._scans, strict=True):
-            share = len(segment) / self._scope.size
-            offered.append(segment.shortlist(estimates, alive, chosen, int(count * share) + 1))
-            merits.append(segment.merits(ranker, words, offered[-1]))
-        exact, fresh = np.concatenate(merits, axis=1)
-        best = _highest(exact, count)
-        fresh[best] = -np.inf
-        return split(offered, np.concatenate([best, _highest(fresh, count // 4)]))
 
 
 class _Follower:
@@ -348,13 +374,12 @@ class FolderScopes:
 
 SCAN_ROWS = 20_000
 """Up to this many admitted rows are scanned. HNSW filters afterwards, and would miss a small tenant."""
-LATEST_ROWS = 2000
-FURTHER_ROWS = 100
+CODES_FOR_EACH_ROW = 4
+MOST_CODES = 1000
+"""The most that `hnsw.ef_search` allows."""
 SEARCHED_TERMS = 8
 SEARCHED_RARITY = 4.0
 """About one episode in fifty. A commoner word is slow to look up, and the nearest codes have it too."""
-
-_OUTCOME, _USER = (4 + list(NUMBER_COLUMNS).index(name) for name in ("outcome", "user"))
 
 
 @dataclass(frozen=True)
@@ -366,19 +391,19 @@ class PostgresView:
     in_scope: RowFilter
     statistics: ScopeStatistics
 
-    def candidates(self, ranker: Ranker, wanted: Wanted) -> RowArrays:
-        """The first set holds the others, which get a search of their own only if it leaves them short."""
-        (chosen, count), *subsets = [(self._within_scope(chosen), count) for chosen, count in wanted]
+    def best(self, ranker: Ranker, chosen: RowFilter, count: int) -> RowArrays:
+        chosen = self._within_scope(chosen)
         code = self.space.code(ranker.direction)
         is_small = self.statistics.size <= RANKED_IN_FULL
-        limit = max(RANKED_IN_FULL + 1 if is_small else SHORTLIST, count)
-        found = list(self._nearest(code, chosen, limit))
+        limit = RANKED_IN_FULL + 1 if is_small else min(CODES_FOR_EACH_ROW * count, MOST_CODES)
+        found: Found = []
+        if self.statistics.estimated_episodes > SCAN_ROWS and self.rows.has_more_than(SCAN_ROWS, chosen):
+            found = self.rows.nearest_by_graph(code, chosen, limit)
+        if len(found) < limit:
+            found = self.rows.nearest_by_scan(code, chosen, limit)
         if len(found) == limit:
-            for subset, needed in subsets:
-                if sum(_is_in(row, subset) for row in found) < needed:
-                    found += self._nearest(code, subset, max(needed, FURTHER_ROWS))
-            found += self.rows.nearest_among_latest(code, chosen, LATEST_ROWS, FURTHER_ROWS // 2)
-            found += self._holding_rare_terms(ranker, chosen)
+            latest = self.rows.nearest_among_latest(code, chosen, _latest_rows(self.statistics), count // 4)
+            found = [*found, *latest, *self._holding_rare_terms(ranker, chosen, count)]
         return RowArrays.of(list({row[0]: row for row in found}.values()), self.space.dimensions)
 
     def newest_holding(self, term: int, chosen: RowFilter, count: int) -> list[str]:
@@ -387,22 +412,10 @@ class PostgresView:
     def _within_scope(self, chosen: RowFilter) -> RowFilter:
         return replace(chosen, among={**self.in_scope.among, **chosen.among})
 
-    def _nearest(self, code: str, chosen: RowFilter, limit: int) -> Found:
-        if self.statistics.size > RANKED_IN_FULL and self.rows.has_more_than(SCAN_ROWS, chosen):
-            found = self.rows.nearest_by_graph(code, chosen, limit)
-            if len(found) == limit:
-                return found
-        return self.rows.nearest_by_scan(code, chosen, limit)
-
-    def _holding_rare_terms(self, ranker: Ranker, chosen: RowFilter) -> Found:
+    def _holding_rare_terms(self, ranker: Ranker, chosen: RowFilter, count: int) -> Found:
         rare = [at for at in ranker.heaviest_first if ranker.rarity[at] >= SEARCHED_RARITY]
         weights = {int(ranker.keys[at]): float(ranker.term_weights[at]) for at in rare[:SEARCHED_TERMS]}
-        return self.rows.holding_terms(weights, chosen, FURTHER_ROWS) if weights else []
-
-
-def _is_in(row: Sequence[Any], subset: RowFilter) -> bool:
-    """Subsets differ from their set in the outcome and the user alone."""
-    return row[_OUTCOME] in subset.among["outcome"] and row[_USER] in subset.among.get("user", [row[_USER]])
+        return self.rows.holding_terms(weights, chosen, count) if weights else []
 
 
 class PostgresScopes:

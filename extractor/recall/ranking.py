@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,12 +40,12 @@ UNCONFIRMED_PENALTY = 0.25
 """An unconfirmed example goes behind a success unless it is a far better match."""
 
 # Newer evidence. Age counts only between cases of one kind, so that an old and rare case loses nothing.
-SAME_KIND = 0.75
+SAME_KIND = 0.7
 TOLERANCE = 0.8
 """A much newer case overtakes one of its kind even if it scores less by this share."""
 HALF_TOLERANCE_DAYS = 20
-OVERTAKING_ROUNDS = 3
-OVERTAKEN = 16
+OVERTAKING_ROUNDS = 4
+OVERTAKEN = (40, 10)
 """So many of the best examples, and of the best warnings, can be overtaken."""
 COPY_TOLERANCE = 0.1
 RARE = 0.02
@@ -61,6 +61,8 @@ FADED = 0.25
 MAX_USUAL_CLOSENESS = 0.45
 TELLING_RARITY = 2.0
 """A code this rare makes a match by itself."""
+CLOSE_ENOUGH = 0.8
+"""With this share of the best score, a case below the cut-off still gives its takeaway, a single line."""
 
 # The cases that tell what comes next: so many examples and warnings, with this share of the best score.
 NEIGHBOURS = (40, 10)
@@ -90,9 +92,9 @@ class RowArrays:
         )
 
     @classmethod
-    def join(cls, parts: Sequence["RowArrays"], dimensions: int) -> "RowArrays":
-        if len(parts) < 2:
-            return parts[0] if parts else cls.of([], dimensions)
+    def join(cls, parts: Sequence["RowArrays"]) -> "RowArrays":
+        if len(parts) == 1:
+            return parts[0]
         return cls(
             ids=np.concatenate([part.ids for part in parts]),
             vectors=np.concatenate([part.vectors for part in parts]),
@@ -127,6 +129,9 @@ class ScopeStatistics:
     def __init__(self, sample: RowArrays, space: EmbeddingSpace) -> None:
         sample = sample.take(np.flatnonzero(sample.numbers["outcome"] < len(VERDICTS)))
         self.size = len(sample)
+        # The lowest draws of a larger scope lie closer together.
+        drawn = float(sample.numbers["draw"].max(initial=-(2**63))) / 2**64 + 0.5
+        self.estimated_episodes = self.size if self.size < SAMPLE else int(SAMPLE / drawn)
         self.mean = unit(sample.vectors).sum(axis=0) / max(self.size, 1)
         self._terms = np.sort(sample.terms)
         alike = float(space.closeness(self.mean @ self.mean[:, None])[0])
@@ -242,94 +247,105 @@ def _between(pair: tuple[float, float], share: float) -> float:
     return pair[0] + share * (pair[1] - pair[0])
 
 
+class Match(NamedTuple):
+    """A candidate episode, as far as the index knows it."""
+
+    id: str
+    is_example: bool
+    user: int
+    advice: int
+    """Hashes of the user and of the takeaway, or 0."""
+    score: float | None = None
+    is_relevant: bool = True
+    row: int = 0
+
+
 class Ranking:
-    """Candidate episodes for one query. `order` has the places of the relevant ones, best first."""
+    """Candidate episodes for one query, best first."""
 
     def __init__(self, ranker: Ranker, rows: RowArrays, fit: Fit, prefers_proven: bool) -> None:
         self._ranker = ranker
         self._fit = fit
-        self._numbers = rows.numbers
-        self._is_example = _IS_EXAMPLE[rows.numbers["outcome"]]
+        self._numbers = numbers = rows.numbers
+        self._is_example = _IS_EXAMPLE[numbers["outcome"]]
         # A date in the future must not lead for ever.
-        self._times = np.minimum(rows.numbers["occurred"], microseconds(utc_now()))
-        self._rare = fit.held[:, ranker.is_rare].astype(np.float32)
-        self._preference = RATING_WEIGHT * rows.numbers["rating"].astype(np.float64)
-        self._preference -= prefers_proven * UNCONFIRMED_PENALTY * (rows.numbers["outcome"] == UNCONFIRMED)
+        self._times = np.minimum(numbers["occurred"], microseconds(utc_now()))
+        self._lacks_rare = (~fit.held[:, ranker.is_rare]).astype(np.float32)
+        self._preference = RATING_WEIGHT * numbers["rating"].astype(np.float64)
+        self._preference -= prefers_proven * UNCONFIRMED_PENALTY * (numbers["outcome"] == UNCONFIRMED)
+        self._best_score = fit.scores[fit.is_relevant].max() if fit.is_relevant.any() else np.inf
+        self._is_close = fit.is_relevant | (fit.scores >= CLOSE_ENOUGH * self._best_score)
+        self._lift = self._overtake(fit.scores + self._preference)
 
-        self._standing = fit.scores + self._preference
-        self._lift = np.zeros(len(rows))
-        if len(rows) and np.ptp(self._times) >= DAY:
-            # One that has overtaken may be overtaken in its turn.
-            for _ in range(OVERTAKING_ROUNDS):
-                self._lift = np.maximum(self._lift, self._overtaking())
-        self.order: list[int] = self._sorted(self._standing + self._lift, fit.is_relevant).tolist()
-        self.ids: list[str] = rows.ids.tolist()
-        self.scores: list[float] = fit.scores.tolist()
-        self.is_example: list[bool] = self._is_example.tolist()
-        self.users: list[int] = rows.numbers["user"].tolist()
-        self.advice: list[int] = rows.numbers["advice"].tolist()
+        columns = (
+            rows.ids,
+            self._is_example,
+            numbers["user"],
+            numbers["advice"],
+            fit.scores,
+            fit.is_relevant,
+        )
+        self.candidates = list(map(Match, *(column.tolist() for column in columns), range(len(rows))))
+        order = self._sorted(fit.scores + self._preference + self._lift + 2 * fit.is_relevant, self._is_close)
+        self.matches = [self.candidates[row] for row in order.tolist()]
+        """The relevant ones, and then those that are close enough to give a takeaway."""
 
-    def copies(self, at: int) -> list[int]:
-        """This episode and its near-copies, with the one to keep first: the best rated, then the newest."""
-        fit = self._fit
-        is_copy = fit.vectors @ fit.vectors[at] >= self._ranker.space.cosine_at(NEAR_COPY)
-        group = np.flatnonzero(is_copy & fit.is_relevant & (self._is_example == self._is_example[at]))
+    def copies(self, match: Match) -> list[Match]:
+        """The match and its near-copies, with the one to keep first: the best rated, then the newest."""
+        fit, row = self._fit, match.row
+        is_copy = fit.vectors @ fit.vectors[row] >= self._ranker.space.cosine_at(NEAR_COPY)
+        group = np.flatnonzero(is_copy & self._is_close & (self._is_example == match.is_example))
         if len(group) < 2:
-            return [at]
-        fits_worse = fit.scores[group] < fit.scores[at] - COPY_TOLERANCE
-        fits_worse |= (self._rare[group] < self._rare[at]).any(axis=1)
+            return [match]
+        fits_worse = fit.scores[group] < fit.scores[row] - COPY_TOLERANCE
+        fits_worse |= (self._lacks_rare[group] > self._lacks_rare[row]).any(axis=1)
         # Nor does a better rating bring back what this one has overtaken.
-        fits_worse |= (self._lift[at] > 0) & (self._times[group] < self._times[at])
+        fits_worse |= (self._lift[row] > 0) & (self._times[group] < self._times[row])
         keys = (self._numbers["draw"][group], -self._times[group], -self._preference[group], fits_worse)
-        return list(group[np.lexsort(keys)].tolist())
+        return [self.candidates[at] for at in group[np.lexsort(keys)].tolist()]
 
     def neighbours(self) -> dict[str, float]:
-        """The best cases, copies and near misses included, if any is relevant.
-
-        One that has overtaken another gets that one's score.
-        """
-        if not self.order:
-            return {}
+        """The best cases, copies and near misses included. One that overtook another has that one's score."""
         scores = self._fit.scores
-        is_near = self._fit.is_relevant | (scores >= NEIGHBOURLY * scores[self._fit.is_relevant].max())
         lifted = np.minimum(scores + self._lift, 1)
-        best = self._best_of_each_kind(self._sorted(lifted, is_near), *NEIGHBOURS)
-        return dict(zip([self.ids[at] for at in best.tolist()], lifted[best].tolist(), strict=True))
+        order = self._sorted(lifted, self._fit.is_relevant | (scores >= NEIGHBOURLY * self._best_score))
+        best = self._first_of_each_purpose(order, *NEIGHBOURS)
+        return dict(zip([self.candidates[at].id for at in best.tolist()], lifted[best].tolist(), strict=True))
 
-    def below_the_cut_off(self) -> list[int]:
-        return list(self._sorted(self._fit.scores, ~self._fit.is_relevant).tolist())
-
-    def why(self, at: int) -> str:
-        query, cosines = self._ranker.query, self._fit.cosines[at]
+    def why(self, match: Match) -> str:
+        query, cosines = self._ranker.query, self._fit.cosines[match.row]
         closest = int(cosines.argmax())
         why = f"Closest to message {query.turns[closest].number} (similarity {cosines[closest]:.2f})"
-        heaviest = self._ranker.heaviest_first[self._fit.held[at, self._ranker.heaviest_first]][:4].tolist()
-        words = ", ".join(query.terms[term][0].word for term in heaviest)
+        shared = [term for term in self._ranker.heaviest_first if self._fit.held[match.row, term]]
+        words = ", ".join(query.terms[term][0].word for term in shared[:4])
         why += f"; shares the words: {words}." if words else "; no words in common."
-        return f"{why} It goes ahead of an older case of its kind." if self._lift[at] else why
+        return f"{why} It goes ahead of an older case of its kind." if self._lift[match.row] else why
 
     def _sorted(self, values: NDArray[np.float64], among: NDArray[np.bool_]) -> NDArray[np.intp]:
         """Highest first. Ties go to the newer, and then by the id's hash, so that both backends agree."""
         order = np.lexsort((self._numbers["draw"], -self._times, -values))
         return order[among[order]]
 
-    def _best_of_each_kind(self, order: NDArray[np.intp], examples: int, warnings: int) -> NDArray[np.intp]:
+    def _first_of_each_purpose(self, order: NDArray[np.intp], examples: int, others: int) -> NDArray[np.intp]:
         is_example = self._is_example[order]
-        return order[
-            np.where(is_example, is_example.cumsum() <= examples, (~is_example).cumsum() <= warnings)
-        ]
+        return order[np.where(is_example, is_example.cumsum() <= examples, (~is_example).cumsum() <= others)]
 
-    def _overtaking(self) -> NDArray[np.float64]:
+    def _overtake(self, standing: NDArray[np.float64]) -> NDArray[np.float64]:
         """For each row, the lift that puts it just ahead of the older cases that it overtakes."""
-        fit, standing = self._fit, self._standing
-        older = self._best_of_each_kind(
-            self._sorted(standing + self._lift, fit.is_relevant), OVERTAKEN, OVERTAKEN
-        )
-        days = np.maximum(self._times - self._times[older, None], 0) // DAY
-        tolerance = TOLERANCE * fit.scores[older, None] * (1 - np.exp2(-days / HALF_TOLERANCE_DAYS))
-        slack = tolerance - np.maximum(standing[older, None] - standing, 0)
-        overtakes = (slack > 0) & (self._numbers["rating"] >= 0)
-        overtakes &= fit.vectors[older] @ fit.vectors.T >= self._ranker.space.cosine_at(SAME_KIND)
-        overtakes &= self._rare[older] @ (1 - self._rare).T == 0
-        lifts = (standing + self._lift)[older, None] - standing + slack / 100
-        return np.asarray((lifts * overtakes).max(axis=0, initial=0))
+        fit = self._fit
+        first = self._first_of_each_purpose(self._sorted(standing, fit.is_relevant), *OVERTAKEN)
+        days = (self._times // DAY).astype(np.float32)
+        # Pairs of one kind, of which the second is newer and has not been rated down.
+        is_pair = fit.vectors[first] @ fit.vectors.T >= self._ranker.space.cosine_at(SAME_KIND)
+        is_pair &= (days > days[first, None]) & (self._numbers["rating"] >= 0)
+        is_pair &= (1 - self._lacks_rare[first]) @ self._lacks_rare.T == 0
+        older, newer = np.nonzero(is_pair)
+        older = first[older]
+        share = TOLERANCE * (1 - np.exp2((days[older] - days[newer]) / HALF_TOLERANCE_DAYS))
+        slack = share * fit.scores[older] - np.maximum(standing[older] - standing[newer], 0)
+        older, newer, slack = older[slack > 0], newer[slack > 0], slack[slack > 0]
+        lifted = standing.copy()
+        # One that has overtaken may be overtaken in its turn.
+        for _ in range(OVERTAKING_ROUNDS):
+            np.maximum.at(lifted, newer, lifted[older] + slack / 100)
+        return lifted - standing

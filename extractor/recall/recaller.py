@@ -1,17 +1,19 @@
 """One recall: one search of the index, and then one read of the few episodes that are shown."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import takewhile
 
 from extractor.llm.meter import estimate_tokens
 from extractor.privacy.redact import Redaction, Redactor
+from extractor.recall.candidates import find_candidates
 from extractor.recall.index import RecallIndex, Search
 from extractor.recall.next_steps import Precedents
 from extractor.recall.query import Query, read_query, recent_messages
-from extractor.recall.ranking import EXAMPLES, UNCONFIRMED, WARNINGS, Ranking
+from extractor.recall.ranking import EXAMPLES, NEIGHBOURS, UNCONFIRMED, WARNINGS, Match, Ranking
 from extractor.recall.result import Recall
-from extractor.recall.selection import EpisodeCache, Reason, Selection, select, select_recent
+from extractor.recall.selection import EpisodeCache, Reason, Selection, select
 from extractor.recall.trails import Present
 from extractor.records import Filters, Message, Outcome, StoredEpisode
 from extractor.records.episode import Hit
@@ -19,8 +21,9 @@ from extractor.records.knowledge import ALWAYS, Lesson, Preference
 from extractor.records.moments import Miss, Takeaway
 from extractor.sharing import DEFAULT_SHARING, Sharer, Sharing
 from extractor.storage.catalog import Catalog
+from extractor.storage.episodes import EPISODES
 from extractor.storage.index import LESSON, RowFilter, key
-from extractor.storage.index_search import APPROVED_ONLY, ScopeState, SearchRows
+from extractor.storage.index_search import APPROVED_ONLY, SearchRows
 from extractor.telemetry import memory_span, note_records
 from extractor.text.strings import elide
 from extractor.text.words import keywords
@@ -30,7 +33,6 @@ TURN_CHARACTERS = 4000
 
 # How many rows are ranked beyond those that get a place. Copies, withheld ones and near misses need the room.
 CANDIDATES = 120
-WARNING_CANDIDATES = 20
 CASES_WITH_AN_ERROR = 30
 
 LESSONS = 2
@@ -74,21 +76,51 @@ class Question:
         return self.filters.scope or ""
 
 
-@dataclass
 class _Findings:
-    """What the search brings back."""
+    """All that a recall reads in its one search of the index."""
 
-    state: ScopeState
-    filters: Filters
-    sharing: Sharing
-    ranking: Ranking | None = None
-    unfiltered: Ranking | None = None
-    """Only for an explanation."""
-    recent: list[StoredEpisode] = field(default_factory=list)
-    lessons: dict[str, float] = field(default_factory=dict)
-    neighbours: dict[str, float] = field(default_factory=dict)
-    with_error: list[str] = field(default_factory=list)
-    trails: dict[str, bytes] = field(default_factory=dict)
+    def __init__(self, search: Search, question: Question, error: int) -> None:
+        self.state = state = search.state
+        self.sharing: Sharing = state.sharing or DEFAULT_SHARING
+        approved = True if state.approved_only else question.filters.approved
+        self.filters = question.filters.model_copy(update={"states": ("active",), "approved": approved})
+        self.own = [key(None), key(question.user)]
+        self.matches = _recent(search, question, self.filters) if question.query is None else []
+        self.ranking: Ranking | None = None
+        self.unfiltered: list[Match] = []
+        self.lessons: dict[str, float] = {}
+
+        view, ranker = search.view, search.ranker
+        chosen = RowFilter.of(self.filters)
+        if question.proven_only and not question.any_outcome:
+            chosen = chosen.narrowed("outcome", {*EXAMPLES, *WARNINGS} - {UNCONFIRMED})
+        if self.sharing == "none":
+            chosen = chosen.narrowed("user", self.own)
+        if view and ranker:
+            examples, warnings = (count + question.k for count in NEIGHBOURS)
+            quotas = [("outcome", EXAMPLES, examples), ("outcome", WARNINGS, warnings)]
+            if self.sharing == "strict":
+                # So many of the others may have nothing to show that the user's own would lie behind them.
+                quotas.append(("user", self.own, warnings))
+            rows = find_candidates(view, ranker, chosen, CANDIDATES + 2 * question.k, quotas)
+            self.ranking = ranker.episodes(rows, prefers_proven=not question.any_outcome)
+            self.matches = self.ranking.matches
+            if state.has_lessons:
+                lessons = RowFilter({"outcome": [LESSON], "user": self.own})
+                lessons = lessons.narrowed("approved", [True]) if state.approved_only else lessons
+                self.lessons = ranker.lessons(view.best(ranker, lessons, CANDIDATES))
+            if question.explain:
+                rows = view.best(ranker, RowFilter.of(Filters()), CANDIDATES)
+                self.unfiltered = ranker.episodes(rows, prefers_proven=False).matches
+        self.neighbours = self.ranking.neighbours() if self.ranking else {}
+        self.with_error = view.newest_holding(error, chosen, CASES_WITH_AN_ERROR) if view and error else []
+        self.trails = search.transaction.rows(SearchRows).trails([*self.neighbours, *self.with_error])
+
+    def copies(self, match: Match) -> list[Match]:
+        return self.ranking.copies(match) if self.ranking else [match]
+
+    def why(self, match: Match) -> str:
+        return self.ranking.why(match) if self.ranking else "It is recent."
 
 
 class Recaller:
@@ -116,8 +148,7 @@ class Recaller:
         conversation_id = question.filters.exclude_conversation
         with memory_span("search_memory", question.scope, conversation_id) as span:
             found = self._recall(question)
-            scores = {hit.id: hit.score or 0.0 for hit in (*found.episodes, *found.warnings)}
-            scores |= {takeaway.episode_id: takeaway.score or 0.0 for takeaway in found.takeaways}
+            scores = _scores(found)
             if question.record and conversation_id:
                 self._on_shown(list(scores), question.scope, conversation_id, question.user)
             if span.is_recording():
@@ -139,21 +170,14 @@ class Recaller:
         query = read_query(messages, lambda text: boilerplate.strip(redact(text)))
         present = Present.of(list(messages.values()), redact)
         with self._index.searching(query, question.scope, question.user, bool(present.error)) as search:
-            findings = _search(search, question, present.error)
+            findings = _Findings(search, question, present.error)
         if findings.state.has_unpublished:
             # Whoever committed may have died before publishing.
             self._catalog.publish(wait=False)
 
         said = _met_by_the_viewer(list(messages.values()))
-        cache = EpisodeCache(
-            self._catalog.store, self._sharer, findings.sharing, findings.filters, question.user, said
-        )
-
-        def choose() -> Selection:
-            if findings.ranking is None:
-                return select_recent(findings.recent, cache, question.k, question.any_outcome)
-            return select(findings.ranking, cache, question.k, question.any_outcome)
-
+        cache = self._cache(question, findings, said)
+        choose = partial(select, findings.matches, findings.copies, cache, question.k, question.any_outcome)
         chosen = choose()
         precedents = Precedents(
             present,
@@ -164,13 +188,22 @@ class Recaller:
             at_hand=chosen.shown_whole,
         )
         # Until they are read, all are taken to be fit to show. Each one that is not makes room for another.
-        while not cache.load([*chosen.shown_whole, *precedents.episode_ids], chosen.takeaways):
+        while not cache.load(
+            [*chosen.shown_whole, *precedents.episode_ids], [m.id for m in chosen.takeaways]
+        ):
             chosen = choose()
-        episodes, warnings, takeaways = chosen.records()
+
+        def hits(matches: Sequence[Match], is_brief: bool = False) -> list[Hit]:
+            return [
+                copy.model_copy(update={"score": match.score, "why": "" if is_brief else findings.why(match)})
+                for match in matches
+                if (copy := cache.copies[match.id, is_brief])
+            ]
+
         found = Recall(
-            episodes=episodes,
-            warnings=warnings,
-            takeaways=takeaways,
+            episodes=hits(chosen.examples),
+            warnings=hits(chosen.warnings),
+            takeaways=list(filter(None, map(Takeaway.of, hits(chosen.takeaways, is_brief=True)))),
             lessons=self._lessons(question, findings, chosen.shown_whole, said),
             preferences=self._preferences(question, query) if findings.state.has_preferences else [],
             user=question.user,
@@ -178,14 +211,25 @@ class Recaller:
             fixes=precedents.fixes(cache.shown),
             cautions=precedents.cautions(cache.shown),
             sharing=findings.sharing,
-            _reached={hit.id: precedents.reached(hit.id) for hit in episodes},
+            _reached={match.id: precedents.reached(match.id) for match in chosen.examples},
             _tools=question.tools,
         )
-        return (
-            replace(found, misses=self._misses(question, findings, chosen, found))
-            if question.explain
-            else found
-        )
+        if question.explain:
+            return replace(found, misses=self._misses(question, findings, chosen, found))
+        return found
+
+    def _cache(self, question: Question, findings: _Findings, said: Sequence[str]) -> EpisodeCache:
+        def read(ids: Sequence[str]) -> Iterable[Hit]:
+            # From the store, so that one which was deleted there is not shown. It may lag behind the index.
+            stored = map(Hit.model_validate, self._catalog.store.values(EPISODES, question.scope, ids))
+            return filter(findings.filters.admit, stored)
+
+        def share(hits: Sequence[Hit], is_brief: bool) -> list[Hit | None]:
+            return self._sharer.show(
+                question.user, hits, (), findings.sharing, said, steps=not is_brief
+            ).episodes
+
+        return EpisodeCache(read, share, findings.own)
 
     def _lessons(
         self, question: Question, findings: _Findings, recalled: Sequence[str], said: Sequence[str]
@@ -206,9 +250,8 @@ class Recaller:
             wanted = list(dict.fromkeys([*pinned, *best]))
             records = rows.lessons(wanted)
         current = [records[name] for name in wanted if name in records and records[name].is_current]
-        shown = list(
-            filter(None, self._sharer.show(question.user, (), current, findings.sharing, said).lessons)
-        )
+        copies = self._sharer.show(question.user, (), current, findings.sharing, said).lessons
+        shown = [lesson for lesson in copies if lesson]
         return shown[: sum(lesson.pinned for lesson in shown) + LESSONS]
 
     def _preferences(self, question: Question, query: Query) -> list[Preference]:
@@ -224,40 +267,38 @@ class Recaller:
             is_named = context.lower() == ALWAYS or len(named & said) > len(named) / 2
             return is_named or (bool(query.turns) and self._index.are_similar(query, context))
 
-        return [one for one in reversed(stored) if one.state == "current" and applies(one.context)][
-            :PREFERENCES
-        ]
+        current = [one for one in reversed(stored) if one.state == "current"]
+        return [one for one in current if applies(one.context)][:PREFERENCES]
 
     def _misses(
         self, question: Question, findings: _Findings, chosen: Selection, found: Recall
     ) -> list[Miss]:
         """The episodes that came nearest to the prompt, best first."""
-        if findings.ranking is None or findings.unfiltered is None:
-            return []
-        ranking, unfiltered = findings.ranking, findings.unfiltered
-        scores = dict(
-            zip([*unfiltered.ids, *ranking.ids], [*unfiltered.scores, *ranking.scores], strict=True)
-        )
-        reasons = {ranking.ids[at]: _NO_PLACE for at in ranking.order}
-        reasons |= {ranking.ids[at]: _NOT_CLOSE for at in ranking.below_the_cut_off()}
-        reasons |= chosen.passed_over
-        for name in (*chosen.shown_whole, *chosen.takeaways):
-            del reasons[name]
-        for record in found.left_out():
-            if isinstance(record, Hit | Takeaway):
-                reasons[record.id if isinstance(record, Hit) else record.episode_id] = _NO_TOKENS
-        admitted = set(ranking.ids)
-        outside = [name for at in unfiltered.order if (name := unfiltered.ids[at]) not in admitted]
+        ranked = findings.ranking.candidates if findings.ranking else []
+        scores = {match.id: match.score or 0 for match in (*findings.unfiltered, *ranked)}
+        reasons = {match.id: _NO_PLACE if match.is_relevant else _NOT_CLOSE for match in ranked}
+        outside = [match.id for match in findings.unfiltered if match.is_relevant and match.id not in reasons]
         with self._catalog.read() as transaction:
             for episode in transaction.episodes.by_ids(outside[:MISSES]):
                 reasons[episode.id] = _why_not_admitted(episode, question, findings)
-        nearest = sorted(reasons, key=lambda name: -scores[name])
+        reasons |= chosen.passed_over
+        reasons |= {match.id: _NO_TOKENS for match in (*chosen.examples, *chosen.warnings, *chosen.takeaways)}
+        shown = found.shown()
+        for name in _scores(shown):
+            del reasons[name]
+        nearest = sorted(filter(scores.__contains__, reasons), key=lambda name: -scores[name])
         # A crowd of copies would otherwise hide every other reason.
         copies = [name for name in nearest if reasons[name][0] == "duplicate"][MISSES // 3 :]
         return [
             Miss(episode_id=name, score=scores[name], reason=reasons[name][0], detail=reasons[name][1])
             for name in [name for name in nearest if name not in copies][:MISSES]
         ]
+
+
+def _scores(found: Recall) -> dict[str, float]:
+    """Of the episodes that it tells of, by their ids."""
+    scores = {hit.id: hit.score or 0.0 for hit in (*found.episodes, *found.warnings)}
+    return scores | {takeaway.episode_id: takeaway.score or 0.0 for takeaway in found.takeaways}
 
 
 def _met_by_the_viewer(messages: Sequence[Message]) -> list[str]:
@@ -267,50 +308,8 @@ def _met_by_the_viewer(messages: Sequence[Message]) -> list[str]:
     return [elide(message.content, TURN_CHARACTERS) for message in met]
 
 
-def _search(search: Search, question: Question, error: int) -> _Findings:
-    """All that is read in the one transaction."""
-    state, view, ranker = search.state, search.view, search.ranker
-    approved = True if state.approved_only else question.filters.approved
-    filters = question.filters.model_copy(update={"states": ("active",), "approved": approved})
-    findings = _Findings(state, filters, state.sharing or DEFAULT_SHARING)
-    if question.query is None:
-        findings.recent = _recent(search, question, findings)
-    if view is None:
-        return findings
-
-    own = [key(None), key(question.user)]
-    chosen = RowFilter.of(filters)
-    if question.proven_only and not question.any_outcome:
-        chosen = chosen.narrowed("outcome", {*EXAMPLES, *WARNINGS} - {UNCONFIRMED})
-    if findings.sharing == "none":
-        chosen = chosen.narrowed("user", own)
-    if ranker:
-        count = CANDIDATES + 2 * question.k
-        wanted = [(chosen, count)]
-        wanted.append((chosen.narrowed("outcome", EXAMPLES), count // 3))
-        wanted.append((chosen.narrowed("outcome", WARNINGS), WARNING_CANDIDATES + question.k))
-        if findings.sharing == "strict":
-            # So many of the others may have nothing to show that the user's own would lie behind them.
-            wanted.append((chosen.narrowed("user", own), WARNING_CANDIDATES + question.k))
-        findings.ranking = ranker.episodes(view.candidates(ranker, wanted), not question.any_outcome)
-        findings.neighbours = findings.ranking.neighbours()
-        if state.has_lessons:
-            lessons = RowFilter({"outcome": [LESSON], "user": own})
-            lessons = lessons.narrowed("approved", [True]) if state.approved_only else lessons
-            findings.lessons = ranker.lessons(view.candidates(ranker, [(lessons, CANDIDATES)]))
-        if question.explain:
-            everything = [(RowFilter.of(Filters()), CANDIDATES)]
-            findings.unfiltered = ranker.episodes(view.candidates(ranker, everything), False)
-    if error:
-        findings.with_error = view.newest_holding(error, chosen, CASES_WITH_AN_ERROR)
-    cases = list(dict.fromkeys([*findings.neighbours, *findings.with_error]))
-    findings.trails = search.transaction.rows(SearchRows).trails(cases)
-    return findings
-
-
-def _recent(search: Search, question: Question, findings: _Findings) -> list[StoredEpisode]:
+def _recent(search: Search, question: Question, filters: Filters) -> list[Match]:
     """The latest episodes that went well, the latest that did not, and the latest of the user's own."""
-    filters = findings.filters
     kinds: list[tuple[Outcome, ...]] = [("success", "unknown"), ("partial", "failure")]
     if question.proven_only and not question.any_outcome:
         kinds[0] = ("success",)
@@ -320,7 +319,8 @@ def _recent(search: Search, question: Question, findings: _Findings) -> list[Sto
         for user in {filters.user, filters.user or question.user} if outcomes else ():
             some = filters.model_copy(update={"outcomes": outcomes, "user": user})
             found |= {one.id: one for one in search.transaction.episodes.listing(some, 2 * question.k + 16)}
-    return sorted(found.values(), key=lambda one: (one.occurred_at, one.id), reverse=True)
+    newest_first = sorted(found.values(), key=lambda one: (one.occurred_at, one.id), reverse=True)
+    return [Match(one.id, one.purpose == "example", key(one.user), advice=0) for one in newest_first]
 
 
 def _why_not_admitted(episode: StoredEpisode, question: Question, findings: _Findings) -> Reason:

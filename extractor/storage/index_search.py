@@ -39,7 +39,7 @@ from extractor.storage.index import (
     removals,
     trails,
 )
-from extractor.storage.learning_tables import evidence, lessons, preferences
+from extractor.storage.learning import evidence, lessons, preferences
 from extractor.storage.store import IS_DUE
 from extractor.storage.tables import episodes, settings
 from extractor.storage.term_owners import SHARING

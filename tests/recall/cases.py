@@ -52,11 +52,11 @@ class WordCounts(Embeddings):
         return vector / max(np.linalg.norm(vector), 1)
 
 
-def remember(memory, name, said, reply="I have looked into it.", days_ago=0, **about):
+def remember(memory, name, said, reply="I have looked into it.", days_ago=0, tags=(), **about):
     """Extract a short chat that went well, with `name` as its conversation's id. Returns its episode."""
     about = {"outcome": "success", "ended_at": NOON - timedelta(days=days_ago)} | about
     (episode,) = memory.extract(chat(said, reply), conversation_id=name, **about).episodes
-    return episode
+    return memory.update(episode.id, tags=tags) if tags else episode
 
 
 def remember_the_desk(memory, names=DESK):

@@ -35,7 +35,7 @@ def memory(reopen):
 @pytest.fixture
 def short_lists(monkeypatch):
     monkeypatch.setattr(recaller, "CANDIDATES", 8)
-    monkeypatch.setattr(recaller, "WARNING_CANDIDATES", 2)
+    monkeypatch.setattr(recaller, "NEIGHBOURS", (2, 1))
     for name, value in {"RANKED_IN_FULL": 10, "SHORTLIST": 16, "SEGMENT_ROWS": 80, "SCAN_ROWS": 60}.items():
         monkeypatch.setattr(candidates, name, value)
 

@@ -13,6 +13,7 @@ from extractor.errors import ModelError, SetupError
 from extractor.recall import embedding
 from extractor.recall.embedding import DEFAULT_MODEL, DEFAULT_REVISION, Embedder
 from tests.recall.cases import DESK, REWORDED, UNRELATED, WordCounts, find, remember, remember_the_desk
+from tests.samples import written
 
 
 class Squeezed(Embeddings):
@@ -29,7 +30,9 @@ class Squeezed(Embeddings):
 def default_folder():
     embedding.load(DEFAULT_MODEL)  # This downloads it, if need be.
     cache = os.environ.get("FASTEMBED_CACHE_PATH")
-    tokenizer = huggingface_hub.try_to_load_from_cache(DEFAULT_MODEL, "tokenizer.json", cache, DEFAULT_REVISION)
+    tokenizer = huggingface_hub.try_to_load_from_cache(
+        DEFAULT_MODEL, "tokenizer.json", cache, DEFAULT_REVISION
+    )
     return os.path.dirname(tokenizer)  # noqa: PTH120
 
 
@@ -51,7 +54,7 @@ def test_a_model_without_meaning_leaves_it_to_the_words(db, make, size):
 def test_another_model_than_the_dbs_is_refused_with_the_way_out(make):
     remember_the_desk(make("verbatim"), ["printer"])
     other = make("verbatim", embeddings=WordCounts())
-    for use in (lambda: other.recall("printer"), lambda: other.add_episode(other.list()[0].content)):
+    for use in (lambda: other.recall("printer"), lambda: other.add_episode(written())):
         with pytest.raises(SetupError, match=r"all-MiniLM-L6-v2.*WordCounts\(256\).*episodes reindex"):
             use()
 
@@ -111,7 +114,9 @@ def test_a_model_gives_the_vectors_that_fastembed_gave_to_earlier_dbs(default_fo
 
 
 @pytest.mark.parametrize(
-    ("name", "revision"), [(DEFAULT_MODEL, DEFAULT_REVISION), (f"{DEFAULT_MODEL}@v2", "v2")], ids=["default", "named"]
+    ("name", "revision"),
+    [(DEFAULT_MODEL, DEFAULT_REVISION), (f"{DEFAULT_MODEL}@v2", "v2")],
+    ids=["default", "named"],
 )
 def test_a_download_is_pinned(make, monkeypatch, tmp_path, default_folder, name, revision):
     asked = []

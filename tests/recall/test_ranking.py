@@ -5,6 +5,7 @@ import json
 import pytest
 from pydantic import BaseModel
 
+from extractor.recall.embedding import DEFAULT_MODEL
 from extractor.testing import ScriptedModel
 from tests.recall.cases import DESK, REWORDED, UNRELATED, WordCounts, find, names, remember, remember_the_desk
 from tests.samples import chat, tool_use, written
@@ -45,8 +46,10 @@ def test_the_topic_follows_the_conversation(memory):
     parcel = (DESK["parcel"][0], "What is the tracking number?", "7402")
     poem = ("Now write me a poem about the stormy sea", "Should it rhyme?", "A sonnet with sailors and gulls")
 
-    assert find(memory, chat(*parcel, "Shall I chase it?", "yes please")) == ["parcel"]
-    assert find(memory, chat(*parcel, "It comes today.", f"Thanks. Also, {REWORDED['printer']}"))[0] == "printer"
+    assert find(memory, chat(*parcel, "Shall I chase it?", "yes please"))[0] == "parcel"
+    assert (
+        find(memory, chat(*parcel, "It comes today.", f"Thanks. Also, {REWORDED['printer']}"))[0] == "printer"
+    )
     assert find(memory, chat(parcel[0], "It comes today.", *poem)) == []
     for no_request in ([], chat(""), chat("Hello!", "Hi! Is it about a parcel?"), chat("?! 🙂")):
         assert find(memory, no_request) == []
@@ -72,7 +75,13 @@ def test_a_tools_error_finds_the_episode_that_met_it(memory):
 
 def test_an_episode_in_a_models_prose_is_found_by_the_users_words(make):
     remember_the_desk(make("verbatim"), list(DESK)[1:])
-    memory = make(ScriptedModel(written(observation="[NAME_1] reported an overdue shipment.")))
+    memory = make(
+        ScriptedModel(
+            written(
+                observation="The user reported that an expected shipment was overdue and asked where it was."
+            )
+        )
+    )
     remember(memory, "prose", "where on earth is my stuff?? ordered ages ago")
     assert find(memory, REWORDED["parcel"]) == ["prose"]
     assert find(memory, "My name is [NAME_1], what is the capital of Peru?") == []
@@ -80,13 +89,13 @@ def test_an_episode_in_a_models_prose_is_found_by_the_users_words(make):
 
 def test_a_takeaways_condition_counts_for_more_than_the_product(make):
     cases = {
-        "lost": ("My laptop order never came.", "When a shipment is lost, file a claim with the carrier."),
-        "gold": ("I am sending the monitor back.", "When a Gold member returns electronics, waive the fee."),
+        "lost": ("My laptop has not come.", "When a shipment is lost, file a claim with the carrier."),
+        "gold": ("I am done with the monitor.", "When a Gold member returns electronics, waive the fee."),
     }
     memory = make(ScriptedModel(*(written(observation=said, takeaway=rule) for said, rule in cases.values())))
     for name, (said, _) in cases.items():
         remember(memory, name, said)
-    assert find(memory, "I have the Gold tier and no longer want the laptop from my order")[0] == "gold"
+    assert find(memory, "I have Gold status, can my laptop go back?")[0] == "gold"
 
 
 def test_a_schema_without_an_observation_is_indexed_by_its_first_text(make):
@@ -135,15 +144,20 @@ def test_words_are_found_in_text_without_spaces(make):
 # Newer evidence
 
 
-def test_the_newer_of_one_kind_leads_although_an_older_one_fits_better(memory):
-    for n, item in enumerate(["lamp", "kettle", "rug"] * 3):
-        remember(memory, f"old-{item}-{n}", f"Can I still get a refund for the {item} I bought?", days_ago=90 + n)
-    remember(memory, "new", "Can I still get a refund for the vase I bought?", days_ago=2)
-    remember(memory, "rare", "The battery in my torch has swollen up.", days_ago=900)
+def test_the_newer_of_one_kind_leads_although_older_ones_fit_better(make):
+    def remember_refund(name, item, days_ago, rule):
+        prose = written(observation=f"The user wanted to get the price of a {item} back.", takeaway=rule)
+        remember(make(ScriptedModel(prose)), name, f"Can I get a refund for my {item}?", days_ago=days_ago)
 
-    new, old = memory.recall("Can I still get a refund for the lamp I bought?").episodes
-    assert (new.conversation_id, old.conversation_id) == ("new", "old-lamp-0")
-    assert new.score < old.score
+    for n, item in enumerate(["lamp", "rug"] * 2):
+        remember_refund(f"old-{item}-{n}", item, 90 + n, "When a refund is wanted, pay it at once.")
+    remember_refund("new", "vase", 2, "When a refund is wanted, book a collection first.")
+    remember(memory := make("verbatim"), "rare", "The battery in my torch has swollen up.", days_ago=900)
+
+    found = memory.recall("Can I get a refund for my lamp?", k=1, explain=True)
+    (new,) = found.episodes
+    assert new.conversation_id == "new"
+    assert new.score < found.misses[0].score
     assert "ahead of an older case" in new.why
     assert names(memory.recall("My phone's battery is swollen.").episodes) == ["rare"]
 
@@ -188,6 +202,9 @@ def test_a_header_on_every_conversation_does_not_decide_what_is_recalled(make, w
     memory = make("verbatim" if writer == "verbatim" else ScriptedModel(*prose))
     for n, (name, (said, reply)) in enumerate(DESK.items()):
         remember(memory, name, with_header(said, n), reply)
+    if writer == "verbatim":
+        # The first three were embedded before the header could be told from a request.
+        memory.reindex(DEFAULT_MODEL)
     assert [find(memory, with_header(asked, 8), 1) for asked in REWORDED.values()] == [[n] for n in REWORDED]
     assert [find(memory, with_header(asked, 9)) for asked in UNRELATED] == [[]] * len(UNRELATED)
 

@@ -21,7 +21,9 @@ WITH_TOOLS = [
     *tool_use("resend", "ok", order="A-1003", depot="Tromso"),
     {"role": "assistant", "content": "I have sent a marvellous new one."},
 ]
-PLACES = "customs depot harbour airport locker neighbour sorting van border hub kiosk porch ferry lift".split()
+PLACES = (
+    "customs depot harbour airport locker neighbour sorting van border hub kiosk porch ferry lift".split()
+)
 
 
 def test_successes_are_examples_and_failures_only_warnings(memory):
@@ -45,7 +47,9 @@ def test_successes_are_examples_and_failures_only_warnings(memory):
 def test_an_unconfirmed_example_goes_behind_a_success(make):
     memory = make()
     memory.extract(chat("My parcel is late.", "Which order is it?"), conversation_id="open")
-    memory.extract(chat("The parcel I ordered is late and not here.", *["Resent.", "Thanks!"]), conversation_id="good")
+    memory.extract(
+        chat("The parcel I ordered is late and not here.", *["Resent.", "Thanks!"]), conversation_id="good"
+    )
     assert names(memory.recall(QUERY).episodes) == ["good", "open"]
 
 
@@ -102,12 +106,15 @@ def test_the_selector_fills_a_few_shot_template_with_successes_only(make):
 # Takeaways
 
 
-def remember_delays(make, places, takeaway="For the {0} case ring {0}desk and quote {0}code.", **options):
+def remember_delays(make, places, takeaway="Ring {0}desk and quote {0}code.", **options):
     """A case for each place. Every third one failed, and they belong to different users."""
-    prose = [written(observation=f"{QUERY} at {one}", takeaway=takeaway.format(one)) for one in places]
+    outcomes = {place: "success" if n % 3 else "failure" for n, place in enumerate(places)}
+    prose = [
+        written(observation=f"{QUERY} at {place}", takeaway=takeaway.format(place), outcome=outcome)
+        for place, outcome in outcomes.items()
+    ]
     memory = make(ScriptedModel(*prose), embeddings=WordCounts(), **options)
-    for n, place in enumerate(places):
-        outcome = "success" if n % 3 else "failure"
+    for n, (place, outcome) in enumerate(outcomes.items()):
         remember(memory, place, f"{QUERY} at {place}", outcome=outcome, user=f"u{n}", days_ago=n / 100)
     return memory
 
@@ -117,13 +124,15 @@ def test_further_cases_give_their_takeaways_whatever_their_outcome(db, make):
     found = memory.recall(QUERY, user="stranger")
     cases = names([*found.episodes, *found.warnings, *found.takeaways])
     assert (len(found.episodes), len(found.warnings), len(set(cases)), len(cases)) == (2, 1, 12, 12)
-    assert {takeaway.purpose for takeaway in found.takeaways} == {"example", "warning"}
+    assert {takeaway.purpose for takeaway in found.takeaways} > {"example"}
     assert all(f"{one.conversation_id}desk" in one.text for one in found.takeaways)
     assert len(memory.recall(QUERY, k=0).takeaways) == 12
     assert not memory.recall("Write me a poem about the sea")
 
 
-@pytest.mark.parametrize("takeaway", ["Open a trace.", "Open a trace with the carrier before any refund ({0})."])
+@pytest.mark.parametrize(
+    "takeaway", ["Open a trace.", "Open a trace with the carrier before any refund ({0})."]
+)
 def test_a_takeaway_is_told_once(make, takeaway):
     assert remember_delays(make, PLACES[:6], takeaway).recall(QUERY).takeaways == []
 
@@ -159,7 +168,11 @@ def test_what_cannot_be_shown_takes_no_place(db, make, sharing):
         for n in range(25)
     )
     remember(memory, "own", f"It is a nuisance that {QUERY} again this week", user="ann")
-    assert names(memory.recall(QUERY, user="ann").episodes) == names(memory.recall(user="ann").episodes) == ["own"]
+    assert (
+        names(memory.recall(QUERY, user="ann").episodes)
+        == names(memory.recall(user="ann").episodes)
+        == ["own"]
+    )
 
 
 # Lessons

@@ -10,6 +10,7 @@ from extractor.recall import index
 from extractor.recall.embedding import DEFAULT_MODEL
 from extractor.storage.index import entries
 from tests.recall.cases import WordCounts, find, remember, remember_the_desk
+from tests.samples import written
 
 
 class Interrupted(WordCounts):
@@ -79,7 +80,7 @@ def test_a_reindex_that_breaks_off_leaves_the_old_index_whole(memory):
 def test_a_process_with_the_old_model_is_told_after_the_switch(db, memory, make):
     assert find(memory, "printer") == ["printer"]
     make(db=db).reindex(WordCounts(64))
-    for use in (lambda: memory.recall("printer"), lambda: memory.add_episode(memory.list()[0].content)):
+    for use in (lambda: memory.recall("printer"), lambda: memory.add_episode(written())):
         with pytest.raises(SetupError, match=r"indexed with the embedding model WordCounts\(64\)"):
             use()
 

@@ -1,1 +1,0 @@
-from extractor.recall.embedding import DEFAULT_MODEL as DEFAULT_MODEL  # MOVED  # noqa  # fmt: skip  # isort: skip

@@ -1,1 +1,0 @@
-from extractor.storage.index_search import APPROVED_ONLY as APPROVED_ONLY  # MOVED  # noqa  # fmt: skip  # isort: skip
