@@ -1,1 +1,0 @@
-from extractor.cli.hooks import install_hooks as install_hooks
