@@ -58,18 +58,22 @@ def install_hooks(
         raise InputError("Give --write or --remove, not both.")
     chosen = settings.agent_named(agent)
     period(after)
-    flags = ["--after", after] * (after != client.DEFAULT_AFTER) + ["--no-extract"] * no_extract
+    options = {} if remove else _options(call)
+    if after != client.DEFAULT_AFTER:
+        options["after"] = after
+    # The command names this installation and every setting, since the agent has its own PATH and folder.
+    script = shutil.which("episodes", path=Path(sys.executable).parent)
+    words = [script, "hook"] if script else [sys.executable, "-P", "-m", "extractor", "hook"]
+    words += [word for name, value in options.items() for word in (f"--{name}", value)]
+    words += ["--no-extract"] if no_extract else []
     path = file.expanduser() if file else chosen.settings_file(Path.cwd())
     if not (write or remove):
-        hooks = settings.with_hooks({}, chosen, [*_hook_command(call), *flags])
+        hooks = settings.with_hooks({}, chosen, words)
         print_json(hooks) if call.as_json else say(settings.as_text(hooks))
         notice(f"These belong in {path}. With --write, they are merged into it.")
         return
     before = settings.load(path, chosen)
-    if write:
-        changed = settings.with_hooks(before, chosen, [*_hook_command(call), *flags])
-    else:
-        changed = settings.without_hooks(before)
+    changed = settings.with_hooks(before, chosen, words) if write else settings.without_hooks(before)
     if changed != before:
         settings.save(path, changed)
     is_in_git = settings.keep_out_of_git(path, write)
@@ -81,17 +85,7 @@ def install_hooks(
         say(f"The hooks are in {path}. {chosen.advice}")
         if is_in_git:
             say("They name this machine's paths, so Git now ignores the file, unless it is tracked already.")
-        say(_what_happens(call))
-
-
-def _hook_command(call: Invocation) -> list[str]:
-    """Name this installation and every setting, since the agent has its own PATH and folder."""
-    script = shutil.which("episodes", path=Path(sys.executable).parent)
-    words = [script] if script else [sys.executable, "-P", "-m", "extractor"]
-    words.append("hook")
-    for name, value in _options(call).items():
-        words += [f"--{name}", value]
-    return words
+        say(_what_happens(options))
 
 
 def _options(call: Invocation) -> dict[str, str]:
@@ -128,8 +122,7 @@ def _db(db: str) -> str | None:
     return db
 
 
-def _what_happens(call: Invocation) -> str:
-    options = _options(call)
+def _what_happens(options: dict[str, str]) -> str:
     repository = repository_of(Path.cwd())
     db = options.get("db", str(repository / client.DEFAULT_DB))
     scope = options.get("scope", str(repository))

@@ -11,7 +11,7 @@ from contextlib import chdir
 from pathlib import Path
 
 from extractor.agents.hooks.events import Event, answer, parse
-from extractor.agents.hooks.workspace import Request, Setup, Workspace, hashed, repository_of
+from extractor.agents.hooks.workspace import Request, Setup, Workspace, faults_reported, hashed, repository_of
 from extractor.errors import ExtractorError, InputError
 
 DEFAULT_DB = ".episodes"
@@ -22,7 +22,6 @@ CONNECT_SECONDS = 2.0
 """How long a hook tries to reach a helper, as while an outdated one makes way, before it works by itself."""
 SETTINGS = ("db", "app", "scope", "model", "schema", "embeddings")
 """Each is a flag and an EPISODES_* variable."""
-FAULT = "The memory hook failed, and the agent goes on: {}"
 
 
 def flags_in(arguments: Sequence[str]) -> dict[str, str] | None:
@@ -38,37 +37,32 @@ def flags_in(arguments: Sequence[str]) -> dict[str, str] | None:
 
 def run(flags: Mapping[str, str]) -> None:
     """Answer the event on standard input. A fault goes to standard error and the db's log of faults."""
-    workspace = None
-    try:
+    with faults_reported(lambda text: print(text, file=sys.stderr)):
         if event := parse(sys.stdin.buffer.read()):
             setup, request = _understood(event, flags)
             workspace = Workspace(setup)
-            if context := _respond(setup, request, workspace):
-                print(answer(event, context), flush=True)
-    except Exception as error:  # noqa: BLE001 - memory never takes the agent down
-        fault = FAULT.format(cause_of(error))
-        print(fault, file=sys.stderr)
-        if workspace:
-            workspace.note_fault(fault)
-
-
-def cause_of(error: Exception) -> str:
-    """Only our own messages, and the system's, are known to hold no transcript text."""
-    return str(error) if isinstance(error, ExtractorError | OSError) else type(error).__name__
+            with faults_reported(workspace.report):
+                if context := _respond(setup, request, workspace):
+                    print(answer(event, context), flush=True)
 
 
 def _understood(event: Event, flags: Mapping[str, str]) -> tuple[Setup, Request]:
     given = {name: flags.get(name) or os.environ.get(f"EPISODES_{name.upper()}") or None for name in SETTINGS}
     repository = repository_of(Path(event.folder))
     db = given["db"] or str(repository / DEFAULT_DB)
+    # A hook must not download and run a language model unasked.
+    model = given["model"] or (None if os.environ.get("GROQ_API_KEY") else "verbatim")
+    # Only the db's and the provider's variables count, since each agent and session sets many of its own.
+    provider = (model or "groq").replace("bedrock", "aws").replace("_", ":").partition(":")[0]
+    variables = [item for item in os.environ.items() if item[0].startswith(("PG", f"{provider.upper()}_"))]
     setup = Setup(
         db=str(repository) if given["app"] else db if "://" in db else str(_located(db, event)),
         app=given["app"],
-        # A hook must not download and run a language model unasked.
-        model=given["model"] or (None if os.environ.get("GROQ_API_KEY") else "verbatim"),
+        model=model,
         schema=_name_or_path(given["schema"], event),
         embeddings=_name_or_path(given["embeddings"], event),
         extracts="no-extract" not in flags,
+        surroundings=hashed(sys.prefix, __file__, sorted(variables)),
     )
     return setup, Request(event, given["scope"] or str(repository), flags.get("after") or DEFAULT_AFTER)
 
@@ -111,26 +105,24 @@ def _ask_helper(setup: Setup, request: Request, workspace: Workspace) -> str | N
     idle = _idle_seconds()
     if not idle or not hasattr(socket, "AF_UNIX") or not workspace.make_private():
         return None
-    question = {"setup": setup, "surroundings": _surroundings(setup), "idle": idle, "request": request}
     deadline = time.monotonic() + CONNECT_SECONDS
     has_started_one = False
     while True:
         try:
-            reply = _exchange(workspace.socket, json.dumps(question).encode())
+            reply = _exchange(workspace.socket, json.dumps([setup, idle, request]).encode())
         except TimeoutError:
-            late = f"The helper took over {RECALL_SECONDS:g} s to answer."
-            raise ExtractorError(late) from None
+            raise ExtractorError(f"The helper took over {RECALL_SECONDS:g} s to answer.") from None
         except OSError:
             reply = b""
         if reply:
-            answered = json.loads(reply)
-            if answered["fault"]:
-                raise ExtractorError(answered["fault"])
-            return str(answered["context"])
+            context, fault = json.loads(reply)
+            if fault:
+                raise ExtractorError(fault)
+            return str(context)
         if has_started_one or time.monotonic() > deadline:
             return None
         try:
-            _start_helper(workspace)
+            _start_helper(setup, workspace)
             has_started_one = True
         except BlockingIOError:
             time.sleep(0.01)  # Another hook is starting one, or the last one is on its way out.
@@ -149,7 +141,7 @@ def _exchange(address: Path, question: bytes) -> bytes:
             return reply.read()
 
 
-def _start_helper(workspace: Workspace) -> None:
+def _start_helper(setup: Setup, workspace: Workspace) -> None:
     """Take the lock and open the socket here, and let the helper inherit both.
 
     So there is never a second helper, and a hook can connect before this one has started.
@@ -167,14 +159,17 @@ def _start_helper(workspace: Workspace) -> None:
         helper = subprocess.Popen(
             # -P keeps the files of the current folder from being imported in place of ours.
             [sys.executable, "-P", "-m", "extractor.agents.hooks.helper", *map(str, inherited)],
+            stdin=subprocess.PIPE,  # A db's URL may hold a password, and anyone can read a command line.
             # The agent waits until every copy of the hook's own pipes is closed.
-            stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             pass_fds=inherited,
             cwd=workspace.socket.parent,
             start_new_session=True,
         )
+        assert helper.stdin
+        with helper.stdin as pipe:
+            pipe.write(json.dumps(setup).encode())
         helper.returncode = 0  # This keeps `subprocess` from warning that it is still running.
 
 
@@ -185,14 +180,3 @@ def _idle_seconds() -> float:
     if not given.replace(".", "", 1).isdecimal():
         raise InputError(f"EPISODES_HOOK_IDLE must be a number of seconds, not {given!r}.")
     return float(given)
-
-
-def _surroundings(setup: Setup) -> str:
-    """Changes with what a helper can take only from the hook that starts it: an installation, and keys.
-
-    Other variables are left out, since each agent and session sets many of its own.
-    """
-    provider = (setup.model or "groq").replace("bedrock", "aws").replace("_", ":").partition(":")[0]
-    prefixes = ("PG", "GROQ_" if setup.app else f"{provider.upper()}_")
-    variables = sorted(item for item in os.environ.items() if item[0].startswith(prefixes))
-    return hashed(sys.prefix, __file__, variables)

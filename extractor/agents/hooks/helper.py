@@ -3,118 +3,114 @@
 import json
 import logging
 import os
-import select
 import socket
 import sys
 import threading
 import time
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from extractor.agents.hooks.client import FAULT, RECALL_SECONDS, cause_of
-from extractor.agents.hooks.workspace import Request, Setup, Workspace
+from extractor.agents.hooks.client import RECALL_SECONDS
+from extractor.agents.hooks.workspace import Request, Setup, Workspace, cause_of, faults_reported
 from extractor.threads import DaemonPool
 
 if TYPE_CHECKING:
     from extractor.agents.hooks.sessions import Sessions
 
-RETRY_SECONDS = 30.0
-"""How often it tries again to store the turns that an outage has held up."""
 TICK_SECONDS = 0.5
-
-log = logging.getLogger("extractor.hooks")
+LONGEST_WAIT_SECONDS = 4 * 3600
+"""How long past its idle time it stays for a session to go quiet, or for the db to come back."""
 
 
 class Helper:
-    """Answers hooks until it has been idle for a while, or is outdated. The first hook decides its setup.
+    """Answers hooks until it has been idle for a while, or is outdated.
 
     Prompts and errors are answered on a pool of threads, and one more thread stores and extracts. Only those
     import the memory, so the end of a turn never waits for that.
     """
 
-    def __init__(self, question: dict[str, Any]) -> None:
-        self._setup = Setup(*question["setup"])
-        self._identity = (question["setup"], question["surroundings"])
-        self.workspace = Workspace(self._setup)
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._workspace = Workspace(setup)
         # Holding the folder open keeps a new one from being given the same inode.
-        self._folder = os.open(self.workspace.folder, os.O_RDONLY)
-        sources = [*Path(__file__).parents[2].rglob("*.py"), Path(self._setup.schema or __file__)]
+        self._folder = os.open(self._workspace.folder, os.O_RDONLY)
+        sources = [*Path(__file__).parents[2].rglob("*.py"), Path(setup.schema or __file__)]
         self._stamps = {path: _stamp(path) for path in sources}
         self._opening = threading.Lock()
         self._loaded: Sessions | None = None
-        self._answering = DaemonPool(8)
-        self._answers: list[Future[None]] = []
-        self._turns: deque[Request] = deque()
-        self._has_work = threading.Event()
-        self._is_working = threading.Lock()
-        self._is_leaving = False
-        self._idle_at = 0.0
-        threading.Thread(target=self._work, daemon=True).start()
+        self._answering, self._storing = DaemonPool(8), DaemonPool(1)
+        self._jobs: set[Future[None]] = set()
+        self._idle_at = time.monotonic() + RECALL_SECONDS
 
-    def take(self, question: dict[str, Any], connection: socket.socket) -> bool:
+    def serve(self, listener: socket.socket, lock: int) -> None:
+        """Take over the socket and the lock from the hook that started this process."""
+        listener.settimeout(TICK_SECONDS)
+        with _warnings_reported(self._workspace):
+            with listener:
+                while self._has_reason_to_stay():
+                    # A tick has passed, or a hook was killed before it had said everything.
+                    with suppress(OSError, ValueError):
+                        if not self._take(listener.accept()[0]):
+                            break
+                self._workspace.socket.unlink(missing_ok=True)
+            # A successor may start while this one lets a call to the model end, since that is paid for.
+            os.close(lock)
+            wait([job for job in self._jobs.copy() if not job.cancel()])
+
+    def _has_reason_to_stay(self) -> bool:
+        is_busy, now = bool(self._jobs), time.monotonic()
+        due_at = self._loaded.due_at() if self._loaded else None
+        if not is_busy and due_at is not None and due_at <= now:
+            self._catch_up()
+        leaves_at = self._idle_at + (0 if due_at is None else LONGEST_WAIT_SECONDS)
+        return not self._has_lost_db() and (is_busy or now < leaves_at)
+
+    def _take(self, connection: socket.socket) -> bool:
         """Answer a hook. False, without an answer, if a new helper should."""
+        connection.settimeout(RECALL_SECONDS / 3)
+        with connection.makefile("rb") as stream:
+            setup, idle, fields = json.load(stream)
         has_changed = any(_stamp(path) != stamp for path, stamp in self._stamps.copy().items())
-        if (
-            has_changed
-            or self._has_lost_db()
-            or (question["setup"], question["surroundings"]) != self._identity
-        ):
+        if has_changed or self._has_lost_db() or Setup(*setup) != self._setup:
+            connection.close()
             return False
-        request = Request.from_json(question["request"])
-        self._idle_at = time.monotonic() + question["idle"]
-        if request.event.ends_turn:
-            self._turns.append(request)
-            self._has_work.set()
-            _reply(connection)
+        request = Request.from_json(fields)
+        self._idle_at = time.monotonic() + idle
+        if request.event.kind in ("prompt", "failure"):
+            self._start(self._answering, lambda: self._answer(request, connection))
+            return True
+        _reply(connection)
+        if request.event.kind == "start":
+            self._start(self._answering, lambda: self._sessions().warm_up(request.scope))
+            self._catch_up()
         else:
-            self._answers.append(self._answering.submit(lambda: self._answer(request, connection)))
+            self._catch_up(request)
         return True
 
-    def is_done(self) -> bool:
-        self._answers = [answer for answer in self._answers if not answer.done()]
-        is_busy = self._answers or self._has_work.is_set() or self._is_working.locked()
-        awaits_quiet = self._loaded is not None and self._loaded.seconds_to_quiet() is not None
-        return self._has_lost_db() or (not is_busy and not awaits_quiet and time.monotonic() > self._idle_at)
-
-    def finish(self) -> None:
-        """Let a call to the model end, since it is paid for. What has not begun waits for the next helper."""
-        self._is_leaving = True
-        wait(self._answers, RECALL_SECONDS)
-        with self._is_working:
-            if self._loaded:
-                self._loaded.close()
-
     def _answer(self, request: Request, connection: socket.socket) -> None:
-        if request.event.kind == "start":
-            _reply(connection)
-            with _faults_logged():
-                self._sessions().warm_up(request.scope)
-        else:
-            try:
-                context = self._sessions().context_for(request)
-            except Exception as error:  # noqa: BLE001 - the hook reports it
-                _reply(connection, fault=cause_of(error))
-                return
-            if not _reply(connection, context):
-                self.workspace.forget_seen(request.event)  # The hook has given up, so the model never saw it.
-        self._has_work.set()
+        try:
+            context = self._sessions().context_for(request)
+        except Exception as error:  # noqa: BLE001 - the hook reports it
+            _reply(connection, fault=cause_of(error))
+            return
+        if not _reply(connection, context):
+            self._workspace.forget_seen(request.event)  # The hook has given up, so the model never saw it.
+        self._catch_up()
 
-    def _work(self) -> None:
-        while True:
-            quiet_in = self._loaded.seconds_to_quiet() if self._loaded else None
-            is_asked = self._has_work.wait(
-                RETRY_SECONDS if quiet_in is None else min(quiet_in, RETRY_SECONDS)
-            )
-            with self._is_working, _faults_logged():
-                self._has_work.clear()
-                if self._is_leaving or self._has_lost_db():
-                    return
-                if is_asked or self._loaded:
-                    self._sessions().catch_up([self._turns.popleft() for _ in range(len(self._turns))])
+    def _catch_up(self, *turns: Request) -> None:
+        self._start(self._storing, lambda: self._sessions().catch_up(turns))
+
+    def _start(self, pool: DaemonPool, work: Callable[[], None]) -> None:
+        def run() -> None:
+            with faults_reported(self._workspace.report):
+                work()
+
+        job = pool.submit(run)
+        self._jobs.add(job)
+        job.add_done_callback(self._jobs.discard)
 
     def _sessions(self) -> "Sessions":
         with self._opening:
@@ -129,9 +125,27 @@ class Helper:
 
     def _has_lost_db(self) -> bool:
         try:
-            return not os.path.samestat(os.fstat(self._folder), self.workspace.folder.stat())
+            return not os.path.samestat(os.fstat(self._folder), self._workspace.folder.stat())
         except OSError:
             return True
+
+
+def work_without_helper(setup: Setup, request: Request, *, is_handed_over: bool) -> str:
+    """Do in the hook's own process what a helper would, and return the context for the model."""
+    from extractor.agents.hooks.sessions import Sessions
+
+    workspace = Workspace(setup)
+    with _warnings_reported(workspace), closing(Sessions(setup)) as sessions, DaemonPool(1) as pool:
+        if request.event.ends_turn:
+            if not is_handed_over:
+                sessions.store(request)
+            sessions.catch_up([request])
+            return ""
+        try:
+            return pool.submit(lambda: sessions.context_for(request)).result(RECALL_SECONDS)
+        except TimeoutError:
+            workspace.report(f"Recall took over {RECALL_SECONDS:g} s, so the agent goes on without memory.")
+            os._exit(0)  # Closing the db would wait for whatever holds it up.
 
 
 def _stamp(path: Path) -> int | None:
@@ -142,97 +156,29 @@ def _stamp(path: Path) -> int | None:
         return None
 
 
-def serve(listener: socket.socket, lock: int) -> None:
-    """Be the helper. The hook that started this process holds a connection already."""
-    helper = None
-    with listener:
-        while helper is None or not helper.is_done():
-            if not select.select([listener], [], [], TICK_SECONDS if helper else RECALL_SECONDS)[0]:
-                if helper:
-                    continue
-                break
-            connection, _ = listener.accept()
-            if not (question := _question(connection)):
-                continue
-            if helper is None:
-                helper = Helper(question)
-                logging.getLogger("extractor").addHandler(_Faults(helper.workspace))
-            if not helper.take(question, connection):
-                connection.close()
-                break
-        if helper:
-            helper.workspace.socket.unlink(missing_ok=True)
-    os.close(lock)  # A successor may start while this one finishes.
-    if helper:
-        helper.finish()
-
-
-def work_without_helper(setup: Setup, request: Request, *, is_handed_over: bool) -> str:
-    """Do in the hook's own process what a helper would, and return the context for the model."""
-    from extractor.agents.hooks.sessions import Sessions
-
-    logger = logging.getLogger("extractor")
-    handlers = [_Faults(Workspace(setup)), *([] if logger.handlers else [logging.StreamHandler()])]
-    for handler in handlers:
-        logger.addHandler(handler)
-    try:
-        with closing(Sessions(setup)) as sessions, DaemonPool(1) as pool:
-            if request.event.ends_turn:
-                if not is_handed_over:
-                    sessions.store(request)
-                sessions.catch_up([request])
-                return ""
-            try:
-                return pool.submit(lambda: sessions.context_for(request)).result(RECALL_SECONDS)
-            except TimeoutError:
-                log.error(FAULT.format(f"Recall took over {RECALL_SECONDS:g} s."))
-                os._exit(0)  # Closing the db would wait for whatever holds it up.
-    finally:
-        for handler in handlers:
-            logger.removeHandler(handler)
-
-
-def _question(connection: socket.socket) -> dict[str, Any] | None:
-    """None if the hook was killed before it had said everything."""
-    connection.settimeout(RECALL_SECONDS / 3)
-    try:
-        with connection.makefile("rb") as stream:
-            return dict(json.load(stream))
-    except (OSError, ValueError):
-        connection.close()
-        return None
-
-
 def _reply(connection: socket.socket, context: str = "", fault: str = "") -> bool:
     """Return whether the hook was still waiting."""
-    with connection:
-        try:
-            connection.sendall(json.dumps({"context": context, "fault": fault}).encode())
-        except OSError:
-            return False
-    return True
+    with connection, suppress(OSError):
+        connection.sendall(json.dumps([context, fault]).encode())
+        return True
+    return False
 
 
 @contextmanager
-def _faults_logged() -> Iterator[None]:
+def _warnings_reported(workspace: Workspace) -> Iterator[None]:
+    class Reporter(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            workspace.report(record.getMessage())
+
+    logger, handler = logging.getLogger("extractor"), Reporter(logging.WARNING)
+    logger.addHandler(handler)
     try:
         yield
-    except Exception as error:  # noqa: BLE001 - the helper goes on, and tries again later
-        log.error(FAULT.format(cause_of(error)))
-
-
-class _Faults(logging.Handler):
-    """Copies warnings to the db's log of faults, since nobody sees a hook's standard error."""
-
-    def __init__(self, workspace: Workspace) -> None:
-        super().__init__(logging.WARNING)
-        self._workspace = workspace
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._workspace.note_fault(record.getMessage())
+    finally:
+        logger.removeHandler(handler)
 
 
 if __name__ == "__main__":
     # numpy would start a thread for each core, and they spin while they wait.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    serve(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]))
+    Helper(Setup(*json.load(sys.stdin))).serve(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]))

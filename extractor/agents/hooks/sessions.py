@@ -12,9 +12,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from extractor.agents.guidance import episode_ids, lasting_part, sources_of
-from extractor.agents.hooks.client import FAULT, cause_of
 from extractor.agents.hooks.events import Event
-from extractor.agents.hooks.workspace import Request, Setup, Workspace
+from extractor.agents.hooks.workspace import Request, Setup, Workspace, cause_of
 from extractor.errors import ModelError, NotFoundError, SetupError, StorageError
 from extractor.manager import EpisodeManager
 from extractor.readers import ReadProblem
@@ -28,6 +27,7 @@ from extractor.records.moments import Fix
 from extractor.settings import app_manager, period
 
 FOLLOWED_LOGS = 16
+RETRY_SECONDS = 30.0
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class Sessions:
                 setup.model, db=setup.db, schema=setup.schema, embeddings=setup.embeddings
             )
         self._logs: Recent[_Log] = Recent(FOLLOWED_LOGS)
-        self._quiet_at: dict[str, float] = {}
+        self._due_at: dict[str, float] = {}
         """When each session that waits for extraction will have been quiet for long enough."""
         self._is_in_a_hurry = False
         """A session has ended or begun, so all that is pending should be extracted now."""
@@ -130,10 +130,9 @@ class Sessions:
 
     # Storing and extracting
 
-    def seconds_to_quiet(self) -> float | None:
-        """Until the next session is due for extraction. None if none waits."""
-        waits = [max(at - time.monotonic(), 0) for at in self._quiet_at.copy().values()]
-        return min(waits, default=None) if self._setup.extracts else None
+    def due_at(self) -> float | None:
+        """When `catch_up` next has something to do, by the monotonic clock. None if nothing waits."""
+        return min(self._due_at.copy().values(), default=None)
 
     def catch_up(self, turns: Sequence[Request]) -> None:
         """Store all that was handed over, and extract the sessions that are due.
@@ -141,20 +140,27 @@ class Sessions:
         `turns` have ended since the last call. A helper on its way out may have stored them already.
         """
         now = time.monotonic()
-        waited = self._quiet_at
-        self._quiet_at = {session: at for session, at in waited.items() if at > now}
-        is_any_due = len(self._quiet_at) < len(waited)
-        for turn in [*self._store_handed_over(), *turns]:
+        was_any_due = any(at <= now for at in self._due_at.values())
+        self._due_at = {session: at for session, at in self._due_at.items() if at > now}
+        try:
+            self._extract([*self._store_handed_over(), *turns], is_any_due=was_any_due)
+        except StorageError:
+            self._due_at[""] = time.monotonic() + RETRY_SECONDS
+            raise
+
+    def _extract(self, turns: Sequence[Request], *, is_any_due: bool) -> None:
+        if not self._setup.extracts:
+            return
+        for turn in turns:
             self._is_in_a_hurry |= turn.event.kind == "end"
             if wait := self._wait_of(turn).total_seconds():
-                self._quiet_at[turn.event.session] = time.monotonic() + wait
+                self._due_at[turn.event.session] = time.monotonic() + wait
             else:
                 is_any_due = True
         is_in_a_hurry, self._is_in_a_hurry = self._is_in_a_hurry, False
         if is_in_a_hurry:
-            self._quiet_at = {}
-            self._workspace.drop_old_sessions()
-        if self._setup.extracts and (is_any_due or is_in_a_hurry):
+            self._due_at = {}
+        if is_any_due or is_in_a_hurry:
             summary = self._memory.drain(due_only=not is_in_a_hurry)
             if summary.stopped:
                 raise ModelError(summary.stopped)
@@ -164,6 +170,8 @@ class Sessions:
     def store(self, request: Request) -> None:
         """Store what a session's log has gained."""
         event = request.event
+        if event.kind == "end":
+            self._workspace.drop_old_sessions()
         if not event.log:
             return
         if self._workspace.is_kept_out(event):
@@ -190,7 +198,7 @@ class Sessions:
                 except (StorageError, SetupError):
                     raise
                 except Exception as error:  # noqa: BLE001 - one bad log must not hold up the others
-                    log.error(FAULT.format(cause_of(error)))
+                    log.error("A session's log was not stored: %s", cause_of(error))
                 path.unlink(missing_ok=True)
         return stored
 

@@ -94,9 +94,8 @@ def without_hooks(settings: Settings) -> Settings:
     """The settings without our hooks, and without any group or event that held nothing else."""
     hooks = {}
     for event, groups in settings.get("hooks", {}).items():
-        if not isinstance(groups, list) or not any(map(_has_ours, groups)):
-            hooks[event] = groups
-        elif kept := [rest for group in groups if (rest := _without_ours(group)) is not None]:
+        kept = [rest for group in groups for rest in _without_ours(group)] if isinstance(groups, list) else groups
+        if kept or kept == groups:
             hooks[event] = kept
     if hooks or not settings.get("hooks"):
         return settings | ({"hooks": hooks} if hooks else {})
@@ -162,14 +161,10 @@ def _is_ours(handler: object) -> bool:
     return isinstance(handler, dict) and bool(_OUR_COMMAND.search(str(handler.get("command"))))
 
 
-def _has_ours(group: object) -> bool:
+def _without_ours(group: Any) -> list[Any]:
+    """The group with only the user's own handlers, or no group if it held only ours."""
     handlers = group.get("hooks") if isinstance(group, dict) else None
-    return isinstance(handlers, list) and any(map(_is_ours, handlers))
-
-
-def _without_ours(group: Any) -> Any:
-    """The group with only the user's own handlers, or None if it has none."""
-    if not _has_ours(group):
-        return group
-    handlers = [handler for handler in group["hooks"] if not _is_ours(handler)]
-    return group | {"hooks": handlers} if handlers else None
+    if not isinstance(handlers, list) or not any(map(_is_ours, handlers)):
+        return [group]
+    theirs = [handler for handler in handlers if not _is_ours(handler)]
+    return [group | {"hooks": theirs}] if theirs else []

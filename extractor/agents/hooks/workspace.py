@@ -3,13 +3,15 @@
 import hashlib
 import json
 import os
+import sys
 import time
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from extractor.agents.hooks.events import Event
+from extractor.errors import ExtractorError
 
 KEPT_SECONDS = 30 * 24 * 3600
 MAX_LOG_BYTES = 1_000_000
@@ -25,6 +27,8 @@ class Setup(NamedTuple):
     schema: str | None
     embeddings: str | None
     extracts: bool
+    surroundings: str = ""
+    """A hash of what a helper can take only from the hook that starts it: an installation, and keys."""
 
 
 class Request(NamedTuple):
@@ -77,7 +81,9 @@ class Workspace:
             return False
         return os.name != "posix" or (status.st_uid == os.getuid() and not status.st_mode & 0o077)
 
-    def note_fault(self, text: str) -> None:
+    def report(self, text: str) -> None:
+        """Print a fault, and copy it to the log of faults, since nobody may see a hook's standard error."""
+        print(text, file=sys.stderr)
         with suppress(OSError):  # There is nowhere else to report that.
             self.create()
             path = self.folder / "faults.log"
@@ -151,6 +157,19 @@ class Workspace:
     def _session(self, event: Event) -> Path:
         # A subagent has a context of its own, which holds nothing that its parent was shown.
         return self.folder / f"session-{hashed(event.session, event.subagent)}"
+
+
+@contextmanager
+def faults_reported(report: Callable[[str], None]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # noqa: BLE001 - memory never takes the agent down
+        report(f"The memory hook failed, and the agent goes on: {cause_of(error)}")
+
+
+def cause_of(error: Exception) -> str:
+    """Only our own messages, and the system's, are known to hold no transcript text."""
+    return str(error) if isinstance(error, ExtractorError | OSError) else type(error).__name__
 
 
 def _created(marker: Path) -> bool:
