@@ -152,7 +152,7 @@ class Advice:
         tokens = min(self.max_tokens, NEW_TASK_TOKENS)
         if not is_new_task:
             takeaways = [*filter(None, map(Takeaway.of, _hits(found))), *found.takeaways]
-            leading = sorted(takeaways, key=lambda takeaway: -takeaway.score)[:LEADING_TAKEAWAYS]
+            leading = sorted(takeaways, key=lambda takeaway: -(takeaway.score or 0))[:LEADING_TAKEAWAYS]
             news = replace(found, episodes=[], warnings=[], takeaways=leading)
         elif added.task or any(kind == "example" for kind, _ in added.sources):
             further = filter(None, map(Takeaway.of, [*found.episodes[1:], *found.warnings[1:]]))
@@ -177,8 +177,7 @@ class Advice:
         suggested = added.passages[-1].subjects if added.passages else frozenset()
         likely = [step for step in found.next_steps if step.support >= LIKELY_SHARE * step.out_of]
         moment = replace(
-            found,
-            **{name: [] for name in ("episodes", "warnings", "takeaways", "lessons", "preferences")},
+            replace(found, episodes=[], warnings=[], takeaways=[], lessons=[], preferences=[]),
             cautions=[caution for caution in found.cautions if _subject(caution) not in cautioned],
             next_steps=[] if set(map(_subject, likely)) <= suggested else likely,
         )

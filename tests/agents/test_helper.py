@@ -1,5 +1,6 @@
 """The hooks' helper process, reached through the real command."""
 
+import json
 import os
 import shutil
 import signal
@@ -101,6 +102,18 @@ def test_a_new_key_brings_a_new_helper_which_waits_for_a_session_to_go_quiet(hoo
     wait_for(lambda: not hooks.helper())
     assert [episode.conversation_id for episode in make().list(scope=None)] == ["tuesday"]
     assert make().conversation("monday", scope=str(repo)).status == "pending"
+
+
+def test_a_helper_makes_way_when_a_file_that_it_runs_on_has_changed(hooks, repo):
+    schema = repo / "schema.json"
+    helpers = []
+    for title in ("Case", "Case", "Ticket"):
+        if not schema.exists() or title not in schema.read_text():
+            schema.write_text(json.dumps({"title": title, "properties": {"problem": {"type": "string"}}}))
+        hooks.send(STOP, "s", "--schema", schema, "--no-extract", log=claude_log("s"))
+        helpers.append(hooks.helper())
+
+    assert helpers[0] == helpers[1] != helpers[2]
 
 
 def test_a_hook_works_by_itself_if_others_could_reach_the_helper(hooks, make, repo):

@@ -92,20 +92,17 @@ class Sessions:
         if not (typed := typed_text(event.text)):
             return Recall()
         found = self._recall(request, [Message(role="user", content=typed)], k=2)
-        seen = {
-            (kind, name)
-            for _, name in sources_of(found)
-            for kind in ("example", "takeaway", "lesson", "preference")
-            if self._workspace.has_seen(event, f"{kind} {name}")
-        }
+        sources = sources_of(found)
+        sources += [("example", takeaway.episode_id) for takeaway in found.takeaways]
+        seen = {source for source in sources if self._workspace.has_seen(event, source)}
         news = replace(lasting_part(found, without=seen), fixes=self._new_fixes(event, found))
         if self._workspace.mark_begun(event):
             # Later on, one prompt is too little to tell how far the work has come.
             news = replace(news, next_steps=found.next_steps, cautions=found.cautions)
             self._is_in_a_hurry = True  # The session before this one may hold the fix that it will need.
         news = news.shown()
-        for kind, name in sources_of(lasting_part(news)):
-            self._workspace.mark_seen(event, f"{kind} {name}")
+        for source in sources_of(lasting_part(news)):
+            self._workspace.mark_seen(event, source)
         return news
 
     def _for_error(self, request: Request) -> Recall:
@@ -126,7 +123,7 @@ class Sessions:
 
     def _new_fixes(self, event: Event, found: Recall) -> list[Fix]:
         is_new = self._workspace.mark_seen
-        return [fix for fix in found.fixes if is_new(event, f"fix {fix.conversation_id} {fix.message}")]
+        return [fix for fix in found.fixes if is_new(event, (fix.conversation_id, fix.message))]
 
     # Storing and extracting
 

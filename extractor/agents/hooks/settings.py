@@ -94,7 +94,11 @@ def without_hooks(settings: Settings) -> Settings:
     """The settings without our hooks, and without any group or event that held nothing else."""
     hooks = {}
     for event, groups in settings.get("hooks", {}).items():
-        kept = [rest for group in groups for rest in _without_ours(group)] if isinstance(groups, list) else groups
+        kept = (
+            [rest for group in groups for rest in _without_ours(group)]
+            if isinstance(groups, list)
+            else groups
+        )
         if kept or kept == groups:
             hooks[event] = kept
     if hooks or not settings.get("hooks"):

@@ -122,10 +122,10 @@ class Workspace:
 
     # What each session has been shown
 
-    def has_seen(self, event: Event, key: str) -> bool:
+    def has_seen(self, event: Event, key: object) -> bool:
         return (self._session(event) / f"seen-{hashed(key)}").exists()
 
-    def mark_seen(self, event: Event, key: str) -> bool:
+    def mark_seen(self, event: Event, key: object) -> bool:
         """Return whether the key was new to the session. Of hooks that fire together, only one gets True."""
         return _created(self._session(event) / f"seen-{hashed(key)}")
 
