@@ -10,7 +10,7 @@ from extractor.agents.history import HEAD, History
 from extractor.manager import EpisodeManager
 from extractor.recall.render import Format
 from extractor.recall.result import NOTE_TOKENS, Recall
-from extractor.records import Message
+from extractor.records import Message, StoredEpisode
 from extractor.records.episode import Hit
 from extractor.records.moments import Caution, NextStep, Takeaway
 from extractor.text.phrases import DECLINING, topic_change
@@ -32,8 +32,8 @@ _EPISODE_FIELDS = {"content", "takeaway", "avoid", "outcome", "conduct", "steps"
 _CLAUSE = re.compile(r"[^.,;!?\n]+?(?=\s+(?:but|and|just|so)\b|[.,;!?\n]|$)", re.I)
 
 
-class Versions:
-    """Gives each record a number that changes when the record does, or None if it may no longer be shown."""
+class Originals:
+    """The stored records behind what is shown, for one model call. Nothing read here enters a prompt."""
 
     def __init__(self, memory: EpisodeManager, scope: str, user: str | None) -> None:
         self._memory = memory
@@ -41,8 +41,20 @@ class Versions:
         self._user = user
         self._known: dict[str, int | None] = {}
 
-    def of(self, sources: Collection[Source]) -> dict[Source, int | None]:
-        """Each record is looked up once."""
+    def words(self, hits: Sequence[Hit]) -> tuple[frozenset[str], ...]:
+        """What each case is about. A copy of another user's lacks their turns, which say that best."""
+        whole: dict[str, StoredEpisode] = {}
+        if copies := [hit.id for hit in hits if not hit.user_turns]:
+            with self._memory.components.catalog.read() as transaction:
+                whole = {episode.id: episode for episode in transaction.episodes.by_ids(copies)}
+        episodes = (whole.get(hit.id, hit) for hit in hits)
+        texts = (
+            [e.situation, *e.user_turns, *(step.tool or step.text for step in e.steps)] for e in episodes
+        )
+        return tuple(frozenset(keywords(" ".join(some))) for some in texts)
+
+    def versions(self, sources: Collection[Source]) -> dict[Source, int | None]:
+        """For each, a number that changes when the record does, or None if it may no longer be shown."""
         missing = [source for source in sources if source[1] not in self._known]
         self._known |= {name: None for _, name in missing} | dict(self._read(missing))
         return {source: self._known[source[1]] for source in sources}
@@ -77,7 +89,7 @@ class Advice:
     """Works out what one call is shown. It changes nothing, so a late result can be thrown away."""
 
     recall: Callable[[Sequence[Message]], Recall]
-    versions: Versions
+    originals: Originals
     history: History
     max_tokens: int
     format: Format
@@ -86,7 +98,7 @@ class Advice:
         """What the conversation's prompt holds once this call's block or notes have joined `added`."""
         history = self.history
         # Read before recalling, so that a change in between is noticed at the next turn.
-        self.versions.of([_SETTINGS])
+        self.originals.versions([_SETTINGS])
         if history.awaits_answer:
             added = self._still_true(added)
         if added.upto == history.end:
@@ -95,7 +107,7 @@ class Advice:
         found = self.recall(messages)
         first = None if added.system else self._first_to_show(added, len(messages), found)
         if first and (block := self._passage(lasting_part(first), self.max_tokens)):
-            added = replace(added.adding(block), task=_task_of(first), task_passage=block)
+            added = replace(added.adding(block), task=self.originals.words(_hits(first)), task_passage=block)
         # After another agent has handed over, the model would take a note there for its own words.
         if history.last_speaker != "assistant":
             if first is not found:
@@ -105,7 +117,7 @@ class Advice:
 
     def _still_true(self, added: Additions) -> Additions:
         """Without what has since been forgotten, corrected or withheld, even if that spoils the cache."""
-        now = self.versions.of(added.sources)
+        now = self.originals.versions(added.sources)
         kept = added.keeping(
             passage
             for passage in added.passages
@@ -129,10 +141,12 @@ class Advice:
         """Add the lasting records that are new. Also return the part of `found` that bears on the task."""
         if not added.task:
             return self._with_news(added, found, is_new_task=bool(_hits(found))), found
-        if not _is_on_task(found, added) and (plain := _without_refusals(messages)) != messages:
+        best = self.originals.words(_hits(found)[:1])
+        if not _is_on_task(best, added) and (plain := _without_refusals(messages)) != messages:
             found = replace(self.recall(plain), fixes=found.fixes)
+            best = self.originals.words(_hits(found)[:1])
             messages = plain
-        is_on_task = _is_on_task(found, added)
+        is_on_task = _is_on_task(best, added)
         if self.history.awaits_answer:
             latest = {message.role: message.content for message in messages}
             said, replied = latest.get("user", ""), latest.get("assistant", "")
@@ -142,7 +156,7 @@ class Advice:
                 return self._with_news(
                     replace(added, has_strayed=False), found, is_new_task=is_new_task
                 ), found
-            if _has_moved_on(said, replied, _hits(found)[0], added):
+            if _has_moved_on(said, replied, best[0], added):
                 return self._with_news(added, found, is_new_task=True), found
             added = replace(added, has_strayed=True)
         return added, found if is_on_task else replace(found, next_steps=[], cautions=[])
@@ -165,7 +179,9 @@ class Advice:
             note = replace(note, place=self.history.end)
             added = added.adding(note)
         if is_new_task and _hits(found):
-            added = replace(added, task=_task_of(found), task_passage=note, has_strayed=False)
+            added = replace(
+                added, task=self.originals.words(_hits(found)), task_passage=note, has_strayed=False
+            )
         return added
 
     def _with_moment(self, added: Additions, found: Recall) -> Additions:
@@ -186,39 +202,30 @@ class Advice:
         if not text or any(passage.text == text for passage in added.passages[-1:]):
             return added
         subjects = frozenset([*map(_subject, moment.cautions), *map(_subject, moment.next_steps)])
-        versions = self.versions.of([_SETTINGS, *sources_of(moment)])
+        versions = self.originals.versions([_SETTINGS, *sources_of(moment)])
         return added.adding(Passage(text, versions, self.history.end, subjects))
 
     def _passage(self, found: Recall, max_tokens: int) -> Passage | None:
         if not found or not (text := found.as_prompt(max_tokens=max_tokens, format=self.format)):
             return None
         shown = found.shown(max_tokens=max_tokens, format=self.format)
-        return Passage(text, self.versions.of([_SETTINGS, *sources_of(shown)]))
+        return Passage(text, self.originals.versions([_SETTINGS, *sources_of(shown)]))
 
 
 def _hits(found: Recall) -> list[Hit]:
     return [*found.episodes, *found.warnings]
 
 
-def _task_of(found: Recall) -> tuple[frozenset[str], ...]:
-    return tuple(map(_words_of, _hits(found)))
+def _is_on_task(cases: Sequence[frozenset[str]], added: Additions) -> bool:
+    """Whether the cases with these words are of the task in hand. With no cases, the task still holds."""
+    return all(
+        any(len(words & held) >= SAME_TASK * math.sqrt(len(words) * len(held)) for held in added.task)
+        for words in cases
+    )
 
 
-def _words_of(episode: Hit) -> frozenset[str]:
-    steps = (step.tool or step.text for step in episode.steps)
-    return frozenset(keywords(" ".join([episode.situation, *episode.user_turns, *steps])))
-
-
-def _is_on_task(found: Recall, added: Additions) -> bool:
-    """Whether the best episode is a case of the task in hand. With no episodes, the task still holds."""
-    if not _hits(found):
-        return True
-    words = _words_of(_hits(found)[0])
-    return any(len(words & held) >= SAME_TASK * math.sqrt(len(words) * len(held)) for held in added.task)
-
-
-def _has_moved_on(said: str, replied: str, episode: Hit, added: Additions) -> bool:
-    """Whether the user has left the task in hand for that of `episode`.
+def _has_moved_on(said: str, replied: str, case: frozenset[str], added: Additions) -> bool:
+    """Whether the user has left the task in hand for that of the case with these words.
 
     A request does that at once. An answer to the agent's question does only if the turn before strayed too.
     """
@@ -228,7 +235,7 @@ def _has_moved_on(said: str, replied: str, episode: Hit, added: Additions) -> bo
         words = keywords(f"{replied} {said}")
     else:
         return False
-    return len(words & _words_of(episode)) > max(len(words & held) for held in added.task)
+    return len(words & case) > max(len(words & held) for held in added.task)
 
 
 def _without_refusals(messages: Sequence[Message]) -> list[Message]:

@@ -12,7 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Required, Self, TypedDict, Unpack
 
-from extractor.agents.advice import Advice, Versions
+from extractor.agents.advice import Advice, Originals
 from extractor.agents.guidance import Additions, Guidance, episode_ids
 from extractor.agents.history import History
 from extractor.agents.recording import Address, Recorder, Snapshot, Writers, logged
@@ -240,8 +240,8 @@ class ConversationTracker:
             tools=tools,
             **self._recall_options,
         )
-        versions = Versions(self._memory, scope, user)
-        return Advice(recall, versions, history, self._max_tokens, self._format).after(added)
+        originals = Originals(self._memory, scope, user)
+        return Advice(recall, originals, history, self._max_tokens, self._format).after(added)
 
     def _guidance(
         self, live: _Conversation, history: History, advising: Future[Additions] | None

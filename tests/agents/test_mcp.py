@@ -108,7 +108,7 @@ def test_another_user_s_values_never_reach_the_calling_model(make):
     assert "72291" in own.model_dump_json()
     assert "72291" not in other.model_dump_json()
     assert [len(found.structured_content["episodes"]) for found in (own, other)] == [2, 2]
-    assert "track(order=" in other.structured_content["prompt"]
+    assert "track(order" in other.structured_content["prompt"]
 
 
 @pytest.mark.parametrize(

@@ -43,10 +43,12 @@ class Chat:
 
 
 @pytest.fixture
-def desk(make):
+def desk(make, request):
     memory = make("verbatim")
     for name, messages in {"parcel": PARCEL, "login": PASSWORD, "booking": BOOKING, "claim": DISPUTE}.items():
-        memory.extract(messages, conversation_id=name, outcome="success")
+        memory.extract(
+            messages, conversation_id=name, user=getattr(request, "param", None), outcome="success"
+        )
     return memory
 
 
@@ -58,6 +60,7 @@ def desk(make):
         ("Will you pay by card?", "Yes, my insurance claim was finally paid."),
     ],
 )
+@pytest.mark.parametrize("desk", [None, "another user"], indirect=True)
 def test_a_side_remark_does_not_bring_another_task(desk, track, question, remark):
     assert desk.recall(chat(BOOKING[0]["content"], question, remark)).episodes[0].conversation_id == "claim"
     user = Chat(track(desk, k=1))
@@ -68,6 +71,7 @@ def test_a_side_remark_does_not_bring_another_task(desk, track, question, remark
     assert "underwriter" not in str(later)
 
 
+@pytest.mark.parametrize("desk", [None, "another user"], indirect=True)
 def test_a_new_request_brings_its_example_once(desk, track):
     user = Chat(track(desk))
     user.ask(BOOKING[0]["content"], "Your seat is booked. Anything else?")
