@@ -1,6 +1,6 @@
 """What a prompt says about each recalled record, before it is given a format."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 
 from extractor.recall.steps import (
     SLOT,
+    ExampleSteps,
     Line,
-    example_lines,
     refusal_in,
     standing_steps,
     step_line,
@@ -60,54 +60,43 @@ class Block:
         return any(SLOT.search(line.text) for line in self.lines)
 
 
-def episode_block(
-    episode: StoredEpisode, form: Form, reached: int = 0, tools: Collection[str] | None = None
-) -> Block:
-    """`episode` is one that the viewer may see. For `reached` and `tools`, see `example_lines`."""
-    steps = []
-    if episode.purpose == "example":
-        fields = _example_fields(episode)
-        prose = (
-            "" if episode.model in QUOTING_WRITERS else " ".join([episode.takeaway or "", *fields.values()])
-        )
-        steps = example_lines(
-            episode, prose, limit=form.steps, length=form.length, reached=reached, tools=tools
-        )
-        if (
-            episode.model in QUOTING_WRITERS
-            and standing_steps(episode)
-            and form.steps
-            and not _is_edited(episode, "action")
-        ):
-            fields.pop("action", None)  # It is only the steps, joined together.
-        needed = {"observation", "avoid", *list(fields)[:1], *([] if steps else ["action"])}
-    else:
-        fields = _warning_fields(episode, form)
-        needed = set(fields) - {"result"}
-    if form.is_brief and episode.takeaway:
-        fields = {name: text for name, text in fields.items() if name in needed or _is_edited(episode, name)}
-    lines = [
-        Line(
-            name,
-            _one_line(text)
-            if _is_edited(episode, name) or name == "what_was_done"
-            else shorten(text, form.length),
-        )
-        for name, text in fields.items()
-        if text
-    ]
-    situation = next((line for line in lines if fields[line.name] == episode.situation), None)
-    takeaway = [Line("takeaway", _one_line(episode.takeaway))] if episode.takeaway else []
-    return Block(episode.purpose, episode_attributes(episode), [*takeaway, *lines, *steps], situation)
+Shaper = Callable[[Form], Block]
+"""Gives one record in a form."""
 
 
-def episode_attributes(episode: StoredEpisode) -> dict[str, str]:
+def episode_shaper(episode: StoredEpisode, reached: int = 0, tools: Collection[str] | None = None) -> Shaper:
+    """`episode` is one that the viewer may see. For `reached` and `tools`, see `ExampleSteps`."""
     outcome: str = "unconfirmed" if episode.outcome == "unknown" else episode.outcome
-    if episode.purpose == "warning" and episode.outcome in ("success", "unknown"):
-        outcome += ", but by a mistake"
-    elif episode.purpose == "limit":
+    if episode.purpose == "limit":
         outcome = "handled rightly"
-    return {"date": _date(episode.occurred_at), "outcome": outcome}
+    elif episode.purpose == "warning" and episode.outcome in ("success", "unknown"):
+        outcome += ", but by a mistake"
+    attributes = {"date": _date(episode.occurred_at), "outcome": outcome}
+    takeaway = [Line("takeaway", _one_line(episode.takeaway))] if episode.takeaway else []
+    is_quoted = episode.model in QUOTING_WRITERS
+    example = _example_fields(episode)
+    prose = "" if is_quoted else " ".join([episode.takeaway or "", *example.values()])
+    to_follow = ExampleSteps(episode, prose, reached, tools) if episode.purpose == "example" else None
+
+    def shape(form: Form) -> Block:
+        steps = to_follow.lines(form.steps, form.length) if to_follow else []
+        fields = example if to_follow else _warning_fields(episode, form)
+        spare = set()
+        if form.is_brief and takeaway:
+            needed = {*list(fields)[:1], "observation", "avoid", "" if steps else "action"}
+            spare = fields.keys() - needed
+        if is_quoted and form.steps and standing_steps(episode):
+            spare.add("action")  # It is only the steps, joined together.
+        lines = []
+        for name, text in fields.items():
+            if text and (_is_edited(episode, name) or name == "what_was_done"):
+                lines.append(Line(name, _one_line(text)))
+            elif text and name not in spare:
+                lines.append(Line(name, shorten(text, form.length)))
+        situation = next((line for line in lines if fields[line.name] == episode.situation), None)
+        return Block(episode.purpose, attributes, [*takeaway, *lines, *steps], situation)
+
+    return shape
 
 
 def takeaway_block(takeaway: Takeaway) -> Block:
@@ -138,16 +127,14 @@ def preference_block(preference: Preference, form: Form = WHOLE) -> Block:
     return Block("preference", {"date": _date(preference.stated_at), "basis": preference.basis}, lines)
 
 
-def next_step_block(next_step: NextStep, form: Form = WHOLE) -> Block:
-    step = Step.model_construct(
-        kind=next_step.kind, text=next_step.text, tool=next_step.tool, arguments=next_step.arguments
-    )
+def moment_block(record: NextStep | Caution, form: Form = WHOLE) -> Block:
+    counts = {"cases": f"{record.support} of {record.out_of}", "last": _date(record.last_seen)}
+    is_caution = isinstance(record, Caution)
+    step = record.failed if isinstance(record, Caution) else Step.model_construct(**vars(record))
     # The values belong to another case, and an agent would copy them.
-    return Block("next_step", _counts(next_step), [step_line(step, form.length, with_values=False)])
-
-
-def caution_block(caution: Caution, form: Form = WHOLE) -> Block:
-    return Block("caution", _counts(caution), [step_line(caution.failed, form.length, with_values=False)])
+    return Block(
+        "caution" if is_caution else "next_step", counts, [step_line(step, form.length, with_values=False)]
+    )
 
 
 def fix_block(fix: Fix, form: Form = WHOLE) -> Block:
@@ -160,10 +147,6 @@ def fix_block(fix: Fix, form: Form = WHOLE) -> Block:
         outcome += f" and not in {misses}"
     last = f"last on {_date(fix.last_seen)}{'; it has failed since' * fix.failed_since}"
     return Block("fix", {"outcome": outcome, "when": last}, lines)
-
-
-def _counts(record: NextStep | Caution) -> dict[str, str]:
-    return {"cases": f"{record.support} of {record.out_of}", "last": _date(record.last_seen)}
 
 
 def _date(moment: datetime) -> str:
@@ -212,7 +195,7 @@ def _warning_fields(episode: StoredEpisode, form: Form) -> dict[str, str]:
         # No prose says what went wrong: there is none, or it was written for another outcome.
         deeds = what_was_done(episode.steps, min(form.steps, DEEDS_IN_A_WARNING) or 1, form.length)
         fields["what_was_done"] = deeds or shorten(texts.get("action", ""), form.length)
-    elif episode.purpose == "limit" and not form.is_brief:
+    elif episode.purpose == "limit":
         # It was right, so its words may be copied.
         fields["reply"] = refusal.text if (refusal := refusal_in(standing_steps(episode))) else ""
     return fields | {"result": texts.get("result", ""), "avoid": episode.avoid or ""}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from extractor.errors import InputError
 from extractor.prompt_files import prompt
-from extractor.recall.blocks import FULL_LENGTH, WHOLE, Block, episode_block
+from extractor.recall.blocks import FULL_LENGTH, WHOLE, Block, episode_shaper
 from extractor.recall.steps import Line
 from extractor.records import StoredEpisode
 from extractor.records.episode import QUOTING_WRITERS
@@ -95,7 +95,7 @@ def example_texts(episode: StoredEpisode) -> dict[str, str]:
 
     A field that is empty or withheld is there too, since a template needs each by its name.
     """
-    block = episode_block(episode, WHOLE)
+    block = episode_shaper(episode)(WHOLE)
     texts = dict.fromkeys(["thoughts", "takeaway"], "")
     texts |= {name: unquoted(value) if value else "" for name, value in episode.content.items()}
     texts = {

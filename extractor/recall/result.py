@@ -1,7 +1,7 @@
 """What `recall` returns, and how it is fitted into a number of tokens."""
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -22,7 +22,7 @@ MAX_STEPS = 12
 NOTE_TOKENS = 300
 
 FEW_STEPS = 3
-SHORTER_LENGTHS = (240, 140, 100)
+LENGTHS = (blocks.FULL_LENGTH, 240, 100)
 
 Recalled = Hit | Takeaway | Lesson | Preference | NextStep | Fix | Caution
 _Writer = Callable[[Sequence[Block]], str]
@@ -161,64 +161,52 @@ class Recall:
     ) -> dict[int, Block]:
         """The places and blocks of the `records` that fit, in a prompt's order. They come by importance."""
         visible = {at: seen for at, record in enumerate(records) if (seen := self._visible(record))}
-        taken = {at: self._block(record, Form(max_steps)) for at, record in visible.items()}
+        shapers = {at: self._shaper(record) for at, record in visible.items()}
+        whole = {at: shape(Form(max_steps)) for at, shape in shapers.items()}
 
         def fits(some: dict[int, Block]) -> bool:
             return estimate_tokens(write(list(_in_order(some).values()))) <= max_tokens
 
-        def take_the_first_that_fits(at: int, options: Iterator[Block]) -> None:
+        if fits(whole):
+            return _in_order(whole)
+        taken = {at: whole[at] for at, one in visible.items() if isinstance(one, Lesson) and one.pinned}
+
+        def take_the_first_that_fits(at: int, options: Iterable[Block]) -> bool:
             if block := next((option for option in options if fits(taken | {at: option})), None):
                 taken[at] = block
+            return bool(block)
 
-        if fits(taken):
-            return _in_order(taken)
-        taken = {at: taken[at] for at, one in visible.items() if isinstance(one, Lesson) and one.pinned}
+        # Breadth first: each record gets a short form. Steps give way first, then prose, a takeaway last.
         few = min(FEW_STEPS, max_steps)
-        # Breadth first: each record gets a short form. Only then does the room that is left go to depth.
-        for at in sorted(visible.keys() - taken.keys()):
-            take_the_first_that_fits(at, self._short_blocks(visible[at], few, is_best=_is_best(at, visible)))
-        counts = sorted(
-            {max_steps, max(max_steps * 2 // 3, few), max(max_steps // 2, few), few}, reverse=True
-        )
+        short = [Form(few, is_brief=True), *(Form(0, length, is_brief=True) for length in LENGTHS)]
+        best = next((at for at in whole if whole[at].kind == "example"), None)
+        for at in sorted(whole.keys() - taken.keys()):
+            record = visible[at]
+            # The best example keeps all the schema's fields if it can.
+            forms = short[:1] if isinstance(record, Takeaway | Lesson) else [Form(few)] * (at == best) + short
+            is_taken = take_the_first_that_fits(at, map(shapers[at], forms))
+            if not is_taken and isinstance(record, Hit) and (takeaway := Takeaway.of(record)):
+                take_the_first_that_fits(at, [blocks.takeaway_block(takeaway)])
+        # Only then does the room that is left go to depth.
+        deep = [Form(count) for count in sorted({max_steps, max(max_steps // 2, few), few}, reverse=True)]
         for at in [at for at in taken if isinstance(visible[at], Hit)]:
-            take_the_first_that_fits(at, (self._block(visible[at], Form(count)) for count in counts))
+            take_the_first_that_fits(at, map(shapers[at], deep))
         return _in_order(taken)
 
-    def _short_blocks(self, record: Recalled, steps: int, *, is_best: bool) -> Iterator[Block]:
-        """Ever shorter. Steps give way first, then prose, and an episode's takeaway last of all."""
-        if is_best:
-            yield self._block(record, Form(steps))
-        yield self._block(record, Form(steps, is_brief=True))
-        if isinstance(record, Takeaway | Lesson):
-            return
-        forms = [Form(min(steps, 1), is_brief=True)]
-        forms += [Form(0, length, is_brief=True) for length in (blocks.FULL_LENGTH, *SHORTER_LENGTHS)]
-        yield from (self._block(record, form) for form in forms)
-        if isinstance(record, Hit) and (takeaway := Takeaway.of(record)):
-            yield blocks.takeaway_block(takeaway)
-
-    def _block(self, record: Recalled, form: Form) -> Block:
+    def _shaper(self, record: Recalled) -> blocks.Shaper:
         match record:
             case Hit():
-                return blocks.episode_block(record, form, self._reached.get(record.id, 0), self._tools)
+                return blocks.episode_shaper(record, self._reached.get(record.id, 0), self._tools)
             case Takeaway():
-                return blocks.takeaway_block(record)
+                return lambda form: blocks.takeaway_block(record)
             case Lesson():
-                return blocks.lesson_block(record)
+                return lambda form: blocks.lesson_block(record)
             case Preference():
-                return blocks.preference_block(record, form)
-            case NextStep():
-                return blocks.next_step_block(record, form)
+                return functools.partial(blocks.preference_block, record)
             case Fix():
-                return blocks.fix_block(record, form)
-            case Caution():
-                return blocks.caution_block(record, form)
-
-
-def _is_best(at: int, records: Mapping[int, Recalled]) -> bool:
-    """Whether this is the first example, which keeps all the schema's fields if it can."""
-    examples = (place for place, one in records.items() if isinstance(one, Hit) and one.purpose == "example")
-    return at == next(examples, None)
+                return functools.partial(blocks.fix_block, record)
+            case _:
+                return functools.partial(blocks.moment_block, record)
 
 
 def _writer(format: render.Format, frame: str = "frame") -> _Writer:

@@ -79,47 +79,48 @@ def detours(episode: StoredEpisode) -> set[int]:
     return {at for at in found if not steps[at].error and not steps[at].edited}
 
 
-def example_lines(
-    episode: StoredEpisode,
-    prose: str,
-    *,
-    limit: int,
-    length: int,
-    reached: int = 0,
-    tools: Collection[str] | None = None,
-) -> list[Line]:
-    """Up to `limit` steps to follow, in their order.
+class ExampleSteps:
+    """The steps of an example that are fit to follow.
 
     `prose` is what the example says besides, `reached` the number of the first message that is still to
     come, and `tools` what the agent is offered, if that is known.
     """
-    steps = standing_steps(episode)
-    offered = None if tools is None else set(map(tool_name, tools))
-    unwanted = detours(episode)
-    usable = [
-        step
-        for at, step in enumerate(steps)
-        if at not in unwanted and (offered is None or step.kind != "tool" or tool_name(step.tool) in offered)
-    ]
-    if _is_corrected(episode):
-        # Older releases did not note which step a person had corrected, so none is dropped or folded.
-        order = [*_by_importance(usable, reached), *range(len(usable))]
-        order.sort(key=lambda at: not usable[at].edited)
-    else:
-        usable = [step for step in _of_this_case(usable, prose) if _adds_to(step, prose, episode)]
-        usable = _without_repeats(usable)
-        order = _by_importance(usable, reached if len(usable) > SHORT_EPISODE else 0)
-    kept = [usable[at] for at in sorted(list(dict.fromkeys(order))[:limit])]
-    gaps = other_messages_before(steps, episode.first_message)
-    lines = []
-    for before, step in zip([None, *kept], kept, strict=False):
-        # Without this, a preview and its confirmation would read as two calls in a row.
-        if before and before.kind == "tool" and _changes_something(step) and _has_turn(gaps, before, step):
-            lines.append(Line("wait", "for the user's answer"))
-        lines.append(step_line(step, length))
-    if lines and len(usable) > len(kept):
-        lines.append(Line("omitted", count(len(usable) - len(kept), "other step")))
-    return lines
+
+    def __init__(
+        self, episode: StoredEpisode, prose: str, reached: int, tools: Collection[str] | None
+    ) -> None:
+        steps = standing_steps(episode)
+        self._gaps = other_messages_before(steps, episode.first_message)
+        offered = None if tools is None else {"", *map(tool_name, tools)}
+        unwanted = detours(episode)
+        steps = [
+            step
+            for at, step in enumerate(steps)
+            if at not in unwanted and (offered is None or tool_name(step.tool) in offered)
+        ]
+        if _is_corrected(episode):
+            # Older releases did not note which step a person had corrected, so none is dropped or folded.
+            order = [*_by_importance(steps, reached), *range(len(steps))]
+            order.sort(key=lambda at: not steps[at].edited)
+        else:
+            steps = [step for step in _of_this_case(steps, prose) if _adds_to(step, prose, episode)]
+            steps = _without_repeats(steps)
+            order = _by_importance(steps, reached if len(steps) > SHORT_EPISODE else 0)
+        self._steps = steps
+        self._order = list(dict.fromkeys(order))
+
+    def lines(self, limit: int, length: int) -> list[Line]:
+        """The `limit` most important, in their order."""
+        kept = [self._steps[at] for at in sorted(self._order[:limit])]
+        lines = []
+        for before, step in zip([None, *kept], kept, strict=False):
+            # Without this, a preview and its confirmation would read as two calls in a row.
+            if before and before.tool and _changes_something(step) and _has_turn(self._gaps, before, step):
+                lines.append(Line("wait", "for the user's answer"))
+            lines.append(step_line(step, length))
+        if lines and (left_out := len(self._steps) - len(kept)):
+            lines.append(Line("omitted", count(left_out, "other step")))
+        return lines
 
 
 def what_was_done(steps: Sequence[Step], limit: int, length: int) -> str:
@@ -222,16 +223,15 @@ def _adds_to(step: Step, prose: str, episode: StoredEpisode) -> bool:
     """False for a greeting or a farewell, and for a reply that holds nothing that the prose lacks."""
     if step.kind != "reply":
         return True
-    if _is_courtesy(step):
-        return False
     said = SLOT.sub(" ", step.text)
+    specifics = _SPECIFIC.findall(said.lower())
+    is_new = not prose or any(specific not in prose.lower() for specific in specifics)
     # The agent will answer in the user's language, so a figure in another does not stand for it.
-    known = prose.lower() if is_english(said) == is_english(prose) else ""
-    if not prose or any(specific not in known for specific in _SPECIFIC.findall(said.lower())):
-        return True
+    is_new = is_new or bool(specifics and not is_english(said) and is_english(prose))
     # A takeaway is the model's own word on what mattered, so other words alone do not earn a place.
-    words = keywords(said)
-    return not episode.takeaway and len(words - keywords(prose)) >= NEW_WORDS * len(words)
+    if not is_new and not episode.takeaway:
+        is_new = len(keywords(said) - keywords(prose)) >= NEW_WORDS * len(keywords(said))
+    return is_new and not _is_courtesy(step)
 
 
 def _of_this_case(steps: Sequence[Step], prose: str) -> list[Step]:

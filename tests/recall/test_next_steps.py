@@ -79,21 +79,24 @@ PROCEDURES = [
         HIRE + ">Yes, we all are. / Which day? / >Saturday. / !reserve_free",
     ),
     (FITTING + ">No. / !send_invoice", FITTING + ">Yes. / !release_bicycle"),
-    (BRAKES + "!check_front_brake / !replace_pads", BRAKES + "!check_rear_brake / !tighten_cable"),
+    (
+        BRAKES + "Did they before? / >Yes. / !replace_pads",
+        BRAKES + "Is it all the time? / >Yes. / !tighten_cable",
+    ),
     (LOCK + ">It opened. / !log_fault", STILL_LOCKED + " / !send_mechanic"),
     (
         EXTEND + "Shall I go ahead? / >Yes. / !extend_rental",
         EXTEND + "Shall I go ahead? / >Yes. / !cancel_booking",
     ),
-    (">My {} has a bent wheel. / !true_wheel", ">A thief stole the {} overnight. / !report_theft"),
+    (">Do you sell pumps for a {}? / !check_parts", ">Do you sell headlamps for a {}? / !check_lighting"),
 ]
 MOMENTS = {
     "an earlier answer": (HIRE + ">Yes, we all are. / Which day? / >Saturday.", "reserve_free"),
     "the last answer": (FITTING + ">Yes.", "release_bicycle"),
-    "the last call": (BRAKES + "!check_rear_brake", "tighten_cable"),
+    "the last question": (BRAKES + "Is it all the time? / >Yes.", "tighten_cable"),
     "how far it has come": (STILL_LOCKED, "send_mechanic"),
     "what the agent announced": (EXTEND + "Shall I cancel booking? / >Yes.", "cancel_booking"),
-    "the meaning of the request": (">My {} has been stolen.", "report_theft"),
+    "the meaning of the request": (">Do you sell front lights?", "check_lighting"),
 }
 BICYCLES = "tandem tricycle racer tourer cruiser roadster".split()
 
