@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from extractor import InputError, Message
 from extractor.pipeline.accept.likeness import MessageMatcher, hidden_values
 from extractor.pipeline.accept.reconcile import align
+from extractor.records.conversation import part_id
 from extractor.testing import ScriptedModel
 from tests.samples import PARCEL, PASSWORD, chat, tool_use, written
 
@@ -345,11 +346,14 @@ def test_a_second_user_is_refused_and_the_first_keeps_their_conversation(memory,
 def test_a_visitor_who_signs_in_owns_at_once_what_they_said_and_were_shown(memory):
     memory.extract(PASSWORD, user="bo")
     memory.extract(chat("I am Odile Marsh, and my parcel is late.", "I have sent one."), conversation_id="c1")
+    memory.extract(
+        chat("Trace Odile's parcel.", "I have traced it."), conversation_id=part_id("c1", "tracer")
+    )
     memory.recall("I forgot my password", conversation_id="c1")
 
     append(memory, chat("It is me again."), user="ann", after=600)
 
-    assert [episode.user for episode in memory.list(conversation_id="c1")] == ["ann"]
+    assert sorted(episode.user for episode in memory.list()) == ["ann", "ann", "bo"]
     assert "Odile" not in memory.recall("My parcel is late", user="bo").as_prompt()
     with memory.components.catalog.database.read() as connection:
         assert set(connection.exec_driver_sql('SELECT "user" FROM episode_uses').scalars()) == {"ann"}

@@ -14,6 +14,7 @@ from extractor.pipeline.commit.committer import Committer
 from extractor.privacy.redact import Redaction
 from extractor.records import DEFAULT_SCOPE, Report, Status, StoredEpisode, Transcript, utc_now
 from extractor.records.conversation import (
+    PART,
     REDACTION_VERSION,
     TASK,
     Conversation,
@@ -107,7 +108,7 @@ class Acceptor:
             clean = revision.transcript
             if seen and seen.user is None and clean.user:
                 # First, so that no moment has a user's conversation with episodes that everybody sees whole.
-                self._committer.hand_over(seen.key, clean.user)
+                self._hand_over(seen, clean.user)
                 seen = seen.model_copy(update={"user": clean.user})
             with self._catalog.write() as transaction:
                 known = transaction.conversations.lock(key_of(clean))
@@ -220,6 +221,13 @@ class Acceptor:
         return _Plan(
             known, self._reviser.appending(known, said, own_from if said.user else 0, live.is_current)
         )
+
+    def _hand_over(self, visit: Conversation, user: str) -> None:
+        """A visitor has signed in. Their sub-agents' tasks go first, so that a crash cannot leave them out."""
+        with self._catalog.read() as transaction:
+            thread = transaction.conversations.of_thread(thread_key(visit.scope, visit.id))
+        for conversation in [*(part for part in thread if part.id.startswith(visit.id + PART)), visit]:
+            self._committer.hand_over(conversation.key, user)
 
     def _get(self, said: Transcript) -> Conversation | None:
         with self._catalog.read() as transaction:
