@@ -12,6 +12,8 @@ OTHER = "Other"
 STEM = 6
 """Words that begin with the same letters count as one: cancel, cancelled, cancellation."""
 SMALLEST_TOPIC = 3
+SMALLEST_SHARE = 0.04
+"""Rarer words than this make headings that come and go with every few texts."""
 LEAST_COHESION = 0.03
 """How much more alike than usual a topic's texts must be, apart from the word that names it."""
 BREADTH = 1.25
@@ -47,7 +49,8 @@ def topics_of(texts: Sequence[str]) -> list[str]:
         own = (weights * free).sum(axis=0) ** 2 - (weights**2 * free).sum(axis=0)
         cohesion = (((likeness @ members) * members).sum(axis=0) - own) / (sizes * (sizes - 1)).clip(1)
         opened = (opens & free).sum(axis=0)
-        qualifies = (opened >= SMALLEST_TOPIC) & (cohesion >= LEAST_COHESION) & (has.mean(axis=0) <= 0.5)
+        is_common = opened >= max(SMALLEST_TOPIC, SMALLEST_SHARE * len(texts))
+        qualifies = is_common & (cohesion >= LEAST_COHESION) & (has.mean(axis=0) <= 0.5)
         # Rounded, so that no machine's arithmetic breaks a tie its own way.
         scores = (qualifies * cohesion * sizes**BREADTH * opened / has.sum(axis=0)).round(6)
         if not scores.any():
