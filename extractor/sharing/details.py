@@ -166,8 +166,9 @@ def listed(personal: Iterable[str]) -> dict[str, str]:
     """The phrases that a model listed, and each word of those that are names."""
     phrases = {}
     for given in personal:
-        phrase = " ".join(PLACEHOLDER.sub("\0", given).split()).strip("\0 .,;:!?\"'。、")
-        for part in filter(None, map(str.strip, phrase.split("\0"))):
+        # A reply is stored on one line, and the model's prose as it was written.
+        spellings = PLACEHOLDER.sub("\0", given + "\0" + " ".join(given.split())).replace("\n", " ")
+        for part in filter(None, (part.strip(" .,;:!?\"'。、") for part in spellings.split("\0"))):
             is_a_value = " " not in part and re.search("[0-9]", part) and not IS_UNSPACED.search(part)
             phrases[part] = "id" if is_a_value else "name" if part.istitle() else "detail"
     return phrases

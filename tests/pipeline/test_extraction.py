@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from extractor import TooLargeError
-from extractor.pipeline.extract.windows import size, take_window
+from extractor.pipeline.extract.drafter import size, take_window
 from extractor.readers.messages import decode_messages
 from extractor.testing import ScriptedModel
 from extractor.text.compact import Line

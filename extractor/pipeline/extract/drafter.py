@@ -2,7 +2,7 @@
 
 import json
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -14,19 +14,22 @@ from extractor.llm.meter import estimate_tokens
 from extractor.llm.model import Request
 from extractor.pipeline.extract.recipe import SMALLEST_WINDOW, Recipe
 from extractor.pipeline.extract.replies import Draft, Reading, ReplyReader, join_across_windows
-from extractor.pipeline.extract.windows import Case, find_cases, size, take_window, windows
 from extractor.prompt_files import prompt
 from extractor.records import Message, Outcome
 from extractor.records.conversation import Conversation
 from extractor.records.episode import joined_steps
 from extractor.text import facts, phrases
-from extractor.text.compact import ROOMY, Line, compact, one_line
+from extractor.text.compact import ROOMY, Allowance, Line, compact, one_line
 from extractor.text.grounding import Facts
-from extractor.text.signals import Signal, is_bare_greeting, read_signals
+from extractor.text.signals import Signal, case_starts, is_bare_greeting, read_signals
 from extractor.text.strings import elide, shorten, unquoted
 
 REPLY_TRIES = 3
 _VERDICT_ROOM = 24
+# Reading takes most of a small model's time, and it loses the thread in a long text.
+_ALLOWANCE = Allowance(result=100, error=200, reply=240, argument=200, reasoning=100, diff=300, user_turn=360)
+_CASE_TOKENS = 400
+_OPENING_LINES = 2
 
 Ask = Callable[[Request], dict[str, Any]]
 
@@ -35,6 +38,32 @@ class Verdict(BaseModel):
     """Answer the question."""
 
     answer: Literal["yes", "no"]
+
+
+@dataclass(frozen=True)
+class Case:
+    """One request of the user's, from its first message to its last."""
+
+    first: int
+    last: int
+    lines: list[Line]
+
+    @property
+    def text(self) -> str:
+        """The opening, and as much of the ending as fits."""
+        opening = self.lines[:_OPENING_LINES]
+        rest = self.lines[_OPENING_LINES:]
+        room = _CASE_TOKENS - sum(map(size, opening))
+        ending: list[Line] = []
+        while rest and (size(rest[-1]) <= room or len(ending) < _OPENING_LINES):
+            room -= size(rest[-1])
+            ending.insert(0, rest.pop())
+        gap = ["(The middle is left out.)"] if rest else []
+        return "\n".join([*map(_unnumbered, opening), *gap, *map(_unnumbered, ending)])
+
+    @property
+    def last_replies(self) -> str:
+        return "\n".join([_unnumbered(line) for line in self.lines if line.role == "assistant"][-2:])
 
 
 @dataclass(frozen=True)
@@ -56,7 +85,7 @@ def draft_episodes(
         return Drafts([_verbatim_draft(messages, first)])
     drafter = _Drafter(recipe, conversation, messages, ask)
     if recipe.is_small:
-        cases = find_cases(messages, recipe.keep_system, first)
+        cases = _find_cases(messages, recipe.keep_system, first)
         drafts = [draft for case in cases for draft in drafter.draft_case(case)]
     else:
         drafts = drafter.draft_windows(first)
@@ -70,7 +99,7 @@ def drafting_tokens(recipe: Recipe, messages: Sequence[Message]) -> list[tuple[i
     if not recipe.writes_prose or _nothing_to_learn(messages):
         return []
     if recipe.is_small:
-        sizes = [estimate_tokens(case.text) for case in find_cases(messages, recipe.keep_system, 1)]
+        sizes = [estimate_tokens(case.text) for case in _find_cases(messages, recipe.keep_system, 1)]
     else:
         lines = compact(messages, ROOMY, recipe.keep_system)
         sizes = [sum(map(size, window)) for window in windows(lines, recipe.window_tokens)]
@@ -220,3 +249,63 @@ def _continuation(carried: Draft, lines: dict[int, Line]) -> list[str]:
     note = prompt("continuation", first=carried.first, last=carried.last, episode=so_far)
     opening = lines.get(carried.first)
     return [str(Line(opening.number, opening.role, elide(opening.text, 250))), note] if opening else [note]
+
+
+def _find_cases(messages: Sequence[Message], keep_system: bool, first: int) -> list[Case]:
+    """The cases from message `first` on, going by their wording."""
+    lines = compact(messages, _ALLOWANCE, keep_system)
+    starts = [first, *(start for start in case_starts(messages) if start > first)]
+    ends = [start - 1 for start in starts[1:]] + [len(messages)]
+    return [
+        Case(start, end, [_fitting(line) for line in lines if start <= line.number <= end])
+        for start, end in zip(starts, ends, strict=True)
+    ]
+
+
+def size(line: Line) -> int:
+    return estimate_tokens(line.text) + 6
+
+
+def windows(lines: Iterable[Line], tokens: int) -> Iterator[list[Line]]:
+    left = deque(lines)
+    while left:
+        yield take_window(left, tokens)
+
+
+def take_window(lines: deque[Line], tokens: int) -> list[Line]:
+    """Remove and return the next lines that fit, ending before a user turn where one is in reach."""
+    window: list[Line] = []
+    used = 0
+    while lines and used + size(lines[0]) <= tokens:
+        used += size(lines[0])
+        window.append(lines.popleft())
+    if not lines:
+        return window
+    if size(lines[0]) > tokens and used < tokens // 2:
+        return [*window, _take_part(lines, tokens - used)]
+    for role in ("user", "assistant"):
+        following = [*window, lines[0]]
+        starts = [i for i in range(len(window) // 2 + 1, len(following)) if following[i].role == role]
+        if starts:
+            lines.extendleft(reversed(window[starts[-1] :]))
+            return window[: starts[-1]]
+    return window
+
+
+def _take_part(lines: deque[Line], tokens: int) -> Line:
+    """One message larger than a window is read in parts, all under its own number."""
+    line = lines.popleft()
+    length = max(1, len(line.text) * tokens // size(line) - 30)
+    if (space := line.text.rfind(" ", length // 2, length)) > 0:
+        length = space
+    lines.appendleft(Line(line.number, line.role, line.text[length:].lstrip()))
+    return Line(line.number, line.role, line.text[:length])
+
+
+def _unnumbered(line: Line) -> str:
+    return f"{line.role}: {one_line(line.text)}"
+
+
+def _fitting(line: Line) -> Line:
+    """A system prompt, or a message with many calls, has no limit of its own."""
+    return Line(line.number, line.role, elide(line.text, _CASE_TOKENS * 2))

@@ -11,8 +11,7 @@ from extractor.llm.failures import UnusableReplyError
 from extractor.llm.meter import estimate_tokens
 from extractor.llm.model import Model, Request
 from extractor.llm.schemas import list_answer
-from extractor.pipeline.extract.drafter import Ask
-from extractor.pipeline.extract.windows import size, windows
+from extractor.pipeline.extract.drafter import Ask, size, windows
 from extractor.prompt_files import prompt
 from extractor.records import Transcript, utc_now
 from extractor.records.base import digest
