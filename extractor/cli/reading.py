@@ -3,6 +3,7 @@
 import shutil
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
@@ -13,8 +14,6 @@ if TYPE_CHECKING:
     from extractor.readers import ReadOptions
     from extractor.records import Transcript
 
-_PANEL = "Reading input"
-
 Paths = Annotated[
     list[str],
     typer.Argument(
@@ -24,32 +23,16 @@ Paths = Annotated[
         show_default=False,
     ),
 ]
-FormatOption = Annotated[
-    str | None,
-    typer.Option(
-        "--format", help="The input's format, when detection gets it wrong.", rich_help_panel=_PANEL
-    ),
-]
-ColumnsOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--columns",
-        help="Which table column holds what, like conversation=Case,speaker=From,text=Body,time=Sent.",
-        rich_help_panel=_PANEL,
-    ),
-]
-AgentOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--agent",
-        help="A speaker who is the agent; the others are users. Repeat it, or separate names with commas.",
-        rich_help_panel=_PANEL,
-    ),
-]
-DateOrderOption = Annotated[
-    str | None,
-    typer.Option("--date-order", help="How to read 03/04/2021: dmy or mdy.", rich_help_panel=_PANEL),
-]
+_input_option = partial(typer.Option, rich_help_panel="Reading input")
+_FORMAT = "The input's format, when detection gets it wrong."
+_COLUMNS = "Which table column holds what, like conversation=Case,speaker=From,text=Body,time=Sent."
+_AGENT = "A speaker who is the agent; the others are users. Repeat it, or separate names with commas."
+_DATE_ORDER = "How to read 03/04/2021: dmy or mdy."
+
+FormatOption = Annotated[str | None, _input_option("--format", help=_FORMAT)]
+ColumnsOption = Annotated[list[str] | None, _input_option("--columns", help=_COLUMNS)]
+AgentOption = Annotated[list[str] | None, _input_option("--agent", help=_AGENT)]
+DateOrderOption = Annotated[str | None, _input_option("--date-order", help=_DATE_ORDER)]
 
 
 def read_options(
@@ -123,10 +106,8 @@ def _summary(transcript: "Transcript") -> str:
     )
 
 
-def _table_row(
-    identity: str, ended: str, messages: str, user: str, calls: str, outcome: str, text: str
-) -> str:
+def _table_row(name: str, ended: str, messages: str, user: str, calls: str, outcome: str, text: str) -> str:
     """The columns have fixed widths, so that rows can be printed as they are read."""
-    start = f"{shorten(identity, 20):<20}  {ended:<16}  {messages:>8}  {user:>4}  {calls:>5}  {outcome:<7}  "
+    start = f"{shorten(name, 20):<20}  {ended:<16}  {messages:>8}  {user:>4}  {calls:>5}  {outcome:<7}  "
     room = max(20, shutil.get_terminal_size((130, 24)).columns - len(start))
     return printable(start + shorten(text, room)).rstrip()

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, ParamSpec
+from typing import NamedTuple, TypeVarTuple
 
 from pydantic import ValidationError
 
@@ -21,7 +21,7 @@ from extractor.records.base import MAX_NESTING
 TOO_DEEP = f"it is nested too deeply; the limit is {MAX_NESTING} levels"
 UNEXPECTED_SHAPE = "it does not have the shape that its format documents"
 
-_Arguments = ParamSpec("_Arguments")
+_Arguments = TypeVarTuple("_Arguments")
 
 NO_AGENT_TURN = (
     "the conversation has no turn of the agent; if the source has one, check it with `episodes read`, "
@@ -64,22 +64,18 @@ class Origin:
     """The position in the record's list of messages."""
 
     def __str__(self) -> str:
-        return " ".join([self._place, *self._positions])
+        return " ".join(self._parts())
 
     def problem(self, cause: str, *, is_warning: bool = False) -> ReadProblem:
-        return ReadProblem(self._place, ": ".join([*self._positions, cause]), is_warning)
+        place, *positions = self._parts()
+        return ReadProblem(place, ": ".join([*positions, cause]), is_warning)
 
     def warning(self, cause: str) -> ReadProblem:
         return self.problem(cause, is_warning=True)
 
-    @property
-    def _place(self) -> str:
-        return f"{self.file}:{self.line}" if self.line else self.file
-
-    @property
-    def _positions(self) -> list[str]:
-        positions = {"item": self.item, "message": self.message}
-        return [f"{noun} {number}" for noun, number in positions.items() if number]
+    def _parts(self) -> list[str]:
+        place = f"{self.file}:{self.line}" if self.line else self.file
+        return [place, *(f"{noun} {n}" for noun, n in (("item", self.item), ("message", self.message)) if n)]
 
 
 class Doubt(NamedTuple):
@@ -103,24 +99,23 @@ Item = Transcript | Found | ReadProblem | Doubt
 
 
 def reported(
-    origin: Origin,
-    produce: Callable[_Arguments, Iterable[Item]],
-    *args: _Arguments.args,
-    **kwargs: _Arguments.kwargs,
+    origin: Origin, read: Callable[[*_Arguments], Iterable[Item]], *args: *_Arguments
 ) -> Iterator[Item]:
-    """What `produce` yields, and then a problem if the input made it fail."""
+    """What `read(*args)` yields, and then a problem if the input made it fail."""
     try:
-        for item in produce(*args, **kwargs):
+        for item in read(*args):
             yield Found(origin, item) if isinstance(item, Transcript) else item
-    except ValidationError as error:
-        yield origin.problem(describe_invalid(error))
-    except ValueError as error:
-        yield origin.problem(str(error))
-    except RecursionError:
-        yield origin.problem(TOO_DEEP)
+    except (ValueError, RecursionError) as error:
+        yield origin.problem(cause_of(error))
     except (TypeError, AttributeError, LookupError) as error:
         # One odd record must not end a run over a million.
         yield origin.problem(f"{UNEXPECTED_SHAPE} ({type(error).__name__}); check it against the source")
+
+
+def cause_of(error: ValueError | RecursionError) -> str:
+    if isinstance(error, RecursionError):
+        return TOO_DEEP
+    return describe_invalid(error) if isinstance(error, ValidationError) else str(error)
 
 
 def unread_fields(fields: Fields, read: Iterable[Message], known: Container[str] = ()) -> Iterator[str]:
@@ -197,31 +192,31 @@ def _shown(name: str) -> str:
     return name if _SAFE_NAME.fullmatch(name) else "(unnamed)"
 
 
-class Ledger:
-    """Gathers the doubts of one `read` call, so that a thousand alike become one warning."""
+def with_warnings(items: Iterable[Item]) -> Iterator[Transcript | ReadProblem]:
+    """The results of one `read` call, in which a thousand like doubts have become one warning."""
+    counts: Counter[str] = Counter()
+    places: defaultdict[str, list[Origin]] = defaultdict(list)
+    for item in items:
+        if doubt := item if isinstance(item, Doubt) else _sign_of_misreading(item):
+            counts[doubt.cause] += 1
+            if doubt.is_urgent and counts[doubt.cause] == 1:
+                yield doubt.origin.warning(doubt.cause)
+            elif not doubt.is_urgent and counts[doubt.cause] <= _MAX_PLACES:
+                places[doubt.cause].append(doubt.origin)
+        if not isinstance(item, Doubt):
+            yield item.transcript if isinstance(item, Found) else item
+    for cause, (first_place, *others) in places.items():
+        unlisted = counts[cause] - _MAX_PLACES
+        also = "; ".join(map(str, others)) + (f"; and {unlisted:,} more" if unlisted > 0 else "")
+        yield first_place.warning(f"{cause} (also at {also})" if also else cause)
 
-    def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
-        self._places: defaultdict[str, list[Origin]] = defaultdict(list)
 
-    def note(self, doubt: Doubt) -> Iterator[ReadProblem]:
-        self._counts[doubt.cause] += 1
-        if doubt.is_urgent and self._counts[doubt.cause] == 1:
-            yield doubt.origin.warning(doubt.cause)
-        elif not doubt.is_urgent and self._counts[doubt.cause] <= _MAX_PLACES:
-            self._places[doubt.cause].append(doubt.origin)
-
-    def inspect(self, found: Found) -> Iterator[ReadProblem]:
-        """Note the usual signs of a misread file, whatever its format."""
-        messages = found.transcript.messages
-        roles = {message.role for message in messages}
-        if roles and "assistant" not in roles:
-            yield from self.note(Doubt(found.origin, NO_AGENT_TURN))
-        elif "tool" in roles and not any(message.tool_calls for message in messages):
-            yield from self.note(Doubt(found.origin, _NO_CALLS))
-
-    def warnings(self) -> Iterator[ReadProblem]:
-        for cause, (first_place, *others) in self._places.items():
-            unlisted = self._counts[cause] - _MAX_PLACES
-            also = "; ".join(map(str, others)) + (f"; and {unlisted:,} more" if unlisted > 0 else "")
-            yield first_place.warning(f"{cause} (also at {also})" if also else cause)
+def _sign_of_misreading(item: Item) -> Doubt | None:
+    """What usually shows that a file was misread, whatever its format."""
+    if not isinstance(item, Found) or not (messages := item.transcript.messages):
+        return None
+    roles = {message.role for message in messages}
+    if "assistant" not in roles:
+        return Doubt(item.origin, NO_AGENT_TURN)
+    has_calls = any(message.tool_calls for message in messages)
+    return Doubt(item.origin, _NO_CALLS) if "tool" in roles and not has_calls else None

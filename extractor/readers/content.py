@@ -15,6 +15,7 @@ from extractor.readers.values import (
     as_word,
     dig,
     first,
+    objects,
     snake_keys,
     unwrap_json,
 )
@@ -23,23 +24,10 @@ from extractor.records import Message, ToolCall
 RAW_ARGUMENTS = "input"
 """The key that holds tool arguments which are not a JSON object."""
 
-_TEXT = frozenset(
-    {"text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal", "user_prompt"}
-)
+_TEXT = frozenset("text input_text output_text summary_text reasoning_text refusal user_prompt".split())
 _REASONING = frozenset({"thinking", "reasoning", "reasoning_content", "redacted_thinking"})
-_REASONING_KEYS = (
-    *("thinking", "reasoning", "text", "content", "summary"),
-    *("reasoning_content", "reasoning_text"),
-)
-_CALLS = (
-    "tool_use",
-    "tool_call",
-    "toolcall",
-    "function_call",
-    "tool_call_chunk",
-    "web_search_call",
-    "mcp_call",
-)
+_REASONING_KEYS = "thinking reasoning text content summary reasoning_content reasoning_text".split()
+_CALLS = tuple("tool_use tool_call toolcall function_call tool_call_chunk web_search_call mcp_call".split())
 _RESULTS = ("tool_result", "tool_call_response", "function_response", "tool_return", "function_call_output")
 _NOT_SPOKEN = frozenset({"step_start", "cache_point", "token_budget", "source", "source_url", "flag"})
 # Gemini and Bedrock name a block by its only key, not by a type.
@@ -55,10 +43,7 @@ _MEDIA = {
     **dict.fromkeys(("inline_data", "file_data", "blob", "uri", "binary", "media", "text_plain"), "file"),
 }
 # The OpenAI Agents SDK marks a failed tool only by the words that it sends in place of the result.
-_FAILURE_OPENINGS = (
-    "An error occurred while running the tool",
-    "An error occurred while parsing tool arguments",
-)
+_FAILED_TOOL = re.compile("An error occurred while (?:running the tool|parsing tool arguments)")
 _OUTPUT_KEYS = ("result", "output", "outputs", "results", "response", "observation", "tool_result")
 _FAILED_OUTPUTS = ("error-text", "error-json", "execution-denied")
 # Codex and Claude Code state a command's status above its output; Gemini CLI and Qwen Code below it.
@@ -119,10 +104,7 @@ def plain_text(value: object) -> str:
     if isinstance(value, str):
         return value
     blocks = as_list(value) or [value]
-    kinds = [_classify(block) for block in blocks]
-    if all(isinstance(block, str) for block in blocks):
-        return as_text(value)
-    if not all(_is_shown_as_text(kind, fields) for kind, fields in kinds):
+    if all(isinstance(block, str) for block in blocks) or not all(map(_is_shown_as_text, blocks)):
         return as_text(value)
     return "\n".join(piece.text for piece in split_content(value))
 
@@ -132,24 +114,23 @@ def placeholder(kind: str, name: object = None) -> str:
     return f"[{kind}: {label[:80]}]" if label and not label.startswith("data:") else f"[{kind}]"
 
 
+def file_placeholders(files: object, *name_keys: str) -> list[str]:
+    return [placeholder("file", first(file, *name_keys)) for file in objects(files)]
+
+
 def decode_call(value: object) -> ToolCall:
     fields = as_fields(value)
     inner = as_fields(fields.get("function")) or as_fields(fields.get("custom")) or fields
     arguments = first(inner, "arguments", "args", "input", "parameters", "action")
-    return ToolCall(
-        name=as_name(first(inner, "name", "tool_name", "toolName", "function_name"))
-        or as_word(fields.get("type")).removesuffix("_call")
-        or "tool",
-        arguments=decode_arguments(arguments),
-        id=as_name(first(fields, "call_id", "callId", "tool_call_id", "toolCallId", "tool_use_id", "id")),
-    )
+    name = as_name(first(inner, "name", "tool_name", "toolName", "function_name"))
+    name = name or as_word(fields.get("type")).removesuffix("_call") or "tool"
+    call_id = as_name(first(fields, "call_id", "callId", "tool_call_id", "toolCallId", "tool_use_id", "id"))
+    return ToolCall(name=name, arguments=decode_arguments(arguments), id=call_id)
 
 
 def decode_arguments(value: object) -> dict[str, object]:
     decoded = unwrap_json(value)
-    if isinstance(decoded, dict):
-        return decoded
-    if decoded is None or decoded == "":
+    if decoded in (None, "", {}):
         return {}
     return dict(as_fields(decoded)) or {RAW_ARGUMENTS: decoded}
 
@@ -183,12 +164,9 @@ def result_in_call(call: Fields) -> Message | None:
 
 def has_failed(result: Fields, text: str = "") -> bool:
     """Whether the source marks a tool's result as an error."""
-    flag = first(result, "is_error", "isError")
-    is_flagged = (flag is not None and bool(as_flag(flag))) or result.get("successful") is False
-    return (
-        is_flagged
-        or as_word(result.get("status")) in ("error", "failed")
-        or text.startswith(_FAILURE_OPENINGS)
+    is_flagged = as_flag(first(result, "is_error", "isError")) or result.get("successful") is False
+    return bool(
+        is_flagged or as_word(result.get("status")) in ("error", "failed") or _FAILED_TOOL.match(text)
     )
 
 
@@ -220,12 +198,11 @@ def _classify(block: object) -> tuple[str, Fields]:
     return "", fields
 
 
-def _is_shown_as_text(kind: str, fields: Fields) -> bool:
+def _is_shown_as_text(block: object) -> bool:
     """Tool output that merely has a `type` or a `text` field among others is data, not a block."""
-    if kind in _TEXT:
-        return isinstance(first(fields, "text", "content", "value"), str) and (
-            "type" in fields or len(fields) == 1
-        )
+    kind, fields = _classify(block)
+    if kind in _TEXT and isinstance(first(fields, "text", "content", "value"), str):
+        return "type" in fields or len(fields) == 1
     payloads = ("source", "image_url", "data", "base64", "file_id", "file_data", "image", "input_audio")
     return kind in _MEDIA and any(name in fields for name in payloads)
 
@@ -259,7 +236,11 @@ def _add_block(content: Content, kind: str, fields: Fields, block: object) -> No
     elif (kind.startswith("tool_") or kind == "dynamic_tool") and "tool_call_id" in fields:
         _add_call(content, {"name": fields.get("tool_name") or kind.removeprefix("tool_"), **fields})
     elif kind in _MEDIA:
-        content.texts.append(_attachment(kind, fields))
+        media = as_word(first(fields, "modality", "mime_type", "media_type")).partition("/")[0]
+        name = first(fields, "filename", "file_name", "title", "name") or dig(fields, "file", "filename")
+        content.texts.append(
+            placeholder(media if media in ("image", "audio", "video") else _MEDIA[kind], name)
+        )
     elif not kind:
         content.texts.append(as_text(block))
     elif kind not in _NOT_SPOKEN:
@@ -271,12 +252,6 @@ def _add_call(content: Content, block: Fields) -> None:
     content.calls.append(decode_call(block))
     if result := result_in_call(block):
         content.results.append(result)
-
-
-def _attachment(kind: str, fields: Fields) -> str:
-    media = as_word(first(fields, "modality", "mime_type", "media_type")).partition("/")[0]
-    name = first(fields, "filename", "file_name", "title", "name") or dig(fields, "file", "filename")
-    return placeholder(media if media in ("image", "audio", "video") else _MEDIA[kind], name)
 
 
 class ShellOutput(NamedTuple):

@@ -8,9 +8,7 @@ from datetime import datetime
 from functools import lru_cache
 from itertools import pairwise
 
-from pydantic import ValidationError
-
-from extractor.errors import InputError, describe_invalid
+from extractor.errors import InputError
 from extractor.readers.messages import TIME_KEYS, MessageDecoder, decode_messages
 from extractor.readers.options import check_count
 from extractor.readers.times import Dates
@@ -19,15 +17,16 @@ from extractor.readers.values import (
     as_fields,
     as_list,
     as_name,
-    as_word,
+    dig,
     first,
     objects,
     snake_case,
     snake_keys,
     unwrap_json,
+    updated,
 )
 from extractor.records import Message, Outcome, ToolCall, Transcript
-from extractor.records.base import digest
+from extractor.records.base import digest, validated
 from extractor.text.strings import printable
 
 log = logging.getLogger(__name__)
@@ -107,18 +106,15 @@ def with_messages(record: Mapping[str, object], messages: list[Message], dates: 
     metadata = record.get("metadata") or {}
     if not isinstance(metadata, Mapping):
         raise InputError(f"metadata must be an object, not {type(metadata).__name__}")
-    try:
-        return Transcript(
-            messages=messages,
-            id=_name("id", record.get("id")),
-            scope=_name("scope", record.get("scope")),
-            user=_name("user", stated_user(record)),
-            ended_at=ended_at or last_time(messages),
-            outcome=_outcome(record.get("outcome")),
-            metadata=dict(metadata),
-        )
-    except ValidationError as error:
-        raise InputError(describe_invalid(error)) from None
+    named = {"id": record.get("id"), "scope": record.get("scope"), "user": stated_user(record)}
+    fields = {key: _name(key, value) for key, value in named.items()}
+    outcome = outcome_named(record.get("outcome"))
+    if outcome is None and record.get("outcome") not in (None, ""):
+        raise InputError("outcome must be success, partial, failure or unknown")
+    ended_at = ended_at or last_time(messages)
+    return validated(
+        Transcript, messages=messages, **fields, ended_at=ended_at, outcome=outcome, metadata=metadata
+    )
 
 
 def assemble(
@@ -164,12 +160,16 @@ def is_blank(message: Message) -> bool:
     return message.role != "tool" and not (message.content.strip() or message.tool_calls or message.reasoning)
 
 
+def without_blanks(messages: Iterable[Message]) -> list[Message]:
+    return [message for message in messages if not is_blank(message)]
+
+
 def with_system_as_agent(messages: list[Message]) -> list[Message]:
     """Dialogue corpora call the agent `system`. Take it so where `user` and `system` strictly alternate."""
     roles = [message.role for message in messages]
     if len(roles) < 4 or set(pairwise(roles)) != _TAKING_TURNS:
         return messages
-    return [m.model_copy(update={"role": "assistant"}) if m.role == "system" else m for m in messages]
+    return [updated(m, role="assistant") if m.role == "system" else m for m in messages]
 
 
 def _name(key: str, value: object) -> str | None:
@@ -181,19 +181,12 @@ def _name(key: str, value: object) -> str | None:
     return as_name(value)
 
 
-def _outcome(value: object) -> Outcome | None:
-    outcome = outcome_named(value)
-    if outcome is None and value not in (None, ""):
-        raise InputError("outcome must be success, partial, failure or unknown")
-    return outcome
-
-
 def stated_user(record: Fields) -> object:
     """The owner under any usual spelling, such as `user_id` or `userId`, on the record or its messages."""
     fields = snake_keys(record)
     if (user := first(fields, *USER_FIELDS)) is not None:
         return user
-    if "model" in fields and (user := _metadata(fields).get("user_id")):  # an Anthropic request
+    if "model" in fields and (user := dig(unwrap_json(fields.get("metadata")), "user_id")):  # Anthropic's API
         return user
     asked = (message for message in objects(fields.get("messages")) if message.get("role") == "user")
     users = {as_name(first(message, "user_id", "userId")) for message in asked} - {None}
@@ -203,14 +196,14 @@ def stated_user(record: Fields) -> object:
 def owner_warnings(record: Fields) -> list[str]:
     """A warning for each field that seems to name an owner or a tenant while the record has none."""
     fields = snake_keys(record)
-    beside = {**{f"metadata.{key}": value for key, value in _metadata(fields).items()}, **record}
-    return list(
-        unread_owners(beside, has_user=stated_user(record) is not None, has_scope=bool(fields.get("scope")))
-    )
+    metadata = as_fields(unwrap_json(fields.get("metadata")))
+    beside = {**{f"metadata.{key}": value for key, value in metadata.items()}, **record}
+    has_user, has_scope = stated_user(record) is not None, bool(fields.get("scope"))
+    return list(unread_owners(beside, "put it in a field named {part}", has_user, has_scope))
 
 
 def unread_owners(
-    fields: Fields, *, has_user: bool, has_scope: bool, remedy: str = "put it in a field named {part}"
+    fields: Fields, remedy: str, has_user: bool = False, has_scope: bool = False
 ) -> Iterator[str]:
     """A warning for each field that looks like the missing user or scope.
 
@@ -218,7 +211,8 @@ def unread_owners(
     """
     for name, value in fields.items():
         key = snake_case(str(name))
-        if len(str(name)) > 60 or not _is_identifier(value):
+        identifier = as_name(first(value, "id", "name", "email") if isinstance(value, Mapping) else value)
+        if len(str(name)) > 60 or identifier is None:
             continue
         if not has_user and _LIKE_A_USER.fullmatch(key):
             yield (
@@ -232,25 +226,11 @@ def unread_owners(
             )
 
 
-def _metadata(fields: Fields) -> Fields:
-    return as_fields(unwrap_json(fields.get("metadata")))
-
-
-def _is_identifier(value: object) -> bool:
-    return as_name(first(value, "id", "name", "email") if isinstance(value, Mapping) else value) is not None
-
-
 def outcome_named(value: object) -> Outcome | None:
     if isinstance(value, bool):
         return "success" if value else "failure"
     word = snake_case(value) if isinstance(value, str) else ""
     return outcome_named(word == "true") if word in ("true", "false") else _OUTCOMES.get(word)
-
-
-def outcome_of_stars(rating: object) -> Outcome | None:
-    """A satisfaction rating from 1 to 5. The middle says nothing about whether the case was solved."""
-    by_stars: dict[str, Outcome] = {"1": "failure", "2": "failure", "4": "success", "5": "success"}
-    return by_stars.get(as_word(str(rating)).removesuffix(".0"))
 
 
 def outcome_of_scores(scores: Iterable[tuple[str, object]]) -> Outcome | None:
@@ -268,27 +248,20 @@ def _verdict(name: str, value: object) -> Outcome | None:
 def join_steps(messages: Sequence[Message]) -> list[Message]:
     """Rejoin an assistant turn that a log wrote in pieces: its reasoning, then its text, then its calls."""
     joined: list[Message] = []
-    for message in without_repeated_calls(messages):
-        if is_blank(message):
-            continue
-        if not joined or not _continues(joined[-1], message):
+    for message in without_blanks(without_repeated_calls(messages)):
+        before = joined[-1] if joined else None
+        is_same_turn = before and before.role == message.role == "assistant"
+        if not (before and is_same_turn) or (message.content and (before.content or before.tool_calls)):
             joined.append(message)
             continue
-        before = joined[-1]
-        joined[-1] = before.model_copy(
-            update={
-                "content": before.content or message.content,
-                "reasoning": "\n".join(filter(None, (before.reasoning, message.reasoning))) or None,
-                "tool_calls": [*before.tool_calls, *message.tool_calls],
-                "at": message.at or before.at,
-            }
+        joined[-1] = updated(
+            before,
+            content=before.content or message.content,
+            reasoning="\n".join(filter(None, (before.reasoning, message.reasoning))) or None,
+            tool_calls=[*before.tool_calls, *message.tool_calls],
+            at=message.at or before.at,
         )
     return decode_messages(joined)  # Decoding names each result after its call.
-
-
-def _continues(before: Message, message: Message) -> bool:
-    starts_anew = message.content and (before.content or before.tool_calls)
-    return before.role == message.role == "assistant" and not starts_anew
 
 
 def without_repeated_calls(messages: Sequence[Message]) -> list[Message]:
@@ -315,6 +288,6 @@ def without_repeated_calls(messages: Sequence[Message]) -> list[Message]:
         own = [call for call in message.tool_calls if not is_repeat(call)]
         if len(own) == len(message.tool_calls):
             kept.append(message)
-        elif not is_blank(rest := message.model_copy(update={"tool_calls": own})):
+        elif not is_blank(rest := updated(message, tool_calls=own)):
             kept.append(rest)
     return kept

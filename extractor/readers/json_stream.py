@@ -8,8 +8,8 @@ import json
 import re
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, TextIO
+from itertools import islice
+from typing import Any, NamedTuple, TextIO
 
 from extractor.errors import InputError
 from extractor.readers.accounting import TOO_DEEP, Origin
@@ -33,14 +33,16 @@ _USUAL_WRAPPERS = frozenset({"conversations", "data", "runs", "spans", "traces",
 # A ticket's comments do not name their ticket, so they stay with it.
 _NEVER_WRAPPERS = frozenset({"comments"})
 _FIRST_ITEM = re.compile(r"\[\s*(?=[{\[])")
+_OVERSIZED = f"the record is over the limit of {megabytes(MAX_RECORD_CHARACTERS)}; split it"
+_CUT_SHORT = "the JSON stops before its end; export it again"
 
 
 class BrokenJsonError(InputError):
     """One value cannot be parsed. The caller may skip it and go on."""
 
-    def __init__(self, cause: str, *, is_cut_short: bool = False) -> None:
-        super().__init__(cause)
-        self.is_cut_short = is_cut_short
+
+class CutShortError(BrokenJsonError):
+    """The text ends inside a value."""
 
 
 class OversizedJsonError(BrokenJsonError):
@@ -70,7 +72,7 @@ class JsonCursor:
         end = self._position + size
         self.line += self._buffer.count("\n", self._position, end)
         self._position = end
-        self.indent = None
+        self.indent = None if size else self.indent
 
     def next_character(self) -> str:
         """Skip what is blank and return the next character, or "" at the end."""
@@ -83,6 +85,16 @@ class JsonCursor:
             before = 0 if newline else self.indent
             self.advance(len(blank))
             self.indent = None if before is None else before + len(last)
+
+    def members(self, brackets: str) -> Iterator[str]:
+        """Stop at each member between these brackets, with its first character, or "" if the text ends."""
+        self.advance(len(brackets[:1]))
+        while (character := self.next_character()) != brackets[1:]:
+            if character == ",":
+                self.advance(1)
+            else:
+                yield character
+        self.advance(len(brackets[1:]))
 
     def peek(self, *, offset: int = 0, limit: int = MAX_RECORD_CHARACTERS) -> tuple[Any, int]:
         """The value `offset` characters ahead and the distance to its end, without moving."""
@@ -103,7 +115,7 @@ class JsonCursor:
                 return value, end - self._position
             available = len(self._buffer) - self._position
             if available > limit:
-                raise OversizedJsonError
+                raise OversizedJsonError(_OVERSIZED)
             wanted = min(available * 4, limit + 1)
 
     def take(self) -> Any:
@@ -164,21 +176,18 @@ class JsonCursor:
     def _describe(self, error: json.JSONDecodeError, is_open: bool) -> BrokenJsonError:
         rest = self._buffer[error.pos : error.pos + 17]
         if is_open or (len(rest) <= 16 and "}" not in rest and self.ahead(1) in '{["'):
-            return BrokenJsonError("the JSON stops before its end; export it again", is_cut_short=True)
+            return CutShortError(_CUT_SHORT)
         line = self.line + self._buffer.count("\n", self._position, error.pos)
         what = error.msg.removesuffix(" at")
-        what = "a comma too many" if what.startswith("Expecting") and self._follows_comma(error.pos) else what
+        before = self._buffer[max(0, error.pos - 200) : error.pos].rstrip()
+        if what.startswith("Expecting") and before.endswith(",") and rest.startswith(("}", "]", ",")):
+            what = "a comma too many"
         return BrokenJsonError(
             f"not valid JSON ({what[0].lower()}{what[1:]}, line {line}); correct or remove it"
         )
 
-    def _follows_comma(self, position: int) -> bool:
-        before = self._buffer[max(0, position - 200) : position].rstrip()
-        return before.endswith(",") and self._buffer[position : position + 1] in ("}", "]", ",")
 
-
-@dataclass(frozen=True, slots=True)
-class JsonValue:
+class JsonValue(NamedTuple):
     """A value from the file, with where it was."""
 
     value: Any
@@ -203,27 +212,26 @@ class JsonStream:
 
     def __iter__(self) -> Iterator[JsonValue | ReadProblem]:
         cursor = self._cursor
-        is_first = True
-        while opener := cursor.next_character():
-            if opener == ",":
-                cursor.advance(1)
-                continue
+        for number, opener in enumerate(cursor.members("")):
             origin = Origin(self._name, cursor.line)
             indent = cursor.indent or 0
             try:
                 if opener == "{":
                     yield from self._object(origin)
-                elif opener == "[" and is_first and not self._is_one_value_a_line():
+                elif opener == "[":
+                    if number or self._is_one_value_a_line():
+                        # Checked whole, a broken array costs only its line. A large one goes item by item.
+                        with suppress(OversizedJsonError):
+                            cursor.peek(limit=_WHOLE_OBJECT_CHARACTERS)
                     yield from self._array()
                 else:
-                    yield from self._top_value(origin)
+                    yield JsonValue(cursor.take(), origin)
             except BrokenJsonError as error:
-                has_more = cursor.skip_lines(indent)
-                if error.is_cut_short and not (is_first or has_more) and cursor.line == origin.line:
+                is_last = not cursor.skip_lines(indent) and cursor.line == origin.line
+                if isinstance(error, CutShortError) and number and is_last:
                     yield origin.warning("the last line is unfinished, as in a log still being written")
                 elif not self._has_lost_place:
                     yield origin.problem(str(error))
-            is_first = False
 
     def _is_one_value_a_line(self) -> bool:
         """Whether the file looks like JSON Lines here: this line ends a value, and the next starts one."""
@@ -231,15 +239,6 @@ class JsonStream:
         line = line.rstrip()
         goes_on = len(line) == 1 or (line[0] == "[" and line[-1] in ",[")
         return rest.lstrip("\n")[:1] in ("{", "[") and not goes_on
-
-    def _top_value(self, origin: Origin) -> Iterator[JsonValue | ReadProblem]:
-        """An array among other values is checked whole, so that a broken one costs only its own line."""
-        with suppress(OversizedJsonError):  # A large array is checked item by item instead.
-            self._cursor.peek(limit=_WHOLE_OBJECT_CHARACTERS)
-        if self._cursor.ahead(1) == "[":
-            yield from self._array()
-        else:
-            yield JsonValue(self._cursor.take(), origin)
 
     def _object(self, origin: Origin) -> Iterator[JsonValue | ReadProblem]:
         try:
@@ -263,25 +262,18 @@ class JsonStream:
     def _wraps_records(self, value: Any, depth: int) -> bool:
         if isinstance(value, list):
             return bool(value) and isinstance(value[0], dict) and self._is_record(value[0])
-        return (
-            depth > 0
-            and isinstance(value, dict)
-            and any(self._wraps_records(member, depth - 1) for member in value.values())
-        )
+        members = value.values() if depth and isinstance(value, dict) else ()
+        return any(self._wraps_records(member, depth - 1) for member in members)
 
     def _members(self, depth: int) -> Generator[JsonValue | ReadProblem, None, dict[str, Any]]:
         """Yield the records in this object's arrays, and return its other members."""
         cursor = self._cursor
         rest: dict[str, Any] = {}
-        cursor.advance(1)
-        while (character := cursor.next_character()) != "}":
-            if character == ",":
-                cursor.advance(1)
-                continue
+        for character in cursor.members("{}"):
             key = cursor.take() if character == '"' else None
             if key is None or cursor.next_character() != ":":
                 if not cursor.next_character():
-                    raise BrokenJsonError("the JSON stops before its end; export it again", is_cut_short=True)
+                    raise CutShortError(_CUT_SHORT)
                 raise BrokenJsonError(f"not valid JSON (line {cursor.line}); correct or remove it")
             cursor.advance(1)
             opener = cursor.next_character()
@@ -295,28 +287,20 @@ class JsonStream:
                 found = _FIRST_ITEM.match(cursor.ahead())
                 holds_messages = found and is_message(cursor.peek(offset=found.end())[0])
                 rest[key] = self._messages() if holds_messages else self._held(len(key))
-        cursor.advance(1)
         return rest
 
     def _messages(self) -> list[Any]:
         """They are counted as they are read, so that refusing a huge list costs little."""
-        items: list[Any] = []
-        self._cursor.advance(1)
-        while (character := self._cursor.next_character()) != "]":
-            if character == ",":
-                self._cursor.advance(1)
-                continue
-            items.append(self._held(1))
-            if len(items) > MAX_MESSAGES:
-                raise BrokenJsonError(TOO_MANY)
-        self._cursor.advance(1)
+        items = [self._held(1) for _ in islice(self._cursor.members("[]"), MAX_MESSAGES + 1)]
+        if len(items) > MAX_MESSAGES:
+            raise BrokenJsonError(TOO_MANY)
         return items
 
     def _held(self, overhead: int) -> Any:
         value, size = self._cursor.peek()
         self._held_characters += size + overhead
         if self._held_characters > MAX_RECORD_CHARACTERS:
-            raise OversizedJsonError
+            raise OversizedJsonError(_OVERSIZED)
         self._cursor.advance(size)
         return value
 
@@ -333,18 +317,12 @@ class JsonStream:
         cursor = self._cursor
         self._arrays += 1
         array = self._arrays
-        item = 0
-        cursor.advance(1)
-        while (character := cursor.next_character()) != "]":
-            if character == ",":
-                cursor.advance(1)
-                continue
+        for item, character in enumerate(cursor.members("[]"), 1):
             if not character:
                 self._has_lost_place = True
                 cause = "the file ends before its JSON array does; export it again"
                 yield Origin(self._name, cursor.line).problem(cause)
                 return
-            item += 1
             origin = Origin(self._name, cursor.line, item)
             try:
                 if holds_wrappers and character == "{":
@@ -357,4 +335,3 @@ class JsonStream:
                     yield origin.problem(f"{error} (nothing after it was read)")
                     return
                 yield origin.problem(str(error))
-        cursor.advance(1)

@@ -3,17 +3,16 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sized
+from datetime import datetime
 
-from pydantic import ValidationError
-
-from extractor.errors import InputError, describe_invalid
-from extractor.readers.accounting import TOO_DEEP
+from extractor.errors import InputError
+from extractor.readers.accounting import cause_of
 from extractor.readers.content import (
     Content,
     decode_call,
     decode_result,
+    file_placeholders,
     has_failed,
-    placeholder,
     plain_text,
     reasoning_text,
     result_in_call,
@@ -33,6 +32,7 @@ from extractor.readers.values import (
     objects,
     snake_keys,
     unwrap_json,
+    updated,
 )
 from extractor.records import Message, Role
 from extractor.records.base import storable
@@ -50,10 +50,7 @@ BOOKKEEPING_ITEMS = frozenset(
     "remove item_reference compaction mcp_list_tools mcp_approval_request mcp_approval_response".split()
 )
 
-_ATTRIBUTES = (
-    *("role", "type", "content", "id", "name"),
-    *("tool_calls", "tool_call_id", "status", "additional_kwargs"),
-)
+_ATTRIBUTES = "role type content id name tool_calls tool_call_id status additional_kwargs".split()
 _LANGCHAIN_NOTICE = re.compile(
     r"Model call failed after \d+ attempt|Model call limits exceeded: "
     r"|(?:'[^']+' t|T)ool call limit reached: "
@@ -101,12 +98,8 @@ class MessageDecoder:
             check_count(len(self.messages) + 1)
             try:
                 self.add(item)
-            except ValidationError as error:
-                raise InputError(f"message {self.number}: {describe_invalid(error)}") from None
-            except ValueError as error:
-                raise InputError(f"message {self.number}: {error}") from error
-            except RecursionError:
-                raise InputError(f"message {self.number}: {TOO_DEEP}") from None
+            except (ValueError, RecursionError) as error:
+                raise InputError(f"message {self.number}: {cause_of(error)}") from None
         self._flush_thoughts()
         return self.messages
 
@@ -115,18 +108,15 @@ class MessageDecoder:
         return None
 
     def add(self, item: object) -> None:
-        if isinstance(item, Message):
-            self._append(item)
-            return
-        if plain := _plain_turn(item):
-            self._append(plain)
+        if ready := item if isinstance(item, Message) else _plain_turn(item):
+            self._append(ready)
             return
         fields = message_fields(item)
         kind = as_word(fields.get("type"))
         if kind == "reasoning":
             self.waiting_thoughts.append(reasoning_text(fields))
         elif kind.endswith(RESULT_ITEMS):
-            self._append(decode_result(snake_keys(fields)).model_copy(update=self._time(fields)))
+            self._append(updated(decode_result(snake_keys(fields)), at=self._time(fields)))
         elif kind.endswith("_call") and "content" not in fields:
             self._add_call_item(fields)
         elif not fields:
@@ -135,8 +125,8 @@ class MessageDecoder:
         elif kind not in BOOKKEEPING_ITEMS:
             self._add_message(fields)
 
-    def _time(self, fields: Fields) -> dict[str, object]:
-        return {"at": self._dates.parse(first(fields, *TIME_KEYS))}
+    def _time(self, fields: Fields) -> datetime | None:
+        return self._dates.parse(first(fields, *TIME_KEYS))
 
     def _add_call_item(self, fields: Fields) -> None:
         own_arguments = {key: fields[key] for key in ("queries", "code", "operation") if fields.get(key)}
@@ -144,8 +134,8 @@ class MessageDecoder:
         if self.messages and self.messages[-1].role == "assistant" and not any(self.waiting_thoughts):
             message = self.messages.pop()
         else:
-            message = Message(role="assistant").model_copy(update=self._time(fields))
-        self._append(message.model_copy(update={"tool_calls": [*message.tool_calls, call]}))
+            message = Message(role="assistant", at=self._time(fields))
+        self._append(updated(message, tool_calls=[*message.tool_calls, call]))
         if result := result_in_call(fields):  # a hosted tool
             self._append(result)
 
@@ -156,26 +146,25 @@ class MessageDecoder:
             fields = {"role": "assistant", "tool_calls": calls}
         role = self._role(fields)
         pieces = body_pieces(role, fields)
-        at = self._dates.parse(first(fields, *TIME_KEYS))
-        message_id = as_name(first(fields, "id", "uuid", "message_id"))
+        at = self._time(fields)
+        message_id = storable(as_name(first(fields, "id", "uuid", "message_id")))
         for piece in pieces:
             if piece.texts or piece.calls or piece.reasoning or not piece.results:
-                self._append(
-                    Message(
-                        role=role,
-                        content=piece.text,
-                        tool_calls=piece.calls,
-                        tool_call_id=as_name(first(fields, "tool_call_id", "toolCallId", "call_id")),
-                        name=as_name(first(fields, "name", "tool_name")),
-                        is_error=role == "tool" and has_failed(fields, piece.text),
-                        reasoning=piece.reasoning,
-                        id=message_id,
-                        at=at,
-                    )
+                said = Message(
+                    role=role,
+                    content=piece.text,
+                    tool_calls=piece.calls,
+                    tool_call_id=as_name(first(fields, "tool_call_id", "toolCallId", "call_id")),
+                    name=as_name(first(fields, "name", "tool_name")),
+                    is_error=role == "tool" and has_failed(fields, piece.text),
+                    reasoning=piece.reasoning,
+                    id=message_id,
+                    at=at,
                 )
+                self._append(said)
                 message_id = None
             for other in piece.results:
-                self._append(other.model_copy(update={"at": at, "id": storable(message_id)}))
+                self._append(updated(other, at=at, id=message_id))
                 if piece.calls and other.tool_call_id:
                     self._inner_results[other.tool_call_id] = len(self.messages) - 1
                 message_id = None
@@ -190,21 +179,20 @@ class MessageDecoder:
         if role := self.other_role(label):
             return role
         found = "an unknown role" if first(fields, *ROLE_KEYS) is not None else "no role"
-        raise InputError(
-            f"it has {found}; use user, assistant, tool or system (or customer, agent, human, ai)"
-        )
+        remedy = "use user, assistant, tool or system (or customer, agent, human, ai)"
+        raise InputError(f"it has {found}; {remedy}")
 
     def _append(self, message: Message) -> None:
         if self.waiting_thoughts and message.role == "assistant":
             thoughts = Content(thoughts=[*self.waiting_thoughts, message.reasoning or ""])
-            message = message.model_copy(update={"reasoning": thoughts.reasoning})
+            message = updated(message, reasoning=thoughts.reasoning)
             self.waiting_thoughts = []
         self._flush_thoughts()
         for call in message.tool_calls:
             self._tool_names[call.id] = call.name
             self._inner_results.pop(call.id, None)
         if message.role == "tool" and not message.name and (name := self._called_tool(message)):
-            message = message.model_copy(update={"name": name})
+            message = updated(message, name=name)
         if (position := self._inner_results.pop(message.tool_call_id, None)) is not None:
             self.messages[position] = message  # It was logged both inside its call and after it.
         else:
@@ -293,9 +281,7 @@ def stated_role(fields: Fields) -> Role | None:
     if role := _spoken_role(fields) or _MESSAGE_ROLES.get(as_word(first(fields, *ROLE_KEYS))):
         return role
     is_user = first(fields, "isCreatedByUser", "is_user")  # LibreChat, SillyTavern
-    if isinstance(is_user, bool):
-        return "user" if is_user else "assistant"
-    return None
+    return None if not isinstance(is_user, bool) else "user" if is_user else "assistant"
 
 
 def speaker_label(fields: Fields) -> str | None:
@@ -305,19 +291,11 @@ def speaker_label(fields: Fields) -> str | None:
 
 
 def _spoken_role(fields: Fields) -> Role | None:
-    for key in ROLE_KEYS:
-        label = fields.get(key)
-        if label is None:
-            continue
-        if not isinstance(label, str):
-            label = first(as_fields(label), "role", "type")
-        word = as_word(label)
-        if role := role_named(word):
+    """A field named `role` settles it. Without one, any of the others may hold a word for a role."""
+    for label in map(fields.get, ROLE_KEYS if fields.get("role") is None else ("role",)):
+        word = as_word(label if isinstance(label, str) else first(as_fields(label), "role", "type"))
+        if role := word and role_named(found[1] if (found := _LANGCHAIN_CLASS.fullmatch(word)) else word):
             return role
-        if langchain_class := _LANGCHAIN_CLASS.fullmatch(word):
-            return role_named(langchain_class[1])
-        if key == "role":
-            break
     return None
 
 
@@ -336,9 +314,7 @@ def body_pieces(role: Role, fields: Fields) -> list[Content]:
     if role == "assistant":
         _add_tagged(pieces[0], fields)
         _add_listed(pieces, fields, extras)
-    for attachment in objects(fields.get("attachments")):
-        name = first(attachment, "file_name", "filename", "name")
-        pieces[-1].texts.append(placeholder("file", name))
+    pieces[-1].texts += file_placeholders(fields.get("attachments"), "file_name", "filename", "name")
     return pieces
 
 

@@ -3,7 +3,6 @@
 import codecs
 import gzip
 import io
-import lzma
 import os
 import re
 import shutil
@@ -11,10 +10,10 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, closing
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, NamedTuple, TextIO, cast
+from typing import IO, Any, TextIO, cast
 
 from extractor.errors import InputError, TooLargeError
 from extractor.readers.accounting import UnknownFormatError
@@ -29,7 +28,10 @@ from extractor.readers.options import (
 )
 
 HEAD_BYTES = 256 * 2**10
-DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+DAMAGE = (OSError, EOFError, zlib.error, zipfile.BadZipFile)
+_ZIP_DAMAGE = (*DAMAGE, ValueError, NotImplementedError)
+_GZIP = b"\x1f\x8b"
+_ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 
 # Ratings must be known before the conversations that they rate are handed over.
 _READ_FIRST = ("message_feedback.json",)
@@ -50,8 +52,9 @@ class Source:
     count_expansion: Callable[[int], None]
     """Takes a size that the file stands for beyond its bytes. Raises `TooLargeError` past the limit."""
     is_workbook: bool = False
-    is_member: bool = False
-    """True if it was found in a zip archive, and not asked for by name."""
+
+
+Sources = Generator[Source | ReadProblem, None, None]
 
 
 def files_in(folder: str) -> Iterator[str | ReadProblem]:
@@ -68,7 +71,7 @@ def files_in(folder: str) -> Iterator[str | ReadProblem]:
 def bounded_lines(path: str | os.PathLike[str]) -> Iterator[bytes]:
     """The lines of a plain or packed file. Raises `InputError` if it is damaged or passes a limit."""
     name = os.fspath(path)
-    with Path(name).open("rb") as stream, closing(Unpacker(lambda size: None).sources(name, stream)) as found:
+    with Path(name).open("rb") as stream, closing(Unpacker().sources(name, stream)) as found:
         for source in found:
             if isinstance(source, ReadProblem):
                 raise InputError(str(source))
@@ -99,95 +102,75 @@ class _CountingStream(io.RawIOBase):
     def __init__(self, stream: IO[bytes], on_read: Callable[[int], None]) -> None:
         self._on_read = on_read
         self._read = getattr(stream, "read1", stream.read)
-        self._replay = memoryview(b"")
         self.damage: Exception | None = None
-
-    def take_head(self) -> bytes:
-        """The stream's first bytes, which later reads then give again."""
-        head = bytearray()
-        while len(head) < HEAD_BYTES and (more := self.read(HEAD_BYTES - len(head))):
-            head += more
-        self._replay = memoryview(bytes(head))
-        return bytes(head)
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        data: bytes | memoryview = self._replay[: len(buffer)]
-        self._replay = self._replay[len(data) :]
-        if not data and not self.damage:
-            try:
-                data = self._read(len(buffer))
-            except DAMAGE as error:
-                self.damage = error
-            self._on_read(len(data))
-        buffer[: len(data)] = data
-        return len(data)
+        """It fills the buffer, so that one `peek` gives a file's whole head."""
+        size = 0
+        try:
+            while size < len(buffer) and not self.damage and (data := self._read(len(buffer) - size)):
+                buffer[size : size + len(data)] = data
+                size += len(data)
+        except DAMAGE as error:
+            self.damage = error
+        self._on_read(size)
+        return size
 
 
 class Unpacker:
     """Yields the files inside one input. All its layers share one allowance for expansion."""
 
-    def __init__(self, on_read: Callable[[int], None]) -> None:
-        self._on_read = on_read
-        self._packed = 0
+    def __init__(self, on_progress: Callable[[float], None] = lambda consumed: None) -> None:
+        self._on_progress = on_progress
+        self._consumed = 0.0
+        self._zip_size = 0
         self._unpacked = 0
 
-    def sources(self, name: str, stream: IO[bytes]) -> Generator[Source | ReadProblem, None, None]:
-        yield from self._open(name, stream, self._count_packed, depth=0, is_member=False)
+    def sources(self, name: str, stream: IO[bytes]) -> Sources:
+        return self._open(name, stream, self._count_consumed, depth=0)
 
-    def _count_packed(self, size: int) -> None:
-        self._packed += size
-        self._on_read(size)
+    def _count_consumed(self, size: float) -> None:
+        self._consumed += size
+        self._on_progress(self._consumed)
 
     def _count_unpacked(self, size: int) -> None:
         self._unpacked += size
-        if self._unpacked > max(FREE_EXPANSION_BYTES, self._packed * MAX_EXPANSION):
+        if self._unpacked > max(FREE_EXPANSION_BYTES, (self._zip_size or self._consumed) * MAX_EXPANSION):
             raise TooLargeError(
                 f"it unpacks to over {megabytes(FREE_EXPANSION_BYTES)} and more than {MAX_EXPANSION} times "
                 "its size; if you trust it, unpack it yourself (or save a workbook as CSV)"
             )
 
-    def _open(
-        self, name: str, stream: IO[bytes], on_read: Callable[[int], None], *, depth: int, is_member: bool
-    ) -> Iterator[Source | ReadProblem]:
+    def _open(self, name: str, stream: IO[bytes], on_read: Callable[[int], None], depth: int) -> Sources:
         counted = _CountingStream(stream, on_read)
+        buffered = io.BufferedReader(counted, HEAD_BYTES)
         try:
-            head = counted.take_head()
-            buffered = io.BufferedReader(counted, 64 * 2**10)
-            is_gzip = head.startswith(b"\x1f\x8b")
-            is_zip = head.startswith((b"PK\x03\x04", b"PK\x05\x06"))
-            if (is_gzip or is_zip) and depth >= MAX_ARCHIVE_DEPTH:
+            head = buffered.peek()
+            if head.startswith((_GZIP, *_ZIP)) and depth >= MAX_ARCHIVE_DEPTH:
                 raise TooLargeError(
                     f"archives are nested more than {MAX_ARCHIVE_DEPTH} deep; unpack it first"
                 )
-            if is_gzip:
+            if head.startswith(_GZIP):
                 with gzip.GzipFile(fileobj=buffered) as inner:
-                    unpacked = cast(IO[bytes], inner)
-                    yield from self._open(
-                        name, unpacked, self._count_unpacked, depth=depth + 1, is_member=is_member
-                    )
-            elif is_zip:
-                with ExitStack() as stack:
-                    if depth or not stream.seekable():
-                        stream = stack.enter_context(tempfile.TemporaryFile())
-                        shutil.copyfileobj(buffered, stream)
-                    yield from self._open_zip(name, stream, head, depth, is_member)
+                    yield from self._open(name, cast(IO[bytes], inner), self._count_unpacked, depth + 1)
+            elif head.startswith(_ZIP):
+                with on_disk(buffered) if depth or not stream.seekable() else nullcontext(stream) as file:
+                    yield from self._open_zip(name, file, depth)
             elif head or not counted.damage:
-                yield Source(name, buffered, head, self._count_unpacked, is_member=is_member)
+                yield Source(name, buffered, head, self._count_unpacked)
         except InputError as error:
             yield ReadProblem(name, str(error))
-        except (*DAMAGE, ValueError, NotImplementedError) as error:
+        except _ZIP_DAMAGE as error:
             counted.damage = error
         if counted.damage:
             yield ReadProblem(name, describe_damage(counted.damage))
 
-    def _open_zip(
-        self, name: str, stream: IO[bytes], head: bytes, depth: int, is_member: bool
-    ) -> Iterator[Source | ReadProblem]:
+    def _open_zip(self, name: str, stream: IO[bytes], depth: int) -> Sources:
         if not depth:
-            self._packed = stream.seek(0, io.SEEK_END)
+            self._zip_size = stream.seek(0, io.SEEK_END)
         with zipfile.ZipFile(stream) as archive:
             members = archive.infolist()
             if len(members) > MAX_ARCHIVE_MEMBERS:
@@ -195,7 +178,7 @@ class Unpacker:
             # zipfile never returns more than a member declares, so this refuses before any work is done.
             self._count_unpacked(sum(member.file_size for member in members))
             if "xl/workbook.xml" in archive.namelist():
-                yield Source(name, stream, head, self._count_unpacked, is_workbook=True, is_member=is_member)
+                yield Source(name, stream, b"", self._count_unpacked, is_workbook=True)
                 return
             for member in sorted(members, key=lambda member: _reading_order(member.filename)):
                 parts = PurePosixPath(member.filename).parts
@@ -204,41 +187,33 @@ class Unpacker:
 
     def _open_member(
         self, name: str, archive: zipfile.ZipFile, member: zipfile.ZipInfo, depth: int
-    ) -> Iterator[Source | ReadProblem]:
+    ) -> Sources:
+        share = 0 if depth else member.compress_size / max(member.file_size, 1)
         if member.flag_bits & 1:
             yield ReadProblem(name, "it is encrypted; unpack it with its password first")
-            return
-        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        elif member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             # zipfile unpacks the other methods without a bound on memory.
             yield ReadProblem(name, "it is not packed with zip's usual method, deflate; unpack it first")
-            return
-        try:
-            stream = archive.open(member)
-        except (*DAMAGE, ValueError, NotImplementedError) as error:
-            yield ReadProblem(name, describe_damage(error))
-            return
-        packed_share = 0 if depth else member.compress_size / max(member.file_size, 1)
-        with stream:
-            yield from self._open(
-                name,
-                stream,
-                lambda size: self._on_read(int(size * packed_share)),
-                depth=depth + 1,
-                is_member=True,
-            )
+        else:
+            try:
+                with archive.open(member) as stream:
+                    yield from self._open(
+                        name, stream, lambda size: self._count_consumed(size * share), depth + 1
+                    )
+            except _ZIP_DAMAGE as error:
+                yield ReadProblem(name, describe_damage(error))
 
 
-class Text(NamedTuple):
-    """A text stream in which every line ends with a line feed."""
-
-    stream: TextIO
-    head: str
-    """The start of the text, for detecting its format. The stream has not moved past it."""
-    guessed_encoding: str | None
-    """None where the encoding was evident."""
+@contextmanager
+def on_disk(stream: IO[bytes]) -> Iterator[IO[bytes]]:
+    """A temporary copy. Zip and Parquet are read from their end, which a stream cannot do."""
+    with tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(stream, copy)
+        yield copy
 
 
-def open_text(source: Source) -> Text:
+def open_text(source: Source) -> tuple[TextIO, str, str | None]:
+    """The text with line feeds, a copy of its start for detection, and its encoding if that is a guess."""
     import chardet
 
     found = chardet.detect(
@@ -254,12 +229,9 @@ def open_text(source: Source) -> Text:
     errors = _WINDOWS_FALLBACK if encoding.startswith("utf-8") else "replace"
     head = io.TextIOWrapper(io.BytesIO(source.head), encoding, errors).read()
     # Western text has an accent here and there, so whole words of high bytes put Windows-1252 in doubt.
-    is_guess = "utf" not in encoding or (
-        found["encoding"] == "Windows-1252" and _FOREIGN_WORD.search(source.head)
-    )
-    return Text(
-        io.TextIOWrapper(source.stream, encoding, errors), head, found["encoding"] if is_guess else None
-    )
+    is_doubtful = found["encoding"] == "Windows-1252" and _FOREIGN_WORD.search(source.head)
+    guess = found["encoding"] if is_doubtful or "utf" not in encoding else None
+    return io.TextIOWrapper(source.stream, encoding, errors), head, guess
 
 
 def _as_windows_1252(error: Any) -> tuple[str, int]:

@@ -1,7 +1,7 @@
 """Who is speaking: the words that sources use for roles, and a guess where they give only names."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from extractor.readers.values import as_word, snake_case
 from extractor.records import Role
@@ -50,8 +50,7 @@ def role_within(label: str) -> Role | None:
     return found.pop() if len(found) == 1 else None
 
 
-@dataclass(frozen=True)
-class Casting:
+class Casting(NamedTuple):
     """The role of each speaker, and a warning if that is a guess."""
 
     roles: dict[str, Role]
@@ -75,16 +74,12 @@ def cast_speakers(
     unknown = [speaker for speaker in stated if speaker not in roles]
     has_agent = "assistant" in roles.values()
     if agents or not unknown:
-        users = unknown
-        is_guess = False
-    elif "user" in roles.values():
-        users = []
-        is_guess = has_agent or len(unknown) > 1
-    else:
-        users = [next((speaker for speaker in unknown if not is_regular(speaker)), unknown[0])]
-        is_guess = not has_agent or len(unknown) > 1
-    for speaker in unknown:
-        roles[speaker] = "user" if speaker in users else "assistant"
-    if agents and len(unknown) > 1 and not has_agent:
-        return Casting(roles, _AGENT_NOT_FOUND)
+        is_missing = len(unknown) > 1 and not has_agent
+        return Casting(roles | dict.fromkeys(unknown, "user"), _AGENT_NOT_FOUND if is_missing else None)
+    has_user = "user" in roles.values()
+    roles |= dict.fromkeys(unknown, "assistant")
+    if not has_user:
+        roles[next((speaker for speaker in unknown if not is_regular(speaker)), unknown[0])] = "user"
+    # One name beside one stated side can only be the other side.
+    is_guess = len(unknown) > 1 or has_user == has_agent
     return Casting(roles, GUESSED_ROLES if is_guess else None)

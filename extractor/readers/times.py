@@ -106,11 +106,8 @@ def is_time_alone(value: object) -> bool:
 
 
 def _evident_order(found: re.Match[str]) -> DateOrder | None:
-    left = int(found[1])
-    right = int(found[3])
-    if left > 12 >= right:
-        return "dmy"
-    return "mdy" if right > 12 >= left else None
+    left, right = int(found[1]), int(found[3])
+    return "dmy" if left > 12 >= right else "mdy" if right > 12 >= left else None
 
 
 def _parse_spelling(text: str, *, day_first: bool) -> datetime:

@@ -5,11 +5,12 @@ import re
 import unicodedata
 from collections.abc import Mapping
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any
 
 import orjson
 
-from extractor.records.base import storable
+from extractor.records.base import Model, storable
 
 Fields = Mapping[str, Any]
 
@@ -113,6 +114,10 @@ def unwrap_json(value: object) -> Any:
     return decoded
 
 
+def updated(record: Model, /, **changes: object) -> Model:
+    return record.model_copy(update=changes)
+
+
 def snake_keys(fields: Fields) -> dict[str, Any]:
     """The same fields, with `toolCallId`, `Tool Call ID` and `TOOL_CALL_ID` all spelled `tool_call_id`."""
     return {snake_case(str(key)): value for key, value in fields.items()}
@@ -124,11 +129,6 @@ def snake_case(name: str) -> str:
 
 @lru_cache(maxsize=4096)
 def _snake_case(name: str) -> str:
-    name = unicodedata.normalize("NFKC", name)
-    letters = []
-    for before, letter in zip(f" {name}", name, strict=False):
-        if letter.isupper() and before.islower():
-            letters.append(f"_{letter}")
-        else:
-            letters.append(letter if letter.isalnum() else "_")
-    return "_".join(filter(None, "".join(letters).lower().split("_")))
+    pairs = pairwise(" " + unicodedata.normalize("NFKC", name))
+    spaced = "".join(" " * (a.islower() and b.isupper()) + (b if b.isalnum() else " ") for a, b in pairs)
+    return "_".join(spaced.lower().split())

@@ -48,9 +48,13 @@ class JsonRecord:
         self.read.extend(messages)
         return messages
 
-    def account_for(self, fields: Fields, read: Iterable[Message | None], *known: str) -> None:
+    def decode_line(self, *items: Fields) -> list[Message]:
+        """Decode what a line of a log says, as said at the line's `timestamp`."""
+        return self.decode([{**item, "at": self.fields.get("timestamp")} for item in items])
+
+    def account_for(self, fields: Fields, read: Iterable[Message], *known: str) -> None:
         """Warn of any text or call in `fields` that is neither in `read` nor under a `known` name."""
-        for cause in unread_fields(fields, filter(None, read), known):
+        for cause in unread_fields(fields, read, known):
             self.doubt(cause)
 
 
@@ -72,6 +76,12 @@ class JsonReader:
     def add(self, record: JsonRecord) -> Iterable[Item]:
         """Take a record, and return what it completes."""
         raise NotImplementedError
+
+    def report_unknown(self, origin: Origin, kind: str, holds_speech: bool) -> Iterator[Item]:
+        """Account for a record in this reader's file that no reader recognised."""
+        yield origin.problem(
+            "the record is not a conversation in a known format; give it a list named messages"
+        )
 
     def end_file(self, name: str) -> Iterable[Item]:
         """What is complete now that this file has ended."""
@@ -147,42 +157,35 @@ class Spool(Generic[_Value]):
         return connection
 
     def add(self, key: str, value: _Value) -> None:
+        row = (key.encode(errors="surrogatepass"), pickle.dumps(value))
         try:
-            self._database.execute("INSERT INTO entries VALUES (?, ?)", (_encode(key), pickle.dumps(value)))
+            self._database.execute("INSERT INTO entries VALUES (?, ?)", row)
         except sqlite3.OperationalError as error:
-            raise StorageError(
-                f"the temporary file for grouping rows failed ({error}); free some space, or set TMPDIR"
-            ) from error
+            cause = f"the temporary file for grouping rows failed ({error}); free some space, or set TMPDIR"
+            raise StorageError(cause) from error
 
     def groups(self) -> Iterator[tuple[str, _Value]]:
         """Each key with its first value, in order of first appearance."""
         firsts = "SELECT min(rowid) FROM entries GROUP BY key"
-        rows = self._database.execute(
-            f"SELECT key, value FROM entries WHERE rowid IN ({firsts}) ORDER BY rowid"
-        )
-        for key, value in rows:
+        query = f"SELECT key, value FROM entries WHERE rowid IN ({firsts}) ORDER BY rowid"
+        for key, value in self._database.execute(query):
             yield key.decode(errors="surrogatepass"), pickle.loads(value)
 
     def each(self, key: str) -> Iterator[_Value]:
-        query = "SELECT value FROM entries WHERE key = ? ORDER BY rowid"
-        for (value,) in self._database.execute(query, (_encode(key),)):
-            yield pickle.loads(value)
+        return (pickle.loads(value) for (value,) in self._select("value", key, "ORDER BY rowid"))
 
     def all(self, key: str) -> list[_Value]:
-        query = "SELECT count(*), total(length(value)) FROM entries WHERE key = ?"
-        count, size = self._database.execute(query, (_encode(key),)).fetchone()
+        count, size = self._select("count(*), total(length(value))", key).fetchone()
         check_count(count)
         if size > MAX_GROUP_BYTES:
-            raise TooLargeError(
-                f"the conversation that starts here is over {megabytes(MAX_GROUP_BYTES)}; split it"
-            )
+            limit = megabytes(MAX_GROUP_BYTES)
+            raise TooLargeError(f"the conversation that starts here is over {limit}; split it")
         return list(self.each(key))
 
     def last(self, key: str) -> _Value | None:
-        query = "SELECT value FROM entries WHERE key = ? ORDER BY rowid DESC LIMIT 1"
-        row = self._database.execute(query, (_encode(key),)).fetchone()
+        row = self._select("value", key, "ORDER BY rowid DESC LIMIT 1").fetchone()
         return pickle.loads(row[0]) if row else None
 
-
-def _encode(key: str) -> bytes:
-    return key.encode(errors="surrogatepass")
+    def _select(self, columns: str, key: str, order: str = "") -> sqlite3.Cursor:
+        query = f"SELECT {columns} FROM entries WHERE key = ? {order}"
+        return self._database.execute(query, (key.encode(errors="surrogatepass"),))

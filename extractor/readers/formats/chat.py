@@ -30,6 +30,7 @@ from extractor.readers.values import (
     objects,
     snake_keys,
     unwrap_json,
+    updated,
 )
 from extractor.records import Role, Transcript
 
@@ -42,15 +43,7 @@ _REQUEST_KEYS = ("request", "body", "request_body", "values", "inputs", "input",
 _RESPONSE_KEYS = ("response", "response_body", "output", "outputs", "completion", "preferred_output")
 _ID_KEYS = ("id", "conversation_id", "thread_id", "session_id", "chat_id", "dialogue_id", "custom_id", "uuid")
 # Answers that were not chosen, and what SWE-agent says of its run beside the messages.
-_ALTERNATIVES = (
-    "choices",
-    "candidates",
-    "rejected",
-    "non_preferred_output",
-    "trajectory",
-    "info",
-    "replay_config",
-)
+_ALTERNATIVES = "choices candidates rejected non_preferred_output trajectory info replay_config".split()
 _SIDES = ("human", "user", "assistant")
 
 _PROMPT_KEYS = ("messages", "contents", "input", "prompt", "prompts", "question", "query", "user_input")
@@ -60,8 +53,7 @@ _MAX_WRAPPING = 5
 
 _MESSAGE_IDS = ("id", "messageId", "message_id", "uuid")
 _PARENT_KEYS = (
-    *("parentMessageId", "parent_message_id", "parent_message_uuid"),
-    *("parentId", "parent_id", "parentUuid", "parent"),
+    "parentMessageId parent_message_id parent_message_uuid parentId parent_id parentUuid parent".split()
 )
 _LEAF_KEYS = ("current_node", "current_id", "current_message_id", "current_leaf_message_uuid", "head_id")
 
@@ -97,7 +89,7 @@ class ChatReader(JsonReader):
         yield from (Doubt(record.origin, cause, is_urgent=True) for cause in owner_warnings(native))
         record.account_for(record.fields, record.read, key, *_ALTERNATIVES)
         if items and "speaker" in as_fields(items[0]):
-            transcript = transcript.model_copy(update={"messages": with_system_as_agent(transcript.messages)})
+            transcript = updated(transcript, messages=with_system_as_agent(transcript.messages))
         yield transcript
 
 
@@ -180,10 +172,8 @@ def _with_response(items: list[Any] | None, fields: Fields) -> list[Any]:
     if items is None:
         if "messages" in fields:
             raise InputError(f"messages must be a list, not {type(fields['messages']).__name__}")
-        prompt = "\n\n".join(
-            text for key in ("instruction", "input") if isinstance(text := fields.get(key), str)
-        )
-        items = [("user", prompt.strip())] if prompt.strip() else []
+        texts = (text for key in ("instruction", "input") if isinstance(text := fields.get(key), str))
+        items = [("user", prompt)] if (prompt := "\n\n".join(texts).strip()) else []
     if fields.get("object") == "list":  # OpenAI lists a conversation's items newest first by default.
         times = [item.get("created_at") for item in objects(items)]
         if times and isinstance(times[0], int) and isinstance(times[-1], int) and times[0] > times[-1]:
@@ -270,7 +260,7 @@ def _is_content_blocks(value: object) -> bool:
 
 def last_branch(items: list[Any], conversation: Fields) -> list[Any]:
     """The messages that lead to the stated or the last one. A list that is no tree is returned as it is."""
-    if any(_nested_in(item) for item in items):
+    if any(map(_nested_in, items)):
         return _last_nested_branch(items)
     if not any(key in as_fields(item) for item in items[:3] for key in _PARENT_KEYS):
         return items
@@ -312,11 +302,8 @@ def _side(item: object) -> str | None:
 
 def _nested_in(item: object) -> list[Any]:
     children = as_list(dig(item, "children"))
-    return children if children and isinstance(children[-1], dict) and _is_node(children[-1]) else []
-
-
-def _is_node(child: Fields) -> bool:
-    return is_message(child) or "children" in child
+    last = children[-1] if children else None
+    return children if isinstance(last, dict) and (is_message(last) or "children" in last) else []
 
 
 def _last_nested_branch(roots: list[Any]) -> list[Any]:

@@ -23,9 +23,7 @@ SQLITE_SIGNATURE = b"SQLite format 3\0"
 
 _POSTGRES_URL = re.compile(r"postgres(?:ql)?(?:\+\w+)?://")
 _THREADS = "SELECT DISTINCT thread_id FROM checkpoints WHERE checkpoint_ns = '' ORDER BY thread_id"
-_NOT_A_CHECKPOINTER = (
-    "the database has no LangGraph checkpoints table; give the one that the checkpointer uses"
-)
+_NO_CHECKPOINTS = "the database has no LangGraph checkpoints table; give the one that the checkpointer uses"
 _DELTA_SNAPSHOT = 7  # LangGraph's msgpack extension code for a delta channel's whole value
 _REMOVE_ALL = "__remove_all__"
 
@@ -47,7 +45,7 @@ def read_sqlite(path: Path, on_progress: Callable[[float], None]) -> Iterator[It
         with closing(sqlite3.connect(uri, uri=True, check_same_thread=False)) as connection:
             has_column = "SELECT 1 FROM pragma_table_info(?) WHERE name = ?"
             if not connection.execute(has_column, ("checkpoints", "checkpoint_ns")).fetchone():
-                raise UnknownFormatError(_NOT_A_CHECKPOINTER)
+                raise UnknownFormatError(_NO_CHECKPOINTS)
             saver = SqliteSaver(connection, serde=_DataOnly())
             # The saver's own setup would switch the journal mode and migrate an older file.
             saver.is_setup = True
@@ -75,7 +73,7 @@ def read_postgres(url: str, on_progress: Callable[[float], None]) -> Iterator[It
                 connection.rollback()  # No transaction stays open while a model works on this thread.
                 yield item
     except psycopg.errors.UndefinedTable:
-        yield origin.problem(_NOT_A_CHECKPOINTER)
+        yield origin.problem(_NO_CHECKPOINTS)
     except (psycopg.Error, UnicodeError) as error:
         # libpq quotes a malformed URL, password included.
         is_safe = isinstance(error, psycopg.Error) and (error.sqlstate or "connection" in str(error)[:20])
@@ -138,11 +136,9 @@ def _conversations(
             record = JsonRecord({}, origin, Dates())
             decoded = record.decode(messages)
             yield from record.doubts
+            user = first(latest.metadata, "user_id", "langgraph_auth_user_id")
             yield assemble(
-                decoded,
-                id=thread,
-                user=first(latest.metadata, "user_id", "langgraph_auth_user_id"),
-                fallback_time=Dates().parse(latest.checkpoint["ts"]),
+                decoded, id=thread, user=user, fallback_time=Dates().parse(latest.checkpoint["ts"])
             )
 
     for done, thread in enumerate(threads, 1):

@@ -6,7 +6,17 @@ from dataclasses import dataclass, field
 from extractor.readers.formats import JsonRecord
 from extractor.readers.formats.sessions import Log, SessionReader, separate_typed
 from extractor.readers.speakers import role_named
-from extractor.readers.values import Fields, as_fields, as_list, as_name, as_text, as_word, dig, first
+from extractor.readers.values import (
+    Fields,
+    as_fields,
+    as_list,
+    as_name,
+    as_text,
+    as_word,
+    dig,
+    first,
+    updated,
+)
 from extractor.records import Message
 
 # A log may open with one of these kinds of line, each known by a field of its own.
@@ -85,7 +95,11 @@ class ClaudeCodeReader(SessionReader[_Log]):
         line.messages = [*earlier.messages, *messages] if goes_on else messages
         log.lines[key] = line
         if line.parent in log.lines and any(m.content.startswith(_LOCAL_OUTPUT) for m in messages):
-            _mark_as_local_command(log.lines[line.parent])
+            command = log.lines[line.parent]  # It was for the program, and not for the model.
+            command.messages = [
+                updated(m, role="system") if m.role == "user" and m.content.startswith("/") else m
+                for m in command.messages
+            ]
         _drop_queued_copy(messages, log)
         return True
 
@@ -112,8 +126,7 @@ def _take_queued(record: JsonRecord, log: _Log) -> None:
     """`dequeue` starts a turn, which gets a line. After `remove`, the running turn may log none."""
     fields = record.fields
     operation = fields.get("operation")
-    said = {"role": "user", "content": fields.get("content") or "", "at": fields.get("timestamp")}
-    messages = [part for message in record.decode([said]) for part in separate_typed(message)]
+    messages = separate_typed(record.decode_line({"role": "user", "content": fields.get("content") or ""}))
     line = _Line(None, messages, is_queued=True)
     if operation == "enqueue":
         log.queue.append(line)
@@ -141,28 +154,16 @@ def _words(line: _Line) -> list[str]:
     return [message.content for message in line.messages if message.role in ("user", "system")]
 
 
-def _mark_as_local_command(line: _Line) -> None:
-    line.messages = [
-        message.model_copy(update={"role": "system"})
-        if message.content.startswith("/") and message.role == "user"
-        else message
-        for message in line.messages
-    ]
-
-
 def _said_once(lines: Iterable[_Line]) -> Iterator[Message]:
     """Some versions log a reply again, from its start, each time that it grows by a block."""
     seen: set[tuple[str, object]] = set()
     for line in lines:
         for message in line.messages:
             if line.reply and message.role == "assistant":
-                repeated = {
-                    part: empty
-                    for part, empty in (("content", ""), ("reasoning", None))
-                    if (line.reply, getattr(message, part)) in seen
-                }
+                content = "" if (line.reply, message.content) in seen else message.content
+                reasoning = None if (line.reply, message.reasoning) in seen else message.reasoning
                 seen |= {(line.reply, message.content), (line.reply, message.reasoning)}
-                message = message.model_copy(update=repeated)
+                message = updated(message, content=content, reasoning=reasoning)
             yield message
         if any(message.role != "assistant" for message in line.messages):
             seen.clear()
@@ -189,11 +190,8 @@ def _messages(record: JsonRecord, *, is_typed: bool) -> list[Message] | None:
     """
     fields = record.fields
     role = as_word(fields.get("type"))
-    message = (
-        {"content": fields["message"]}
-        if isinstance(fields.get("message"), str)
-        else as_fields(fields.get("message"))
-    )
+    body = fields.get("message")
+    message = {"content": body} if isinstance(body, str) else as_fields(body)
     sender = dig(fields, "origin", "kind")
     if dig(fields, "attachment", "type") == "queued_command":  # typed while the agent was working
         queued = fields["attachment"]
@@ -210,14 +208,10 @@ def _messages(record: JsonRecord, *, is_typed: bool) -> list[Message] | None:
         return None
     if fields.get("isApiErrorMessage") or message.get("model") == "<synthetic>":
         role = "system"
-    item = {
-        "role": role or message.get("role"),
-        "content": message.get("content") or as_list(message.get("parts")) or "",
-        "id": fields.get("uuid"),
-        "at": fields.get("timestamp"),
-    }
+    content = message.get("content") or as_list(message.get("parts")) or ""
+    item = {"role": role or message.get("role"), "content": content, "id": fields.get("uuid")}
     is_typed &= sender in (None, "human") and not _is_added(fields)
-    return [part for decoded in record.decode([item]) for part in separate_typed(decoded, is_typed=is_typed)]
+    return separate_typed(record.decode_line(item), is_typed=is_typed)
 
 
 def _is_added(line: Fields) -> bool:

@@ -22,6 +22,7 @@ from extractor.readers.values import (
     first,
     loads,
     unwrap_json,
+    updated,
 )
 from extractor.records import Message, ToolCall
 
@@ -59,8 +60,8 @@ class _Command:
     def add_output(self, result: Message) -> None:
         if not self.is_final:
             self.output += result.content
-            update = {"content": self.output, "tool_call_id": self.call.tool_calls[0].id, "name": None}
-            self.entry[:] = [self.call, result.model_copy(update=update)]
+            call_id = self.call.tool_calls[0].id
+            self.entry[:] = [self.call, updated(result, content=self.output, tool_call_id=call_id, name=None)]
 
 
 @dataclass
@@ -89,7 +90,7 @@ class _Rollout(Log):
         self.call_ids.update(call.id for call in message.tool_calls)
         if call and call.name in ("exec", "exec_command", "write_stdin", "wait") and call.id:
             calls = _calls_in_script(call) if call.name == "exec" else [call]
-            own = (message.model_copy(update={"tool_calls": [one]}) for one in calls)
+            own = (updated(message, tool_calls=[one]) for one in calls)
             self.awaited[call.id] = [command for one in own for command in self._commands_of(one)]
         elif message.role == "tool" and (commands := self.awaited.pop(message.tool_call_id, None)):
             self._add_outputs(message, commands)
@@ -139,7 +140,7 @@ class _Rollout(Log):
             outputs = [whole._replace(exit_code=whole.exit_code or any(one.exit_code for one in outputs))]
         for command, output in zip(commands, outputs, strict=False):
             failed = bool(output.exit_code or result.is_error or (script and script["failed"]))
-            command.add_output(result.model_copy(update={"content": output.text, "is_error": failed}))
+            command.add_output(updated(result, content=output.text, is_error=failed))
             if output.session:
                 self.awaited.setdefault(f"session_id {output.session}", [command])
         if cell:
@@ -151,8 +152,8 @@ def _as_one(commands: list[_Command]) -> list[_Command]:
     head, *rest = [command for command in commands if not command.is_final] or commands[:1]
     if rest := [command for command in rest if head.text and command.text and not command.output]:
         text = "\n".join(as_text(command.text) for command in (head, *rest))
-        call = head.call.tool_calls[0].model_copy(update={"arguments": {"cmd": text}})
-        head.call = head.call.model_copy(update={"tool_calls": [call]})
+        call = updated(head.call.tool_calls[0], arguments={"cmd": text})
+        head.call = updated(head.call, tool_calls=[call])
         for command in rest:
             command.entry.clear()
     return [head]
@@ -169,9 +170,8 @@ def _calls_in_script(call: ToolCall) -> list[ToolCall]:
         while (part := _SCRIPT_ARGUMENT.match(script, position)) and not (part[2] == "`" and "${" in part[3]):
             arguments[part[1]] = loads(part[4]) if part[4] else _unescaped(part[3])
             position = part.end()
-        if found[1] not in ("exec_command", "write_stdin") or not (
-            found[2] and script.startswith("}", position)
-        ):
+        is_spelt_out = found[2] and script.startswith("}", position)
+        if found[1] not in ("exec_command", "write_stdin") or not is_spelt_out:
             return [call]
         own_id = f"{call.id}.{len(calls)}" if calls else call.id
         calls.append(ToolCall(name=found[1], arguments=arguments, id=own_id))
@@ -197,23 +197,16 @@ class CodexReader(SessionReader[_Rollout]):
         *("*/token_count", "*/ghost_snapshot", "*/context_compacted", "*/raw_response_item", "*/todo_list"),
     )
     # What a message's own text becomes, or loses as a repeat, is settled by `_turn`.
-    left_out = (
-        "content",
-        "message",
-        "summary",
-        "replacement_history",
-        "command",
-        "parsed_cmd",
-        "formatted_output",
+    left_out = tuple(
+        "content message summary replacement_history command parsed_cmd formatted_output".split()
     )
 
     def recognises(self, fields: Fields) -> bool:
         return (as_word(fields.get("type")) in _LINE_TYPES and "payload" in fields) or _is_bare_header(fields)
 
     def kind_of(self, line: Fields) -> str:
-        inner = dig(line, "payload", "type") or (
-            line.get("type") == "item.completed" and dig(line, "item", "type")
-        )
+        item = line.get("item") if line.get("type") == "item.completed" else None
+        inner = dig(line, "payload", "type") or dig(item, "type")
         return "/".join(as_text(kind) for kind in (line.get("type"), inner) if kind)
 
     def take(self, record: JsonRecord) -> bool:
@@ -228,11 +221,11 @@ class CodexReader(SessionReader[_Rollout]):
         if kind == "event_msg/thread_rolled_back":
             rollout.roll_back(dig(line, "payload", "num_turns"))
         elif run.get("type") == "CommandExecution" and run.get("source") not in _NOT_THE_MODELS:
-            rollout.add_run(*record.decode([{**item, "at": line.get("timestamp")} for item in _run(run)]))
+            rollout.add_run(*record.decode_line(_run(run)))
         elif not header:
             if (items := _items(line, rollout)) is None:
                 return False
-            for message in record.decode([{**item, "at": line.get("timestamp")} for item in items]):
+            for message in record.decode_line(*items):
                 rollout.add(message)
         return True
 
@@ -255,11 +248,9 @@ def _header_in(line: Fields) -> Fields:
     return line if _is_bare_header(line) else {}
 
 
-def _is_bare_header(fields: Fields) -> bool:
-    if fields.get("type") == "thread.started":
-        return True
-    keys = fields.keys()
-    return {"id", "timestamp"} <= keys <= {"id", "timestamp", "instructions", "git", "cwd"}
+def _is_bare_header(line: Fields) -> bool:
+    is_old_header = {"id", "timestamp"} <= line.keys() <= {"id", "timestamp", "instructions", "git", "cwd"}
+    return is_old_header or line.get("type") == "thread.started"
 
 
 def _items(line: Fields, rollout: _Rollout) -> Iterable[Fields] | None:
@@ -271,7 +262,7 @@ def _items(line: Fields, rollout: _Rollout) -> Iterable[Fields] | None:
     if kind == "event_msg":
         return _event(payload, rollout)
     if kind == "item.completed":
-        return list(_exec_item(as_fields(line.get("item")))) or None
+        return _exec_item(as_fields(line.get("item")))
     item = payload if kind == "response_item" else line
     return _response_item(item, rollout) if is_message(item) else None
 
@@ -298,8 +289,8 @@ def _response_item(item: Fields, rollout: _Rollout) -> Iterator[Fields]:
     elif kind == "reasoning":
         for part in as_list(item.get("summary")) or as_list(item.get("content")):
             yield from _thought("item", as_text(dig(part, "text") or part), rollout)
-    elif kind.endswith("_call_output"):
-        yield _with_status(item)
+    elif (wrapped := as_fields(unwrap_json(item.get("output")))).keys() == {"content", "success"}:
+        yield {**item, "output": wrapped["content"], "is_error": wrapped["success"] is False}
     else:
         yield item
 
@@ -307,9 +298,8 @@ def _response_item(item: Fields, rollout: _Rollout) -> Iterator[Fields]:
 def _turn(channel: str, role: str, texts: list[str], rollout: _Rollout) -> Iterator[Fields]:
     if role == "user":
         texts = [text for text in texts if not _IMAGE_LABEL.fullmatch(text.strip())]
-        parts = [
-            split_prompt(text, is_typed=not (rollout.is_subagent or _CONTEXT.match(text))) for text in texts
-        ]
+        is_typed = not rollout.is_subagent
+        parts = [split_prompt(text, is_typed=is_typed and not _CONTEXT.match(text)) for text in texts]
         texts = [typed for typed, _ in parts]
         added = "\n".join(added for _, added in parts if added)
         if added and not rollout.is_repeat(channel, "system", added):
@@ -324,21 +314,22 @@ def _thought(channel: str, text: str, rollout: _Rollout) -> Iterator[Fields]:
         yield {"role": "assistant", "reasoning": text}
 
 
-def _with_status(result: Fields) -> Fields:
-    wrapped = as_fields(unwrap_json(result.get("output")))
-    if wrapped.keys() == {"content", "success"}:
-        return {**result, "output": wrapped["content"], "is_error": wrapped["success"] is False}
-    return result
-
-
-def _run(item: Fields) -> Iterator[Fields]:
+def _run(item: Fields) -> Fields:
     """A command that has run, as the model would have called it. The log has the shell's own arguments."""
     words = [as_text(word) for word in as_list(item.get("command")) or [item.get("command")]]
     is_for_shell = len(words) == 1 or words[-2].lower() in ("-c", "-lc", "-command", "/c")
-    arguments = {"cmd": words[-1] if is_for_shell else shlex.join(words)}
     output = first(item, "aggregated_output") or as_text(item.get("stdout")) + as_text(item.get("stderr"))
-    step = {"type": "command_execution", "tool": "exec_command", "aggregated_output": output}
-    return _exec_item({**item, **step, "arguments": arguments})
+    return _step(item, "exec_command", {"cmd": words[-1] if is_for_shell else shlex.join(words)}, output)
+
+
+def _step(item: Fields, tool: object, arguments: object, output: object) -> Fields:
+    """A call with its result inside it."""
+    failed = bool(item.get("exit_code")) or item.get("status") in ("failed", "declined")
+    result = {"output": output or first(item, "result", "error") or "", "is_error": failed}
+    return {
+        "role": "assistant",
+        "tool_calls": [{"id": item.get("id"), "name": tool, "args": arguments, **result}],
+    }
 
 
 def _exec_item(item: Fields) -> Iterator[Fields]:

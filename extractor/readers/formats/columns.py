@@ -77,6 +77,10 @@ _RANKS = {
     part: [frozenset(name.replace("_", "") for name in rank.split()) for rank in ranks]
     for part, ranks in _HEADINGS.items()
 }
+_ENDINGS = {
+    "time": ("createdat", "timestamp", "timestamputc"),
+    "conversation": ("conversationid", "ticketid"),
+}
 _SPEAKER_PARTS = ("role", "speaker", "from_user", "from_agent")
 # A table with one of these headings surely has a row for each message.
 _SURE_SPEAKERS = frozenset[str]().union(*_RANKS["role"][:2], *_RANKS["speaker"][:2])
@@ -114,10 +118,11 @@ def find_columns(headings: Sequence[object], named: Mapping[str, str]) -> Column
                 if ties[part]:
                     columns[part] = ties[part][0]
         if _is_complete(layout, columns, keys, given):
-            _refuse_ties(ties, headings)
-            return {
-                part: position for part, position in columns.items() if part not in _EXCLUDED_PARTS[layout]
-            }
+            for part in _MUST_BE_CLEAR:
+                if len(names := [str(headings[position]).strip() for position in ties.get(part, ())]) > 1:
+                    cause = f"the {part} could be in column {' or '.join(names)}"
+                    raise AmbiguousColumnsError(f"{cause}; say which, like --columns {part}={names[0]}")
+            return {part: at for part, at in columns.items() if part not in _EXCLUDED_PARTS[layout]}
     return None
 
 
@@ -136,11 +141,7 @@ def _best_positions(part: str, keys: Sequence[str], taken: set[int]) -> list[int
     for rank in _RANKS[part]:
         if found := [position for position, key in free if key in rank]:
             return found
-    endings = {
-        "time": ("createdat", "timestamp", "timestamputc"),
-        "conversation": ("conversationid", "ticketid"),
-    }
-    return [position for position, key in free if key.endswith(endings.get(part, ()))]
+    return [position for position, key in free if key.endswith(_ENDINGS.get(part, ()))]
 
 
 def _is_complete(layout: str, columns: Columns, keys: Sequence[str], given: Columns) -> bool:
@@ -154,13 +155,3 @@ def _is_complete(layout: str, columns: Columns, keys: Sequence[str], given: Colu
     # Beside a mere `name` or `user`, a `transcript` is a whole conversation.
     is_whole = keys[columns["text"]] == "transcript" and not (is_per_message or "text" in given)
     return any(part in columns for part in _SPEAKER_PARTS) and not is_whole
-
-
-def _refuse_ties(ties: Mapping[str, list[int]], headings: Sequence[object]) -> None:
-    for part in _MUST_BE_CLEAR:
-        if len(positions := ties.get(part, [])) > 1:
-            names = [str(headings[position]).strip() for position in positions]
-            raise AmbiguousColumnsError(
-                f"the {part} could be in column {' or '.join(names)}; "
-                f"say which, like --columns {part}={names[0]}"
-            )

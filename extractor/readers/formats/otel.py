@@ -1,7 +1,7 @@
 """OpenTelemetry GenAI spans and log events: OTLP JSON, Tempo, Jaeger, and the SDKs' own dumps."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import Any
 
@@ -28,12 +28,7 @@ _CONTAINERS = (
     *("resource_spans", "batches", "scope_spans", "instrumentation_library_spans", "spans"),
     *("resource_logs", "scope_logs", "log_records"),
 )
-_OPERATION_KEYS = (
-    "gen_ai.operation.name",
-    "openinference.span.kind",
-    "traceloop.span.kind",
-    "ai.operationId",
-)
+_OPERATION_KEYS = "gen_ai.operation.name openinference.span.kind traceloop.span.kind ai.operationId".split()
 _OPERATIONS: dict[str, SpanKind] = {
     **dict.fromkeys(("execute_tool", "tool", "ai.toolcall"), "tool"),
     **dict.fromkeys(("invoke_agent", "invoke_workflow", "agent", "workflow"), "root"),
@@ -66,7 +61,8 @@ _OUTPUTS = (
     *("gen_ai.output.messages", "gen_ai.completion", "gcp.vertex.agent.llm_response"),
     *("langfuse.observation.output", "response_data"),
 )
-_MESSAGE_EVENT = re.compile(r"gen_ai\.(?:(system|user|assistant|tool)\.message|choice)")
+_INDEXED = (("gen_ai.prompt.", "gen_ai.completion."), ("llm.input_messages.", "llm.output_messages."))
+_MESSAGE_EVENT = re.compile(r"gen_ai\.(system|user|assistant|tool)\.message")
 # OpenInference repeats the name of a list in each of its members.
 _REPEATED_NAMES = frozenset({"message", "tool_call", "message_content"})
 _MAX_KEY_PARTS = 12
@@ -80,38 +76,29 @@ class OtelReader(TraceReader):
     def recognises(self, fields: Fields) -> bool:
         fields = snake_keys(fields)
         if _own_id(fields, "span_id") or ("attributes" in fields and _own_id(fields, "trace_id")):
-            return any(
-                key in fields for key in ("attributes", "span_attributes", "name", "operation_name", "body")
+            return not fields.keys().isdisjoint(
+                ("attributes", "span_attributes", "name", "operation_name", "body")
             )
         if _event_name(fields).startswith("gen_ai."):
             return True
         return any(self.recognises(member) for key in _CONTAINERS for member in objects(fields.get(key))[:3])
 
     def add(self, record: JsonRecord) -> Iterable[Item]:
-        self._add_within(record, snake_keys(record.fields))
-        return ()
-
-    def _add_within(self, record: JsonRecord, fields: Fields) -> None:
-        if not any(key in fields for key in _CONTAINERS):
-            span = (
-                self._log_record(record, fields)
-                if "body" in fields or _event_name(fields)
-                else self._span(record, fields)
+        for fields in _unpacked(record.fields):
+            read = self._log_record if "body" in fields or _event_name(fields) else self._span
+            self.spans.add(
+                _own_id(fields, "trace_id") or f"{UNNAMED}{record.origin.file}", read(record, fields)
             )
-            self.spans.add(_own_id(fields, "trace_id") or f"{UNNAMED}{record.origin.file}", span)
-        for key in _CONTAINERS:
-            for member in objects(fields.get(key)):
-                self._add_within(record, snake_keys(member))
+        return ()
 
     def _log_record(self, record: JsonRecord, fields: Fields) -> Span:
         span = Span(record.origin, _own_id(fields, "span_id") or "")
         attributes = decode_attributes(fields.get("attributes"))
         _add_event(span, _event_name(fields), attributes, decode_value(fields.get("body")))
-        if span.events:
+        if span.sent or span.produced:
             span.kind = "model"
-            span.started = _time(
-                record, first(fields, "time_unix_nano", "timestamp", "observed_time_unix_nano")
-            )
+            at = first(fields, "time_unix_nano", "timestamp", "observed_time_unix_nano")
+            span.started = _time(record, at)
         span.thread = as_name(first(attributes, *_THREAD_KEYS))
         return span
 
@@ -119,13 +106,12 @@ class OtelReader(TraceReader):
         attributes = decode_attributes(first(fields, "attributes", "span_attributes", "tags"))
         parent = first(fields, "parent_span_id", "parent_id") or dig(fields, "parent_span_context", "spanId")
         parent = parent or next((link.get("spanID") for link in objects(fields.get("references"))), None)
+        tool = first(attributes, "gen_ai.tool.name", "tool.name", "ai.toolCall.name")
         span = Span(
             record.origin,
             _own_id(fields, "span_id") or as_name(fields.get("id")) or self.unique_id(),
             parent=as_name(parent),
-            name=as_name(
-                first(attributes, "gen_ai.tool.name", "tool.name", "ai.toolCall.name") or fields.get("name")
-            ),
+            name=as_name(tool or fields.get("name")),
             started=_time(record, first(fields, "start_time_unix_nano", "start_time", "timestamp")),
             ended=_time(record, first(fields, "end_time_unix_nano", "end_time")),
             thread=as_name(first(attributes, *_THREAD_KEYS)),
@@ -143,27 +129,31 @@ class OtelReader(TraceReader):
         return span
 
 
+def _unpacked(container: Fields) -> Iterator[Fields]:
+    """The spans and log records inside any depth of containers."""
+    fields = snake_keys(container)
+    if fields.keys().isdisjoint(_CONTAINERS):
+        yield fields
+    for key in _CONTAINERS:
+        for member in objects(fields.get(key)):
+            yield from _unpacked(member)
+
+
 def _add_exchange(span: Span, attributes: Fields) -> None:
     """Set the span's kind, and the inputs and outputs that a span of that kind keeps."""
     kind = _OPERATIONS.get(as_word(first(attributes, *_OPERATION_KEYS)))
-    span.inputs, span.outputs = exchange_in(attributes)
-    if kind == "tool" or (kind is None and first(attributes, *_TOOL_MARKS) and not span.inputs):
+    sent, produced = exchange_in(attributes)
+    is_llm = as_word(attributes.get("openinference.span.kind")) == "llm"
+    is_model = kind is None and (sent or produced or span.sent or span.produced or is_llm)
+    if kind == "tool" or (kind is None and first(attributes, *_TOOL_MARKS) and not sent):
         span.kind = "tool"
         span.inputs = first(attributes, *_TOOL_INPUT_KEYS)
         span.outputs = first(attributes, *_TOOL_OUTPUT_KEYS)
-        return
-    has_messages = span.inputs or span.outputs or span.events
-    if kind is None and (has_messages or as_word(attributes.get("openinference.span.kind")) == "llm"):
-        span.kind = "model"
-    else:
-        span.kind = "root" if kind == "root" or not span.parent else None
-    if span.kind:
-        span.inputs = span.inputs or first(attributes, "input.value", "traceloop.entity.input")
+    elif is_model or kind == "root" or not span.parent:
+        span.kind = "model" if is_model else "root"
+        span.inputs = sent or first(attributes, "input.value", "traceloop.entity.input")
         outputs = first(attributes, "pydantic_ai.all_messages", "output.value", "traceloop.entity.output")
-        span.outputs = span.outputs or outputs
-    else:
-        span.inputs = None
-        span.outputs = None
+        span.outputs = produced or outputs
 
 
 def _own_id(fields: Fields, key: str) -> str | None:
@@ -173,24 +163,34 @@ def _own_id(fields: Fields, key: str) -> str | None:
 
 
 def _event_name(fields: Fields) -> str:
-    return as_text(
-        fields.get("event_name") or dig(fields, "attributes", "event.name") or _listed_event_name(fields)
-    )
-
-
-def _listed_event_name(fields: Fields) -> object:
-    entries = objects(fields.get("attributes")) if "body" in fields else []
-    return next(
-        (decode_value(entry.get("value")) for entry in entries if entry.get("key") == "event.name"), None
-    )
+    """A span's list of attributes is not searched, since it would be decoded for nothing."""
+    attributes = decode_attributes(fields.get("attributes")) if "body" in fields else fields.get("attributes")
+    return as_text(fields.get("event_name") or dig(attributes, "event.name"))
 
 
 def _add_event(span: Span, name: str, attributes: Fields, body: object = None) -> None:
+    """Add the score or the messages that one event holds."""
+    content = unwrap_json(attributes.get("gen_ai.event.content"))
+    fields = {**attributes, **as_fields(content), **as_fields(unwrap_json(body))}
     if name == "gen_ai.evaluation.result":
         value = first(attributes, "gen_ai.evaluation.score.label", "gen_ai.evaluation.score.value")
         span.scores.append((as_text(attributes.get("gen_ai.evaluation.name")), value))
-    else:
-        span.events += event_messages(name, attributes, body)
+    elif found := _MESSAGE_EVENT.fullmatch(name):
+        span.sent.append(_event_message(found[1], fields))
+    elif name != "gen_ai.choice":
+        sent, produced = exchange_in(fields)
+        span.sent += sent
+        span.produced += produced
+    elif fields.get("index") in (None, 0, "0"):
+        message = unwrap_json(fields.get("message"))
+        span.produced.append(_event_message("assistant", as_fields(message) or {"content": message}))
+
+
+def _event_message(role: str, fields: Fields) -> Fields:
+    content = first(fields, "content", "parts")
+    content = blocks if objects(blocks := unwrap_json(content)) else dig(content, "parts") or content
+    call_id = first(fields, "id", "tool_call_id") if role == "tool" else None
+    return {"role": role, "content": content, "tool_calls": fields.get("tool_calls"), "tool_call_id": call_id}
 
 
 def _time(record: JsonRecord, value: object) -> datetime | None:
@@ -230,16 +230,11 @@ def decode_value(value: object) -> Any:
 
 def exchange_in(attributes: Fields) -> tuple[list[Any], list[Any]]:
     """The messages sent to a model, and those that it returned."""
-    sent = (
-        request_messages(first(attributes, *_INPUTS))
-        or _indexed(attributes, "gen_ai.prompt.", "user")
-        or _indexed(attributes, "llm.input_messages.", "user")
-    )
-    produced = (
-        response_messages(first(attributes, *_OUTPUTS))
-        or _indexed(attributes, "gen_ai.completion.", "assistant")
-        or _indexed(attributes, "llm.output_messages.", "assistant")
-    )
+    sent = request_messages(first(attributes, *_INPUTS))
+    produced = response_messages(first(attributes, *_OUTPUTS))
+    for inputs, outputs in _INDEXED:
+        sent = sent or _indexed(attributes, inputs, "user")
+        produced = produced or _indexed(attributes, outputs, "assistant")
     text = attributes.get("ai.response.text")
     calls = attributes.get("ai.response.toolCalls")
     if not produced and (text or calls):
@@ -247,35 +242,6 @@ def exchange_in(attributes: Fields) -> tuple[list[Any], list[Any]]:
     if sent and dig(sent[0], "role") != "system":
         sent = [*system_prompt({"system": unwrap_json(attributes.get("gen_ai.system_instructions"))}), *sent]
     return sent, produced
-
-
-def event_messages(name: str, attributes: Fields, body: object = None) -> list[tuple[bool, object]]:
-    """The messages in one event, each with whether it is an output."""
-    fields = {
-        **attributes,
-        **as_fields(unwrap_json(attributes.get("gen_ai.event.content"))),
-        **as_fields(unwrap_json(body)),
-    }
-    found = _MESSAGE_EVENT.fullmatch(name)
-    if not found:
-        sent, produced = exchange_in(fields)
-        return [*((False, item) for item in sent), *((True, item) for item in produced)]
-    role = found[1]
-    is_output = role is None  # The event `gen_ai.choice` names no role.
-    if is_output:
-        if fields.get("index") not in (None, 0, "0"):
-            return []
-        message = unwrap_json(fields.get("message"))
-        fields = dict(as_fields(message)) or {"content": message}
-    content = first(fields, "content", "parts")
-    blocks = unwrap_json(content)
-    item = {
-        "role": role or "assistant",
-        "content": blocks if objects(blocks) else dig(content, "parts") or content,
-        "tool_calls": fields.get("tool_calls"),
-        "tool_call_id": first(fields, "id", "tool_call_id") if role == "tool" else None,
-    }
-    return [(is_output, item)]
 
 
 def _indexed(attributes: Fields, prefix: str, role: str) -> list[Any]:

@@ -1,6 +1,7 @@
-"""Transcripts of `Name: text` lines, with optional timestamps and turns that span several lines."""
+"""Transcripts of `Name: text` lines, with optional timestamps, and WhatsApp's exported chats."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +13,6 @@ from extractor.errors import InputError, TooLargeError
 from extractor.readers.accounting import Item, Origin, UnknownFormatError, reported
 from extractor.readers.conversation import assemble
 from extractor.readers.formats.text_calls import with_text_calls
-from extractor.readers.formats.whatsapp import as_plain_lines
 from extractor.readers.options import MAX_MESSAGES, MAX_RECORD_CHARACTERS, ReadOptions, check_count, megabytes
 from extractor.readers.speakers import cast_speakers, is_named_agent, role_named, role_within
 from extractor.readers.times import Dates, is_time_alone
@@ -28,11 +28,11 @@ _REACT_STEP = re.compile(r"^(Thought|Action|Observation)(?: \d+)?:")
 _MAX_HEADING_LINES = 80
 _RULE = re.compile(r"\s*[-=_*]{3,}\s*")
 
-_CLOCK = r"\d{1,2}(?::\d\d){1,2}(?:[.,]\d{1,9})?(?:\s?[AaPp]\.?[Mm]\.?)?"
+_TIME = r"\d{1,2}(?::\d\d){1,2}(?:[.,]\d{1,9})?(?:\s?[AaPp]\.?[Mm]\.?)?"
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_DATE = rf"\d{{1,4}}[./-]\d\d?[./-]\d{{1,4}}|\d\d?[ -]{_MONTH}[ -]\d{{4}}|{_MONTH} \d\d?,? \d{{4}}"
+_DAY = rf"\d{{1,4}}[./-]\d\d?[./-]\d{{1,4}}|\d\d?[ -]{_MONTH}[ -]\d{{4}}|{_MONTH} \d\d?,? \d{{4}}"
 _ZONE = r"(?:Z| ?[+-]\d\d:?\d\d| (?:UTC|GMT|[A-Z]{1,2}[SDE]S?T)\b)?"
-STAMP = rf"(?:{_DATE})(?:(?:T|,? (?:at )?){_CLOCK}{_ZONE})?|{_CLOCK}"
+STAMP = rf"(?:{_DAY})(?:(?:T|,? (?:at )?){_TIME}{_ZONE})?|{_TIME}"
 _DATE_LINE = re.compile(
     rf"(?i:date|started|chat started|time)[^:\d]{{0,12}}:?\s*(?:[A-Z][a-z]+day,? )?({STAMP})"
 )
@@ -47,7 +47,7 @@ _LABEL = re.compile(
     rf"(?:(?:(?<!\d)[:：]|[:：](?!\d))(?!//)(?(bold){_BOLD}?)|(?(heading)$|(?!)))"
 )
 # After a full date and time, a sender's name may hold anything, such as emoji and commas.
-_STAMPED_LABEL = re.compile(rf"(?P<before>(?:{_DATE}) \d\d:\d\d:\d\d) - (?P<name>[^:\s][^:]{{0,59}}):(?= |$)")
+_STAMPED_LABEL = re.compile(rf"(?P<before>(?:{_DAY}) \d\d:\d\d:\d\d) - (?P<name>[^:\s][^:]{{0,59}}):(?= |$)")
 # Words that start a field or a remark within a turn more often than they name a speaker.
 _FIELD_WORDS = frozenset(
     """id name number no email phone address date time subject status total summary note notes step option
@@ -57,6 +57,36 @@ _FIELD_WORDS = frozenset(
 )
 _INITIALS: dict[str, Role] = {"q": "user", "a": "assistant"}
 _DOUBTFUL_ROLES = _FIELD_WORDS.union(_INITIALS) - {"manager", "support"}
+
+# WhatsApp writes its stamps and notices in the phone's language.
+_DIRECTION_MARKS = "\u200e\u200f\u202a\u202b\u202c\u2068\u2069"
+_DATE = r"(?P<date>\d{1,4}[./-] ?\d\d?[./-] ?\d{1,4})\.?"
+_MORNING = (
+    r"a\.? *m\.?|vorm\.|da manhã|da madrugada|in the morning|π\.μ\.|ÖÖ|"
+    r"上午|凌晨|清晨|早上|午前|오전|ص"
+)
+_AFTERNOON = (
+    r"p\.? *m\.?|nachm\.|da tarde|da noite|in the afternoon|in the evening|μ\.μ\.|ÖS|"
+    r"下午|中午|傍晚|晚上|午後|오후|م"
+)
+_HALF_DAY = rf"{_MORNING}|{_AFTERNOON}"
+_CLOCK = (
+    rf"(?:(?P<before>{_HALF_DAY}) ?)?(?P<hour>\d\d?)(?:[:.]| h )(?P<minute>\d\d)(?:[:.](?P<second>\d\d))?"
+    rf"(?: *(?P<after>{_HALF_DAY}))?"
+)
+_END = r"(?(bracket)\] | +[-–] )"
+_WHATSAPP_STAMPS = [
+    re.compile(rf"(?P<bracket>\[)?{_DATE}[,،]? +(?:(?:à|às|um|om|kl\.?|klo) )?{_CLOCK}{_END}", re.IGNORECASE),
+    re.compile(rf"(?P<bracket>\[)?{_CLOCK}, +{_DATE}{_END}", re.IGNORECASE),  # copied from WhatsApp Web
+]
+# A notice may quote a colon, as in `Ines changed the subject to "Order: 12"`.
+_QUOTING_NOTICE = re.compile(r'[^"“„«]*["“„«][^"”“»]*')
+_SENDER = re.compile(r"[-–|~\s]*(?P<name>[^:：]{1,60})[:：]")
+_ENCRYPTION_NOTICE = re.compile(
+    r"(?:Messages|Los mensajes|As mensagens|Les messages|Nachrichten|I messaggi|Berichten)\b.{0,80}"
+    r"(?:end-to-end|extremo a extremo|ponta a ponta|bout en bout|Ende-zu-Ende)"
+)
+_MEDIA = re.compile(r"[:<]|omitted|omitid|weggela|omess|absent|ocultad")
 
 
 def looks_like_transcript(head: str, agents: Sequence[str]) -> bool:
@@ -85,20 +115,18 @@ def ends_in_speech(lines: Sequence[str], agents: Sequence[str]) -> bool:
 def read_plain_text(name: str, text: TextIO, options: ReadOptions) -> Iterator[Item]:
     content = text.read(MAX_RECORD_CHARACTERS + 1)
     if len(content) > MAX_RECORD_CHARACTERS:
-        raise TooLargeError(
-            f"a plain transcript is limited to {megabytes(MAX_RECORD_CHARACTERS)}; split the file"
-        )
+        limit = megabytes(MAX_RECORD_CHARACTERS)
+        raise TooLargeError(f"a plain transcript is limited to {limit}; split the file")
     lines = content.rstrip().split("\n")
     if lines[0].startswith("```") and lines[-1] == "```":  # copied with its code fence
         lines = ["", *lines[1:-1]]
     lines = as_plain_lines(lines)
     if not any(_candidate_labels(lines, options.agents)):
         raise UnknownFormatError("no line starts with a speaker; write turns like `Customer: text`")
-    starts = [
-        0,
-        *(n for n, line in enumerate(lines) if len(line) < 120 and _NEW_CONVERSATION.fullmatch(line)),
+    headings = (n for n, line in enumerate(lines) if len(line) < 120 and _NEW_CONVERSATION.fullmatch(line))
+    chats = [
+        (Origin(name, start + 1), lines[start:end]) for start, end in pairwise([0, *headings, len(lines)])
     ]
-    chats = [(Origin(name, start + 1), lines[start:end]) for start, end in pairwise([*starts, len(lines)])]
     dates = Dates(options.date_order)
     dates.learn(label.stamp for _, chat in chats for label in _candidate_labels(chat, options.agents))
     for origin, chat in chats:
@@ -122,10 +150,8 @@ def read_turns(
     if not labels:
         return [], None
     casting = cast_speakers({label.key: label.role for label in labels}, agents)
-    heading_dates = (
-        found[1] for line in lines[: labels[0].line] if (found := _DATE_LINE.match(line.strip()))
-    )
-    latest = next(filter(None, map(dates.parse, heading_dates)), None)
+    stamps = (found[1] for line in lines[: labels[0].line] if (found := _DATE_LINE.match(line.strip())))
+    latest = next(filter(None, map(dates.parse, stamps)), None)
     messages = []
     for label, end in zip(labels, [*(label.line for label in labels[1:]), len(lines)], strict=True):
         try:
@@ -139,9 +165,8 @@ def read_turns(
         role = casting.roles[label.key]
         # A printed log shows a turn that only called a tool as Python's None.
         text = "" if role == "assistant" and text == "None" else text
-        messages.append(
-            Message(role=role, content=text, name=None if role_named(label.name) else label.name, at=latest)
-        )
+        name = None if role_named(label.name) else label.name
+        messages.append(Message(role=role, content=text, name=name, at=latest))
     return messages, casting.warning
 
 
@@ -234,9 +259,7 @@ def _without_field_roles(labels: list[Label]) -> list[Label]:
     doubtful = set(_DOUBTFUL_ROLES) - ({"a", "q"} if {"a", "q"} <= keys and "user" not in plain else set())
 
     def is_field(label: Label) -> bool:
-        return label.key in doubtful and (
-            label.role in plain or label.role == "system" or label.key in _INITIALS
-        )
+        return label.key in doubtful and (label.role in (*plain, "system") or label.key in _INITIALS)
 
     return [replace(label, role=None) if is_field(label) else label for label in labels]
 
@@ -277,9 +300,59 @@ def _role_of(name: str, aside: str | None) -> Role | None:
 def _is_name(name: str) -> bool:
     words = name.split()
     is_capitalised = len(words) == 1 or not (words[0][0].islower() or words[-1][0].islower())
-    return (
-        len(words) <= 4
-        and is_capitalised
-        and not name.isdigit()
-        and _FIELD_WORDS.isdisjoint(as_word(name).split())
+    is_field = name.isdigit() or not _FIELD_WORDS.isdisjoint(as_word(name).split())
+    return len(words) <= 4 and is_capitalised and not is_field
+
+
+def as_plain_lines(lines: Sequence[str]) -> list[str]:
+    """Spell a WhatsApp export's times in one way, and blank its notices. Other text is returned as it is."""
+    opening = [line for line in lines[:5] if line.strip()][:2]
+    if not any(map(_whatsapp_stamp, opening)):
+        return list(lines)
+    turns = {
+        number: _whatsapp_turn(line, stamp)
+        for number, line in enumerate(lines)
+        if (stamp := _whatsapp_stamp(line))
+    }
+    if not any(turns.values()):  # The only stamps are in a heading, or in something pasted.
+        return list(lines)
+    return [turns.get(number, line) for number, line in enumerate(lines)]
+
+
+def _whatsapp_stamp(line: str) -> re.Match[str] | None:
+    """The date and time that start a line, matched in a copy with plain digits and spaces."""
+    start = "".join(map(_plain_character, line[:60]))
+    found = next(
+        filter(None, (pattern.match(start.lstrip(_DIRECTION_MARKS)) for pattern in _WHATSAPP_STAMPS)), None
     )
+    # Program logs start with an ISO date too, and there a line without a speaker is part of a turn.
+    if found and re.match(r"\d{4}-", found["date"]) and not _SENDER.match(found.string, found.end()):
+        return None
+    return found
+
+
+def _plain_character(character: str) -> str:
+    if character.isascii():
+        return character
+    return " " if character.isspace() else str(unicodedata.decimal(character, character))
+
+
+def _whatsapp_turn(line: str, stamp: re.Match[str]) -> str:
+    """The line in plain form, or "" for a notice.
+
+    Android gives a notice no sender, and an iPhone starts its text with an invisible mark.
+    """
+    rest = line.lstrip(_DIRECTION_MARKS)[stamp.end() :].lstrip(_DIRECTION_MARKS)
+    sender = _SENDER.match(rest)
+    if sender is None or _QUOTING_NOTICE.fullmatch(sender["name"]):
+        return ""
+    text = rest[sender.end() :]
+    is_marked = text.startswith(" \u200e") and not line.startswith("\u200e") and not _MEDIA.search(text)
+    if is_marked or _ENCRYPTION_NOTICE.match(text.lstrip(" " + _DIRECTION_MARKS)):
+        return ""
+    name = "".join(character for character in sender["name"] if character not in _DIRECTION_MARKS)
+    hour = int(stamp["hour"])
+    if (half_day := stamp["before"] or stamp["after"]) and hour <= 12:
+        hour = hour % 12 + (0 if re.fullmatch(_MORNING, half_day, re.IGNORECASE) else 12)
+    clock = f"{hour:02}:{stamp['minute']}:{stamp['second'] or '00'}"
+    return f"{stamp['date'].replace(' ', '')} {clock} - {name}:{text}"

@@ -4,16 +4,16 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from itertools import chain, takewhile
+from itertools import chain, count, takewhile
 from typing import ClassVar, Generic, NamedTuple, TypeVar
 
-from extractor.readers.accounting import Found, Item, Origin, holds_speech, reported, unknown_kind
+from extractor.readers.accounting import Doubt, Found, Item, Origin, holds_speech, reported, unknown_kind
 from extractor.readers.content import shell_output
 from extractor.readers.conversation import assemble, join_steps, path_to
 from extractor.readers.formats import JsonReader, JsonRecord, Spool
 from extractor.readers.options import ReadOptions, check_count
 from extractor.readers.times import Dates
-from extractor.readers.values import Fields, as_text
+from extractor.readers.values import Fields, as_text, updated
 from extractor.records import Message, Transcript
 from extractor.records.base import digest
 
@@ -60,14 +60,13 @@ class Log:
     def messages(self) -> Iterable[Message]:
         return (message for entry in self.entries.values() for message in entry)
 
-    def transcript(self) -> Transcript:
-        return assemble(
-            join_steps(list(self.messages())),
-            id=self.id,
-            fallback_time=Dates().parse(self.started),
-            folder=self.folder,
-            branch=self.branch,
+    def as_session(self) -> "Session":
+        messages = join_steps(list(self.messages()))
+        started = Dates().parse(self.started)
+        transcript = assemble(
+            messages, id=self.id, fallback_time=started, folder=self.folder, branch=self.branch
         )
+        return Session(self.origin, transcript, self.forked_from)
 
 
 _Log = TypeVar("_Log", bound=Log)
@@ -115,8 +114,7 @@ class SessionReader(JsonReader, Generic[_Log]):
     def sessions(self) -> list[Session]:
         """What the file has said so far. Beside a main session, a subagent's work is a tool's result."""
         logs = [log for log in self.logs if not log.is_subagent] or self.logs
-        sessions = (Session(log.origin, log.transcript(), log.forked_from) for log in logs)
-        return [session for session in sessions if session.transcript.messages]
+        return [session for log in logs if (session := log.as_session()).transcript.messages]
 
     def add(self, record: JsonRecord) -> Iterable[Item]:
         sessions = len(self.logs)
@@ -128,13 +126,12 @@ class SessionReader(JsonReader, Generic[_Log]):
         return ()
 
     def account_for(self, unread: Fields, record: JsonRecord) -> None:
-        """Warn of a line that was not read, unless it is bookkeeping or holds no text or call."""
-        kind = self.kind_of(unread)
-        if not self.is_bookkeeping(kind) and holds_speech(unread):
-            record.doubt(unknown_kind("log entry", kind))
+        record.doubts.extend(self.report_unknown(record.origin, self.kind_of(unread), holds_speech(unread)))
 
-    def is_bookkeeping(self, kind: str) -> bool:
-        return any(fnmatchcase(kind, pattern) for pattern in self.bookkeeping)
+    def report_unknown(self, origin: Origin, kind: str, holds_speech: bool) -> Iterator[Doubt]:
+        """Warn of a line that was not read, unless it is bookkeeping or holds no text or call."""
+        if holds_speech and not any(fnmatchcase(kind, pattern) for pattern in self.bookkeeping):
+            yield Doubt(origin, unknown_kind("log entry", kind))
 
     def end_file(self, name: str) -> Iterator[Item]:
         yield from reported(Origin(name), self._keep_sessions)
@@ -168,26 +165,24 @@ def split_prompt(prompt: str, *, is_typed: bool = True) -> tuple[str, str]:
     return typed.rpartition(_AFTER_EDITOR_CONTEXT)[2].strip(), added
 
 
-def separate_typed(message: Message, *, is_typed: bool = True) -> Iterator[Message]:
-    """A `user` message as what the program added and then what the person typed. Results are unwrapped."""
-    if message.role != "user":
-        yield unwrapped(message)
-        return
-    typed, added = split_prompt(message.content, is_typed=is_typed)
-    if added:
-        yield message.model_copy(
-            update={"role": "system", "content": added, "id": None if typed else message.id}
-        )
-    if typed:
-        yield message.model_copy(update={"content": typed})
+def separate_typed(messages: Iterable[Message], *, is_typed: bool = True) -> list[Message]:
+    """Each `user` message as what the program added and then what the person typed. Results are unwrapped."""
+    parts = []
+    for message in messages:
+        if message.role == "user":
+            typed, added = split_prompt(message.content, is_typed=is_typed)
+            context = updated(message, role="system", content=added, id=None if typed else message.id)
+            parts += [part for part in (context, updated(message, content=typed)) if part.content]
+        else:
+            parts.append(unwrapped(message))
+    return parts
 
 
 def unwrapped(message: Message) -> Message:
     """A tool's result without the agent's wrapper, and marked as an error if its command failed."""
     if message.role != "tool" or (output := shell_output(message.content)).text == message.content:
         return message
-    is_error = message.is_error or bool(output.exit_code)
-    return message.model_copy(update={"content": output.text, "is_error": is_error})
+    return updated(message, content=output.text, is_error=message.is_error or bool(output.exit_code))
 
 
 class Forks:
@@ -204,28 +199,23 @@ class Forks:
         messages = session.transcript.messages
         identity = session.transcript.identity
         self._sessions.add(str(len(self._ages)), session)
-        self._ages.append(
-            ([m.at.timestamp() for m in messages if m.role == "user" and m.at], len(messages), identity)
-        )
+        prompt_times = [m.at.timestamp() for m in messages if m.role == "user" and m.at]
+        self._ages.append((prompt_times, len(messages), identity))
         if session.forked_from:
             self._parents[identity] = session.forked_from
             self._parents.setdefault(session.forked_from, None)
 
     def without_shared_history(self) -> Iterator[Item]:
         # Originals go first. The order holds as sessions grow, so a message stays with the same session.
-        ranks = sorted(
-            (len(path_to(age[2], self._parents)[1:]), age, str(n)) for n, age in enumerate(self._ages)
-        )
-        related = ranks if len(ranks) > 1 else []
-        starts = {
-            key: self._own_start(one.transcript) for *_, key in related for one in self._sessions.each(key)
-        }
+        generations = [len(path_to(identity, self._parents)[1:]) for *_, identity in self._ages]
+        ranks = sorted(zip(generations, self._ages, map(str, count()), strict=False))
+        keys = [key for *_, key in ranks] if len(ranks) > 1 else []
+        starts = {key: self._own_start(one.transcript) for key in keys for one in self._sessions.each(key)}
         for key, (origin, transcript, _) in self._sessions.groups():
             start, original = starts.get(key, (0, None))
             if start:
                 metadata = {**transcript.metadata, "forked_from": original}
-                update = {"messages": transcript.messages[start:], "metadata": metadata}
-                transcript = transcript.model_copy(update=update)
+                transcript = updated(transcript, messages=transcript.messages[start:], metadata=metadata)
             if transcript.messages:
                 yield Found(origin, transcript)
 
@@ -235,9 +225,8 @@ class Forks:
         identity = transcript.identity
         family = path_to(identity, self._parents)[:1]
         # System messages are passed over, since a fork adds its own, such as the command that made it.
-        said = [
-            (n, digest(words)) for n, words in enumerate(transcript.spoken()) if messages[n].role != "system"
-        ]
+        spoken = enumerate(transcript.spoken())
+        said = [(n, digest(words)) for n, words in spoken if messages[n].role != "system"]
         # A copy has its original's line id, or else the same place in the same family of named forks.
         keys = [
             [f"{root} {place} {words}" for root in family]

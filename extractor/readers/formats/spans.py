@@ -1,14 +1,15 @@
 """A span in one shape for every tracing product, and the messages that model and tool spans add up to."""
 
+from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Literal
 
 from extractor.readers.accounting import Origin
 from extractor.readers.content import decode_arguments, has_failed, plain_text
 from extractor.readers.messages import is_message
-from extractor.readers.values import as_fields, dig, unwrap_json
+from extractor.readers.values import as_fields, dig, unwrap_json, updated
 from extractor.records import Message, ToolCall
 from extractor.records.base import digest
 
@@ -37,8 +38,9 @@ class Span:
     outputs: object = None
     error: str | None = None
     call_id: str | None = None
-    events: list[tuple[bool, object]] = field(default_factory=list)
-    """Messages that were logged one by one, each with whether it is an output."""
+    sent: list[object] = field(default_factory=list)
+    """With `produced`, the messages that were logged one by one, as events."""
+    produced: list[object] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
 
 
@@ -46,11 +48,10 @@ def merge_spans(records: Iterable[Span]) -> dict[str, Span]:
     spans: dict[str, Span] = {}
     for record in records:
         span = spans.setdefault(record.id, record)
-        if span is record:
-            continue
-        for name in (attribute.name for attribute in fields(Span) if attribute.name != "origin"):
-            if value := getattr(record, name):
-                setattr(span, name, getattr(span, name) + value if name in ("events", "scores") else value)
+        for name, value in vars(record).items() if span is not record else ():
+            if value and name != "origin":
+                is_listed = name in ("sent", "produced", "scores")
+                setattr(span, name, getattr(span, name) + value if is_listed else value)
     return spans
 
 
@@ -124,9 +125,8 @@ class History:
         """Where the last message that both have ends: in the history, and then in `signatures`."""
         count = len(self._signatures)
         for overlap in range(min(count, len(signatures)), 0, -1):  # the whole history, or its last turns
-            if self._signatures[count - overlap] == signatures[0] and (
-                self._signatures[count - overlap :] == signatures[:overlap]
-            ):
+            start = count - overlap
+            if self._signatures[start] == signatures[0] and self._signatures[start:] == signatures[:overlap]:
                 return count, overlap
         known = 0
         matched = 0
@@ -177,24 +177,19 @@ def with_tool_spans(messages: Sequence[Message], tools: Sequence[Span]) -> tuple
 
 def _with_calls(messages: Sequence[Message], tools: Sequence[Span]) -> Iterator[Message]:
     """No model output names a call, so each span becomes one, before the first reply that came after it."""
-    waiting = list(tools)
-    for message in messages:
-        while waiting and message.role == "assistant" and _came_before(waiting[0], message):
-            yield from _call_and_result(waiting.pop(0))
-        yield message
-    for tool in waiting:
-        yield from _call_and_result(tool)
+    waiting = deque(messages)
+    for tool in tools:
+        while waiting and not (waiting[0].role == "assistant" and _came_before(tool, waiting[0])):
+            yield waiting.popleft()
+        call = ToolCall(name=_name(tool), arguments=_arguments(tool), id=tool.call_id)
+        yield Message(role="assistant", tool_calls=[call], at=tool.started)
+        if (result := _result(call, tool)).content:
+            yield result
+    yield from waiting
 
 
 def _came_before(tool: Span, reply: Message) -> bool:
     return not (tool.started and reply.at) or tool.started < reply.at
-
-
-def _call_and_result(tool: Span) -> Iterator[Message]:
-    call = ToolCall(name=_name(tool), arguments=_arguments(tool), id=tool.call_id)
-    yield Message(role="assistant", tool_calls=[call], at=tool.started)
-    if (result := _result(call, tool)).content:
-        yield result
 
 
 def _spans_of(calls: Sequence[ToolCall], tools: Sequence[Span]) -> dict[int, Span]:
@@ -225,7 +220,7 @@ def _with_results(messages: Sequence[Message], spans: dict[int, Span]) -> Iterat
     is_traceable = answered <= {call.id for call in calls} - {None}
     position = 0
     for number, message in enumerate(messages, 1):
-        yield message.model_copy(update={"is_error": True}) if message.tool_call_id in failed else message
+        yield updated(message, is_error=True) if message.tool_call_id in failed else message
         for call in message.tool_calls:
             is_unanswered = number == len(messages) or (is_traceable and call.id not in answered)
             if is_unanswered and position in spans:
@@ -247,17 +242,13 @@ def _arguments(tool: Span) -> dict[str, object]:
 
 
 def _result(call: ToolCall, tool: Span) -> Message:
-    output = unwrap_json(tool.outputs or next((item for is_output, item in tool.events if is_output), None))
+    output = unwrap_json(tool.outputs or next(iter(tool.produced), None))
     if as_fields(output).keys() == {"output"}:
         output = output["output"]
     if is_message(output):
         output = dig(output, "kwargs", "content") or dig(output, "content")
     text = tool.error or plain_text(output)
+    failed = bool(tool.error) or has_failed({}, text)
     return Message(
-        role="tool",
-        content=text,
-        tool_call_id=call.id,
-        name=call.name,
-        is_error=bool(tool.error) or has_failed({}, text),
-        at=tool.ended,
+        role="tool", content=text, tool_call_id=call.id, name=call.name, is_error=failed, at=tool.ended
     )

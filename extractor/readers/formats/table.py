@@ -4,16 +4,17 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, time, timedelta
+from typing import get_args
 
 from extractor.errors import InputError
 from extractor.readers.accounting import Doubt, Item, Origin, reported, unread_fields
 from extractor.readers.content import plain_text, text_of
 from extractor.readers.conversation import (
     assemble,
-    is_blank,
     outcome_named,
     unread_owners,
     with_system_as_agent,
+    without_blanks,
 )
 from extractor.readers.formats import JsonRecord, Spool
 from extractor.readers.formats.chat import last_branch
@@ -159,9 +160,8 @@ class Table:
         if headings != self._headings:
             yield from self._take_headings(origin, columns, headings, values)
         if len(values) > len(columns):
-            yield from (
-                Doubt(origin, cause) for cause in unread_fields(_unused(columns, headings, values), ())
-            )
+            causes = unread_fields(_unused(columns, headings, values), ())
+            yield from (Doubt(origin, cause) for cause in causes)
         if self._user_id_position is not None:
             row.user_id = as_name(clean_cell("user", values[self._user_id_position]))
         self._dates.learn([row.cells.get("date"), row.cells.get("time")])
@@ -203,12 +203,9 @@ class Table:
         """Find the `user_id` column, which may also be the speaker's, and warn of others like it."""
         self._headings = headings
         self._user_id_position = position_of("user_id", headings)
-        for warning in unread_owners(
-            _unused(columns, headings, values),
-            has_user="user" in columns or self._user_id_position is not None,
-            has_scope="scope" in columns,
-            remedy="add --columns {part}={name}",
-        ):
+        has_user = "user" in columns or self._user_id_position is not None
+        unused = _unused(columns, headings, values)
+        for warning in unread_owners(unused, "add --columns {part}={name}", has_user, "scope" in columns):
             yield Doubt(origin, warning, is_urgent=True)
 
     def _keep(self, key: str, row: Row) -> None:
@@ -257,12 +254,13 @@ class Table:
             yield Doubt(rows[0].origin, warning)
         last = {part: value for row in rows for part, value in row.cells.items() if value not in (None, "")}
         is_resolved = as_flag(last.get("outcome"))
-        if _is_chat_tree(rows):
+        # Two replies to one message are a retry in a model's chat. At a help desk, both were sent.
+        if all("reply_to" in row.cells and row.speaker in get_args(Role) for row in rows):
             items = last_branch(items, {})
         record = JsonRecord({}, rows[0].origin, self._dates)
         decoded = with_text_calls(record.decode(items, self._agents))
         yield from record.doubts
-        messages = [message for message in decoded if not is_blank(message)]
+        messages = without_blanks(decoded)
         yield assemble(
             messages if any(row.is_private for row in rows) else with_system_as_agent(messages),
             id=None if key.startswith(_WHOLE_FILE) else key,
@@ -322,29 +320,19 @@ def _unused(columns: Columns, headings: Sequence[object], values: Sequence[objec
     return {str(name or ""): values[n] for n, name in enumerate(headings) if n not in columns.values()}
 
 
-def _is_chat_tree(rows: list[Row]) -> bool:
-    """Two replies to one message are a retry in a model's chat. At a help desk, both were sent."""
-    return all(
-        "reply_to" in row.cells and row.speaker in ("user", "assistant", "system", "tool") for row in rows
-    )
-
-
-def _row_items(row: Row, role: Role | None) -> list[object]:
+def _row_items(row: Row, role: Role | None) -> Iterator[object]:
     cells = row.cells
     if "text" not in cells:
-        return [
-            Message(role="user", content=plain_text(cells.get("prompt")), at=row.at),
-            Message(role="assistant", content=plain_text(cells.get("reply")), at=row.at),
-        ]
+        yield Message(role="user", content=plain_text(cells.get("prompt")), at=row.at)
+        yield Message(role="assistant", content=plain_text(cells.get("reply")), at=row.at)
+        return
     text = text_of(plain_text(cells["text"]))
     speaker = row.name("speaker")
-    return [
-        {
-            "role": "system" if row.is_private else role,
-            "content": PRIVATE_NOTE + text if row.is_private and text else (objects(cells["text"]) or text),
-            "name": None if speaker is None or role_named(speaker) else speaker,
-            "at": row.at,
-            "parent_id": row.name("reply_to"),
-            **{part: first(cells, part) for part in ("id", "reasoning", "tool_calls", "tool_call_id")},
-        }
-    ]
+    yield {
+        "role": "system" if row.is_private else role,
+        "content": PRIVATE_NOTE + text if row.is_private and text else (objects(cells["text"]) or text),
+        "name": None if speaker is None or role_named(speaker) else speaker,
+        "at": row.at,
+        "parent_id": row.name("reply_to"),
+        **{part: first(cells, part) for part in ("id", "reasoning", "tool_calls", "tool_call_id")},
+    }

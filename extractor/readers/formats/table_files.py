@@ -2,11 +2,9 @@
 
 import csv
 import re
-import shutil
-import tempfile
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import lru_cache
 from itertools import count, islice
@@ -21,48 +19,40 @@ from extractor.readers.formats.table import Table
 from extractor.readers.json_stream import JsonValue
 from extractor.readers.messages import CONTENT_KEYS, ROLE_KEYS
 from extractor.readers.options import MAX_RECORD_CHARACTERS, ReadOptions, ReadProblem, megabytes
-from extractor.readers.sources import Source
+from extractor.readers.sources import Source, on_disk
 from extractor.readers.values import Fields
 
 HEADER_SEARCH_ROWS = 30
 SHORT_HEADING = re.compile(r"[\w .#/()-]{0,40}")
 _ESSENTIAL_PARTS = ("conversation", "text", "speaker", "role", "prompt", "messages")
 
-NumberedRow = tuple[Origin, Sequence[object]]
-
 _DELIMITERS = ",;\t|"
-
 _MAX_SHEET_ROWS = 1_048_576
 _BATCH_ROWS = 100
+
+NumberedRow = tuple[Origin, Sequence[object]]
 
 
 class NoHeaderError(InputError):
     """No row has the headings that --columns names."""
 
 
-def read_grid(rows: Iterable[NumberedRow | ReadProblem], options: ReadOptions) -> Iterator[Item]:
-    remaining = iter(rows)
-    header, columns = _find_header(remaining, options)
+def read_grid(rows: Iterator[NumberedRow | ReadProblem], options: ReadOptions) -> Iterator[Item]:
+    widest: Sequence[object] = ()
+    for header in (list(row[1]) for row in islice(rows, HEADER_SEARCH_ROWS) if isinstance(row, tuple)):
+        if count_filled(header) > 1 and (columns := find_columns(header, options.columns)):
+            break
+        widest = max(widest, header, key=count_filled)
+    else:
+        raise unknown_columns(widest, options)
     table = Table(options)
-    for row in remaining:
+    for row in rows:
         if isinstance(row, ReadProblem):
             table.skip_row()
             yield row
         elif list(row[1]) != header:  # Files that were joined repeat their header.
             yield from reported(row[0], _add_row, table, row, header, columns)
     yield from table.conversations()
-
-
-def _find_header(
-    rows: Iterator[NumberedRow | ReadProblem], options: ReadOptions
-) -> tuple[list[object], Columns]:
-    widest: Sequence[object] = ()
-    for row in islice(rows, HEADER_SEARCH_ROWS):
-        if not isinstance(row, ReadProblem):
-            if count_filled(row[1]) > 1 and (columns := find_columns(row[1], options.columns)):
-                return list(row[1]), columns
-            widest = max(widest, row[1], key=count_filled)
-    raise unknown_columns(widest, options)
 
 
 def count_filled(cells: Sequence[object]) -> int:
@@ -83,9 +73,7 @@ def _add_row(table: Table, row: NumberedRow, header: Sequence[object], columns: 
 
 
 def unknown_columns(headings: Sequence[object] | None, options: ReadOptions) -> InputError:
-    names = [
-        text for heading in headings or () if SHORT_HEADING.fullmatch(text := str(heading or "").strip())
-    ]
+    names = [text for cell in headings or () if SHORT_HEADING.fullmatch(text := str(cell or "").strip())]
     found = f" (its headings are {', '.join(filter(None, names[:20]))})" if any(names) else ""
     if options.columns:
         wanted = ", ".join(options.columns.values())
@@ -128,77 +116,50 @@ def table_headings(head: str) -> list[str] | None:
     for number, line in enumerate(lines[:-1]):
         for delimiter in _DELIMITERS:
             cells = _split(line, delimiter)
-            is_header = len(cells) > 1 and all(
-                cell.count(" ") < 4 and SHORT_HEADING.fullmatch(cell) for cell in cells
-            )
-            if is_header and len(_split(lines[number + 1], delimiter)) == len(cells):
+            are_short = all(cell.count(" ") < 4 and SHORT_HEADING.fullmatch(cell) for cell in cells)
+            if are_short and len(_split(lines[number + 1], delimiter)) == len(cells) > 1:
                 return cells
     return None
 
 
-def read_delimited(name: str, text: TextIO, delimiter: str, options: ReadOptions) -> Iterator[Item]:
-    # The csv module's limit is shared by the whole process, so never lower it.
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
-    return read_grid(_delimited_rows(name, text, delimiter), options)
-
-
-def _split(line: str, delimiter: str, *, quoted: bool = True) -> list[str]:
-    if not quoted:
-        return line.rstrip("\n").split(delimiter)
+def _split(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
-class _Lines:
-    """Lines for the CSV parser, which can be put back when a stray quote has swallowed them."""
+def delimited_rows(name: str, text: TextIO, delimiter: str) -> Iterator[NumberedRow | ReadProblem]:
+    taken: list[str] = []
+    put_back: deque[str] = deque()  # the lines that a stray quote had swallowed
 
-    def __init__(self, text: TextIO) -> None:
-        self._text = text
-        self._put_back: deque[str] = deque()
-        self._size = 0
-        self.taken: list[str] = []
+    def lines_of_row() -> Iterator[str]:
+        size = 0
+        while line := put_back.popleft() if put_back else text.readline(MAX_RECORD_CHARACTERS + 1):
+            if len(line) > MAX_RECORD_CHARACTERS:
+                raise TooLargeError(
+                    f"a line is over the limit of {megabytes(MAX_RECORD_CHARACTERS)}; split it"
+                )
+            taken.append(line)
+            if (size := size + len(line)) > MAX_RECORD_CHARACTERS:
+                raise csv.Error
+            yield line
 
-    def __iter__(self) -> "_Lines":
-        return self
-
-    def __next__(self) -> str:
-        line = self._put_back.popleft() if self._put_back else self._text.readline(MAX_RECORD_CHARACTERS + 1)
-        if not line:
-            raise StopIteration
-        if len(line) > MAX_RECORD_CHARACTERS:
-            raise TooLargeError(f"a line is over the limit of {megabytes(MAX_RECORD_CHARACTERS)}; split it")
-        self.taken.append(line)
-        self._size += len(line)
-        if self._size > MAX_RECORD_CHARACTERS:
-            raise csv.Error
-        return line
-
-    def start_row(self) -> None:
-        self.taken = []
-        self._size = 0
-
-    def keep_only_first(self) -> None:
-        self._put_back.extendleft(reversed(self.taken[1:]))
-        del self.taken[1:]
-
-
-def _delimited_rows(name: str, text: TextIO, delimiter: str) -> Iterator[NumberedRow | ReadProblem]:
-    lines = _Lines(text)
-    parser = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    # The csv module's limit is shared by the whole process, so never lower it.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     number = 1
     width = 0
     while True:
-        lines.start_row()
-        cells: list[str] | None
+        parser = csv.reader(lines_of_row(), delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
             if (cells := next(parser, None)) is None:
                 return
         except csv.Error:
-            lines.keep_only_first()
+            put_back.extendleft(reversed(taken[1:]))
+            del taken[1:]
             # Many TSV writers never quote, so there a quote is just a character.
-            readings = (_split(lines.taken[0], delimiter, quoted=quoted) for quoted in (False, True))
+            readings = (taken[0].rstrip("\n").split(delimiter), _split(taken[0], delimiter))
             cells = next((reading for reading in readings if len(reading) == width), None)
         origin = Origin(name, number)
-        number += len(lines.taken)
+        number += len(taken)
+        taken.clear()
         if cells is None:
             yield origin.problem("a quote is not closed, or not doubled inside its cell; correct the row")
         elif count_filled(cells) and not (len(cells) == 1 and cells[0].startswith("```")):
@@ -208,28 +169,21 @@ def _delimited_rows(name: str, text: TextIO, delimiter: str) -> Iterator[Numbere
 
 def read_workbook(source: Source, options: ReadOptions) -> Iterator[Item]:
     """Every visible sheet that is a table of messages."""
-    refusals: list[InputError] = []
-    has_table = False
-    for rows in _sheets(source):
-        try:
-            yield from read_grid(rows, options)
-            has_table = True
-        except (NoHeaderError, UnknownFormatError) as error:
-            refusals.append(error)
-    if not has_table:
-        raise refusals[0] if refusals else unknown_columns(None, options)
-
-
-def _sheets(source: Source) -> Iterator[Iterator[NumberedRow]]:
     from openpyxl import load_workbook
 
     with _workbook_errors():
         workbook = load_workbook(source.stream, read_only=True, data_only=True, keep_links=False)
+    sheets = [sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"]
+    refusals: list[InputError] = []
     with closing(workbook):
-        for sheet in workbook.worksheets:
-            if sheet.sheet_state == "visible":
-                sheet.reset_dimensions()  # Some writers state a wrong size.
-                yield _sheet_rows(source, sheet.title, sheet.iter_rows(values_only=True))
+        for sheet in sheets:
+            sheet.reset_dimensions()  # Some writers state a wrong size.
+            try:
+                yield from read_grid(_sheet_rows(source, sheet.title, sheet.values), options)
+            except (NoHeaderError, UnknownFormatError) as error:
+                refusals.append(error)
+    if len(refusals) == len(sheets):
+        raise refusals[0] if refusals else unknown_columns(None, options)
 
 
 def _sheet_rows(source: Source, title: str, rows: Iterator[Sequence[object]]) -> Iterator[NumberedRow]:
@@ -287,11 +241,8 @@ class JsonRowReader(JsonReader):
         is_grouped = "conversation" in columns or {"id", "reply_to"} <= columns.keys()
         if "text" in columns:
             return is_grouped or bool(self.options.columns)
-        return all(
-            isinstance(values[columns[part]], str)
-            for part in ("prompt", "reply", "messages")
-            if part in columns
-        )
+        texts = (values[columns[part]] for part in ("prompt", "reply", "messages") if part in columns)
+        return all(isinstance(text, str) for text in texts)
 
     def add(self, record: JsonRecord) -> Iterator[Item]:
         self._table = self._table or Table(self.options, spreadsheet=False)
@@ -315,8 +266,7 @@ def parquet_rows(source: Source) -> Iterator[JsonValue]:
     """Each row as a JSON record would hold it, so that any JSON format can come as Parquet."""
     with needs_extra("parquet", "Reading Parquet"):
         import pyarrow.parquet  # type: ignore[import-untyped]
-    with tempfile.TemporaryFile() as copy:  # Parquet is read from its end, which a stream cannot do.
-        shutil.copyfileobj(source.stream, copy)
+    with on_disk(source.stream) as copy:
         numbers = count(1)
         try:
             for batch in pyarrow.parquet.ParquetFile(copy).iter_batches(_BATCH_ROWS, use_threads=False):
@@ -325,9 +275,8 @@ def parquet_rows(source: Source) -> Iterator[JsonValue]:
                     fields = {key: _as_json(value) for key, value in row.items()}
                     yield JsonValue(fields, Origin(source.name, item=next(numbers)))
         except (pyarrow.ArrowException, OSError, UnicodeError, OverflowError) as error:
-            raise InputError(
-                f"the Parquet file is damaged ({type(error).__name__}); fetch it again"
-            ) from error
+            cause = f"the Parquet file is damaged ({type(error).__name__}); fetch it again"
+            raise InputError(cause) from error
 
 
 def _as_json(value: object) -> object:

@@ -5,12 +5,22 @@ SWE-agent, ReAct, Terminus, OpenHands, Cline, and Cursor's plain transcripts all
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 from extractor.readers.content import decode_arguments, plain_text
 from extractor.readers.messages import CONTENT_KEYS, decode_messages, message_fields, stated_role
-from extractor.readers.values import Fields, as_fields, as_list, as_text, dig, first, objects, unwrap_json
+from extractor.readers.values import (
+    Fields,
+    as_fields,
+    as_list,
+    as_text,
+    dig,
+    first,
+    objects,
+    unwrap_json,
+    updated,
+)
 from extractor.records import Message, Role, ToolCall
 
 _COMMAND = re.compile(
@@ -80,7 +90,7 @@ def with_text_calls(messages: list[Message]) -> list[Message]:
             pieces[number] = message = _with_written_calls(message)
             if marker and message.tool_calls:
                 output = after.content[marker.end() :].strip().removesuffix("</tool_response>").strip()
-                pieces[number + 1] = after.model_copy(update={"role": "tool", "content": output})
+                pieces[number + 1] = updated(after, role="tool", content=output)
     if is_cline:
         pieces = list(_with_replies(pieces))
     return messages if pieces == messages else decode_messages(pieces)  # Decoding names each result.
@@ -110,7 +120,7 @@ def _pieces(message: Message, is_cline: bool) -> Iterator[Message]:
         yield message
     for number, (role, part) in enumerate(one for one in parts if one[1].strip() or one[0] == "tool"):
         plain = Message(role=role, at=message.at) if number else message
-        yield plain.model_copy(update={"role": role, "content": part.strip()})
+        yield updated(plain, role=role, content=part.strip())
 
 
 def _with_written_calls(message: Message) -> Message:
@@ -119,11 +129,9 @@ def _with_written_calls(message: Message) -> Message:
         if calls:
             # Terminus says everything in one JSON object.
             fields = as_fields(unwrap_json(message.content))
-            said = [
-                notation.sub("", message.content),
-                *(as_text(fields.get(key)) for key in ("analysis", "plan")),
-            ]
-            return message.model_copy(update={"content": "\n".join(said).strip(), "tool_calls": calls})
+            thoughts = (as_text(fields.get(key)) for key in ("analysis", "plan"))
+            said = "\n".join([notation.sub("", message.content), *thoughts]).strip()
+            return updated(message, content=said, tool_calls=calls)
     return message
 
 
@@ -147,7 +155,7 @@ def _with_replies(messages: list[Message]) -> Iterator[Message]:
         call = message.tool_calls[0] if len(message.tool_calls) == 1 else None
         if call and call.name in _CLINE_REPLIES:
             words = f"{message.content}\n{as_text(call.arguments.get(_CLINE_REPLIES[call.name]))}".strip()
-            yield message.model_copy(update={"content": words, "tool_calls": []})
+            yield updated(message, content=words, tool_calls=[])
         elif not (is_reply and message.role == "tool"):
             yield message
         is_reply = bool(call and call.name in _CLINE_REPLIES)
@@ -155,33 +163,26 @@ def _with_replies(messages: list[Message]) -> Iterator[Message]:
 
 def is_shell_run(record: Fields, items: Sequence[object]) -> bool:
     """A trajectory of SWE-agent or mini-swe-agent, by its header or by the shell output in its turns."""
-    if as_text(record.get("trajectory_format")).startswith("mini-swe-agent"):
+    is_named = as_text(record.get("trajectory_format")).startswith("mini-swe-agent")
+    if is_named or {"history", "trajectory"} <= record.keys():
         return True
-    if "history" in record and "trajectory" in record:
-        return True
-    opening = map(message_fields, items[:_OPENING_TURNS])
-    return any(
-        _is_shell_output(after) and _with_call(before) is not before for before, after in pairwise(opening)
-    )
+    opening = pairwise(map(message_fields, items[:_OPENING_TURNS]))
+    return any(_is_shell_output(after) and _with_call(before) is not before for before, after in opening)
 
 
 def with_shell_calls(items: Sequence[object]) -> list[Any]:
     """Commands become calls and their output results. Only the task and interruptions stay user turns."""
-    turns = [turn for item in items for turn in _turns_in(item)]
     converted: list[Any] = []
     has_started = False
-    for turn in turns:
+    for turn in chain.from_iterable(map(_turns_in, items)):
         role = stated_role(turn)
+        interruption = dig(turn, "extra", "interrupt_type")
         if role == "assistant":
             has_started = True
             turn = _with_call(turn)
-        elif (
-            role == "user"
-            and has_started
-            and dig(turn, "extra", "interrupt_type") not in _TYPED_INTERRUPTIONS
-        ):
+        elif role == "user" and has_started and interruption not in _TYPED_INTERRUPTIONS:
             # With no command before it, this is the harness's complaint about the reply's format.
-            is_output = converted[-1].get("tool_calls") and not dig(turn, "extra", "interrupt_type")
+            is_output = converted[-1].get("tool_calls") and not interruption
             turn = {**turn, "role": "tool" if is_output else "system"}
         converted.append({**turn, "is_error": True} if _return_code(turn) else turn)
     return converted
@@ -217,11 +218,8 @@ def _with_call(turn: Fields) -> Fields:
         return turn
     if blocks and command.strip() in blocks[-1][0]:
         text = text[: blocks[-1].start()] + text[blocks[-1].end() :]
-    return {
-        **{key: value for key, value in turn.items() if key not in CONTENT_KEYS},
-        "content": text.strip(),
-        "tool_calls": [{"name": "bash", "arguments": {"command": command.strip()}}],
-    }
+    call = {"name": "bash", "arguments": {"command": command.strip()}}
+    return {**turn, **dict.fromkeys(CONTENT_KEYS), "content": text.strip(), "tool_calls": [call]}
 
 
 def _return_code(turn: Fields) -> int:

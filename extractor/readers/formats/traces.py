@@ -23,7 +23,7 @@ from extractor.readers.formats.text_calls import with_text_calls
 from extractor.readers.messages import MessageDecoder, decode_messages, is_message, message_fields
 from extractor.readers.options import ReadOptions
 from extractor.readers.times import Dates
-from extractor.readers.values import as_fields, as_text, dig, objects, unwrap_json
+from extractor.readers.values import as_fields, as_text, dig, objects, unwrap_json, updated
 from extractor.records import Message, Role
 
 UNNAMED = "\0"
@@ -70,9 +70,7 @@ class TraceReader(JsonReader):
         spans = merge_spans(self.spans.all(trace))
         turn = read_turn(spans)
         if turn.sent or turn.produced:
-            outermost = sorted(
-                spans.values(), key=lambda span: (span.kind != "root", span.started or LONG_AGO)
-            )
+            outermost = sorted(spans.values(), key=lambda one: (one.kind != "root", one.started or LONG_AGO))
             thread = next((span.thread for span in outermost if span.thread), trace)
             self._turns.add(trace, turn)
             self._threads.add(thread, (turn.started.timestamp() if turn.started else 0, trace, turn.origin))
@@ -190,7 +188,7 @@ def _of_kind(kind: SpanKind, own: Sequence[Span], every: Sequence[Span]) -> list
 
 def _innermost(calls: Sequence[Span], spans: dict[str, Span]) -> list[Span]:
     """Keep only the inner span where a framework and a provider's SDK have both recorded one call."""
-    recorded = (call for call in calls if call.events or (call.inputs and call.outputs))
+    recorded = (call for call in calls if call.sent or call.produced or (call.inputs and call.outputs))
     wrappers = {ancestor.id for call in recorded for ancestor in ancestors(call, spans)}
     return [call for call in calls if call.id not in wrappers]
 
@@ -203,10 +201,7 @@ def _called_tools(own: Sequence[Span], calls: Sequence[Span], spans: dict[str, S
 
 
 def _recorded_items(span: Span) -> tuple[list[object], list[object]]:
-    return (
-        request_messages(span.inputs) or [item for is_output, item in span.events if not is_output],
-        response_messages(span.outputs) or [item for is_output, item in span.events if is_output],
-    )
+    return request_messages(span.inputs) or span.sent, response_messages(span.outputs) or span.produced
 
 
 def _application_exchange(root: Span) -> tuple[list[Message], list[Message]]:
@@ -220,10 +215,7 @@ def _model_exchange(call: Span, doubts: list[Doubt]) -> tuple[list[Message], lis
     output = unwrap_json(call.outputs)
     if not produced and output and _RESPONSE_ENVELOPE.isdisjoint(as_fields(output)):
         produced = [("assistant", as_text(output))]  # structured output
-    # Langfuse lists the tools on offer as if they were messages.
-    sent = [
-        item for item in sent if not (dig(item, "role") == "tool" and _defines_tool(dig(item, "content")))
-    ]
+    sent = [item for item in sent if not _defines_tool(item)]
     asked, answered = _decode(sent, call.started), _decode(produced, call.ended or call.started)
     for item in (*sent[-1:], *produced):  # The rest is history, which an earlier call has accounted for.
         causes = unread_fields(message_fields(item), [*asked, *answered])
@@ -231,7 +223,9 @@ def _model_exchange(call: Span, doubts: list[Doubt]) -> tuple[list[Message], lis
     return asked, answered
 
 
-def _defines_tool(content: object) -> bool:
+def _defines_tool(item: object) -> bool:
+    """Langfuse lists the tools on offer as if they were messages."""
+    content = dig(item, "content") if dig(item, "role") == "tool" else None
     definition = as_fields(dig(content, "function")) or as_fields(content)
     return "name" in definition and ("parameters" in definition or "input_schema" in definition)
 
@@ -245,7 +239,7 @@ class _Decoder(MessageDecoder):
 def _decode(items: list[object], at: datetime | None) -> list[Message]:
     listed = ({"content": item} if isinstance(item, str) else item for item in _with_calls_from_text(items))
     messages = _Decoder(Dates()).decode(listed)
-    return [m if m.at else m.model_copy(update={"at": at}) for m in messages if not is_blank(m)]
+    return [m if m.at else updated(m, at=at) for m in messages if not is_blank(m)]
 
 
 def _with_calls_from_text(items: list[object]) -> list[object]:
@@ -274,29 +268,20 @@ def _chains(calls: Sequence[Span], doubts: list[Doubt]) -> list[_Chain]:
             continue
         recent = chains[-_MAX_OPEN_CHAINS:][::-1]
         chain = next((chain for chain in recent if chain.history.is_continued_by(sent)), None)
-        if chain is None and _records_no_history(call, sent):
-            chain = next((chain for chain in recent if _is_same_step(chain.first_call, call)), None)
+        inputs = unwrap_json(call.inputs)
+        # An agent that keeps its own history may log nothing as a call's input, or only the newest message.
+        if chain is None and (not sent or "content" in as_fields(inputs)):
+            step = (call.name, call.parent)
+            chain = next(
+                (one for one in recent if (one.first_call.name, one.first_call.parent) == step), None
+            )
         if chain is None:
             chain = _Chain(call, sent)
             chains.append(chain)
-        elif _is_placeholder(call):
+        elif inputs == {"content": "role"}:  # The Claude Agent SDK logs this for every later call.
             sent = []
         chain.history.add(sent, produced)
     return chains
-
-
-def _records_no_history(call: Span, sent: Sequence[Message]) -> bool:
-    """An agent that keeps its own history may log nothing as a call's input, or only the newest message."""
-    return not sent or "content" in as_fields(unwrap_json(call.inputs))
-
-
-def _is_placeholder(call: Span) -> bool:
-    """Traces of the Claude Agent SDK have `{"content": "role"}` as the input of every later call."""
-    return bool(unwrap_json(call.inputs) == {"content": "role"})
-
-
-def _is_same_step(one: Span, other: Span) -> bool:
-    return (one.name, one.parent) == (other.name, other.parent)
 
 
 def _main_chain(chains: Sequence[_Chain], asked: Sequence[Message]) -> _Chain | None:
@@ -318,9 +303,7 @@ def _main_chain(chains: Sequence[_Chain], asked: Sequence[Message]) -> _Chain | 
 def _quotes(chain: _Chain, other: _Chain) -> bool:
     """Whether `chain` was given `other`'s answer to judge or to title."""
     answer = other.history.messages[-1].content if other.history.messages else ""
-    return (
-        chain is not other and len(answer) > 20 and any(answer in message.content for message in chain.sent)
-    )
+    return chain is not other and len(answer) > 20 and any(answer in m.content for m in chain.sent)
 
 
 def _last_prompt(messages: Sequence[Message]) -> str:
@@ -335,6 +318,6 @@ def _as_typed(messages: list[Message], asked: Sequence[Message]) -> list[Message
     if len(question.split()) < 3 or question not in prompt:
         return messages
     return [
-        m.model_copy(update={"content": question}) if m.role == "user" and m.content.strip() == prompt else m
+        updated(m, content=question) if m.role == "user" and m.content.strip() == prompt else m
         for m in messages
     ]
