@@ -134,7 +134,7 @@ def _arm_result(catalog: Catalog, trials: Sequence[Trial], kind: OutcomeKind) ->
     ]
     rate, interval = _success_rate(known) if known else (None, None)
     sample = list(itertools.islice(_histories(catalog, trials), TRANSCRIPTS_READ))
-    errors = [sum(bool(use.error) for use in tool_uses(one, 1, len(one))) for one in sample]
+    errors = [sum(use.failed for use in tool_uses(one, 1, len(one))) for one in sample]
     return ArmResult(
         conversations=len(trials),
         with_outcome=len(known),
