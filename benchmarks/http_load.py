@@ -31,7 +31,7 @@ from sqlalchemy import insert
 from extractor import EpisodeManager
 from extractor.records import Quote, Step, StoredEpisode, utc_now
 from extractor.records.conversation import Conversation
-from extractor.records.paging import Cursor
+from extractor.records.filters import Cursor
 from extractor.storage import tables
 from extractor.storage.episodes import EPISODES, _row
 

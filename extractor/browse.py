@@ -6,8 +6,8 @@ from datetime import date, datetime
 from extractor.privacy.redact import PLACEHOLDER
 from extractor.records import Filters, Outcome, StoredEpisode, Transcript
 from extractor.records.conversation import Conversation, Use
+from extractor.records.filters import Awaiting, Cursor, Page
 from extractor.records.knowledge import Lesson, TaskLog
-from extractor.records.paging import Awaiting, Cursor, Page
 from extractor.storage.catalog import Catalog
 from extractor.storage.index_search import APPROVED_ONLY
 from extractor.storage.sessions import SessionRows

@@ -99,8 +99,7 @@ def review(
     where: Listing = {"scope": call.scope, "state": "flagged"}
     flagged = memory.list(limit=None if call.as_json else TABLE_ROWS, **where)
     with memory.components.catalog.read() as transaction:
-        lessons = transaction.lessons.with_states(call.scope, ("hypothesis", "proposed"))
-    lessons.sort(key=lambda lesson: lesson.recorded_at, reverse=True)
+        lessons = transaction.browsing.lessons_to_review(call.scope)
     contradictions = memory.lessons.contradictions(scope=call.scope)
     if call.as_json:
         records = {

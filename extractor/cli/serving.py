@@ -41,10 +41,8 @@ def serve(
 ) -> None:
     """Run the review page, the HTTP API and a worker."""
     with needs_extra("web", "episodes serve"):
-        from extractor.web.app import create_app
-        from extractor.web.background import Background
-        from extractor.web.commands import Commands
-        from extractor.web.listening import listen, server_for, url_of
+        from extractor.web.app import Background, create_app, listen, server_for, url_of
+        from extractor.web.rendering import Commands
         from extractor.web.tokens import Tokens
 
     tokens = Tokens(secrets or _tokens_from_environment())

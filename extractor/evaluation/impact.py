@@ -3,7 +3,7 @@
 import itertools
 import logging
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Literal
@@ -21,6 +21,7 @@ TRANSCRIPTS_READ = 300
 _Z = 1.96
 
 OutcomeKind = Literal["supplied", "judged", "mixed", "none"]
+Finding = Literal["no_holdout", "too_small", "unclear", "helps", "hurts"]
 
 _KINDS: dict[OutcomeKind, str] = {
     "supplied": "It counts only the outcomes that you supplied.",
@@ -54,7 +55,7 @@ class Impact(Record):
     outcomes: OutcomeKind
     difference: float | None
     interval: tuple[float, float] | None
-    finding: Literal["no_holdout", "too_small", "unclear", "helps", "hurts"]
+    finding: Finding
 
     @property
     def rows(self) -> list[tuple[str, str, str]]:
@@ -95,7 +96,7 @@ def measure_impact(catalog: Catalog, filters: Filters) -> Impact:
     kind = _kind_of_outcomes(arms)
     given, held = (_arm_result(catalog, arm, kind) for arm in arms)
     difference, interval = _difference(given, held)
-    finding = "unclear"
+    finding: Finding = "unclear"
     if interval is None or min(given.people, held.people) < FEWEST:
         finding = "too_small" if trials else "no_holdout"
     elif interval[0] > 0 or interval[1] < 0:
@@ -165,7 +166,7 @@ def _success_rate(known: Sequence[tuple[Trial, bool]]) -> tuple[float, tuple[flo
     weights = [1 / (trial.holdout if trial.held_out else 1 - trial.holdout) for trial, _ in known]
     rate = fmean([succeeded for _, succeeded in known], weights)
     # A user stays in one arm, and their conversations tend to end alike.
-    residuals: dict[str, float] = Counter()
+    residuals: dict[str, float] = defaultdict(float)
     for (trial, succeeded), weight in zip(known, weights, strict=True):
         residuals[_person(trial)] += weight * (succeeded - rate)
     variance = sum(residual**2 for residual in residuals.values()) / sum(weights) ** 2

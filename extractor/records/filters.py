@@ -1,9 +1,23 @@
-"""Which episodes a listing or a recall may return."""
+"""Which episodes a listing or a recall may return, and the pages in which a listing comes."""
 
 import re
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Self
 
 from extractor.errors import InputError
-from extractor.records.base import DEFAULT_SCOPE, JsonObject, Moment, Name, Outcome, Record, Text, digest
+from extractor.records.base import (
+    DEFAULT_SCOPE,
+    EPOCH,
+    JsonObject,
+    Moment,
+    Name,
+    Outcome,
+    Record,
+    Text,
+    digest,
+    microseconds,
+)
 from extractor.records.episode import EpisodeState, StoredEpisode
 
 MAX_PHRASE = 500
@@ -57,3 +71,53 @@ def phrase_pattern(phrase: str) -> re.Pattern[str]:
     before = f"(?<!{_IN_A_WORD})" if re.match(_IN_A_WORD, words[0]) else ""
     after = f"(?!{_IN_A_WORD})" if re.match(_IN_A_WORD, words[-1][-1]) else ""
     return re.compile(before + r"\s+".join(map(re.escape, words)) + after, re.IGNORECASE)
+
+
+# The first letter of a cursor as text.
+_NEWER = "n"
+_OLDER = "o"
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """A place between two episodes. Unlike an offset, it stays put while episodes arrive."""
+
+    occurred_at: datetime
+    episode_id: str
+    towards_newer: bool = False
+
+    def __str__(self) -> str:
+        direction = _NEWER if self.towards_newer else _OLDER
+        return f"{direction}{microseconds(self.occurred_at)}.{self.episode_id}"
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        time, _, episode_id = text[1:].partition(".")
+        try:
+            towards_newer = {_NEWER: True, _OLDER: False}[text[:1]]
+            return cls(EPOCH + timedelta(microseconds=int(time)), episode_id, towards_newer)
+        except (ValueError, OverflowError, KeyError):
+            raise InputError("cursor: pass on what an earlier page gave, unchanged.") from None
+
+
+@dataclass(frozen=True)
+class Page:
+    """Some episodes, newest first. A cursor is None where the listing ends."""
+
+    episodes: list[StoredEpisode]
+    newer: Cursor | None
+    older: Cursor | None
+
+
+@dataclass(frozen=True)
+class Awaiting:
+    """What waits for a person in one scope."""
+
+    flagged: int
+    lessons: int
+    unapproved: int
+    """Active episodes that are out of recall because it is limited to approved ones."""
+
+    @property
+    def total(self) -> int:
+        return self.flagged + self.lessons + self.unapproved

@@ -13,8 +13,8 @@ from sqlalchemy import ColumnElement, Text, and_, false, func, or_, select, tupl
 from extractor.errors import InputError
 from extractor.records import Episode, Filters, Outcome, Quote, Step, StoredEpisode
 from extractor.records.conversation import Conversation, conversation_key
-from extractor.records.filters import phrase_pattern
-from extractor.records.paging import Awaiting, Cursor, Page
+from extractor.records.filters import Awaiting, Cursor, Page, phrase_pattern
+from extractor.records.knowledge import Lesson
 from extractor.storage.database import PAGE, Rows
 from extractor.storage.episodes import conditions
 from extractor.storage.learning_tables import lessons
@@ -60,8 +60,15 @@ class BrowsingRows(Rows):
         blocked = Filters(scope=scope, states=("active",), approved=False)
         return Awaiting(
             flagged=counted(*conditions(Filters(scope=scope, states=("flagged",)))),
-            lessons=counted(lessons.c.scope == scope, lessons.c.state.in_(("hypothesis", "proposed"))),
+            lessons=counted(*_unverified(scope)),
             unapproved=counted(*conditions(blocked)) if approved_only else 0,
+        )
+
+    def lessons_to_review(self, scope: str) -> list[Lesson]:
+        """Those that no person has verified yet, newest first."""
+        found = self._connection.scalars(select(lessons.c.record).where(*_unverified(scope)))
+        return sorted(
+            map(Lesson.model_validate_json, found), key=lambda lesson: lesson.recorded_at, reverse=True
         )
 
     def conversations_with(self, status: str, scope: str, offset: int, limit: int) -> list[Conversation]:
@@ -168,6 +175,10 @@ class BrowsingRows(Rows):
                 return
             last = (rows[-1].occurred_at, rows[-1].id)
             size = min(size * 4, _LARGEST_BATCH)
+
+
+def _unverified(scope: str) -> list[ColumnElement[bool]]:
+    return [lessons.c.scope == scope, lessons.c.state.in_(("hypothesis", "proposed"))]
 
 
 def _search_terms(search: str) -> list[str]:

@@ -12,7 +12,7 @@ from extractor.readers.conversation import decode_conversation, owner_warnings
 from extractor.readers.messages import decode_messages
 from extractor.records import Filters, StoredEpisode
 from extractor.records.base import Name, storable
-from extractor.records.paging import Cursor
+from extractor.records.filters import Cursor
 from extractor.records.report import Removed
 from extractor.web import shapes
 from extractor.web.caller import Admitted, Caller
@@ -80,7 +80,7 @@ def set_outcome(caller: Admitted, id: Id, report: shapes.OutcomeReport) -> shape
 
 @router.post("/recall", dependencies=NO_QUERY)
 def recall(caller: Admitted, asked: shapes.RecallRequest) -> shapes.Recalled:
-    """What bears on a situation, and the prompt block. With a `user`, no other user's details are in it."""
+    """What bears on a situation, and the prompt block. Only the details of `user` are in it."""
     options = asked.model_dump(exclude={"query", "scope", "max_tokens", "format"})
     scope = caller.scope(asked.scope)
     found = caller.memory.recall(_query(asked.query), scope=scope, record=caller.can_write, **options)
@@ -98,7 +98,8 @@ def list_episodes(caller: Admitted, asked: Annotated[shapes.EpisodeQuery, Query(
         **asked.model_dump(include={"user", "conversation_id", "approved", "tags", "since", "until"}),
     )
     cursor = Cursor.parse(asked.cursor) if asked.cursor else None
-    page = caller.browse.page(filters, asked.search, cursor, asked.limit)
+    with caller.read() as db:
+        page = db.browsing.page(filters, asked.search, cursor, asked.limit)
     return shapes.EpisodeList(episodes=page.episodes, next_cursor=str(page.older) if page.older else None)
 
 
@@ -137,7 +138,8 @@ def forget(caller: Admitted, what: shapes.Forgetting) -> Removed:
 
 def _status(caller: Caller, conversation_id: str, scope: str) -> shapes.ConversationStatus:
     conversation = caller.memory.conversation(conversation_id, scope=scope)
-    episodes = caller.browse.episodes_of(conversation)
+    with caller.read() as db:
+        episodes = db.episodes.of_conversation(conversation.key)
     return shapes.ConversationStatus.model_validate(vars(conversation) | {"episodes": episodes})
 
 

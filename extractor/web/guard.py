@@ -1,22 +1,94 @@
-"""What every request passes before it reaches a route: Host, origin, token and size."""
+"""What every request passes before a route (Host, origin, token, size), and how a refusal is answered."""
 
 import ipaddress
 import logging
 import traceback
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Any
 from urllib.parse import urlencode, urlsplit
 
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers, MutableHeaders
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import RedirectResponse, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from extractor.errors import ExtractorError
+from extractor.errors import ExtractorError, InputError, NotFoundError, TooLargeError
 from extractor.manager import EpisodeManager
 from extractor.records import utc_now
+from extractor.records.base import storable
+from extractor.storage.sessions import SessionRows
+from extractor.text.strings import shorten
 from extractor.web.caller import Caller
-from extractor.web.failures import MAX_BODY_BYTES, TOO_LARGE, is_api, refusal, unavailable
-from extractor.web.tokens import COOKIE, Token, Tokens
+from extractor.web.rendering import render
+from extractor.web.tokens import COOKIE, Session, Token, Tokens
+
+MAX_BODY_BYTES = 10_000_000
+TOO_LARGE = f"The body is larger than the limit of {MAX_BODY_BYTES:,} bytes. Split the conversation."
+
+log = logging.getLogger(__name__)
+
+
+def is_api(request: Request) -> bool:
+    return bool(request.scope["path"].startswith(("/v1/", "/healthz", "/metrics", "/openapi.json")))
+
+
+def refusal(request: Request, status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
+    detail = storable(detail)
+    if is_api(request):
+        return JSONResponse({"detail": detail}, status, headers)
+    if status == 413:
+        detail = f"That is more than the {MAX_BODY_BYTES // 10**6} MB that the server takes at once."
+    response = render("failure.html", status, title=HTTPStatus(status).phrase, detail=detail)
+    response.headers.update(headers or {})
+    return response
+
+
+def answer_failures(app: FastAPI) -> None:
+    app.exception_handler(HTTPException)(_on_refusal)
+    app.exception_handler(RequestValidationError)(_on_invalid)
+    app.exception_handler(ExtractorError)(_on_our_error)
+
+
+async def _on_refusal(request: Request, error: HTTPException) -> Response:
+    detail = TOO_LARGE if error.status_code == 413 else error.detail
+    return refusal(request, error.status_code, detail, error.headers)
+
+
+async def _on_invalid(request: Request, error: RequestValidationError) -> Response:
+    problems = error.errors()[:3]
+    is_about_body = any(problem["loc"][0] == "body" for problem in problems)
+    if is_api(request) and is_about_body and "json" not in request.headers.get("content-type", "").lower():
+        return refusal(request, 415, "Content-Type: send a JSON body as application/json.")
+    return refusal(request, 422, "; ".join(map(_describe, problems)))
+
+
+async def _on_our_error(request: Request, error: ExtractorError) -> Response:
+    for kind, status in ((TooLargeError, 413), (InputError, 422), (NotFoundError, 404)):
+        if isinstance(error, kind):
+            return refusal(request, status, str(error))
+    return unavailable(request, error)
+
+
+def unavailable(request: Request, error: ExtractorError) -> Response:
+    log.error("%s", error)
+    # The cause names the db and its set-up, which are the operator's business and not a tenant's.
+    caller = getattr(request.state, "caller", None)
+    is_operator = caller is not None and caller.limit is None
+    detail = str(error) if is_operator else "The memory is unavailable. The server's log has the cause."
+    return refusal(request, 503, detail, {"Retry-After": "5"})
+
+
+def _describe(problem: Mapping[str, Any]) -> str:
+    where, *path = problem["loc"]
+    if problem["type"] == "json_invalid":
+        return f"body: not valid JSON at character {path[0]}"
+    return f"{shorten('.'.join(map(str, path)), 80) or where}: {problem['msg']}"
+
 
 _PUBLIC = ("/healthz", "/openapi.json", "/sign-in", "/sign-out")
 # These are POSTs only so that what is asked stays out of URLs.
@@ -31,8 +103,6 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cross-Origin-Resource-Policy": "same-origin",
 }
-
-log = logging.getLogger(__name__)
 
 
 class Guard:
@@ -100,7 +170,9 @@ class Guard:
         only_reads = request.method in ("GET", "HEAD") or request.scope["path"] in _READING_POSTS
         if token.is_read_only and not only_reads:
             return refusal(request, 403, "Authorization: this token is read-only.")
-        request.state.caller = Caller(self._memory, token.scope, can_write=not token.is_read_only)
+        request.state.caller = Caller(
+            self._memory, token.scope, not token.is_read_only, token.signature("viewer")[:16]
+        )
         return None
 
     async def _token(self, request: Request) -> Token | None:
@@ -110,8 +182,11 @@ class Guard:
         if is_api(request):
             return None
         session = self._tokens.session_of(request.cookies.get(COOKIE, ""), utc_now())
-        has_ended = self._memory.components.browse.has_session_ended
-        return session.token if session and not await run_in_threadpool(has_ended, session.digest) else None
+        return session.token if session and not await run_in_threadpool(self._has_ended, session) else None
+
+    def _has_ended(self, session: Session) -> bool:
+        with self._memory.components.catalog.read() as db:
+            return db.rows(SessionRows).has_ended(session.digest)
 
 
 def _ask_for_token(request: Request) -> Response:

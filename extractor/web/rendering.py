@@ -1,7 +1,9 @@
-"""Templates, with everything escaped. No filter here returns markup."""
+"""Templates, with everything escaped, and the command lines that they suggest. No filter returns markup."""
 
 import json
 import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import datetime
 from difflib import SequenceMatcher
 from urllib.parse import quote, urlencode
@@ -10,8 +12,43 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from starlette.responses import HTMLResponse
 
 from extractor.learning.edits import step_text
-from extractor.records import StoredEpisode, utc_now
+from extractor.records import DEFAULT_SCOPE, StoredEpisode, utc_now
 from extractor.text.strings import count, dollars, shorten
+
+_PLACE = ("app", "db")
+_RECIPE = (*_PLACE, "model", "schema", "instructions", "keep_system", "preferences", "embeddings")
+# The settings that each suggested command has a flag for. It would refuse any other.
+_TAKEN = {
+    "extract": (*_RECIPE, "redact"),
+    "reprocess": _RECIPE,
+    "collect": _RECIPE,
+    "worker": _RECIPE,
+    "consolidate": (*_PLACE, "model"),
+    "sharing": _PLACE,
+    "retry": _PLACE,
+}
+
+
+@dataclass(frozen=True)
+class Commands:
+    """Writes command lines with the settings that the server was started with, such as `db` and `model`."""
+
+    settings: Mapping[str, str | bool]
+
+    def line(self, name: str, *arguments: str, scope: str = DEFAULT_SCOPE) -> str:
+        words = ["episodes", name, *arguments]
+        for setting, value in self.settings.items():
+            if setting in _TAKEN[name]:
+                words += _option(setting.replace("_", "-"), value)
+        if scope != DEFAULT_SCOPE:
+            words += ["--scope", scope]
+        return shlex.join(words)
+
+
+def _option(flag: str, value: str | bool) -> list[str]:
+    if isinstance(value, bool):
+        return [f"--{flag}" if value else f"--no-{flag}"]
+    return [f"--{flag}", value]
 
 
 def render(template: str, status: int = 200, /, **values: object) -> HTMLResponse:

@@ -4,9 +4,7 @@ from contextlib import ExitStack
 import pytest
 from fastapi.testclient import TestClient
 
-from extractor.web.app import create_app
-from extractor.web.background import Background
-from extractor.web.listening import listen, server_for, url_of
+from extractor.web.app import Background, create_app, listen, server_for, url_of
 from extractor.web.tokens import Tokens
 from tests.web.support import TOKENS
 

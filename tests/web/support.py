@@ -9,7 +9,9 @@ from sqlalchemy import insert
 from extractor.records import StoredEpisode
 from extractor.storage import tables
 from extractor.storage.episodes import _row
-from tests.samples import chat, tool_use
+from extractor.storage.learning import ContradictionRows, FiledContradiction
+from extractor.testing import ScriptedModel
+from tests.samples import PARCEL, chat, tool_use
 
 EVERYTHING = "opens-every-scope-0123"
 ONLY_ACME = "opens-only-acme-456789"
@@ -60,8 +62,12 @@ def words_on(response):
 
 
 def edit_form(client, episode):
+    return form_on(client.get(f"/episodes/{episode.id}?edit=true"))
+
+
+def form_on(response):
     """The edit form's fields, as a browser would send them back untouched."""
-    page = client.get(f"/episodes/{episode.id}?edit=true").text
+    page = response.text
     found = re.findall(r'<input (?:type="hidden" )?name="([^"]*)" value="([^"]*)"', page)
     found += re.findall(r'<textarea name="([^"]*)"[^>]*>\n(.*?)</textarea>', page, re.DOTALL)
     return {name: html.unescape(value) for name, value in found}
@@ -69,3 +75,30 @@ def edit_form(client, episode):
 
 def form_value(response, name):
     return html.unescape(re.search(rf'name="{name}" value="([^"]*)"', response.text)[1])
+
+
+def uses_of(memory, episode):
+    with memory.components.catalog.read() as db:
+        return db.uses.latest(episode.id, 5)
+
+
+def contradiction(memory, scope="default"):
+    """Two cases under an old rule and one under the new, filed as consolidation would."""
+    sides = []
+    for day, rule in enumerate(["Refund within 30 days."] * 2 + ["Refund within 14 days."]):
+        about = {"conversation_id": f"rule-{day}", "scope": scope, "ended_at": START + timedelta(20 * day)}
+        sides.append(memory.update(remember(memory, PARCEL, **about).id, takeaway=rule).id)
+    filed = FiledContradiction(
+        id="c-1", scope=scope, group_hash="", dismissed=False, older={*sides[:2]}, newer={sides[2]}
+    )
+    with memory.components.catalog.write() as db:
+        db.rows(ContradictionRows).put(filed)
+    return sides
+
+
+def lesson_from(memory, make, **about):
+    """A lesson that a model drew from three conversations, `l0` to `l2`."""
+    for number in range(3):
+        remember(memory, PARCEL, conversation_id=f"l{number}", **about)
+    writer = make(ScriptedModel({"applies_when": "A parcel is late", "do": "Send another", "avoid": ""}))
+    return writer.lessons.consolidate().written[0], writer

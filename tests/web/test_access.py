@@ -9,10 +9,10 @@ from fastapi.routing import iter_route_contexts
 from extractor import SetupError
 from extractor.records import utc_now
 from extractor.testing import ScriptedModel
-from extractor.web.failures import MAX_BODY_BYTES
+from extractor.web.guard import MAX_BODY_BYTES
 from extractor.web.tokens import COOKIE, SESSION, Token, Tokens
 from tests.samples import PARCEL, chat
-from tests.web.support import EVERYTHING, ONLY_ACME, READER, remember
+from tests.web.support import EVERYTHING, ONLY_ACME, READER, remember, uses_of
 
 RIVAL_CHAT = chat("My zeppelin parcel is late.", "I have sent another zeppelin.", "Great, thank you.")
 
@@ -145,7 +145,7 @@ def test_a_read_only_token_reads_and_recalls_and_changes_nothing(memory, connect
             assert "read-only" in refused.text, template
     recalled = client.post("/v1/recall", json={"query": "my parcel is late", "conversation_id": "later"})
     assert recalled.json()["episodes"][0]["id"] == episode.id
-    assert memory.components.browse.uses_of(episode.id, 5) == []
+    assert uses_of(memory, episode) == []
     assert "Retire" in connect(memory, ONLY_ACME).get(f"/episodes/{episode.id}").text
     assert "Retire" not in client.get(f"/episodes/{episode.id}").raise_for_status().text
     memory.export_to(tmp_path / "after")

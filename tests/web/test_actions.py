@@ -2,7 +2,16 @@ from pydantic import BaseModel
 
 from extractor.testing import ScriptedModel
 from tests.samples import PARCEL, written
-from tests.web.support import bare_episode, edit_form, form_value, insert_bare, remember, words_on
+from tests.web.support import (
+    bare_episode,
+    edit_form,
+    form_on,
+    form_value,
+    insert_bare,
+    remember,
+    reshipped,
+    words_on,
+)
 
 
 def test_correcting_retiring_restoring_and_forgetting_reach_recall(folder_memory, connect):
@@ -119,3 +128,27 @@ def test_an_edit_takes_json_fields_keeps_a_refused_draft_and_ignores_line_ending
     assert save('["box", "lid"]').status_code == 200
     saved = memory.get(episode.id)
     assert (saved.content, saved.tags) == ({"problem": "Late.\nVery.", "parts": ["box", "lid"]}, ["a, b"])
+
+
+def test_saving_again_after_a_conflict_overwrites_no_other_step(folder_memory, connect):
+    episode = remember(folder_memory, reshipped(7))
+    client = connect(folder_memory)
+    address = f"/episodes/{episode.id}/edit"
+    form = edit_form(client, episode)
+    second = [name for name in form if name.startswith("step.")][1]
+    client.post(address, data=form | {f"drop.{second}": "on"})
+    theirs = folder_memory.get(episode.id).steps
+
+    refused = client.post(address, data=form | {second: 'file_report({"urgent": true})', "takeaway": "Mine."})
+    assert 'You wrote: file_report({"urgent": true})' in words_on(refused)
+    client.post(address, data=form_on(refused)).raise_for_status()
+    saved = folder_memory.get(episode.id)
+    assert (len(theirs), saved.steps, saved.takeaway) == (3, theirs, "Mine.")
+
+
+def test_tags_are_stored_once_and_found_with_a_stray_space(folder_memory, connect):
+    episode = remember(folder_memory, PARCEL, user="ann")
+    client = connect(folder_memory)
+    client.post(f"/episodes/{episode.id}/edit", data=edit_form(client, episode) | {"tags": "late, late ,vip"})
+    assert folder_memory.get(episode.id).tags == ["late", "vip"]
+    assert episode.id in client.get("/episodes", params={"tag": "vip ", "user": " ann"}).text

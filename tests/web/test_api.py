@@ -6,10 +6,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from extractor import SetupError
 from extractor.records import Step
-from extractor.web.background import Background
+from extractor.web.app import Background
 from tests.provider import MODEL, refusal
 from tests.samples import PARCEL, PASSWORD, chat, wait_for
-from tests.web.support import bare_episode, insert_bare, remember, reshipped, words_on
+from tests.web.support import bare_episode, insert_bare, remember, reshipped, uses_of, words_on
 
 PRIVATE = "my-private-words"
 
@@ -69,7 +69,7 @@ def test_recall_gives_the_library_s_prompt_and_feedback_counts_once(folder_memor
         client.post(f"/v1/episodes/{parcel.id}/feedback", json=feedback).json()["usefulness"] for _ in "12"
     }
     assert scores == {1 / 3}
-    assert [use.conversation_id for use in folder_memory.components.browse.uses_of(parcel.id, 5)] == ["now"]
+    assert [use.conversation_id for use in uses_of(folder_memory, parcel)] == ["now"]
 
 
 def test_what_is_forgotten_stays_out(folder_memory, connect):

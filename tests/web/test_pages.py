@@ -10,10 +10,19 @@ import typer
 from extractor.cli import application
 from extractor.cli.invocation import RECIPE, REDACTION
 from extractor.testing import ScriptedModel
-from extractor.web.commands import Commands
-from extractor.web.pages.chart import MAX_BARS, chart
+from extractor.web.pages.overview import MAX_BARS, chart
+from extractor.web.rendering import Commands
 from tests.samples import PARCEL, PASSWORD, chat, written
-from tests.web.support import START, bare_episode, form_value, insert_bare, remember, reshipped, words_on
+from tests.web.support import (
+    START,
+    bare_episode,
+    form_value,
+    insert_bare,
+    remember,
+    reshipped,
+    uses_of,
+    words_on,
+)
 
 
 def follow(client, response, relation):
@@ -180,8 +189,8 @@ def test_try_it_shows_the_exact_prompt_and_records_no_use(make, connect):
     page = connect(memory).post("/try", data={"situation": situation, "user": "bob"})
     found = memory.recall(chat("my parcel is late", "Shall I look?", "yes please"), user="bob")
     assert block_on(page, "prompt") == found.as_prompt()
-    assert f"Why: {found.episodes[0].why} It is from another user (ann)" in words_on(page)
-    assert memory.components.browse.uses_of(episode.id, 5) == []
+    assert f"Why: {found.episodes[0].why}" in words_on(page)
+    assert uses_of(memory, episode) == []
 
 
 @pytest.mark.parametrize(
@@ -211,7 +220,7 @@ def test_try_it_takes_a_large_paste_and_keeps_one_that_it_refuses(folder_memory,
 
 def test_an_episode_shows_its_takeaway_conduct_and_what_other_users_see(make, connect):
     refusal = written(takeaway="Wait a week first.", outcome="failure", conduct="sound")
-    memory = make(ScriptedModel(refusal | {"observation": "Parcel ZX4471 was late."}))
+    memory = make(ScriptedModel(refusal | {"observation": "Parcel ZX4471 was late.", "personal": ["ZX4471"]}))
     episode = remember(memory, chat("My parcel ZX4471 is late.", "It must be a week late."), user="ann")
     client = connect(memory)
     page = client.get(f"/episodes/{episode.id}")

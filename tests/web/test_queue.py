@@ -4,7 +4,7 @@ import json
 import pytest
 
 from extractor.testing import ScriptedModel
-from extractor.web.background import Background
+from extractor.web.app import Background
 from extractor.web.pages import uploads
 from tests.provider import MODEL, refusal
 from tests.samples import PARCEL, chat, on_disk, records, wait_for
@@ -108,3 +108,17 @@ def test_a_file_with_too_much_in_it_is_refused_whole(folder_memory, connect, mon
     refused = add(connect(folder_memory), lines(*records(3)), step="queue")
     assert "Use the command line" in refused.text
     assert folder_memory.status().pending == 0
+
+
+def test_an_empty_conversation_is_skipped_and_the_rest_is_read(folder_memory, connect):
+    first, second = records(2)
+    page = add(connect(folder_memory), lines(first, {"id": "unused", "messages": []}, second))
+    assert "Queue 2 conversations" in words_on(page)
+    assert "Skipped: 1" in words_on(page)
+
+
+def test_a_used_up_budget_is_named(make, groq, connect):
+    memory = make(MODEL)
+    memory.daily_budget = 0
+    memory.extract(PARCEL)
+    assert "Today’s budget is used up, so work waits" in words_on(connect(memory).get("/"))

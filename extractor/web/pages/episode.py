@@ -1,23 +1,166 @@
-"""One episode beside its transcript, and what a person can do to it."""
+"""One episode beside its transcript, the form that edits it, and what else a person can do to it."""
 
+import json
 from collections.abc import Mapping
-from typing import Annotated, cast
+from dataclasses import dataclass
+from typing import Annotated, Any, cast
 
 from fastapi import APIRouter, Query, Response
 
 from extractor.browse import new_placeholders
 from extractor.errors import InputError, NotFoundError
+from extractor.learning.edits import corrected_steps, keyed_steps, step_text
 from extractor.manager import EpisodeManager
+from extractor.pipeline.commit.eraser import selection
 from extractor.recall.result import Recall
-from extractor.records import Outcome, StoredEpisode
-from extractor.records.base import Name, Text
+from extractor.records import Message, Outcome, StoredEpisode, Transcript
+from extractor.records.base import Name, Text, digest
 from extractor.records.episode import Hit
-from extractor.web.pages.editing import Draft, blank_draft, posted_draft, update_arguments
-from extractor.web.pages.forms import Fields, go, local
-from extractor.web.pages.frame import Frame, Framed
-from extractor.web.pages.notices import fingerprint
-from extractor.web.pages.source import excerpt
-from extractor.web.rendering import link
+from extractor.records.knowledge import TaskEntry, TaskLog
+from extractor.storage.arms import ArmRows
+from extractor.web.pages.frame import Fields, Frame, Framed, fingerprint, go, local, with_plain_newlines
+from extractor.web.rendering import as_text, link, prose
+
+WINDOW = 200
+LEAD_IN = 3
+
+
+@dataclass(frozen=True)
+class Line:
+    """One message, or one entry of a task's log."""
+
+    number: int
+    item: Message | TaskEntry
+    is_inside: bool
+    """Whether it is part of this episode, and not just of its conversation."""
+    quote: str = ""
+    """How the message begins, if the episode cites it."""
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """A window of lines, out of `total`."""
+
+    is_task: bool
+    lines: list[Line]
+    total: int
+    earlier: int | None
+    later: int | None
+    """Where the windows before and after this one start."""
+
+
+def excerpt(source: Transcript | TaskLog, episode: StoredEpisode, start: int | None) -> Excerpt:
+    items = source.entries if isinstance(source, TaskLog) else source.messages
+    wanted = start or (1 if episode.last_message <= WINDOW else episode.first_message - LEAD_IN)
+    first = 1 if len(items) <= WINDOW else max(1, min(wanted, len(items)))
+    quotes = {quote.message: quote.text for quote in episode.evidence}
+    lines = []
+    for number in range(first, min(first + WINDOW, len(items) + 1)):
+        item = items[number - 1]
+        quote = quotes.get(number, "")
+        # The transcript may have been replaced since, and then the number points at other words.
+        is_quoted = isinstance(item, Message) and item.content.strip().startswith(quote)
+        is_inside = episode.first_message <= number <= episode.last_message
+        lines.append(Line(number, item, is_inside, quote if is_quoted else ""))
+    return Excerpt(
+        isinstance(source, TaskLog),
+        lines,
+        len(items),
+        max(1, first - WINDOW) if first > 1 else None,
+        first + WINDOW if first + WINDOW <= len(items) else None,
+    )
+
+
+_ADVICE = ("takeaway", "avoid")
+
+
+@dataclass(frozen=True)
+class Draft:
+    """The form for one episode. Its fields are named `takeaway`, `content.result`, `step.<key>` and so on."""
+
+    stored: dict[str, str]
+    changed: dict[str, str]
+    """The fields that this person has changed."""
+    conflicts: list[str]
+    """The changed fields that somebody else has changed too."""
+
+    @property
+    def texts(self) -> dict[str, str]:
+        return self.stored | self.changed
+
+    @property
+    def steps(self) -> list[str]:
+        return [name for name in self.stored if name.startswith("step.")]
+
+    @property
+    def lost_steps(self) -> list[str]:
+        """What this person wrote for steps that somebody else has since changed or dropped."""
+        return [
+            self.changed[name]
+            for name in self.conflicts
+            if name.startswith("step.") and name not in self.stored
+        ]
+
+    def base(self, name: str) -> str:
+        """A hash of the stored text. The form sends it back as `was.<name>`, to tell who changed it."""
+        return _hash(self.stored.get(name, ""))
+
+
+def blank_draft(episode: StoredEpisode) -> Draft:
+    return Draft(_stored_texts(episode), {}, [])
+
+
+def posted_draft(episode: StoredEpisode, fields: Mapping[str, str]) -> Draft:
+    stored = _stored_texts(episode)
+    changed = {}
+    conflicts = []
+    for name in fields:
+        if name not in stored and f"was.{name}" not in fields:
+            continue
+        text = "" if f"drop.{name}" in fields else fields[name]
+        base = fields.get(f"was.{name}")
+        if _hash(text) == base or text == stored.get(name, ""):
+            continue
+        changed[name] = text
+        if base != _hash(stored.get(name, "")):
+            conflicts.append(name)
+    return Draft(stored, changed, conflicts)
+
+
+def update_arguments(episode: StoredEpisode, changed: Mapping[str, str]) -> dict[str, Any]:
+    """The changed fields, as `memory.update` takes them."""
+    content = {
+        name: _value(name, old, changed[f"content.{name}"])
+        for name, old in episode.content.items()
+        if f"content.{name}" in changed
+    }
+    steps = {name.removeprefix("step."): text for name, text in changed.items() if name.startswith("step.")}
+    tags = [tag.strip() for tag in changed["tags"].split(",") if tag.strip()] if "tags" in changed else None
+    advice = {name: changed.get(name) for name in _ADVICE}
+    return {"content": content, "steps": corrected_steps(episode.steps, steps), "tags": tags, **advice}
+
+
+def _stored_texts(episode: StoredEpisode) -> dict[str, str]:
+    """Each field's text, by its name in the form. A value that is not text is edited as JSON."""
+    texts = {
+        name if name in _ADVICE else f"content.{name}": as_text(value)
+        for name, value in prose(episode).items()
+    }
+    texts |= {f"step.{key}": step_text(step) for key, step in keyed_steps(episode.steps).items()}
+    texts["tags"] = ", ".join(episode.tags)
+    return {name: with_plain_newlines(text) for name, text in texts.items()}
+
+
+def _value(name: str, old: object, text: str) -> object:
+    try:
+        return text if isinstance(old, str) else json.loads(text)
+    except (ValueError, RecursionError):
+        raise InputError(f'The field {name} must be JSON, such as "text", 3, ["a", "b"] or null.') from None
+
+
+def _hash(text: str) -> str:
+    return digest(text)[:12]
+
 
 USES_SHOWN = 20
 ROOMY_BUDGET = 100_000
@@ -26,7 +169,7 @@ _CHANGED = "This episode changed after you opened it, so it was not approved. Re
 _RETIRED = "This episode was retired after you opened it, so it was not approved. Restore it first."
 _CONFLICT = (
     "Somebody else changed the same text while you edited it, so nothing was saved. "
-    "Their text is shown under yours. Saving again replaces it."
+    "Both texts are shown. Saving again stores what the boxes hold."
 )
 
 router = APIRouter(prefix="/episodes/{id}")
@@ -53,7 +196,7 @@ def approve(frame: Framed, id: Name, fields: Fields) -> Response:
         return _show(frame, found, fields.get("back"), 409, problem=_RETIRED)
     if fields.get("seen") != fingerprint(found):
         return _show(frame, found, fields.get("back"), 409, problem=_CHANGED)
-    return _done(frame.caller.memory.update(found.id, approved=True), fields, "approved")
+    return _done(frame.caller.memory.update(found.id, approved=True, based_on=found), fields, "approved")
 
 
 @router.post("/unapprove")
@@ -71,10 +214,7 @@ def retire(frame: Framed, id: Name, fields: Fields) -> Response:
 @router.post("/restore")
 def restore(frame: Framed, id: Name, fields: Fields) -> Response:
     found = frame.caller.episode(id)
-    # If the form is sent twice, the second must not clear the flag that the first brought back.
-    if found.state == "retired":
-        found = frame.caller.memory.update(found.id, state="active")
-    return _done(found, fields, "restored")
+    return _done(frame.caller.memory.components.corrections.restore_episode(found.id), fields, "restored")
 
 
 @router.post("/outcome")
@@ -94,7 +234,7 @@ def edit(frame: Framed, id: Name, fields: Fields) -> Response:
     if draft.conflicts:
         return _show(frame, found, fields.get("back"), 409, draft=draft, problem=_CONFLICT)
     try:
-        saved = frame.caller.memory.update(found.id, **update_arguments(found, draft.changed))
+        saved = frame.caller.memory.update(found.id, **update_arguments(found, draft.changed), based_on=found)
     except InputError as error:
         return _show(frame, found, fields.get("back"), 422, draft=draft, problem=str(error))
     return _done(saved, fields, "edited", masked=len(new_placeholders(found, saved)))
@@ -124,9 +264,22 @@ def _show(
     problem: str | None = None,
 ) -> Response:
     memory = frame.caller.memory
-    browse = frame.caller.browse
     conversation = memory.conversation(found.conversation_id, scope=found.scope)
-    source = None if found.id in conversation.sealed else browse.source_of(conversation)
+    source = (
+        None if found.id in conversation.sealed else memory.transcript(conversation.id, scope=found.scope)
+    )
+    with frame.caller.read() as db:
+        related: dict[str, Any] = {
+            "lessons": db.lessons.citing([found.id]),
+            "siblings": [
+                other for other in db.episodes.of_conversation(conversation.key) if other.id != found.id
+            ],
+            "uses": db.uses.latest(found.id, USES_SHOWN),
+            "shown": db.browsing.shown_in(conversation.key),
+            "arm": db.rows(ArmRows).get(conversation.key),
+        }
+    can_forget = frame.caller.can_write and not draft
+    chosen = selection(found.conversation_id, scope=found.scope)
     back = local(back, "")
     return frame.show(
         "episode.html",
@@ -138,11 +291,9 @@ def _show(
         seen=fingerprint(found),
         conversation=conversation,
         excerpt=excerpt(source, found, start) if source else None,
-        lessons=browse.lessons_citing(found.id),
-        siblings=[other for other in browse.episodes_of(conversation) if other.id != found.id],
-        uses=browse.uses_of(found.id, USES_SHOWN),
+        **related,
+        to_forget=memory.components.eraser.preview(chosen) if can_forget else None,
         uses_shown=USES_SHOWN,
-        approved_only=memory.approved_only,
         sharing=memory.sharing,
         shared_block=_block_for_others(memory, found),
         draft=draft,

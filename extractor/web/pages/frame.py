@@ -1,23 +1,152 @@
-"""What all screens share: the scope in view, the navigation, notices and problems."""
+"""What all screens share: forms, notices with their undo, the scope in view and the navigation."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated
-from urllib.parse import urlencode
+from urllib.parse import parse_qsl, urlencode
 
 from fastapi import Depends, HTTPException, Request
-from starlette.responses import HTMLResponse
+from starlette.responses import HTMLResponse, RedirectResponse
 
-from extractor.records import DEFAULT_SCOPE
-from extractor.records.base import Name
+from extractor.errors import NotFoundError
+from extractor.records import DEFAULT_SCOPE, StoredEpisode
+from extractor.records.base import Name, digest, storable
+from extractor.records.knowledge import Lesson, Retired
+from extractor.text.strings import count
 from extractor.web.caller import Admitted, Caller
-from extractor.web.commands import Commands
-from extractor.web.pages.notices import notice_for
-from extractor.web.rendering import render
+from extractor.web.guard import MAX_BODY_BYTES
+from extractor.web.rendering import Commands, link, render
+
+
+def local(address: str | None, fallback: str) -> str:
+    """The address if it is a path on this server. Browsers read `//host` and `/\\host` as another site."""
+    return address if address and re.fullmatch(r"/(?![/\\])[^\x00-\x1f]*", address) else fallback
+
+
+def go(address: str, done: str, of: str | None = None, masked: int = 0) -> RedirectResponse:
+    """Redirect to a page that says what was `done`, and to which record."""
+    return RedirectResponse(_with_notice(address, done=done, of=of, masked=masked), 303)
+
+
+def _with_notice(address: str, **notice: object) -> str:
+    """The address with this notice in place of any that it had."""
+    path, _, query = address.partition("?")
+    kept = [pair for pair in parse_qsl(query) if pair[0] not in ("done", "of", "masked")]
+    return f"{path}?{urlencode([*kept, *(pair for pair in notice.items() if pair[1])])}".removesuffix("?")
+
+
+def with_plain_newlines(text: str) -> str:
+    """Browsers send every line break as CRLF."""
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+async def _fields(request: Request) -> dict[str, str]:
+    async with request.form(max_files=0, max_part_size=MAX_BODY_BYTES) as form:
+        return {name: with_plain_newlines(storable(value)) for name, value in form.items()}
+
+
+Fields = Annotated[dict[str, str], Depends(_fields)]
+
+
+_GENERAL = {
+    "forgotten": "The conversation is forgotten, with its episodes.",
+    "gone": "That episode is gone already.",
+    "retried": "Trying again now.",
+    "limited": "Recall now uses only what is approved.",
+    "opened": "Recall now uses every active episode.",
+    "shared": "The way of sharing is saved.",
+    "own_scope": "That page is in a scope that this token does not open. This is its own.",
+    "returned": "They are back in recall.",
+    "reopened": "The contradiction waits for review again.",
+}
+_MASKED = "Personal details in it were masked, as in [EMAIL_1]."
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A line such as: Retired “My parcel is late.” It is out of recall."""
+
+    done: str
+    subject: str = ""
+    remark: str = ""
+    undo: str | None = None
+    """The address to post to. What an undo did has none, or a second press would repeat the slip."""
+
+
+def fingerprint(episode: StoredEpisode) -> str:
+    """A hash of what the page shows. A form sends it, so that nobody approves what they have not seen."""
+    seen = {"content", "takeaway", "avoid", "steps", "outcome", "tags"}
+    return digest(episode.model_dump(mode="json", include=seen))
+
+
+def notice_for(caller: Caller, query: Mapping[str, str]) -> Notice | None:
+    """The address carries only keys and an id, so a link cannot make the page claim what did not happen."""
+    done = query.get("done", "")
+    name = storable(query.get("of", ""))
+    if not name:
+        return Notice(_GENERAL[done]) if done in _GENERAL else None
+    try:
+        if name.startswith("l-"):
+            return _of_lesson(done, caller.lesson(name))
+        if name.startswith("r-"):
+            return _of_retirement(name, caller.retirement(name))
+        if name.startswith("c-"):
+            undo = link("contradictions", name, "reopen")
+            return Notice("Kept both sides.", undo=undo) if caller.contradiction(name).dismissed else None
+        return _of_episode(done, caller.episode(name), is_masked="masked" in query)
+    except NotFoundError:
+        return None
+
+
+def _of_episode(done: str, episode: StoredEpisode, *, is_masked: bool) -> Notice | None:
+    def notice(verb: str, remark: str = "", undo: str | None = None) -> Notice:
+        return Notice(verb, episode.situation, remark, undo and link("episodes", episode.id, undo))
+
+    match done, episode.state:
+        case "approved", "active" if episode.approved:
+            return notice("Approved", undo="unapprove")
+        case "unapproved", _ if not episode.approved:
+            return notice("Took back the approval of")
+        case "retired", "retired":
+            return notice("Retired", "It is out of recall.", undo="restore")
+        case "restored", "active":
+            return notice("Restored")
+        case "restored", "flagged":
+            return notice("Restored", "It is flagged as before, and waits for review.")
+        case "corrected", _:
+            return notice(f"Set the outcome to {episode.outcome} for")
+        case "edited", _:
+            return notice("Saved", _MASKED if is_masked else "")
+    return None
+
+
+def _of_retirement(name: str, held: Retired) -> Notice | None:
+    done = f"Retired {count(len(held), 'episode')} and {count(len(held.lessons), 'lesson')}."
+    return Notice(done, undo=link("retirements", name, "restore")) if held or held.lessons else None
+
+
+def _of_lesson(done: str, lesson: Lesson) -> Notice | None:
+    def notice(verb: str, remark: str = "", undo: str | None = None) -> Notice:
+        return Notice(verb, lesson.applies_when, remark, undo and link("lessons", lesson.id, undo))
+
+    if done == "verified" and lesson.state == "verified":
+        return notice("Verified the lesson", undo="unverify")
+    if done == "unverified" and lesson.awaits_review:
+        return notice("Took back the verification of")
+    if done == "pinned" and lesson.pinned:
+        return notice("Pinned", "It is in every block.")
+    if done == "unpinned" and not lesson.pinned:
+        return notice("Unpinned")
+    if done == "withdrawn" and lesson.is_withdrawn_by_person:
+        return notice("Withdrew the lesson", "It is out of recall.", undo="restore")
+    if done == "restored" and not lesson.is_withdrawn_by_person:
+        return notice("Restored the lesson", lesson.state_reason or "")
+    return None
+
 
 MAX_SCOPES = 200
-
-_NOTICE_PARAMETERS = ("done", "of", "masked")
 
 
 @dataclass
@@ -30,7 +159,10 @@ class Frame:
 
     @cached_property
     def scopes(self) -> list[str]:
-        return [self.caller.limit] if self.caller.limit else self.caller.browse.scopes(MAX_SCOPES + 1)
+        if self.caller.limit:
+            return [self.caller.limit]
+        with self.caller.read() as db:
+            return db.browsing.scopes(MAX_SCOPES + 1)
 
     @cached_property
     def scope(self) -> str:
@@ -59,6 +191,15 @@ class Frame:
         state = self.request.app.state
         is_limited = self.caller.limit is not None
         halt = state.background.halt_cause()
+        approved_only = self.caller.memory.approved_only
+        with self.caller.read() as db:
+            awaiting = db.browsing.awaiting_review(scope, approved_only=approved_only)
+        contradictions = self.caller.memory.lessons.contradictions(scope=scope)
+        query = self.request.query_params
+        notice = notice_for(self.caller, query)
+        here = address or _with_notice(f"{self.request.url.path}?{query}")
+        # An undo stays in the address, so that it is still offered after Back or a reload.
+        undoable = {"done": query["done"], "of": query["of"]} if notice and notice.undo else {}
         return render(
             template,
             status,
@@ -68,24 +209,28 @@ class Frame:
             is_limited=is_limited,
             can_write=self.caller.can_write,
             has_tokens=bool(state.tokens),
-            awaiting=self.caller.browse.awaiting_review(scope),
+            viewer=self.caller.viewer,
+            approved_only=approved_only,
+            awaiting=awaiting,
+            contradictions=contradictions,
+            to_review=awaiting.total + len(contradictions),
             # The db and its set-up are the operator's business and not a tenant's.
             halt="The server's log has the cause." if halt and is_limited else halt,
             commands=Commands({}) if is_limited else state.commands,
-            notice=notice_for(self.caller, self.request.query_params),
-            here=address or self._address(),
+            notice=notice,
+            here=here,
+            undoable=undoable,
+            kept_address=_with_notice(here, **undoable),
             problem=problem,
             **values,
         )
 
-    def _address(self) -> str:
-        """The request's address without its notice, which a reload should not repeat."""
-        given = self.request.query_params.multi_items()
-        query = [(name, value) for name, value in given if name not in _NOTICE_PARAMETERS]
-        return self.request.url.path + (f"?{urlencode(query)}" if query else "")
-
 
 async def _frame(request: Request, caller: Admitted, scope: Name | None = None) -> Frame:
+    if request.method == "GET" and caller.limit is not None and scope not in (None, caller.limit):
+        # As when somebody signs in on a page that the last person left open.
+        own = link(request.scope["path"].split("/")[1], scope=caller.limit, done="own_scope")
+        raise HTTPException(303, headers={"Location": own})
     return Frame(request, caller, scope)
 
 

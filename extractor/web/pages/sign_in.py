@@ -4,7 +4,8 @@ from fastapi import APIRouter, Request, Response
 from starlette.responses import RedirectResponse
 
 from extractor.records import utc_now
-from extractor.web.pages.forms import Fields, local
+from extractor.storage.sessions import SessionRows
+from extractor.web.pages.frame import Fields, local
 from extractor.web.rendering import link, render
 from extractor.web.tokens import COOKIE, SESSION, Tokens
 
@@ -43,7 +44,8 @@ def sign_out(request: Request) -> Response:
     """The session ends in the db, so a copy of its cookie is of no use at any process."""
     state = request.app.state
     if session := state.tokens.session_of(request.cookies.get(COOKIE, ""), utc_now()):
-        state.memory.components.browse.end_session(session.digest, session.expires_at)
+        with state.memory.components.catalog.write() as db:
+            db.rows(SessionRows).end(session.digest, session.expires_at)
     response = RedirectResponse("/sign-in", 303)
     response.delete_cookie(COOKIE, httponly=True)
     return response

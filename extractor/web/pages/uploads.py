@@ -1,13 +1,26 @@
-"""Give a dropped file or a paste to the readers, as `episodes read` would."""
+"""Add a file, and Try it. Their text is not redacted yet, so the server keeps none between two requests."""
 
 import re
 import tempfile
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from extractor.errors import TooLargeError
+from fastapi import APIRouter, Form, Response, UploadFile
+from pydantic import BaseModel, Field
+
+from extractor.errors import InputError, TooLargeError
+from extractor.llm.meter import estimate_tokens
 from extractor.readers import ReadOptions, ReadProblem, read
-from extractor.records import Transcript
+from extractor.readers.options import BUILT_IN, typed_agents, typed_columns
+from extractor.recall.result import MAX_TOKENS
+from extractor.records import Report, Transcript
+from extractor.records.base import Name, Text, validated
+from extractor.web.guard import MAX_BODY_BYTES
+from extractor.web.pages.frame import Fields, Frame, Framed
+from extractor.web.rendering import link
 
 # A small archive can unpack to far more than a request should hold in memory.
 MAX_CONVERSATIONS = 10_000
@@ -43,3 +56,181 @@ def read_upload(name: str, content: bytes, options: ReadOptions) -> Upload:
                     f"{MAX_CHARACTERS // 10**6} MB of text at once. Use the command line for more."
                 )
     return upload
+
+
+ROWS_SHOWN = 20
+
+router = APIRouter()
+
+
+class Addition(BaseModel):
+    """The form. Its options are those of `episodes extract`."""
+
+    file: UploadFile | None = None
+    step: Literal["read", "queue"] = "read"
+    format: Text = ""
+    agent: Text = ""
+    columns: Text = ""
+    date_order: Literal["", "dmy", "mdy"] = ""
+    same_id: Literal["keep_both", "replace"] = "keep_both"
+
+    def options(self) -> ReadOptions:
+        return ReadOptions(
+            format=self.format or None,
+            columns=typed_columns([self.columns], "Columns"),
+            agents=typed_agents([self.agent]),
+            date_order=self.date_order or None,
+        )
+
+
+@router.get("/add")
+def ask(frame: Framed) -> Response:
+    return _show_addition(frame, Addition())
+
+
+@router.post("/add")
+def add(frame: Framed, form: Annotated[Addition, Form()]) -> Response:
+    if form.file is None or not form.file.filename:
+        return _show_addition(frame, form, 422, problem="Choose a file first.")
+    name = form.file.filename
+    try:
+        upload = _in_scope(frame, read_upload(name, form.file.file.read(), form.options()))
+    except InputError as error:
+        return _show_addition(frame, form, 422, problem=str(error))
+    if form.step == "queue":
+        queued = Counter(
+            _submit(frame, transcript, form, upload.problems) for transcript in upload.conversations
+        )
+        return _show_addition(frame, form, name=name, upload=upload, queued=queued)
+    reports: list[Report] = []
+    estimate = frame.caller.memory.extract_many(
+        upload.conversations,
+        dry_run=True,
+        same_id=form.same_id,
+        on_report=lambda report, _: reports.append(report),
+    )
+    components = frame.caller.memory.components
+    # What is empty or refused has no stored form to show.
+    read = list(zip(upload.conversations, reports, strict=True))
+    samples = [
+        (report, components.redacted(one) if report.status in ("pending", "unchanged") else None)
+        for one, report in read[:ROWS_SHOWN]
+    ]
+    held = (
+        components.acceptor.would_replace(one)
+        for one, report in read
+        if one.messages and report.status != "failed"
+    )
+    return _show_addition(
+        frame,
+        form,
+        name=name,
+        upload=upload,
+        estimate=estimate,
+        samples=samples,
+        replacements=list(filter(None, held)),
+    )
+
+
+def _in_scope(frame: Frame, upload: Upload) -> Upload:
+    """A record's own scope wins, as on the command line, unless the token does not open it."""
+    allowed = Upload(problems=upload.problems)
+    for transcript in upload.conversations:
+        scope = transcript.scope or frame.scope
+        if frame.caller.limit in (None, scope):
+            allowed.conversations.append(transcript.model_copy(update={"scope": scope}))
+        else:
+            cause = "it names a scope that this token does not open"
+            allowed.problems.append(ReadProblem(transcript.identity, cause))
+    return allowed
+
+
+def _submit(frame: Frame, transcript: Transcript, form: Addition, problems: list[ReadProblem]) -> str:
+    """Queue one conversation, and return its status. A refusal is added to `problems`."""
+    if not transcript.messages:
+        return "skipped"
+    try:
+        return frame.caller.memory.submit(transcript, same_id=form.same_id).status
+    except InputError as error:
+        problems.append(ReadProblem(transcript.identity, str(error)))
+        return "failed"
+
+
+def _show_addition(frame: Frame, form: Addition, status: int = 200, **values: Any) -> Response:
+    components = frame.caller.memory.components
+    return frame.show(
+        "add.html",
+        status,
+        scope=frame.scope,
+        address=link("add", scope=frame.scope),
+        form=form,
+        formats=sorted(BUILT_IN),
+        rows_shown=ROWS_SHOWN,
+        most_bytes=MAX_BODY_BYTES,
+        model=components.model.name,
+        has_worker=bool(components.jobs.workers()),
+        **values,
+    )
+
+
+class Trial(BaseModel):
+    """The form, once it has been checked."""
+
+    situation: Text
+    user: Name | None = None
+    k: int = Field(2, ge=1, le=10)
+    max_tokens: int = Field(MAX_TOKENS, ge=0, le=100_000)
+    as_one_message: bool = False
+
+
+@router.get("/try")
+def ask_for_situation(frame: Framed) -> Response:
+    return _show_trial(frame, {})
+
+
+@router.post("/try")
+def answer(frame: Framed, fields: Fields) -> Response:
+    """A POST, so that a pasted conversation stays out of the browser's history and any proxy's log."""
+    given = {name: text.strip() for name, text in fields.items() if text.strip()}
+    if "situation" not in given:
+        return _show_trial(frame, fields, 422, problem="Describe a situation, or paste a conversation.")
+    try:
+        return _recall(frame, fields, validated(Trial, **given))
+    except InputError as error:
+        return _show_trial(frame, fields, 422, problem=str(error))
+
+
+def _recall(frame: Frame, fields: Mapping[str, str], trial: Trial) -> Response:
+    paste = (
+        Upload() if trial.as_one_message else read_upload("paste", trial.situation.encode(), ReadOptions())
+    )
+    messages = next((found.messages for found in paste.conversations if found.messages), None)
+    found = frame.caller.memory.recall(
+        messages or trial.situation, scope=frame.scope, user=trial.user, k=trial.k, record=False, explain=True
+    )
+    with frame.caller.read() as db:
+        missed = db.episodes.by_ids([miss.episode_id for miss in found.misses])
+    prompt = found.as_prompt(max_tokens=trial.max_tokens)
+    return _show_trial(
+        frame,
+        fields,
+        trial=trial,
+        paste=paste,
+        messages=messages,
+        found=found,
+        left_out=found.left_out(max_tokens=trial.max_tokens),
+        missed={episode.id: episode for episode in missed},
+        prompt=prompt,
+        tokens=estimate_tokens(prompt),
+    )
+
+
+def _show_trial(frame: Frame, typed: Mapping[str, str], status: int = 200, **values: Any) -> Response:
+    return frame.show(
+        "try.html",
+        status,
+        scope=frame.scope,
+        address=link("try", scope=frame.scope),
+        typed={"situation": "", "user": "", "k": 2, "max_tokens": MAX_TOKENS, **typed},
+        **values,
+    )

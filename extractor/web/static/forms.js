@@ -1,15 +1,22 @@
 // Send forms without leaving the page, so that a refusal or an ended session never loses what was typed.
-import { load, show, toast } from "./screen.js";
+import { isForAnother, load, show, toast } from "./screen.js";
 
 // A second press within this time of a new screen was still meant for the old one.
 const SETTLE_MS = 500;
-const LAST_TRIAL = "last trial";
+const LAST_TRIAL = `last trial of ${document.body.dataset.viewer}`;
 
 let isSending = false;
+let wantsUndo = false;
 let settling;
 let awaitingSignIn = null;
 
 export const isBusy = () => document.documentElement.ariaBusy === "true";
+
+// During an action, it is that action which is to be undone, once it is done.
+export function undo() {
+  if (isSending) wantsUndo = true;
+  else document.querySelector(".undo")?.click();
+}
 
 function complain(form, text) {
   document.querySelector(".problem")?.remove();
@@ -38,6 +45,7 @@ async function send(form, submitter) {
     return document.getElementById("sign-in").showModal();
   }
   if (form.closest("#sign-in") && loaded.page.querySelector("[action='/sign-in'][data-native]") === null) {
+    if (isForAnother(loaded.page.body.dataset.viewer)) return;
     form.reset();
     form.closest("dialog").close();
     return send(...awaitingSignIn);
@@ -54,7 +62,9 @@ async function onSubmit(event) {
   const form = event.target;
   if (form.method !== "post" || form.matches("[data-native]")) return;
   event.preventDefault();
-  if (isSending) return;
+  if (isSending) return form.querySelector(".undo") && undo();
+  const screen = document.body;
+  wantsUndo = false;
   isSending = true;
   clearTimeout(settling);
   document.documentElement.ariaBusy = "true";
@@ -64,6 +74,7 @@ async function onSubmit(event) {
     isSending = false;
     settling = setTimeout(() => (document.documentElement.ariaBusy = null), SETTLE_MS);
   }
+  if (wantsUndo && document.body !== screen) undo();
 }
 
 // The paste stays in this tab's storage, out of the address and the history, until the next sign-in.

@@ -1,5 +1,5 @@
 // The keyboard. In the review queue, a key acts only on the chosen card, and only while that is in view.
-import { isBusy } from "./forms.js";
+import { isBusy, undo } from "./forms.js";
 import { focusInView, toast } from "./screen.js";
 
 const SCROLLING_KEYS = ["PageDown", "PageUp", "Home", "End", " "];
@@ -37,7 +37,7 @@ function act(event, card) {
   if (owner && card && owner !== card) return;
   if (owner && !(card && isInView(card))) return toast("Nothing was done. Press j to choose a card in view.");
   // A key that is held down or pressed twice must not reach the next card.
-  if (event.repeat || (isBusy() && control.matches("button") && event.key !== "u")) return;
+  if (event.repeat || (isBusy() && control.matches("button"))) return;
   if (control.matches("input")) control.focus();
   else control.click();
 }
@@ -50,6 +50,8 @@ function onKey(event) {
     return target.form.requestSubmit(target.type === "submit" ? target : null);
   }
   if (event.ctrlKey || event.metaKey || event.altKey || target.closest("input, textarea, select, dialog")) return;
+
+  if (key === "u") return event.repeat || undo();
 
   const card = target.closest(".queued");
   // Scrolling is animated, so the card would still be in view for a key that follows at once.

@@ -1,6 +1,7 @@
 // Put a screen in place of the current one, and keep what is shown true after Back and while the queue moves.
 
 const REFRESH_MS = 3000;
+const VIEWER = "viewer";
 
 let screensShown = 0;
 
@@ -11,7 +12,17 @@ export async function load(address, options) {
   return { page, needsSignIn, isScreen: !needsSignIn && page.querySelector("main.width") !== null };
 }
 
+// All tabs share one session. What a tab holds, typed or shown, must not be left for the next person.
+export function isForAnother(viewer) {
+  if (viewer === undefined || viewer === document.body.dataset.viewer) return false;
+  document.documentElement.hidden = true;
+  sessionStorage.clear();
+  location.replace("/");
+  return true;
+}
+
 export function show(page) {
+  if (isForAnother(page.body.dataset.viewer)) return;
   const isSameScreen = new URL(page.body.dataset.address, location).pathname === location.pathname;
   // A parser without scripts takes what <noscript> holds for ordinary content.
   page.querySelectorAll("noscript").forEach((element) => element.remove());
@@ -23,6 +34,7 @@ export function show(page) {
 
 export function prepare() {
   screensShown += 1;
+  if (document.body.dataset.viewer) localStorage.setItem(VIEWER, document.body.dataset.viewer);
   // The address loses its notice, and Back or a reload never sends a form again.
   const address = document.body.dataset.address;
   if (address) history.replaceState(history.state, "", address + location.hash);
@@ -38,7 +50,8 @@ export function focusInView(element) {
 }
 
 export function toast(text) {
-  document.querySelector(".toast")?.remove();
+  // One that offers an undo stays.
+  document.querySelector(".toast:not(:has(.undo))")?.remove();
   const notice = Object.assign(document.createElement("p"), { className: "toast passing", role: "status" });
   notice.textContent = text;
   document.body.append(notice);
@@ -48,6 +61,7 @@ export function toast(text) {
 async function revive() {
   const loaded = await load(location).catch(() => null);
   if (!loaded?.isScreen) return location.reload();
+  if (isForAnother(loaded.page.body.dataset.viewer)) return;
   document.documentElement.hidden = false;
   if (!document.querySelector("[data-keep]")) show(loaded.page);
   for (const form of document.querySelectorAll("[autocomplete=off]")) form.reset();
@@ -77,6 +91,8 @@ export function listenToHistory() {
     document.documentElement.hidden = persisted && isScreen();
     for (const token of document.querySelectorAll("[type=password]")) token.value = "";
   });
+  addEventListener("storage", ({ key, newValue }) => key === VIEWER && isScreen() && isForAnother(newValue));
+  addEventListener("submit", ({ target }) => target.matches("[action='/sign-out']") && localStorage.removeItem(VIEWER));
   addEventListener("pageshow", ({ persisted }) => persisted && isScreen() && revive());
   setTimeout(keepRefreshing, REFRESH_MS);
 }

@@ -40,13 +40,13 @@ def has_cache():
 @pytest.fixture
 def page(chromium, has_cache):
     """A script error or a breach of the content policy fails the test. An answer such as 409 does not."""
-    page = chromium(has_cache).new_page()
+    page = chromium(has_cache).new_context().new_page()
     complaints = []
     page.on("console", lambda message: complaints.append(message.text) if message.type == "error" else None)
     page.on("pageerror", lambda error: complaints.append(error.message))
     page.add_init_script("addEventListener('pageshow', (event) => (window.wasCached = event.persisted))")
     yield page
-    page.close()
+    page.context.close()
     assert [text for text in complaints if "responded with a status of 4" not in text] == []
 
 

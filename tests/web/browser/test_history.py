@@ -1,10 +1,11 @@
 """Back, and sessions that end while a page is open."""
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.samples import PARCEL
-from tests.web.browser.hands import click, follow, go_back, sign_in, try_it, with_cache_on_and_off
-from tests.web.support import EVERYTHING, remember
+from tests.web.browser.hands import click, follow, go_back, holds, sign_in, try_it, with_cache_on_and_off
+from tests.web.support import EVERYTHING, ONLY_ACME, TOKENS, remember
 
 
 @with_cache_on_and_off
@@ -48,3 +49,22 @@ def test_an_edit_outlives_the_end_of_its_session(folder_memory, serve, page):
     page.get_by_label("Token").fill(EVERYTHING)
     click(page, "Sign in")
     assert folder_memory.get(episode.id).takeaway == "Trace it first."
+
+
+@pytest.mark.parametrize("signs_out", [True, False], ids=["signed-out", "session-ended"])
+def test_a_paste_leaves_every_tab_when_somebody_else_signs_in(folder_memory, serve, page, signs_out):
+    url = serve(folder_memory, *TOKENS)
+    page.goto(url)
+    sign_in(page, EVERYTHING)
+    try_it(page, "Customer: my tortoise is ill")
+    other = page.context.new_page()
+    other.goto(url)
+    if signs_out:
+        follow(other, other.get_by_role("button", name="Sign out").click)
+        holds(page, "location.pathname == '/sign-in'")
+    else:
+        page.context.clear_cookies()
+        other.reload()
+    sign_in(other, ONLY_ACME)
+    holds(page, "location.pathname != '/try' && sessionStorage.length == 0")
+    assert "tortoise" not in page.content()

@@ -1,10 +1,12 @@
+import re
+
 import pytest
 from playwright.sync_api import expect
 
 from extractor.testing import ScriptedModel
 from tests.samples import PARCEL, wait_for, written
 from tests.web.browser.hands import click, follow, go_back, holds, press, with_cache_on_and_off
-from tests.web.support import remember
+from tests.web.support import contradiction, remember
 
 
 @pytest.fixture
@@ -102,3 +104,48 @@ def test_a_successor_shows_its_changes_and_takes_over_when_verified(make, serve,
     assert [lesson.id for lesson in memory.lessons.list()] == [new.id]
     click(page, "Undo")
     assert memory.lessons.list() == [old]
+
+
+@with_cache_on_and_off
+def test_undo_outlasts_a_notice_and_back_and_is_not_undone_by_a_second_press(inventive, cards, serve, page):
+    page.goto(f"{serve(inventive)}/review")
+    press(page, "r")
+    page.evaluate("scrollTo(0, 900)")
+    press(page, "a")
+    expect(page.get_by_text("Nothing was done")).to_be_visible()
+    expect(page.get_by_role("button", name="Undo")).to_be_visible()
+    press(page, "j")
+    follow(page, lambda: page.keyboard.press("o"))
+    go_back(page, until="document.querySelector('.undo') && document.activeElement.dataset.place")
+    for _ in range(2):
+        page.keyboard.press("u")
+        holds(
+            page,
+            "document.body.innerText.includes('Restored') && !document.documentElement.ariaBusy",
+        )
+    assert inventive.list() == cards
+
+
+def test_undo_pressed_during_an_action_undoes_that_action(inventive, cards, serve, page):
+    page.goto(f"{serve(inventive)}/review")
+    press(page, "a")
+    page.evaluate("""for (const key of "ru") {
+        document.activeElement.dispatchEvent(new KeyboardEvent("keydown", {key, bubbles: true}));
+    }""")
+    expect(page.get_by_role("status")).to_contain_text("Restored")
+    assert (approved(inventive), inventive.status().retired) == ([cards[0].id], 0)
+
+
+def test_a_contradiction_shows_both_sides_and_one_key_retires_the_older(folder_memory, serve, page):
+    *older, _ = contradiction(folder_memory)
+    page.goto(f"{serve(folder_memory)}/review")
+    expect(page.get_by_role("article", name="Contradiction")).to_contain_text(
+        re.compile("30 days.*14 days", re.S)
+    )
+    press(page, "a")
+    assert folder_memory.lessons.contradictions() == []
+    press(page, "u")
+    press(page, "r")
+    assert {episode.id for episode in folder_memory.list(state="retired")} == set(older)
+    press(page, "u")
+    expect(page.get_by_role("article", name="Contradiction")).to_be_visible()

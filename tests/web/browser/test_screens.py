@@ -1,11 +1,12 @@
 import json
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.provider import MODEL, refusal
 from tests.samples import PARCEL, PASSWORD, chat, records, tool_use
 from tests.web.browser.hands import click, follow, press, settle, sign_in, try_it
-from tests.web.support import ONLY_ACME, remember
+from tests.web.support import ONLY_ACME, remember, reshipped
 
 MARKUP = (
     "<script>document.title='ran'</script><img src=x onerror=alert(1)></textarea></pre>\"><b id=got>{{7*7}}"
@@ -109,7 +110,15 @@ def test_nothing_overflows_on_a_phone_with_large_text(folder_memory, serve, page
     url = serve(folder_memory)
     page.set_viewport_size({"width": 360, "height": 740})
     page.context.new_cdp_session(page).send("Page.setFontSizes", {"fontSizes": {"standard": 28}})
-    for path in ("/", "/episodes", f"/episodes/{episode.id}", "/review", "/add", "/try"):
+    for path in (
+        "/",
+        "/episodes",
+        f"/episodes/{episode.id}",
+        "/review",
+        "/add",
+        "/try",
+        "/retire?search=parcel",
+    ):
         page.goto(url + path)
         assert page.evaluate("parseFloat(getComputedStyle(document.body).fontSize)") > 24
         assert page.evaluate("document.documentElement.scrollWidth") <= 360, path
@@ -146,3 +155,34 @@ def test_a_transcript_full_of_html_is_shown_as_text(make, serve, page):
     try_it(page, f"My parcel is late {MARKUP}")
     expect(page.get_by_role("article", name="Example")).to_contain_text(MARKUP)
     assert_inert()
+
+
+@pytest.mark.parametrize(("choice", "kept"), [("Keep both", 2), ("Replace the stored ones", 1)])
+def test_a_second_export_that_numbers_from_1_replaces_nothing_unasked(
+    folder_memory, serve, page, choice, kept
+):
+    folder_memory.extract(PARCEL, conversation_id="1")
+    page.goto(f"{serve(folder_memory)}/add")
+    export = json.dumps({"id": "1", "messages": PASSWORD}).encode()
+    page.locator("[type=file]").set_input_files(
+        {"name": "b.json", "mimeType": "text/plain", "buffer": export}
+    )
+    expect(page.get_by_text("in use by different ones")).to_be_visible()
+    page.get_by_label("Where an id is in use").select_option(label=choice)
+    settle(page)
+    click(page, "Queue 1 conversation")
+    folder_memory.drain()
+    assert folder_memory.status().stored == kept
+
+
+def test_a_corrected_step_stays_corrected_and_in_view_after_failure_is_set(folder_memory, serve, page):
+    episode = remember(folder_memory, reshipped(7), user="ann")
+    page.goto(f"{serve(folder_memory)}/episodes/{episode.id}?edit=true")
+    page.get_by_label("Drop step 4").check()
+    page.get_by_role("textbox", name="Step 2").fill('file_loss_report({"signed": true})')
+    page.get_by_label("Avoid").fill("Do not reship before the report is signed.")
+    click(page, "Save")
+    click(page, "Failure")
+    expect(page.locator("code", has_text="file_loss_report")).to_be_visible()
+    expect(page.locator("#shared")).to_contain_text("before the report is signed")
+    expect(page.locator("#shared")).not_to_contain_text("on its way")
