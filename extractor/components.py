@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from extractor.browse import Browse
 from extractor.jobs.service import Jobs
 from extractor.learning.consolidate import Consolidator
 from extractor.learning.corrections import Corrections
@@ -42,7 +41,6 @@ class Components:
         self.catalog = catalog = configuration.catalog
         self.model = configuration.model
         self.redaction = redaction
-        self.browse = Browse(catalog)
         self.index = index = RecallIndex(catalog, embeddings)
         self.sharer = Sharer(catalog)
 

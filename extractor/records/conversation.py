@@ -100,4 +100,3 @@ class Use(Record):
     shown_at: Moment
     helped: bool | None
     explicit: bool
-from extractor.records.conversation import LiveHistory as LiveTurn  # MOVED  # noqa  # fmt: skip  # isort: skip

@@ -17,7 +17,7 @@ from extractor.records.filters import Awaiting, Cursor, Page, phrase_pattern
 from extractor.records.knowledge import Lesson
 from extractor.storage.database import PAGE, Rows
 from extractor.storage.episodes import conditions
-from extractor.storage.learning_tables import lessons
+from extractor.storage.learning import lessons
 from extractor.storage.tables import conversations, episodes, uses
 from extractor.text.strings import strings_in
 

@@ -29,7 +29,7 @@ from extractor.records.conversation import PROMPT_VERSION, Conversation, convers
 from extractor.records.knowledge import TaskEntry
 from extractor.storage.database import PAGE, Rows
 from extractor.storage.episodes import conditions
-from extractor.storage.learning_tables import task_entries
+from extractor.storage.learning import task_entries
 from extractor.storage.tables import appendices, conversations, episodes, fingerprints, transcripts
 
 Conditions = list[ColumnElement[bool]]

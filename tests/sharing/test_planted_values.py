@@ -19,8 +19,7 @@ from extractor.records import StoredEpisode, Transcript, utc_now
 from extractor.sharing import stored_copy, with_personal_phrases, with_shared_copies
 from extractor.testing import ScriptedModel
 from extractor.text import facts
-from extractor.web.app import create_app
-from extractor.web.background import Background
+from extractor.web.app import Background, create_app
 from extractor.web.tokens import Tokens
 from tests.samples import tool_use, written
 

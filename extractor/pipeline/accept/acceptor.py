@@ -223,7 +223,7 @@ class Acceptor:
         )
 
     def _hand_over(self, visit: Conversation, user: str) -> None:
-        """A visitor has signed in. Their sub-agents' tasks go first, so that a crash cannot leave them out."""
+        """A visitor has signed in. Their sub-agents' tasks go first, so that a crash cannot miss them."""
         with self._catalog.read() as transaction:
             thread = transaction.conversations.of_thread(thread_key(visit.scope, visit.id))
         for conversation in [*(part for part in thread if part.id.startswith(visit.id + PART)), visit]:

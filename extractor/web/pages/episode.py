@@ -7,9 +7,8 @@ from typing import Annotated, Any, cast
 
 from fastapi import APIRouter, Query, Response
 
-from extractor.browse import new_placeholders
 from extractor.errors import InputError, NotFoundError
-from extractor.learning.edits import corrected_steps, keyed_steps, step_text
+from extractor.learning.edits import corrected_steps, keyed_steps, new_placeholders, step_text
 from extractor.manager import EpisodeManager
 from extractor.pipeline.commit.eraser import selection
 from extractor.recall.result import Recall

@@ -1,1 +1,0 @@
-from extractor.web.app import Background as Background  # MOVED  # noqa  # fmt: skip  # isort: skip
