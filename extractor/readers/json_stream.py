@@ -48,9 +48,6 @@ class CutShortError(BrokenJsonError):
 class OversizedJsonError(BrokenJsonError):
     """One value is larger than a record may be."""
 
-    def __init__(self) -> None:
-        super().__init__(f"the record is over the limit of {megabytes(MAX_RECORD_CHARACTERS)}; split it")
-
 
 class JsonCursor:
     """A position in JSON text, of which only a window is in memory."""
