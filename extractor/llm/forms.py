@@ -100,7 +100,7 @@ def read_answer(reply: "AIMessage", shape: Shape) -> dict[str, Any]:
     if endings & _DECLINED or reply.additional_kwargs.get("refusal"):
         raise RefusedError("The model or its provider's content filter declined this conversation.")
     answer = _merged_calls(reply) if reply.tool_calls else _object_in(str(reply.text))
-    declared: dict[str, Any] = as_declared(answer, shape.schema, shape.schema.get("$defs", {}))
+    declared: dict[str, Any] = as_declared(answer, shape.schema)
     return declared
 
 

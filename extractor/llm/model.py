@@ -154,14 +154,9 @@ class Model:
         self._pacer.release()
 
     def ask(self, request: Request, meter: Meter) -> dict[str, Any]:
-        """The fields of the answer, as LangMem reads them. Raises the errors of `llm.failures`."""
-        # Importing LangMem takes over a second, which `verbatim` should not pay.
-        from extractor.llm.langmem_adapter import extract
+        from extractor.llm import ask
 
-        def respond(messages: Sequence["BaseMessage"], shape: Shape) -> dict[str, Any]:
-            return self.answer(Question(messages, shape, request.note, request.room), meter)
-
-        return extract(request.system, request.text, request.answer, respond)
+        return ask.ask(self, ask.Request(**vars(request)), meter)
 
     def answer(self, question: Question, meter: Meter) -> dict[str, Any]:
         """Try each form in turn until the provider accepts one, and remember which that is.

@@ -152,9 +152,9 @@ class EnrolmentRows(Rows):
         if recipe:
             query = query.where(_column.recipe == recipe)
         if scope:
-            query = query.join(conversations, conversations.c.key == _column.key).where(
-                conversations.c.scope == scope
-            )
+            # With a join, SQLite would walk the scope's conversations and not the few enrolments.
+            its_scope = select(conversations.c.scope).where(conversations.c.key == _column.key)
+            query = query.where(its_scope.scalar_subquery() == scope)
         return self._connection.scalar(query) or 0
 
 

@@ -18,7 +18,7 @@ from pydantic import BaseModel, HttpUrl, create_model
 
 from extractor import SetupError
 from extractor.llm import providers
-from extractor.llm.schemas import as_declared, list_answer, strict_schema
+from extractor.llm.schemas import as_declared, inlined, list_answer, strict_schema
 from tests.provider import MODEL, answer, refusal, strict_mode_objection
 from tests.samples import PARCEL, chat, records, written
 
@@ -261,7 +261,7 @@ class Tree(BaseModel):
     ],
 )
 def test_an_ordinary_field_is_decoded_strictly(kind, value):
-    strict = strict_schema(case_with(kind).model_json_schema())
+    strict = strict_schema(inlined(case_with(kind).model_json_schema()))
     request = {"response_format": {"json_schema": {"strict": True, "schema": strict}}}
 
     assert strict_mode_objection(request) is None
@@ -270,7 +270,7 @@ def test_an_ordinary_field_is_decoded_strictly(kind, value):
 
 @pytest.mark.parametrize("kind", [Refund | Swap, Tree, dict[str, int], list])
 def test_what_strict_decoding_cannot_express_is_not_forced_into_it(kind):
-    assert strict_schema(case_with(kind).model_json_schema()) is None
+    assert strict_schema(inlined(case_with(kind).model_json_schema())) is None
 
 
 def test_an_optional_field_may_be_null_and_then_takes_its_default(make, groq):
@@ -304,7 +304,7 @@ def test_openai_is_asked_to_keep_no_copy(make, serve):
 
 def test_a_list_written_as_json_text_is_read():
     schema = {"properties": {"episodes": {"type": "array"}, "note": {"type": "string"}}}
-    assert as_declared({"episodes": "[1]", "note": "[1]"}, schema, {}) == {"episodes": [1], "note": "[1]"}
+    assert as_declared({"episodes": "[1]", "note": "[1]"}, schema) == {"episodes": [1], "note": "[1]"}
 
 
 @pytest.mark.parametrize("reference", ["#/definitions/size", "#/$defs/size", "#/properties/size"])
@@ -317,5 +317,5 @@ def test_a_reference_to_any_part_of_the_schema_is_followed(reference):
 
 
 def test_a_reference_to_another_file_is_a_set_up_error():
-    with pytest.raises(SetupError, match=r"sizes\.json"):
+    with pytest.raises(SetupError, match="Copy that part in"):
         list_answer("sizes", {"type": "array", "items": {"$ref": "sizes.json"}}, source={})
