@@ -200,7 +200,7 @@ class Corrections:
     ) -> Retired:
         ids = [episode.id for episode in episodes]
         with self.catalog.read() as transaction:
-            lost = lifecycle.unsupported_without(transaction, ids)
+            lost = lifecycle.lost_without(transaction, ids, kept=True)
         unsupported = [lesson for lesson in lost if lesson.id not in {one.id for one in lessons}]
         if dry_run or not (episodes or lessons):
             return Retired(None, episodes, lessons, unsupported)

@@ -80,16 +80,20 @@ def revise_lessons_citing(transaction: Transaction, episode_ids: Sequence[str]) 
                 lessons.change(revised)
 
 
-def unsupported_without(transaction: Transaction, episode_ids: Sequence[str]) -> list[Lesson]:
-    """The serving lessons that would have too little support if these episodes were retired."""
+def lost_without(transaction: Transaction, episode_ids: Sequence[str], *, kept: bool = False) -> list[Lesson]:
+    """The serving lessons that would leave recall if these episodes were removed, or retired but `kept`."""
     going = set(episode_ids)
 
-    def support_left(lesson: Lesson) -> int:
-        left = sorted({*lesson.supporting, *lesson.contradicting} - going)
-        return counted(lesson, transaction.episodes.by_ids(left)).cases_for
+    def is_lost(lesson: Lesson) -> bool:
+        sources = transaction.lessons.evidence_of(lesson.id)
+        left = transaction.episodes.by_ids(sorted(sources.keys() - going))
+        if kept:
+            return counted(lesson, left).cases_for < lesson.min_support
+        return lesson.origin == "task" or not _revised(lesson, sources, left).is_current
 
-    serving = [lesson for lesson in transaction.lessons.citing(episode_ids) if lesson.is_current]
-    return [lesson for lesson in serving if support_left(lesson) < lesson.min_support]
+    return [
+        lesson for lesson in transaction.lessons.citing(episode_ids) if lesson.is_current and is_lost(lesson)
+    ]
 
 
 def _revised(lesson: Lesson, sources: dict[str, str], present: Sequence[StoredEpisode]) -> Lesson:

@@ -69,7 +69,7 @@ contradictions = Table(
     Column("group_hash", Text),
     Column("dismissed", Boolean, nullable=False),
     Index("episode_contradictions_episode", "episode_id"),
-    info={"dependent": Dependent(episode="episode_id", scope="scope", exported_as="contradiction")},
+    info={"dependent": Dependent(episode="episode_id", exported_as="contradiction")},
 )
 
 preferences = Table(
