@@ -7,9 +7,9 @@ import sys
 from extractor import EpisodeManager
 from extractor.pipeline import run
 from extractor.pipeline.accept.acceptor import Acceptor
-from extractor.storage.conversations import TranscriptRows
 from extractor.storage.episodes import EpisodeRows
 from extractor.storage.store import LangGraphStore
+from extractor.storage.transcripts import TranscriptRows
 from tests.samples import PARCEL
 
 STEPS = {

@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Literal
 
 from extractor.records.base import Moment, Name, Outcome, Record, digest, storable
@@ -71,10 +70,6 @@ class Conversation(Record):
     @property
     def has_unread_transcript(self) -> bool:
         return self.status == "pending" and not self.is_rewrite
-
-    def is_older_than(self, moment: datetime) -> bool:
-        """Whatever date its log gave, it did not happen after it was submitted."""
-        return min(self.occurred_at, self.submitted_at) < moment
 
     def has_transcript_of(self, other: "Conversation") -> bool:
         return (self.version, self.content_hash) == (other.version, other.content_hash)

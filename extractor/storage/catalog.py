@@ -21,7 +21,7 @@ from extractor.errors import StorageError
 from extractor.records import Filters, StoredEpisode
 from extractor.records.knowledge import Preference
 from extractor.storage.browsing import BrowsingRows
-from extractor.storage.conversations import ConversationRows, TaskRows, TranscriptRows
+from extractor.storage.conversations import ConversationRows
 from extractor.storage.database import BUSY_SECONDS, PAGE, Database, Lease, SettingRows
 from extractor.storage.dependents import DependentRows
 from extractor.storage.episodes import EPISODES, EpisodeRows
@@ -30,6 +30,7 @@ from extractor.storage.folder import FolderDatabase
 from extractor.storage.learning import LESSONS, PREFERENCES, FiledLesson, LessonRows, PreferenceRows
 from extractor.storage.postgres import PostgresDatabase
 from extractor.storage.store import Address, Change, LangGraphStore, OutboxRows, PublishedRows
+from extractor.storage.transcripts import TaskRows, TranscriptRows
 from extractor.storage.usage import UsageRows
 from extractor.storage.uses import UseRows
 
@@ -130,14 +131,6 @@ class Catalog:
         if changed and publish:
             self.publish(awaited={address.record_id for address in changed})
 
-    @contextmanager
-    def rehearse(self) -> Iterator[Transaction]:
-        """A write that is undone at its end, to see what it would do."""
-        self._prepare()
-        with self.database.write() as connection, connection.begin_nested() as attempt:
-            yield Transaction(self.database, connection)
-            attempt.rollback()
-
     def settle(self, name: str, value: object) -> Any:
         """The db's value for a setting; the first process to ask decides it."""
         with self.read() as transaction:
@@ -195,11 +188,8 @@ class Catalog:
 
     def publish_deletions(self) -> None:
         """Raises unless the store is rid of every record that has been deleted."""
-        with self.read() as transaction:
-            deleted = transaction.outbox.deleted_ids()
-        if deleted:
-            with self.write() as transaction:
-                transaction.outbox.hurry_deletions()
+        with self.write() as transaction:
+            deleted = transaction.outbox.hurry_deletions()
         self.publish(awaited=deleted)
 
     def republish(self) -> int:

@@ -1,36 +1,17 @@
-"""Conversations in the catalog, with their transcripts."""
+"""Conversations in the catalog."""
 
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from pydantic import ValidationError
-from sqlalchemy import (
-    ColumnElement,
-    Connection,
-    Row,
-    Table,
-    bindparam,
-    delete,
-    desc,
-    exists,
-    func,
-    insert,
-    literal,
-    or_,
-    select,
-    union_all,
-    update,
-)
+from sqlalchemy import ColumnElement, Row, bindparam, exists, func, insert, or_, select, update
 
-from extractor.errors import DamagedError, NotFoundError
-from extractor.records import Filters, Message, Transcript
-from extractor.records.conversation import PROMPT_VERSION, Conversation, conversation_key, thread_key
-from extractor.records.knowledge import TaskEntry
+from extractor.errors import NotFoundError
+from extractor.records import Filters
+from extractor.records.conversation import PART, PROMPT_VERSION, Conversation, conversation_key, thread_key
 from extractor.storage.database import PAGE, Rows
 from extractor.storage.episodes import conditions
-from extractor.storage.learning import task_entries
-from extractor.storage.tables import appendices, conversations, episodes, fingerprints, transcripts
+from extractor.storage.tables import conversations, episodes, transcripts
 
 Conditions = list[ColumnElement[bool]]
 
@@ -43,7 +24,7 @@ _CHANGE_IF_CURRENT = _CHANGE.where(
     _column.version == bindparam("seen_version"), _column.content_hash == bindparam("seen_hash")
 )
 WAS_READ = or_(_column.status != "pending", _column.is_rewrite)
-_HAS_TRANSCRIPT = exists().where(transcripts.c.key == _column.key)
+HAS_TRANSCRIPT = exists().where(transcripts.c.key == _column.key)
 
 
 class ConversationRows(Rows):
@@ -87,16 +68,18 @@ class ConversationRows(Rows):
         return self._connection.execute(_CHANGE_IF_CURRENT, read | values).rowcount > 0
 
     def remove(self, keys: Sequence[str]) -> int:
-        return self._connection.execute(delete(conversations).where(_column.key.in_(keys))).rowcount
+        return self._remove(conversations, _column.key.in_(keys))
 
     def of_thread(self, key: str) -> list[Conversation]:
         """A conversation and its parts, by their `thread_key`."""
         return [to_conversation(row) for row in self._connection.execute(_OF_THREAD, {"key": key})]
 
     def scopes_with(self, conversation_id: str) -> list[str]:
-        return sorted(
-            self._connection.scalars(select(_column.scope).where(_column.conversation_id == conversation_id))
-        )
+        query = select(_column.scope).where(_column.conversation_id == conversation_id)
+        return sorted(self._connection.scalars(query))
+
+    def keys_older_than(self, moment: datetime) -> list[str]:
+        return sorted(self._connection.scalars(select(_column.key).where(_column.occurred_at < moment)))
 
     def page(self, scope: str | None, after: Conversation | None) -> list[Conversation]:
         return self._page(in_scope(scope), after)
@@ -108,15 +91,15 @@ class ConversationRows(Rows):
         return self._page(_stale(filters, recipe), after)
 
     def count_stale(self, filters: Filters, recipe: str | None) -> int:
-        return self._count(_stale(filters, recipe))
+        return self._count(conversations, *_stale(filters, recipe))
 
     def count_written_by_older_prompts(self, scope: str | None) -> int:
-        older = [_column.status == "stored", _column.prompt_version < PROMPT_VERSION, _HAS_TRANSCRIPT]
-        return self._count([*older, *in_scope(scope)])
+        older = (_column.status == "stored", _column.prompt_version < PROMPT_VERSION, HAS_TRANSCRIPT)
+        return self._count(conversations, *older, *in_scope(scope))
 
     def count_by_status(self, scope: str | None) -> dict[str, int]:
-        query = select(_column.status, func.count()).where(*in_scope(scope)).group_by(_column.status)
-        return dict(self._connection.execute(query).all())
+        statuses = ("pending", "stored", "skipped", "failed")
+        return {one: self._count(conversations, _column.status == one, *in_scope(scope)) for one in statuses}
 
     def latest_with_status(self, status: str, scope: str | None, limit: int) -> list[Conversation]:
         query = select(conversations).where(_column.status == status, *in_scope(scope))
@@ -126,17 +109,15 @@ class ConversationRows(Rows):
     def _page(self, where: Conditions, after: Conversation | None) -> list[Conversation]:
         """In key order, so that rows may be changed or deleted between two pages."""
         query = select(conversations).where(*where, _column.key > (after.key if after else ""))
-        return [
-            to_conversation(row) for row in self._connection.execute(query.order_by(_column.key).limit(PAGE))
-        ]
-
-    def _count(self, where: Conditions) -> int:
-        return self._connection.scalar(select(func.count()).select_from(conversations).where(*where)) or 0
+        rows = self._connection.execute(query.order_by(_column.key).limit(PAGE))
+        return [to_conversation(row) for row in rows]
 
 
-def is_older_than(moment: datetime) -> ColumnElement[bool]:
-    """As `Conversation.is_older_than`."""
-    return or_(_column.occurred_at < moment, _column.submitted_at < moment)
+def is_part_of(scope: str, conversation_id: str) -> ColumnElement[bool]:
+    """It is this conversation, or a part of it."""
+    prefix = conversation_id + PART
+    is_within = func.substr(_column.conversation_id + PART, 1, len(prefix)) == prefix
+    return (_column.thread_key == thread_key(scope, conversation_id)) & is_within
 
 
 def in_scope(scope: str | None) -> Conditions:
@@ -144,7 +125,7 @@ def in_scope(scope: str | None) -> Conditions:
 
 
 def _stale(filters: Filters, recipe: str | None) -> Conditions:
-    where = [WAS_READ, _HAS_TRANSCRIPT, *in_scope(filters.scope)]
+    where = [WAS_READ, HAS_TRANSCRIPT, *in_scope(filters.scope)]
     if filters.user:
         where.append(_column.user == filters.user)
     if filters.conversation_id:
@@ -167,124 +148,3 @@ def to_conversation(row: Row[Any]) -> Conversation:
     values = row._asdict()
     del values["key"], values["thread_key"]
     return Conversation(id=values.pop("conversation_id"), **values)
-
-
-# One statement, so that it cannot see a transcript together with the appendices of another version.
-_PARTS = union_all(
-    select(literal(0).label("position"), transcripts.c.record).where(transcripts.c.key == bindparam("key")),
-    select(appendices.c.position, appendices.c.record).where(
-        appendices.c.conversation_key == bindparam("key")
-    ),
-)
-_IN_ORDER = _PARTS.order_by("position")
-_LATEST_PART = _PARTS.order_by(desc("position")).limit(1)
-_ADD_TRANSCRIPT = transcripts.insert()
-
-
-class TranscriptRows(Rows):
-    """A transcript is one row, and one more for each time that messages were appended to it."""
-
-    def get(self, key: str) -> Transcript | None:
-        """None if it was pruned. Raises `DamagedError` if it can no longer be read."""
-        parts = [
-            self._parsed(key, row.record) for row in self._connection.execute(_IN_ORDER, {"key": key}).all()
-        ]
-        if not parts:
-            return None
-        messages: list[Message] = [message for part in parts for message in part.messages]
-        return parts[-1].model_copy(update={"messages": messages})
-
-    def has(self, key: str) -> bool:
-        return bool(self._connection.scalar(select(exists().where(transcripts.c.key == key))))
-
-    def add(self, key: str, transcript: Transcript) -> None:
-        """For a conversation that has no transcript yet."""
-        self._connection.execute(_ADD_TRANSCRIPT, {"key": key, "record": _record(transcript)})
-
-    def put(self, key: str, transcript: Transcript) -> None:
-        """Replace the conversation's transcript, if it has one."""
-        self.remove([key])
-        self.add(key, transcript)
-
-    def append(self, key: str, appendix: Transcript) -> None:
-        """`appendix` has the new messages only. Its other fields replace the transcript's."""
-        row = {"conversation_key": key, "position": _next_position(self._connection, appendices, key)}
-        self._connection.execute(appendices.insert(), row | {"record": _record(appendix)})
-
-    def latest_ids(self, key: str) -> set[str]:
-        """The ids of the messages that were stored last."""
-        row = self._connection.execute(_LATEST_PART, {"key": key}).first()
-        return (
-            {message.id for message in self._parsed(key, row.record).messages if message.id} if row else set()
-        )
-
-    def fingerprints(self, key: str) -> dict[str, Any]:
-        query = select(fingerprints.c.record).where(fingerprints.c.conversation_key == key)
-        return self._connection.scalar(query) or {}
-
-    def put_fingerprints(self, key: str, record: dict[str, Any]) -> None:
-        put = self._database.insert(fingerprints)
-        put = put.on_conflict_do_update(
-            index_elements=["conversation_key"], set_={"record": put.excluded.record}
-        )
-        self._connection.execute(put, {"conversation_key": key, "record": record})
-
-    def remove(self, keys: Sequence[str]) -> int:
-        self._connection.execute(delete(fingerprints).where(fingerprints.c.conversation_key.in_(keys)))
-        self._connection.execute(delete(appendices).where(appendices.c.conversation_key.in_(keys)))
-        return self._connection.execute(delete(transcripts).where(transcripts.c.key.in_(keys))).rowcount
-
-    def keys_older_than(self, moment: datetime, limit: int) -> list[str]:
-        """Conversations and tasks that still have their text, and that no worker is yet to read."""
-        column = conversations.c
-        has_text = or_(
-            exists().where(transcripts.c.key == column.key),
-            exists().where(task_entries.c.conversation_key == column.key),
-        )
-        old = select(column.key).where(is_older_than(moment), WAS_READ, has_text)
-        return list(self._connection.scalars(old.order_by(column.key).limit(limit)))
-
-    def _parsed(self, key: str, record: str) -> Transcript:
-        try:
-            return Transcript.model_validate_json(record)
-        except ValidationError:
-            owner = select(_column.conversation_id, _column.scope).where(_column.key == key)
-            conversation_id, scope = self._connection.execute(owner).one()
-            raise DamagedError(
-                f"The stored transcript of conversation {conversation_id} in scope {scope} is damaged. "
-                "Submit the whole conversation again, or forget it."
-            ) from None
-
-
-class TaskRows(Rows):
-    """The entries of a recorded task, with those of its subtasks."""
-
-    def entries(self, key: str) -> list[TaskEntry]:
-        query = select(task_entries.c.record).where(task_entries.c.conversation_key == key)
-        records = self._connection.scalars(query.order_by(task_entries.c.position))
-        return [TaskEntry.model_validate_json(record) for record in records]
-
-    def append(self, key: str, entries: Sequence[TaskEntry]) -> None:
-        rows = [
-            {"conversation_key": key, "position": position, "record": entry.model_dump_json()}
-            for position, entry in enumerate(entries, _next_position(self._connection, task_entries, key))
-        ]
-        self._connection.execute(task_entries.insert(), rows)
-
-    def remove(self, keys: Sequence[str]) -> int:
-        """Returns how many of these had entries."""
-        chosen = task_entries.c.conversation_key.in_(keys)
-        count = self._connection.scalar(
-            select(func.count(task_entries.c.conversation_key.distinct())).where(chosen)
-        )
-        self._connection.execute(delete(task_entries).where(chosen))
-        return count or 0
-
-
-def _next_position(connection: Connection, table: Table, key: str) -> int:
-    last = connection.scalar(select(func.max(table.c.position)).where(table.c.conversation_key == key))
-    return int(last or 0) + 1
-
-
-def _record(transcript: Transcript) -> str:
-    return transcript.model_dump_json(exclude_defaults=True)

@@ -14,16 +14,17 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import Connection, Engine, Table, bindparam, select
+from pydantic import ValidationError
+from sqlalchemy import ColumnElement, Connection, Engine, Table, bindparam, delete, func, select
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 
-from extractor.errors import StorageError
+from extractor.errors import DamagedError, StorageError, describe_invalid
 from extractor.forking import ForkSafeLock
 from extractor.storage import migrations
 from extractor.storage.tables import settings
@@ -46,40 +47,46 @@ log = logging.getLogger(__name__)
 _GET_SETTING = select(settings.c.value).where(settings.c.name == bindparam("name"))
 
 
-class Claim(Protocol):
-    """One attempt to hold a named lock, as a backend implements it."""
+class Lease(ABC):
+    """One attempt to hold a named lock. While it is held, a thread of its own renews it."""
 
-    def take(self) -> bool:
-        """Try once, without waiting."""
-
-    def renew(self) -> bool:
-        """Show that the holder is alive. False once the lock has been lost."""
-
-    def drop(self) -> None:
-        """Give the lock up, if it is held, and free what the claim used."""
-
-
-class Lease:
-    """A held lock, which a thread of its own renews until `end`."""
-
-    def __init__(self, claim: Claim) -> None:
-        self._claim = claim
+    def __init__(self) -> None:
         self._has_ended = threading.Event()
         self._renewing = threading.Lock()
+
+    def acquire(self, deadline: float) -> bool:
+        while not self._take():
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.01)
         threading.Thread(target=self._keep, name="episodes-lease", daemon=True).start()
+        return True
 
     def is_held(self) -> bool:
         """False if this process was frozen or cut off for so long that another may have taken over."""
         with self._renewing:
-            return not self._has_ended.is_set() and self._claim.renew()
+            return not self._has_ended.is_set() and self._renew()
 
-    def end(self) -> None:
+    def close(self) -> None:
         with self._renewing:
             self._has_ended.set()
+        self._drop()
 
     def _keep(self) -> None:
         while not self._has_ended.wait(LEASE_SECONDS / RENEWALS_PER_LEASE) and self.is_held():
             pass
+
+    @abstractmethod
+    def _take(self) -> bool:
+        """Try once, without waiting."""
+
+    @abstractmethod
+    def _renew(self) -> bool:
+        """Show that the holder is alive. False once the lock has been lost."""
+
+    @abstractmethod
+    def _drop(self) -> None:
+        """Give the lock up, if it is held, and free what the attempt used."""
 
 
 class Database(ABC):
@@ -141,10 +148,14 @@ class Database(ABC):
                 f"The database at {self} failed: {cause}. What was accepted is kept; "
                 "fix the cause and run again."
             ) from error
+        except ValidationError as error:
+            raise DamagedError(
+                f"A stored {error.title} in the db at {self} is damaged: {describe_invalid(error)}"
+            ) from error
 
-    @abstractmethod
     def insert(self, table: Table) -> sqlite.Insert | postgresql.Insert:
         """An insert that has the `on_conflict_*` methods."""
+        return postgresql.insert(table) if self.is_postgres else sqlite.insert(table)
 
     @abstractmethod
     def serialise(self, connection: Connection, key: str) -> None:
@@ -173,7 +184,7 @@ class Database(ABC):
     def _transaction(self, engine: Engine) -> AbstractContextManager[Connection]: ...
 
     @abstractmethod
-    def _claim(self, engine: Engine, name: str) -> Claim: ...
+    def _lease(self, engine: Engine, name: str) -> Lease: ...
 
     def _password(self) -> str | None:
         """A secret that every process of this db has already."""
@@ -201,8 +212,8 @@ class Database(ABC):
         queue = self._lock_queues.get(name) or self._lock_queues.setdefault(name, ForkSafeLock())
         if queue.acquire(seconds):
             try:
-                with self.reporting_failures(), _holding(self._claim(engine, name), deadline) as lease:
-                    if lease:
+                with self.reporting_failures(), closing(self._lease(engine, name)) as lease:
+                    if lease.acquire(deadline):
                         yield lease
                         return
             finally:
@@ -219,9 +230,7 @@ def _account_key() -> bytes:
     """A random key in a file that only this account can read, made on first use."""
     key = secrets.token_bytes(32)
     try:
-        path = (
-            Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "episode-extractor/mask.key"
-        )
+        path = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "episode-extractor/mask.key").expanduser()
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             # Linked once it is whole, so that two processes which start together agree.
@@ -234,26 +243,25 @@ def _account_key() -> bytes:
         return key
 
 
-@contextmanager
-def _holding(claim: Claim, deadline: float) -> Iterator[Lease | None]:
-    lease = None
-    try:
-        while not (is_taken := claim.take()) and time.monotonic() < deadline:
-            time.sleep(0.01)
-        lease = Lease(claim) if is_taken else None
-        yield lease
-    finally:
-        if lease:
-            lease.end()
-        claim.drop()
-
-
 class Rows:
     """One table, within one transaction."""
 
     def __init__(self, database: Database, connection: Connection) -> None:
         self._database = database
         self._connection = connection
+
+    def _count(self, table: Table, *where: ColumnElement[bool]) -> int:
+        return self._connection.scalar(select(func.count()).select_from(table).where(*where)) or 0
+
+    def _remove(self, table: Table, *where: ColumnElement[bool]) -> int:
+        return self._connection.execute(delete(table).where(*where)).rowcount
+
+    def _put(self, table: Table, rows: list[dict[str, Any]]) -> None:
+        """Insert the rows, each in place of any with its primary key."""
+        put = self._database.insert(table)
+        keys = list(table.primary_key)
+        values = {column.name: put.excluded[column.name] for column in table.c if not column.primary_key}
+        self._connection.execute(put.on_conflict_do_update(index_elements=keys, set_=values), rows)
 
 
 class SettingRows(Rows):
@@ -263,8 +271,7 @@ class SettingRows(Rows):
         return self._connection.scalar(_GET_SETTING, {"name": name})
 
     def put(self, name: str, value: object) -> None:
-        row = self._database.insert(settings).values(name=name, value=value)
-        self._connection.execute(row.on_conflict_do_update(index_elements=["name"], set_={"value": value}))
+        self._put(settings, [{"name": name, "value": value}])
 
     def settle(self, name: str, value: object) -> Any:
         """Keep `value` unless the db has one already, and return the one that holds."""

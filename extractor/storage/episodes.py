@@ -1,11 +1,12 @@
 """Episodes in the catalog. Only the commit stage changes them."""
 
 from collections.abc import Sequence
+from typing import NamedTuple, get_args
 
-from sqlalchemy import ColumnElement, Select, bindparam, delete, func, insert, select, tuple_, update
+from sqlalchemy import ColumnElement, Select, bindparam, delete, insert, select, tuple_, update
 
 from extractor.errors import InputError, NotFoundError
-from extractor.records import Filters, StoredEpisode
+from extractor.records import EpisodeState, Filters, StoredEpisode
 from extractor.records.conversation import conversation_key
 from extractor.records.filters import labels
 from extractor.storage.database import PAGE
@@ -17,7 +18,16 @@ EPISODES = "episodes"
 _OF_CONVERSATION = select(episodes.c.record).where(episodes.c.conversation_key == bindparam("key"))
 _ADD = insert(episodes)
 _CHANGE = update(episodes).where(episodes.c.id == bindparam("episode_id"))
+_COPIED = [column.name for column in episodes.c if column.name in StoredEpisode.model_fields]
 _NEWEST_FIRST = (episodes.c.occurred_at.desc(), episodes.c.id.desc())
+
+
+class Owner(NamedTuple):
+    """Whose an episode is. It comes from the columns, so that a damaged episode can still be erased."""
+
+    id: str
+    conversation_key: str
+    user: str | None
 
 
 class EpisodeRows(PublishedRows):
@@ -30,17 +40,12 @@ class EpisodeRows(PublishedRows):
 
     def change(self, changed: Sequence[StoredEpisode]) -> None:
         if changed:
-            self._connection.execute(
-                _CHANGE, [_row(episode) | {"episode_id": episode.id} for episode in changed]
-            )
+            self._connection.execute(_CHANGE, [_row(one) | {"episode_id": one.id} for one in changed])
             self._publish(changed)
 
-    def remove(self, gone: Sequence[StoredEpisode]) -> None:
-        if gone:
-            self._connection.execute(
-                delete(episodes).where(episodes.c.id.in_([episode.id for episode in gone]))
-            )
-            self._outbox.add(EPISODES, {(episode.scope, episode.id): None for episode in gone})
+    def remove(self, ids: Sequence[str]) -> None:
+        chosen = delete(episodes).where(episodes.c.id.in_(ids)).returning(episodes.c.scope, episodes.c.id)
+        self._outbox.add(EPISODES, {(row.scope, row.id): None for row in self._connection.execute(chosen)})
 
     def republish(self, scope: str, ids: Sequence[str]) -> None:
         self._outbox.add(EPISODES, {(scope, episode_id): None for episode_id in ids})
@@ -56,10 +61,10 @@ class EpisodeRows(PublishedRows):
         query = select(episodes.c.record).where(episodes.c.id.in_(ids)).order_by(episodes.c.id)
         return self._read(query.with_for_update() if lock else query) if ids else []
 
-    def lock(self, ids: Sequence[str]) -> None:
-        if ids:
-            chosen = select(episodes.c.id).where(episodes.c.id.in_(ids)).order_by(episodes.c.id)
-            self._connection.execute(chosen.with_for_update()).all()
+    def owners(self, keys: Sequence[str]) -> list[Owner]:
+        """The episodes of these conversations."""
+        query = select(*episodes.c[Owner._fields]).where(episodes.c.conversation_key.in_(keys))
+        return [Owner(*row) for row in self._connection.execute(query)]
 
     def of_conversation(self, key: str) -> list[StoredEpisode]:
         records = self._connection.scalars(_OF_CONVERSATION, {"key": key})
@@ -80,21 +85,18 @@ class EpisodeRows(PublishedRows):
         return list(self._connection.scalars(select(episodes.c.scope).distinct()))
 
     def count(self, filters: Filters) -> int:
-        return (
-            self._connection.scalar(select(func.count()).select_from(episodes).where(*conditions(filters)))
-            or 0
-        )
+        return self._count(episodes, *conditions(filters))
 
     def count_by_state(self, scope: str | None) -> dict[str, int]:
-        query = select(episodes.c.state, func.count()).where(*conditions(Filters(scope=scope)))
-        return dict(self._connection.execute(query.group_by(episodes.c.state)).all())
+        return {one: self.count(Filters(scope=scope, states=(one,))) for one in get_args(EpisodeState)}
 
     def count_agreement(self, scope: str | None) -> tuple[int, int]:
         """How often the model's own verdict matched an outcome supplied later, and out of how many."""
-        column = episodes.c.model_agreed
-        query = select(column, func.count()).where(column.is_not(None), *conditions(Filters(scope=scope)))
-        counts = dict(self._connection.execute(query.group_by(column)).all())
-        return counts.get(True, 0), sum(counts.values())
+        where = conditions(Filters(scope=scope))
+        right, wrong = (
+            self._count(episodes, episodes.c.model_agreed == one, *where) for one in (True, False)
+        )
+        return right, right + wrong
 
     def _read(self, query: Select[str]) -> list[StoredEpisode]:
         return [StoredEpisode.model_validate_json(record) for record in self._connection.scalars(query)]
@@ -140,18 +142,7 @@ def conditions(filters: Filters) -> list[ColumnElement[bool]]:
 
 
 def _row(episode: StoredEpisode) -> dict[str, object]:
-    copied = (
-        "id",
-        "scope",
-        "conversation_id",
-        "user",
-        "outcome",
-        "state",
-        "approved",
-        "usefulness",
-        "occurred_at",
-    )
-    return {name: getattr(episode, name) for name in copied} | {
+    return {name: getattr(episode, name) for name in _COPIED} | {
         "conversation_key": conversation_key(episode.scope, episode.conversation_id),
         "labels": " ".join(sorted(labels(episode.tags, episode.metadata))),
         "model_agreed": _model_agreed(episode),

@@ -2,31 +2,27 @@
 
 import os
 import sqlite3
-import threading
 import time
-import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import orjson
 from filelock import FileLock, Timeout
-from sqlalchemy import URL, Connection, Engine, Table, create_engine, event
-from sqlalchemy.dialects import sqlite
+from sqlalchemy import URL, Connection, Engine, create_engine, event
 from sqlalchemy.exc import OperationalError
 
 from extractor.errors import SetupError, StorageError
 from extractor.forking import ForkSafeLock
 from extractor.storage import database
-from extractor.storage.database import BUSY_SECONDS, SETUP_SECONDS, Database
+from extractor.storage.database import BUSY_SECONDS, SETUP_SECONDS, Database, Lease
+from extractor.storage.sqlite import gate, rewrite, tune
 
 if TYPE_CHECKING:
     from extractor.storage.folder_store import FolderStore
 
 OLDEST_SQLITE = (3, 35)
-VACUUM_SECONDS = 60
-FORK_WAIT_SECONDS = 35
 
 _OUR_SUFFIXES = (".sqlite", ".lock", ".pulse")
 _IGNORED = (b"/catalog.sqlite*", b"/store.sqlite*", b"/*.pulse")
@@ -51,9 +47,6 @@ class FolderDatabase(Database):
     def __str__(self) -> str:
         return str(self.folder)
 
-    def insert(self, table: Table) -> sqlite.Insert:
-        return sqlite.insert(table)
-
     def serialise(self, connection: Connection, key: str) -> None:
         """SQLite has one writer at a time anyway."""
 
@@ -63,7 +56,7 @@ class FolderDatabase(Database):
     def vacuum(self) -> None:
         for path in sorted(self.folder.glob("*.sqlite")):
             with self.reporting_failures(), gate.passing():
-                _rewrite(path)
+                rewrite(path)
 
     def open_store(self) -> "FolderStore":
         from extractor.storage.folder_store import FolderStore
@@ -98,7 +91,11 @@ class FolderDatabase(Database):
         return gate.passing()
 
     def _create_engine(self) -> Engine:
-        _check_sqlite_version()
+        if sqlite3.sqlite_version_info < OLDEST_SQLITE:
+            raise SetupError(
+                f"A db folder needs SQLite 3.35 or later, and this Python has {sqlite3.sqlite_version}. "
+                "Use a Python with a newer one, such as those of uv or conda-forge, or a Postgres db."
+            )
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             _keep_out_of_git(self.folder)
@@ -117,9 +114,9 @@ class FolderDatabase(Database):
         finally:
             self._writing.release()
 
-    def _claim(self, engine: Engine, name: str) -> "_FileClaim":
+    def _lease(self, engine: Engine, name: str) -> Lease:
         pulse = self._pulses.setdefault(name, _Pulse(self.folder / f"{name}.pulse"))
-        return _FileClaim(self.folder / f"{name}.lock", pulse)
+        return _FileLease(self.folder / f"{name}.lock", pulse)
 
 
 def _keep_out_of_git(folder: Path) -> None:
@@ -159,28 +156,33 @@ class _Pulse:
         return time.monotonic() - self._noticed_at > database.LEASE_SECONDS
 
 
-class _FileClaim:
+class _FileLease(Lease):
     """A file lock. A frozen process keeps its lock, so others take it over by replacing the file."""
 
     def __init__(self, path: Path, pulse: _Pulse) -> None:
+        super().__init__()
         self._path = path
         self._pulse = pulse
         self._lock = FileLock(path)
         self._inode = 0
 
-    def take(self) -> bool:
+    def _take(self) -> bool:
         try:
             self._lock.acquire(blocking=False)
             self._pulse.beat()
             self._inode = self._path.stat().st_ino
         except Timeout:
-            self._break_if_frozen()
+            # Windows cannot remove an open file, so there the wait runs into its time limit.
+            with suppress(OSError):
+                if self._pulse.has_stopped():
+                    self._path.unlink()
+                    self._pulse.beat()
             return False
         except OSError as error:
             raise StorageError(f"Cannot lock {self._path}: {error.strerror}.") from error
         return True
 
-    def renew(self) -> bool:
+    def _renew(self) -> bool:
         try:
             if self._path.stat().st_ino != self._inode:
                 return False
@@ -189,128 +191,5 @@ class _FileClaim:
             return False
         return True
 
-    def drop(self) -> None:
+    def _drop(self) -> None:
         self._lock.release()
-
-    def _break_if_frozen(self) -> None:
-        # Windows cannot remove an open file, so there the wait runs into its time limit.
-        with suppress(OSError):
-            if self._pulse.has_stopped():
-                self._path.unlink()
-                self._pulse.beat()
-
-
-def _check_sqlite_version() -> None:
-    if sqlite3.sqlite_version_info < OLDEST_SQLITE:
-        raise SetupError(
-            f"A db folder needs SQLite 3.35 or later, and this Python has {sqlite3.sqlite_version}. "
-            "Use a Python with a newer one, such as those of uv or conda-forge, or a Postgres db."
-        )
-
-
-def tune(connection: sqlite3.Connection) -> None:
-    connection.isolation_level = None
-    connection.execute(f"PRAGMA busy_timeout={BUSY_SECONDS * 1000}")
-    # secure_delete overwrites deleted text, which `forget` relies on.
-    for pragma in ("journal_mode=WAL", "synchronous=FULL", "secure_delete=ON"):
-        connection.execute(f"PRAGMA {pragma}")
-
-
-def _rewrite(path: Path) -> None:
-    """Moving rows between pages leaves copies that secure_delete never sees; so does the log."""
-    # Short waits, many times: a checkpoint that waits for a reader holds up every writer meanwhile.
-    with closing(sqlite3.connect(path, timeout=1, isolation_level=None)) as connection:
-        for statement in ("VACUUM", "PRAGMA wal_checkpoint(TRUNCATE)"):
-            deadline = time.monotonic() + VACUUM_SECONDS
-            while _is_busy(connection, statement):
-                if time.monotonic() > deadline:
-                    raise StorageError(
-                        f"The records are deleted, but a long transaction keeps their bytes in {path}. "
-                        "A worker, or the next process that opens the db, will remove them."
-                    )
-                time.sleep(0.02)
-
-
-def _is_busy(connection: sqlite3.Connection, statement: str) -> bool:
-    try:
-        row = connection.execute(statement).fetchone()
-    except sqlite3.OperationalError as error:
-        if not error.sqlite_errorname.startswith("SQLITE_BUSY"):
-            raise
-        return True
-    # A checkpoint gives up at once while another process makes one, and says so in its first column.
-    return bool(row and row[0])
-
-
-class _Depth(threading.local):
-    value = 0
-
-
-class ForkGate:
-    """Closes every SQLite connection before a fork.
-
-    SQLite remembers inside the process which files it has locked, and a child inherits that memory but not
-    the locks. The child would write unprotected, and the parent, believing itself alone, would delete the
-    write-ahead log as it closes. So a fork waits until no connection is in use, and both sides open new ones.
-    """
-
-    def __init__(self) -> None:
-        self._owners: weakref.WeakSet[FolderDatabase] = weakref.WeakSet()
-        self._changed = threading.Condition()
-        self._depth = _Depth()
-        self._users = 0
-        self._forks = 0
-        self._was_quiet = True
-        self._is_safe = True
-
-    def watch(self, owner: FolderDatabase) -> None:
-        with self._changed:
-            self._owners.add(owner)
-
-    @contextmanager
-    def passing(self) -> Iterator[None]:
-        if not self._is_safe:
-            raise StorageError(
-                "This process was forked in the middle of a long use of a db folder, so it cannot use one "
-                "safely. Restart it, or start processes with the spawn method."
-            )
-        with self._changed:
-            # A thread that is inside already must be able to finish.
-            self._changed.wait_for(lambda: not self._forks or self._depth.value)
-            self._users += 1
-        self._depth.value += 1
-        try:
-            yield
-        finally:
-            self._depth.value -= 1
-            with self._changed:
-                self._users -= 1
-                self._changed.notify_all()
-
-    def before_fork(self) -> None:
-        with self._changed:
-            self._forks += 1
-            self._was_quiet = self._changed.wait_for(lambda: not self._users, FORK_WAIT_SECONDS)
-            for owner in list(self._owners) if self._was_quiet else ():
-                owner.disconnect()
-
-    def after_fork_in_parent(self) -> None:
-        with self._changed:
-            self._forks -= 1
-            self._changed.notify_all()
-
-    def after_fork_in_child(self) -> None:
-        self._changed = threading.Condition()
-        self._forks = 0
-        self._is_safe = self._is_safe and self._was_quiet
-
-
-# One for the process: SQLite shares what it knows of a file among all connections to it.
-gate = ForkGate()
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=gate.before_fork,
-        after_in_parent=gate.after_fork_in_parent,
-        after_in_child=gate.after_fork_in_child,
-    )

@@ -8,7 +8,7 @@ from langgraph.store.base import Op, Result
 from langgraph.store.sqlite import SqliteStore
 
 from extractor.forking import ForkSafeLock
-from extractor.storage.folder import gate, tune
+from extractor.storage.sqlite import gate, tune
 
 
 class FolderStore(SqliteStore):

@@ -7,14 +7,13 @@ from contextlib import AbstractContextManager, suppress
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote
 
-from sqlalchemy import Connection, Engine, Table, create_engine, func, select
-from sqlalchemy.dialects import postgresql
+from sqlalchemy import Connection, Engine, create_engine, func, select
 from sqlalchemy.exc import DBAPIError
 
 from extractor.errors import SetupError, needs_extra
 from extractor.forking import leave_to_parent, renew_after_fork
 from extractor.storage import database
-from extractor.storage.database import BUSY_SECONDS, SETUP_SECONDS, Database
+from extractor.storage.database import BUSY_SECONDS, SETUP_SECONDS, Database, Lease
 
 if TYPE_CHECKING:
     import psycopg
@@ -65,9 +64,6 @@ class PostgresDatabase(Database):
 
     def __str__(self) -> str:
         return self._name
-
-    def insert(self, table: Table) -> postgresql.Insert:
-        return postgresql.insert(table)
 
     def serialise(self, connection: Connection, key: str) -> None:
         connection.execute(select(func.pg_advisory_xact_lock(int(key[:15], 16))))
@@ -129,33 +125,30 @@ class PostgresDatabase(Database):
     def _transaction(self, engine: Engine) -> AbstractContextManager[Connection]:
         return engine.begin()
 
-    def _claim(self, engine: Engine, name: str) -> "_AdvisoryClaim":
-        return _AdvisoryClaim(engine, name)
+    def _lease(self, engine: Engine, name: str) -> Lease:
+        return _AdvisoryLease(engine, name)
 
 
-class _AdvisoryClaim:
+class _AdvisoryLease(Lease):
     """A session's advisory lock. The server ends a session that is silent for longer than the lease."""
 
     def __init__(self, engine: Engine, name: str) -> None:
+        super().__init__()
         self._number = int.from_bytes(hashlib.sha256(f"episodes:{name}".encode()).digest()[:8], signed=True)
         # Outside any transaction, since CREATE INDEX CONCURRENTLY waits for those.
         self._connection = engine.connect().execution_options(isolation_level="AUTOCOMMIT")
         self._has_leases = (engine.dialect.server_version_info or ()) >= (14,)
-        self._is_held = False
 
-    def take(self) -> bool:
-        attempt = func.pg_try_advisory_lock(self._number)
-        self._is_held = self._with_idle_limit(attempt, database.LEASE_SECONDS)
-        return self._is_held
+    def _take(self) -> bool:
+        return self._with_idle_limit(func.pg_try_advisory_lock(self._number), database.LEASE_SECONDS)
 
-    def renew(self) -> bool:
-        try:
-            self._is_held = self._is_held and bool(self._connection.scalar(select(1)))
-        except DBAPIError:
-            self._is_held = False
-        return self._is_held
+    def _renew(self) -> bool:
+        # A connection that has failed would connect again, as a session that does not have the lock.
+        with suppress(DBAPIError):
+            return not self._connection.invalidated and bool(self._connection.scalar(select(1)))
+        return False
 
-    def drop(self) -> None:
+    def _drop(self) -> None:
         # A session that has ended holds no lock any more.
         with self._connection, suppress(DBAPIError):
             if not self._connection.invalidated:

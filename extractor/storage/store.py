@@ -13,7 +13,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import orjson
-from sqlalchemy import Connection, bindparam, delete, func, insert, or_, select, update
+from sqlalchemy import Connection, bindparam, delete, insert, or_, select, update
 
 from extractor.errors import ExtractorError, SetupError, StorageError
 from extractor.records import utc_now
@@ -98,20 +98,17 @@ class OutboxRows(Rows):
         return self._connection.scalar(_ANY_UNTRIED) is not None
 
     def count(self, scope: str | None) -> int:
-        query = select(func.count()).select_from(outbox)
-        return self._connection.scalar(query.where(outbox.c.scope == scope) if scope else query) or 0
+        return self._count(outbox, *([outbox.c.scope == scope] if scope else []))
 
     def without_rows(self, record_ids: Sequence[str]) -> set[str]:
         """Those of the records that have no change waiting."""
         waiting = select(outbox.c.record_id).where(outbox.c.record_id.in_(record_ids))
         return set(record_ids).difference(self._connection.scalars(waiting))
 
-    def deleted_ids(self) -> set[str]:
-        return set(self._connection.scalars(select(outbox.c.record_id).where(outbox.c.value.is_(None))))
-
-    def hurry_deletions(self) -> None:
-        waiting = update(outbox).where(outbox.c.value.is_(None), outbox.c.retry_at.is_not(None))
-        self._connection.execute(waiting.values(retry_at=None))
+    def hurry_deletions(self) -> set[str]:
+        """Make them all due now, and return their records' ids."""
+        hurried = update(outbox).where(outbox.c.value.is_(None)).values(retry_at=None)
+        return set(self._connection.scalars(hurried.returning(outbox.c.record_id)))
 
     def remove(self, published: Sequence[Change]) -> None:
         self._connection.execute(_DONE, {"seqs": [change.seq for change in published]})

@@ -41,22 +41,12 @@ class UtcTime(TypeDecorator[datetime]):
 
 @dataclass(frozen=True)
 class Dependent:
-    """Says what a table's rows belong to, so that `forget`, `prune`, export and import reach them.
-
-    Give it as `Table(..., info={"dependent": Dependent(...)})`, in any module of this package. Each field
-    but the last names a column.
-    """
+    """No longer read: see `dependents.py`."""
 
     conversation: str | None = None
-    """It holds a conversation's key. The row is erased with that conversation, stored or not."""
     episode: str | None = None
-    """It holds an episode's id. The row is removed with that episode."""
     scope: str | None = None
-    user: str | None = None
-    time: str | None = None
-    """With it, `prune` also removes old rows whose conversation was never stored."""
     exported_as: str | None = None
-    """The `type` of its lines in an export. None leaves it out. A column `seq` is never copied."""
 
 
 settings = Table(
@@ -98,7 +88,7 @@ conversations = Table(
     Index("episode_conversations_thread", "thread_key"),
     Index("episode_conversations_queue", "status", "due_at"),
     Index("episode_conversations_scope", "scope", "occurred_at"),
-    Index("episode_conversations_status", "scope", "status"),
+    Index("episode_conversations_status", "scope", "status", "prompt_version"),
     Index("episode_conversations_user", "user"),
 )
 
@@ -124,6 +114,7 @@ fingerprints = Table(
     "episode_fingerprints",
     metadata,
     Column("conversation_key", Text, primary_key=True),
+    Column("mask_key_id", Text, primary_key=True),
     Column("record", JSON, nullable=False),
 )
 
@@ -147,7 +138,7 @@ episodes = Table(
     Index("episode_records_conversation", "conversation_key"),
     Index("episode_records_time", "scope", "occurred_at", "id"),
     Index("episode_records_outcome", "scope", "state", "outcome", "occurred_at"),
-    Index("episode_records_user", "scope", "user", "occurred_at"),
+    Index("episode_records_user", "scope", "user", "occurred_at", "id"),
     Index("episode_records_usefulness", "scope", "usefulness"),
     Index("episode_records_agreement", "model_agreed", "scope"),
 )
@@ -173,7 +164,6 @@ tombstones = Table(
     metadata,
     Column("digest", Text, primary_key=True),
     Column("forgotten_at", UtcTime, nullable=False),
-    info={"dependent": Dependent(exported_as="tombstone")},
 )
 
 # What a `forget` or `prune` has yet to finish, so that another process can after a crash.
@@ -183,9 +173,6 @@ erasures = Table(
     Column("request", Text, primary_key=True),
     # A conversation to remove. Empty, the row says that the files have yet to be rewritten.
     Column("conversation_key", Text, primary_key=True),
-    Column("reason", Text, nullable=False, server_default="request"),
-    # For retention: only what is still older than this goes.
-    Column("before", UtcTime),
 )
 
 usage = Table(
@@ -200,7 +187,6 @@ usage = Table(
     Column("output_tokens", BigInteger, nullable=False),
     Column("cost", Float, nullable=False),
     Index("episode_usage_time", "at"),
-    info={"dependent": Dependent(exported_as="usage")},
 )
 
 # Which episode was shown in which conversation, and how that went.
@@ -218,5 +204,4 @@ uses = Table(
     # A person restored the episode in spite of this rating.
     Column("pardoned", Boolean),
     Index("episode_uses_conversation", "conversation_key"),
-    info={"dependent": Dependent("conversation_key", "episode_id", "scope", "user", "shown_at", "use")},
 )

@@ -20,7 +20,6 @@ from extractor.records.report import Imported
 from extractor.storage.catalog import Catalog
 from extractor.storage.store import refuse_on_its_loop
 from extractor.text.strings import first_line
-from extractor.transfer.exports import commit_unless_forgotten
 
 if TYPE_CHECKING:
     from langgraph.store.base import BaseStore, Item
@@ -39,37 +38,6 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class NamespacePattern:
-    """A namespace prefix in which `{user}` and `{scope}` name a label, and `*` stands for any."""
-
-    labels: tuple[str, ...]
-
-    @classmethod
-    def of(cls, namespace: Sequence[str]) -> "NamespacePattern":
-        if (
-            isinstance(namespace, str)
-            or not namespace
-            or not all(isinstance(x, str) and x for x in namespace)
-        ):
-            raise InputError(
-                'namespace must be a tuple of labels, such as ("memories", "{user}", "episodes").'
-            )
-        for label in namespace:
-            if label.startswith("{") and label not in _MEANINGS:
-                raise InputError(f"namespace: {label} means nothing here. Write {{user}}, {{scope}} or *.")
-        return cls(tuple(namespace))
-
-    def match(self, namespace: Sequence[str]) -> dict[str, str] | None:
-        """The `user` and `scope` that a namespace names, or None if it does not fit."""
-        pairs = list(zip(self.labels, namespace, strict=False))
-        if len(pairs) < len(self.labels) or any(
-            _is_fixed(wanted) and wanted != label for wanted, label in pairs
-        ):
-            return None
-        return {_MEANINGS[wanted]: label for wanted, label in pairs if wanted in _MEANINGS}
-
-
-@dataclass(frozen=True)
 class Adopter:
     """Stores episodes that have no transcript.
 
@@ -84,26 +52,25 @@ class Adopter:
     def adopt(self, store: "BaseStore", namespace: Sequence[str], scope: str, outcome: Outcome) -> Imported:
         if outcome not in get_args(Outcome):
             raise InputError(f"outcome must be one of {', '.join(get_args(Outcome))}, not {outcome!r}.")
-        pattern = NamespacePattern.of(namespace)
+        _check_pattern(namespace)
         refuse_on_its_loop(store)
         schema = self.configuration.checked_schema()
-        added = 0
-        skipped = 0
-        ownerless = 0
-        items, is_whole = _all_items(store, tuple(itertools.takewhile(_is_fixed, pattern.labels)))
+        added = skipped = ownerless = 0
+        items, is_whole = _all_items(store, tuple(itertools.takewhile(_is_fixed, namespace)))
         problems = [] if is_whole else [_UNSTABLE]
         for item in items:
-            if (named := pattern.match(item.namespace)) is None or _is_ours(item):
+            is_ours = {"id", "scope", "recorded_at"} <= item.value.keys()
+            if (named := _named_labels(namespace, item.namespace)) is None or is_ours:
                 continue
             owner = {"scope": scope, **named}
             try:
                 is_new = self._store(self._from_item(item, schema, owner, outcome))
             except ValueError as error:
-                problems.append(f"{_place(item)}: {error}")
+                problems.append(f"{'/'.join([*item.namespace, item.key])}: {error}")
                 continue
             added += is_new
             skipped += not is_new
-            ownerless += "user" not in owner and len(item.namespace) > len(pattern.labels)
+            ownerless += "user" not in owner and len(item.namespace) > len(namespace)
         self.catalog.publish()
         if ownerless:
             log.warning(
@@ -122,13 +89,8 @@ class Adopter:
         texts = redactor.value(storable({name: about[name] for name in ("takeaway", "avoid", "tags")}))
         content = _content(schema, redactor.value(storable(fields)))
         written = [*content, *(name for name in ("takeaway", "avoid") if texts[name])]
-        episode = _episode(
-            f"written-{digest(content, texts, storable(about['user']))[:12]}",
-            schema,
-            utc_now(),
-            HANDWRITTEN,
-            {**about, **texts, "content": content},
-        )
+        name = f"written-{digest(content, texts, storable(about['user']))[:12]}"
+        episode = _episode(name, schema, utc_now(), HANDWRITTEN, {**about, **texts, "content": content})
         vouched = {"outcome_source": "person", "approved": True, "edited": True, "edited_fields": written}
         episode = episode.model_copy(update=vouched)
         self._store(episode)
@@ -136,9 +98,7 @@ class Adopter:
         with self.catalog.read() as transaction:
             if found := transaction.episodes.by_ids([episode.id]):
                 return found[0]
-        raise InputError(
-            f"This very episode was forgotten or deleted from scope {episode.scope}, and stays out."
-        )
+        raise InputError(f"This very episode was erased from scope {episode.scope}, and stays out.")
 
     def _from_item(
         self, item: "Item", schema: Schema, owner: Mapping[str, str], outcome: Outcome
@@ -157,28 +117,22 @@ class Adopter:
         }
         # Ids are not redacted and a namespace may hold an e-mail address, so the id is a hash.
         name = f"adopted-{digest(storable(item.namespace), storable(item.key))[:16]}"
-        return _episode(
-            name,
-            schema,
-            min(as_utc(item.created_at), utc_now()),
-            ADOPTED,
-            {**owner, **own, "content": content, "metadata": others},
-        )
+        date = min(as_utc(item.created_at), utc_now())
+        return _episode(name, schema, date, ADOPTED, {**owner, **own, "content": content, "metadata": others})
 
     def _store(self, episode: StoredEpisode) -> bool:
         """Whether anything changed. An item that was edited at its source replaces its earlier copy."""
-        now = utc_now()
+        said = digest(episode.content, episode.takeaway, episode.avoid, episode.outcome, episode.user)
         conversation = Conversation(
             id=episode.conversation_id,
             scope=episode.scope,
             user=episode.user,
             status="stored",
             occurred_at=episode.occurred_at,
-            submitted_at=now,
-            due_at=now,
-            content_hash=digest(
-                episode.content, episode.takeaway, episode.avoid, episode.outcome, episode.user
-            ),
+            # The item's own date, which keeps it out if its user has been forgotten since.
+            submitted_at=episode.occurred_at,
+            due_at=episode.occurred_at,
+            content_hash=said,
             recipe=episode.recipe,
             prompt_version=PROMPT_VERSION,
         )
@@ -187,14 +141,12 @@ class Adopter:
             known = stored.conversation
             if known is None:
                 return Stored(conversation, [episode])
-            if known.content_hash == conversation.content_hash:
+            if known.content_hash == said:
                 return None
-            values = {"content_hash": conversation.content_hash, "user": conversation.user or known.user}
-            return Stored(
-                known.model_copy(update=values), [successor(old, episode) for old in stored.episodes]
-            )
+            edited = known.model_copy(update={"content_hash": said, "user": episode.user or known.user})
+            return Stored(edited, [successor(old, episode) for old in stored.episodes])
 
-        return commit_unless_forgotten(self.committer, conversation, episode.occurred_at, decide)
+        return self.committer.commit(conversation.key, decide, publish=False) is not None
 
 
 def _all_items(store: "BaseStore", prefix: tuple[str, ...]) -> tuple[list["Item"], bool]:
@@ -216,6 +168,23 @@ def _all_items(store: "BaseStore", prefix: tuple[str, ...]) -> tuple[list["Item"
         ) from error
     distinct = {(item.namespace, item.key): item for item in items}
     return list(distinct.values()), len(distinct) == len(items)
+
+
+def _check_pattern(pattern: Sequence[str]) -> None:
+    """It is a namespace prefix in which `{user}` and `{scope}` name a label, and `*` stands for any."""
+    if isinstance(pattern, str) or not pattern or not all(isinstance(one, str) and one for one in pattern):
+        raise InputError('namespace must be a tuple of labels, such as ("memories", "{user}", "episodes").')
+    for label in pattern:
+        if label.startswith("{") and label not in _MEANINGS:
+            raise InputError(f"namespace: {label} means nothing here. Write {{user}}, {{scope}} or *.")
+
+
+def _named_labels(pattern: Sequence[str], namespace: Sequence[str]) -> dict[str, str] | None:
+    """The `user` and `scope` that a namespace names, or None if it does not fit."""
+    pairs = list(zip(pattern, namespace, strict=False))
+    if len(pairs) < len(pattern) or any(_is_fixed(wanted) and wanted != label for wanted, label in pairs):
+        return None
+    return {_MEANINGS[wanted]: label for wanted, label in pairs if wanted in _MEANINGS}
 
 
 def _is_fixed(label: str) -> bool:
@@ -244,12 +213,3 @@ def _episode(
         recipe=author,
         **fields,
     )
-
-
-def _is_ours(item: "Item") -> bool:
-    """Whether this package published the item, in which case there is nothing to adopt."""
-    return {"id", "scope", "recorded_at"} <= item.value.keys()
-
-
-def _place(item: "Item") -> str:
-    return "/".join([*item.namespace, item.key])

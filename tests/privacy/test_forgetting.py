@@ -148,7 +148,6 @@ def test_a_preview_names_the_lessons_that_forget_then_erases(db, make):
     text = {"applies_when": "A parcel is late", "do": "Send a replacement", "avoid": "Refusing to look"}
     memory = make(ScriptedModel(text), db=db)
     lesson = memory.lessons.verify(memory.lessons.consolidate().written[0].id)
-    memory.preferences.add("u1", subject="tone", context="always", value="brief")
     preview = memory.components.eraser.preview
 
     assert preview(selection(conversation_id="c0")).lessons == []
@@ -156,7 +155,7 @@ def test_a_preview_names_the_lessons_that_forget_then_erases(db, make):
     [kept] = memory.lessons.list()
     found = preview(selection(user="u1"))
 
-    assert (found.conversations, found.episodes, found.preferences) == (1, 1, 1)
+    assert (found.conversations, found.episodes) == (1, 1)
     assert [each.id for each in found.lessons] == [lesson.id]
     assert preview(selection(scope="default")).lessons == found.lessons
     assert (memory.count(), memory.lessons.list()) == (3, [kept])

@@ -18,7 +18,7 @@ from langgraph.store.memory import InMemoryStore
 
 from extractor import SetupError, StorageError
 from extractor.pipeline.commit import eraser
-from extractor.storage import database, folder, postgres
+from extractor.storage import database, postgres, sqlite
 from extractor.storage.folder import FolderDatabase
 from tests.recall.cases import WordCounts
 from tests.samples import PARCEL, PASSWORD, ROOT, chat, on_disk, records
@@ -84,7 +84,7 @@ def test_a_child_keeps_what_it_accepts_after_its_parent_has_closed(db, quick, in
 
 
 def test_a_child_forked_in_the_middle_of_a_long_transaction_refuses_the_folder(quick, in_child, monkeypatch):
-    monkeypatch.setattr(folder, "FORK_WAIT_SECONDS", 0.05)
+    monkeypatch.setattr(sqlite, "FORK_WAIT_SECONDS", 0.05)
     memory = quick()
 
     def child():
@@ -236,7 +236,7 @@ def test_forget_finishes_while_another_process_writes(quick, in_child, tmp_path)
 
 
 def test_bytes_that_a_long_read_holds_are_reported_and_removed_later(quick, tmp_path, monkeypatch):
-    monkeypatch.setattr(folder, "VACUUM_SECONDS", 0)
+    monkeypatch.setattr(sqlite, "VACUUM_SECONDS", 0)
     memory = quick()
     memory.extract(PARCEL, user="ann")
     with closing(sqlite3.connect(tmp_path / "db/catalog.sqlite", isolation_level=None)) as reader:

@@ -13,7 +13,7 @@ import pytest
 
 from extractor import ConversationTracker, EpisodeManager, ModelError
 from extractor.storage import migrations
-from extractor.storage.dependents import exported_tables
+from extractor.storage.dependents import EXPORTED
 from extractor.testing import ScriptedModel
 from tests.released_on_postgres import copy_to_postgres
 from tests.samples import PARCEL, PASSWORD, REFUSED, ROOT, chat, tool_use, written
@@ -183,7 +183,7 @@ def test_the_first_releases_db_says_what_reprocess_would_improve(make, tmp_path)
 def test_the_next_releases_db_has_every_kind_of_record_and_opens_whole(make, tmp_path):
     write_release(tmp_path / "released")
     kinds = {line["type"] for line in exported_records(tmp_path / "released/export.jsonl")}
-    assert kinds == {"conversation", "task", "lesson", "preference", *exported_tables()}
+    assert kinds == {"conversation", "task", "lesson", "preference", *EXPORTED}
 
     shutil.copytree(tmp_path / "released", tmp_path / "db")
     assert_whole(make("verbatim"), tmp_path / "released", tmp_path)

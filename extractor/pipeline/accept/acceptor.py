@@ -114,7 +114,7 @@ class Acceptor:
                 known = transaction.conversations.lock(key_of(clean))
                 if _version(known) != _version(seen):
                     continue  # Another writer changed the conversation while this one was redacting.
-                result = _store(transaction, known, revision, terms)
+                result = self._store(transaction, known, revision, terms)
             if isinstance(result, Report):
                 if terms.append and known is None:
                     log.warning("A turn of conversation %s was not recorded. %s", clean.id, result.reason)
@@ -134,11 +134,9 @@ class Acceptor:
     ) -> Transcript | Report:
         """What `accept` would store, report or raise, without writing."""
         plan = self._plan_replacing(as_said(identified(raw)), same_id)
-        clean = plan.revision.transcript
         with self._catalog.read() as transaction:
-            if not plan.known and (reason := _why_kept_out(transaction, plan.revision, is_whole=True)):
-                return transcript_report(clean, "skipped", reason)
-            return _if_unchanged(transaction, plan.known, plan.revision, is_done) or clean
+            report = _nothing_to_do(transaction, plan.known, plan.revision, Terms(is_done=is_done))
+        return report or plan.revision.transcript
 
     def would_replace(self, raw: Transcript) -> Replacement | None:
         """What stands under this transcript's id, unless that is nothing, or says the very same."""
@@ -229,6 +227,32 @@ class Acceptor:
         for conversation in [*(part for part in thread if part.id.startswith(visit.id + PART)), visit]:
             self._committer.hand_over(conversation.key, user)
 
+    def _store(
+        self, transaction: Transaction, known: Conversation | None, revision: Revision, terms: Terms
+    ) -> Accepted | Report:
+        clean = revision.transcript
+        key = key_of(clean)
+        if terms.restore_forgotten:
+            transaction.tombstones.lift(key, clean.user)
+            transaction.erasures.cross_off([key])
+        if report := _nothing_to_do(transaction, known, revision, terms):
+            return report
+        conversation = _pending(known, revision, terms)
+        is_same = known is not None and known.has_transcript_of(conversation)
+        transaction.conversations.save(conversation, is_new=known is None)
+        if not revision.kept:
+            if known:
+                transaction.transcripts.remove([key])
+            transaction.transcripts.add(key, clean)
+        elif not is_same:
+            appendix = clean.model_copy(update={"messages": clean.messages[revision.kept :]})
+            transaction.transcripts.append(key, appendix)
+        if fingerprints := revision.redactor.saved():
+            transaction.transcripts.put_fingerprints(key, self._reviser.mask_key_id, fingerprints)
+        if terms.enqueue:
+            terms.enqueue(transaction, conversation)
+        return Accepted(conversation, clean, None if is_same else known, row=conversation)
+
     def _get(self, said: Transcript) -> Conversation | None:
         with self._catalog.read() as transaction:
             return transaction.conversations.get(key_of(said))
@@ -280,33 +304,24 @@ def _with_owner(said: Transcript, known: Conversation | None) -> Transcript:
     return said.model_copy(update={"user": known.user or said.user})
 
 
-def _store(
+def _nothing_to_do(
     transaction: Transaction, known: Conversation | None, revision: Revision, terms: Terms
-) -> Accepted | Report:
+) -> Report | None:
+    """The report for a transcript that a tombstone keeps out, or that has been extracted just as it is."""
     clean = revision.transcript
-    key = key_of(clean)
-    if terms.restore_forgotten:
-        transaction.tombstones.lift(key, clean.user)
-        transaction.erasures.cross_off([key])
-    elif not known and (reason := _why_kept_out(transaction, revision, is_whole=not terms.append)):
-        return transcript_report(clean, "skipped", reason)
-    if unchanged := _if_unchanged(transaction, known, revision, terms.is_done):
-        return unchanged
-    conversation = _pending(known, revision, terms)
-    is_same = known is not None and known.has_transcript_of(conversation)
-    transaction.conversations.save(conversation, is_new=known is None)
-    if known is None:
-        transaction.transcripts.add(key, clean)
-    elif not revision.kept:
-        transaction.transcripts.put(key, clean)
-    elif not is_same:
-        appendix = clean.model_copy(update={"messages": clean.messages[revision.kept :]})
-        transaction.transcripts.append(key, appendix)
-    if revision.fingerprints:
-        transaction.transcripts.put_fingerprints(key, revision.fingerprints)
-    if terms.enqueue:
-        terms.enqueue(transaction, conversation)
-    return Accepted(conversation, clean, None if is_same else known, row=conversation)
+    if known is None and not terms.restore_forgotten:
+        text = None if terms.append else revision.content_hash
+        scope = clean.scope or DEFAULT_SCOPE
+        why = transaction.tombstones.forbid(
+            key_of(clean), scope, clean.user, clean.ended_at, content_hash=text
+        )
+        return transcript_report(clean, "skipped", _WHY_KEPT_OUT[why]) if why else None
+    if not known or known.status not in ("stored", "skipped") or known.content_hash != revision.content_hash:
+        return None
+    episodes = transaction.episodes.of_conversation(known.key)
+    if terms.is_done and not terms.is_done(known, episodes):
+        return None
+    return transcript_report(clean, "unchanged", known.reason).model_copy(update={"episodes": episodes})
 
 
 def _pending(known: Conversation | None, revision: Revision, terms: Terms) -> Conversation:
@@ -347,30 +362,3 @@ def _pending(known: Conversation | None, revision: Revision, terms: Terms) -> Co
 
 def _version(conversation: Conversation | None) -> object:
     return conversation and (conversation.version, conversation.content_hash, conversation.user)
-
-
-def _why_kept_out(transaction: Transaction, revision: Revision, is_whole: bool) -> str | None:
-    clean = revision.transcript
-    found = transaction.tombstones.forbid(
-        key_of(clean),
-        clean.scope or DEFAULT_SCOPE,
-        clean.user,
-        clean.ended_at,
-        content_hash=revision.content_hash if is_whole else None,
-    )
-    return _WHY_KEPT_OUT[found] if found else None
-
-
-def _if_unchanged(
-    transaction: Transaction,
-    known: Conversation | None,
-    revision: Revision,
-    is_done: IsDone | None,
-) -> Report | None:
-    if not known or known.status not in ("stored", "skipped") or known.content_hash != revision.content_hash:
-        return None
-    episodes = transaction.episodes.of_conversation(known.key)
-    if is_done and not is_done(known, episodes):
-        return None
-    unchanged = transcript_report(revision.transcript, "unchanged", known.reason)
-    return unchanged.model_copy(update={"episodes": episodes})

@@ -4,10 +4,10 @@ The stored text serves as a pattern in which each placeholder stands for a value
 original would be simpler, but a short value such as a birth date could be guessed back from it.
 """
 
-import itertools
 import json
 import re
 from collections.abc import Callable, Sequence
+from os.path import commonprefix
 from typing import Any
 
 from extractor.privacy.redact import PLACEHOLDER, Redaction, Redactor
@@ -122,15 +122,10 @@ def _has_same_ends(stored: Message, again: Message, raw: Message) -> bool:
     if again.content == raw.content:
         return False
     words = [re.split(r"\b", message.content) for message in (raw, again)]
-    start = "".join(_common_start(*words))
-    end = "".join(_common_start(*(some[::-1] for some in words))[::-1])
+    start = "".join(commonprefix(words))  # noqa: RUF071 - lists of words
+    end = "".join(commonprefix([some[::-1] for some in words])[::-1])  # noqa: RUF071
     is_telling = len(start) + len(end) >= _TELLING_CHARACTERS
     return is_telling and stored.content.startswith(start) and stored.content.endswith(end)
-
-
-def _common_start(one: list[str], other: list[str]) -> list[str]:
-    pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
-    return [word for word, _ in pairs]
 
 
 def _fits(stored: Any, raw: Any, stands_for: StandsFor | None, values: Values) -> bool:

@@ -46,8 +46,6 @@ class Revision:
     redactor: Redactor
     """It knows the placeholders given out so far."""
     characters: int
-    fingerprints: dict[str, Any]
-    """What the redactor has saved, under the name of its key. Empty if that is nothing, or is stored."""
     kept: int = 0
     """How many of the messages are stored already, just as they are here."""
     sealed: list[str] = field(default_factory=list)
@@ -64,6 +62,10 @@ class Reviser:
         self._live: TTLCache[object, Revision] = TTLCache(LIVE_BYTES, LIVE_SECONDS, getsizeof=_weight)
         self._lock = ForkSafeLock()
         self._has_warned_of_key = False
+
+    @functools.cached_property
+    def mask_key_id(self) -> str:
+        return hashlib.blake2s(digest_size=4, key=self._catalog.database.mask_key).hexdigest()
 
     def replacing(self, known: Conversation | None, said: Transcript) -> Revision:
         """`said` takes the stored transcript's place. If the two say the same, the hash stays as it is."""
@@ -94,27 +96,19 @@ class Reviser:
         before = at_hand or self._resumed(known)
         if before is None:
             return self._after_pruning(known, said.model_copy(update={"messages": said.messages[own_from:]}))
-        redactor = before.redactor
-        fingerprints = self._fingerprints(redactor)
-        stored = before.transcript
+        redactor, stored = before.redactor, before.transcript
         is_same = MessageMatcher(self._redaction, redactor.stands_for)
         alignment = align(stored.messages, said.messages, is_same, is_live=own_from is not None)
         if not at_hand:
             _learn_from_twins(redactor, alignment)
-        is_amended = False
         if is_current:
             standing = alignment.still_standing(is_same, lambda raw: redactor.messages([raw])[0])
-            if is_amended := standing != stored.messages:
-                stored = stored.model_copy(update={"messages": standing})
-                before = replace(
-                    before, transcript=stored, content_hash=content_hash(stored), characters=_size(standing)
-                )
-        new = alignment.new_messages(own_from or 0)
-        revision = _extended(before, said.model_copy(update={"messages": new}))
-        kept = 0 if is_amended else revision.kept
-        now = self._fingerprints(redactor)
-        is_stored = kept and now == fingerprints
-        return replace(revision, sealed=known.sealed, kept=kept, fingerprints={} if is_stored else now)
+            if standing != stored.messages:
+                before = _whole(stored.model_copy(update={"messages": standing}), redactor)
+        new = said.model_copy(update={"messages": alignment.new_messages(own_from or 0)})
+        revision = _extended(before, new)
+        is_appended = revision.transcript.messages[: len(stored.messages)] == stored.messages
+        return replace(revision, sealed=known.sealed, kept=len(stored.messages) if is_appended else 0)
 
     def keep_at_hand(self, conversation: Conversation, revision: Revision) -> None:
         """Call it once `revision` is stored as `conversation`."""
@@ -124,10 +118,7 @@ class Reviser:
 
     def _fresh(self, said: Transcript) -> Revision:
         redactor = self._redactor(conversation_key(said.scope or "", said.identity), None)
-        clean = redacted(said, redactor)
-        return Revision(
-            clean, content_hash(clean), redactor, _size(clean.messages), self._fingerprints(redactor)
-        )
+        return _whole(redacted(said, redactor), redactor)
 
     def _resumed(self, known: Conversation) -> Revision | None:
         """The stored transcript, with a redactor that goes on where the last one stopped."""
@@ -137,7 +128,7 @@ class Reviser:
             fingerprints = transaction.transcripts.fingerprints(known.key)
         if stored is None:
             return None
-        saved = fingerprints.get(self._key_name) if fingerprints else None
+        saved = fingerprints.get(self.mask_key_id)
         if fingerprints and not saved and not self._has_warned_of_key:
             self._has_warned_of_key = True
             log.warning(
@@ -147,7 +138,7 @@ class Reviser:
             )
         redactor = self._redactor(known.key, saved)
         redactor.continue_after(stored.model_dump_json())
-        return Revision(stored, known.content_hash, redactor, _size(stored.messages), {})
+        return Revision(stored, known.content_hash, redactor, _size(stored.messages))
 
     def _redactor(self, key: str, saved: dict[str, Any] | None) -> Redactor:
         # Salted with the conversation, so that two of them cannot be linked by a value.
@@ -157,13 +148,6 @@ class Reviser:
             return hashlib.blake2s(f"{key}{value}".encode(), digest_size=6, key=secret).hexdigest()
 
         return Redactor(self._redaction, fingerprint, saved)
-
-    @functools.cached_property
-    def _key_name(self) -> str:
-        return hashlib.blake2s(digest_size=4, key=self._catalog.database.mask_key).hexdigest()
-
-    def _fingerprints(self, redactor: Redactor) -> dict[str, Any]:
-        return {self._key_name: saved} if (saved := redactor.saved()) else {}
 
     def _after_pruning(self, known: Conversation, said: Transcript) -> Revision:
         """What came from the pruned turns is sealed, unless the client has sent those turns again."""
@@ -195,12 +179,15 @@ def content_hash(clean: Transcript) -> str:
     return digest(clean.spoken(), clean.user, clean.ended_at, clean.outcome, clean.metadata)
 
 
+def _whole(clean: Transcript, redactor: Redactor) -> Revision:
+    return Revision(clean, content_hash(clean), redactor, _size(clean.messages))
+
+
 def _learn_from_twins(redactor: Redactor, alignment: Alignment) -> None:
     """A history that is sent again shows what each placeholder hid, also where no fingerprint was kept."""
     for old, raw in alignment.pairs():
-        for placeholder, value in (
-            hidden_values(shown_parts(old), shown_parts(raw), redactor.stands_for) or ()
-        ):
+        values = hidden_values(shown_parts(old), shown_parts(raw), redactor.stands_for)
+        for placeholder, value in values or ():
             if redactor.stands_for(placeholder, value) is None:
                 redactor.remember(placeholder, value)
     redactor.learn([raw for _, raw in alignment.pairs()])
@@ -216,20 +203,14 @@ def _extended(before: Revision, said: Transcript) -> Revision:
         header |= {"outcome": added.outcome or stored.outcome, "ended_at": stored.ended_at}
     added = added.model_copy(update=header)
     if added == stored.model_copy(update={"messages": []}):
-        return replace(before, kept=len(stored.messages))
+        return before
     # A password, or a name that a new tool result labels, may have been typed in an earlier turn.
     has_learnt = before.redactor.saved().get("spellings", {}) != (known or {})
     earlier = before.redactor.mask_learnt(stored.messages) if has_learnt else stored.messages
     merged = added.model_copy(update={"messages": earlier + added.messages})
     size = before.characters + _size(added.messages)
     _check_size(merged, size)
-    return replace(
-        before,
-        transcript=merged,
-        content_hash=digest(before.content_hash, content_hash(added)),
-        characters=size,
-        kept=len(earlier) if earlier == stored.messages else 0,
-    )
+    return Revision(merged, digest(before.content_hash, content_hash(added)), before.redactor, size)
 
 
 def _says_the_same(stored: Transcript, redaction_version: int, said: Transcript, clean: Transcript) -> bool:

@@ -1,8 +1,8 @@
 """Extraction, tasks, edits, ratings, import and forgetting all change episodes here.
 
 A writer says what a conversation's episodes should be. The commit does everything that follows from that:
-it works out what other users may see, embeds, locks, writes the catalog, the index and the outbox, tells its
-followers, and publishes.
+it works out what other users may see, embeds, locks, writes the catalog, the index and the outbox, revises
+lessons, and publishes.
 """
 
 from collections.abc import Callable, Sequence
@@ -34,22 +34,26 @@ class Change:
 
     added: Sequence[StoredEpisode] = ()
     changed: Sequence[StoredEpisode] = ()
-    removed: Sequence[StoredEpisode] = ()
+    removed: Sequence[str] = ()
+    """Their ids."""
     before: dict[str, StoredEpisode] = field(default_factory=dict)
     """The changed episodes as they were, by id."""
-
-
-Follower = Callable[[Transaction, Change], None]
-"""Keeps something that is derived from episodes true to them, inside the transaction that changes them."""
 
 
 class Committer:
     """The one way that episodes change."""
 
-    def __init__(self, catalog: Catalog, index: RecallIndex, followers: Sequence[Follower] = ()) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        index: RecallIndex,
+        revise_lessons: Callable[[Transaction, Sequence[str]], None] | None = None,
+        followers: object = None,
+    ) -> None:
+        """`revise_lessons` gets the ids of changed and removed episodes, inside their transaction."""
         self._catalog = catalog
         self._index = index
-        self._followers = followers
+        self._revise_lessons = revise_lessons or _follow(followers)
 
     def commit(
         self,
@@ -67,6 +71,7 @@ class Committer:
         writer got in between. `alongside` runs first inside it, for other rows that must change with these.
         `expected` is what the caller believes is stored. It spares a read, and is checked like one.
         `transcript` is the one behind the episodes, if the caller has it at hand.
+        A conversation that is new to the db is stored with it, unless a tombstone keeps it out.
         """
         while True:
             before = expected or self._read(key)
@@ -89,9 +94,13 @@ class Committer:
                     continue
                 shown = transaction.uses.unrated_in(key)
                 # All at once, or two conversations that showed each other's episodes could deadlock.
-                transaction.episodes.lock([*shown, *(episode.id for episode in before.episodes)])
+                transaction.episodes.by_ids([*shown, *(episode.id for episode in before.episodes)], lock=True)
                 if transaction.episodes.of_conversation(key) != before.episodes:
                     continue
+                if before.conversation is None and _is_kept_out(transaction, conversation):
+                    return None
+                if before.conversation is None and transcript:
+                    transaction.transcripts.add(key, transcript)
                 if alongside:
                     alongside(transaction)
                 if conversation != before.conversation:
@@ -110,7 +119,7 @@ class Committer:
                 return None
             return Stored(stored.conversation.model_copy(update={"user": user}), stored.episodes)
 
-        self.commit(key, decide, lambda transaction: transaction.dependents.hand_over(key, user))
+        self.commit(key, decide, lambda transaction: transaction.dependents.hand_over_uses(key, user))
 
     def recount(self, transaction: Transaction, episode_ids: Sequence[str]) -> None:
         """Bring these episodes' scores in line with their uses."""
@@ -123,27 +132,19 @@ class Committer:
 
     def apply(self, transaction: Transaction, change: Change, entries: Sequence[Entry] = ()) -> None:
         """The caller holds the locks, and has `entries` for the episodes whose embedded text is new."""
-        if not (change.added or change.changed or change.removed):
-            return
-        transaction.episodes.remove(change.removed)
+        if change.removed:
+            transaction.episodes.remove(change.removed)
+            transaction.dependents.remove_of_episodes(change.removed)
         transaction.episodes.change(change.changed)
         transaction.episodes.add(change.added)
-        if gone := [episode.id for episode in change.removed]:
-            transaction.dependents.remove_of_episodes(gone)
         embedded = {entry.episode.id for entry in entries}
         reworded = [episode.id for episode in change.changed if episode.id in embedded]
-        self._index.remove(transaction, [*gone, *reworded])
+        self._index.remove(transaction, [*change.removed, *reworded])
         self._index.update(transaction, [episode for episode in change.changed if episode.id not in embedded])
         self._index.add(transaction, entries)
         count_terms(transaction, [*change.added, *change.changed], change.before)
-        for follower in self._followers:
-            follower(transaction, change)
-
-    def rehearse_removal(self, transaction: Transaction, episodes: Sequence[StoredEpisode]) -> None:
-        """Show the followers a removal, in a transaction that will be undone. The index is left alone."""
-        transaction.episodes.remove(episodes)
-        for follower in self._followers:
-            follower(transaction, Change(removed=episodes))
+        if touched := [*change.removed, *(episode.id for episode in change.changed)]:
+            self._revise_lessons(transaction, touched)
 
     def _read(self, key: str) -> Stored:
         with self._catalog.read() as transaction:
@@ -155,6 +156,17 @@ class Committer:
                 return transaction.transcripts.get(key)
         except DamagedError:
             return None  # It is reported to whoever reads it. Without it, other users are only shown less.
+
+
+def _follow(followers):  # type: ignore[no-untyped-def]
+    from types import SimpleNamespace
+
+    return lambda t, ids: followers[0](t, Change(changed=[SimpleNamespace(id=one) for one in ids]))
+
+
+def _is_kept_out(transaction: Transaction, new: Conversation) -> bool:
+    forbid = transaction.tombstones.forbid
+    return bool(forbid(new.key, new.scope, new.user, new.submitted_at, occurred_at=new.occurred_at))
 
 
 def _verdict_of(conversation: Conversation, episodes: Sequence[StoredEpisode]) -> bool | None:
@@ -186,6 +198,6 @@ def _difference(before: Sequence[StoredEpisode], after: Sequence[StoredEpisode])
     return Change(
         added=[episode for episode in after if episode.id not in old],
         changed=changed,
-        removed=[episode for episode in before if episode.id not in staying],
+        removed=[episode.id for episode in before if episode.id not in staying],
         before={episode.id: old[episode.id] for episode in changed},
     )

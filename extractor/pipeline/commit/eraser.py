@@ -1,12 +1,12 @@
 """Forget and prune: remove conversations with all that came from them, down to the bytes in a folder.
 
-What is to go is noted in the first transaction, and crossed off as it goes. After a crash, the next process
-to open the db finishes it, as does any worker.
+What `forget` is to remove is listed in its first transaction, and crossed off as it goes. After a crash, the
+next process to open the db finishes it, as does any worker.
 """
 
 import logging
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
@@ -14,12 +14,11 @@ from datetime import datetime
 from extractor.errors import ExtractorError, InputError
 from extractor.pipeline.commit.committer import Change, Committer
 from extractor.records import DEFAULT_SCOPE
-from extractor.records.conversation import Conversation
+from extractor.records.conversation import Conversation, conversation_key
 from extractor.records.knowledge import Lesson
 from extractor.records.report import Removed
 from extractor.storage.catalog import Catalog, Transaction
-from extractor.storage.database import PAGE
-from extractor.storage.erasures import Due, Selection
+from extractor.storage.erasures import Selection
 
 PER_TRANSACTION = 100
 
@@ -32,7 +31,6 @@ class ToForget:
 
     conversations: int
     episodes: int
-    preferences: int
     lessons: list[Lesson]
     """Those in use now that would be removed, or lose their text. The verified ones come first."""
 
@@ -45,19 +43,23 @@ def selection(
         raise InputError("Say what to forget: a conversation, a user or a scope.")
     if conversation_id and user:
         raise InputError("Forget either a conversation or a user, not both at once.")
-    return Selection(scope or (DEFAULT_SCOPE if conversation_id else None), conversation_id, user)
+    if conversation_id:
+        scope = scope or DEFAULT_SCOPE
+        return Selection(scope, conversation_id, key=conversation_key(scope, conversation_id))
+    return Selection(scope, user=user)
 
 
+@dataclass(frozen=True)
 class Eraser:
     """Implements `forget` and `prune`. A folder's files are rewritten only when something was removed."""
 
-    def __init__(self, catalog: Catalog, committer: Committer) -> None:
-        self._catalog = catalog
-        self._committer = committer
+    catalog: Catalog
+    committer: Committer
+    lessons_lost_without: Callable[[Transaction, Sequence[str]], list[Lesson]] = lambda *_: []
 
     def forget(self, chosen: Selection) -> Removed:
         with self._new_request() as request:
-            with self._catalog.write(publish=False) as transaction:
+            with self.catalog.write(publish=False) as transaction:
                 if _forget_loose_ends(transaction, chosen):
                     transaction.erasures.note_vacuum(request)
                 transaction.erasures.add(request, chosen)
@@ -65,127 +67,107 @@ class Eraser:
 
     def preview(self, chosen: Selection) -> ToForget:
         """What `forget` would erase now. Nothing is changed."""
-        with self._catalog.read() as transaction:
-            keys = transaction.erasures.keys(chosen)
-            episode_ids = transaction.erasures.episode_ids(chosen)
-            lessons = [
-                lesson for some in _pages(keys) for lesson in transaction.lessons.of_conversations(some)
-            ]
-            if chosen.key:
-                preferences = transaction.preferences.of_conversations(keys)
+        with self.catalog.read() as transaction:
+            pages = _pages(keys := transaction.erasures.keys(chosen))
+            episode_ids = [episode.id for some in pages for episode in transaction.episodes.owners(some)]
+            if chosen.key or chosen.user:
+                lessons = [one for some in pages for one in transaction.lessons.of_conversations(some)]
+                lessons += self.lessons_lost_without(transaction, episode_ids)
             else:
-                preferences = transaction.preferences.of_owner(chosen.scope, chosen.user)
-            if chosen.scope and not (chosen.key or chosen.user):
                 lessons = transaction.lessons.in_scope(chosen.scope, include_past=False)
-                citing = {}
-            else:
-                citing = {
-                    lesson.id: lesson
-                    for ids in _pages(episode_ids)
-                    for lesson in transaction.lessons.citing(ids)
-                }
-        lost = {
-            lesson.id: lesson for lesson in (*lessons, *self._lost_with(list(citing.values()), episode_ids))
-        }
-        in_use = [lesson for lesson in lost.values() if lesson.is_current]
-        in_use.sort(key=lambda lesson: (lesson.state != "verified", lesson.id))
-        return ToForget(len(keys), len(episode_ids), len(preferences), in_use)
+        in_use = {lesson.id: lesson for lesson in lessons if lesson.is_current}.values()
+        ordered = sorted(in_use, key=lambda lesson: (lesson.state != "verified", lesson.id))
+        return ToForget(len(keys), len(episode_ids), ordered)
 
     def prune(self, transcripts_before: datetime | None, episodes_before: datetime | None) -> Removed:
         """A conversation that waits for extraction keeps its transcript."""
         with self._new_request() as request:
-            removed = Removed()
-            if episodes_before:
-                with self._catalog.write() as transaction:
-                    transaction.erasures.add(request, Selection(before=episodes_before))
-                    if transaction.dependents.remove_orphans(episodes_before):
-                        transaction.erasures.note_vacuum(request)
-                removed += self._remove_conversations(request)
+            removed = self._expire_conversations(request, episodes_before) if episodes_before else Removed()
             if transcripts_before:
-                removed += self._remove_transcripts(request, transcripts_before)
+                removed += self._expire_transcripts(request, transcripts_before)
             return removed + self._finish(request)
 
     def finish_interrupted(self) -> None:
         """Finish what a process that died had begun. A failure is logged, and left for the next try."""
-        if not self._open_requests():
-            return
+        with self.catalog.read() as transaction:
+            if not transaction.erasures.requests():
+                return
         try:
-            self._catalog.store.check_owner()
-            with self._catalog.database.lock("erase", 0) as lease:
-                for request in self._open_requests() if lease else ():
-                    self._finish(request)
+            with self._new_request():
+                pass
         except ExtractorError as error:
             log.error("An earlier forget or prune is not finished yet: %s", error)
 
-    def _lost_with(self, lessons: list[Lesson], episode_ids: Sequence[str]) -> list[Lesson]:
-        """Those that would not outlive these episodes. Only trying it can tell, so it is tried and undone."""
-        if not lessons:
-            return []
-        with self._catalog.rehearse() as transaction:
-            cited = {name for lesson in lessons for name in transaction.lessons.evidence_of(lesson.id)}
-            for ids in _pages(sorted(cited.intersection(episode_ids))):
-                self._committer.rehearse_removal(transaction, transaction.episodes.by_ids(ids))
-            after = [transaction.lessons.find(lesson.id) for lesson in lessons]
-        return [lesson for lesson, now in zip(lessons, after, strict=True) if not (now and now.is_current)]
-
     @contextmanager
     def _new_request(self) -> Iterator[str]:
-        self._catalog.store.check_owner()
-        earlier = self._open_requests()
-        # The lock only tells others that this request is in hand. Erasing side by side does no harm.
-        with self._catalog.database.lock("erase", 0) as lease:
+        """Gives its id, and afterwards finishes the earlier requests that nobody has in hand."""
+        self.catalog.store.check_owner()
+        with self.catalog.read() as transaction:
+            earlier = transaction.erasures.requests()
+        # The lock only tells others that a request is in hand. Erasing side by side does no harm.
+        with self.catalog.database.lock("erase", 0) as lease:
             yield uuid.uuid4().hex
             for request in earlier if lease else ():
                 self._finish(request)
 
-    def _open_requests(self) -> list[str]:
-        with self._catalog.read() as transaction:
-            return transaction.erasures.requests()
-
     def _finish(self, request: str) -> Removed:
-        removed = self._remove_conversations(request)
-        with self._catalog.read() as transaction:
-            if not transaction.erasures.is_open(request):
+        removed = Removed()
+        with self.catalog.read() as transaction:
+            keys = transaction.erasures.listed(request)
+            if not keys and request not in transaction.erasures.requests():
                 return removed
-        self._catalog.publish_deletions()
-        self._catalog.database.vacuum()
-        with self._catalog.write() as transaction:
+        for some in _pages(keys):
+            with self._step(request, some) as (transaction, locked):
+                # One that was restored since the list was read is no longer on it.
+                listed = transaction.erasures.cross_off(some, request)
+                going = [conversation for conversation in locked if conversation.key in listed]
+                transaction.tombstones.leave_for_forgotten(going, transaction.episodes.owners(listed))
+                removed += self._remove(transaction, going)
+        self.catalog.publish_deletions()
+        self.catalog.database.vacuum()
+        with self.catalog.write() as transaction:
             transaction.erasures.close(request)
         return removed
 
-    def _remove_conversations(self, request: str) -> Removed:
+    def _expire_conversations(self, request: str, before: datetime) -> Removed:
         removed = Removed()
-        while True:
-            with self._catalog.write(publish=False) as transaction:
-                due = transaction.erasures.next_due(request, PER_TRANSACTION)
-                if due is None:
-                    return removed
-                locked = [transaction.conversations.lock(key) for key in due.keys]
+        with self.catalog.write() as transaction:
+            if transaction.dependents.remove_orphaned_uses(before):
                 transaction.erasures.note_vacuum(request)
-                listed = transaction.erasures.cross_off(due.keys, request)
-                # A customer may have come back since the list was made.
-                going = [
-                    c
-                    for c in locked
-                    if c and c.key in listed and (not due.before or c.is_older_than(due.before))
-                ]
-                removed += self._remove(transaction, going, due)
+            keys = transaction.conversations.keys_older_than(before)
+        for some in _pages(keys):
+            with self._step(request, some) as (transaction, locked):
+                # A customer may have come back since the keys were read.
+                old = [conversation for conversation in locked if conversation.occurred_at < before]
+                transaction.tombstones.leave_for_pruned(old, before)
+                removed += self._remove(transaction, old)
+        return removed
 
-    def _remove(self, transaction: Transaction, going: list[Conversation], due: Due) -> Removed:
-        episodes = []
-        for conversation in going:
-            own = transaction.episodes.of_conversation(conversation.key)
-            episodes += own
-            if due.before:
-                transaction.tombstones.leave_for_retention(conversation, due.before)
-            elif due.reason == "user":
-                transaction.tombstones.leave_for_users(
-                    conversation, {conversation.user, *(e.user for e in own)}
-                )
-            else:
-                transaction.tombstones.leave_for_conversation(conversation.key)
+    def _expire_transcripts(self, request: str, before: datetime) -> Removed:
+        count = 0
+        with self.catalog.read() as transaction:
+            keys = transaction.transcripts.keys_older_than(before)
+        for some in _pages(keys):
+            with self._step(request, some) as (transaction, locked):
+                old = [one for one in locked if one.occurred_at < before and not one.has_unread_transcript]
+                for conversation in old:
+                    transaction.conversations.save(_pruned(conversation), is_new=False)
+                going = [conversation.key for conversation in old]
+                count += transaction.transcripts.remove(going) + transaction.tasks.remove(going)
+        return Removed(transcripts=count)
+
+    @contextmanager
+    def _step(self, request: str, keys: Sequence[str]) -> Iterator[tuple[Transaction, list[Conversation]]]:
+        """One short transaction, with those of the conversations that still exist, locked."""
+        with self.catalog.write(publish=False) as transaction:
+            locked = [conversation for key in keys if (conversation := transaction.conversations.lock(key))]
+            transaction.erasures.note_vacuum(request)
+            yield transaction, locked
+
+    def _remove(self, transaction: Transaction, going: list[Conversation]) -> Removed:
         keys = [conversation.key for conversation in going]
-        self._committer.apply(transaction, Change(removed=episodes))
+        episode_ids = [episode.id for episode in transaction.episodes.owners(keys)]
+        self.committer.apply(transaction, Change(removed=episode_ids))
         transaction.lessons.remove(transaction.lessons.of_conversations(keys))
         transaction.preferences.remove(transaction.preferences.of_conversations(keys))
         transaction.dependents.remove_of_conversations(keys)
@@ -193,23 +175,8 @@ class Eraser:
         return Removed(
             transcripts=transaction.transcripts.remove(keys),
             conversations=transaction.conversations.remove(keys),
-            episodes=len(episodes),
+            episodes=len(episode_ids),
         )
-
-    def _remove_transcripts(self, request: str, before: datetime) -> Removed:
-        count = 0
-        while True:
-            with self._catalog.write() as transaction:
-                old = transaction.transcripts.keys_older_than(before, PER_TRANSACTION)
-                if not old:
-                    return Removed(transcripts=count)
-                locked = filter(None, [transaction.conversations.lock(key) for key in old])
-                idle = [c for c in locked if c.is_older_than(before) and not c.has_unread_transcript]
-                for conversation in idle:
-                    transaction.conversations.save(_pruned(conversation), is_new=False)
-                keys = [conversation.key for conversation in idle]
-                count += transaction.transcripts.remove(keys) + transaction.tasks.remove(keys)
-                transaction.erasures.note_vacuum(request)
 
 
 def _pruned(conversation: Conversation) -> Conversation:
@@ -227,12 +194,11 @@ def _forget_loose_ends(transaction: Transaction, chosen: Selection) -> int:
         transaction.tombstones.leave_for_conversation(chosen.key)
         return transaction.dependents.remove_of_conversations([chosen.key])
     transaction.tombstones.leave_for_owner(chosen.scope, chosen.user)
-    count = transaction.dependents.remove_of_owner(chosen.scope, chosen.user)
-    count += transaction.preferences.remove(transaction.preferences.of_owner(chosen.scope, chosen.user))
-    if chosen.scope and not chosen.user:
-        count += transaction.lessons.remove(transaction.lessons.in_scope(chosen.scope, include_past=True))
-    return count
+    count = transaction.preferences.remove(transaction.preferences.of_owner(chosen.scope, chosen.user))
+    if chosen.user:
+        return count + transaction.dependents.remove_uses_of(chosen.user, chosen.scope)
+    return count + transaction.lessons.remove(transaction.lessons.in_scope(chosen.scope, include_past=True))
 
 
-def _pages(names: Sequence[str]) -> Iterator[Sequence[str]]:
-    return (names[at : at + PAGE] for at in range(0, len(names), PAGE))
+def _pages(keys: Sequence[str]) -> list[Sequence[str]]:
+    return [keys[at : at + PER_TRANSACTION] for at in range(0, len(keys), PER_TRANSACTION)]

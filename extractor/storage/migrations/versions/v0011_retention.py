@@ -1,5 +1,6 @@
-"""Threads, deleted cases, rewrites, the reasons for erasures, and the fingerprints of masked values."""
+"""Threads, deleted cases, rewrites, the fingerprints of masked values, and no dates in the future."""
 
+from datetime import UTC, datetime
 from typing import Any
 
 import sqlalchemy as sa
@@ -22,30 +23,29 @@ def with_rewrite(conversation: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgrade() -> None:
-    added = (
-        sa.Column("thread_key", sa.Text, nullable=False, server_default=""),
-        sa.Column("is_rewrite", sa.Boolean, nullable=False, server_default=sa.false()),
-        sa.Column("deleted_spans", sa.JSON, nullable=False, server_default="[]"),
-    )
-    for column in added:
-        op.add_column("episode_conversations", column)
-    op.add_column("episode_erasures", sa.Column("reason", sa.Text, nullable=False, server_default="request"))
-    op.add_column("episode_erasures", sa.Column("before", sa.DateTime))
+    table = "episode_conversations"
+    op.add_column(table, sa.Column("thread_key", sa.Text, nullable=False, server_default=""))
+    op.add_column(table, sa.Column("is_rewrite", sa.Boolean, nullable=False, server_default=sa.false()))
+    op.add_column(table, sa.Column("deleted_spans", sa.JSON, nullable=False, server_default="[]"))
     op.create_table(
         "episode_fingerprints",
         sa.Column("conversation_key", sa.Text, primary_key=True),
+        sa.Column("mask_key_id", sa.Text, primary_key=True),
         sa.Column("record", sa.JSON, nullable=False),
     )
 
-    names = ("key", "scope", "conversation_id", "reason", "thread_key", "is_rewrite")
-    conversations = sa.table("episode_conversations", *map(sa.column, names))
-    column = conversations.c
-    connection = op.get_bind()
-    rewrites = conversations.update().where(column.reason == _AWAITS_REWRITING)
-    connection.execute(rewrites.values(is_rewrite=sa.true(), reason=None))
-    connection.execute(conversations.update().values(thread_key=column.key))
-    parts = sa.select(column.key, column.scope, column.conversation_id)
-    for key, scope, name in connection.execute(parts.where(column.conversation_id.contains("~part-"))).all():
-        part = conversations.update().where(column.key == key)
-        connection.execute(part.values(thread_key=thread_key(scope, name)))
-    op.create_index("episode_conversations_thread", "episode_conversations", ["thread_key"])
+    def update(change: str, **values: object) -> None:
+        op.execute(sa.text(f"UPDATE {table} SET {change}").bindparams(**values))
+
+    update("is_rewrite = true, reason = NULL WHERE reason = :reason", reason=_AWAITS_REWRITING)
+    update("occurred_at = submitted_at WHERE occurred_at > :now", now=datetime.now(UTC).replace(tzinfo=None))
+    update("thread_key = key")
+    parts = sa.text(f"SELECT key, scope, conversation_id FROM {table} WHERE conversation_id LIKE '%~part-%'")
+    for key, scope, name in op.get_bind().execute(parts).all():
+        update("thread_key = :thread WHERE key = :key", thread=thread_key(scope, name), key=key)
+
+    op.create_index("episode_conversations_thread", table, ["thread_key"])
+    op.drop_index("episode_conversations_status")
+    op.create_index("episode_conversations_status", table, ["scope", "status", "prompt_version"])
+    op.drop_index("episode_records_user")
+    op.create_index("episode_records_user", "episode_records", ["scope", "user", "occurred_at", "id"])
