@@ -234,6 +234,10 @@ def test_under_another_key_the_fingerprints_say_nothing_and_a_resent_history_ser
     assert "EPISODES_MASK_KEY" in caplog.text
     assert said(memory)[4:] == ["Thanks from [NAME_1].", "Bye."]
 
+    monkeypatch.setenv("EPISODES_MASK_KEY", "test")
+    append(make(), chat("Dana again, at k1@example.com.", "Hello."))
+    assert said(memory)[-2] == "[NAME_1] again, at [EMAIL_1]."
+
 
 def test_by_default_the_key_is_a_private_file_outside_the_db(make, monkeypatch, tmp_path):
     monkeypatch.delenv("EPISODES_MASK_KEY", raising=False)

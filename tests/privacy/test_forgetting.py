@@ -98,6 +98,16 @@ def test_what_was_pruned_stays_out_but_its_customer_is_recorded_again(memory, tm
     assert memory.submit(PASSWORD, append=True, **about).status == "pending"
 
 
+def test_retention_goes_by_when_a_task_ended_and_not_when_it_began(make):
+    memory = make()
+    task = memory.task("Migrate the shop")
+    cutoff = datetime.now(UTC)
+    task.finish("Migrated")
+
+    assert memory.components.eraser.prune(cutoff, cutoff).transcripts == 0
+    assert memory.count() == 1
+
+
 def test_retention_reaches_what_was_shown_in_a_conversation_that_was_never_stored(make, tmp_path):
     memory = make()
     memory.extract(PARCEL)

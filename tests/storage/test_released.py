@@ -189,6 +189,31 @@ def test_the_next_releases_db_has_every_kind_of_record_and_opens_whole(make, tmp
     assert_whole(make("verbatim"), tmp_path / "released", tmp_path)
 
 
+def test_forgetting_every_scope_empties_every_table_but_those_that_name_nobody(make, tmp_path):
+    shutil.copytree(FOLDER / RELEASED[-1], tmp_path / "db")
+    memory = make("verbatim")
+    for scope in ("default", "café.example", "live"):
+        memory.forget(scope=scope)
+
+    with closing(sqlite3.connect(tmp_path / "db/catalog.sqlite")) as db:
+        tables = db.execute("SELECT name FROM sqlite_master WHERE type = 'table' AND name LIKE 'episode%'")
+        left = {name for (name,) in tables.fetchall() if db.execute(f"SELECT 1 FROM {name}").fetchone()}
+    kept = ("format", "settings", "tombstones", "usage", "index_removals")
+    assert left <= {f"episode_{name}" for name in kept}
+    assert memory.store.list_namespaces() == []
+
+
+def test_a_date_in_the_future_that_a_release_stored_does_not_escape_retention(make, tmp_path):
+    shutil.copytree(FOLDER / "0008", tmp_path / "db")
+    with closing(sqlite3.connect(tmp_path / "db/catalog.sqlite")) as db, db:
+        dates = ("2999-01-01 00:00:00.000000", "2020-01-01 00:00:00.000000")
+        db.execute("UPDATE episode_conversations SET occurred_at = ?, submitted_at = ?", dates)
+    memory = make("verbatim")
+
+    memory.prune(keep_episodes=timedelta(days=365))
+    assert memory.count(scope=None) == 0
+
+
 def test_the_current_format_has_its_db():
     assert migrations.revisions()[-1] in RELEASED
 

@@ -19,7 +19,7 @@ from langgraph.store.memory import InMemoryStore
 from langgraph.store.sqlite import AsyncSqliteStore, SqliteStore
 
 from extractor import InputError, NotFoundError, SetupError, StorageError
-from extractor.storage.dependents import all_tables
+from extractor.storage import sessions
 from extractor.storage.migrations import VERSION_TABLE
 from extractor.storage.store import namespace
 from extractor.testing import ScriptedModel
@@ -87,12 +87,12 @@ def test_update_and_delete_reach_the_store_and_recall(anywhere):
         anywhere.get(episode.id)
 
 
-def test_what_is_deleted_in_the_store_is_not_recalled_until_it_is_extracted_again(anywhere):
+def test_what_is_deleted_in_the_store_is_not_recalled_until_it_is_published_again(anywhere):
     (episode,) = anywhere.extract(PARCEL).episodes
     anywhere.store.delete(("episodes", "default"), episode.id)
     assert not anywhere.recall("my parcel is late")
 
-    assert anywhere.extract(PARCEL).status == "unchanged"
+    assert anywhere.republish() == 1
     assert anywhere.recall("my parcel is late").episodes[0].id == episode.id
 
 
@@ -202,8 +202,9 @@ def test_the_migrations_build_exactly_the_tables_in_the_code(memory):
         return kind != "table" or name.startswith("episode_")
 
     options = {"include_name": is_ours, "version_table": VERSION_TABLE}
+    tables = sessions.metadata  # Its table is the only one that a manager does not import.
     with memory.components.catalog.database.read() as connection:
-        assert compare_metadata(MigrationContext.configure(connection, opts=options), all_tables()) == []
+        assert compare_metadata(MigrationContext.configure(connection, opts=options), tables) == []
 
 
 def test_a_stores_default_ttl_does_not_expire_episodes(make):

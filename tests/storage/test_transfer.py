@@ -23,6 +23,7 @@ def fill(memory):
     memory.update(episode.id, {"result": "Edited by a person."})
     memory.feedback(episode.id, True, conversation_id="later")
     memory.lessons.add("A parcel is late", do="Resend it", source="the handbook")
+    memory.daily_budget, memory.sharing = 5, "strict"
     memory.preferences.add("u1", subject="tone", context="always", value="brief")
     with memory.task("Fix the login page", task_id="t1") as task:
         task.mistake(task.step("Deploy"), "Deployed untested", lesson="Test first")
@@ -41,10 +42,12 @@ def test_an_export_moves_everything_to_either_backend(db, make, tmp_path):
         sorted((tmp_path / name).read_text().splitlines()) for name in ("first.jsonl", "second.jsonl")
     )
     assert first == second
+    assert (target.daily_budget, target.sharing) == (5, "strict")
     assert target.chat_model.requests == []
     assert target.recall("my parcel is late").episodes[0].content["result"] == "Edited by a person."
     assert target.extract(PASSWORD, conversation_id="gone").status == "skipped"
     assert target.import_from(tmp_path / "first.jsonl").added == 0
+    target.daily_budget = None  # The scripted model has no price.
     assert target.drain().stored == 1
 
 
@@ -121,6 +124,22 @@ def test_a_damaged_record_is_reported_and_the_rest_is_exported(
     assert other.count() == episodes_kept
 
 
+def test_a_damaged_lesson_is_reported_and_a_damaged_episode_can_be_forgotten(make, tmp_path, caplog):
+    memory = make()
+    fill(memory)
+    with closing(sqlite3.connect(tmp_path / "db/catalog.sqlite")) as connection, connection:
+        connection.execute("UPDATE episode_lessons SET record = '{oops' WHERE record LIKE '%handbook%'")
+        connection.execute("UPDATE episode_records SET record = '{oops' WHERE conversation_id = 'refused'")
+
+    assert memory.forget(conversation_id="refused", scope="other").episodes == 1
+    memory.export_to(tmp_path / "backup.jsonl")
+
+    assert "The list of lessons is damaged" in caplog.text
+    other = make(db=tmp_path / "other")
+    assert other.import_from(tmp_path / "backup.jsonl").problems == []
+    assert len(other.preferences.list("u1")) == 1
+
+
 def test_a_conversation_that_is_sent_again_mends_its_damaged_transcript(make, tmp_path):
     memory = make()
     memory.submit(PARCEL[:2], conversation_id="c1")
@@ -168,6 +187,7 @@ def test_an_export_to_a_path_that_cannot_be_written_is_an_input_error(make, tmp_
         ("schema", None),
         ("sharing", "everything"),
         ("approved_only", "no"),
+        ("daily_budget", {"dollars": "five"}),
     ],
 )
 def test_a_damaged_header_is_refused_and_leaves_the_db_usable(make, tmp_path, name, value):
