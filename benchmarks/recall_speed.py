@@ -96,7 +96,7 @@ class Ours:
             }
 
         found = top_ten()
-        with patch.object(candidates, "SHORTLIST", size):
+        with patch.object(candidates, "SHORTLISTED", size):
             exact = top_ten()
         return len(found & exact), len(exact)
 

@@ -38,7 +38,7 @@ MULTILINGUAL_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v
 WEIGHTS = ("onnx/model_quantized.onnx", "onnx/model.onnx", "model.onnx")
 POOLING = "1_Pooling/config.json"
 MAX_TOKENS = 512
-REMEMBERED_TURNS = 1024
+CACHED_TEXTS = 1024
 NAMING_ATTRIBUTES = ("model", "model_name", "model_id", "dimensions", "size")
 
 _ENGLISH_MODEL = re.compile(r"(?:^|[/(])all-(?:minilm|mpnet|distilroberta)|[-_]en(?:glish)?(?![a-z])", re.I)
@@ -55,16 +55,13 @@ class Embedder:
     """Turns texts into unit vectors, with a named model or a LangChain `Embeddings` object."""
 
     def __init__(self, embeddings: "Embeddings | str") -> None:
-        self._object = None if isinstance(embeddings, str) else embeddings
         self.name = _name_of(embeddings)
+        self.is_object = not isinstance(embeddings, str)
+        self._model = None if isinstance(embeddings, str) else embeddings.embed_documents
         self._most_accepted = 1
         self._most_at_once: int | None = None
-        self._turns: Recent[Vectors] = Recent(REMEMBERED_TURNS)
+        self._cache: Recent[Vectors] = Recent(CACHED_TEXTS)
         self._warns_of_languages = bool(_ENGLISH_MODEL.search(self.name))
-
-    @property
-    def is_object(self) -> bool:
-        return self._object is not None
 
     def embed(self, texts: Sequence[str]) -> Vectors:
         """In as few requests as the model allows. Queries and episodes are both a user's words."""
@@ -86,18 +83,17 @@ class Embedder:
                 del waiting[: len(part)]
         return np.concatenate(parts)
 
-    def embed_turns(self, texts: Sequence[str]) -> Vectors:
-        """As `embed`, but a turn is embedded once, however often its conversation is searched."""
-        known = {text: vector for text in texts if (vector := self._turns.get(text)) is not None}
+    def embed_cached(self, texts: Sequence[str]) -> Vectors:
+        """As `embed`, but a recent text is embedded only once, as a turn is that is searched again."""
+        known = {text: vector for text in texts if (vector := self._cache.get(text)) is not None}
         if new := [text for text in dict.fromkeys(texts) if text not in known]:
             for text, vector in zip(new, self.embed(new), strict=True):
-                known[text] = self._turns.put(text, vector)
+                known[text] = self._cache.put(text, vector)
         return np.array([known[text] for text in texts])
 
     def _request(self, texts: list[str]) -> Vectors:
         try:
-            model = load(self.name) if self._object is None else self._object.embed_documents
-            found = np.array(list(model(texts)), np.float32)
+            found = np.array(list((self._model or load(self.name))(texts)), np.float32)
         except ExtractorError:
             raise
         except Exception as error:  # A user's model may raise anything, and may quote the text.
@@ -121,6 +117,14 @@ class Embedder:
                 self.name,
                 MULTILINGUAL_MODEL,
             )
+
+
+def embedder_for(embeddings: "Embeddings | str") -> Embedder:
+    """A named model has one in each process."""
+    return _named(_name_of(embeddings)) if isinstance(embeddings, str) else Embedder(embeddings)
+
+
+_named = cache(Embedder)
 
 
 def _name_of(embeddings: "Embeddings | str") -> str:
@@ -265,7 +269,7 @@ class EmbeddingSpace(Record):
     @classmethod
     def measure(cls, embedder: Embedder) -> "EmbeddingSpace":
         """Embeds the `PAIRS`, so that no cut-off has to be set for each model."""
-        vectors = _embed_pairs(embedder) if embedder.is_object else _embed_pairs_by_name(embedder.name)
+        vectors = embedder.embed_cached([text for pair in PAIRS for text in pair])
         cosines = vectors[0::2] @ vectors[1::2].T
         unrelated = cosines[~np.eye(len(PAIRS), dtype=bool)]
         gap = cosines.diagonal().mean() - unrelated.mean()
@@ -308,12 +312,3 @@ class EmbeddingSpace(Record):
         """A bit for each dimension. Some models keep all vectors on one side, so the centre is the zero."""
         bits = vector[:CODE_BITS] > np.array(self.centre, np.float32)
         return (bits.astype(np.uint8) + ord("0")).tobytes().decode().ljust(CODE_BITS, "0")
-
-
-def _embed_pairs(embedder: Embedder) -> Vectors:
-    return embedder.embed([text for pair in PAIRS for text in pair])
-
-
-@cache
-def _embed_pairs_by_name(name: str) -> Vectors:
-    return _embed_pairs(Embedder(name))

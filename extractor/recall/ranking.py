@@ -1,9 +1,8 @@
 """Rank rows of the index for a query, and cut off those that are not relevant. Both kinds of db use this."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +12,7 @@ from extractor.recall.query import Query
 from extractor.records import utc_now
 from extractor.records.base import microseconds
 from extractor.storage.index import VERDICTS
-from extractor.storage.index_search import NUMBER_COLUMNS, Found
+from extractor.storage.index_search import ROW, Found
 
 TERM = np.dtype("<i4")
 DAY = 86_400_000_000
@@ -45,8 +44,8 @@ TOLERANCE = 0.8
 """A much newer case overtakes one of its kind even if it scores less by this share."""
 HALF_TOLERANCE_DAYS = 20
 OVERTAKING_ROUNDS = 4
-OVERTAKEN = (40, 10)
-"""So many of the best examples, and of the best warnings, can be overtaken."""
+LATEST = (0.05, 2000)
+"""The best of this share of the rows, and at most of so many, are ranked too, or old ones would hide them."""
 COPY_TOLERANCE = 0.1
 RARE = 0.02
 """A case never stands in for one that shares a word this rare with the query, unless it has the word too."""
@@ -61,79 +60,50 @@ FADED = 0.25
 MAX_USUAL_CLOSENESS = 0.45
 TELLING_RARITY = 2.0
 """A code this rare makes a match by itself."""
-CLOSE_ENOUGH = 0.8
-"""With this share of the best score, a case below the cut-off still gives its takeaway, a single line."""
-
-# The cases that tell what comes next: so many examples and warnings, with this share of the best score.
+CLOSE_ENOUGH = 0.6
+"""With this share of the best score, a case below the cut-off still gives its takeaway and its vote."""
 NEIGHBOURS = (40, 10)
-NEIGHBOURLY = 0.6
+"""So many of the best examples, and of the best warnings, tell what comes next and can be overtaken."""
 
-_NUMBERS = np.dtype(list(NUMBER_COLUMNS.items()), align=True)
+Rows = NDArray[np.void]
+"""Rows of the index, with the fields of `ROW`."""
+
+_ROW = np.dtype(list(ROW.items()), align=True)
 
 
-@dataclass(frozen=True)
-class RowArrays:
-    """Rows of the index as arrays. Their terms lie end to end, from `starts[i]` to `starts[i + 1]`."""
+def as_rows(found: Found) -> Rows:
+    return np.array(found, _ROW)
 
-    ids: NDArray[Any]
-    vectors: NDArray[np.int8]
-    numbers: NDArray[np.void]
-    terms: NDArray[np.int32]
-    starts: NDArray[np.int64]
 
-    @classmethod
-    def of(cls, rows: Found, dimensions: int) -> "RowArrays":
-        return cls(
-            ids=np.array([row[0] for row in rows], np.dtypes.StringDType()),
-            vectors=np.frombuffer(b"".join([row[1] for row in rows]), np.int8).reshape(-1, dimensions),
-            numbers=np.array([row[4:] for row in rows], _NUMBERS),
-            terms=np.frombuffer(b"".join([row[2] for row in rows]), TERM),
-            starts=np.cumsum([0, *(len(row[2]) // TERM.itemsize for row in rows)]),
-        )
+def vectors_of(stored: Iterable[bytes], dimensions: int) -> Vectors:
+    return unit(np.frombuffer(b"".join(stored), np.int8).reshape(-1, dimensions))
 
-    @classmethod
-    def join(cls, parts: Sequence["RowArrays"]) -> "RowArrays":
-        if len(parts) == 1:
-            return parts[0]
-        return cls(
-            ids=np.concatenate([part.ids for part in parts]),
-            vectors=np.concatenate([part.vectors for part in parts]),
-            numbers=np.concatenate([part.numbers for part in parts]),
-            terms=np.concatenate([part.terms for part in parts]),
-            starts=np.concatenate([[0], *(part.lengths for part in parts)]).cumsum(),
-        )
 
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    @property
-    def lengths(self) -> NDArray[np.int64]:
-        return self.starts[1:] - self.starts[:-1]
-
-    @property
-    def length_discounts(self) -> NDArray[np.float32]:
-        """A long episode holds more words by chance."""
-        return (1 / (0.8 + 0.2 * self.lengths / USUAL_TERMS)).astype(np.float32)
-
-    def take(self, rows: NDArray[np.intp]) -> "RowArrays":
-        lengths = self.starts[rows + 1] - self.starts[rows]
-        starts = np.concatenate([[0], lengths.cumsum()])
-        places = np.arange(starts[-1]) + np.repeat(self.starts[rows] - starts[:-1], lengths)
-        vectors = self.vectors.take(rows, axis=0)
-        return RowArrays(self.ids[rows], vectors, self.numbers.take(rows), self.terms.take(places), starts)
+def terms_of(rows: Rows) -> tuple[NDArray[np.int32], NDArray[np.int32], NDArray[np.float32]]:
+    """The terms of all the rows, end to end: each one's key, its row, and how much it counts there."""
+    stored = rows["terms"].tolist()
+    lengths = np.fromiter(map(len, stored), np.intp) // TERM.itemsize
+    # A long episode holds more words by chance.
+    discounts = 1 / (0.8 + 0.2 * lengths / USUAL_TERMS)
+    runs = np.column_stack([rows["leading"], lengths - rows["leading"]]).ravel()
+    strengths = np.outer(discounts, [1, PASSING_MENTION]).astype(np.float32).repeat(runs)
+    holders = np.arange(len(rows), dtype=np.int32).repeat(lengths)
+    return np.frombuffer(b"".join(stored), TERM), holders, strengths
 
 
 class ScopeStatistics:
     """What is usual among a scope's episodes, whatever the filters."""
 
-    def __init__(self, sample: RowArrays, space: EmbeddingSpace) -> None:
-        sample = sample.take(np.flatnonzero(sample.numbers["outcome"] < len(VERDICTS)))
+    def __init__(self, sample: Rows, space: EmbeddingSpace) -> None:
+        sample = sample[sample["outcome"] < len(VERDICTS)]
         self.size = len(sample)
         # The lowest draws of a larger scope lie closer together.
-        drawn = float(sample.numbers["draw"].max(initial=-(2**63))) / 2**64 + 0.5
+        drawn = float(sample["draw"].max(initial=-(2**63))) / 2**64 + 0.5
         self.estimated_episodes = self.size if self.size < SAMPLE else int(SAMPLE / drawn)
-        self.mean = unit(sample.vectors).sum(axis=0) / max(self.size, 1)
-        self._terms = np.sort(sample.terms)
+        latest = int(self.size * min(LATEST[0], LATEST[1] / max(self.estimated_episodes, 1)))
+        self.latest_after = int(np.sort(sample["occurred"])[-latest - 1]) if self.size else 0
+        self.mean = vectors_of(sample["vector"], space.dimensions).sum(axis=0) / max(self.size, 1)
+        self._terms = np.sort(np.frombuffer(b"".join(sample["terms"]), TERM))
         alike = float(space.closeness(self.mean @ self.mean[:, None])[0])
         # In a small scope, a word is rare if one episode has it.
         self.rare_above = math.log(1 / (RARE + 1 / (self.size + RARITY_PRIOR)))
@@ -151,8 +121,7 @@ def _crowding(size: int) -> float:
     return math.log(min(max(size, HANDFUL), SAMPLE) / HANDFUL) / math.log(SAMPLE / HANDFUL)
 
 
-@dataclass(frozen=True)
-class Fit:
+class Fit(NamedTuple):
     """How some rows fit a query."""
 
     vectors: Vectors
@@ -168,14 +137,14 @@ class Ranker:
     """Scores rows for one query in one scope.
 
     A row's merit is `cosine_weight` times its cosine with `direction`, plus the `term_weights` of the terms
-    that it holds: in full for its leading terms, `PASSING_MENTION` for the rest, times its length discount.
+    that it holds, each by its strength in `terms_of`.
     """
 
     def __init__(self, query: Query, turns: Vectors, scope: ScopeStatistics, space: EmbeddingSpace) -> None:
         self.query = query
         self.space = space
         self._turns = turns
-        self._scope = scope
+        self.scope = scope
         self.keys = np.array([term.key for term, _ in query.terms], np.int32)
         self.rarity = scope.rarity(self.keys)
         focus = np.array([weight for _, weight in query.terms], np.float32)
@@ -192,45 +161,32 @@ class Ranker:
         self.direction = unit(summed)
         self.cosine_weight = float(summed @ self.direction) / space.gap
 
-    def episodes(self, rows: RowArrays, prefers_proven: bool) -> "Ranking":
-        return Ranking(self, rows, self._fit(rows, self._scope.crowding), prefers_proven)
-
-    def lessons(self, rows: RowArrays) -> dict[str, float]:
+    def lessons(self, rows: Rows) -> dict[str, float]:
         """The scores of the relevant ones. They compete among themselves, however many episodes there are."""
-        fit = self._fit(rows, _crowding(len(rows)))
-        return dict(
-            zip(rows.ids[fit.is_relevant].tolist(), fit.scores[fit.is_relevant].tolist(), strict=True)
-        )
+        fit = self.fit(rows, _crowding(len(rows)))
+        return {rows["episode_id"][at]: float(fit.scores[at]) for at in np.flatnonzero(fit.is_relevant)}
 
-    def _fit(self, rows: RowArrays, crowding: float) -> Fit:
-        vectors = unit(rows.vectors)
-        strengths = self._strengths(rows)
-        merits = self.cosine_weight * (vectors @ self.direction)
-        merits += strengths @ self.term_weights * rows.length_discounts
+    def fit(self, rows: Rows, crowding: float) -> Fit:
+        vectors = vectors_of(rows["vector"], self.space.dimensions)
+        keys, holders, counted = terms_of(rows)
+        columns, places = np.divmod(np.flatnonzero(self.keys[:, None] == keys), len(keys) or 1)
+        strengths = np.zeros((len(rows), len(self.keys)), np.float32)
+        strengths[holders[places], columns] = counted[places]
+        merits = self.cosine_weight * (vectors @ self.direction) + strengths @ self.term_weights
         floor = float(self._turn_weights.sum()) * self.space.unrelated / self.space.gap
         perfect = self.cosine_weight + float(self.term_weights.sum()) * 1.25
         scores = (merits.astype(np.float64) - floor) / max(perfect - floor, 1e-6)
         cosines = vectors @ self._turns.T
         held = strengths > 0
         # Rounded, so that equal episodes tie whatever the order of the additions.
-        return Fit(
-            vectors, scores.clip(0, 1).round(5), self._relevant(cosines, held, crowding), cosines, held
-        )
-
-    def _strengths(self, rows: RowArrays) -> NDArray[np.float32]:
-        """For each row and each term of the query: 1, `PASSING_MENTION` or 0."""
-        strengths = np.zeros((len(rows), len(self.keys)), np.float32)
-        columns, places = np.divmod(np.flatnonzero(self.keys[:, None] == rows.terms), len(rows.terms) or 1)
-        holders = rows.starts.searchsorted(places, "right") - 1
-        is_leading = places - rows.starts[holders] < rows.numbers["leading"][holders]
-        strengths[holders, columns] = np.where(is_leading, 1, PASSING_MENTION)
-        return strengths
+        scores = scores.clip(0, 1).round(5)
+        return Fit(vectors, scores, self._relevant(cosines, held, crowding), cosines, held)
 
     def _relevant(
         self, cosines: NDArray[np.float32], held: NDArray[np.bool_], crowding: float
     ) -> NDArray[np.bool_]:
         # Closeness that the whole scope has proves little.
-        usual = np.minimum(self.space.closeness(self._turns @ self._scope.mean), MAX_USUAL_CLOSENESS)
+        usual = np.minimum(self.space.closeness(self._turns @ self.scope.mean), MAX_USUAL_CLOSENESS)
         # Follow-ups resemble an episode's opening less than an opening does.
         bars = _between(BAR, crowding) + crowding * (
             usual - LENGTH_EVIDENCE * math.log(min(self.query.length, 12))
@@ -260,32 +216,33 @@ class Match(NamedTuple):
     row: int = 0
 
 
+def newest_first(rows: Rows) -> list[Match]:
+    """Rows as the matches of no query, which give no takeaways."""
+    listed = sorted(rows[["occurred", "episode_id", "outcome", "user"]].tolist(), reverse=True)
+    return [Match(name, outcome in EXAMPLES, user, advice=0) for _, name, outcome, user in listed]
+
+
 class Ranking:
     """Candidate episodes for one query, best first."""
 
-    def __init__(self, ranker: Ranker, rows: RowArrays, fit: Fit, prefers_proven: bool) -> None:
+    def __init__(self, ranker: Ranker, rows: Rows, prefers_proven: bool) -> None:
         self._ranker = ranker
-        self._fit = fit
-        self._numbers = numbers = rows.numbers
-        self._is_example = _IS_EXAMPLE[numbers["outcome"]]
+        self._fit = fit = ranker.fit(rows, ranker.scope.crowding)
+        self._rows = rows
+        self._is_example = _IS_EXAMPLE[rows["outcome"]]
         # A date in the future must not lead for ever.
-        self._times = np.minimum(numbers["occurred"], microseconds(utc_now()))
+        self._times = np.minimum(rows["occurred"], microseconds(utc_now()))
         self._lacks_rare = (~fit.held[:, ranker.is_rare]).astype(np.float32)
-        self._preference = RATING_WEIGHT * numbers["rating"].astype(np.float64)
-        self._preference -= prefers_proven * UNCONFIRMED_PENALTY * (numbers["outcome"] == UNCONFIRMED)
-        self._best_score = fit.scores[fit.is_relevant].max() if fit.is_relevant.any() else np.inf
-        self._is_close = fit.is_relevant | (fit.scores >= CLOSE_ENOUGH * self._best_score)
+        self._preference = RATING_WEIGHT * rows["rating"].astype(np.float64)
+        self._preference -= prefers_proven * UNCONFIRMED_PENALTY * (rows["outcome"] == UNCONFIRMED)
+        best_score = fit.scores[fit.is_relevant].max() if fit.is_relevant.any() else np.inf
+        self._is_close = fit.is_relevant | (fit.scores >= CLOSE_ENOUGH * best_score)
         self._lift = self._overtake(fit.scores + self._preference)
 
-        columns = (
-            rows.ids,
-            self._is_example,
-            numbers["user"],
-            numbers["advice"],
-            fit.scores,
-            fit.is_relevant,
+        columns = (rows["episode_id"], self._is_example, rows["user"], rows["advice"], fit.scores)
+        self.candidates = list(
+            map(Match, *(c.tolist() for c in (*columns, fit.is_relevant)), range(len(rows)))
         )
-        self.candidates = list(map(Match, *(column.tolist() for column in columns), range(len(rows))))
         order = self._sorted(fit.scores + self._preference + self._lift + 2 * fit.is_relevant, self._is_close)
         self.matches = [self.candidates[row] for row in order.tolist()]
         """The relevant ones, and then those that are close enough to give a takeaway."""
@@ -301,15 +258,13 @@ class Ranking:
         fits_worse |= (self._lacks_rare[group] > self._lacks_rare[row]).any(axis=1)
         # Nor does a better rating bring back what this one has overtaken.
         fits_worse |= (self._lift[row] > 0) & (self._times[group] < self._times[row])
-        keys = (self._numbers["draw"][group], -self._times[group], -self._preference[group], fits_worse)
+        keys = (self._rows["draw"][group], -self._times[group], -self._preference[group], fits_worse)
         return [self.candidates[at] for at in group[np.lexsort(keys)].tolist()]
 
     def neighbours(self) -> dict[str, float]:
         """The best cases, copies and near misses included. One that overtook another has that one's score."""
-        scores = self._fit.scores
-        lifted = np.minimum(scores + self._lift, 1)
-        order = self._sorted(lifted, self._fit.is_relevant | (scores >= NEIGHBOURLY * self._best_score))
-        best = self._first_of_each_purpose(order, *NEIGHBOURS)
+        lifted = np.minimum(self._fit.scores + self._lift, 1)
+        best = self._first_of_each_purpose(lifted, self._is_close)
         return dict(zip([self.candidates[at].id for at in best.tolist()], lifted[best].tolist(), strict=True))
 
     def why(self, match: Match) -> str:
@@ -323,21 +278,25 @@ class Ranking:
 
     def _sorted(self, values: NDArray[np.float64], among: NDArray[np.bool_]) -> NDArray[np.intp]:
         """Highest first. Ties go to the newer, and then by the id's hash, so that both backends agree."""
-        order = np.lexsort((self._numbers["draw"], -self._times, -values))
+        order = np.lexsort((self._rows["draw"], -self._times, -values))
         return order[among[order]]
 
-    def _first_of_each_purpose(self, order: NDArray[np.intp], examples: int, others: int) -> NDArray[np.intp]:
+    def _first_of_each_purpose(
+        self, values: NDArray[np.float64], among: NDArray[np.bool_]
+    ) -> NDArray[np.intp]:
+        order = self._sorted(values, among)
+        examples, others = NEIGHBOURS
         is_example = self._is_example[order]
         return order[np.where(is_example, is_example.cumsum() <= examples, (~is_example).cumsum() <= others)]
 
     def _overtake(self, standing: NDArray[np.float64]) -> NDArray[np.float64]:
         """For each row, the lift that puts it just ahead of the older cases that it overtakes."""
         fit = self._fit
-        first = self._first_of_each_purpose(self._sorted(standing, fit.is_relevant), *OVERTAKEN)
+        first = self._first_of_each_purpose(standing, fit.is_relevant)
         days = (self._times // DAY).astype(np.float32)
         # Pairs of one kind, of which the second is newer and has not been rated down.
         is_pair = fit.vectors[first] @ fit.vectors.T >= self._ranker.space.cosine_at(SAME_KIND)
-        is_pair &= (days > days[first, None]) & (self._numbers["rating"] >= 0)
+        is_pair &= (days > days[first, None]) & (self._rows["rating"] >= 0)
         is_pair &= (1 - self._lacks_rare[first]) @ self._lacks_rare.T == 0
         older, newer = np.nonzero(is_pair)
         older = first[older]

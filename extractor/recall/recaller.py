@@ -1,5 +1,6 @@
 """One recall: one search of the index, and then one read of the few episodes that are shown."""
 
+import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,17 +12,16 @@ from extractor.recall.candidates import find_candidates
 from extractor.recall.index import RecallIndex, Search
 from extractor.recall.next_steps import Precedents
 from extractor.recall.query import Query, read_query, recent_messages
-from extractor.recall.ranking import EXAMPLES, NEIGHBOURS, UNCONFIRMED, WARNINGS, Match, Ranking
+from extractor.recall.ranking import EXAMPLES, NEIGHBOURS, UNCONFIRMED, WARNINGS, Match, Ranking, newest_first
 from extractor.recall.result import Recall
 from extractor.recall.selection import EpisodeCache, Reason, Selection, select
 from extractor.recall.trails import Present
-from extractor.records import Filters, Message, Outcome, StoredEpisode
+from extractor.records import Filters, Message, StoredEpisode
 from extractor.records.episode import Hit
 from extractor.records.knowledge import ALWAYS, Lesson, Preference
 from extractor.records.moments import Miss, Takeaway
 from extractor.sharing import DEFAULT_SHARING, Sharer, Sharing
 from extractor.storage.catalog import Catalog
-from extractor.storage.episodes import EPISODES
 from extractor.storage.index import LESSON, RowFilter, key
 from extractor.storage.index_search import APPROVED_ONLY, SearchRows
 from extractor.telemetry import memory_span, note_records
@@ -84,36 +84,44 @@ class _Findings:
         self.sharing: Sharing = state.sharing or DEFAULT_SHARING
         approved = True if state.approved_only else question.filters.approved
         self.filters = question.filters.model_copy(update={"states": ("active",), "approved": approved})
-        self.own = [key(None), key(question.user)]
-        self.matches = _recent(search, question, self.filters) if question.query is None else []
+        self.matches: list[Match] = []
         self.ranking: Ranking | None = None
         self.unfiltered: list[Match] = []
         self.lessons: dict[str, float] = {}
 
         view, ranker = search.view, search.ranker
+        own = [key(None), key(question.user)]
         chosen = RowFilter.of(self.filters)
         if question.proven_only and not question.any_outcome:
             chosen = chosen.narrowed("outcome", {*EXAMPLES, *WARNINGS} - {UNCONFIRMED})
         if self.sharing == "none":
-            chosen = chosen.narrowed("user", self.own)
-        if view and ranker:
-            examples, warnings = (count + question.k for count in NEIGHBOURS)
-            quotas = [("outcome", EXAMPLES, examples), ("outcome", WARNINGS, warnings)]
-            if self.sharing == "strict":
-                # So many of the others may have nothing to show that the user's own would lie behind them.
-                quotas.append(("user", self.own, warnings))
-            rows = find_candidates(view, ranker, chosen, CANDIDATES + 2 * question.k, quotas)
-            self.ranking = ranker.episodes(rows, prefers_proven=not question.any_outcome)
+            chosen = chosen.narrowed("user", own)
+        count = CANDIDATES + 2 * question.k
+        examples, warnings = (neighbours + question.k for neighbours in NEIGHBOURS)
+        quotas = [
+            (chosen.narrowed("outcome", EXAMPLES), examples),
+            (chosen.narrowed("outcome", WARNINGS), warnings),
+        ]
+        if self.sharing == "strict" or question.query is None:
+            # So many of the others may have nothing to show that the user's own would lie behind them.
+            quotas.append((chosen.narrowed("user", own), warnings))
+        if view and question.query is None:
+            self.matches = newest_first(find_candidates(view.newest, chosen, count, quotas))
+        elif view and ranker:
+            latest = chosen.narrowed("occurred", view.statistics.latest_after, operator.gt)
+            rows = find_candidates(partial(view.best, ranker), chosen, count, [*quotas, (latest, count // 4)])
+            self.ranking = Ranking(ranker, rows, prefers_proven=not question.any_outcome)
             self.matches = self.ranking.matches
             if state.has_lessons:
-                lessons = RowFilter({"outcome": [LESSON], "user": self.own})
+                lessons = RowFilter().narrowed("outcome", [LESSON]).narrowed("user", own)
                 lessons = lessons.narrowed("approved", [True]) if state.approved_only else lessons
                 self.lessons = ranker.lessons(view.best(ranker, lessons, CANDIDATES))
             if question.explain:
                 rows = view.best(ranker, RowFilter.of(Filters()), CANDIDATES)
-                self.unfiltered = ranker.episodes(rows, prefers_proven=False).matches
+                self.unfiltered = Ranking(ranker, rows, prefers_proven=False).matches
         self.neighbours = self.ranking.neighbours() if self.ranking else {}
-        self.with_error = view.newest_holding(error, chosen, CASES_WITH_AN_ERROR) if view and error else []
+        with_error = newest_first(view.newest(chosen, CASES_WITH_AN_ERROR, error)) if view and error else []
+        self.with_error = [match.id for match in with_error]
         self.trails = search.transaction.rows(SearchRows).trails([*self.neighbours, *self.with_error])
 
     def copies(self, match: Match) -> list[Match]:
@@ -169,14 +177,16 @@ class Recaller:
         # The turns are embedded, perhaps by a remote service, so they are redacted first.
         query = read_query(messages, lambda text: boilerplate.strip(redact(text)))
         present = Present.of(list(messages.values()), redact)
-        with self._index.searching(query, question.scope, question.user, bool(present.error)) as search:
+        with self._index.searching(query, question.scope, question.user) as search:
             findings = _Findings(search, question, present.error)
         if findings.state.has_unpublished:
             # Whoever committed may have died before publishing.
             self._catalog.publish(wait=False)
 
         said = _met_by_the_viewer(list(messages.values()))
-        cache = self._cache(question, findings, said)
+        cache = EpisodeCache(
+            self._catalog.store, findings.filters, self._sharer, findings.sharing, question.user, said
+        )
         choose = partial(select, findings.matches, findings.copies, cache, question.k, question.any_outcome)
         chosen = choose()
         precedents = Precedents(
@@ -218,19 +228,6 @@ class Recaller:
             return replace(found, misses=self._misses(question, findings, chosen, found))
         return found
 
-    def _cache(self, question: Question, findings: _Findings, said: Sequence[str]) -> EpisodeCache:
-        def read(ids: Sequence[str]) -> Iterable[Hit]:
-            # From the store, so that one which was deleted there is not shown. It may lag behind the index.
-            stored = map(Hit.model_validate, self._catalog.store.values(EPISODES, question.scope, ids))
-            return filter(findings.filters.admit, stored)
-
-        def share(hits: Sequence[Hit], is_brief: bool) -> list[Hit | None]:
-            return self._sharer.show(
-                question.user, hits, (), findings.sharing, said, steps=not is_brief
-            ).episodes
-
-        return EpisodeCache(read, share, findings.own)
-
     def _lessons(
         self, question: Question, findings: _Findings, recalled: Sequence[str], said: Sequence[str]
     ) -> list[Lesson]:
@@ -240,17 +237,19 @@ class Recaller:
         """
         if not findings.state.has_lessons:
             return []
-        merits = dict(findings.lessons)
+        scores = findings.lessons
+        fitting = sorted(scores, key=lambda name: -scores[name])[:LESSONS_READ]
         with self._catalog.read() as transaction:
-            rows = transaction.rows(SearchRows)
             cited = [] if question.query is None else recalled
-            pinned, citing = rows.pinned_and_citing(question.scope, cited, bool(findings.state.approved_only))
-            merits |= {name: 1 + merits.get(name, 0) for name in citing}
-            best = sorted(merits, key=lambda name: -merits[name])[:LESSONS_READ]
-            wanted = list(dict.fromkeys([*pinned, *best]))
-            records = rows.lessons(wanted)
-        current = [records[name] for name in wanted if name in records and records[name].is_current]
-        copies = self._sharer.show(question.user, (), current, findings.sharing, said).lessons
+            found = transaction.rows(SearchRows).lessons(question.scope, fitting, cited)
+        merits = {
+            one.id: (one.pinned, cites, scores.get(one.id, 0), one.recorded_at, one.id)
+            for one, cites in found
+        }
+        states = ("verified",) if findings.state.approved_only else ("verified", "hypothesis")
+        best = sorted((one for one, _ in found if one.state in states), key=lambda one: merits[one.id])[::-1]
+        del best[sum(lesson.pinned for lesson in best) + LESSONS_READ :]
+        copies = self._sharer.show(question.user, (), best, findings.sharing, said).lessons
         shown = [lesson for lesson in copies if lesson]
         return shown[: sum(lesson.pinned for lesson in shown) + LESSONS]
 
@@ -306,21 +305,6 @@ def _met_by_the_viewer(messages: Sequence[Message]) -> list[str]:
     results = takewhile(lambda message: message.role == "tool", reversed(messages))
     met = [*(message for message in messages if message.role == "user"), *results]
     return [elide(message.content, TURN_CHARACTERS) for message in met]
-
-
-def _recent(search: Search, question: Question, filters: Filters) -> list[Match]:
-    """The latest episodes that went well, the latest that did not, and the latest of the user's own."""
-    kinds: list[tuple[Outcome, ...]] = [("success", "unknown"), ("partial", "failure")]
-    if question.proven_only and not question.any_outcome:
-        kinds[0] = ("success",)
-    found = {}
-    for kind in kinds:
-        outcomes = tuple(outcome for outcome in kind if outcome in (filters.outcomes or kind))
-        for user in {filters.user, filters.user or question.user} if outcomes else ():
-            some = filters.model_copy(update={"outcomes": outcomes, "user": user})
-            found |= {one.id: one for one in search.transaction.episodes.listing(some, 2 * question.k + 16)}
-    newest_first = sorted(found.values(), key=lambda one: (one.occurred_at, one.id), reverse=True)
-    return [Match(one.id, one.purpose == "example", key(one.user), advice=0) for one in newest_first]
 
 
 def _why_not_admitted(episode: StoredEpisode, question: Question, findings: _Findings) -> Reason:

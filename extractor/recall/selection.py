@@ -5,12 +5,19 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from extractor.recall.ranking import Match
+from extractor.records import Filters
 from extractor.records.episode import Hit
+from extractor.sharing import Sharer, Sharing
+from extractor.storage.episodes import EPISODES
+from extractor.storage.index import key
+from extractor.storage.store import LangGraphStore
 from extractor.text.words import keywords
 
 CASES = 12
 """A block tells of up to this many cases: the examples, the warnings, and the takeaways of the rest."""
-SAME_ADVICE = 0.7
+WORTH_TELLING_WHOLE = 0.66
+"""A case with less of the first one's score is likely about another problem, and gives only its takeaway."""
+SAME_ADVICE = 0.5
 """Two takeaways that share this much of their words say the same."""
 MOST_REFUSALS = 16
 """After this many episodes that may not be shown, no more of other users' are read in the hope of one."""
@@ -26,11 +33,13 @@ _NOT_STORED: Reason = ("filter", "The LangGraph store does not have it.")
 class EpisodeCache:
     """The viewer's copies for one recall. A brief copy has no steps, and serves only for its takeaway."""
 
-    read: Callable[[Sequence[str]], Iterable[Hit]]
-    share: Callable[[Sequence[Hit], bool], Sequence[Hit | None]]
-    """Takes episodes, and whether the copies may be brief."""
-    own: Sequence[int]
-    """The hashed users whose episodes the viewer sees whole."""
+    store: LangGraphStore
+    filters: Filters
+    sharer: Sharer
+    sharing: Sharing
+    viewer: str | None
+    said: Sequence[str]
+    """What the viewer has said or met in this conversation."""
     copies: dict[tuple[str, bool], Hit | None] = field(default_factory=dict)
     """By the id, and whether it is brief."""
     _records: dict[str, Hit | None] = field(default_factory=dict)
@@ -42,11 +51,16 @@ class EpisodeCache:
         wanted = [*((name, False) for name in whole), *((name, True) for name in brief)]
         new = [one for one in dict.fromkeys(wanted) if one not in self.copies]
         if unread := list(dict.fromkeys(name for name, _ in new if name not in self._records)):
-            self._records |= dict.fromkeys(unread) | {hit.id: hit for hit in self.read(unread)}
+            # From the store, so that one which was deleted there is not shown. It may lag behind the index.
+            stored = map(Hit.model_validate, self.store.values(EPISODES, self.filters.scope or "", unread))
+            self._records |= dict.fromkeys(unread) | {
+                hit.id: hit for hit in stored if self.filters.admit(hit)
+            }
         self.copies |= dict.fromkeys(new)
         for is_brief in (False, True):
             hits = [hit for name, kind in new if kind == is_brief and (hit := self._records[name])]
-            for hit, copy in zip(hits, self.share(hits, is_brief), strict=True):
+            shared = self.sharer.show(self.viewer, hits, (), self.sharing, self.said, steps=not is_brief)
+            for hit, copy in zip(hits, shared.episodes, strict=True):
                 if copy and (copy.takeaway or not is_brief):
                     self.copies[hit.id, is_brief] = copy
                     self._takeaway_words[hit.id] = keywords(copy.takeaway or "")
@@ -63,7 +77,8 @@ class EpisodeCache:
     def refusal(self, match: Match, is_brief: bool) -> Reason | None:
         """Why it cannot be shown, as far as is known without reading it."""
         if match.id not in self._records:
-            return _WITHHELD if self._refusals >= MOST_REFUSALS and match.user not in self.own else None
+            is_hopeless = self._refusals >= MOST_REFUSALS and match.user not in (key(None), key(self.viewer))
+            return _WITHHELD if is_hopeless else None
         if self._records[match.id] is None:
             return _NOT_STORED
         return None if self.copies.get((match.id, is_brief), True) else _WITHHELD
@@ -104,10 +119,14 @@ def select(
     chosen = Selection()
     placed: dict[str, Match] = {}
     spare: list[Match] = []
+    first_score = 0.0
     for best in matches:
         is_example = any_outcome or best.is_example
         among = chosen.examples if is_example else chosen.warnings
-        is_brief = not best.is_relevant or len(among) >= (k if is_example else (k + 1) // 2)
+        is_far = bool(
+            best.advice and not any_outcome and (best.score or 0) < WORTH_TELLING_WHOLE * first_score
+        )
+        is_brief = is_far or not best.is_relevant or len(among) >= (k if is_example else (k + 1) // 2)
         has_no_place = is_brief and (not best.advice or len(placed) >= CASES)
         if has_no_place or best.id in placed or best.id in chosen.passed_over:
             continue
@@ -125,6 +144,7 @@ def select(
                 kept = match
             else:
                 kept = placed[match.id] = match
+                first_score = first_score or match.score or 0
                 (chosen.takeaways if is_brief else among).append(match)
     for match in spare if any_outcome else ():
         if len(chosen.examples) < k and match.is_relevant and not cache.refusal(match, False):

@@ -3,10 +3,12 @@
 Episodes and lessons share one table. Names and words are stored as hashes, so it holds nothing readable.
 """
 
+import functools
 import hashlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+import operator
+import struct
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from sqlalchemy import (
     BigInteger,
@@ -17,11 +19,9 @@ from sqlalchemy import (
     Index,
     Integer,
     LargeBinary,
-    Select,
     SmallInteger,
     Table,
     Text,
-    bindparam,
     delete,
     exists,
     func,
@@ -40,6 +40,8 @@ from extractor.storage.database import PAGE, Rows
 from extractor.storage.tables import Serial, episodes, metadata, settings
 
 SPACE_SETTING = "embeddings"
+OUTDATED_SETTING = "index_outdated_after"
+"""In an upgraded db: the rows of the episodes with higher ids than this are still to be worked out again."""
 CODE_BITS = 512
 KEPT_REMOVALS = 50_000
 
@@ -90,8 +92,11 @@ entries = Table(
     Column("rating", Float, nullable=False, server_default="0"),
     # A hash of the takeaway or of the lesson's text, or 0 if there is none.
     Column("advice", BigInteger, nullable=False, server_default="0"),
+    # An episode's steps, as `recall.trails` packs them.
+    Column("trail", LargeBinary),
     Index("episode_index_episode", "episode_id", "space", unique=True),
     Index("episode_index_scope", "space", "scope", "seq"),
+    Index("episode_index_latest", "space", "scope", "occurred", sqlite_where=text("0")),
     Index("episode_index_sample", "space", "scope", "draw", "seq"),
     Index(
         "episode_index_lessons",
@@ -119,22 +124,13 @@ removals = Table(
     sqlite_autoincrement=True,
 )
 
-# An episode's steps as `recall.trails` packs them. They do not depend on the embedding model.
-trails = Table(
-    "episode_trails",
-    metadata,
-    Column("episode_id", Text, primary_key=True),
-    Column("moves", LargeBinary, nullable=False),
-)
-
 # With a literal, since SQLite uses a partial index only for a condition that repeats its own.
 IS_LESSON = entries.c.outcome >= literal_column(str(LESSON))
-SPACE_NUMBER = select(settings.c.value["number"].as_integer()).where(settings.c.name == SPACE_SETTING)
+_SPACE_NUMBER = select(settings.c.value["number"].as_integer()).where(settings.c.name == SPACE_SETTING)
+SPACE_NUMBER = _SPACE_NUMBER.scalar_subquery()
 
 _CHANGE_LOCK = int.from_bytes(b"ep:index")
 _ADD = entries.insert()
-_ADD_TRAILS = trails.insert()
-_REMOVE_TRAILS = delete(trails).where(trails.c.episode_id.in_(bindparam("ids", expanding=True)))
 
 
 def key(name: str | None) -> int:
@@ -168,49 +164,48 @@ def _label_keys(labelled: StoredEpisode | Filters) -> list[int]:
     return sorted(map(key, labels(labelled.tags, labelled.metadata)))
 
 
-@dataclass(frozen=True)
-class RowFilter:
-    """Conditions on the rows of one scope."""
+def is_among(column: Any, values: Iterable[int]) -> Any:
+    return functools.reduce(operator.or_, (column == value for value in values))
 
-    among: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    """For some columns, the values that they may have."""
-    not_conversation: int | None = None
-    since: int | None = None
-    until: int | None = None
+
+class RowFilter(NamedTuple):
+    """Conditions on the rows of one scope. The same tests serve for SQL's columns and for numpy's."""
+
+    tests: tuple[tuple[str, Callable[[Any, Any], Any], Any], ...] = ()
+    """Each is a column's name, a comparison and a value."""
     labels: Sequence[int] = ()
 
     @classmethod
     def of(cls, filters: Filters) -> "RowFilter":
         """The rows of the episodes that `filters` admits."""
-        outcomes = filters.outcomes or [outcome for outcome, _ in VERDICTS]
-        among = {"outcome": [place for place, (outcome, _) in enumerate(VERDICTS) if outcome in outcomes]}
-        if filters.user is not None:
-            among["user"] = [key(filters.user)]
-        if filters.conversation_id is not None:
-            among["conversation"] = [key(filters.conversation_id)]
-        if filters.states:
-            among["state"] = [STATES.index(state) for state in filters.states]
-        if filters.approved is not None:
-            among["approved"] = [filters.approved]
-        return cls(
-            among=among,
-            not_conversation=key(filters.exclude_conversation) if filters.exclude_conversation else None,
-            since=microseconds(filters.since) if filters.since else None,
-            until=microseconds(filters.until) if filters.until else None,
-            labels=_label_keys(filters),
+        outcomes = [place for place, (outcome, _) in enumerate(VERDICTS) if outcome in filters.outcomes]
+        tests = (
+            ("outcome", is_among, outcomes) if outcomes else ("outcome", operator.lt, LESSON),
+            ("state", is_among, [STATES.index(state) for state in filters.states] or None),
+            ("approved", operator.eq, filters.approved),
+            ("user", operator.eq, key(filters.user) or None),
+            ("conversation", operator.eq, key(filters.conversation_id) or None),
+            ("conversation", operator.ne, key(filters.exclude_conversation) or None),
+            ("occurred", operator.ge, filters.since and microseconds(filters.since)),
+            ("occurred", operator.lt, filters.until and microseconds(filters.until)),
         )
+        return cls(tuple(test for test in tests if test[2] is not None), _label_keys(filters))
 
-    def narrowed(self, column: str, values: Collection[int]) -> "RowFilter":
-        """The rows that also have one of these values in the column."""
-        among = {**self.among, column: [value for value in self.among.get(column, values) if value in values]}
-        return RowFilter(among, self.not_conversation, self.since, self.until, self.labels)
+    def narrowed(self, column: str, value: object, test: Callable[[Any, Any], Any] = is_among) -> "RowFilter":
+        return RowFilter((*self.tests, (column, test, value)), self.labels)
+
+    def applied_to(self, columns: Any) -> Any:
+        """Whether each row passes the tests. The caller sees to the labels."""
+        return functools.reduce(
+            operator.and_, (test(columns[name], value) for name, test, value in self.tests)
+        )
 
 
 class IndexRows(Rows):
     """Changes to the index. A `space` is the number of an embedding model."""
 
     def space_number(self) -> int | None:
-        number: int | None = self._connection.scalar(SPACE_NUMBER)
+        number: int | None = self._connection.scalar(_SPACE_NUMBER)
         return number
 
     def guard(self, *, alone: bool = False) -> None:
@@ -221,37 +216,49 @@ class IndexRows(Rows):
 
     def insert(self, rows: Sequence[dict[str, Any]]) -> None:
         if rows:
-            self._connection.execute(_ADD, list(rows))
+            self._connection.execute(_ADD, list(map(self._as_stored, rows)))
 
     def update(self, wanted: Mapping[str, Mapping[str, Any]]) -> None:
         """`wanted` maps a record's id to values for some of its columns."""
-        for batch in _batches(list(wanted)):
-            found = select(entries).where(entries.c.episode_id.in_(batch)).with_for_update()
-            for row in self._connection.execute(found).mappings().all():
-                self._change(dict(row), wanted[row["episode_id"]])
+        found = select(entries).where(entries.c.episode_id.in_(wanted)).with_for_update()
+        for row in self._connection.execute(found).mappings().all():
+            self._change(dict(row), wanted[row["episode_id"]])
 
-    def remove_rows(self, record_ids: Sequence[str]) -> None:
+    def remove(self, *record_ids: str) -> None:
         """From every space, so that a reindex under way cannot bring back what is gone or changed."""
-        for batch in _batches(record_ids):
-            self._delete(entries.c.episode_id.in_(batch))
+        self._delete(entries.c.episode_id.in_(record_ids))
 
-    def add_trails(self, packed: Mapping[str, bytes]) -> None:
-        if rows := [{"episode_id": name, "moves": moves} for name, moves in packed.items() if moves]:
-            self._connection.execute(_ADD_TRAILS, rows)
+    def replace(self, space: int, rows: Sequence[dict[str, Any]]) -> None:
+        ids = [row["episode_id"] for row in rows]
+        self._delete(entries.c.episode_id.in_(ids) & (entries.c.space == space))
+        self.insert(rows)
 
-    def remove_trails(self, episode_ids: Sequence[str]) -> None:
-        for batch in _batches(episode_ids):
-            self._connection.execute(_REMOVE_TRAILS, {"ids": batch})
+    def episodes_after(self, after: str, limit: int, lacking: int | None = None) -> Sequence[str]:
+        """The next ids in their order: of all episodes, or of those that lack a row in a space."""
+        ids = select(episodes.c.id).where(episodes.c.id > after).order_by(episodes.c.id).limit(limit)
+        has_row = exists().where(entries.c.episode_id == episodes.c.id, entries.c.space == lacking)
+        return self._connection.scalars(ids if lacking is None else ids.where(~has_row)).all()
 
-    def vectors(self, space: int, episode_ids: Sequence[str]) -> dict[str, bytes]:
-        stored = select(entries.c.episode_id, entries.c.vector).where(entries.c.space == space)
-        return {
-            row.episode_id: row.vector
-            for batch in _batches(episode_ids)
-            for row in self._connection.execute(stored.where(entries.c.episode_id.in_(batch)))
-        }
+    def remove_other_spaces(self, keep: int, limit: int) -> int:
+        # Two ranges, because the index on `space` cannot serve `!=`.
+        is_other = entries.c.space.between(0, keep - 1) | (entries.c.space > keep)
+        others = select(entries.c.seq).where(is_other).limit(limit)
+        return self._connection.execute(delete(entries).where(entries.c.seq.in_(others))).rowcount
+
+    def vectors(self, episode_ids: Sequence[str]) -> dict[str, bytes]:
+        stored = select(entries.c.episode_id, entries.c.vector).where(entries.c.space == SPACE_NUMBER)
+        pages = (episode_ids[start : start + PAGE] for start in range(0, len(episode_ids), PAGE))
+        queries = (stored.where(entries.c.episode_id.in_(page)) for page in pages)
+        return {name: vector for query in queries for name, vector in self._connection.execute(query)}
+
+    def _as_stored(self, columns: Mapping[str, Any]) -> dict[str, Any]:
+        if not self._database.is_postgres:
+            return {**columns, "code": None}
+        terms = [term for (term,) in struct.iter_unpack("<i", columns.get("terms", b""))]
+        return {**columns, "term_list": terms} if "terms" in columns else dict(columns)
 
     def _change(self, row: dict[str, Any], changes: Mapping[str, Any]) -> None:
+        changes = self._as_stored(changes)
         if all(row[name] == value for name, value in changes.items()):
             return
         this_row = entries.c.seq == row.pop("seq")
@@ -270,7 +277,7 @@ class IndexRows(Rows):
             self._connection.execute(delete(removals).where(removals.c.seq <= newest - KEPT_REMOVALS))
 
 
-def lesson_row(lesson: Lesson) -> dict[str, Any]:
+def _lesson_row(lesson: Lesson) -> dict[str, Any]:
     """A current lesson's row, less what the first recall that needs it fills in."""
     return {
         "episode_id": lesson.id,
@@ -296,7 +303,7 @@ class LessonIndexRows(IndexRows):
 
     def put(self, lesson: Lesson) -> None:
         """It keeps its vector while its text stays the same."""
-        row = lesson_row(lesson)
+        row = _lesson_row(lesson)
         advice = self._connection.scalar(select(entries.c.advice).where(entries.c.episode_id == lesson.id))
         if lesson.is_current and advice == row["advice"]:
             self.update({lesson.id: {name: row[name] for name in ("user", "outcome", "approved")}})
@@ -304,47 +311,13 @@ class LessonIndexRows(IndexRows):
             self.remove(lesson.id)
             self.insert([row] if lesson.is_current else [])
 
-    def remove(self, lesson_id: str) -> None:
-        self.remove_rows([lesson_id])
-
     def fill_in(self, lesson: Lesson, columns: Mapping[str, Any]) -> None:
         """Give a lesson its vector and terms, unless its text has changed since it was read."""
-        as_read = (entries.c.episode_id == lesson.id, entries.c.advice == lesson_row(lesson)["advice"])
+        as_read = (entries.c.episode_id == lesson.id, entries.c.advice == _lesson_row(lesson)["advice"])
         # A writer may hold this row and wait for another of ours. It is then filled in by a later recall.
         found = select(entries).where(*as_read).with_for_update(skip_locked=True)
         if row := self._connection.execute(found).mappings().first():
             self._change(dict(row), columns)
 
-
-class ReindexRows(IndexRows):
-    """The episodes that have no row in a new space yet, as their ids and JSON records."""
-
-    def count_missing(self, space: int) -> int:
-        return self._connection.scalar(select(func.count()).select_from(_missing(space).subquery())) or 0
-
-    def missing(self, space: int, after: str = "", limit: int | None = None) -> dict[str, str]:
-        page = _missing(space).where(episodes.c.id > after).order_by(episodes.c.id).limit(limit)
-        return {row.id: row.record for row in self._connection.execute(page)}
-
-    def missing_among(self, space: int, episode_ids: Sequence[str]) -> dict[str, str]:
-        rows = self._connection.execute(_missing(space).where(episodes.c.id.in_(episode_ids)))
-        return {row.id: row.record for row in rows}
-
-    def unembed_lessons(self) -> None:
+    def unembed(self) -> None:
         self._connection.execute(entries.update().where(IS_LESSON).values(space=UNEMBEDDED, code=None))
-
-    def remove_other_spaces(self, keep: int, limit: int) -> int:
-        # Two ranges, because the index on `space` cannot serve `!=`.
-        is_other = entries.c.space.between(0, keep - 1) | (entries.c.space > keep)
-        others = select(entries.c.seq).where(is_other).limit(limit)
-        return self._connection.execute(delete(entries).where(entries.c.seq.in_(others))).rowcount
-
-
-def _missing(space: int) -> Select[str, str]:
-    has_row = exists().where(entries.c.episode_id == episodes.c.id, entries.c.space == space)
-    return select(episodes.c.id, episodes.c.record).where(~has_row)
-
-
-def _batches(record_ids: Sequence[str]) -> Iterator[Sequence[str]]:
-    for start in range(0, len(record_ids), PAGE):
-        yield record_ids[start : start + PAGE]

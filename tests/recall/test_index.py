@@ -36,7 +36,7 @@ def memory(reopen):
 def short_lists(monkeypatch):
     monkeypatch.setattr(recaller, "CANDIDATES", 8)
     monkeypatch.setattr(recaller, "NEIGHBOURS", (2, 1))
-    for name, value in {"RANKED_IN_FULL": 10, "SHORTLIST": 16, "SEGMENT_ROWS": 80, "SCAN_ROWS": 60}.items():
+    for name, value in {"RANKED_IN_FULL": 10, "SEGMENT_ROWS": 80, "SCAN_ROWS": 60}.items():
         monkeypatch.setattr(candidates, name, value)
 
 
@@ -222,7 +222,7 @@ def test_the_index_holds_nothing_readable(db, make):
     memory = make(ScriptedModel(written(takeaway="Ring Gordon.")), db=db, embeddings=WordCounts())
     secret(memory)
     with memory.components.catalog.database.read() as connection:
-        rows = repr([connection.execute(select(table)).all() for table in (index.entries, index.trails)])
+        rows = repr([tuple(row) for row in connection.execute(select(index.entries))])
     for word in ("xyloph", "zx_99817", "wayne", "bruce", "nocturnal", "chat-", "gordon"):
         assert word not in rows.lower()
 

@@ -148,6 +148,7 @@ assert "fastembed" not in sys.modules
 
 
 def test_an_english_model_warns_once_of_another_language(make, caplog):
+    embedding._named.cache_clear()
     memory = make()
     remember_the_desk(memory, ["parcel"])
     memory.recall("kettle warranty refund invoice courier depot pallet barcode, café in Los Angeles")

@@ -5,7 +5,6 @@ import json
 import pytest
 from pydantic import BaseModel
 
-from extractor.recall.embedding import DEFAULT_MODEL
 from extractor.testing import ScriptedModel
 from tests.recall.cases import DESK, REWORDED, UNRELATED, WordCounts, find, names, remember, remember_the_desk
 from tests.samples import chat, tool_use, written
@@ -202,9 +201,6 @@ def test_a_header_on_every_conversation_does_not_decide_what_is_recalled(make, w
     memory = make("verbatim" if writer == "verbatim" else ScriptedModel(*prose))
     for n, (name, (said, reply)) in enumerate(DESK.items()):
         remember(memory, name, with_header(said, n), reply)
-    if writer == "verbatim":
-        # The first three were embedded before the header could be told from a request.
-        memory.reindex(DEFAULT_MODEL)
     assert [find(memory, with_header(asked, 8), 1) for asked in REWORDED.values()] == [[n] for n in REWORDED]
     assert [find(memory, with_header(asked, 9)) for asked in UNRELATED] == [[]] * len(UNRELATED)
 

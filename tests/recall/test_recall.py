@@ -137,6 +137,18 @@ def test_a_takeaway_is_told_once(make, takeaway):
     assert remember_delays(make, PLACES[:6], takeaway).recall(QUERY).takeaways == []
 
 
+def test_a_case_that_fits_far_worse_than_the_first_gives_only_its_takeaway(make):
+    cases = {
+        "near": (QUERY, "When a parcel is late, open a trace."),
+        "far": ("Customs wants a fee for a late parcel of wine from abroad.", "Send the duty form."),
+    }
+    memory = make(ScriptedModel(*(written(observation=said, takeaway=rule) for said, rule in cases.values())))
+    for name, (said, _) in cases.items():
+        remember(memory, name, said)
+    found = memory.recall(QUERY)
+    assert (names(found.episodes), names(found.takeaways)) == (["near"], ["far"])
+
+
 # Other users
 
 

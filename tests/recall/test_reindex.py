@@ -1,5 +1,6 @@
-"""Moving a db to another embedding model while it is in use."""
+"""Moving a db to another embedding model while it is in use, and an older db to today's index."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,9 +9,10 @@ from sqlalchemy import func, select
 from extractor.errors import ModelError, SetupError
 from extractor.recall import index
 from extractor.recall.embedding import DEFAULT_MODEL
+from extractor.recall.trails import stored_trail
 from extractor.storage.index import entries
 from tests.recall.cases import WordCounts, find, remember, remember_the_desk
-from tests.samples import written
+from tests.samples import ROOT, chat, tool_use, written
 
 
 class Interrupted(WordCounts):
@@ -108,7 +110,7 @@ def test_writers_that_never_pause_do_not_hold_off_the_switch(memory):
 
     parts = memory.components
     parts.index.reindex(WordCounts(64), add_one)
-    assert len(added) > index.CATCH_UP_PASSES
+    assert len(added) > 2
     assert rows(memory) == 5 + len(added)
 
 
@@ -128,3 +130,28 @@ def test_a_second_reindex_at_the_same_time_is_refused(db, memory, make):
     model = Interrupted(try_another)
     assert memory.reindex(model) == 5
     assert model.meanwhile == []
+
+
+def test_an_upgrade_that_breaks_off_goes_on_and_gives_old_records_their_fixes_and_lessons(
+    make, tmp_path, monkeypatch
+):
+    folder = shutil.copytree(ROOT / "fixtures/dbs/0003", tmp_path / "old")
+    done = []
+
+    def trail_or_crash(episode):
+        done.append(episode.id)
+        if len(done) == 5:
+            raise KeyboardInterrupt
+        return stored_trail(episode)
+
+    monkeypatch.setattr(index, "REINDEX_BATCH", 2)
+    monkeypatch.setattr(index, "stored_trail", trail_or_crash)
+    with pytest.raises(KeyboardInterrupt):
+        make(db=folder).count()
+
+    memory = make(db=folder)
+    asked = [*chat("Refund my order."), *tool_use("refund", "Error: the order is locked")]
+    (fix,) = memory.recall(asked, scope="café.example", user="u1").fixes
+    assert fix.steps[0].tool == "unlock_and_refund"
+    assert memory.recall("A parcel is late").lessons
+    assert len(done) == make(db=folder).count(scope=None) + 1
