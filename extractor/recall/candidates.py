@@ -49,6 +49,7 @@ def _union(rows: Rows, others: Rows) -> Rows:
 SEGMENT_ROWS = 131_072
 CHUNK = 4096
 STRIDE = 17
+SLOPE = 2.8
 
 # A scan passes over a term that this many rows hold, if it weighs less than this much of a cosine.
 # Such terms are most of the work, and the ranking still counts them for the rows that the scan finds.
@@ -92,7 +93,9 @@ class Segment:
         for part, weight in zip(self._lists_of(ranker.keys), ranker.term_weights, strict=True):
             if part.stop - part.start <= LONG_LIST or weight >= NEGLIGIBLE * ranker.cosine_weight:
                 np.add.at(words, self._holders[part], weight * self._strengths[part])
-        return words, ranker.cosine_weight * self._estimate_cosines(ranker.direction) + words
+        estimates = self._estimate_cosines(ranker.direction)
+        estimates *= ranker.cosine_weight
+        return words, np.add(estimates, words, out=estimates)
 
     def best(
         self, ranker: Ranker, scan: tuple[Scores, Scores], admitted: Mask, count: int
@@ -134,10 +137,11 @@ class Segment:
         scratch = np.empty(len(self.rows), np.uint64)
         for column, signs in zip(self._codes, _signs(offset[None])[0], strict=True):
             differing += np.bitwise_count(np.bitwise_xor(column, signs, out=scratch))
-        estimates: Scores = differing * np.float32(np.pi / len(offset))
-        np.cos(estimates, out=estimates)
+        # A straight line stands in for the cosine of that angle.
+        estimates = differing.astype(np.float32)
+        estimates -= len(offset) / 2
+        estimates *= -SLOPE * np.linalg.norm(offset) / len(offset)
         estimates *= self._radii
-        estimates *= np.linalg.norm(offset)
         estimates += self._leans
         return estimates
 

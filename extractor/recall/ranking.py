@@ -261,11 +261,11 @@ class Ranking:
         keys = (self._rows["draw"][group], -self._times[group], -self._preference[group], fits_worse)
         return [self.candidates[at] for at in group[np.lexsort(keys)].tolist()]
 
-    def neighbours(self) -> dict[str, float]:
+    def neighbours(self) -> tuple[Rows, list[float]]:
         """The best cases, copies and near misses included. One that overtook another has that one's score."""
         lifted = np.minimum(self._fit.scores + self._lift, 1)
         best = self._first_of_each_purpose(lifted, self._is_close)
-        return dict(zip([self.candidates[at].id for at in best.tolist()], lifted[best].tolist(), strict=True))
+        return self._rows[best], lifted[best].tolist()
 
     def why(self, match: Match) -> str:
         query, cosines = self._ranker.query, self._fit.cosines[match.row]
@@ -294,17 +294,15 @@ class Ranking:
         fit = self._fit
         first = self._first_of_each_purpose(standing, fit.is_relevant)
         days = (self._times // DAY).astype(np.float32)
-        # Pairs of one kind, of which the second is newer and has not been rated down.
+        # Pairs of one kind, of which the second has not been rated down. Unless it is newer, its share is 0.
         is_pair = fit.vectors[first] @ fit.vectors.T >= self._ranker.space.cosine_at(SAME_KIND)
-        is_pair &= (days > days[first, None]) & (self._rows["rating"] >= 0)
+        is_pair &= self._rows["rating"] >= 0
         is_pair &= (1 - self._lacks_rare[first]) @ self._lacks_rare.T == 0
-        older, newer = np.nonzero(is_pair)
-        older = first[older]
-        share = TOLERANCE * (1 - np.exp2((days[older] - days[newer]) / HALF_TOLERANCE_DAYS))
-        slack = share * fit.scores[older] - np.maximum(standing[older] - standing[newer], 0)
-        older, newer, slack = older[slack > 0], newer[slack > 0], slack[slack > 0]
-        lifted = standing.copy()
+        share = TOLERANCE * (1 - np.exp2(np.minimum(days[first, None] - days, 0) / HALF_TOLERANCE_DAYS))
+        slack = share * fit.scores[first, None] - np.maximum(standing[first, None] - standing, 0)
+        leads = np.where(is_pair & (slack > 0), slack / 100, -np.inf)
+        lifted = standing
         # One that has overtaken may be overtaken in its turn.
         for _ in range(OVERTAKING_ROUNDS):
-            np.maximum.at(lifted, newer, lifted[older] + slack / 100)
+            lifted = np.maximum(lifted, (lifted[first, None] + leads).max(axis=0, initial=-np.inf))
         return lifted - standing

@@ -12,7 +12,16 @@ from extractor.recall.candidates import find_candidates
 from extractor.recall.index import RecallIndex, Search
 from extractor.recall.next_steps import Precedents
 from extractor.recall.query import Query, read_query, recent_messages
-from extractor.recall.ranking import EXAMPLES, NEIGHBOURS, UNCONFIRMED, WARNINGS, Match, Ranking, newest_first
+from extractor.recall.ranking import (
+    EXAMPLES,
+    NEIGHBOURS,
+    UNCONFIRMED,
+    WARNINGS,
+    Match,
+    Ranking,
+    as_rows,
+    newest_first,
+)
 from extractor.recall.result import Recall
 from extractor.recall.selection import EpisodeCache, Reason, Selection, select
 from extractor.recall.trails import Present
@@ -119,10 +128,11 @@ class _Findings:
             if question.explain:
                 rows = view.best(ranker, RowFilter.of(Filters()), CANDIDATES)
                 self.unfiltered = Ranking(ranker, rows, prefers_proven=False).matches
-        self.neighbours = self.ranking.neighbours() if self.ranking else {}
-        with_error = newest_first(view.newest(chosen, CASES_WITH_AN_ERROR, error)) if view and error else []
-        self.with_error = [match.id for match in with_error]
-        self.trails = search.transaction.rows(SearchRows).trails([*self.neighbours, *self.with_error])
+        near, scores = self.ranking.neighbours() if self.ranking else (as_rows([]), [])
+        self.neighbours = dict(zip(near["episode_id"], scores, strict=True))
+        with_error = view.newest(chosen, CASES_WITH_AN_ERROR, error) if view and error else near[:0]
+        self.with_error = [match.id for match in newest_first(with_error)]
+        self.trails = search.transaction.rows(SearchRows).trails([*near["seq"], *with_error["seq"]])
 
     def copies(self, match: Match) -> list[Match]:
         return self.ranking.copies(match) if self.ranking else [match]

@@ -85,7 +85,6 @@ _STATE = select(
     select(func.coalesce(func.max(_row.seq), 0)).where(*_IN_SCOPE).scalar_subquery(),
     select(func.coalesce(func.max(removals.c.seq), 0)).scalar_subquery(),
 )
-_TRAILS = select(_row.episode_id, _row.trail).where(_row.episode_id.in_(_IDS))
 _SAMPLE = select(_row.episode_id).where(*_IN_SCOPE).order_by(_row.draw).limit(bindparam("count"))
 _OLDEST = select(_row.episode_id, _row.terms).where(*_IN_SCOPE).order_by(_row.seq).limit(bindparam("count"))
 _RECORDS = select(lessons.c.record)
@@ -121,8 +120,11 @@ class SearchRows(Rows):
         asked = {"scope": scope, "user": user, "scope_key": key(scope), "user_key": key(user)}
         return ScopeState(*self._connection.execute(_STATE, asked | {"now": utc_now()}).one())
 
-    def trails(self, episode_ids: Sequence[str]) -> dict[str, bytes]:
-        return dict(self._connection.execute(_TRAILS, {"ids": episode_ids}).all()) if episode_ids else {}
+    def trails(self, seqs: Sequence[int]) -> dict[str, bytes]:
+        # Binding fifty numbers would take SQLAlchemy longer than reading their rows takes the db.
+        listed = ",".join(f"{seq:d}" for seq in seqs)
+        query = f"SELECT episode_id, trail FROM episode_index WHERE seq IN ({listed})"
+        return dict(self._connection.exec_driver_sql(query).all()) if listed else {}
 
     def sampled_ids(self, scope: str, count: int) -> Sequence[str]:
         """Drawn at random, but the same each time."""
