@@ -8,7 +8,7 @@ from sqlalchemy import BigInteger, Column, Index, Table, Text, delete, select
 from extractor.records import StoredEpisode
 from extractor.records.base import digest
 from extractor.storage.database import Rows
-from extractor.storage.tables import Dependent, episodes, metadata
+from extractor.storage.tables import episodes, metadata
 
 SHARING = "sharing"
 COPIES_DUE = "copies_due"
@@ -26,7 +26,6 @@ term_owners = Table(
     Column("episode_id", Text, primary_key=True),
     Index("episode_term_owners_episode", "episode_id"),
     sqlite_with_rowid=False,
-    info={"dependent": Dependent(episode="episode_id")},
 )
 
 # Steps from each owner of a term to the next through the index, so that neither a million users nor one user
