@@ -43,7 +43,7 @@ RETURNED = [
     *(episode.Hit, episode.Step, episode.Quote, base.Link, report.Usage, conversation.Conversation),
     *(report.MemoryStatus, report.Preview, report.Removed, report.Imported),
     *(knowledge.Consolidation, knowledge.TaskLog, knowledge.TaskEntry),
-    *(moments.NextStep, moments.Fix, moments.Caution),
+    *(moments.Takeaway, moments.Miss, moments.NextStep, moments.Fix, moments.Caution),
 ]
 BOOKKEEPING = {"version", "content_hash", "crashes", "prompt_version", "redaction_version", "sealed"}
 
@@ -98,17 +98,27 @@ def _signature(function):
     return re.sub(r"<class '.*?(\w+)'>", r"\1", text).replace("datetime.", "")
 
 
+def _docstring(thing):
+    """Its prose on one line, and a line for each of its `Args:` and `Raises:`."""
+    prose, *sections = re.split(r"\n(Args|Raises):\n", inspect.getdoc(thing) or "")
+    items = [
+        f"- {'Raises ' * (heading == 'Raises')}`{name}`: {' '.join(text.split())}"
+        for heading, body in zip(sections[::2], sections[1::2], strict=True)
+        for name, text in re.findall(r"(?m)^    (\w+):(.*(?:\n {8}.*)*)", body)
+    ]
+    return " ".join(prose.split()), items
+
+
 def _entry(name, thing):
     """A list item for a function, a method or a property."""
     call = "" if isinstance(thing, property) else _signature(thing)
-    return f"- `{name}{call}` {' '.join((thing.__doc__ or '').split())}".rstrip()
+    prose, items = _docstring(thing)
+    return "\n  ".join([f"- `{name}{call}` {prose}".rstrip(), *items])
 
 
 def _constructor(cls):
-    """The signature and the docstring, with its `Args:` as a list."""
-    doc = inspect.getdoc(cls) or ""
-    doc = re.sub(r"\n {8}", " ", doc.replace("Args:\n", ""))
-    return [f"`{cls.__name__}{_signature(cls.__init__)}`", "", re.sub(r"(?m)^    (\w+):", r"- `\1`:", doc)]
+    prose, items = _docstring(cls)
+    return [f"`{cls.__name__}{_signature(cls.__init__)}`", "", prose, *([""] * bool(items)), *items]
 
 
 def _class_section(title, cls):

@@ -111,7 +111,7 @@ def _options(
 def main() -> None:
     """Exit 0: all well. 1: some input failed or is pending. 2: a wrong call or set-up."""
     named = next(iter(sys.argv[1:]), None)
-    _start_quickly(is_brief=named in ("recall", "hook"))
+    _start_quickly(is_brief=named == "recall")
     try:
         with guarded_output():
             application(named)()
@@ -147,7 +147,7 @@ def application(named: str | None = None) -> typer.Typer:
 
 
 def _start_quickly(is_brief: bool) -> None:
-    """A hook runs a command at every prompt, and most of its time goes on imports."""
+    """Most of a short command's time goes on imports."""
     if is_brief:
         # Imports make many objects and no garbage. In a long run, this would let garbage pile up.
         gc.set_threshold(200_000)

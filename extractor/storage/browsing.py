@@ -2,16 +2,15 @@
 
 import itertools
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from datetime import date
-from typing import Any
+from datetime import UTC, date, datetime, time, timedelta
+from typing import Any, get_args
 
 import orjson
-from sqlalchemy import ColumnElement, Text, and_, false, func, or_, select, tuple_, union
+from sqlalchemy import ColumnElement, Text, and_, bindparam, false, func, or_, select, tuple_, union
 
 from extractor.errors import InputError
-from extractor.records import Episode, Filters, Outcome, Quote, Step, StoredEpisode
+from extractor.records import Episode, EpisodeState, Filters, Outcome, Quote, Step, StoredEpisode, utc_now
 from extractor.records.conversation import Conversation, conversation_key
 from extractor.records.filters import Awaiting, Cursor, Page, phrase_pattern
 from extractor.records.knowledge import Lesson
@@ -30,6 +29,16 @@ _SEARCHED_IN_STEPS = ("text", "tool", "arguments", "result", "error")
 _KEYS = sorted({name for model in (StoredEpisode, Episode, Step, Quote) for name in model.model_fields})
 _MOST_KEYS_REMOVED = 4
 
+# Each count is a range of the outcome index, which is ten times faster than grouping by day.
+_WITHIN = select(func.count()).where(
+    episodes.c.scope == bindparam("scope"),
+    or_(*(episodes.c.state == state for state in get_args(EpisodeState))),
+    episodes.c.occurred_at.between(bindparam("since"), bindparam("until")),
+)
+_OUTCOMES_WITHIN = select(
+    *(_WITHIN.where(episodes.c.outcome == name).scalar_subquery() for name in get_args(Outcome))
+)
+
 
 class BrowsingRows(Rows):
     """Searches and summaries over the episodes' table."""
@@ -38,14 +47,23 @@ class BrowsingRows(Rows):
         named = union(select(conversations.c.scope).distinct(), select(lessons.c.scope))
         return list(self._connection.scalars(named.order_by("scope").limit(limit)))
 
-    def outcomes_by_day(self, scope: str) -> dict[tuple[date, Outcome], int]:
-        # Grouped by state too, so that SQLite reads the outcome index and never a record.
-        group = (episodes.c.state, episodes.c.outcome, func.date(episodes.c.occurred_at))
-        query = select(*group, func.count()).where(episodes.c.scope == scope).group_by(*group)
-        counts: Counter[tuple[date, Outcome]] = Counter()
-        for _, outcome, day, count in self._connection.execute(query):
-            counts[date.fromisoformat(str(day)), outcome] += count
-        return counts
+    def latest_span(self, scope: str, days: int) -> tuple[date, date] | None:
+        """The first and last day with an episode, within so many days of the latest that is not to come."""
+        moment, within = episodes.c.occurred_at, episodes.c.scope == scope
+        tomorrow = utc_now() + timedelta(days=1)
+        if not (last := self._connection.scalar(select(func.max(moment)).where(within, moment < tomorrow))):
+            return None
+        since = datetime.fromordinal(max(1, last.toordinal() - days)).replace(tzinfo=UTC)
+        first = self._connection.execute(select(func.min(moment)).where(within, moment >= since)).scalar_one()
+        return first.date(), last.date()
+
+    def outcomes_within(self, scope: str, first: date, last: date) -> dict[Outcome, int]:
+        days = {
+            "since": datetime.combine(first, time.min, UTC),
+            "until": datetime.combine(last, time.max, UTC),
+        }
+        counts = self._connection.execute(_OUTCOMES_WITHIN, {"scope": scope, **days}).one()
+        return {name: count for name, count in zip(get_args(Outcome), counts, strict=True) if count}
 
     def by_usefulness(self, scope: str, *, best: bool, limit: int) -> list[StoredEpisode]:
         score = episodes.c.usefulness

@@ -126,6 +126,7 @@ def create_app(
     app.state.tokens = tokens
     app.state.background = background
     app.state.commands = commands or Commands({"db": memory.components.catalog.location})
+    app.state.impacts = {}
     app.state.request_seconds = request_seconds
     answer_failures(app)
     app.include_router(api.router)

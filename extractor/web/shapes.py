@@ -12,7 +12,7 @@ from extractor.records import EpisodeState, Outcome, StoredEpisode
 from extractor.records.base import JsonObject, Moment, Name, Text
 from extractor.records.episode import Hit
 from extractor.records.knowledge import Lesson, Preference
-from extractor.records.moments import Caution, Fix, NextStep
+from extractor.records.moments import Caution, Fix, NextStep, Takeaway
 
 Scope = Annotated[Name | None, Field(description="Omitted, it is the token's scope, else `default`.")]
 
@@ -147,6 +147,7 @@ class Recalled(BaseModel):
     prompt: str = Field(description="Append it to the system prompt. It holds no other user's details.")
     episodes: list[Hit]
     warnings: list[Hit]
+    takeaways: list[Takeaway] = Field(description="Further cases, a line each.")
     lessons: list[Lesson]
     preferences: list[Preference]
     next_steps: list[NextStep] = Field(description="What agents did next at this point. Empty when unsure.")

@@ -43,8 +43,12 @@ def test_a_limited_token_reaches_nothing_of_another_scope_by_any_route(make, con
     remember(memory, RIVAL_CHAT, conversation_id="c", user="ann")
     lesson = memory.lessons.add("A zeppelin is late", do="Send another.", source="us", scope="rival")
     make(ScriptedModel("no JSON")).extract(RIVAL_CHAT, conversation_id="zeppelin", scope="rival")
+    memory.lessons.add("An airship is late", do="Wait.", source="us", scope="rival")
+    retired = memory.retire("airship", scope="rival")
     memory.export_to(tmp_path / "before")
     client = connect(memory, ONLY_ACME)
+    names = {"conversations": "c", "lessons": lesson.id, "retirements": retired.id}
+    actions = {"lessons": "withdraw", "contradictions": "retire"}
     bodies = {
         "/v1/conversations": {"id": "new", "messages": PARCEL},
         "/v1/conversations/{id}/outcome": {"outcome": "failure"},
@@ -60,8 +64,8 @@ def test_a_limited_token_reaches_nothing_of_another_scope_by_any_route(make, con
     }
 
     for method, template in routes_of(client):
-        name = "c" if "conversations" in template else lesson.id if "lessons" in template else theirs.id
-        path = template.replace("{id}", name)
+        kind = template.removeprefix("/v1").split("/")[1]
+        path = template.format(id=names.get(kind, theirs.id), action=actions.get(kind))
         for scope in ({}, {"scope": "rival"}):
             if method == "POST" and path.startswith("/v1/"):
                 body = bodies[template] | scope if template in bodies else {"helpful": False}
@@ -113,7 +117,7 @@ def test_signing_in_sets_a_cookie_that_opens_the_page_only(folder_memory, connec
     assert "HttpOnly" in cookie
     assert "SameSite=lax" in cookie
     assert ONLY_ACME not in cookie
-    assert client.get("/?scope=rival").status_code == 403
+    assert client.get("/?scope=rival").url.params["scope"] == "acme"
     assert client.get("/v1/episodes").status_code == 401
     client.post("/sign-out")
     assert client.get("/").url.path == "/sign-in"

@@ -2,7 +2,7 @@ import html
 import json
 import re
 import shlex
-from datetime import date, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 
 import pytest
 import typer
@@ -10,7 +10,6 @@ import typer
 from extractor.cli import application
 from extractor.cli.invocation import RECIPE, REDACTION
 from extractor.testing import ScriptedModel
-from extractor.web.pages.overview import MAX_BARS, chart
 from extractor.web.rendering import Commands
 from tests.samples import PARCEL, PASSWORD, chat, written
 from tests.web.support import (
@@ -74,26 +73,25 @@ def test_the_overview_opens_on_a_scope_with_data_and_retries_its_failures(db, ma
     assert memory.conversation("broken", scope="zoo").status == "failed"
 
 
-def test_the_chart_takes_the_finest_period_that_fits_and_accounts_for_every_episode():
-    for first, last, period in [
-        (date(2026, 3, 1), date(2026, 3, 20), "day"),
-        (date(2026, 1, 1), date(2026, 9, 1), "week"),
-        (date(2023, 1, 1), date(2026, 9, 1), "month"),
-        (date(1970, 1, 1), date(2026, 9, 1), "day"),
-        (date.min, date(1, 1, 2), "day"),
-        (date.min, date.max, "day"),
-    ]:
-        drawn = chart({(first, "failure"): 3, (last, "success"): 130})
-        assert (drawn.period, drawn.top, drawn.bars[-1].counts) == (period, 160, {"success": 130})
-        assert len(drawn.bars) <= MAX_BARS
-        assert drawn.totals["failure"] + drawn.earlier == 3
-        if period == "week":
-            assert {bar.first_day.weekday() for bar in drawn.bars} == {0}
-
-
-def test_a_date_far_in_the_future_does_not_flatten_the_chart():
-    drawn = chart({(date(2026, 3, 1), "success"): 9, (date(2999, 1, 1), "success"): 1})
-    assert (drawn.period, drawn.later) == ("day", 1)
+@pytest.mark.parametrize(
+    ("stray", "period", "is_shown"),
+    [
+        (date(2026, 2, 10), "day", True),
+        (date(2025, 7, 1), "week", True),
+        (date(2022, 1, 1), "month", True),
+        (date(1970, 1, 1), "day", False),
+        (date(2999, 1, 1), "day", False),
+    ],
+)
+def test_the_chart_takes_the_finest_period_that_fits_and_accounts_for_every_episode(
+    memory, connect, stray, period, is_shown
+):
+    usual = [bare_episode(n, occurred_at=datetime(2026, 3, 2, 23, 59, tzinfo=UTC)) for n in range(13)]
+    other = bare_episode(13, outcome="failure", occurred_at=datetime.combine(stray, time.min, UTC))
+    insert_bare(memory, [*usual, other])
+    page = words_on(connect(memory).get("/"))
+    assert f"Outcomes by {period} to 2 Mar 2026 Success 13 Partial 0 Failure {int(is_shown)}" in page
+    assert ("Not shown: 1 episode of other dates." in page) != is_shown
 
 
 def test_the_list_pages_both_ways_and_keeps_its_filters(memory, connect):
@@ -127,7 +125,7 @@ def test_the_search_takes_phrases_and_takeaways_and_explains_what_it_cannot_use(
     assert "From is later than To" in reversed_days.text
     too_long = client.get("/episodes", params={"search": "a " * 13})
     assert "at most 12 words" in too_long.text
-    assert form_value(too_long, "search") == "a " * 13
+    assert form_value(too_long, "search") == " ".join("a" * 13)
     assert "first_day: Input should be a valid date" in client.get("/episodes?first_day=soon").text
 
 

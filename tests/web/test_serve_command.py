@@ -38,7 +38,7 @@ def test_serve_extracts_what_is_posted_and_stops_cleanly(tmp_path):
 @pytest.mark.parametrize(
     ("options", "advice"),
     [
-        ([], ["GROQ_API_KEY", "--model local", "--no-worker"]),
+        ([], ["GROQ_API_KEY", "--model verbatim", "--no-worker"]),
         (["--no-worker", "--host", "0.0.0.0"], ["needs a token", "EPISODES_TOKENS"]),
         (["--no-worker", "--token", "short"], ["16 or more"]),
         (["--no-worker", "--keep-transcripts", "30d"], ["episodes prune"]),

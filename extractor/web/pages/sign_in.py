@@ -46,7 +46,7 @@ def sign_out(request: Request) -> Response:
     if session := state.tokens.session_of(request.cookies.get(COOKIE, ""), utc_now()):
         with state.memory.components.catalog.write() as db:
             db.rows(SessionRows).end(session.digest, session.expires_at)
-    response = RedirectResponse("/sign-in", 303)
+    response = RedirectResponse("/sign-in#signed-out", 303)  # The script then clears the other tabs.
     response.delete_cookie(COOKIE, httponly=True)
     return response
 

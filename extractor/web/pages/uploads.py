@@ -208,8 +208,10 @@ def _recall(frame: Frame, fields: Mapping[str, str], trial: Trial) -> Response:
     found = frame.caller.memory.recall(
         messages or trial.situation, scope=frame.scope, user=trial.user, k=trial.k, record=False, explain=True
     )
+    # The cards name episodes by their whole records, which the operator may see. The block has the copies.
+    ids = [hit.id for hit in (*found.episodes, *found.warnings)] + [miss.episode_id for miss in found.misses]
     with frame.caller.read() as db:
-        missed = db.episodes.by_ids([miss.episode_id for miss in found.misses])
+        records = {episode.id: episode for episode in db.episodes.by_ids(ids)}
     prompt = found.as_prompt(max_tokens=trial.max_tokens)
     return _show_trial(
         frame,
@@ -219,7 +221,7 @@ def _recall(frame: Frame, fields: Mapping[str, str], trial: Trial) -> Response:
         messages=messages,
         found=found,
         left_out=found.left_out(max_tokens=trial.max_tokens),
-        missed={episode.id: episode for episode in missed},
+        records=records,
         prompt=prompt,
         tokens=estimate_tokens(prompt),
     )

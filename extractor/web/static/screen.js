@@ -92,7 +92,7 @@ export function listenToHistory() {
     for (const token of document.querySelectorAll("[type=password]")) token.value = "";
   });
   addEventListener("storage", ({ key, newValue }) => key === VIEWER && isScreen() && isForAnother(newValue));
-  addEventListener("submit", ({ target }) => target.matches("[action='/sign-out']") && localStorage.removeItem(VIEWER));
+  if (location.hash === "#signed-out") localStorage.removeItem(VIEWER);
   addEventListener("pageshow", ({ persisted }) => persisted && isScreen() && revive());
   setTimeout(keepRefreshing, REFRESH_MS);
 }
