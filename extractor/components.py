@@ -6,7 +6,7 @@ from extractor.jobs.service import Jobs
 from extractor.learning.consolidate import Consolidator
 from extractor.learning.corrections import Corrections
 from extractor.learning.lessons import Lessons
-from extractor.learning.lifecycle import follow_episodes
+from extractor.learning.lifecycle import lost_without, revise_lessons_citing
 from extractor.learning.preferences import Preferences
 from extractor.learning.tasks import TaskRecorder
 from extractor.pipeline.accept.acceptor import Acceptor
@@ -44,8 +44,8 @@ class Components:
         self.index = index = RecallIndex(catalog, embeddings)
         self.sharer = Sharer(catalog)
 
-        self.committer = committer = Committer(catalog, index, followers=[follow_episodes])
-        self.eraser = Eraser(catalog, committer)
+        self.committer = committer = Committer(catalog, index, revise_lessons_citing)
+        self.eraser = Eraser(catalog, committer, lost_without)
         catalog.on_first_use.append(self.eraser.finish_interrupted)
         catalog.on_first_use.append(self.sharer.finish_upgrade)
         self.acceptor = acceptor = Acceptor(catalog, committer, redaction)

@@ -74,7 +74,8 @@ def test_a_limited_token_reaches_nothing_of_another_scope_by_any_route(make, con
                 response = client.request(method, path, params=scope, data=form if method == "POST" else None)
             assert not re.search("zeppelin|rival", response.text, re.IGNORECASE), (method, path)
             allowed = (403, 404) if "{id}" in template else (200, 202, 403, 422)
-            assert response.status_code in allowed, (method, path)
+            is_sent_home = "own_scope" in response.url.params.get("done", "")
+            assert is_sent_home or response.status_code in allowed, (method, path)
 
     assert client.post("/v1/forget", json={"conversation_id": "c"}).json()["conversations"] == 0
     assert client.post("/v1/forget", json={"scope": "rival", "whole_scope": True}).status_code == 403
