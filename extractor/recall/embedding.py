@@ -139,26 +139,24 @@ def _name_of(embeddings: "Embeddings | str") -> str:
 
 # Loading a named model
 
-_loaded: dict[str, Model] = {}
 _loading = ForkSafeLock()
 
 
 def load(name: str) -> Model:
     """The process's one instance of a folder's model, a hub repo's (`repo@revision`), or fastembed's."""
-    with _loading:
-        if name not in _loaded:
-            try:
-                _loaded[name] = _open(name)
-            except SetupError:
-                raise
-            except Exception as error:  # The hub, fastembed and onnxruntime share no base class.
-                raise SetupError(
-                    f"Cannot load the embedding model {name} ({type(error).__name__}: {first_line(error)}). "
-                    "Check the name, and that the model hub can be reached for the first download."
-                ) from error
-        return _loaded[name]
+    try:
+        with _loading:
+            return _open(name)
+    except SetupError:
+        raise
+    except Exception as error:  # The hub, fastembed and onnxruntime share no base class.
+        raise SetupError(
+            f"Cannot load the embedding model {name} ({type(error).__name__}: {first_line(error)}). "
+            "Check the name, and that the model hub can be reached for the first download."
+        ) from error
 
 
+@cache
 def _open(name: str) -> Model:
     # onnxruntime would report usage from a thread, which a forked child then waits for in vain at its exit.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -14,7 +14,7 @@ from extractor.recall.embedding import DEFAULT_MODEL, Embedder, EmbeddingSpace, 
 from extractor.recall.query import Query
 from extractor.recall.ranking import TERM, Ranker
 from extractor.recall.trails import error_keys, stored_trail
-from extractor.recall.words import Boilerplate, excerpt, terms
+from extractor.recall.words import Boilerplate, advice_words, excerpt, terms
 from extractor.recent import Recent
 from extractor.records import Filters, StoredEpisode
 from extractor.storage.catalog import Catalog, Transaction
@@ -87,7 +87,8 @@ def _plain_columns(episode: StoredEpisode, boilerplate: Boilerplate) -> dict[str
     subject = " ".join(embedded_texts(episode, boilerplate))
     # An error's key is a term that no query has, so it can be looked up like a word.
     columns = _term_columns(subject, others, error_keys(episode))
-    return columns | filter_columns(episode) | {"trail": stored_trail(episode)}
+    columns |= {"trail": stored_trail(episode), "advice": advice_words(episode.takeaway or "")}
+    return columns | filter_columns(episode)
 
 
 def _term_columns(subject: str, others: Sequence[str], errors: Sequence[int] = ()) -> dict[str, Any]:
@@ -154,7 +155,7 @@ class RecallIndex:
         """Write prepared entries. An episode that is in the index already must be removed first."""
         if not entries:
             return
-        rows = _guarded(transaction)
+        rows = transaction.rows(IndexRows).guard()
         space = self._space(transaction, rows.space_number())
         if space and any(entry.row["space"] != space.number for entry in entries):
             # A reindex finished since `prepare`. That is rare enough to embed inside the transaction.
@@ -165,12 +166,14 @@ class RecallIndex:
         """Bring these episodes' rows up to date, except for their vectors. Loads no model."""
         if episodes:
             known = {scope: self.boilerplate(scope, transaction) for scope in {e.scope for e in episodes}}
-            _guarded(transaction).update({e.id: _plain_columns(e, known[e.scope]) for e in episodes})
+            transaction.rows(IndexRows).guard().update(
+                {e.id: _plain_columns(e, known[e.scope]) for e in episodes}
+            )
 
     def remove(self, transaction: Transaction, episode_ids: Sequence[str]) -> None:
         """Leave no vector, term or trail of these episodes. Loads no model."""
         if episode_ids:
-            _guarded(transaction).remove(*episode_ids)
+            transaction.rows(IndexRows).guard().remove(*episode_ids)
 
     def finish_upgrade(self) -> None:
         """Work out an upgraded db's rows again, except for their vectors. It goes on after a crash."""
@@ -178,7 +181,7 @@ class RecallIndex:
             after = transaction.settings.get(OUTDATED_SETTING)
         while after is not None:
             with self._catalog.write() as transaction:
-                rows = _guarded(transaction, alone=True)
+                rows = transaction.rows(IndexRows).guard(alone=True)
                 if (after := transaction.settings.get(OUTDATED_SETTING)) is None:
                     return  # Another process has finished it.
                 ids = rows.episodes_after(after, REINDEX_BATCH)
@@ -208,7 +211,7 @@ class RecallIndex:
         """Give the episodes new rows in a space, unless they change while they are being embedded."""
         entries = self._entries(episodes, space, embedder)
         with self._catalog.write() as transaction:
-            rows = _guarded(transaction, alone=True)
+            rows = transaction.rows(IndexRows).guard(alone=True)
             now = transaction.episodes.by_ids([episode.id for episode in episodes])
             rows.replace(space.number, [entry.row for entry in entries if entry.episode in now])
 
@@ -231,10 +234,10 @@ class RecallIndex:
         conditions = list(dict.fromkeys(lesson.applies_when for lesson in lessons))
         vectors = dict(zip(conditions, self.embed(conditions, space), strict=True))
         with self._catalog.write() as transaction:
-            for lesson in lessons if _guarded(transaction).space_number() == space.number else ():
+            rows = transaction.rows(LessonIndexRows).guard()
+            for lesson in lessons if rows.space_number() == space.number else ():
                 columns = _term_columns(lesson.applies_when, [lesson.do, lesson.avoid])
-                columns |= _vector_columns(vectors[lesson.applies_when], space)
-                transaction.rows(LessonIndexRows).fill_in(lesson, columns)
+                rows.fill_in(lesson, columns | _vector_columns(vectors[lesson.applies_when], space))
 
     # Reading
 
@@ -245,11 +248,9 @@ class RecallIndex:
         if transaction is None:
             with self._catalog.read() as own:
                 return self.boilerplate(scope, own)
-        sample = transaction.episodes.by_ids(
-            transaction.rows(SearchRows).sampled_ids(scope, BOILERPLATE_SAMPLE)
-        )
+        ids = transaction.rows(SearchRows).sampled_ids(scope, BOILERPLATE_SAMPLE)
         # Of a conversation's episodes, the first.
-        sample.sort(key=lambda one: -one.first_message)
+        sample = sorted(transaction.episodes.by_ids(ids), key=lambda one: -one.first_message)
         openings = {one.conversation_id: one.user_turns[0] for one in sample if one.user_turns}
         found = Boilerplate.of(list(openings.values()))
         if len(sample) == BOILERPLATE_SAMPLE:
@@ -274,22 +275,17 @@ class RecallIndex:
                 if state.space_number != (space and space.number):
                     space = self._space(transaction, state.space_number)
                 elif not lessons_wait:
-                    view = space and self._view(transaction, scope, space, state)
-                    ranker = None
-                    if space and view and turns is not None:
-                        ranker = Ranker(query, turns, view.statistics, space)
+                    view = ranker = None
+                    if space:
+                        name = (scope, space.number)
+                        cached = self._scopes.get(name) or self._scopes.put(name, CachedScope(scope, space))
+                        view = cached.view(transaction, state, self._catalog.database.is_postgres)
+                        ranker = None if turns is None else Ranker(query, turns, view.statistics, space)
                     yield Search(transaction, state, view, ranker)
                     return
             if lessons_wait:
                 self._embed_lessons(scope, user)
                 may_embed_lessons = False
-
-    def _view(
-        self, transaction: Transaction, scope: str, space: EmbeddingSpace, state: ScopeState
-    ) -> ScopeView:
-        name = (scope, space.number)
-        cached = self._scopes.get(name) or self._scopes.put(name, CachedScope(scope, space))
-        return cached.view(transaction, state, self._catalog.database.is_postgres)
 
     def are_similar(self, query: Query, text: str) -> bool:
         """Whether a short text says the same as one of the query's turns."""
@@ -401,7 +397,7 @@ class RecallIndex:
 
     def _switch(self, space: EmbeddingSpace, embedder: Embedder) -> int:
         with self._catalog.write() as transaction:
-            rows = _guarded(transaction, alone=True)
+            rows = transaction.rows(IndexRows).guard(alone=True)
             # Writers that never pause would put the switch off for ever, so they wait for these last few.
             while last := transaction.episodes.by_ids(rows.episodes_after("", SWEEP, lacking=space.number)):
                 rows.insert([entry.row for entry in self._entries(last, space, embedder, transaction)])
@@ -413,11 +409,5 @@ class RecallIndex:
         """Delete the rows of other spaces, in transactions short enough for writers to get between."""
         while True:
             with self._catalog.write() as transaction:
-                if not _guarded(transaction, alone=True).remove_other_spaces(keep, SWEEP):
+                if not transaction.rows(IndexRows).guard(alone=True).remove_other_spaces(keep, SWEEP):
                     return
-
-
-def _guarded(transaction: Transaction, *, alone: bool = False) -> IndexRows:
-    rows = transaction.rows(IndexRows)
-    rows.guard(alone=alone)
-    return rows

@@ -209,8 +209,8 @@ class Match(NamedTuple):
     id: str
     is_example: bool
     user: int
-    advice: int
-    """Hashes of the user and of the takeaway, or 0."""
+    advice: bytes
+    """Hashes of the user, and of the words of the takeaway if it has one."""
     score: float | None = None
     is_relevant: bool = True
     row: int = 0
@@ -219,7 +219,7 @@ class Match(NamedTuple):
 def newest_first(rows: Rows) -> list[Match]:
     """Rows as the matches of no query, which give no takeaways."""
     listed = sorted(rows[["occurred", "episode_id", "outcome", "user"]].tolist(), reverse=True)
-    return [Match(name, outcome in EXAMPLES, user, advice=0) for _, name, outcome, user in listed]
+    return [Match(name, outcome in EXAMPLES, user, advice=b"") for _, name, outcome, user in listed]
 
 
 class Ranking:

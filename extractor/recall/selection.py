@@ -5,20 +5,18 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from extractor.recall.ranking import Match
+from extractor.recall.words import is_same_advice
 from extractor.records import Filters
 from extractor.records.episode import Hit
 from extractor.sharing import Sharer, Sharing
 from extractor.storage.episodes import EPISODES
 from extractor.storage.index import key
 from extractor.storage.store import LangGraphStore
-from extractor.text.words import keywords
 
 CASES = 12
 """A block tells of up to this many cases: the examples, the warnings, and the takeaways of the rest."""
-WORTH_TELLING_WHOLE = 0.66
+FAR_BEHIND = 0.66
 """A case with less of the first one's score is likely about another problem, and gives only its takeaway."""
-SAME_ADVICE = 0.5
-"""Two takeaways that share this much of their words say the same."""
 MOST_REFUSALS = 16
 """After this many episodes that may not be shown, no more of other users' are read in the hope of one."""
 
@@ -43,35 +41,31 @@ class EpisodeCache:
     copies: dict[tuple[str, bool], Hit | None] = field(default_factory=dict)
     """By the id, and whether it is brief."""
     _records: dict[str, Hit | None] = field(default_factory=dict)
-    _takeaway_words: dict[str, set[str]] = field(default_factory=dict)
     _refusals: int = 0
 
     def load(self, whole: Iterable[str], brief: Iterable[str] = ()) -> bool:
-        """Read those that are new, all at once. True if that shows nothing that could change the choice."""
+        """Read those that are new, all at once. True if all of them can be shown."""
         wanted = [*((name, False) for name in whole), *((name, True) for name in brief)]
         new = [one for one in dict.fromkeys(wanted) if one not in self.copies]
         if unread := list(dict.fromkeys(name for name, _ in new if name not in self._records)):
             # From the store, so that one which was deleted there is not shown. It may lag behind the index.
             stored = map(Hit.model_validate, self.store.values(EPISODES, self.filters.scope or "", unread))
-            self._records |= dict.fromkeys(unread) | {
-                hit.id: hit for hit in stored if self.filters.admit(hit)
-            }
+            self._records |= dict.fromkeys(unread)
+            self._records |= {hit.id: hit for hit in stored if self.filters.admit(hit)}
         self.copies |= dict.fromkeys(new)
-        for is_brief in (False, True):
+        for is_brief in {kind for _, kind in new}:
             hits = [hit for name, kind in new if kind == is_brief and (hit := self._records[name])]
             shared = self.sharer.show(self.viewer, hits, (), self.sharing, self.said, steps=not is_brief)
             for hit, copy in zip(hits, shared.episodes, strict=True):
                 if copy and (copy.takeaway or not is_brief):
                     self.copies[hit.id, is_brief] = copy
-                    self._takeaway_words[hit.id] = keywords(copy.takeaway or "")
                 else:
                     self._refusals += 1
-        return all(self.copies[name, is_brief] and not is_brief for name, is_brief in new)
+        return all(self.copies[one] for one in new)
 
     def shown(self, episode_id: str) -> Hit | None:
         """The copy with its steps, or None if there is nothing to show."""
-        if (episode_id, False) not in self.copies:
-            self.load([episode_id])
+        self.load([episode_id])
         return self.copies[episode_id, False]
 
     def refusal(self, match: Match, is_brief: bool) -> Reason | None:
@@ -82,13 +76,6 @@ class EpisodeCache:
         if self._records[match.id] is None:
             return _NOT_STORED
         return None if self.copies.get((match.id, is_brief), True) else _WITHHELD
-
-    def say_the_same(self, first: Match, second: Match) -> bool:
-        """Whether they have one takeaway. Other words for it are noticed only once both have been read."""
-        words, others = (self._takeaway_words.get(match.id, set()) for match in (first, second))
-        return first.advice == second.advice or len(words & others) > SAME_ADVICE * max(
-            len(words), len(others)
-        )
 
 
 @dataclass
@@ -119,13 +106,11 @@ def select(
     chosen = Selection()
     placed: dict[str, Match] = {}
     spare: list[Match] = []
-    first_score = 0.0
+    worth_telling_whole = 0.0
     for best in matches:
         is_example = any_outcome or best.is_example
         among = chosen.examples if is_example else chosen.warnings
-        is_far = bool(
-            best.advice and not any_outcome and (best.score or 0) < WORTH_TELLING_WHOLE * first_score
-        )
+        is_far = not any_outcome and bool(best.advice) and (best.score or 0) < worth_telling_whole
         is_brief = is_far or not best.is_relevant or len(among) >= (k if is_example else (k + 1) // 2)
         has_no_place = is_brief and (not best.advice or len(placed) >= CASES)
         if has_no_place or best.id in placed or best.id in chosen.passed_over:
@@ -139,12 +124,12 @@ def select(
                 spare.append(match)
             elif refusal := cache.refusal(match, is_brief):
                 chosen.passed_over[match.id] = refusal
-            elif is_brief and (same := [one for one in placed.values() if cache.say_the_same(match, one)]):
-                chosen.passed_over[match.id] = ("duplicate", f"Its takeaway repeats that of {same[0].id}.")
+            elif is_brief and (same := _repeated_by(match, placed.values())):
+                chosen.passed_over[match.id] = ("duplicate", f"Its takeaway repeats that of {same.id}.")
                 kept = match
             else:
                 kept = placed[match.id] = match
-                first_score = first_score or match.score or 0
+                worth_telling_whole = worth_telling_whole or FAR_BEHIND * (match.score or 0)
                 (chosen.takeaways if is_brief else among).append(match)
     for match in spare if any_outcome else ():
         if len(chosen.examples) < k and match.is_relevant and not cache.refusal(match, False):
@@ -153,3 +138,7 @@ def select(
             chosen.examples.append(match._replace(score=score))
     del chosen.takeaways[max(CASES - len(chosen.shown_whole), 0) :]
     return chosen
+
+
+def _repeated_by(match: Match, placed: Iterable[Match]) -> Match | None:
+    return next((one for one in placed if is_same_advice(match.advice, one.advice)), None)

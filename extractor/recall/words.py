@@ -11,10 +11,12 @@ from typing import NamedTuple
 
 from py_rust_stemmers import SnowballStemmer  # type: ignore[import-untyped]
 
-from extractor.text.words import STOP_WORDS, plain_words, without_personal
+from extractor.text.words import STOP_WORDS, keywords, plain_words, without_personal
 
 MAX_WORD = 64
 CHARACTERS_PER_WORD = 10
+SAME_ADVICE = 0.5
+"""Two takeaways that share more than this of their words say the same."""
 
 # Boilerplate is a run of this many words that nearly all of a few conversations at least have. Values that
 # vary, such as a sender's name, may interrupt it.
@@ -47,6 +49,17 @@ def terms(text: str) -> list[Term]:
     """The distinct terms that carry meaning, in order."""
     words = (word for word in _WORD.findall(plain_words(text)) if len(word) <= MAX_WORD)
     return list({term.key: term for word in words for term in _terms_of(word)}.values())
+
+
+def advice_words(takeaway: str) -> bytes:
+    """A hash of four bytes for each of its words."""
+    words = keywords(plain_words(takeaway)) or takeaway.split()
+    return b"".join(sorted(zlib.crc32(word.encode()).to_bytes(4) for word in words))
+
+
+def is_same_advice(first: bytes, second: bytes) -> bool:
+    words, others = set(memoryview(first).cast("I")), memoryview(second).cast("I")
+    return len(words.intersection(others)) > SAME_ADVICE * max(len(words), len(others))
 
 
 def excerpt(text: str, limit: int) -> str:

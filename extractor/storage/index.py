@@ -8,7 +8,7 @@ import hashlib
 import operator
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from sqlalchemy import (
     BigInteger,
@@ -32,7 +32,7 @@ from sqlalchemy import (
 from sqlalchemy.dialects.postgresql import ARRAY, BIT
 
 from extractor.records import EpisodeState, Filters, Outcome, StoredEpisode
-from extractor.records.base import microseconds
+from extractor.records.base import digest, microseconds
 from extractor.records.episode import Purpose
 from extractor.records.filters import labels
 from extractor.records.knowledge import Lesson
@@ -90,8 +90,8 @@ entries = Table(
     Column("code", Text().with_variant(BIT(CODE_BITS), "postgresql")),
     Column("term_list", Text().with_variant(ARRAY(Integer), "postgresql")),
     Column("rating", Float, nullable=False, server_default="0"),
-    # A hash of the takeaway or of the lesson's text, or 0 if there is none.
-    Column("advice", BigInteger, nullable=False, server_default="0"),
+    # Hashes of the takeaway's words, by which repeats are known. For a lesson, one hash of its text.
+    Column("advice", LargeBinary),
     # An episode's steps, as `recall.trails` packs them.
     Column("trail", LargeBinary),
     Index("episode_index_episode", "episode_id", "space", unique=True),
@@ -152,7 +152,6 @@ def filter_columns(episode: StoredEpisode) -> dict[str, Any]:
         "occurred": microseconds(episode.occurred_at),
         "labels": b"".join(map(packed_label, _label_keys(episode))),
         "rating": episode.rating,
-        "advice": key(episode.takeaway or None),
     }
 
 
@@ -208,11 +207,12 @@ class IndexRows(Rows):
         number: int | None = self._connection.scalar(_SPACE_NUMBER)
         return number
 
-    def guard(self, *, alone: bool = False) -> None:
+    def guard(self, *, alone: bool = False) -> Self:
         """Call it before each change to an episode's row. `alone` excludes all others until the commit."""
         if self._database.is_postgres:
             lock = func.pg_advisory_xact_lock if alone else func.pg_advisory_xact_lock_shared
             self._connection.execute(select(lock(_CHANGE_LOCK)))
+        return self
 
     def insert(self, rows: Sequence[dict[str, Any]]) -> None:
         if rows:
@@ -294,7 +294,7 @@ def _lesson_row(lesson: Lesson) -> dict[str, Any]:
         "vector": b"",
         "terms": b"",
         "leading": 0,
-        "advice": key("\n".join([lesson.applies_when, lesson.do, lesson.avoid])),
+        "advice": digest(lesson.applies_when, lesson.do, lesson.avoid).encode(),
     }
 
 

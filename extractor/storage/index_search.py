@@ -46,8 +46,8 @@ from extractor.storage.term_owners import SHARING
 APPROVED_ONLY = "approved_only"
 
 ROW = {
-    **dict.fromkeys(["episode_id", "vector", "terms", "labels"], "O"),
-    **dict.fromkeys(["seq", "draw", "user", "conversation", "occurred", "advice"], "i8"),
+    **dict.fromkeys(["episode_id", "vector", "terms", "labels", "advice"], "O"),
+    **dict.fromkeys(["seq", "draw", "user", "conversation", "occurred"], "i8"),
     "rating": "f4",
     "leading": "i2",
     "outcome": "i1",

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import cache
 
 import huggingface_hub
 import numpy as np
@@ -29,9 +30,9 @@ class Squeezed(Embeddings):
 @pytest.fixture
 def default_folder():
     embedding.load(DEFAULT_MODEL)  # This downloads it, if need be.
-    cache = os.environ.get("FASTEMBED_CACHE_PATH")
+    place = os.environ.get("FASTEMBED_CACHE_PATH")
     tokenizer = huggingface_hub.try_to_load_from_cache(
-        DEFAULT_MODEL, "tokenizer.json", cache, DEFAULT_REVISION
+        DEFAULT_MODEL, "tokenizer.json", place, DEFAULT_REVISION
     )
     return os.path.dirname(tokenizer)  # noqa: PTH120
 
@@ -121,7 +122,7 @@ def test_a_model_gives_the_vectors_that_fastembed_gave_to_earlier_dbs(default_fo
 def test_a_download_is_pinned(make, monkeypatch, tmp_path, default_folder, name, revision):
     asked = []
     monkeypatch.setenv("FASTEMBED_CACHE_PATH", str(tmp_path / "empty"))
-    monkeypatch.setattr(embedding, "_loaded", {})
+    monkeypatch.setattr(embedding, "_open", cache(embedding._open.__wrapped__))
     monkeypatch.setattr(
         huggingface_hub,
         "snapshot_download",

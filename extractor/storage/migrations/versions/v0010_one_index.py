@@ -12,7 +12,7 @@ down_revision = "0009"
 
 
 def upgrade() -> None:
-    op.add_column("episode_index", sa.Column("advice", sa.BigInteger(), nullable=False, server_default="0"))
+    op.add_column("episode_index", sa.Column("advice", sa.LargeBinary()))
     op.add_column("episode_index", sa.Column("trail", sa.LargeBinary()))
     op.execute("ALTER TABLE episode_index RENAME COLUMN usefulness TO rating")
     if op.get_bind().dialect.name == "sqlite":
