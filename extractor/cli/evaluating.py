@@ -22,9 +22,9 @@ from extractor.errors import InputError, SetupError
 from extractor.text.strings import count, dollars
 
 if TYPE_CHECKING:
-    from extractor.evaluation.results import Evaluation, Mode
+    from extractor.evaluation.results import Evaluation
 
-
+_DEFAULT_TURNS = {"replay": 100, "block": 200}
 _TURNS = "Which turns"
 _SHOWN = "What they are shown"
 _REPLAY = "Replay"
@@ -85,32 +85,17 @@ def evaluate(
     date_order: DateOrderOption = None,
 ) -> None:
     """Measure whether memory would help on your logs. It leaves --db alone, and resumes when run again."""
-    from extractor.evaluation.moves import read_tools
-    from extractor.evaluation.results import DEFAULT_TURNS, Settings
+    given = dict(locals())
+    from extractor.evaluation.results import Settings
     from extractor.evaluation.run import Evaluator, read_labels
+    from extractor.evaluation.tools import read_tools
     from extractor.manager import EpisodeManager
     from extractor.readers import ReadProblem, read
     from extractor.records.base import validated
 
     mode = _choose_mode(call, no_model)
-    settings = validated(
-        Settings,
-        mode=mode,
-        turns=DEFAULT_TURNS[mode] if turns is None else turns,
-        only_calls=only_calls,
-        test_share=test_share,
-        group_by=group_by,
-        seed=seed,
-        sharing=sharing,
-        k=k,
-        max_steps=max_steps,
-        style=style,
-        with_random=with_random,
-        history_tokens=history_tokens,
-        answer_tokens=answer_tokens,
-    )
-    known_outcomes = read_labels(labels) if labels else None
-    defined_tools = read_tools(tools) if tools else []
+    given |= {"mode": mode, "turns": _DEFAULT_TURNS[mode] if turns is None else turns}
+    settings = validated(Settings, **{name: given[name] for name in Settings.model_fields})
     items = list(read(paths, read_options(format, columns, agent, date_order)))
     problems = [item for item in items if isinstance(item, ReadProblem)]
     for problem in problems:
@@ -118,9 +103,8 @@ def evaluate(
     with ExitStack() as cleanup:
 
         def open_memory(model: str | None, db: Path) -> EpisodeManager:
-            given = call.manager_options
-            given["model"] = model or given["model"]
-            return cleanup.enter_context(EpisodeManager(db=db, **given))
+            options = call.manager_options | ({"model": model} if model else {})
+            return cleanup.enter_context(EpisodeManager(db=db, **options))
 
         evaluator = Evaluator(
             [item for item in items if not isinstance(item, ReadProblem)],
@@ -128,8 +112,9 @@ def evaluate(
             open_memory,
             work,
             memory_model=memory_model or (call.settings.model if mode == "block" else None),
-            labels=known_outcomes,
-            tools=defined_tools,
+            labels=read_labels(labels) if labels else None,
+            tools=read_tools(tools) if tools else [],
+            max_cost=max_cost,
         )
         cost = evaluator.estimate()
         if cost.calls or dry_run:
@@ -140,12 +125,8 @@ def evaluate(
                 print_json(cost)
             return
         with Progress("Evaluating") as progress:
-            found = evaluator.run(max_cost, progress.update_stage)
-    if call.as_json:
-        print_json(found)
-    else:
-        _print_evaluation(found)
-    _write_page(found, report or work / "report.html")
+            found = evaluator.run(progress.update_stage)
+    _report(found, call.as_json, report or work / "report.html")
     notice(f"Delete {work} when you are done: it holds redacted transcripts.")
     if any(not problem.is_warning for problem in problems):
         raise typer.Exit(1)
@@ -168,7 +149,7 @@ def impact(call: Invocation, since: filters.Since = None, until: filters.Until =
     say(found.verdict)
 
 
-def _choose_mode(call: Invocation, no_model: bool) -> "Mode":
+def _choose_mode(call: Invocation, no_model: bool) -> str:
     """Choose between a replay and a count with no model, and set the model that is under test."""
     from extractor.llm.providers import VERBATIM, profile_of
 
@@ -186,23 +167,20 @@ def _choose_mode(call: Invocation, no_model: bool) -> "Mode":
     return "replay" if has_model else "block"
 
 
-def _print_evaluation(found: "Evaluation") -> None:
+def _report(found: "Evaluation", as_json: bool, page: Path) -> None:
     from extractor.evaluation import report
 
-    for line in report.description(found):
-        say(line)
-    for table in report.tables(found):
-        say(f"\n{table.title}" if table.title else "")
-        print_table(table.headings, table.rows, wrap_from=table.wrap_from)
-    if found.verdict:
-        say(f"\n{found.verdict}")
-
-
-def _write_page(found: "Evaluation", path: Path) -> None:
-    from extractor.evaluation.report import as_html
-
+    if as_json:
+        print_json(found)
+    else:
+        for line in report.description(found):
+            say(line)
+        for table in report.tables(found):
+            say(f"\n{table.title}".rstrip())
+            print_table(table.headings, table.rows, wrap_from=table.wrap_from)
+        say(f"\n{found.verdict}".rstrip())
     try:
-        path.write_text(as_html(found), encoding="utf-8")
+        page.write_text(report.as_html(found), encoding="utf-8")
     except OSError as error:
-        raise InputError(f"Cannot write the report to {path}: {error.strerror}.") from error
-    notice(f"The report is {path}.")
+        raise InputError(f"Cannot write the report to {page}: {error.strerror}.") from error
+    notice(f"The report is {page}.")

@@ -1,15 +1,17 @@
 """What memory does on live traffic: the conversations that had it, against those that were held out."""
 
-import itertools
 import logging
 import math
+import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Literal
 
+from cachetools import LRUCache, cached
+
 from extractor.errors import DamagedError
-from extractor.records import Filters, Message, Record
+from extractor.records import Filters, Record
 from extractor.storage.catalog import Catalog
 from extractor.storage.impact import ImpactRows, Trial
 from extractor.text.strings import count
@@ -60,11 +62,8 @@ class Impact(Record):
     @property
     def rows(self) -> list[tuple[str, str, str]]:
         """Each figure's name, and its value with memory and without."""
-        labels = ("Conversations", "With a known outcome", "Success rate", "95% interval")
-        labels_of_means = ("User turns, mean", "Tool errors, mean", "Tokens added, mean")
-        return list(
-            zip(labels + labels_of_means, _cells(self.with_memory), _cells(self.held_out), strict=True)
-        )
+        given, held = _cells(self.with_memory), _cells(self.held_out)
+        return [(name, given[name], held[name]) for name in given]
 
     @property
     def verdict(self) -> str:
@@ -111,17 +110,9 @@ def measure_impact(catalog: Catalog, filters: Filters) -> Impact:
     )
 
 
-def _person(trial: Trial) -> str:
-    return trial.user or trial.key
-
-
-def _is_supplied(trial: Trial) -> bool:
-    return trial.supplied not in (None, "unknown")
-
-
 def _kind_of_outcomes(arms: Sequence[Sequence[Trial]]) -> OutcomeKind:
-    supplied = [{_person(trial) for trial in arm if _is_supplied(trial)} for arm in arms]
-    has_judged = any(trial.judged is not None and not _is_supplied(trial) for arm in arms for trial in arm)
+    supplied = [{trial.person for trial in arm if trial.supplied} for arm in arms]
+    has_judged = any(trial.judged is not None and not trial.supplied for arm in arms for trial in arm)
     if not any(supplied):
         return "judged" if has_judged else "none"
     return "mixed" if has_judged and min(map(len, supplied)) < FEWEST else "supplied"
@@ -129,35 +120,36 @@ def _kind_of_outcomes(arms: Sequence[Sequence[Trial]]) -> OutcomeKind:
 
 def _arm_result(catalog: Catalog, trials: Sequence[Trial], kind: OutcomeKind) -> ArmResult:
     known = [
-        (trial, trial.supplied == "success" if _is_supplied(trial) else bool(trial.judged))
+        (trial, trial.supplied == "success" if trial.supplied else bool(trial.judged))
         for trial in trials
-        if _is_supplied(trial) or (kind != "supplied" and trial.judged is not None)
+        if trial.supplied or (kind != "supplied" and trial.judged is not None)
     ]
     rate, interval = _success_rate(known) if known else (None, None)
-    sample = list(itertools.islice(_histories(catalog, trials), TRANSCRIPTS_READ))
-    errors = [sum(use.failed for use in tool_uses(one, 1, len(one))) for one in sample]
+    sample = list(filter(None, (_turns_and_errors(catalog, one) for one in trials[:TRANSCRIPTS_READ])))
     return ArmResult(
         conversations=len(trials),
         with_outcome=len(known),
-        people=len({_person(trial) for trial, _ in known}),
+        people=len({trial.person for trial, _ in known}),
         success_rate=rate,
         interval=interval,
-        turns=fmean(sum(message.role == "user" for message in one) for one in sample) if sample else None,
-        tool_errors=fmean(errors) if sample else None,
+        turns=fmean(turns for turns, _ in sample) if sample else None,
+        tool_errors=fmean(errors for _, errors in sample) if sample else None,
         tokens_added=fmean(trial.tokens for trial in trials) if trials else None,
     )
 
 
-def _histories(catalog: Catalog, trials: Sequence[Trial]) -> Iterator[list[Message]]:
-    for trial in trials:
-        try:
-            with catalog.read() as transaction:
-                transcript = transaction.transcripts.get(trial.key)
-        except DamagedError as error:
-            log.warning("%s", error)
-            continue
-        if transcript:
-            yield transcript.messages
+# The overview page asks again on every visit.
+@cached(LRUCache(20 * TRANSCRIPTS_READ), lambda _, trial: (trial.key, trial.content_hash), threading.Lock())
+def _turns_and_errors(catalog: Catalog, trial: Trial) -> tuple[int, int] | None:
+    try:
+        with catalog.read() as transaction:
+            transcript = transaction.transcripts.get(trial.key)
+    except DamagedError as error:
+        log.warning("%s", error)
+        return None
+    messages = transcript.messages if transcript else []
+    errors = sum(use.failed for use in tool_uses(messages, 1, len(messages)))
+    return (sum(message.role == "user" for message in messages), errors) if messages else None
 
 
 def _success_rate(known: Sequence[tuple[Trial, bool]]) -> tuple[float, tuple[float, float]]:
@@ -168,7 +160,7 @@ def _success_rate(known: Sequence[tuple[Trial, bool]]) -> tuple[float, tuple[flo
     # A user stays in one arm, and their conversations tend to end alike.
     residuals: dict[str, float] = defaultdict(float)
     for (trial, succeeded), weight in zip(known, weights, strict=True):
-        residuals[_person(trial)] += weight * (succeeded - rate)
+        residuals[trial.person] += weight * (succeeded - rate)
     variance = sum(residual**2 for residual in residuals.values()) / sum(weights) ** 2
     worth = min(rate * (1 - rate) / variance, len(known)) if variance > 1e-12 else len(residuals)
     spread = _Z**2 / worth
@@ -187,16 +179,16 @@ def _difference(given: ArmResult, held: ArmResult) -> tuple[float | None, tuple[
     return difference, (difference - below, difference + above)
 
 
-def _cells(arm: ArmResult) -> list[str]:
+def _cells(arm: ArmResult) -> dict[str, str]:
     def written(value: float | None, form: str) -> str:
         return "-" if value is None else format(value, form)
 
-    return [
-        f"{arm.conversations:,}",
-        f"{arm.with_outcome:,}",
-        written(arm.success_rate, ".1%"),
-        f"{arm.interval[0]:.1%} to {arm.interval[1]:.1%}" if arm.interval else "-",
-        written(arm.turns, ".1f"),
-        written(arm.tool_errors, ".2f"),
-        written(arm.tokens_added, ",.0f"),
-    ]
+    return {
+        "Conversations": f"{arm.conversations:,}",
+        "With a known outcome": f"{arm.with_outcome:,}",
+        "Success rate": written(arm.success_rate, ".1%"),
+        "95% interval": f"{arm.interval[0]:.1%} to {arm.interval[1]:.1%}" if arm.interval else "-",
+        "User turns, mean": written(arm.turns, ".1f"),
+        "Tool errors, mean": written(arm.tool_errors, ".2f"),
+        "Tokens added, mean": written(arm.tokens_added, ",.0f"),
+    }

@@ -1,6 +1,7 @@
 """What an evaluation is asked to do, what it finds, and how sure its totals are."""
 
 from collections.abc import Mapping, Sequence
+from operator import sub
 from statistics import fmean
 from typing import Any, Literal
 
@@ -12,22 +13,21 @@ from extractor.records import Record, Usage
 from extractor.sharing import Sharing
 from extractor.text.strings import count
 
-Mode = Literal["replay", "block"]
-"""A model writes the next step, or code looks for it in the recalled block."""
-
-Style = Literal["text", "xml", "messages", "note"]
+RESAMPLES = 4000
+FEWEST_CONVERSATIONS = 20
+FEWEST_GROUPS = 10
+TURNS_SHOWN = 3
 
 Arm = Literal["none", "random", "recalled"]
 """What a turn is shown: nothing, what is recalled at an unrelated moment, or what is recalled for it."""
-
-DEFAULT_TURNS: dict[Mode, int] = {"replay": 100, "block": 200}
 
 
 class Settings(Record):
     """With the logs, these decide which turns are tested and what each is shown."""
 
-    mode: Mode = "replay"
-    turns: int = Field(default=DEFAULT_TURNS["replay"], ge=0)
+    mode: Literal["replay", "block"] = "replay"
+    """A model writes the next step, or code looks for it in the recalled block."""
+    turns: int = Field(default=100, ge=0)
     only_calls: bool = False
     test_share: float = Field(default=0.3, gt=0, lt=1)
     group_by: str | None = None
@@ -35,20 +35,15 @@ class Settings(Record):
     sharing: Sharing = "depersonalised"
     k: int = Field(default=2, ge=1)
     max_steps: int = Field(default=MAX_STEPS, ge=0)
-    style: Style = "text"
+    style: Literal["text", "xml", "messages", "note"] = "text"
     with_random: bool = True
     history_tokens: int | None = Field(default=None, ge=50)
     answer_tokens: int | None = Field(default=None, ge=8)
 
     @property
     def arms(self) -> list[Arm]:
-        arms: list[Arm] = ["none"] if self.mode == "replay" else []
-        if self.with_random:
-            arms.append("random")
-        return [*arms, "recalled"]
-
-
-StepKind = Literal["reply", "call"]
+        used: dict[Arm, bool] = {"none": self.mode == "replay", "random": self.with_random, "recalled": True}
+        return [arm for arm in used if used[arm]]
 
 
 class TurnResult(Record):
@@ -58,7 +53,8 @@ class TurnResult(Record):
     message: int
     group: str
     """Turns of one group are not independent of each other."""
-    kind: StepKind
+    has_user: bool
+    kind: Literal["reply", "call"]
     asked: str
     actual: str
     answers: dict[Arm, str]
@@ -66,7 +62,7 @@ class TurnResult(Record):
     scores: dict[Arm, float]
     tokens: dict[Arm, int]
     """What each arm's block added to the request."""
-    suggestions_right: list[bool] = Field(default_factory=list)
+    suggestions_right: list[bool]
     """For each of recall's next steps, whether it was the real one. Empty in a replay."""
 
     @property
@@ -80,31 +76,6 @@ class Interval(Record):
     mean: float
     low: float
     high: float
-
-
-class KindScores(Record):
-    """The mean scores of the replies, or of the tool calls."""
-
-    turns: int
-    scores: dict[Arm, float]
-
-
-class Suggestions(Record):
-    """How recall's next steps did. Each figure is a share of all turns."""
-
-    offered: float
-    first_right: float
-    any_right: float
-
-
-class Judgements(Record):
-    """Outcomes as extracted, against labels."""
-
-    conversations: int
-    successes_kept: float
-    failures_caught: float
-    failures_stored_as_successes: float
-    balanced_accuracy: float
 
 
 class Evaluation(Record):
@@ -127,88 +98,70 @@ class Evaluation(Record):
     scores: dict[Arm, list[float]] = Field(default_factory=dict)
     """Turn by turn, in an order that depends only on the logs and the seed, so that two runs pair up."""
     tokens_added: dict[Arm, float] = Field(default_factory=dict)
-    by_kind: dict[StepKind, KindScores] = Field(default_factory=dict)
-    suggestions: Suggestions | None = None
+    by_kind: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """For `reply` and `call`: the number of `turns`, and each arm's mean in `scores`."""
+    suggestions: dict[str, float] | None = None
+    """How recall's next steps did, as shares of all turns: `offered`, `first_right` and `any_right`."""
     verdict: str = ""
     helped: list[TurnResult] = Field(default_factory=list)
     hurt: list[TurnResult] = Field(default_factory=list)
     missed: list[TurnResult] = Field(default_factory=list)
     """A few turns whose block did not hold the real step. Empty in a replay."""
-    outcomes: Judgements | None = None
+    outcomes: dict[str, int | float] | None = None
+    """How the outcomes that were extracted agree with the labels."""
     usage: Usage = Usage()
-
-
-RESAMPLES = 4000
-FEWEST_CONVERSATIONS = 20
-FEWEST_GROUPS = 10
-TURNS_SHOWN = 3
 
 
 def summarise(results: Sequence[TurnResult]) -> dict[str, Any]:
     """The fields of an `Evaluation` that come from its turns."""
     arms = list(results[0].scores)
-    columns: dict[str, list[float]] = {arm: [result.scores[arm] for result in results] for arm in arms}
-    for other in (arm for arm in arms if arm != "recalled"):
-        columns[f"recalled_minus_{other}"] = [r.scores["recalled"] - r.scores[other] for r in results]
-    groups = [result.group for result in results]
-    intervals = {name: bootstrap(values, groups) for name, values in columns.items()}
+    scores: dict[str, list[float]] = {arm: [turn.scores[arm] for turn in results] for arm in arms}
+    gains = {f"recalled_minus_{arm}": list(map(sub, scores["recalled"], scores[arm])) for arm in arms[:-1]}
+    groups = [turn.group for turn in results]
+    intervals = {name: bootstrap(values, groups) for name, values in (scores | gains).items()}
+    tokens = {arm: fmean(turn.tokens[arm] for turn in results) for arm in arms}
     fields: dict[str, Any] = {
-        **{str(arm): intervals[arm].mean for arm in arms},
+        **{name: intervals[name].mean for name in scores},
         "turns": len(results),
-        "turns_with_recall": sum(result.tokens["recalled"] > 0 for result in results),
+        "turns_with_recall": sum(turn.tokens["recalled"] > 0 for turn in results),
+        "turns_with_user": sum(turn.has_user for turn in results),
         "intervals": intervals,
-        "scores": {arm: columns[arm] for arm in arms},
-        "tokens_added": {arm: fmean(result.tokens[arm] for result in results) for arm in arms},
-        "by_kind": _by_kind(results, arms),
+        "scores": scores,
+        "tokens_added": tokens,
+        "by_kind": {},
     }
+    for kind in sorted({turn.kind for turn in results}):
+        some = [turn.scores for turn in results if turn.kind == kind]
+        means = {arm: fmean(one[arm] for one in some) for arm in arms}
+        fields["by_kind"][kind] = {"turns": len(some), "scores": means}
     if "none" in arms:
-        return fields | _replay_fields(results, intervals)
-    return fields | _block_fields(results, intervals)
-
-
-def _by_kind(results: Sequence[TurnResult], arms: Sequence[Arm]) -> dict[StepKind, KindScores]:
-    kinds: dict[StepKind, list[TurnResult]] = {}
-    for result in results:
-        kinds.setdefault(result.kind, []).append(result)
-    return {
-        kind: KindScores(turns=len(some), scores={arm: fmean(r.scores[arm] for r in some) for arm in arms})
-        for kind, some in sorted(kinds.items())
-    }
-
-
-def _replay_fields(results: Sequence[TurnResult], intervals: Mapping[str, Interval]) -> dict[str, Any]:
-    by_gain = sorted(results, key=lambda result: result.gain)
-    return {
-        "verdict": _too_small(results) or _replay_verdict(intervals),
-        "helped": [result for result in by_gain[::-1][:TURNS_SHOWN] if result.gain > 0],
-        "hurt": [result for result in by_gain[:TURNS_SHOWN] if result.gain < 0],
-    }
-
-
-def _block_fields(results: Sequence[TurnResult], intervals: Mapping[str, Interval]) -> dict[str, Any]:
-    tokens = fmean(result.tokens["recalled"] for result in results)
-    finding = (
-        f"The block held the real next step at {intervals['recalled'].mean:.0%} of the turns, "
-        f"for {tokens:.0f} tokens a turn."
+        by_gain = sorted(results, key=lambda turn: turn.gain)
+        return fields | {
+            "verdict": _too_small(results) or _replay_verdict(intervals),
+            "helped": [turn for turn in by_gain[::-1][:TURNS_SHOWN] if turn.gain > 0],
+            "hurt": [turn for turn in by_gain[:TURNS_SHOWN] if turn.gain < 0],
+        }
+    verdict = (
+        f"The block held the real next step at {fields['recalled']:.0%} of the turns, "
+        f"for {tokens['recalled']:.0f} tokens a turn. {_too_small(results)}"
     )
-    caveat = _too_small(results)
-    if not caveat and "random" in intervals and intervals["recalled_minus_random"].low <= 0:
-        caveat = "That is not clearly more than a block for an unrelated moment holds."
-    marks = [result.suggestions_right for result in results]
-    return {
-        "verdict": f"{finding} {caveat}".strip(),
-        "missed": [result for result in results if not result.scores["recalled"]][:TURNS_SHOWN],
-        "suggestions": Suggestions(
-            offered=fmean(bool(one) for one in marks),
-            first_right=fmean(any(one[:1]) for one in marks),
-            any_right=fmean(any(one) for one in marks),
-        ),
+    if not _too_small(results) and "random" in arms and intervals["recalled_minus_random"].low <= 0:
+        verdict += "That is not clearly more than a block for an unrelated moment holds."
+    marks = [turn.suggestions_right for turn in results]
+    return fields | {
+        "verdict": verdict.strip(),
+        "missed": [turn for turn in results if not turn.scores["recalled"]][:TURNS_SHOWN],
+        "suggestions": {
+            "offered": fmean(map(bool, marks)),
+            "first_right": fmean(any(one[:1]) for one in marks),
+            "any_right": fmean(map(any, marks)),
+        },
     }
 
 
 def _too_small(results: Sequence[TurnResult]) -> str:
-    conversations = len({(result.group, result.conversation_id) for result in results})
-    groups = len({result.group for result in results})
+    conversations = len({(turn.group, turn.conversation_id) for turn in results})
+    groups = len({turn.group for turn in results})
     sizes = ((conversations, "conversation", FEWEST_CONVERSATIONS), (groups, "group", FEWEST_GROUPS))
     for found, noun, fewest in sizes:
         if found < fewest:
@@ -217,13 +170,11 @@ def _too_small(results: Sequence[TurnResult]) -> str:
 
 
 def _replay_verdict(intervals: Mapping[str, Interval]) -> str:
-    over_none = intervals["recalled_minus_none"]
-    if over_none.high < 0:
+    if intervals["recalled_minus_none"].high < 0:
         return "Recalled episodes made the model's next step worse."
-    if over_none.low <= 0:
+    if intervals["recalled_minus_none"].low <= 0:
         return (
-            "The sample is too small to tell whether memory helps: the interval includes zero. "
-            "Try more --turns."
+            "The sample is too small to tell whether memory helps: the interval has zero. Try more --turns."
         )
     if "random" not in intervals:
         return "Recalled episodes beat no examples."
@@ -235,23 +186,7 @@ def _replay_verdict(intervals: Mapping[str, Interval]) -> str:
 def bootstrap(values: Sequence[float], groups: Sequence[str]) -> Interval:
     """The mean and its interval. Whole groups are resampled, since a group's turns are not independent."""
     _, owner = np.unique(groups, return_inverse=True)
-    sums = np.bincount(owner, values)
-    counts = np.bincount(owner)
+    sums, counts = np.bincount(owner, values), np.bincount(owner)
     draws = np.random.default_rng(0).integers(len(sums), size=(RESAMPLES, len(sums)))
     low, high = np.quantile(sums[draws].sum(axis=1) / counts[draws].sum(axis=1), [0.025, 0.975])
     return Interval(mean=fmean(values), low=float(low), high=float(high))
-
-
-def judge(cases: Sequence[tuple[bool, set[str]]]) -> Judgements:
-    """Each case says whether a conversation really succeeded, and gives its episodes' outcomes."""
-    good = [outcomes for succeeded, outcomes in cases if succeeded]
-    bad = [outcomes for succeeded, outcomes in cases if not succeeded]
-    kept = fmean("success" in outcomes for outcomes in good)
-    caught = fmean(bool(outcomes & {"failure", "partial"}) for outcomes in bad)
-    return Judgements(
-        conversations=len(cases),
-        successes_kept=kept,
-        failures_caught=caught,
-        failures_stored_as_successes=fmean(outcomes == {"success"} for outcomes in bad),
-        balanced_accuracy=(kept + caught) / 2,
-    )

@@ -4,28 +4,222 @@ import csv
 import functools
 import json
 import logging
-from collections import Counter
+import random
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 
 from extractor.errors import InputError, ModelError, PausedError
-from extractor.evaluation.coverage import Coverage, suggested_move
-from extractor.evaluation.moves import Tool, score, tools_of
-from extractor.evaluation.replay import Replayer
-from extractor.evaluation.results import Arm, Evaluation, Judgements, Settings, TurnResult, judge, summarise
-from extractor.evaluation.turns import Addition, Arms, Turn, group_of, sample_turns, split
+from extractor.evaluation.moves import Move, holds, moves_shown, score
+from extractor.evaluation.replay import Addition, Replayer
+from extractor.evaluation.results import Arm, Evaluation, Settings, TurnResult, summarise
+from extractor.evaluation.tools import Tool, tools_of
+from extractor.evaluation.turns import Turn, group_of, sample_turns, split, turns_in
 from extractor.llm.failures import UnavailableError
-from extractor.llm.meter import CostCap, Meter
+from extractor.llm.meter import CostCap, Meter, estimate_tokens
 from extractor.manager import EpisodeManager
+from extractor.recall.result import Recall
 from extractor.records import DEFAULT_SCOPE, Transcript, Usage
 from extractor.records.base import digest
-from extractor.records.report import Summary
 from extractor.text.strings import shorten
 from extractor.threads import DaemonPool
 
-_SUCCEEDED = {"success": True, "true": True, "1": True, "1.0": True}
+TURNS_PER_DRAW = 5
+"""One unrelated block serves this many turns in a row, so that its prompt prefix is cached."""
+_TEXT_KEPT = 300
+_SUCCEEDED = dict.fromkeys(("success", "true", "1", "1.0"), True)
 _SUCCEEDED |= dict.fromkeys(("failure", "partial", "false", "0", "0.0"), False)
+
+log = logging.getLogger(__name__)
+
+
+class Evaluator:
+    """One evaluation. All that it stores is under `folder`, from where a second run resumes.
+
+    `open_memory` takes a model's name, or None for the model under test, and a db folder. `labels` say
+    whether conversations succeeded, by their ids, for scoring the model's judgement of that.
+    """
+
+    def __init__(
+        self,
+        logs: Sequence[Transcript],
+        settings: Settings,
+        open_memory: Callable[[str | None, Path], EpisodeManager],
+        folder: Path,
+        *,
+        memory_model: str | None = None,
+        labels: Mapping[str, bool] | None = None,
+        tools: Sequence[Tool] = (),
+        max_cost: float | None = None,
+    ) -> None:
+        named = (t.model_copy(update={"id": t.identity, "scope": t.scope or DEFAULT_SCOPE}) for t in logs)
+        # Of two with one id in one scope, the later counts.
+        logs = list({(one.scope, one.id): one for one in named}.values())
+        self._settings = settings
+        self._max_cost = max_cost
+        self._usage = Usage()
+        self._labels = labels or {}
+        self._judged = [
+            t.model_copy(update={"outcome": None, "user": None}) for t in logs if t.id in self._labels
+        ]
+        if labels is not None and len({labels[one.identity] for one in self._judged}) < 2:
+            raise InputError("The labels must name at least one success and one failure among these logs.")
+        if not (settings.turns or self._judged):
+            raise InputError("With --turns 0 there is nothing to do, unless you give --labels.")
+        # This manager extracts the labelled conversations. It also supplies the model and the redaction.
+        self._judge = open_memory(None, folder / "judged")
+        self._model = self._judge.components.model
+        self._remembered, tested = split(logs, settings) if settings.turns else ([], [])
+        self._turns = sample_turns(map(self._judge.components.redacted, tested), settings) if tested else []
+        self._moments = defaultdict(list)
+        for remembered in self._remembered:
+            self._moments[remembered.scope] += turns_in(remembered, settings.only_calls)
+        # The folder is named by its contents, so another split never finds test conversations in it.
+        contents = digest(sorted((one.scope, one.id, one.user) for one in self._remembered), memory_model)
+        self._memory = open_memory(memory_model, folder / f"memory-{contents[:12]}")
+        self._vector = functools.cache(lambda text: self._memory.components.index.embed([text])[0])
+        scopes = {turn.scope for turn in self._turns}
+        by_scope = {scope: tools_of((one for one in logs if one.scope == scope), tools) for scope in scopes}
+        self._replayer = Replayer(self._model, by_scope, settings, folder / "answers.jsonl")
+
+    def estimate(self) -> Usage:
+        """What `run` would still have to ask of a model."""
+        usage = _estimate(self._memory, self._remembered)
+        is_built = not usage.calls and any(self._memory.count(scope=turn.scope) for turn in self._turns)
+        if is_built:
+            self._memory.sharing = self._settings.sharing
+        for number, turn in enumerate(self._turns if self._settings.mode == "replay" else ()):
+            usage += self._replayer.estimate(turn, self._shown(number)[0] if is_built else None)
+        return usage + _estimate(self._judge, self._judged)
+
+    def run(self, on_progress: Callable[[str, int, int], None]) -> Evaluation:
+        """`on_progress` takes a stage's name, how much of it is done, and of how much."""
+        self._model.check()
+        self._memory.sharing = self._settings.sharing
+        self._extract(self._memory, self._remembered, functools.partial(on_progress, "Building the memory"))
+        results, left_out = self._test_all(functools.partial(on_progress, "Testing turns"))
+        if left_out and not results:
+            raise ModelError(f"{self._model.name} answered no turn: {left_out.most_common(1)[0][0]}")
+        self._extract(self._judge, self._judged, functools.partial(on_progress, "Judging"))
+        return Evaluation(
+            model=self._model.name,
+            memory_model=self._memory.components.model.name,
+            settings=self._settings,
+            remembered=len(self._remembered),
+            left_out=left_out,
+            outcomes=self._agreement_with_labels() if self._judged else None,
+            usage=self._usage,
+            **(summarise(results) if results else {}),
+        )
+
+    @property
+    def _dollars_left(self) -> float | None:
+        return None if self._max_cost is None else max(self._max_cost - self._usage.cost, 0.0)
+
+    def _extract(
+        self, memory: EpisodeManager, logs: Sequence[Transcript], on_progress: Callable[[int, int], None]
+    ) -> None:
+        done = memory.extract_many(
+            logs,
+            max_cost=self._dollars_left,
+            on_report=lambda _, so_far: on_progress(so_far.conversations, len(logs)),
+        )
+        self._usage += Usage(**done.model_dump(include=set(Usage.model_fields)))
+        if done.stopped:
+            raise PausedError(f"{done.stopped} Run the same command again to go on.")
+        if done.failed:
+            log.warning("%d of %d conversations could not be extracted.", done.failed, len(logs))
+
+    def _test_all(self, on_progress: Callable[[int, int], None]) -> tuple[list[TurnResult], Counter[str]]:
+        """The results, and how many turns were left out for each reason."""
+        cap = None if self._dollars_left is None else CostCap(self._dollars_left)
+        meters = [Meter(cap=cap) for _ in self._turns]
+        results, left_out = [], Counter[str]()
+        threads = self._judge.components.jobs.concurrency if self._settings.mode == "replay" else 1
+        with DaemonPool(threads) as pool:
+            jobs = [pool.submit(functools.partial(self._test, at, meter)) for at, meter in enumerate(meters)]
+            try:
+                for done, job in enumerate(jobs, 1):
+                    error = job.exception()
+                    if isinstance(error, PausedError | UnavailableError):
+                        raise PausedError(f"{error} The answers so far are saved: run it again to go on.")
+                    if isinstance(error, ModelError):
+                        left_out[str(error)] += 1
+                    else:
+                        results.append(job.result())
+                    on_progress(done, len(jobs))
+            finally:
+                for job, meter in zip(jobs, meters, strict=True):
+                    job.cancel()
+                    meter.stop.set()
+        self._usage = sum((meter.usage for meter in meters), self._usage)
+        return results, left_out
+
+    def _test(self, number: int, meter: Meter) -> TurnResult:
+        turn = self._turns[number]
+        shown, found = self._shown(number)
+
+        def cosine(one: str, other: str) -> float:
+            return float(self._vector(one) @ self._vector(other))
+
+        suggested = []
+        if self._settings.mode == "replay":
+            moves = self._replayer.moves(turn, shown, meter)
+            scores = {arm: max(score(moves[arm], real, cosine) for real in turn.actual) for arm in moves}
+        else:
+            suggested = [Move(reply=s.text, tool=s.tool, arguments=s.arguments) for s in found.next_steps]
+            moves = {"recalled": suggested[0] if suggested else Move(reply="(none)")}
+            scores = {arm: float(holds(moves_shown(shown[arm].text), turn.actual, cosine)) for arm in shown}
+        asked = next(message for message in reversed(turn.before) if message.role in ("user", "tool"))
+        return TurnResult(
+            conversation_id=turn.transcript.identity,
+            message=turn.position + 1,
+            group=group_of(turn.transcript, self._settings.group_by),
+            has_user=turn.transcript.user is not None,
+            kind="call" if turn.actual[0].tool else "reply",
+            asked=shorten(asked.content, _TEXT_KEPT),
+            actual=shorten(turn.actual[0].text, _TEXT_KEPT),
+            answers={arm: shorten(move.text, _TEXT_KEPT) for arm, move in moves.items()},
+            scores=scores,
+            tokens={arm: estimate_tokens(added.text) for arm, added in shown.items()},
+            suggestions_right=[holds([move], turn.actual, cosine) for move in suggested],
+        )
+
+    def _shown(self, number: int) -> tuple[dict[Arm, Addition], Recall]:
+        """What each arm adds to the request for a turn of the sample, and the turn's own recall."""
+        settings, turn = self._settings, self._turns[number]
+
+        def recall(moment: Turn) -> Recall:
+            # It is for the tested conversation's user in every arm, so that the db's sharing holds.
+            whose = {
+                "scope": turn.scope,
+                "user": turn.transcript.user,
+                "conversation_id": moment.transcript.id,
+            }
+            return self._memory.recall(moment.before, k=settings.k, record=False, **whose)
+
+        found: dict[Arm, Recall] = {"none": Recall(), "random": Recall(), "recalled": recall(turn)}
+        if settings.with_random and (moments := self._moments[turn.scope]):
+            draw = random.Random(f"{settings.seed} {number // TURNS_PER_DRAW}")
+            found["random"] = recall(draw.choice(moments))
+        return {arm: _in_style(found[arm], settings) for arm in settings.arms}, found["recalled"]
+
+    def _agreement_with_labels(self) -> dict[str, int | float]:
+        good: list[set[str]] = []
+        bad: list[set[str]] = []
+        for one in self._judged:
+            episodes = self._judge.list(scope=one.scope, conversation_id=one.id)
+            (good if self._labels[one.identity] else bad).append({episode.outcome for episode in episodes})
+        kept = fmean("success" in outcomes for outcomes in good)
+        caught = fmean(bool(outcomes & {"failure", "partial"}) for outcomes in bad)
+        return {
+            "conversations": len(self._judged),
+            "successes_kept": kept,
+            "failures_caught": caught,
+            "failures_stored_as_successes": fmean(outcomes == {"success"} for outcomes in bad),
+            "balanced_accuracy": (kept + caught) / 2,
+        }
 
 
 def read_labels(path: Path) -> dict[str, bool]:
@@ -48,249 +242,16 @@ def read_labels(path: Path) -> dict[str, bool]:
     return labels
 
 
-log = logging.getLogger(__name__)
-
-
-@dataclass
-class Allowance:
-    """One cost cap for all the stages of an evaluation."""
-
-    dollars: float | None = None
-    usage: Usage = field(default_factory=Usage)
-
-    @property
-    def left(self) -> float | None:
-        return None if self.dollars is None else max(self.dollars - self.usage.cost, 0.0)
-
-
-def estimate_filling(memory: EpisodeManager, logs: Sequence[Transcript]) -> Usage:
+def _estimate(memory: EpisodeManager, logs: Sequence[Transcript]) -> Usage:
     if not memory.components.model.profile.writes_prose:
         return Usage()
-    return _usage(memory.extract_many(logs, dry_run=True))
+    return Usage(**memory.extract_many(logs, dry_run=True).model_dump(include=set(Usage.model_fields)))
 
 
-def fill(
-    memory: EpisodeManager,
-    logs: Sequence[Transcript],
-    budget: Allowance,
-    on_progress: Callable[[int, int], None],
-) -> None:
-    """Extract the logs. What an earlier run extracted is kept, unless the logs now give it another user."""
-    users = {(transcript.scope, transcript.id): transcript.user for transcript in logs}
-    for scope in {transcript.scope for transcript in logs if transcript.scope}:
-        stored = {episode.conversation_id: episode.user for episode in memory.list(scope=scope)}
-        for conversation_id, user in stored.items():
-            if users.get((scope, conversation_id), user) != user:
-                memory.forget(conversation_id=conversation_id, scope=scope)
-    done = memory.extract_many(
-        logs,
-        restore_forgotten=True,
-        max_cost=budget.left,
-        on_report=lambda _, so_far: on_progress(so_far.conversations, len(logs)),
-    )
-    budget.usage += _usage(done)
-    if done.stopped:
-        raise PausedError(f"{done.stopped} Run the same command again to go on.")
-    if done.failed:
-        log.warning(
-            "%d of %d conversations could not be extracted and count as missing.", done.failed, len(logs)
-        )
-
-
-def _usage(summary: Summary) -> Usage:
-    return Usage(**summary.model_dump(include=set(Usage.model_fields)))
-
-
-OpenMemory = Callable[[str | None, Path], EpisodeManager]
-"""Takes a model's name, or None for the model under test, and a db folder."""
-
-OnProgress = Callable[[str, int, int], None]
-
-_TEXT_KEPT = 300
-
-
-@dataclass(frozen=True)
-class LeftOut:
-    """A turn that the model did not answer in every arm."""
-
-    reason: str
-
-
-class Evaluator:
-    """One evaluation. All that it stores is under `folder`, from where a second run resumes."""
-
-    def __init__(
-        self,
-        logs: Sequence[Transcript],
-        settings: Settings,
-        open_memory: OpenMemory,
-        folder: Path,
-        *,
-        memory_model: str | None = None,
-        labels: Mapping[str, bool] | None = None,
-        tools: Sequence[Tool] = (),
-    ) -> None:
-        logs = _named(logs)
-        self._settings = settings
-        self._labels = labels or {}
-        self._judged = [] if labels is None else _to_judge(logs, labels)
-        # This manager extracts the labelled conversations. It also supplies the model and the redaction.
-        self._judge = open_memory(None, folder / "judged")
-        self._model = self._judge.components.model
-        self._remembered, self.turns = self._sample(logs)
-        # The folder is named by its contents, so another split never finds test conversations in it.
-        identities = sorted((t.scope, t.identity) for t in self._remembered)
-        self._memory = open_memory(memory_model, folder / f"memory-{digest(identities, memory_model)[:12]}")
-        self._arms = Arms(self._memory, self._remembered, settings)
-        self._coverage = Coverage(self._memory.components.index.embed)
-        scopes = {turn.scope for turn in self.turns}
-        tools_by_scope = {name: tools_of((t for t in logs if t.scope == name), tools) for name in scopes}
-        self._replayer = Replayer(self._model, tools_by_scope, settings, folder / "answers.jsonl")
-
-    def _sample(self, logs: Sequence[Transcript]) -> tuple[list[Transcript], list[Turn]]:
-        settings = self._settings
-        if not settings.turns:
-            if not self._judged:
-                raise InputError("With --turns 0 there is nothing to do, unless you give --labels.")
-            return [], []
-        remembered, tested = split(logs, settings.test_share, settings.group_by, settings.seed)
-        redacted = map(self._judge.components.redacted, tested)
-        if not (turns := sample_turns(redacted, settings.turns, settings.seed, settings.only_calls)):
-            lacking = "successful conversation" + (" with a tool call" if settings.only_calls else "")
-            raise InputError(
-                f"There is no turn to test: the test part has no {lacking}. Supply outcomes or more logs."
-            )
-        return remembered, turns
-
-    def estimate(self) -> Usage:
-        """What `run` would still have to ask of a model."""
-        usage = estimate_filling(self._memory, self._remembered)
-        is_built = not usage.calls and any(self._memory.count(scope=turn.scope) for turn in self.turns)
-        if is_built:
-            self._memory.sharing = self._settings.sharing
-        if self._settings.mode == "replay":
-            for number, turn in enumerate(self.turns):
-                usage += self._replayer.estimate(turn, self._arms.shown(turn, number) if is_built else None)
-        return usage + estimate_filling(self._judge, self._judged)
-
-    def run(self, max_cost: float | None, on_progress: OnProgress) -> Evaluation:
-        self._model.check()
-        budget = Allowance(max_cost)
-        self.build_memory(budget, functools.partial(on_progress, "Building the memory"))
-        tested = self._test_all(budget, functools.partial(on_progress, "Testing turns"))
-        results = [result for result in tested if isinstance(result, TurnResult)]
-        left_out = Counter(result.reason for result in tested if isinstance(result, LeftOut))
-        if left_out and not results:
-            raise ModelError(f"{self._model.name} answered no turn: {left_out.most_common(1)[0][0]}")
-        outcomes = self._judgements(budget, functools.partial(on_progress, "Judging"))
-        with_user = [
-            turn.transcript.user is not None and isinstance(result, TurnResult)
-            for turn, result in zip(self.turns, tested, strict=True)
-        ]
-        return Evaluation(
-            model=self._model.name,
-            memory_model=self._memory.components.model.name,
-            settings=self._settings,
-            remembered=len(self._remembered),
-            turns_with_user=sum(with_user),
-            left_out=left_out,
-            outcomes=outcomes,
-            usage=budget.usage,
-            **(summarise(results) if results else {}),
-        )
-
-    def build_memory(self, budget: Allowance, on_progress: Callable[[int, int], None]) -> None:
-        self._memory.sharing = self._settings.sharing
-        fill(self._memory, self._remembered, budget, on_progress)
-
-    def test(self, number: int, meter: Meter) -> TurnResult | LeftOut:
-        """Test one of `turns`, once the memory is built. It raises only what would stop every turn."""
-        turn = self.turns[number]
-        shown = self._arms.shown(turn, number)
-        if self._settings.mode == "block":
-            return self._searched(turn, shown)
-        try:
-            return self._replayed(turn, shown, meter)
-        except (PausedError, UnavailableError):
-            raise
-        except ModelError as error:
-            return LeftOut(str(error))
-
-    def _test_all(
-        self, budget: Allowance, on_progress: Callable[[int, int], None]
-    ) -> list[TurnResult | LeftOut]:
-        cap = None if budget.left is None else CostCap(budget.left)
-        meters = [Meter(cap=cap) for _ in self.turns]
-        results = []
-        with DaemonPool(
-            self._judge.components.jobs.concurrency if self._settings.mode == "replay" else 1
-        ) as pool:
-            jobs = [pool.submit(functools.partial(self.test, at, meter)) for at, meter in enumerate(meters)]
-            try:
-                for job in jobs:
-                    results.append(job.result())
-                    on_progress(len(results), len(jobs))
-            except (PausedError, UnavailableError) as error:
-                raise PausedError(f"{error} The answers so far are saved: run it again to go on.") from error
-            finally:
-                for job, meter in zip(jobs, meters, strict=True):
-                    job.cancel()
-                    meter.stop.set()
-        budget.usage = sum((meter.usage for meter in meters), budget.usage)
-        return results
-
-    def _replayed(self, turn: Turn, shown: Mapping[Arm, Addition], meter: Meter) -> TurnResult:
-        moves = self._replayer.moves(turn, shown, meter)
-        embed = self._memory.components.index.embed
-        scores = {arm: max(score(move, real, embed) for real in turn.actual) for arm, move in moves.items()}
-        return self._result(turn, shown, {arm: move.text for arm, move in moves.items()}, scores)
-
-    def _searched(self, turn: Turn, shown: Mapping[Arm, Addition]) -> TurnResult:
-        scores = {arm: float(self._coverage.holds(one, turn.actual)) for arm, one in shown.items()}
-        suggested = shown["recalled"].next_steps
-        first = suggested_move(suggested[0]).text if suggested else ""
-        marks = [self._coverage.is_right(step, turn.actual) for step in suggested]
-        result = self._result(turn, shown, {"recalled": first}, scores)
-        return result.model_copy(update={"suggestions_right": marks})
-
-    def _result(
-        self, turn: Turn, shown: Mapping[Arm, Addition], answers: Mapping[Arm, str], scores: dict[Arm, float]
-    ) -> TurnResult:
-        asked = next(message for message in reversed(turn.before) if message.role in ("user", "tool"))
-        return TurnResult(
-            conversation_id=turn.transcript.identity,
-            message=turn.position + 1,
-            group=group_of(turn.transcript, self._settings.group_by),
-            kind="call" if turn.actual[0].tool else "reply",
-            asked=shorten(asked.content, _TEXT_KEPT),
-            actual=shorten(turn.actual[0].text, _TEXT_KEPT),
-            answers={arm: shorten(text, _TEXT_KEPT) for arm, text in answers.items()},
-            scores=scores,
-            tokens={arm: one.tokens for arm, one in shown.items()},
-        )
-
-    def _judgements(self, budget: Allowance, on_progress: Callable[[int, int], None]) -> Judgements | None:
-        if not self._judged:
-            return None
-        fill(self._judge, self._judged, budget, on_progress)
-        cases = []
-        for transcript in self._judged:
-            episodes = self._judge.list(scope=transcript.scope, conversation_id=transcript.id)
-            cases.append((self._labels[transcript.identity], {str(one.outcome) for one in episodes}))
-        return judge(cases)
-
-
-def _named(logs: Sequence[Transcript]) -> list[Transcript]:
-    """The logs, each with an id and a scope. Of two that share both, the later one counts."""
-    named = (t.model_copy(update={"id": t.identity, "scope": t.scope or DEFAULT_SCOPE}) for t in logs)
-    return list({(transcript.scope, transcript.id): transcript for transcript in named}.values())
-
-
-def _to_judge(logs: Sequence[Transcript], labels: Mapping[str, bool]) -> list[Transcript]:
-    """The labelled conversations, without the outcomes that they came with."""
-    labelled = [t.model_copy(update={"outcome": None}) for t in logs if t.identity in labels]
-    if len({labels[transcript.identity] for transcript in labelled}) < 2:
-        raise InputError(
-            "The labels must name at least one success and one failure among these conversations."
-        )
-    return labelled
+def _in_style(found: Recall, settings: Settings) -> Addition:
+    if settings.style == "note":
+        return Addition(after_history=found.as_note())
+    if settings.style != "messages":
+        return Addition(found.as_prompt(max_steps=settings.max_steps, format=settings.style))
+    messages = found.as_messages(max_steps=settings.max_steps)
+    return Addition(messages[0].text, messages[1:]) if messages else Addition()

@@ -3,20 +3,22 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Literal, NamedTuple
 
 from extractor.recall.steps import (
     SLOT,
     ExampleSteps,
     Line,
+    adds_to,
     refusal_in,
     standing_steps,
     step_line,
     what_was_done,
+    without_missing_tools,
 )
 from extractor.records import Step, StoredEpisode
-from extractor.records.episode import QUOTING_WRITERS
+from extractor.records.episode import QUOTING_WRITERS, joined_steps
 from extractor.records.knowledge import Lesson, Preference
 from extractor.records.moments import Caution, Fix, NextStep, Takeaway
 from extractor.text.strings import count, shorten, unquoted
@@ -72,27 +74,31 @@ def episode_shaper(episode: StoredEpisode, reached: int = 0, tools: Collection[s
     elif episode.purpose == "warning" and episode.outcome in ("success", "unknown"):
         outcome += ", but by a mistake"
     attributes = {"date": _date(episode.occurred_at), "outcome": outcome}
-    takeaway = [Line("takeaway", _one_line(episode.takeaway))] if episode.takeaway else []
+    usable = partial(without_missing_tools, steps=episode.steps, tools=tools)
+    takeaway = [Line("takeaway", _one_line(usable(episode.takeaway)))] if episode.takeaway else []
     is_quoted = episode.model in QUOTING_WRITERS
     example = _example_fields(episode)
     prose = "" if is_quoted else " ".join([episode.takeaway or "", *example.values()])
     to_follow = ExampleSteps(episode, prose, reached, tools) if episode.purpose == "example" else None
+    is_only_steps = is_quoted and standing_steps(episode) and not _is_edited(episode, "action")
+    if to_follow and is_only_steps:
+        example["action"] = joined_steps(to_follow.steps)
 
     def shape(form: Form) -> Block:
         steps = to_follow.lines(form.steps, form.length) if to_follow else []
-        fields = example if to_follow else _warning_fields(episode, form)
+        fields = example if to_follow else _warning_fields(episode, form, prose)
         spare = set()
         if form.is_brief and takeaway:
             needed = {*list(fields)[:1], "observation", "avoid", "" if steps else "action"}
             spare = fields.keys() - needed
-        if is_quoted and form.steps and standing_steps(episode):
-            spare.add("action")  # It is only the steps, joined together.
+        if is_only_steps and form.steps:
+            spare.add("action")
         lines = []
         for name, text in fields.items():
-            if text and (_is_edited(episode, name) or name == "what_was_done"):
-                lines.append(Line(name, _one_line(text)))
+            if text and (_is_edited(episode, name) or name in ("what_was_done", "reply")):
+                lines.append(Line(name, _one_line(usable(text))))
             elif text and name not in spare:
-                lines.append(Line(name, shorten(text, form.length)))
+                lines.append(Line(name, shorten(usable(text), form.length)))
         situation = next((line for line in lines if fields[line.name] == episode.situation), None)
         return Block(episode.purpose, attributes, [*takeaway, *lines, *steps], situation)
 
@@ -183,7 +189,7 @@ def _example_fields(episode: StoredEpisode) -> dict[str, str]:
     return fields
 
 
-def _warning_fields(episode: StoredEpisode, form: Form) -> dict[str, str]:
+def _warning_fields(episode: StoredEpisode, form: Form, prose: str) -> dict[str, str]:
     """A warning has neither reasoning nor steps to follow, since an agent copies what it is shown."""
     texts = _texts(episode)
     fields = {"situation": episode.situation}
@@ -195,7 +201,8 @@ def _warning_fields(episode: StoredEpisode, form: Form) -> dict[str, str]:
         # No prose says what went wrong: there is none, or it was written for another outcome.
         deeds = what_was_done(episode.steps, min(form.steps, DEEDS_IN_A_WARNING) or 1, form.length)
         fields["what_was_done"] = deeds or shorten(texts.get("action", ""), form.length)
-    elif episode.purpose == "limit":
+    elif episode.purpose == "limit" and (refusal := refusal_in(standing_steps(episode))):
         # It was right, so its words may be copied.
-        fields["reply"] = refusal.text if (refusal := refusal_in(standing_steps(episode))) else ""
+        is_telling = refusal.edited or adds_to(refusal, prose, episode)
+        fields["reply"] = step_line(refusal, form.length).text if is_telling else ""
     return fields | {"result": texts.get("result", ""), "avoid": episode.avoid or ""}

@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from extractor.errors import InputError
-from extractor.prompt_files import prompt
+from extractor.prompt_files import prompt_text
 from extractor.recall.blocks import FULL_LENGTH, WHOLE, Block, episode_shaper
 from extractor.recall.steps import Line
 from extractor.records import StoredEpisode
@@ -156,14 +156,14 @@ def _code_span(code: str) -> str:
 
 
 def _frame(name: str, blocks: Sequence[Block]) -> str:
-    sentences = [prompt(name)]
-    if len({block.attributes.get("date") for block in blocks if block.kind != "preference"} - {None}) > 1:
-        sentences.append(prompt("frame_dates"))
-    if any("limit" in (block.kind, block.attributes.get("purpose")) for block in blocks):
-        sentences.append(prompt("frame_limits"))
-    if any(block.has_slots for block in blocks):
-        sentences.append(prompt("frame_slots"))
-    return " ".join(sentences)
+    dates = {block.attributes.get("date") for block in blocks if block.kind != "preference"} - {None}
+    needed = {
+        name: True,
+        "frame_dates": len(dates) > 1,
+        "frame_limits": any("limit" in (block.kind, block.attributes.get("purpose")) for block in blocks),
+        "frame_slots": any(block.has_slots for block in blocks),
+    }
+    return " ".join(prompt_text(sentence) for sentence in needed if needed[sentence])
 
 
 def _framed(blocks: Sequence[Block], format: Format, frame: str) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
+from functools import cache
 from itertools import groupby
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ SHORT_EPISODE = 3
 LONG_EPISODE = 6
 COMING_FIRST = 3
 COMMAND_LINES = 7
+UNCUT = 10**9
+"""The length allowed for a step that a person corrected."""
 NEW_WORDS = 0.4
 """A reply with a smaller share of words that the prose lacks only repeats it."""
 
@@ -25,9 +28,8 @@ SLOT = re.compile(r"(?<![^\W_])\[[a-z]{2,}(?: [a-z]+)?\]")
 _TOKEN = re.compile(r"\w+(?:[.-]\w+)*")
 # What cannot be guessed: `a command`, --a-flag, a_name, or a number.
 _SPECIFIC = re.compile(r"(?<=`)[^`]{1,80}(?=`)|(?<!\S)--\w[\w-]*|\b[^\W_]+_\w+|\b\w*\d(?:[\w.,:]*\w)?")
+_DIGITS = re.compile(r"\d+")
 _BEFORE = re.compile(r"\b(?:before|until)\b", re.I)
-_LIST = re.compile(r": (?:[-*•]|1\.|#+) ")
-_CLOSING_QUESTION = re.compile(r"\b(?:Would|Could|Do|Is|Shall|Can|Which|What|How|Please)\b[^.?!]*\?$")
 
 
 class Line(NamedTuple):
@@ -51,6 +53,15 @@ def command_of(step: Step) -> str | None:
 def tool_name(tool: str | None) -> str:
     """Coding agents each have their own name for the shell, and any of them can run a command."""
     return "shell" if tool and shell.is_shell(tool) else tool or ""
+
+
+def without_missing_tools(text: str, steps: Sequence[Step], tools: Collection[str] | None) -> str:
+    """Prose, less the names of the tools in `steps` that the agent is not offered."""
+    for name in _missing(steps, tools):
+        # A name such as "refund" or "Edit" is also a word of the sentence.
+        if re.search(r"[_.-]|[a-z][A-Z]", name):
+            text = re.sub(rf"(?<!\w){re.escape(name)}(?!\w)", "(a tool that you do not have)", text)
+    return text
 
 
 def other_messages_before(steps: Sequence[Step], first_message: int) -> dict[int, int]:
@@ -91,45 +102,49 @@ class ExampleSteps:
     ) -> None:
         steps = standing_steps(episode)
         self._gaps = other_messages_before(steps, episode.first_message)
-        offered = None if tools is None else {"", *map(tool_name, tools)}
+        self._missing = _missing(steps, tools)
         unwanted = detours(episode)
-        steps = [
-            step
-            for at, step in enumerate(steps)
-            if at not in unwanted and (offered is None or tool_name(step.tool) in offered)
-        ]
+        unwanted |= {at for at, step in enumerate(steps) if step.tool in self._missing}
+        steps = [step for at, step in enumerate(steps) if at not in unwanted]
         if _is_corrected(episode):
             # Older releases did not note which step a person had corrected, so none is dropped or folded.
-            order = [*_by_importance(steps, reached), *range(len(steps))]
+            order = [*_by_importance(steps, reached, ""), *range(len(steps))]
             order.sort(key=lambda at: not steps[at].edited)
         else:
-            steps = [step for step in _of_this_case(steps, prose) if _adds_to(step, prose, episode)]
+            steps = [step for step in _of_this_case(steps, prose) if adds_to(step, prose, episode)]
             steps = _without_repeats(steps)
-            order = _by_importance(steps, reached if len(steps) > SHORT_EPISODE else 0)
-        self._steps = steps
+            reached = reached if len(steps) > SHORT_EPISODE else 0
+            order = _by_importance(steps, reached, episode.takeaway or "")
+        self.steps = steps
         self._order = list(dict.fromkeys(order))
+        self._written = cache(lambda at, length: step_line(steps[at], length))
 
     def lines(self, limit: int, length: int) -> list[Line]:
         """The `limit` most important, in their order."""
-        kept = [self._steps[at] for at in sorted(self._order[:limit])]
+        places = sorted(self._order[:limit])
+        kept = [self.steps[at] for at in places]
         lines = []
-        for before, step in zip([None, *kept], kept, strict=False):
-            # Without this, a preview and its confirmation would read as two calls in a row.
-            if before and before.tool and _changes_something(step) and _has_turn(self._gaps, before, step):
-                lines.append(Line("wait", "for the user's answer"))
-            lines.append(step_line(step, length))
-        if lines and (left_out := len(self._steps) - len(kept)):
+        for at, before, step, after in zip(places, [None, *kept], kept, [*kept[1:], None], strict=False):
+            # Or a change that the user agreed to would read as made unasked. A preview needs no consent.
+            if before and before.tool and _has_turn(self._gaps, before, step) and _changes_something(step):
+                is_preview = after and after.tool == step.tool != before.tool
+                lines += [] if is_preview else [Line("wait", "for the user's answer")]
+            lines.append(self._written(at, length))
+        if lines and (left_out := len(self.steps) - len(kept)):
             lines.append(Line("omitted", count(left_out, "other step")))
+        if self._missing:
+            lines.append(Line("omitted", "calls of a tool that you do not have"))
         return lines
 
 
 def what_was_done(steps: Sequence[Step], limit: int, length: int) -> str:
-    """The errors, the changes and the reply that mattered, in one line that cannot pass for an example."""
+    """Corrections, errors, changes and the reply that mattered, in a line that cannot pass for an example."""
     telling = [step for step in steps if step.error or _changes_something(step)]
     said = [step for step in steps if step.kind != "tool" and not _is_courtesy(step)]
     main = refusal_in(steps) or next(reversed(said or telling or steps), None)
     kept = [main, *(step for step in reversed(telling) if step is not main)][:limit]
     lengths = {id(step): length if step is main else length // 3 for step in kept}
+    lengths |= {id(step): UNCUT for step in steps if step.edited}
     return "; ".join(
         shorten(step_line(step, length).text, lengths[id(step)]) for step in steps if id(step) in lengths
     )
@@ -137,16 +152,14 @@ def what_was_done(steps: Sequence[Step], limit: int, length: int) -> str:
 
 def refusal_in(steps: Sequence[Step]) -> Step | None:
     """Of several refusals, the one with the rule or the alternative in it. The others only repeat the no."""
-    refusals = (step for step in reversed(steps) if phrases.is_bad_news(step.text))
-    return max(refusals, key=lambda step: len(_SPECIFIC.findall(step.text)), default=None)
+    refusals = [step for step in steps if phrases.is_bad_news(step.text)]
+    return max(refusals, key=lambda step: (len(_SPECIFIC.findall(step.text)), len(step.text)), default=None)
 
 
 def step_line(step: Step, length: int, *, with_values: bool = True) -> Line:
     """A step in about `length` characters, such as `refund(order=7) FAILED: locked` or `bash: make test`."""
-    if step.kind == "tool":
-        text = _call(step, length, with_values)
-    else:
-        text = step.text if step.edited else _reply(step.text, length)
+    length = UNCUT if step.edited else length
+    text = _call(step, length, with_values) if step.kind == "tool" else shorten(step.text, length)
     if step.result and step.result != WITHHELD:
         text += f" -> {shorten(step.result, length // 4)}"
     space = "\n" if "\n" in text else " "
@@ -156,6 +169,13 @@ def step_line(step: Step, length: int, *, with_values: bool = True) -> Line:
         says_nothing = step.error in (WITHHELD, "failed")
         text += f"{space}FAILED" if says_nothing else f"{space}FAILED: {shorten(step.error, length // 2)}"
     return Line({"tool": "call", "reply": "reply", "action": "step"}[step.kind], text, step.kind == "tool")
+
+
+def _missing(steps: Sequence[Step], tools: Collection[str] | None) -> set[str]:
+    if tools is None:
+        return set()
+    offered = set(map(tool_name, tools))
+    return {step.tool for step in steps if step.tool and tool_name(step.tool) not in offered}
 
 
 def _is_corrected(episode: StoredEpisode) -> bool:
@@ -219,13 +239,14 @@ def _is_courtesy(step: Step) -> bool:
     return step.kind == "reply" and phrases.is_courtesy(SLOT.sub("one", step.text))
 
 
-def _adds_to(step: Step, prose: str, episode: StoredEpisode) -> bool:
+def adds_to(step: Step, prose: str, episode: StoredEpisode) -> bool:
     """False for a greeting or a farewell, and for a reply that holds nothing that the prose lacks."""
     if step.kind != "reply":
         return True
     said = SLOT.sub(" ", step.text)
     specifics = _SPECIFIC.findall(said.lower())
     is_new = not prose or any(specific not in prose.lower() for specific in specifics)
+    is_new = is_new or not set(_DIGITS.findall(said)) <= set(_DIGITS.findall(prose))
     # The agent will answer in the user's language, so a figure in another does not stand for it.
     is_new = is_new or bool(specifics and not is_english(said) and is_english(prose))
     # A takeaway is the model's own word on what mattered, so other words alone do not earn a place.
@@ -259,7 +280,7 @@ def _without_repeats(steps: Sequence[Step]) -> list[Step]:
     return kept
 
 
-def _by_importance(steps: Sequence[Step], reached: int) -> list[int]:
+def _by_importance(steps: Sequence[Step], reached: int, takeaway: str) -> list[int]:
     """Places of steps. Of those already passed, only errors, recoveries and changes are of any use."""
     with_calls = {step.message for step in steps if step.kind == "tool"}
     deeds = [at for at, step in enumerate(steps) if step.kind != "reply" or step.message not in with_calls]
@@ -276,8 +297,10 @@ def _by_importance(steps: Sequence[Step], reached: int) -> list[int]:
         if steps[at].error and at in weighty
     ]
     changes = [at for at in (*reversed(coming), *passed) if _changes_something(steps[at])]
+    # Of the lookups, one that the takeaway names tells more than the one that every case begins with.
+    named = [at for at in coming if at not in changes and (steps[at].tool or "").lower() in _tokens(takeaway)]
     return [
-        *[at for at in coming if reached or at in weighty][: COMING_FIRST if reached else 1],
+        *(coming[:COMING_FIRST] if reached else [at for at in (*named, *coming) if at in weighty][:1]),
         *(at for pair in recoveries[:2] for at in pair),
         *changes[:3],
         *(at for pair in recoveries[2:] for at in pair if at in coming),
@@ -299,20 +322,12 @@ def _changes_something(step: Step) -> bool:
     return not shell.only_reads(step.tool, step.arguments)
 
 
-def _reply(text: str, length: int) -> str:
-    """A list in a long reply holds one case's details. What leads up to it and the closing question teach."""
-    listing = _LIST.search(text) if len(text) > length // 2 else None
-    if listing and (question := _CLOSING_QUESTION.search(text, listing.end())):
-        text = f"{text[: listing.start() + 1]} … {question[0]}"
-    return shorten(text, length)
-
-
 def _call(step: Step, length: int, with_values: bool) -> str:
     tool = shorten(step.tool or "", 80)
     command = command_of(step)
     if command and command != WITHHELD:
         lines = command.strip().split("\n")
-        if len(lines) > COMMAND_LINES:
+        if len(lines) > COMMAND_LINES and not step.edited:
             lines[3:-2] = ["…"]
         shown = "\n".join(lines)
         return f"{tool}: {elide(shown, length)}"

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from sqlalchemy import case, func, select
+from sqlalchemy import case, exists, func, select
 
 from extractor.records import Filters, Outcome
 from extractor.storage.arms import arms
@@ -14,7 +14,9 @@ class Trial(NamedTuple):
     """One conversation that could have fallen into either arm."""
 
     key: str
-    user: str | None
+    content_hash: str
+    person: str
+    """Its user, or else its key."""
     held_out: bool
     holdout: float
     tokens: int
@@ -26,24 +28,24 @@ class Trial(NamedTuple):
 class ImpactRows(Rows):
     def trials(self, filters: Filters) -> list[Trial]:
         """Those of the filters' scope and period, in the order of their keys, which is as good as random."""
+        could_be_either = (arms.c.holdout > 0) & (arms.c.holdout < 1)
+        # Most dbs have no holdout, and SQLite would walk all of a scope's conversations to learn that.
+        if not self._connection.scalar(select(exists().where(could_be_either))):
+            return []
         column = conversations.c
         judged = select(func.min(case((episodes.c.outcome == "success", 1), else_=0))).where(
             episodes.c.conversation_key == column.key, episodes.c.outcome != "unknown"
         )
         query = select(
             column.key,
-            column.user,
+            column.content_hash,
+            func.coalesce(column.user, column.key),
             arms.c.held_out,
             arms.c.holdout,
             arms.c.tokens,
-            column.outcome,
+            func.nullif(column.outcome, "unknown"),
             judged.scalar_subquery(),
-        ).where(
-            arms.c.conversation_key == column.key,
-            arms.c.holdout > 0,
-            arms.c.holdout < 1,
-            column.scope == filters.scope,
-        )
+        ).where(arms.c.conversation_key == column.key, could_be_either, column.scope == filters.scope)
         if filters.since:
             query = query.where(column.occurred_at >= filters.since)
         if filters.until:

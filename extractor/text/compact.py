@@ -127,11 +127,9 @@ def _result(message: Message, allowance: Allowance, used: Set[str], is_last_diff
 
 
 def _json_in(content: str) -> object:
-    if content[:1] not in ("{", "["):
-        return None
     try:
         # An escape in JSON can spell half an emoji, which no request can carry.
-        return storable(json.loads(content))
+        return storable(json.loads(content)) if content.startswith(("{", "[")) else None
     except (ValueError, RecursionError):
         return None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import islice
+from operator import attrgetter
 from typing import Any, Literal
 
 from extractor.records import Message, Quote, Role, Step
@@ -16,6 +17,7 @@ QUOTE_LENGTH = 300
 REPLY_LENGTH = 600
 ARGUMENT_LENGTH = 1000
 ERROR_LENGTH = 200
+_DEED = attrgetter("tool", "arguments", "text", "error")
 
 
 def steps(messages: Sequence[Message], first: int, last: int) -> list[Step]:
@@ -83,15 +85,11 @@ def _folded(steps: list[Step]) -> list[Step]:
     """A run of the very same call or reply becomes its first step with a count."""
     folded: list[Step] = []
     for step in steps:
-        if folded and _what_was_done(folded[-1]) == _what_was_done(step):
+        if folded and _DEED(folded[-1]) == _DEED(step):
             folded[-1] = folded[-1].model_copy(update={"repeats": folded[-1].repeats + 1})
         else:
             folded.append(step)
     return folded
-
-
-def _what_was_done(step: Step) -> tuple[object, ...]:
-    return step.tool, step.arguments, step.text, step.error
 
 
 def _capped(steps: list[Step]) -> list[Step]:

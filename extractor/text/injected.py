@@ -17,12 +17,11 @@ def without_injected(message: Message) -> Message | None:
     """Remove what we put into a prompt, so that it is not learnt again. None if that was all of it."""
     text = message.content
     for opening, closing in MARKERS.values():
-        kept = []
-        rest = text
-        while (start := rest.find(opening)) >= 0 and (end := rest.find(closing, start)) >= 0:
-            kept.append(rest[:start])
-            rest = rest[end + len(closing) :]
-        text = "".join([*kept, rest])
+        kept, at = [], 0
+        while (start := text.find(opening, at)) >= 0 and (end := text.find(closing, start)) >= 0:
+            kept.append(text[at:start])
+            at = end + len(closing)
+        text = "".join([*kept, text[at:]])
     if text == message.content:
         return message
     # Gemini CLI wraps what a hook adds.

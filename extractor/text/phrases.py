@@ -123,7 +123,9 @@ GREETING = re.compile(
     re.I,
 )
 NEGATION = _any(
-    r"not|no|never|cannot|\w+n't|unable|fail\w*|un\w+ed|unavailable|without|refus\w+|declin\w+|denied"
+    r"not|no|never|cannot|\w+n't|unable|fail\w*|unavailable|without|refus\w+|declin\w+|denied",
+    # "It is unresolved", but not "I have unlocked it".
+    r"(?<!have )(?<!'ve )(?<!been )(?<!now )(?<!\bI )(?<!ly )un\w+ed",
 )
 
 # A sentence also ends before a question that is tacked on: "It is booked, can I do anything else?"

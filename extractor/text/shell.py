@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 
 from extractor.text.strings import unquoted
 
@@ -11,9 +12,12 @@ _READING_WORDS = frozenset(
     todo""".split()
 )
 _NAME_PART = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+# These two are matched with the words of a name, so that `dispatch` is no patch, and a profile no file.
 _EDITING_TOOL = re.compile(
-    r"^(?:edit|write|multi_?edit|notebook_?edit)$|patch$|str_?replace|(?:edit|write|create|replace)\w*file",
-    re.I,
+    r"^(?:(?:multi ?|notebook )?edit|write)$|\b(?:patch$|str ?replace|(?:edit|write|create|replace).* file)"
+)
+_SIDE_TOOL = re.compile(
+    r"\b(?:think\w*|reason\w*$|todos?|update plan$|transfer to|escalat\w+|hand ?off)\b|^log\b(?! in| out)"
 )
 _EDITING_COMMAND = re.compile(
     r"\b(?:sed|perl) +-\w*i|\bgit +apply\b|\b(?:apply_)?patch\b|\btee\b|\.write(?:_text|lines)?\("
@@ -78,9 +82,14 @@ def only_reads(tool: str | None, arguments: Arguments) -> bool:
 
 def edits_a_file(tool: str | None, arguments: Arguments) -> bool:
     """Whether a call changes a file, going by the tool's name or by what it gives a shell."""
-    if _EDITING_TOOL.search(tool or ""):
+    if _EDITING_TOOL.search(" ".join(_name_parts(tool or ""))):
         return arguments.get("command") != "view"
     return is_shell(tool or "") and bool(_EDITING_COMMAND.search(unquoted(dict(arguments))))
+
+
+def is_side_tool(tool: str) -> bool:
+    """Whether a tool succeeds without doing what was asked: it thinks, plans, logs or hands the case on."""
+    return bool(_SIDE_TOOL.search(" ".join(_name_parts(tool))))
 
 
 def puts_work_away(command: str) -> bool:
@@ -88,5 +97,6 @@ def puts_work_away(command: str) -> bool:
     return bool(_PUTTING_AWAY.search(command))
 
 
-def _name_parts(tool: str) -> list[str]:
-    return [part.lower() for part in _NAME_PART.findall(tool)]
+@lru_cache(maxsize=1000)
+def _name_parts(tool: str) -> tuple[str, ...]:
+    return tuple(part.lower() for part in _NAME_PART.findall(tool))

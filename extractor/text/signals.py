@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from extractor.records import Message, Outcome
 from extractor.text import phrases
-from extractor.text.shell import edits_a_file
+from extractor.text.phrases import topic_change
+from extractor.text.shell import edits_a_file, is_side_tool
 from extractor.text.tools import ToolUse, has_diff, passes_tests, tool_uses
 from extractor.text.words import is_english
 
@@ -31,9 +31,6 @@ _FEWEST_TURNS_TO_CIRCLE = 4
 _FEWEST_PHRASES = 6
 _LONGEST_SIGN_OFF = 20
 
-# Tools that succeed without doing what was asked.
-_SIDE_TOOLS = re.compile(r"think|reason|todo|plan$|transfer|escalat|hand_?off|^log", re.I)
-
 _MEANING: dict[Kind, tuple[Outcome, str]] = {
     "tool_error": ("failure", "a call of {tool} failed and the agent never recovered"),
     "refusal": ("failure", "the agent could not do what was asked"),
@@ -49,8 +46,7 @@ _MEANING: dict[Kind, tuple[Outcome, str]] = {
 }
 
 
-@dataclass(frozen=True)
-class Signal:
+class Signal(NamedTuple):
     """Evidence of an outcome, and the number of the message that holds it."""
 
     kind: Kind
@@ -66,8 +62,7 @@ class Signal:
         return _MEANING[self.kind][1].format(tool=self.tool)
 
 
-@dataclass(frozen=True)
-class _Reply:
+class _Reply(NamedTuple):
     """What one turn of the agent does, going by its wording."""
 
     refuses: bool
@@ -77,12 +72,10 @@ class _Reply:
 
 
 def is_bare_greeting(messages: Sequence[Message]) -> bool:
-    said = [m.content for m in messages if m.role == "user"]
-    return (
-        bool(said)
-        and not any(m.tool_calls for m in messages)
-        and all(len(text) < 80 and phrases.GREETING.fullmatch(text) for text in said)
-    )
+    greets = [
+        len(m.content) < 80 and phrases.GREETING.fullmatch(m.content) for m in messages if m.role == "user"
+    ]
+    return bool(greets) and all(greets) and not any(m.tool_calls for m in messages)
 
 
 def case_starts(messages: Sequence[Message]) -> list[int]:
@@ -92,19 +85,13 @@ def case_starts(messages: Sequence[Message]) -> list[int]:
     starts = []
     is_answered = False
     replied = ""
-    for number, message in enumerate(messages, 1):
+    for number, message in enumerate(messages[:-1], 1):
         if message.role == "assistant" and message.content:
             reply = _read_reply(message.content)
-            is_answered = not reply.asks and (
-                is_answered or reply.completes or reply.informs or reply.refuses
-            )
+            answers = reply.completes or reply.informs or reply.refuses
+            is_answered = (is_answered or answers) and not reply.asks
             replied = message.content
-        elif (
-            message.role == "user"
-            and is_answered
-            and number < len(messages)
-            and phrases.topic_change(message.content, replied) == "announced"
-        ):
+        elif is_answered and message.role == "user" and topic_change(message.content, replied) == "announced":
             starts.append(number)
             is_answered = False
     return starts
@@ -290,7 +277,7 @@ def _read_reply(text: str) -> _Reply:
         if re.match(r"(?:if|when|once|unless|in case)\b", sentence, re.I):
             continue
         for clause in re.split(r"(?<!sorry)(?<!sorry,) (?:but|however|so|instead),? ", sentence, flags=re.I):
-            if phrases.REFUSAL.search(clause) or phrases.REGRET.search(clause):
+            if phrases.is_bad_news(clause):
                 refuses = True
             elif phrases.DEFERRAL.search(clause):
                 asks = True
@@ -302,7 +289,7 @@ def _read_reply(text: str) -> _Reply:
 
 
 def _did_work(use: ToolUse) -> bool:
-    return use.result is not None and not use.failed and not _SIDE_TOOLS.search(use.call.name)
+    return use.result is not None and not use.failed and not is_side_tool(use.call.name)
 
 
 def _unrecovered_error(uses: Sequence[ToolUse], messages: Sequence[Message], last: int) -> Signal | None:

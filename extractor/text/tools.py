@@ -64,8 +64,8 @@ _ERROR_CODE = re.compile(r"[a-z]{0,4}\d{3,5}")
 # What any error or test summary may say, and so tells none from another.
 _ANY_ERROR = frozenset(
     """a an the in at on is was with error errors err exception fatal fail failed failure failures traceback
-    most recent call last line bash sh zsh exit exited code status returned non zero e s test tests passed
-    skipped warning warnings deselected xfailed seconds true false tool use""".split()
+    most recent call last line bash sh zsh command exit exited code status returned non zero e s test tests
+    passed skipped warning warnings deselected xfailed seconds true false tool use""".split()
 )
 # These are about the code that was just written, so what mended one does not mend the next.
 _OWN_CODE = frozenset(["syntaxerror", "indentationerror"])
@@ -89,9 +89,15 @@ def is_error(result: Message) -> bool:
     if result.is_error:
         return True
     text = result.content.lstrip()
-    if (fields := _fields_of(text)) is not None:
-        return _reports_error(fields)
-    return bool(_ERROR_TEXT.match(text) or _EXIT_CODE.search(f"{text[:200]}\n{text[-200:]}"))
+    if (fields := _fields_of(text)) is None:
+        return bool(_ERROR_TEXT.match(text) or _EXIT_CODE.search(f"{text[:200]}\n{text[-200:]}"))
+    exit_code = fields.get("exit_code", fields.get("returncode"))
+    return (
+        any(fields.get(name) for name in ("error", "errors", "is_error", "isError"))
+        or any(fields.get(name) is False for name in ("success", "ok"))
+        or fields.get("status") == "error"
+        or (isinstance(exit_code, int) and exit_code != 0)
+    )
 
 
 def error_text(result: Message) -> str:
@@ -104,24 +110,10 @@ def error_text(result: Message) -> str:
 
 
 def _fields_of(text: str) -> dict[str, object] | None:
-    if not text.startswith("{") or len(text) > _LARGEST_JSON:
-        return None
     try:
-        fields: dict[str, object] = json.loads(text)
+        return json.loads(text) if text.startswith("{") and len(text) <= _LARGEST_JSON else None
     except (ValueError, RecursionError):
         return None
-    return fields
-
-
-def _reports_error(fields: dict[str, object]) -> bool:
-    exit_code = fields.get("exit_code", fields.get("returncode"))
-    return (
-        any(fields.get(name) for name in ("error", "errors", "is_error", "isError"))
-        or fields.get("success") is False
-        or fields.get("ok") is False
-        or fields.get("status") == "error"
-        or (isinstance(exit_code, int) and exit_code != 0)
-    )
 
 
 def tool_uses(messages: Sequence[Message], first: int, last: int) -> list[ToolUse]:
@@ -174,7 +166,9 @@ def error_line(output: str, limit: int) -> str:
     output = _unwrapped(output)
     lines = _lines(output)
     if len(lines) <= 1 or (len(output) <= limit and "Traceback" not in output):
-        return shorten(output, limit)
+        # Some agents keep what was printed before the error, and others do not.
+        named = (at for at, line in enumerate(lines) if any(cause.search(line) for cause in _CAUSES[:2]))
+        return shorten(" ".join(lines[next(named, 0) :]), limit)
     for pattern in (*_CAUSES, _TESTS_FAILED):
         if causes := [line for line in lines if pattern.search(line)]:
             # An exception comes last in its traceback; a compiler's later errors follow from its first.

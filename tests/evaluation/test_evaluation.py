@@ -1,15 +1,17 @@
 import json
 import re
 
+import numpy as np
 import pytest
 from langchain_core.messages import AIMessage, ToolMessage
 
 from extractor import InputError, Transcript
-from extractor.evaluation.coverage import Coverage
-from extractor.evaluation.moves import Move, read_move, read_tools, score, tools_of
-from extractor.evaluation.requests import fitted_history, from_longest, tokens_in
+from extractor.evaluation.moves import Move, holds, moves_shown, read_move, score
+from extractor.evaluation.replay import Addition, Replayer, fitted_history, tokens_in
 from extractor.evaluation.results import Settings, bootstrap
-from extractor.evaluation.turns import Addition, Turn, split, turns_in
+from extractor.evaluation.tools import read_tools, tools_of
+from extractor.evaluation.turns import Turn, split, turns_in
+from extractor.llm.model import Model
 from extractor.llm.providers import profile_of
 from extractor.records import Message, ToolCall
 from tests.provider import refusal
@@ -154,6 +156,16 @@ def test_a_refused_turn_is_left_out_of_every_arm(episodes, groq, tmp_path):
     assert [len(scores) for scores in found["scores"].values()] == [3, 3, 3]
 
 
+def test_a_cost_cap_stops_the_run_and_the_next_one_goes_on(episodes, groq, tmp_path):
+    arguments = ["eval", topic_log(tmp_path, 3), *REPLAY, "--json"]
+    stopped = episodes(*arguments, "--max-cost", 0.0000001)
+
+    assert stopped.code != 0
+    assert "run it again" in stopped.err
+    assert not groq.requests
+    assert episodes(*arguments, "--max-cost", 1).json["turns"] == 4
+
+
 def test_it_fails_with_the_reason_when_no_turn_is_answered(episodes, groq, tmp_path):
     groq.script = lambda *_: refusal(400, "tool_use_failed")
     done = episodes("eval", topic_log(tmp_path, 1), *REPLAY)
@@ -202,13 +214,12 @@ def test_a_capable_model_gets_tool_definitions_and_its_native_call_is_scored(epi
     assert sorted(found["scores"]["none"]) == [0, 0, 0.5, 0.5]
 
 
-def test_a_model_without_tools_reads_their_signatures_and_must_name_one():
+def test_a_model_without_tools_reads_their_signatures_and_must_name_one(tmp_path):
     log = Transcript(messages=refund("A-1"))
     shown = {"none": Addition(), "recalled": Addition(after_history="A note.")}
-    versions = from_longest(
-        Turn(log, 3), shown, tools_of([log]), Settings(only_calls=True), profile_of("local")
-    )
-    plain, noted = next(versions).values()
+    settings = Settings(only_calls=True)
+    replayer = Replayer(Model("local"), {"default": tools_of([log])}, settings, tmp_path / "answers")
+    plain, noted = next(replayer._versions(Turn(log, 3), shown, profile_of("local"))).values()
 
     assert "- refund(order, amount: integer)" in plain.messages[0].text
     assert "tools" not in plain.options
@@ -235,7 +246,7 @@ def test_tools_are_worked_out_from_their_calls_without_any_value():
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("{", "Cannot read"), ("{}", "a JSON list"), ('[{"name": "a"}, {"function": {}}]', "tool 2: .* a name")],
+    [("{", "Cannot read"), ("{}", "a JSON list"), ('[{"name": "a"}, {"function": {}}]', "tool 2: .*name")],
 )
 def test_a_bad_tools_file_is_explained(tmp_path, text, cause):
     (tmp_path / "tools.json").write_text(text)
@@ -276,7 +287,11 @@ def test_a_call_that_follows_its_announcement_is_tested_without_it():
 )
 def test_a_call_is_scored_by_its_name_and_arguments_however_it_is_written(answer, expected):
     actual = Move(tool="refund", arguments={"order": 7, "amount": 30})
-    assert score(read_move(answer, {"refund"}), actual, embed=None) == expected
+    assert score(read_move(answer, {"refund"}), actual, cosine=None) == expected
+
+
+def cosine_of(memory):
+    return lambda *texts: float(np.dot(*memory.components.index.embed(texts)))
 
 
 def test_a_block_holds_a_step_only_where_it_shows_it_as_done(make):
@@ -289,7 +304,7 @@ def test_a_block_holds_a_step_only_where_it_shows_it_as_done(make):
         Message(role="assistant", content="Could you tell me which branch the build is on?"),
     ]
     memory.extract(Transcript(messages=messages, outcome="success"))
-    shown = Addition(memory.recall("The nightly build is broken").as_prompt())
+    shown = moves_shown(memory.recall("The nightly build is broken").as_prompt())
     expected = {
         "python -m pytest tests/": Move(tool="bash", arguments={"command": "python -m pytest tests/"}),
         "open_ticket": Move(tool="open_ticket"),
@@ -301,16 +316,15 @@ def test_a_block_holds_a_step_only_where_it_shows_it_as_done(make):
         "another reply": Move(reply="I have restarted the server."),
         "the user's words": Move(reply="The nightly build is broken, please mend it."),
     }
-    coverage = Coverage(memory.components.index.embed)
-    held = [name for name, move in (expected | others).items() if coverage.holds(shown, [move])]
+    held = [name for name, move in (expected | others).items() if holds(shown, [move], cosine_of(memory))]
     assert held == list(expected)
 
 
 def test_another_users_reply_holds_the_step_that_fills_in_its_slots(make):
-    shown = Addition("- reply (4 of 9): It will be [name] all day on [date] in [place].")
-    coverage = Coverage(make("verbatim").components.index.embed)
-    assert coverage.holds(shown, [Move(reply="It will be Sunny all day on Sunday in Pittsburgh.")])
-    assert not coverage.holds(shown, [Move(reply="On what day will it be?")])
+    shown = moves_shown("- reply (4 of 9): It will be [name] all day on [date] in [place].")
+    cosine = cosine_of(make("verbatim"))
+    assert holds(shown, [Move(reply="It will be Sunny all day on Sunday in Pittsburgh.")], cosine)
+    assert not holds(shown, [Move(reply="On what day will it be?")], cosine)
 
 
 def test_labels_score_the_outcome_judgements(episodes, tmp_path):
@@ -328,12 +342,14 @@ def test_a_split_goes_by_time_or_keeps_groups_whole():
         Transcript(id=str(n), messages=[], ended_at=f"2026-03-{28 - n:02}", metadata={"task": n % 5})
         for n in range(20)
     ]
-    assert {t.id for t in split(logs, 0.1, None, 0)[1]} == {"0", "1"}
-    remembered, tested = ({t.metadata["task"] for t in part} for part in split(logs, 0.4, "task", 0))
+    assert {t.id for t in split(logs, Settings(test_share=0.1))[1]} == {"0", "1"}
+    remembered, tested = (
+        {t.metadata["task"] for t in part} for part in split(logs, Settings(test_share=0.4, group_by="task"))
+    )
     assert len(tested) == 2
     assert not remembered & tested
     with pytest.raises(InputError, match="no 'trial'"):
-        split(logs, 0.3, "trial", 0)
+        split(logs, Settings(group_by="trial"))
 
 
 def test_turns_of_one_group_do_not_narrow_the_interval():

@@ -65,7 +65,7 @@ def test_the_interval_covers_no_effect_95_times_in_100(pitfall):
             share = 0.5 if is_late and pitfall == "the share changes" else 0.15
             held_out = generator.random() < share
             succeeded = generator.random() < (0.8 if is_late else 0.3)
-            trial = Trial("", f"u{user}", held_out, share, 0, None, None)
+            trial = Trial("", "", f"u{user}", held_out, share, 0, None, None)
             arms[held_out] += [(trial, succeeded)] * (5 if pitfall == "users come back" else 1)
         (given, (low, high)), (held, (least, most)) = (
             impact._success_rate(arms[one]) for one in (False, True)
