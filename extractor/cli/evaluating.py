@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from extractor.evaluation.results import Evaluation
 
 _DEFAULT_TURNS = {"replay": 100, "block": 200}
+_WORK = Path(".episodes-eval")
 _TURNS = "Which turns"
 _SHOWN = "What they are shown"
 _REPLAY = "Replay"
@@ -46,16 +47,12 @@ def evaluate(
     ] = None,
     turns: Annotated[int | None, _option("How many. Default: 100, or 200 with no model.", _TURNS)] = None,
     only_calls: Annotated[bool, _option("Only those that call a tool.", _TURNS, "--only-calls")] = False,
-    group_by: Annotated[
-        str | None, _option("Split by this metadata key (or user), not by time.", _TURNS)
-    ] = None,
+    group_by: Annotated[str | None, _option("Split by this metadata key or user, not time.", _TURNS)] = None,
     test_share: Annotated[float, _option("The part of the logs kept out of the memory.", _TURNS)] = 0.3,
     seed: Annotated[int, _option("Chooses the turns and the random episodes.", _TURNS)] = 0,
     k: Annotated[int, _option("How many examples.", _SHOWN, "-k")] = 2,
     max_steps: Annotated[int, _option("Steps shown for each example.", _SHOWN)] = 12,
-    style: Annotated[
-        str, _option("text, xml, messages, or note for the next steps and fixes alone.", _SHOWN)
-    ] = "text",
+    style: Annotated[str, _option("text, xml, messages, or note: next steps and fixes.", _SHOWN)] = "text",
     sharing: Annotated[
         Literal["depersonalised", "strict", "none", "whole"],
         _option("What one user's episodes show to another.", _SHOWN),
@@ -63,20 +60,12 @@ def evaluate(
     with_random: Annotated[
         bool, _option("Also test a block for an unrelated moment.", _SHOWN, "--random/--no-random")
     ] = True,
-    tools: Annotated[
-        Path | None, _option("The agent's tool definitions, as JSON. Default: from the logs.", _REPLAY)
-    ] = None,
+    tools: Annotated[Path | None, _option("Tool definitions as JSON. Default: from logs.", _REPLAY)] = None,
     history_tokens: Annotated[int | None, _option("Cut each history to this size.", _REPLAY)] = None,
     answer_tokens: Annotated[int | None, _option("Cut each answer to this size.", _REPLAY)] = None,
-    labels: Annotated[
-        Path | None, typer.Option(help="Known outcomes, JSON or CSV: also score the judgements.")
-    ] = None,
-    work: Annotated[Path, typer.Option(help="The throwaway memory and saved answers.")] = Path(
-        ".episodes-eval"
-    ),
-    report: Annotated[
-        Path | None, typer.Option(help="The HTML report. Default: report.html in --work.")
-    ] = None,
+    labels: Annotated[Path | None, typer.Option(help="Known outcomes (JSON, CSV) to score ours by.")] = None,
+    work: Annotated[Path, typer.Option(help="The throwaway memory and saved answers.")] = _WORK,
+    report: Annotated[Path | None, typer.Option(help="The HTML report. Default: in --work.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only estimate the cost.")] = False,
     max_cost: MaxCost = None,
     format: FormatOption = None,
@@ -103,7 +92,7 @@ def evaluate(
     with ExitStack() as cleanup:
 
         def open_memory(model: str | None, db: Path) -> EpisodeManager:
-            options = call.manager_options | ({"model": model} if model else {})
+            options: dict[str, Any] = call.manager_options | ({"model": model} if model else {})
             return cleanup.enter_context(EpisodeManager(db=db, **options))
 
         evaluator = Evaluator(

@@ -173,9 +173,7 @@ def _replay_verdict(intervals: Mapping[str, Interval]) -> str:
     if intervals["recalled_minus_none"].high < 0:
         return "Recalled episodes made the model's next step worse."
     if intervals["recalled_minus_none"].low <= 0:
-        return (
-            "The sample is too small to tell whether memory helps: the interval has zero. Try more --turns."
-        )
+        return "The sample is too small to tell whether memory helps. Try more --turns."
     if "random" not in intervals:
         return "Recalled episodes beat no examples."
     if intervals["recalled_minus_random"].low <= 0:

@@ -1,12 +1,12 @@
 """Would memory help on these logs? Test held-out turns with no memory, an unrelated block and their own."""
 
 import csv
-import functools
 import json
 import logging
 import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
 
@@ -60,9 +60,8 @@ class Evaluator:
         self._max_cost = max_cost
         self._usage = Usage()
         self._labels = labels or {}
-        self._judged = [
-            t.model_copy(update={"outcome": None, "user": None}) for t in logs if t.id in self._labels
-        ]
+        labelled = (one for one in logs if one.id in self._labels)
+        self._judged = [one.model_copy(update={"outcome": None, "user": None}) for one in labelled]
         if labels is not None and len({labels[one.identity] for one in self._judged}) < 2:
             raise InputError("The labels must name at least one success and one failure among these logs.")
         if not (settings.turns or self._judged):
@@ -72,13 +71,13 @@ class Evaluator:
         self._model = self._judge.components.model
         self._remembered, tested = split(logs, settings) if settings.turns else ([], [])
         self._turns = sample_turns(map(self._judge.components.redacted, tested), settings) if tested else []
-        self._moments = defaultdict(list)
+        self._moments: dict[str | None, list[Turn]] = defaultdict(list)
         for remembered in self._remembered:
             self._moments[remembered.scope] += turns_in(remembered, settings.only_calls)
         # The folder is named by its contents, so another split never finds test conversations in it.
         contents = digest(sorted((one.scope, one.id, one.user) for one in self._remembered), memory_model)
         self._memory = open_memory(memory_model, folder / f"memory-{contents[:12]}")
-        self._vector = functools.cache(lambda text: self._memory.components.index.embed([text])[0])
+        self._vector = cache(lambda text: self._memory.components.index.embed([text])[0])
         scopes = {turn.scope for turn in self._turns}
         by_scope = {scope: tools_of((one for one in logs if one.scope == scope), tools) for scope in scopes}
         self._replayer = Replayer(self._model, by_scope, settings, folder / "answers.jsonl")
@@ -97,11 +96,11 @@ class Evaluator:
         """`on_progress` takes a stage's name, how much of it is done, and of how much."""
         self._model.check()
         self._memory.sharing = self._settings.sharing
-        self._extract(self._memory, self._remembered, functools.partial(on_progress, "Building the memory"))
-        results, left_out = self._test_all(functools.partial(on_progress, "Testing turns"))
+        self._extract(self._memory, self._remembered, partial(on_progress, "Building the memory"))
+        results, left_out = self._test_all(partial(on_progress, "Testing turns"))
         if left_out and not results:
             raise ModelError(f"{self._model.name} answered no turn: {left_out.most_common(1)[0][0]}")
-        self._extract(self._judge, self._judged, functools.partial(on_progress, "Judging"))
+        self._extract(self._judge, self._judged, partial(on_progress, "Judging"))
         return Evaluation(
             model=self._model.name,
             memory_model=self._memory.components.model.name,
@@ -138,7 +137,7 @@ class Evaluator:
         results, left_out = [], Counter[str]()
         threads = self._judge.components.jobs.concurrency if self._settings.mode == "replay" else 1
         with DaemonPool(threads) as pool:
-            jobs = [pool.submit(functools.partial(self._test, at, meter)) for at, meter in enumerate(meters)]
+            jobs = [pool.submit(partial(self._test, at, meter)) for at, meter in enumerate(meters)]
             try:
                 for done, job in enumerate(jobs, 1):
                     error = job.exception()
@@ -190,14 +189,11 @@ class Evaluator:
         """What each arm adds to the request for a turn of the sample, and the turn's own recall."""
         settings, turn = self._settings, self._turns[number]
 
+        # It is for the tested conversation's user in every arm, so that the db's sharing holds.
+        ask = partial(self._memory.recall, scope=turn.scope, user=turn.transcript.user, record=False)
+
         def recall(moment: Turn) -> Recall:
-            # It is for the tested conversation's user in every arm, so that the db's sharing holds.
-            whose = {
-                "scope": turn.scope,
-                "user": turn.transcript.user,
-                "conversation_id": moment.transcript.id,
-            }
-            return self._memory.recall(moment.before, k=settings.k, record=False, **whose)
+            return ask(moment.before, k=settings.k, conversation_id=moment.transcript.id)
 
         found: dict[Arm, Recall] = {"none": Recall(), "random": Recall(), "recalled": recall(turn)}
         if settings.with_random and (moments := self._moments[turn.scope]):

@@ -9,10 +9,9 @@ from typing import Any
 
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
-from extractor.errors import InputError
+from extractor.errors import InputError, describe_invalid
 from extractor.evaluation.moves import ToolName, portable_name
 from extractor.records import Transcript
-from extractor.records.base import describe_invalid
 from extractor.text.strings import shorten
 
 _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}

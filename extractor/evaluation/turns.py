@@ -46,9 +46,7 @@ def split(logs: Sequence[Transcript], settings: Settings) -> tuple[list[Transcri
         is_dated = all(log.ended_at for log in logs)
         units = [[log] for log in (sorted(logs, key=lambda log: log.ended_at or 0) if is_dated else logs)]
     if len(units) < 2:
-        raise InputError(
-            f"An evaluation needs at least two {'groups' if settings.group_by else 'conversations'}."
-        )
+        raise InputError(f"eval needs at least two {'groups' if settings.group_by else 'conversations'}.")
     cut = min(max(round(len(units) * (1 - settings.test_share)), 1), len(units) - 1)
     return [log for unit in units[:cut] for log in unit], [log for unit in units[cut:] for log in unit]
 
@@ -59,9 +57,7 @@ def group_of(log: Transcript, key: str | None) -> str:
         return f"{log.scope}/{log.identity}"
     value = log.metadata.get(key, getattr(log, key) if key in ("user", "scope") else None)
     if value is None:
-        raise InputError(
-            f"Conversation {log.identity} has no {key!r} to group by, in its metadata or as user."
-        )
+        raise InputError(f"Conversation {log.identity} has no {key!r} to group by. Put it in its metadata.")
     return str(value)
 
 
@@ -90,8 +86,9 @@ def sample_turns(tested: Iterable[Transcript], settings: Settings) -> list[Turn]
         lacking = "successful conversation" + " with a tool call" * settings.only_calls
         raise InputError(f"No turn to test: the test part has no {lacking}. Supply outcomes or more logs.")
     generator = random.Random(settings.seed)
-    for pool in (*pools, pools):
+    for pool in pools:
         generator.shuffle(pool)
+    generator.shuffle(pools)
     rounds = range(max(map(len, pools)))
     return [pool[number] for number in rounds for pool in pools if number < len(pool)][: settings.turns]
 

@@ -125,10 +125,10 @@ class ExampleSteps:
         kept = [self.steps[at] for at in places]
         lines = []
         for at, before, step, after in zip(places, [None, *kept], kept, [*kept[1:], None], strict=False):
-            # Or a change that the user agreed to would read as made unasked. A preview needs no consent.
-            if before and before.tool and _has_turn(self._gaps, before, step) and _changes_something(step):
-                is_preview = after and after.tool == step.tool != before.tool
-                lines += [] if is_preview else [Line("wait", "for the user's answer")]
+            # Or a change that the user agreed to would read as made unasked.
+            has_waited = before and before.tool and _has_turn(self._gaps, before, step)
+            if has_waited and _changes_something(step) and not (after and _is_a_preview(step, after)):
+                lines.append(Line("wait", "for the user's answer"))
             lines.append(self._written(at, length))
         if lines and (left_out := len(self.steps) - len(kept)):
             lines.append(Line("omitted", count(left_out, "other step")))
@@ -172,10 +172,8 @@ def step_line(step: Step, length: int, *, with_values: bool = True) -> Line:
 
 
 def _missing(steps: Sequence[Step], tools: Collection[str] | None) -> set[str]:
-    if tools is None:
-        return set()
-    offered = set(map(tool_name, tools))
-    return {step.tool for step in steps if step.tool and tool_name(step.tool) not in offered}
+    offered = set(map(tool_name, tools or ()))
+    return {s.tool for s in steps if tools is not None and s.tool and tool_name(s.tool) not in offered}
 
 
 def _is_corrected(episode: StoredEpisode) -> bool:
@@ -234,6 +232,12 @@ def _has_turn(gaps: dict[int, int], earlier: Step, later: Step) -> bool:
     return any(gap and earlier.message < number <= later.message for number, gap in gaps.items())
 
 
+def _is_a_preview(step: Step, after: Step) -> bool:
+    """Whether the same call follows with a switch turned, such as `confirm` or `dry_run`."""
+    switches = [name for name, value in step.arguments.items() if isinstance(value, bool)]
+    return step.tool == after.tool and any(after.arguments.get(n) != step.arguments[n] for n in switches)
+
+
 def _is_courtesy(step: Step) -> bool:
     # With a word in its slot, "Have a nice [detail]" is still a farewell.
     return step.kind == "reply" and phrases.is_courtesy(SLOT.sub("one", step.text))
@@ -245,8 +249,8 @@ def adds_to(step: Step, prose: str, episode: StoredEpisode) -> bool:
         return True
     said = SLOT.sub(" ", step.text)
     specifics = _SPECIFIC.findall(said.lower())
-    is_new = not prose or any(specific not in prose.lower() for specific in specifics)
-    is_new = is_new or not set(_DIGITS.findall(said)) <= set(_DIGITS.findall(prose))
+    has_new_figure = not set(_DIGITS.findall(said)) <= set(_DIGITS.findall(prose))
+    is_new = not prose or has_new_figure or any(specific not in prose.lower() for specific in specifics)
     # The agent will answer in the user's language, so a figure in another does not stand for it.
     is_new = is_new or bool(specifics and not is_english(said) and is_english(prose))
     # A takeaway is the model's own word on what mattered, so other words alone do not earn a place.
@@ -298,7 +302,7 @@ def _by_importance(steps: Sequence[Step], reached: int, takeaway: str) -> list[i
     ]
     changes = [at for at in (*reversed(coming), *passed) if _changes_something(steps[at])]
     # Of the lookups, one that the takeaway names tells more than the one that every case begins with.
-    named = [at for at in coming if at not in changes and (steps[at].tool or "").lower() in _tokens(takeaway)]
+    named = [at for at in coming if at not in changes and (tool := steps[at].tool) and tool in takeaway]
     return [
         *(coming[:COMING_FIRST] if reached else [at for at in (*named, *coming) if at in weighty][:1]),
         *(at for pair in recoveries[:2] for at in pair),

@@ -26,7 +26,7 @@ def steps(messages: Sequence[Message], first: int, last: int) -> list[Step]:
         for number, message in enumerate(messages[first - 1 : last], first)
         if message.role == "assistant" and message.content.strip()
     ]
-    found += map(tool_step, tool_uses(messages, first, last))
+    found += map(_tool_step, tool_uses(messages, first, last))
     return _capped(_folded(sorted(found, key=lambda step: step.message)))
 
 
@@ -69,7 +69,7 @@ def thoughts_source(messages: Sequence[Message], first: int, last: int) -> Liter
     return "recorded" if is_recorded else "inferred"
 
 
-def tool_step(use: ToolUse) -> Step:
+def _tool_step(use: ToolUse) -> Step:
     error = result = None
     if use.result and use.failed:
         error = error_line(error_text(use.result), ERROR_LENGTH) or "failed"

@@ -214,6 +214,20 @@ def test_a_tool_that_the_agent_lacks_is_neither_suggested_nor_shown(memory):
     assert memory.recall(chat("Please refund my lamp."), tools=[]).next_steps == []
 
 
+@pytest.mark.parametrize("writer", ["verbatim", "a model"])
+@pytest.mark.parametrize("max_steps", [0, 12])
+def test_an_example_says_that_it_needed_a_missing_tool_and_does_not_name_it(make, writer, max_steps):
+    prose = written(action="Called issue_refund.", takeaway="Use issue_refund within a month.")
+    memory = make("verbatim" if writer == "verbatim" else ScriptedModel(prose))
+    memory.extract([*one_call("lamp", "issue_refund"), ("assistant", "It is refunded.")], outcome="success")
+
+    block = memory.recall("Please refund my lamp.", tools=["create_return"]).as_prompt(max_steps=max_steps)
+
+    assert "a tool that you do not have" in block
+    assert "issue_refund" not in block
+    assert writer == "verbatim" or "within a month" in block
+
+
 def test_another_request_in_similar_words_lends_no_step(memory):
     for thing in THINGS:
         memory.extract(

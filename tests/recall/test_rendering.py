@@ -252,6 +252,36 @@ def test_a_call_that_waited_for_the_user_stays_and_says_so():
     ]
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "waits"),
+    [({"confirm": False}, {"confirm": True}, False), ({"fare": "A"}, {"fare": "B"}, True)],
+)
+def test_a_change_is_shown_to_wait_for_the_user_and_a_preview_is_not(first, second, waits):
+    steps = [
+        call(2, "get_fare"),
+        reply(4, "Shall I?"),
+        call(6, "refund", **first),
+        call(8, "refund", **second),
+    ]
+
+    assert ("wait: for the user's answer" in steps_shown(hit(takeaway=RULE, steps=steps))) == waits
+
+
+def test_the_lookup_that_the_takeaway_names_is_the_one_that_is_kept():
+    steps = [call(2, "get_order"), call(4, "get_customer"), call(6, "search_sizes"), call(8, "exchange")]
+
+    assert lines(hit(takeaway="Find the size with search_sizes.", steps=steps), max_steps=2)[-3:-1] == [
+        "- call: search_sizes()",
+        "- call: exchange()",
+    ]
+
+
+def test_the_list_in_a_long_reply_is_kept():
+    said = f"Do this: 1. Hold Spin for 9 seconds. 2. {'Wait a little. ' * 20}Is it open now?"
+
+    assert steps_shown(hit(model="verbatim", steps=[reply(2, said)])) == [f"reply: {said}"]
+
+
 def test_a_command_that_did_not_help_or_that_the_model_marked_is_left_out():
     steps = [call(2, command="forge clean"), call(4, command="forge build --cold")]
     marked = [steps[0] | {"detour": True}, steps[1]]
@@ -289,6 +319,18 @@ def test_a_limit_quotes_the_refusal_that_has_the_rule():
     refusal = hit(outcome="failure", conduct="sound", steps=[reply(2, said[0]), reply(4, said[1])])
 
     assert steps_shown(refusal) == [f"reply: {said[0]}"]
+
+
+def test_a_limit_does_not_quote_a_refusal_that_only_repeats_its_takeaway():
+    steps = [reply(2, "I'm sorry, I couldn't change it.")]
+
+    assert steps_shown(hit(outcome="failure", conduct="sound", takeaway=RULE, steps=steps)) == []
+
+
+def test_a_figure_that_is_only_part_of_one_in_the_prose_is_new():
+    said = "It takes 5 days."
+
+    assert steps_shown(hit(takeaway="It costs 35 euros.", steps=[reply(2, said)])) == [f"reply: {said}"]
 
 
 def test_a_reply_is_shown_only_for_what_the_prose_lacks():
@@ -337,6 +379,18 @@ def test_what_a_person_wrote_is_neither_cut_nor_folded_away():
     episode = hit(takeaway=advice, steps=steps, edited=True, edited_fields=["takeaway", "steps"])
 
     assert {f"- takeaway: {advice}", "- call: get_fare(fare=16)"} <= set(lines(episode, max_steps=2))
+
+
+@pytest.mark.parametrize("ending", [{}, {"outcome": "failure", "overruled": {"outcome": "success"}}])
+def test_a_corrected_step_is_whole_also_once_the_case_is_called_a_failure(ending):
+    long = "and so on " * 80 + "to the end"
+    script = "\n".join(f"echo {number}" for number in range(12))
+    corrected = [reply(2, f"Say {long}"), call(4, "note", text=f"Note {long}"), call(6, command=script)]
+    steps = [*(step | {"edited": True} for step in corrected), reply(8, "I cannot do more.")]
+
+    block = Recall([hit(steps=steps, edited=True, edited_fields=["steps"], **ending)]).as_prompt()
+
+    assert all(text in block for text in (f"Say {long}", f"Note {long}", "echo 6"))
 
 
 def test_an_example_for_a_template_has_every_field():

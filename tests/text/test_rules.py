@@ -6,6 +6,7 @@ import pytest
 
 from extractor import Message
 from extractor.text import phrases, shell
+from extractor.text.signals import claims_success
 from extractor.text.tools import error_key, error_line, error_text
 from extractor.text.words import is_english
 
@@ -81,11 +82,42 @@ def test_a_shell_is_known_by_the_whole_words_of_its_name(tool, expected):
 
 
 @pytest.mark.parametrize(
+    ("rule", "hits", "misses"),
+    [
+        (
+            lambda tool: shell.edits_a_file(tool, {}),
+            "Edit MultiEdit apply_patch str_replace_editor write_file createFile",
+            "dispatch edit_profile create_profile credit_file",
+        ),
+        (
+            shell.is_side_tool,
+            "think TodoWrite update_plan transfer_to_human_agents log_note",
+            "change_plan transfer_money login log_in get_reason_codes",
+        ),
+    ],
+)
+def test_what_a_tool_does_goes_by_the_whole_words_of_its_name(rule, hits, misses):
+    assert list(filter(rule, f"{hits} {misses}".split())) == hits.split()
+
+
+def test_undoing_something_is_no_negation():
+    assert claims_success("I have unlocked your account.")
+    assert not claims_success("I have booked it, and the fee is unresolved.")
+
+
+def test_neither_colours_nor_what_was_printed_first_change_an_error():
+    outputs = ["fatal: no remote", "Fetching\nfatal: no remote", "\x1b[31mfatal:\x1b[0m no remote"]
+
+    assert {error_line(output, 200) for output in outputs} == {outputs[0]}
+
+
+@pytest.mark.parametrize(
     ("first", "second", "are_the_same"),
     [
         ("bash: line 1: pytest: command not found", "(eval):1: command not found: pytest", True),
         ("Error: flight AB12 is full on 2026-05-13", "Error: flight XY9 is full on 2027-01-02", True),
         ("cp: /a/b.txt: Permission denied", "Exit code 1 Output: cp: ../c: Permission denied", True),
+        ("/bin/sh: 1: pytest: not found", "bash: pytest: command not found", True),
         ("KeyError: 'port'", "KeyError: 'host'", False),
         ("Error E4012", "Error E4013", False),
     ],
@@ -107,6 +139,7 @@ def test_an_error_that_could_be_anything_has_no_key(error):
     [
         "make: *** No rule to make target 'ship'.  Stop.",
         "Checking the lock file\n" * 7 + "lock file is out of date",
+        "\x1b[1mfatal:\x1b[0m not a git repository",
         "Would reformat: a.py\n" * 20 + "20 files would be reformatted",
         'Traceback (most recent call last):\n  File "<stdin>", in <module>\nTypeError: <int> is no list',
     ],
