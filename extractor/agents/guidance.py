@@ -5,15 +5,14 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from extractor.agents.history import History, Place
+from extractor.agents.history import History, Position
 from extractor.errors import InputError
 from extractor.recall.result import Recall
 
 MAX_NOTES = 48
 
-Source = tuple[Literal["example", "takeaway", "moment", "lesson", "preference", "settings"], str]
+Source = tuple[Literal["example", "takeaway", "moment", "lesson", "preference"], str]
 """A record behind some text, by its id. The first three are the ways in which an episode is shown."""
-EPISODE_SOURCES = ("example", "takeaway", "moment")
 
 
 @dataclass(frozen=True)
@@ -73,14 +72,14 @@ class Passage:
 
     text: str
     versions: Mapping[Source, int | None]
-    place: Place | None = None
+    position: Position | None = None
     """The point in the history that a note follows. None for the block in the system prompt."""
     subjects: frozenset[str] = frozenset()
     """The cautions and next steps in it."""
 
 
 @dataclass(frozen=True)
-class Additions:
+class PromptState:
     """All that one conversation's prompt holds from memory, in the order in which it came."""
 
     passages: tuple[Passage, ...] = ()
@@ -89,12 +88,14 @@ class Additions:
     task_passage: Passage | None = None
     has_strayed: bool = False
     """At the user's last turn, recall found another task."""
-    upto: Place | None = None
+    upto: Position | None = None
     """The end of the history that was last advised on."""
+    conditions: frozenset[object] = frozenset()
+    """The settings and the offered tools under which it was all chosen."""
 
     @property
     def system(self) -> str:
-        return next((passage.text for passage in self.passages if passage.place is None), "")
+        return next((passage.text for passage in self.passages if passage.position is None), "")
 
     @property
     def sources(self) -> set[Source]:
@@ -104,28 +105,28 @@ class Additions:
         """For a history of `length` messages."""
         notes = defaultdict(list)
         for passage in self.passages:
-            if passage.place and passage.place.length <= length:
-                notes[passage.place.length - 1].append(passage.text)
+            if passage.position and passage.position.length <= length:
+                notes[passage.position.length - 1].append(passage.text)
         return Guidance(self.system, {at: "\n".join(texts) for at, texts in notes.items()})
 
-    def adding(self, passage: Passage) -> "Additions":
-        added = self
-        if len(self.passages) > MAX_NOTES:
+    def adding(self, passage: Passage) -> "PromptState":
+        kept = self.passages
+        if len(kept) > MAX_NOTES:
             # Old notes are dropped all at once, since each removal spoils the prompt cache from there on.
-            added = self.keeping(p for p in self.passages if p.place is None or p is self.task_passage)
-        return replace(added, passages=(*added.passages, passage))
+            kept = tuple(p for p in kept if p.position is None or p is self.task_passage)
+        return replace(self, passages=(*kept, passage))
 
-    def keeping(self, passages: Iterable[Passage]) -> "Additions":
+    def keeping(self, passages: Iterable[Passage]) -> "PromptState":
         kept = tuple(passages)
         if self.task_passage is None or self.task_passage in kept:
             return replace(self, passages=kept)
-        return Additions(kept, upto=self.upto)
+        return replace(self, passages=kept, task=(), task_passage=None, has_strayed=False)
 
-    def within(self, history: History) -> "Additions":
+    def within(self, history: History) -> "PromptState":
         """Without the notes whose messages have been edited away or summarised."""
         if self.upto is None or history.passes(self.upto):
             return self
-        return self.keeping(p for p in self.passages if p.place is None or history.passes(p.place))
+        return self.keeping(p for p in self.passages if p.position is None or history.passes(p.position))
 
 
 def sources_of(found: Recall) -> list[Source]:
@@ -140,7 +141,7 @@ def sources_of(found: Recall) -> list[Source]:
 
 
 def episode_ids(sources: Iterable[Source]) -> list[str]:
-    return list(dict.fromkeys(name for kind, name in sources if kind in EPISODE_SOURCES))
+    return list(dict.fromkeys(name for kind, name in sources if kind not in ("lesson", "preference")))
 
 
 def lasting_part(found: Recall, without: Container[Source] = ()) -> Recall:

@@ -2,8 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from extractor.errors import InputError
 from extractor.readers.messages import decode_messages
@@ -21,12 +20,10 @@ TAIL = 80
 _PLACEHOLDER_ID = "__fake_id__"
 
 
-@dataclass(frozen=True)
-class Place:
-    """A point in a history: `length` messages come before it, and `content` hashes the last `span`."""
+class Position(NamedTuple):
+    """A point in a history: how many messages come before it, and a hash of the last few."""
 
     length: int
-    span: int
     content: int
 
 
@@ -49,20 +46,18 @@ class History:
         ]
 
     @functools.cached_property
-    def end(self) -> Place:
-        return self.place(len(self), OVERLAP)
+    def end(self) -> Position:
+        return self._position(len(self))
 
-    def place(self, length: int, span: int) -> Place:
+    def _position(self, length: int) -> Position:
+        latest = self.between(length - OVERLAP, length)
         # Ids are left out, since a client that resends its history may give it new ones.
-        said = [
-            (m.role, m.content, [call.id for call in m.tool_calls])
-            for m in self.between(length - span, length)
-        ]
-        return Place(length, span, hash(repr(said)))
+        said = [(m.role, m.content, [call.id for call in m.tool_calls]) for m in latest]
+        return Position(length, hash(repr(said)))
 
-    def passes(self, place: Place) -> bool:
-        """False after an edit, a regeneration or a summary has changed what came before `place`."""
-        return place.length <= len(self) and self.place(place.length, place.span) == place
+    def passes(self, position: Position) -> bool:
+        """False after an edit, a regeneration or a summary has changed what came before `position`."""
+        return position.length <= len(self) and self._position(position.length) == position
 
     @functools.cached_property
     def last_speaker(self) -> Role | None:
@@ -73,9 +68,6 @@ class History:
     def awaits_answer(self) -> bool:
         """Whether the user has just spoken, so that a turn begins."""
         return self.last_speaker == "user"
-
-    def opening(self) -> list[Message]:
-        return self.between(0, HEAD)
 
     def ends(self) -> list[Message]:
         """All that recall reads: how the conversation began, and where it is now."""

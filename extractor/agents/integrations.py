@@ -63,11 +63,7 @@ class EpisodeExampleSelector(BaseExampleSelector):
         """
         if self._input_key and self._input_key not in input_variables:
             raise InputError(f"The template has no variable {self._input_key!r}.")
-        query = (
-            input_variables[self._input_key]
-            if self._input_key
-            else " ".join(map(str, input_variables.values()))
-        )
+        query = input_variables.get(self._input_key or "", " ".join(map(str, input_variables.values())))
         found = self._memory.recall(query, scope=self._scope, user=self._user, k=self._k)
         # FewShotPromptTemplate formats twice, so a brace would become a variable.
         brackets = str.maketrans("{}", "()")

@@ -6,10 +6,9 @@ import logging
 import re
 import uuid
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from datetime import timedelta
-from typing import Annotated, Any, NotRequired, Unpack
+from typing import Annotated, Any, NotRequired
 
 from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest, ModelResponse
 from langchain.agents.middleware.types import PrivateStateAttr
@@ -22,15 +21,13 @@ from langgraph.channels import UntrackedValue
 from langgraph.config import get_config
 from langgraph.runtime import Runtime
 
+from extractor.agents.deployment import warn_if_ephemeral
+from extractor.agents.faults import logged
 from extractor.agents.guidance import Guidance, with_note
 from extractor.agents.history import TAIL
-from extractor.agents.recording import logged
-from extractor.agents.tracker import REMEMBERED, ConversationTracker, Whose, warn_if_ephemeral
-from extractor.arguments import Where
+from extractor.agents.tracker import REMEMBERED, ConversationTracker, Whose
 from extractor.errors import SetupError
 from extractor.manager import EpisodeManager
-from extractor.recall.render import Format
-from extractor.recall.result import MAX_TOKENS
 from extractor.recent import Recent
 from extractor.records import DEFAULT_SCOPE
 from extractor.text.injected import MARKERS
@@ -61,8 +58,10 @@ class EpisodeMiddleware(AgentMiddleware[_State, Any]):
         scope: A value, or a function of the runtime.
         user: A value, or a function of the runtime.
         use_runtime_store: Publish episodes to the store that the graph is given, as by a deployment.
+        options: Any argument of `ConversationTracker`, such as `k`, `holdout` or a filter.
 
-    The other arguments, and the errors for wrong ones, are those of `ConversationTracker`.
+    Raises:
+        InputError: An option is out of range, or a filter cannot be used.
     """
 
     state_schema = _State
@@ -73,36 +72,17 @@ class EpisodeMiddleware(AgentMiddleware[_State, Any]):
         *,
         scope: str | Callable[[Runtime[Any]], str] = DEFAULT_SCOPE,
         user: str | Callable[[Runtime[Any]], str | None] | None = None,
-        k: int = 2,
-        max_tokens: int = MAX_TOKENS,
-        format: Format = "text",
-        after: timedelta | float = timedelta(minutes=10),
-        worker: bool = True,
-        timeout: float = 5.0,
-        holdout: float = 0.0,
-        proven_only: bool = False,
         use_runtime_store: bool = False,
-        **where: Unpack[Where],
+        **options: Any,
     ) -> None:
         super().__init__()
         self._memory = memory
         self._scope = scope
         self._user = user
         self._uses_runtime_store = use_runtime_store
-        self._tracker = ConversationTracker(
-            memory,
-            k=k,
-            max_tokens=max_tokens,
-            format=format,
-            after=after,
-            worker=worker,
-            timeout=timeout,
-            holdout=holdout,
-            proven_only=proven_only,
-            **where,
-        )
+        self._tracker = ConversationTracker(memory, **options)
         self._has_reported_loss = False
-        self._last_calls: Recent[_Witness] = Recent(REMEMBERED)
+        self._last_calls: Recent[_CallObserver] = Recent(REMEMBERED)
         """The latest model call of each conversation."""
         self._runs: Recent[Whose] = Recent(REMEMBERED)
         """The conversation of each run that has reached the model."""
@@ -159,30 +139,29 @@ class EpisodeMiddleware(AgentMiddleware[_State, Any]):
     def _recall_step(self, request: ModelRequest[Any]) -> RunnableLambda[Whose, Guidance]:
         """A runnable, so that a trace shows recall's time and result apart from the model's."""
         state = request.state
-        messages = _as_executed(state)
         starts_over = bool(state.get("episode_starts_over")) and _is_first_turn(state["messages"])
+        messages, tracker = _as_executed(state), self._tracker
 
         def recall(whose: Whose) -> Guidance:
-            return self._tracker.before_model(messages, tools=request.tools, start_over=starts_over, **whose)
+            return tracker.before_model(messages, tools=request.tools, start_over=starts_over, **whose)
 
         async def arecall(whose: Whose) -> Guidance:
-            tools = request.tools
-            return await self._tracker.abefore_model(messages, tools=tools, start_over=starts_over, **whose)
+            return await tracker.abefore_model(messages, tools=request.tools, start_over=starts_over, **whose)
 
         return RunnableLambda(recall, arecall, name="recall_episodes")
 
     @contextmanager
     def _watching(self, whose: Whose, guidance: Guidance) -> Iterator[None]:
-        witness = self._last_calls.put(tuple(whose.values()), _Witness())
-        token = _witness.set(witness)
+        observer = self._last_calls.put(tuple(whose.values()), _CallObserver())
+        token = _observer.set(observer)
         try:
             yield
         except Exception:
-            witness.has_answer = False
+            observer.has_answer = False
             raise
         finally:
-            _witness.reset(token)
-        if guidance.system and witness.had_block is False and not self._has_reported_loss:
+            _observer.reset(token)
+        if guidance.system and observer.had_block is False and not self._has_reported_loss:
             self._has_reported_loss = True
             log.error(
                 "The recalled episodes did not reach the model, because a later middleware replaced the "
@@ -213,7 +192,13 @@ class EpisodeMiddleware(AgentMiddleware[_State, Any]):
         if run and (known := self._runs.get(run)):
             return known
         with logged("Setting up memory for this turn"):
-            self._connect(runtime)
+            catalog = self._memory.components.catalog
+            if getattr(runtime, "server_info", None):
+                warn_if_ephemeral(catalog.location, is_served=True)
+            if self._uses_runtime_store:
+                if runtime.store is None:
+                    raise SetupError("use_runtime_store needs a store. Pass store= to create_agent.")
+                catalog.store.hand_over(runtime.store)
             whose = self._identify(state, runtime)
             return self._runs.put(run, whose) if run and whose else whose
         return None
@@ -234,17 +219,6 @@ class EpisodeMiddleware(AgentMiddleware[_State, Any]):
         conversation_id = thread or next(filter(None, earlier), None) or state.get("episode_run")
         return Whose(conversation_id=conversation_id, scope=scope, user=user) if conversation_id else None
 
-    def _connect(self, runtime: Runtime[Any]) -> None:
-        if getattr(runtime, "server_info", None):
-            warn_if_ephemeral(self._memory.components.catalog.location, is_served=True)
-        if not self._uses_runtime_store:
-            return
-        if runtime.store is None:
-            raise SetupError(
-                "use_runtime_store is on, but the graph has no store. Pass store= to create_agent."
-            )
-        self._memory.components.catalog.store.hand_over(runtime.store)
-
 
 def _resolved(name: str, given: object, runtime: Runtime[Any]) -> str | None:
     if inspect.iscoroutinefunction(given):
@@ -263,9 +237,6 @@ def _resolved(name: str, given: object, runtime: Runtime[Any]) -> str | None:
             f"The {name}= function raised {type(error).__name__}, so this run has no memory. {remedy}."
         ) from error
     return None if value is None else str(value)
-
-
-# The model's call
 
 
 def _with_guidance(request: ModelRequest[Any], guidance: Guidance) -> ModelRequest[Any]:
@@ -294,7 +265,7 @@ def _system_message(request: ModelRequest[Any], guidance: Guidance) -> SystemMes
     return own.model_copy(update={"content": content})
 
 
-class _Witness(BaseCallbackHandler):
+class _CallObserver(BaseCallbackHandler):
     """Sees one call as the model does, inside every middleware."""
 
     run_inline = True
@@ -321,11 +292,8 @@ class _Witness(BaseCallbackHandler):
         self.has_answer = False
 
 
-_witness: ContextVar[_Witness | None] = ContextVar("episodes_witness", default=None)
-register_configure_hook(_witness, inheritable=True)
-
-
-# The agent's run
+_observer: ContextVar[_CallObserver | None] = ContextVar("episodes_observer", default=None)
+register_configure_hook(_observer, inheritable=True)
 
 
 def _thread_of(runtime: Runtime[Any]) -> str | None:
@@ -385,16 +353,13 @@ def _as_executed(state: Mapping[str, Any]) -> list[AnyMessage]:
 def _notice(result: AnyMessage) -> tuple[str, dict[str, Any], str] | None:
     """If a result begins with the notice of an edit: the tool, its arguments, and the rest of the result."""
     text = str(result.text)
-    if not (found := _NOTICE.match(text)):
-        return None
-    try:
-        return found[1], json.loads(found[2]), text[found.end() :]
-    except ValueError:
-        return None
+    if found := _NOTICE.match(text):
+        with suppress(ValueError):
+            return found[1], json.loads(found[2]), text[found.end() :]
+    return None
 
 
 def _metadata() -> Mapping[str, Any]:
-    try:
+    with suppress(RuntimeError):  # The middleware was called outside a graph.
         return get_config().get("metadata", {})
-    except RuntimeError:  # The middleware was called outside a graph.
-        return {}
+    return {}

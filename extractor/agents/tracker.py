@@ -3,19 +3,18 @@
 import contextvars
 import functools
 import logging
-import os
-import tempfile
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, Required, Self, TypedDict, Unpack
 
-from extractor.agents.advice import Advice, Originals
-from extractor.agents.guidance import Additions, Guidance, episode_ids
+from extractor.agents.advice import Advisor
+from extractor.agents.deployment import warn_if_ephemeral
+from extractor.agents.faults import logged
+from extractor.agents.guidance import Guidance, PromptState, episode_ids
 from extractor.agents.history import History
-from extractor.agents.recording import Address, Recorder, Snapshot, Writers, logged
+from extractor.agents.recording import Participant, Recorder, Writers
 from extractor.arguments import Messages, Where, to_filters, to_ids, to_period
 from extractor.errors import InputError
 from extractor.forking import ForkSafeLock
@@ -25,7 +24,7 @@ from extractor.recall.render import Format, checked
 from extractor.recall.result import MAX_TOKENS
 from extractor.recent import Recent
 from extractor.records import DEFAULT_SCOPE
-from extractor.records.conversation import part_id
+from extractor.records.conversation import LiveHistory, part_id
 from extractor.threads import DaemonPool, wait_async
 
 # A turn that is still running has not gone quiet, however short `after` is.
@@ -33,23 +32,7 @@ MID_TURN_WAIT = timedelta(minutes=10)
 REMEMBERED = 2000
 READERS = 8
 
-# Cloud Run, Lambda, ECS, Heroku, Fly, Render, Railway and Kubernetes.
-_PLATFORM_VARIABLES = (
-    "K_SERVICE",
-    "AWS_LAMBDA_FUNCTION_NAME",
-    "ECS_CONTAINER_METADATA_URI_V4",
-    "DYNO",
-    "FLY_APP_NAME",
-    "RENDER",
-    "RAILWAY_ENVIRONMENT_NAME",
-    "KUBERNETES_SERVICE_HOST",
-)
-_CONTAINER_FILES = (Path("/.dockerenv"), Path("/run/.containerenv"))
-_SILENCER = "EPISODES_DB_IS_DURABLE"
-
 log = logging.getLogger(__name__)
-
-_checked_dbs: set[tuple[str, bool]] = set()
 
 
 class Whose(TypedDict, total=False):
@@ -67,7 +50,7 @@ class _Conversation:
     """What this process knows of one user's side of a conversation."""
 
     recorder: Recorder
-    added: Additions = field(default_factory=Additions)
+    state: PromptState = field(default_factory=PromptState)
     saw_turn_begin: bool | None = None
     """Whether this process saw the user's message that began the turn. None between turns."""
     was_late: bool = False
@@ -178,17 +161,13 @@ class ConversationTracker:
 
         It takes `messages` and `whose` as `before_model` does, and raises the same.
         """
-        live = self._conversation(whose)
-        if writing := self._finish(live, History(messages)):
+        if writing := self._finish(self._conversation(whose), History(messages)):
             wait([writing], self._timeout)
-            _note_if_slow(live, writing)
 
     async def aafter_turn(self, messages: Messages, **whose: Unpack[Whose]) -> None:
         """As `after_turn`."""
-        live = self._conversation(whose)
-        if writing := self._finish(live, History(messages)):
+        if writing := self._finish(self._conversation(whose), History(messages)):
             await wait_async(writing, self._timeout)
-            _note_if_slow(live, writing)
 
     def close(self) -> None:
         """Finish writing, and stop its threads and its worker. This also happens when the program exits."""
@@ -202,71 +181,66 @@ class ConversationTracker:
         self.close()
 
     def _conversation(self, whose: Whose) -> _Conversation:
-        address = _address(whose)
+        who = _participant(whose)
         with self._opening:
-            return self._live.get(address) or self._live.put(
-                address, _Conversation(Recorder(self._memory, address, self._metadata, self._holdout))
+            return self._live.get(who) or self._live.put(
+                who, _Conversation(Recorder(self._memory, who, self._metadata, self._holdout))
             )
 
     def _begin(
         self, live: _Conversation, history: History, tools: list[str] | None, starts_over: bool
-    ) -> Future[Additions] | None:
+    ) -> Future[PromptState] | None:
         """Start recording and recalling. Recording cannot wait for the turn's end, which may never come."""
         with logged("Reading the history"):
-            live.added = Additions() if starts_over else live.added.within(history)
+            live.state = PromptState() if starts_over else live.state.within(history)
             if history.awaits_answer:
                 live.was_late = False
             live.saw_turn_begin = history.awaits_answer or bool(live.saw_turn_begin)
-            wait_for = max(self._after, MID_TURN_WAIT)
-            live.recorder.add(Snapshot(history, wait_for, live.saw_turn_begin, starts_over))
+            known = LiveHistory(saw_turn_begin=live.saw_turn_begin, starts_over=starts_over)
+            live.recorder.add_history(history, max(self._after, MID_TURN_WAIT), known)
             self._writers.write(live.recorder)
             if history and not live.was_late:
-                advise = functools.partial(self._advise, live.recorder, live.added, history, tools)
+                advise = functools.partial(self._advise, live.recorder, live.state, history, tools)
                 # In the caller's context, recall's span is a child of the caller's.
                 return self._readers.submit(functools.partial(contextvars.copy_context().run, advise))
         return None
 
     def _advise(
-        self, recorder: Recorder, added: Additions, history: History, tools: list[str] | None
-    ) -> Additions:
+        self, recorder: Recorder, state: PromptState, history: History, tools: list[str] | None
+    ) -> PromptState:
         if recorder.arm().held_out:
-            return added
-        scope, user = recorder.address.scope, recorder.address.user
-        recall = functools.partial(
-            self._memory.recall,
-            scope=scope,
-            user=user,
-            conversation_id=recorder.conversation_id(),
-            tools=tools,
-            **self._recall_options,
-        )
-        originals = Originals(self._memory, scope, user)
-        return Advice(recall, originals, history, self._max_tokens, self._format).after(added)
+            return state
+        who = recorder.who
+        whose = {"scope": who.scope, "user": who.user, "conversation_id": recorder.conversation_id()}
+        recall = functools.partial(self._memory.recall, tools=tools, **whose | self._recall_options)
+        advisor = Advisor(self._memory, who, recall, history, tools or (), self._max_tokens, self._format)
+        return advisor.after(state)
 
     def _guidance(
-        self, live: _Conversation, history: History, advising: Future[Additions] | None
+        self, live: _Conversation, history: History, advising: Future[PromptState] | None
     ) -> Guidance:
         if advising and advising.done():
             with logged("Recall"):
-                live.added = added = advising.result()
-                tokens = sum(estimate_tokens(passage.text) for passage in added.passages)
-                if live.recorder.note_shown(episode_ids(added.sources), tokens):
+                live.state = state = advising.result()
+                tokens = sum(estimate_tokens(passage.text) for passage in state.passages)
+                if live.recorder.add_shown(episode_ids(state.sources), tokens):
                     self._writers.write(live.recorder)
         elif advising:
             advising.cancel()
             live.was_late = True
             log.warning("Recall took over %g s, so this turn goes on without memory.", self._timeout)
-        return live.added.guidance(len(history))
+        return live.state.guidance(len(history))
 
-    def _finish(self, live: _Conversation, history: History) -> Future[None] | None:
+    def _finish(self, live: _Conversation, history: History) -> Future[bool] | None:
         """Start recording the finished turn, and return that write if it is worth waiting for."""
-        live.recorder.add(Snapshot(history, self._after, live.saw_turn_begin is not False))
+        known = LiveHistory(saw_turn_begin=live.saw_turn_begin is not False)
+        live.recorder.add_history(history, self._after, known)
         live.saw_turn_begin = None
         writing = self._writers.write(live.recorder)
         return None if live.was_late else writing
 
 
-def _address(whose: Whose) -> Address:
+def _participant(whose: Whose) -> Participant:
     if unknown := whose.keys() - Whose.__annotations__.keys():
         raise TypeError(f"Unexpected argument {min(unknown)!r}.")
     named = to_ids(**({"scope": DEFAULT_SCOPE} | whose))
@@ -277,60 +251,23 @@ def _address(whose: Whose) -> Address:
         raise InputError("A conversation_id is needed, and the scope must not be empty.")
     if parent := named.get("delegated_by"):
         conversation_id = part_id(parent, conversation_id)
-    return Address(conversation_id, scope, named.get("user"), parent)
+    return Participant(conversation_id, scope, named.get("user"), parent)
 
 
 def _names_of(tools: Iterable[Any] | None) -> list[str] | None:
     if isinstance(tools, str | Mapping) or not isinstance(tools, Iterable | None):
         raise InputError(f"tools must be a list of tools or their names, not {type(tools).__name__}.")
-
-    def name_of(tool: Any) -> str:
-        if isinstance(tool, Mapping):
-            # A provider's built-in tool may have only a type. Bedrock wraps its own in `toolSpec`.
-            spec = tool.get("function") or tool.get("toolSpec") or tool
-            return str(spec.get("name") or spec.get("title") or spec.get("type"))
-        return str(getattr(tool, "name", None) or getattr(tool, "__name__", tool))
-
-    return None if tools is None else [name_of(tool) for tool in tools]
+    return None if tools is None else [name for tool in tools for name in _names_in(tool)]
 
 
-def _note_if_slow(live: _Conversation, writing: Future[None]) -> None:
-    if not writing.done():
-        thread = live.recorder.address.thread
-        log.warning("Recording conversation %s is slow; it goes on in the background.", thread)
-
-
-def warn_if_ephemeral(location: str, *, is_served: bool = False) -> Future[None] | None:
-    """Warn once of a db that a redeployment would lose. `is_served`: a LangGraph server runs the agent."""
-    if "://" in location or (location, is_served) in _checked_dbs or os.environ.get(_SILENCER):
-        return None
-    _checked_dbs.add((location, is_served))
-    # On another thread, since `langgraph dev` refuses file access from its event loop.
-    with DaemonPool(1) as pool:
-        return pool.submit(lambda: _warn_if_forgetful(location, is_served))
-
-
-def _warn_if_forgetful(location: str, is_served: bool) -> None:
-    folder = Path(location)
-    if host := _forgetful_host(folder, is_served):
-        _checked_dbs.add((location, True))
-        log.warning(
-            "The memory at %s is a local folder, which %s loses when it is replaced. Pass a "
-            "postgresql:// URL or a folder on a mounted volume as db=. If this one does last, set %s=1.",
-            folder,
-            host,
-            _SILENCER,
-        )
-
-
-def _forgetful_host(folder: Path, is_served: bool) -> str | None:
-    is_temporary = folder.is_relative_to(tempfile.gettempdir())
-    is_on_volume = not is_temporary and any(map(os.path.ismount, [folder, *folder.parents][:-1]))
-    is_hosted = any(map(os.environ.get, _PLATFORM_VARIABLES))
-    is_contained = any(file.exists() for file in _CONTAINER_FILES)
-    if is_served and not (is_on_volume and (is_hosted or is_contained)):
-        return "a LangGraph deployment"
-    # Away from a hosting platform, a temporary folder is chosen on purpose, as by a test.
-    if not is_on_volume and (is_hosted or (is_contained and not is_temporary)):
-        return "this container"
-    return None
+def _names_in(tool: Any) -> list[str]:
+    if isinstance(tool, str):
+        return [tool]
+    read = tool.get if isinstance(tool, Mapping) else lambda key: getattr(tool, key, None)
+    # Gemini declares several functions in one tool. OpenAI and Bedrock wrap each.
+    if declared := read("function_declarations") or read("functionDeclarations"):
+        return [name for one in declared for name in _names_in(one)]
+    if not read("name") and (inner := read("function") or read("toolSpec")):
+        return _names_in(inner)
+    # A provider's built-in tool may have only a type.
+    return [str(read("name") or read("__name__") or read("title") or read("type"))]

@@ -22,9 +22,7 @@ _NoExtract = Annotated[bool, typer.Option("--no-extract", help="Leave extraction
 
 
 def hook(
-    db: Annotated[
-        str | None, typer.Option(help="A folder or a URL. Default: the repository's .episodes")
-    ] = None,
+    db: Annotated[str | None, typer.Option(help="A folder or a URL. Default: .episodes at the top.")] = None,
     app: Annotated[str | None, typer.Option(help="Use a manager configured in code.")] = None,
     scope: Annotated[str | None, typer.Option(help="Default: the repository's path.")] = None,
     model: Annotated[str | None, typer.Option(help="Default: Groq's with a key, else verbatim.")] = None,
@@ -56,9 +54,10 @@ def install_hooks(
     """Print the settings that give a coding agent memory, or write them."""
     if write and remove:
         raise InputError("Give --write or --remove, not both.")
-    chosen = settings.agent_named(agent)
+    if not (chosen := settings.AGENTS.get(agent)):
+        raise InputError(f"There are no hooks for {agent!r}; choose from {', '.join(settings.AGENTS)}.")
     period(after)
-    options = {} if remove else _options(call)
+    options = {} if remove else {name: value for name, value in _options(call).items() if value}
     if after != client.DEFAULT_AFTER:
         options["after"] = after
     # The command names this installation and every setting, since the agent has its own PATH and folder.
@@ -88,27 +87,21 @@ def install_hooks(
         say(_what_happens(options))
 
 
-def _options(call: Invocation) -> dict[str, str]:
-    given = call.settings
-    if given.app:
-        options = {"app": given.app, "scope": given.scope}
-    else:
-        is_file = given.schema is not None and Path(given.schema).is_file()
-        options = {
-            "db": _db(given.db),
-            "scope": given.scope,
-            # The model is named now, or a key that appears later would start sending code to a provider.
-            "model": given.model or _default_model(),
-            "schema": str(Path(given.schema or "").absolute()) if is_file else given.schema,
-            "embeddings": given.embeddings,
-        }
-    return {name: value for name, value in options.items() if value}
-
-
-def _default_model() -> str:
+def _options(call: Invocation) -> dict[str, str | None]:
     from extractor.llm.providers import DEFAULT_MODEL
 
-    return DEFAULT_MODEL if os.environ.get("GROQ_API_KEY") else "verbatim"
+    given = call.settings
+    if given.app:
+        return {"app": given.app, "scope": given.scope}
+    is_file = given.schema is not None and Path(given.schema).is_file()
+    return {
+        "db": _db(given.db),
+        "scope": given.scope,
+        # The model is named now, or a key that appears later would start sending code to a provider.
+        "model": given.model or (DEFAULT_MODEL if os.environ.get("GROQ_API_KEY") else "verbatim"),
+        "schema": str(Path(given.schema or "").absolute()) if is_file else given.schema,
+        "embeddings": given.embeddings,
+    }
 
 
 def _db(db: str) -> str | None:

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import pytest
 
 from extractor.agents.hooks.events import parse
 from extractor.agents.hooks.sessions import Sessions
-from extractor.agents.hooks.workspace import Request, Setup
+from extractor.agents.hooks.workspace import Setup
 from tests.agents.test_hooks import FAILURE, FIX, REPLY, STOP, claude_log, context_of, payload
 from tests.samples import wait_for
 
@@ -39,16 +40,20 @@ class Hooks:
         assert python or not done.stderr
         return done.stderr if python else context_of(done.stdout, event)
 
-    def helper(self):
-        """The id of the process that runs in this test's own folder and holds the lock there, or None."""
+    def helpers(self):
+        """The ids of the processes that run in this test's own folder and hold the lock there."""
+        found = []
         for lock in self.folder.glob("*.lock"):
             for process in Path("/proc").glob("[0-9]*"):
                 with suppress(OSError):
                     if self.folder.samefile(process / "cwd") and any(
                         map(lock.samefile, process.glob("fd/*"))
                     ):
-                        return int(process.name)
-        return None
+                        found.append(int(process.name))
+        return found
+
+    def helper(self):
+        return next(iter(self.helpers()), None)
 
     def kill(self):
         if helper := self.helper():
@@ -90,18 +95,32 @@ def test_a_turn_survives_the_helpers_death_and_the_next_one_leaves_when_idle(hoo
     hooks.send({"hook_event_name": "SessionStart"}, "tuesday", "--no-extract", EPISODES_HOOK_IDLE="0.1")
     wait_for(lambda: not hooks.helper())
     assert make().transcript("monday", scope=str(repo)).messages[-1].content == REPLY
-    assert [path.suffix for path in hooks.folder.iterdir()] == [".lock"]
+    assert list(hooks.folder.glob("*.turn")) == []
 
 
 def test_a_new_key_brings_a_new_helper_which_waits_for_a_session_to_go_quiet(hooks, groq, make, repo):
-    hooks.send(STOP, "monday", "--after", "1h", log=claude_log("monday"), GROQ_API_KEY="stale")
+    hooks.send(STOP, "monday", "--after", "2s", log=claude_log("monday"), GROQ_API_KEY="stale")
     stale = hooks.helper()
     hooks.send(STOP, "tuesday", "--after", "2s", log=claude_log("tuesday"), EPISODES_HOOK_IDLE="0.1")
     assert hooks.helper() not in (None, stale)
 
     wait_for(lambda: not hooks.helper())
-    assert [episode.conversation_id for episode in make().list(scope=None)] == ["tuesday"]
-    assert make().conversation("monday", scope=str(repo)).status == "pending"
+    assert {episode.conversation_id for episode in make().list(scope=None)} == {"monday", "tuesday"}
+
+
+def test_hooks_that_fire_together_share_one_helper_however_long_its_path(hooks, make, monkeypatch, repo):
+    cache = repo.parent / ("long" * 40)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+    hooks.folder = cache / "episode-extractor/helpers"
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda name: hooks.send(STOP, name, "--no-extract", log=claude_log(name)), "abcd"))
+    memory = make()
+    wait_for(lambda: memory.status().pending == 4)
+    assert len(hooks.helpers()) == 1
+
+    # Nothing can reach a helper whose socket has gone with the cache.
+    next(hooks.folder.glob("*.socket")).unlink()
+    wait_for(lambda: not hooks.helper())
 
 
 def test_a_helper_makes_way_when_a_file_that_it_runs_on_has_changed(hooks, repo):
@@ -139,13 +158,13 @@ def test_only_a_logs_new_turns_are_redacted_and_a_repeat_or_a_rewind_is_followed
         ]
         redacted.clear()
         event = parse(payload(STOP | {"last_assistant_message": "They pass."}, "s", repo, lines).encode())
-        sessions.store(Request(event, "repo", "10m"))
+        sessions.store(event._replace(scope="repo"))
         return [message.content for message in memory.transcript("s", scope="repo").messages]
 
     redacted = []
     memory = make(redact=lambda text: redacted.append(text) or text)
     monkeypatch.setattr("extractor.agents.hooks.sessions.EpisodeManager", lambda *given, **named: memory)
-    sessions = Sessions(Setup(str(repo.parent / "db"), None, "verbatim", None, None, extracts=False))
+    sessions = Sessions(Setup(str(repo.parent / "db"), None, "verbatim", None, None, "10m", extracts=False))
     opening, again = ["Add a theme.", "Done."], ["Run the tests.", "They pass."]
 
     assert stop(*opening, again[0]) == [*opening, *again]
@@ -163,7 +182,9 @@ def test_a_reply_is_not_added_to_a_log_that_has_gone_on_since(make, repo):
         ids = {"uuid": f"line{at}", "parentUuid": f"line{at - 1}", "sessionId": "s"}
         log.append(ids | {"type": role, "message": {"role": role, "content": text}})
     payload(STOP, "s", repo, log)
-    with closing(Sessions(Setup(str(repo.parent / "db"), None, "verbatim", None, None, False))) as sessions:
-        sessions.store(Request(event, "repo", "10m"))
+    with closing(
+        Sessions(Setup(str(repo.parent / "db"), None, "verbatim", None, None, "10m", False))
+    ) as sessions:
+        sessions.store(event._replace(scope="repo"))
 
     assert [m.content for m in make().transcript("s", scope="repo").messages[-2:]] == [REPLY, "Now lint it."]

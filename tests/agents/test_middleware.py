@@ -122,6 +122,32 @@ def test_a_tool_that_the_agent_lacks_is_not_suggested(make, attach):
     assert ["find(" in request[-1].text for request in model.requests] == [True, False]
 
 
+def test_it_takes_recalls_filters_and_a_holdout(make, attach):
+    memory = make()
+    memory.extract(PARCEL, metadata={"policy": "v1"})
+    model = ScriptedModel(DONE)
+    for at, options in enumerate(
+        [{"metadata": {"policy": "v1"}}, {"metadata": {"policy": "v2"}}, {"holdout": 1}]
+    ):
+        ask(agent_with(model, attach(memory, **options)), LATE, f"t{at}")
+
+    assert ["Past episodes" in request[0].text for request in model.requests] == [True, False, False]
+    assert memory.status().pending == 3
+    with pytest.raises(TypeError, match="hold_out"):
+        attach(memory, hold_out=0.1)
+
+
+def test_its_worker_keeps_to_the_daily_budget(make, attach, groq):
+    memory = make(MODEL)
+    memory.daily_budget = 0.000001
+    ask(agent_with(ScriptedModel(DONE), attach(memory, after=0, worker=True)), LATE)
+    wait_for(lambda: "budget" in memory.status().model_dump_json(exclude={"daily_budget"}))
+    assert not groq.requests
+
+    memory.daily_budget = 1
+    wait_for(lambda: memory.count())
+
+
 def test_scope_and_user_can_come_from_the_runtime(make, attach, caplog):
     @dataclass
     class Caller:

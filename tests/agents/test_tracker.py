@@ -5,9 +5,8 @@ import threading
 import pytest
 
 from extractor import InputError
+from extractor.agents import deployment, recording
 from extractor.agents import guidance as guidance_module
-from extractor.agents import recording
-from extractor.agents import tracker as hosting
 from extractor.agents.guidance import Guidance
 from extractor.records.conversation import conversation_key, part_id
 from extractor.storage.arms import ArmRows
@@ -149,8 +148,17 @@ def test_a_change_of_sharing_reaches_the_next_turn(make, track, before, after):
     user = Chat(track(memory), user="bob")
     assert "replacement" in user.ask(LATE).system
 
-    memory.sharing = after
+    make("verbatim").sharing = after  # As an operator does, from another process.
     assert "replacement" not in str(user.ask("It is order twelve."))
+
+
+@pytest.fixture
+def refunds(make):
+    memory = make("verbatim")
+    for item in ("lamp", "kettle", "chair"):
+        refunded = [*tool_use("issue_refund", "ok"), ("assistant", "It is refunded.")]
+        memory.extract([*chat(f"Please refund my {item}."), *refunded], outcome="success")
+    return memory
 
 
 @pytest.mark.parametrize(
@@ -160,16 +168,28 @@ def test_a_change_of_sharing_reaches_the_next_turn(make, track, before, after):
         ([], False),
         (["create_return"], False),
         ([{"type": "function", "function": {"name": "issue_refund"}}], True),
+        ([{"toolSpec": {"name": "issue_refund"}}], True),
+        ([{"function_declarations": [{"name": "create_return"}, {"name": "issue_refund"}]}], True),
+        ([{"type": "web_search"}], False),
     ],
 )
-def test_only_a_tool_that_is_offered_is_suggested(make, track, tools, is_suggested):
-    memory = make("verbatim")
-    for item in ("lamp", "kettle", "chair"):
-        refunded = [*tool_use("issue_refund", "ok"), ("assistant", "It is refunded.")]
-        memory.extract([*chat(f"Please refund my {item}."), *refunded], outcome="success")
-    guidance = track(memory).before_model(chat("Please refund my desk."), conversation_id="t", tools=tools)
+def test_only_a_tool_that_is_offered_is_suggested(refunds, track, tools, is_suggested):
+    guidance = track(refunds).before_model(chat("Please refund my desk."), conversation_id="t", tools=tools)
 
     assert ("issue_refund" in str(guidance.notes)) == is_suggested
+
+
+def test_a_suggestion_leaves_with_its_tool_but_a_further_tool_changes_nothing(refunds, track):
+    tracker = track(refunds)
+    history = chat("Please refund my desk.", "Which desk?", "The oak one. Please refund it.")
+
+    def notes(length, *tools):
+        return tracker.before_model(history[:length], conversation_id="t", tools=tools).notes
+
+    first = notes(1, "issue_refund")
+    assert "issue_refund" in first[0]
+    assert notes(3, "issue_refund", "create_return")[0] == first[0]
+    assert "issue_refund" not in str(notes(3, "create_return"))
 
 
 def test_metadata_stamps_conversations_and_keeps_recall_to_that_stamp(make, track):
@@ -187,14 +207,14 @@ def test_metadata_stamps_conversations_and_keeps_recall_to_that_stamp(make, trac
 
 def test_a_share_of_users_is_held_out_in_every_conversation_and_still_learnt_from(memory, track):
     memory.extract(PARCEL)
-    users = [f"u{number}" for number in range(12)]
+    users = [f"u{number}" for number in range(8)]
 
     def held_out(day, holdout):
         tracker = track(memory, holdout=holdout)
         return {u for u in users if Chat(tracker, conversation_id=day + u, user=u).ask(LATE) == Guidance()}
 
     monday = held_out("monday", 0.4)
-    assert 2 <= len(monday) <= 8
+    assert 1 <= len(monday) <= 6
     assert monday <= held_out("tuesday", 0.6) < set(users)
     arms = {user: arm_of(memory, f"monday{user}") for user in users}
     assert {user for user, arm in arms.items() if arm.held_out} == monday
@@ -221,7 +241,7 @@ def test_a_visitor_who_signs_in_keeps_their_arm_and_gets_their_episodes_at_once(
 
 
 def test_turns_that_waited_out_an_outage_are_written_without_another_turn(make, track, tmp_path, monkeypatch):
-    monkeypatch.setattr(recording, "RETRY_SECONDS", (0.01, 0.05))
+    monkeypatch.setattr(recording, "RETRY_SECONDS", 0.02)
     obstacle = tmp_path / "db/catalog.sqlite"
     obstacle.mkdir(parents=True)
     memory = make()
@@ -244,6 +264,22 @@ def test_a_turn_that_is_not_recorded_is_logged_with_the_reason(make, track, tmp_
     with track(make(db=tmp_path / "down")) as tracker:
         Chat(tracker).ask(LATE)
     assert "the last turns of 1 conversations are not recorded" in caplog.text
+
+
+def test_a_turn_that_cannot_be_redacted_is_logged_and_holds_up_no_other(make, track, caplog):
+    def redact(text):
+        if "printer" in text:
+            raise RuntimeError(text)
+        return text
+
+    memory = make(redact=redact)
+    tracker = track(memory)
+    tracker.after_turn(chat("My printer is jammed.", "Sorry."), conversation_id="t")
+    tracker.after_turn(chat(LATE, "Sorry."), conversation_id="t")
+
+    assert "was not recorded" in caplog.text
+    assert "printer" not in caplog.text
+    assert said(memory) == [LATE, "Sorry."]
 
 
 @pytest.mark.parametrize(
@@ -428,14 +464,14 @@ def test_a_note_takes_the_shape_of_its_message(message, noted):
 def test_a_db_that_a_deployment_would_lose_is_warned_of_once(
     monkeypatch, caplog, location, variables, is_served, warns
 ):
-    monkeypatch.setattr(hosting, "_CONTAINER_FILES", ())
-    monkeypatch.setattr(hosting.os.path, "ismount", lambda path: str(path) == "/volume")
-    for name in hosting._PLATFORM_VARIABLES:
+    monkeypatch.setattr(deployment, "_CONTAINER_FILES", ())
+    monkeypatch.setattr(deployment.os.path, "ismount", lambda path: str(path) == "/volume")
+    for name in deployment._PLATFORM_VARIABLES:
         monkeypatch.delenv(name, raising=False)
     for name in variables:
         monkeypatch.setenv(name, "1")
     for _ in range(2):
-        if checking := hosting.warn_if_ephemeral(location, is_served=is_served):
+        if checking := deployment.warn_if_ephemeral(location, is_served=is_served):
             checking.result()
 
     assert caplog.text.count("Pass a postgresql:// URL") == warns

@@ -10,14 +10,14 @@ from collections.abc import Mapping, Sequence
 from contextlib import chdir
 from pathlib import Path
 
-from extractor.agents.hooks.events import Event, answer, parse
-from extractor.agents.hooks.workspace import Request, Setup, Workspace, faults_reported, hashed, repository_of
+from extractor.agents.faults import logged
+from extractor.agents.hooks.events import RECALL_SECONDS, Event, answer, parse
+from extractor.agents.hooks.workspace import Setup, Workspace, hashed, repository_of
 from extractor.errors import ExtractorError, InputError
 
 DEFAULT_DB = ".episodes"
 DEFAULT_AFTER = "10m"
-IDLE_SECONDS = 1800.0
-RECALL_SECONDS = 15.0
+DEFAULT_IDLE = "1800"
 CONNECT_SECONDS = 2.0
 """How long a hook tries to reach a helper, as while an outdated one makes way, before it works by itself."""
 SETTINGS = ("db", "app", "scope", "model", "schema", "embeddings")
@@ -37,34 +37,33 @@ def flags_in(arguments: Sequence[str]) -> dict[str, str] | None:
 
 def run(flags: Mapping[str, str]) -> None:
     """Answer the event on standard input. A fault goes to standard error and the db's log of faults."""
-    with faults_reported(lambda text: print(text, file=sys.stderr)):
+    with logged("The memory hook"):
         if event := parse(sys.stdin.buffer.read()):
-            setup, request = _understood(event, flags)
-            workspace = Workspace(setup)
-            with faults_reported(workspace.report):
-                if context := _respond(setup, request, workspace):
+            given = {name: flags.get(name) or os.environ.get(f"EPISODES_{name.upper()}") for name in SETTINGS}
+            repository = repository_of(Path(event.folder))
+            setup = _setup({**flags, **given}, event, repository)
+            with Workspace(setup).faults_logged():
+                if context := _respond(setup, event._replace(scope=given["scope"] or str(repository))):
                     print(answer(event, context), flush=True)
 
 
-def _understood(event: Event, flags: Mapping[str, str]) -> tuple[Setup, Request]:
-    given = {name: flags.get(name) or os.environ.get(f"EPISODES_{name.upper()}") or None for name in SETTINGS}
-    repository = repository_of(Path(event.folder))
+def _setup(given: Mapping[str, str | None], event: Event, repository: Path) -> Setup:
     db = given["db"] or str(repository / DEFAULT_DB)
     # A hook must not download and run a language model unasked.
     model = given["model"] or (None if os.environ.get("GROQ_API_KEY") else "verbatim")
     # Only the db's and the provider's variables count, since each agent and session sets many of its own.
     provider = (model or "groq").replace("bedrock", "aws").replace("_", ":").partition(":")[0]
     variables = [item for item in os.environ.items() if item[0].startswith(("PG", f"{provider.upper()}_"))]
-    setup = Setup(
+    return Setup(
         db=str(repository) if given["app"] else db if "://" in db else str(_located(db, event)),
-        app=given["app"],
+        app=given["app"] or None,
         model=model,
         schema=_name_or_path(given["schema"], event),
         embeddings=_name_or_path(given["embeddings"], event),
-        extracts="no-extract" not in flags,
-        surroundings=hashed(sys.prefix, __file__, sorted(variables)),
+        after=given.get("after") or DEFAULT_AFTER,
+        extracts="no-extract" not in given,
+        environment=hashed(sys.prefix, __file__, sorted(variables)),
     )
-    return setup, Request(event, given["scope"] or str(repository), flags.get("after") or DEFAULT_AFTER)
 
 
 def _located(path: str, event: Event) -> Path:
@@ -73,52 +72,44 @@ def _located(path: str, event: Event) -> Path:
 
 def _name_or_path(value: str | None, event: Event) -> str | None:
     """A preset's or a model's name stays as it is. The helper runs in another folder."""
-    is_path = value is not None and ("." in value or os.sep in value) and _located(value, event).exists()
-    return str(_located(value, event)) if value and is_path else value
+    if value and ("." in value or os.sep in value) and _located(value, event).exists():
+        return str(_located(value, event))
+    return value or None
 
 
-def _respond(setup: Setup, request: Request, workspace: Workspace) -> str:
-    event = request.event
+def _respond(setup: Setup, event: Event) -> str:
+    workspace = Workspace(setup)
     if os.environ.get("EPISODES_HOOK_OFF", "").lower() not in ("", "0", "false", "no"):
-        workspace.keep_out(event)
+        workspace.make_private()
+        workspace.off_marker(event).touch()
         return ""
     if event.kind == "compaction":
-        workspace.forget_seen(event)
+        workspace.session(event).forget_seen()
         return ""
     if event.kind == "stop" and not event.log:
         raise InputError(f"The {event.name} event's transcript_path is no file.")
     if workspace.lacks_db and not (event.ends_turn and event.log):
         return ""
     workspace.create()
-    is_safe = not event.ends_turn or workspace.hand_over(request)
-    if is_safe and (context := _ask_helper(setup, request, workspace)) is not None:
+    is_safe = not event.ends_turn or workspace.hand_over(event)
+    if is_safe and (context := _ask_helper(setup, event, workspace)) is not None:
         return context
     if event.kind == "start":
         return ""
-    from extractor.agents.hooks.helper import work_without_helper
+    from extractor.agents.hooks.sessions import work_without_helper
 
-    return work_without_helper(setup, request, is_handed_over=is_safe)
+    return work_without_helper(setup, event, is_handed_over=is_safe)
 
 
-def _ask_helper(setup: Setup, request: Request, workspace: Workspace) -> str | None:
+def _ask_helper(setup: Setup, event: Event, workspace: Workspace) -> str | None:
     """The helper's answer, or None if there can be no helper. One is started if none runs."""
     idle = _idle_seconds()
     if not idle or not hasattr(socket, "AF_UNIX") or not workspace.make_private():
         return None
+    request = json.dumps({"setup": setup, "idle": idle, "event": event._asdict()}).encode()
     deadline = time.monotonic() + CONNECT_SECONDS
     has_started_one = False
-    while True:
-        try:
-            reply = _exchange(workspace.socket, json.dumps([setup, idle, request]).encode())
-        except TimeoutError:
-            raise ExtractorError(f"The helper took over {RECALL_SECONDS:g} s to answer.") from None
-        except OSError:
-            reply = b""
-        if reply:
-            context, fault = json.loads(reply)
-            if fault:
-                raise ExtractorError(fault)
-            return str(context)
+    while not (reply := _exchange(workspace.socket, request)):
         if has_started_one or time.monotonic() > deadline:
             return None
         try:
@@ -128,17 +119,26 @@ def _ask_helper(setup: Setup, request: Request, workspace: Workspace) -> str | N
             time.sleep(0.01)  # Another hook is starting one, or the last one is on its way out.
         except OSError:
             return None
+    context, fault = json.loads(reply)
+    if fault:
+        raise ExtractorError(fault)
+    return str(context)
 
 
-def _exchange(address: Path, question: bytes) -> bytes:
-    with socket.socket(socket.AF_UNIX) as connection:
-        connection.settimeout(RECALL_SECONDS)
-        with chdir(address.parent):  # A socket's address may have only about a hundred bytes.
-            connection.connect(address.name)
-        connection.sendall(question)
-        connection.shutdown(socket.SHUT_WR)
-        with connection.makefile("rb") as reply:
+def _exchange(address: Path, request: bytes) -> bytes:
+    """Empty if no helper listens, or if it has left without an answer."""
+    try:
+        with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as reply:
+            connection.settimeout(RECALL_SECONDS)
+            with chdir(address.parent):  # A socket's address may have only about a hundred bytes.
+                connection.connect(address.name)
+            connection.sendall(request)
+            connection.shutdown(socket.SHUT_WR)
             return reply.read()
+    except TimeoutError:
+        raise ExtractorError(f"The helper took over {RECALL_SECONDS:g} s to answer.") from None
+    except OSError:
+        return b""
 
 
 def _start_helper(setup: Setup, workspace: Workspace) -> None:
@@ -174,9 +174,7 @@ def _start_helper(setup: Setup, workspace: Workspace) -> None:
 
 
 def _idle_seconds() -> float:
-    given = os.environ.get("EPISODES_HOOK_IDLE", "").strip()
-    if not given:
-        return IDLE_SECONDS
+    given = os.environ.get("EPISODES_HOOK_IDLE", "").strip() or DEFAULT_IDLE
     if not given.replace(".", "", 1).isdecimal():
         raise InputError(f"EPISODES_HOOK_IDLE must be a number of seconds, not {given!r}.")
     return float(given)

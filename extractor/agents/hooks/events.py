@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 from extractor.errors import InputError
 
+RECALL_SECONDS = 15.0
+
 Kind = Literal["start", "compaction", "prompt", "failure", "stop", "end"]
 
 _KINDS: dict[str, Kind] = {
@@ -30,7 +32,6 @@ _SOUNDS_FAILED = re.compile(
     re.I,
 )
 _END_OF_OUTPUT = 1500
-_GEMINI_EVENTS = ("BeforeAgent", "AfterTool")
 _ESCAPED = "In these records, &lt; and &gt; stand for the less-than and greater-than signs. Type the signs."
 
 
@@ -50,6 +51,7 @@ class Event(NamedTuple):
     tool: str
     arguments: dict[str, Any]
     subagent: str
+    scope: str = ""
 
     @property
     def ends_turn(self) -> bool:
@@ -57,7 +59,7 @@ class Event(NamedTuple):
 
     @property
     def is_from_gemini(self) -> bool:
-        return self.name in _GEMINI_EVENTS
+        return self.name in ("BeforeAgent", "AfterTool")
 
 
 def parse(payload: bytes) -> Event | None:

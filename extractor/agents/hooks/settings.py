@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from extractor.agents.hooks.workspace import checkout_of, repository_of
-from extractor.errors import InputError, SetupError
+from extractor.errors import SetupError
 
 Settings = dict[str, Any]
 
 TIMEOUT_SECONDS = 30
-# Codex allows no more when a session ends. The hook only hands the work to another process then.
-END_TIMEOUT_SECONDS = 3
+END_TIMEOUT_SECONDS = 3  # Codex allows no more. The hook only hands the work to another process then.
 
 _EXCLUDED = "# Hooks of episodes, which name this machine's paths\n/{}\n"
 _OUR_COMMAND = re.compile(r"""\b(?:episodes(?:\.exe)?["']?|-m extractor) hook\b""")
@@ -70,12 +69,6 @@ AGENTS = {
 }
 
 
-def agent_named(name: str) -> CodingAgent:
-    if name not in AGENTS:
-        raise InputError(f"There are no hooks for {name!r}; choose from {', '.join(AGENTS)}.")
-    return AGENTS[name]
-
-
 def with_hooks(settings: Settings, agent: CodingAgent, words: list[str]) -> Settings:
     """The settings with hooks that run the command `words`, in place of any that were installed earlier."""
     command = shlex.join(word.replace(os.sep, "/") for word in words)
@@ -94,11 +87,8 @@ def without_hooks(settings: Settings) -> Settings:
     """The settings without our hooks, and without any group or event that held nothing else."""
     hooks = {}
     for event, groups in settings.get("hooks", {}).items():
-        kept = (
-            [rest for group in groups for rest in _without_ours(group)]
-            if isinstance(groups, list)
-            else groups
-        )
+        is_list = isinstance(groups, list)
+        kept = [rest for group in groups for rest in _without_ours(group)] if is_list else groups
         if kept or kept == groups:
             hooks[event] = kept
     if hooks or not settings.get("hooks"):
@@ -161,14 +151,10 @@ def as_text(settings: Settings) -> str:
     return json.dumps(settings, indent=2, ensure_ascii=False)
 
 
-def _is_ours(handler: object) -> bool:
-    return isinstance(handler, dict) and bool(_OUR_COMMAND.search(str(handler.get("command"))))
-
-
 def _without_ours(group: Any) -> list[Any]:
     """The group with only the user's own handlers, or no group if it held only ours."""
     handlers = group.get("hooks") if isinstance(group, dict) else None
-    if not isinstance(handlers, list) or not any(map(_is_ours, handlers)):
+    if not isinstance(handlers, list) or not handlers:
         return [group]
-    theirs = [handler for handler in handlers if not _is_ours(handler)]
+    theirs = [h for h in handlers if not (isinstance(h, dict) and _OUR_COMMAND.search(str(h.get("command"))))]
     return [group | {"hooks": theirs}] if theirs else []

@@ -2,18 +2,18 @@
 
 import hashlib
 import json
+import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from extractor.agents.faults import logged
 from extractor.agents.hooks.events import Event
-from extractor.errors import ExtractorError
 
-KEPT_SECONDS = 30 * 24 * 3600
 MAX_LOG_BYTES = 1_000_000
 
 
@@ -26,21 +26,10 @@ class Setup(NamedTuple):
     model: str | None
     schema: str | None
     embeddings: str | None
-    extracts: bool
-    surroundings: str = ""
-    """A hash of what a helper can take only from the hook that starts it: an installation, and keys."""
-
-
-class Request(NamedTuple):
-    """An event, with what the hook's command says about its session."""
-
-    event: Event
-    scope: str
     after: str
-
-    @classmethod
-    def from_json(cls, fields: list[Any]) -> "Request":
-        return cls(Event(*fields[0]), *fields[1:])
+    extracts: bool
+    environment: str = ""
+    """A hash of what a helper can take only from the hook that starts it: an installation, and keys."""
 
 
 class Workspace:
@@ -55,22 +44,21 @@ class Workspace:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "episode-extractor"
         self._name = hashed(setup.db, setup.app)
         self._is_in_db = not setup.app and "://" not in setup.db
-        self._private = cache / "helpers"
+        self._private = cache.absolute() / "helpers"
         self.folder = Path(setup.db, "hooks") if self._is_in_db else cache / "hooks" / self._name
         self.socket = self._private / f"{self._name}.socket"
         self.helper_lock = self._private / f"{self._name}.lock"
-        self.storing_lock = self.folder / "storing.lock"
 
     @property
     def lacks_db(self) -> bool:
         return self._is_in_db and not self.folder.parent.exists()
 
     def create(self) -> None:
-        for folder in (self.folder.parent, self.folder):
-            if not folder.exists():
-                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                # By default it lies in the repository, where a `git add .` would take it.
-                (folder / ".gitignore").write_text("*\n", encoding="utf-8")
+        self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        # By default it lies in the repository, where a `git add .` would take it.
+        with suppress(FileExistsError), (self.folder / ".gitignore").open("x") as ignored:
+            ignored.write("*\n")
 
     def make_private(self) -> bool:
         """Make the account's own folder, and return whether it can be used."""
@@ -81,104 +69,89 @@ class Workspace:
             return False
         return os.name != "posix" or (status.st_uid == os.getuid() and not status.st_mode & 0o077)
 
-    def report(self, text: str) -> None:
-        """Print a fault, and copy it to the log of faults, since nobody may see a hook's standard error."""
-        print(text, file=sys.stderr)
-        with suppress(OSError):  # There is nowhere else to report that.
-            self.create()
-            path = self.folder / "faults.log"
-            is_full = path.exists() and path.stat().st_size > MAX_LOG_BYTES
-            with path.open("w" if is_full else "a", encoding="utf-8", errors="replace") as log:
-                log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S', time.gmtime())} UTC  {text}\n")
-
-    # Turns that wait to be stored
-
-    def hand_over(self, request: Request) -> bool:
-        """Keep a turn until it is stored, whichever process dies. False if it cannot be kept."""
-        if not self.make_private():
-            return False
-        draft = self._private / f"{self._name}-{time.time_ns()}-{os.getpid()}.draft"
+    @contextmanager
+    def faults_logged(self) -> Iterator[None]:
+        """Send the block's warnings, and any error that ends it, to the log of faults."""
+        logger, handler = logging.getLogger("extractor"), _FaultLog(self)
+        logger.addHandler(handler)
         try:
-            draft.write_text(json.dumps(request), encoding="ascii")
-            draft.replace(draft.with_suffix(".turn"))
-        except OSError:
-            return False
-        return True
+            with logged("The memory hook"):
+                yield
+        finally:
+            logger.removeHandler(handler)
+
+    def hand_over(self, turn: Event) -> bool:
+        """Keep a turn until it is stored, whichever process dies. False if it cannot be kept."""
+        draft = self._private / f"{self._name}-{time.time_ns()}-{os.getpid()}.draft"
+        with suppress(OSError):
+            if self.make_private():
+                draft.write_text(json.dumps(turn._asdict()), encoding="ascii")
+                draft.replace(draft.with_suffix(".turn"))
+                return True
+        return False
 
     def handed_over(self) -> list[Path]:
-        """Oldest first. Each file holds a `Request`."""
+        """Oldest first. Each file holds an `Event`."""
         return sorted(self._private.glob(f"{self._name}-*.turn")) if self.make_private() else []
 
-    def keep_out(self, event: Event) -> None:
-        """Note that memory was off in this session, whose log would bring those turns back on a resume."""
-        if self.make_private():
-            self._off_marker(event).touch()
-
-    def is_kept_out(self, event: Event) -> bool:
-        return self.make_private() and self._off_marker(event).exists()
-
-    def _off_marker(self, event: Event) -> Path:
+    def off_marker(self, event: Event) -> Path:
+        """Exists if memory was off in this session, whose log would bring those turns back on a resume."""
         return self._private / f"{hashed(event.session)}.off"
 
-    # What each session has been shown
+    def session(self, event: Event) -> "SessionFiles":
+        # A subagent has a context of its own, which holds nothing that its parent was shown.
+        return SessionFiles(self.folder / f"session-{hashed(event.session, event.subagent)}")
 
-    def has_seen(self, event: Event, key: object) -> bool:
-        return (self._session(event) / f"seen-{hashed(key)}").exists()
 
-    def mark_seen(self, event: Event, key: object) -> bool:
+class SessionFiles(NamedTuple):
+    """What one session has been shown, as an empty file for each thing."""
+
+    folder: Path
+
+    def has_seen(self, key: object) -> bool:
+        return (self.folder / f"seen-{hashed(key)}").exists()
+
+    def mark_seen(self, key: object) -> bool:
         """Return whether the key was new to the session. Of hooks that fire together, only one gets True."""
-        return _created(self._session(event) / f"seen-{hashed(key)}")
+        return self.mark(f"seen-{hashed(key)}")
 
-    def mark_begun(self, event: Event) -> bool:
-        """Return whether this is the session's first prompt."""
-        return _created(self._session(event) / "begun")
+    def mark(self, name: str) -> bool:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            (self.folder / name).touch(exist_ok=False)
+            return True
+        return False
 
-    def forget_seen(self, event: Event) -> None:
+    def forget_seen(self) -> None:
         """The model no longer has what it was shown, so all of it may be shown again."""
-        for marker in self._session(event).glob("seen-*"):
+        for marker in self.folder.glob("seen-*"):
             marker.unlink(missing_ok=True)
 
-    def unread_lines(self, event: Event) -> Iterator[bytes]:
+    def unread_lines(self, log: Path) -> Iterator[bytes]:
         """The lines that the session's log has gained since this was last asked."""
-        place = self._session(event) / "log-offset"
-        place.parent.mkdir(parents=True, exist_ok=True)
-        with Path(event.log).open("rb") as log:
-            log.seek(int(place.read_text() or 0) if place.exists() else 0)
-            yield from log
-            place.write_text(str(log.tell()))
-
-    def drop_old_sessions(self) -> None:
-        import shutil
-
-        for session in self.folder.glob("session-*"):
-            if time.time() - session.stat().st_mtime > KEPT_SECONDS:
-                shutil.rmtree(session, ignore_errors=True)
-
-    def _session(self, event: Event) -> Path:
-        # A subagent has a context of its own, which holds nothing that its parent was shown.
-        return self.folder / f"session-{hashed(event.session, event.subagent)}"
+        self.mark("log-offset")
+        offset = self.folder / "log-offset"
+        with log.open("rb") as lines:
+            lines.seek(int(offset.read_text() or 0))
+            yield from lines
+            offset.write_text(str(lines.tell()))
 
 
-@contextmanager
-def faults_reported(report: Callable[[str], None]) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # noqa: BLE001 - memory never takes the agent down
-        report(f"The memory hook failed, and the agent goes on: {cause_of(error)}")
+class _FaultLog(logging.Handler):
+    """Prints a fault and copies it to a file, since nobody may see a hook's standard error."""
 
+    def __init__(self, workspace: Workspace) -> None:
+        super().__init__(logging.WARNING)
+        self._workspace = workspace
 
-def cause_of(error: Exception) -> str:
-    """Only our own messages, and the system's, are known to hold no transcript text."""
-    return str(error) if isinstance(error, ExtractorError | OSError) else type(error).__name__
-
-
-def _created(marker: Path) -> bool:
-    marker.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        marker.touch(exist_ok=False)
-    except FileExistsError:
-        return False
-    return True
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # There is nowhere else to report that.
+            print(record.getMessage(), file=sys.stderr)
+            self._workspace.create()
+            path = self._workspace.folder / "faults.log"
+            is_full = path.exists() and path.stat().st_size > MAX_LOG_BYTES
+            with path.open("w" if is_full else "a", encoding="utf-8", errors="replace") as log:
+                log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S', time.gmtime())} UTC  {record.getMessage()}\n")
 
 
 def hashed(*values: object) -> str:
