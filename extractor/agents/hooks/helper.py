@@ -87,7 +87,7 @@ class Helper:
         _reply(connection)
         if event.kind == "start":
             self._start(self._answering, lambda: self._sessions().warm_up(event.scope))
-        self._catch_up(is_urgent=event.kind in ("start", "end"))
+        self._catch_up(event)
         return True
 
     def _answer(self, event: Event, connection: socket.socket) -> None:
@@ -99,12 +99,13 @@ class Helper:
             return
         if not _reply(connection, context):
             session.forget_seen()  # The hook has given up, so the model never saw it.
-        # The session before this one may hold the fix that it will need.
-        if (is_new := session.mark("served")) or self._workspace.handed_over():
-            self._catch_up(is_urgent=is_new and not event.subagent)
+        if session.mark("served") and not event.subagent:
+            self._catch_up(event)
+        elif self._workspace.handed_over():
+            self._catch_up()
 
-    def _catch_up(self, *, is_urgent: bool = False) -> None:
-        self._start(self._storing, lambda: self._sessions().catch_up(is_urgent=is_urgent))
+    def _catch_up(self, event: Event | None = None) -> None:
+        self._start(self._storing, lambda: self._sessions().catch_up(event))
 
     def _start(self, pool: DaemonPool, work: Callable[[], None]) -> None:
         job = pool.submit(logged("The memory hook")(work))

@@ -41,7 +41,7 @@ def work_without_helper(setup: Setup, event: Event, *, is_handed_over: bool) -> 
         if event.ends_turn:
             if not is_handed_over:
                 sessions.store(event)
-            sessions.catch_up(is_urgent=event.kind == "end")
+            sessions.catch_up(event)
             return ""
         try:
             return pool.submit(lambda: sessions.context_for(event)).result(RECALL_SECONDS)
@@ -126,16 +126,19 @@ class Sessions:
         """When `catch_up` next has something to do, by the monotonic clock. None if nothing waits."""
         return min(self._due_at.copy().values(), default=None)
 
-    def catch_up(self, *, is_urgent: bool) -> None:
-        """Store all that was handed over. Then extract what is due, or all that is pending if `is_urgent`."""
-        now = time.monotonic()
-        self._due_at = {session: at for session, at in self._due_at.items() if at > now}
+    def catch_up(self, event: Event | None) -> None:
+        """Store all that was handed over, and extract what is due.
+
+        A session that ends or begins makes everything due, since the next may need what the last has learnt.
+        """
+        is_urgent, now = event is not None and event.kind != "stop", time.monotonic()
+        self._due_at = {session: at for session, at in self._due_at.items() if at > now and not is_urgent}
         try:
             self._store_handed_over()
             if not self._extracts:
                 return
-            if is_urgent:
-                self._due_at = {}
+            if event and not is_urgent and self._after:
+                self._due_at[event.session] = time.monotonic() + self._after.total_seconds()
             summary = self._memory.drain(due_only=not is_urgent)
         except StorageError:
             self._due_at[""] = time.monotonic() + RETRY_SECONDS
@@ -195,10 +198,8 @@ class Sessions:
         )
         if report.status == "skipped":
             log.warning("Session %s is not recorded. %s", name, report.reason)
-            return
-        stored[name] = list(messages)
-        if self._extracts and self._after:
-            self._due_at[name] = time.monotonic() + self._after.total_seconds()
+        else:
+            stored[name] = list(messages)
 
     def _has_new_input(self, transcript: Transcript, event: Event) -> bool:
         """Whether a turn was interrupted, which sends no stop event. A late reply is not worth a call."""
