@@ -197,7 +197,7 @@ def test_an_episode_that_repeats_an_order_from_a_tools_result_goes_to_review(fir
     log = json.loads(json.dumps(claude_log("monday")).replace("5 passed in 0.4s", f"5 passed. {order}"))
     fire(STOP | {"last_assistant_message": f"They pass. {order}"}, "monday", "--model", "verbatim", log=log)
 
-    [episode] = make(db=repo / ".episodes").list(scope=None, state="review")
+    [episode] = make(db=repo / ".episodes").list(scope=None, state="flagged")
     assert episode.user is None
     assert "setup.sh" not in fire(PROMPT).out
 

@@ -54,11 +54,11 @@ class Workspace:
         return self._is_in_db and not self.folder.parent.exists()
 
     def create(self) -> None:
-        self.folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.folder.mkdir(mode=0o700, exist_ok=True)
-        # By default it lies in the repository, where a `git add .` would take it.
-        with suppress(FileExistsError), (self.folder / ".gitignore").open("x") as ignored:
-            ignored.write("*\n")
+        for folder in [self.folder.parent, self.folder] if self.lacks_db else [self.folder]:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # By default it lies in the repository, where a `git add .` would take it.
+            with suppress(FileExistsError), (folder / ".gitignore").open("x") as ignored:
+                ignored.write("*\n")
 
     def make_private(self) -> bool:
         """Make the account's own folder, and return whether it can be used."""
