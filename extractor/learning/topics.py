@@ -1,96 +1,111 @@
-"""Sort advice into named topics by its words alone, so that the same texts always give the same topics."""
+"""How alike some texts are, and the named topics that they fall into. No model is loaded or asked."""
 
 import re
 from collections import Counter
 from collections.abc import Sequence
+from statistics import mode
 
 import numpy as np
+from numpy.typing import NDArray
 
+from extractor.recall.words import terms
 from extractor.text.words import keywords
 
 OTHER = "Other"
-STEM = 6
-"""Words that begin with the same letters count as one: cancel, cancelled, cancellation."""
 SMALLEST_TOPIC = 3
-SMALLEST_SHARE = 0.04
-"""Rarer words than this make headings that come and go with every few texts."""
-LEAST_COHESION = 0.03
-"""How much more alike than usual a topic's texts must be, apart from the word that names it."""
-BREADTH = 1.25
-"""Above 1, it favours a broad topic over a small one that is tighter."""
-NEAR = 0.05
-"""A text needs this much likeness to join a topic. The topic's word in its condition counts for more."""
-LONGEST_TITLE = 3
+SAME_TOPIC = 0.08
+"""Two groups join if their texts are on average this much more alike than any two texts."""
+LONGEST_NAME = 3
+FEW_TEXTS = 5
+"""The mean of so few vectors is their own subject, and not what all of a scope's texts share."""
+
+Matrix = NDArray[np.float32]
+Stems = tuple[int, ...]
 
 
-def topics_of(texts: Sequence[str]) -> list[str]:
-    """Each text's topic: a word of its condition ("When X,") that it shares with texts that are like it."""
-    conditions = [re.split(r"[,:;.]\s", text, maxsplit=1)[0] for text in texts]
-    stems = [set(_stems(text).values()) for text in texts]
-    frequency = Counter(stem for found in stems for stem in found)
-    shared = sorted(stem for stem, count in frequency.items() if count > 1)
-    if not shared:
-        return [OTHER] * len(texts)
-    has = np.array([[stem in found for stem in shared] for found in stems])
-    opens = np.array(
-        [[stem in found for stem in shared] for found in ({*_stems(c).values()} for c in conditions)]
-    )
-    weights = has * np.sqrt(np.log(1 + len(texts) / has.sum(axis=0)))
-    weights /= np.linalg.norm(weights, axis=1, keepdims=True).clip(1e-9)
-    others = ~np.eye(len(texts), dtype=bool)
-    likeness = weights @ weights.T
-    likeness = (likeness - likeness[others].mean()) * others
+def likeness_of(texts: Sequence[str], vectors: Sequence[Matrix | None]) -> Matrix:
+    """For each pair, up to 1: half by their rarer words, and half by the stored vectors of their cases."""
+    keys = [{term.key for term in terms(text)} for text in texts]
+    frequency = Counter(key for found in keys for key in found)
+    weight = {key: np.log(1 + len(texts) / count) for key, count in frequency.items()}
+    column = {key: at for at, key in enumerate(sorted(key for key in frequency if frequency[key] > 1))}
+    words = np.zeros((len(texts), len(column)), np.float32)
+    for row, found in zip(words, keys, strict=True):
+        length = np.linalg.norm([weight[key] for key in found])
+        for key in found & column.keys():
+            row[column[key]] = weight[key] / length
+    likeness = words @ words.T
+    if known := [at for at, vector in enumerate(vectors) if vector is not None]:
+        meanings = np.array([vectors[at] for at in known])
+        meanings -= meanings.sum(axis=0) / (len(known) + FEW_TEXTS)
+        meanings /= np.linalg.norm(meanings, axis=1, keepdims=True)
+        pairs = np.ix_(known, known)
+        likeness[pairs] = (likeness[pairs] + meanings @ meanings.T) / 2
+    # Rounded, so that no machine's arithmetic breaks a tie its own way.
+    return likeness.round(3)
 
-    cores = {}
-    free = np.ones((len(texts), 1), bool)
-    while True:
-        members = has & free
-        sizes = members.sum(axis=0)
-        own = (weights * free).sum(axis=0) ** 2 - (weights**2 * free).sum(axis=0)
-        cohesion = (((likeness @ members) * members).sum(axis=0) - own) / (sizes * (sizes - 1)).clip(1)
-        opened = (opens & free).sum(axis=0)
-        is_common = opened >= max(SMALLEST_TOPIC, SMALLEST_SHARE * len(texts))
-        qualifies = is_common & (cohesion >= LEAST_COHESION) & (has.mean(axis=0) <= 0.5)
-        # Rounded, so that no machine's arithmetic breaks a tie its own way.
-        scores = (qualifies * cohesion * sizes**BREADTH * opened / has.sum(axis=0)).round(6)
-        if not scores.any():
+
+def topics_of(texts: Sequence[str], situations: Sequence[str], likeness: Matrix) -> list[str]:
+    """Each text's topic, named in the words of its group's conditions ("When X,").
+
+    The situations that the texts came from only weigh those words, since they name one customer's product.
+    """
+    conditions = [_phrases(re.split(r"[,:;.]\s", text, maxsplit=1)[0]) for text in texts]
+    uses = [Counter([*own, *_phrases(text)]) for own, text in zip(conditions, situations, strict=True)]
+    everywhere = Counter(stems for found in uses for stems in found.elements())
+    topics = {}
+    for group in _groups(likeness):
+        title = _title([(conditions[at], uses[at]) for at in group], everywhere)
+        topics |= dict.fromkeys(group, title if len(group) >= SMALLEST_TOPIC else OTHER)
+    return [topics[at] for at in range(len(texts))]
+
+
+def _groups(likeness: Matrix) -> list[list[int]]:
+    """Average linkage: the two groups that are most alike join, until none are alike enough."""
+    groups = [[at] for at in range(len(likeness))]
+    is_pair = ~np.eye(len(groups), dtype=bool)
+    if not is_pair.any():
+        return groups
+    between = np.where(is_pair, likeness - likeness[is_pair].mean(dtype=float), -np.inf)
+    while between.max() >= SAME_TOPIC:
+        one, other = divmod(int(between.argmax()), len(groups))
+        sizes = [len(groups[one]), len(groups[other])]
+        between[one] = between[:, one] = np.average(between[[one, other]], axis=0, weights=sizes)
+        between[other] = between[:, other] = -np.inf
+        groups[one], groups[other] = groups[one] + groups[other], []
+    return groups
+
+
+def _phrases(text: str) -> dict[Stems, str]:
+    """The short runs of words that begin and end with one that carries meaning."""
+    words = re.findall(r"[^\W_]+", text)
+    stems = [terms(word)[:1] if keywords(word) and not word.isdigit() else [] for word in words]
+    return {
+        tuple(stem[0].key for stem in stems[first:end] if stem): " ".join(words[first:end])
+        for first in range(len(words))
+        for end in range(first + 1, min(first + LONGEST_NAME, len(words)) + 1)
+        if stems[first] and stems[end - 1]
+    }
+
+
+def _title(group: Sequence[tuple[dict[Stems, str], Counter[Stems]]], everywhere: Counter[Stems]) -> str:
+    """The phrase that most of the group and few others have, and a second if many of the group lack it."""
+    names: dict[Stems, str] = {}
+    left = group
+    while len(names) < 2 and 3 * len(left) >= len(group):
+        named = Counter(stems for phrases, _ in left for stems in phrases)
+        used = Counter(stems for _, uses in left for stems in uses.elements())
+        scores = {
+            stems: used[stems] ** 2 / everywhere[stems]
+            for stems in sorted(named)
+            if named[stems] > 1 and 4 * used[stems] >= everywhere[stems] and not {*stems} & set().union(*names)
+        }
+        if not scores:
             break
-        best = int(scores.argmax())
-        cores[best] = members[:, best]
-        free &= ~has[:, [best]]
-
-    titles = [OTHER, *(_title(shared[at], conditions) for at in cores)]
-    fits = [
-        likeness[:, core].mean(axis=1) + NEAR * (has[:, at] / 4 + 2 * opens[:, at])
-        for at, core in cores.items()
-    ]
-    return [titles[at] for at in np.array([np.full(len(texts), NEAR), *fits]).round(6).argmax(axis=0)]
-
-
-def _stems(text: str) -> dict[str, str]:
-    """The stem of each word that carries meaning."""
-    meaningful = keywords(text)
-    words = re.findall(r"[^\W\d_]+", text.lower())
-    return {word: word.removesuffix("s")[:STEM] for word in words if {word, word[:-1]} & meaningful}
-
-
-def _title(stem: str, conditions: Sequence[str]) -> str:
-    """The longest phrase around the word that half of its uses share, as "changed-mind" for "mind"."""
-    uses = [(text, stems) for text in conditions if stem in (stems := _stems(text)).values()]
-    counts: Counter[str] = Counter()
-    for text, stems in uses:
-        words = re.findall(r"[$€£]?[^\W_]+", text)
-        found = [stems.get(word.lower()) for word in words]
-        counts.update(
-            {
-                " ".join(words[first : last + 1])
-                for first in range(len(words))
-                for last in range(first, min(first + LONGEST_TITLE, len(words)))
-                if found[first]
-                and (found[last] or words[last][-1].isdigit())
-                and stem in found[first : last + 1]
-            }
-        )
-    common = [phrase for phrase, count in counts.items() if 2 * count >= len(uses) or " " not in phrase]
-    title = min(common, key=lambda phrase: (-phrase.count(" "), -counts[phrase], phrase), default=stem)
+        best = max(scores, key=scores.__getitem__)
+        # "Changed mind" for "mind", if that is how most of them put it.
+        whole = max((one for one in scores if {*best} <= {*one} and 2 * named[one] > named[best]), key=len)
+        names[whole] = mode(phrases[whole] for phrases, _ in left if whole in phrases)
+        left = [(phrases, uses) for phrases, uses in left if best not in uses]
+    title = ", ".join(names.values()) or OTHER
     return title[0].upper() + title[1:]
