@@ -10,9 +10,10 @@ from pydantic import BaseModel, Field
 
 from extractor.errors import InputError, ModelError, PausedError
 from extractor.learning import lifecycle
+from extractor.llm.ask import Request, ask
 from extractor.llm.failures import UnusableReplyError
 from extractor.llm.meter import Meter
-from extractor.llm.model import Model, Request
+from extractor.llm.model import Model
 from extractor.privacy.redact import Redaction, Redactor
 from extractor.prompt_files import prompt
 from extractor.recall.index import RecallIndex
@@ -92,17 +93,15 @@ class _Change:
         return bool(_ids(self.older) & known.older and _ids(self.newer) & known.newer)
 
 
+@dataclass
 class Consolidator:
     """Writes lessons. They are for every user of a scope, so the model reads only what all may see."""
 
-    def __init__(
-        self, catalog: Catalog, index: RecallIndex, sharer: Sharer, model: Model, redaction: Redaction
-    ) -> None:
-        self._catalog = catalog
-        self._index = index
-        self._sharer = sharer
-        self._model = model
-        self._redaction = redaction
+    _catalog: Catalog
+    _index: RecallIndex
+    _sharer: Sharer
+    _model: Model
+    _redaction: Redaction
 
     def run(
         self, scope: str | None, min_support: int, on_group: Callable[[], None] = lambda: None
@@ -238,7 +237,7 @@ class Consolidator:
         note += [prompt("lesson_contradictions")] if checks else []
         note += [prompt("correction", problem=problem)] if problem else []
         shape = CheckedLesson if checks else WrittenLesson
-        answer = self._model.ask(Request(prompt("lesson"), _numbered(shown), shape, "\n".join(note)), meter)
+        answer = ask(self._model, Request(prompt("lesson"), _numbered(shown), shape, "\n".join(note)), meter)
         return shape.model_validate(answer).model_dump()
 
     def _sweep(self, change: _Change, shown: Sequence[_Case], members: Sequence[str], meter: Meter) -> None:

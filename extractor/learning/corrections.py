@@ -3,7 +3,6 @@
 Each change of state can be undone exactly, and doing it twice is the same as doing it once.
 """
 
-import re
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +11,7 @@ from typing import get_args
 from extractor.errors import InputError, NotFoundError
 from extractor.learning import lifecycle
 from extractor.learning.consolidate import open_contradictions
-from extractor.learning.edits import Edit, rebased, rewritten
+from extractor.learning.edits import Correction, check_unchanged, rewritten
 from extractor.pipeline.commit.committer import Change, Committer, Stored
 from extractor.pipeline.configuration import Configuration
 from extractor.pipeline.judge import with_outcome
@@ -35,6 +34,7 @@ PER_TRANSACTION = 200
 
 _RETIRED_BY_PERSON = "A person retired it."
 _Why = tuple[Hold | None, str | None]
+_Changer = Callable[[StoredEpisode], StoredEpisode]
 
 
 @dataclass
@@ -48,18 +48,21 @@ class Corrections:
 
     # One episode
 
-    def update(self, episode_id: str, edit: Edit, based_on: StoredEpisode | None = None) -> StoredEpisode:
-        _check_choice("outcome", edit.outcome or "unknown", Outcome)
-        _check_choice("state", edit.state or "active", EpisodeState)
+    def update(self, episode_id: str, edit: Correction, based_on: StoredEpisode | None) -> StoredEpisode:
         if based_on is not None and not (isinstance(based_on, StoredEpisode) and based_on.id == episode_id):
             raise InputError(f"based_on must be episode {episode_id}, as `get` returned it.")
-        return self._change(
-            episode_id, lambda now: self._edited(now, rebased(edit, based_on, now) if based_on else edit)
-        )
+
+        def change(episode: StoredEpisode) -> StoredEpisode:
+            edited = self._edited(episode, edit)
+            if based_on and edited != episode:
+                check_unchanged(based_on, episode)
+            return edited
+
+        return self._change(episode_id, change)
 
     def retire_episode(self, episode_id: str, reason: str | None) -> StoredEpisode:
-        why = {"state_reason": self._cleaned(reason) or _RETIRED_BY_PERSON}
-        return self._change(episode_id, lambda episode: _retired(episode, why))
+        reason = self._cleaned(reason) or _RETIRED_BY_PERSON
+        return self._change(episode_id, lambda episode: _retired(episode, state_reason=reason))
 
     def restore_episode(self, episode_id: str) -> StoredEpisode:
         """Undo a retirement. Unlike `state="active"`, a second call does not go on to clear a flag."""
@@ -74,15 +77,17 @@ class Corrections:
                 conversation = conversation.model_copy(update={"deleted_spans": spans})
             return Stored(conversation, others)
 
-        self.committer.commit(self._conversation_of(episode_id), decide)
+        self.committer.commit(_key_of(self._get(episode_id)), decide)
 
     def set_outcome(
         self, scope: str, conversation_id: str, outcome: Outcome, reason: str | None
     ) -> list[StoredEpisode]:
         """Set the outcome of a conversation's episodes, present and future, except those a person judged."""
-        _check_choice("outcome", outcome, Outcome)
+        if outcome not in get_args(Outcome):
+            raise InputError(f"outcome must be one of {', '.join(get_args(Outcome))}, not {outcome!r}.")
         key = conversation_key(scope, conversation_id)
         reason = self._cleaned(reason)
+        verdict = {"outcome": outcome, "outcome_reason": reason}
 
         def decide(stored: Stored) -> Stored | None:
             if stored.conversation is None:
@@ -91,9 +96,7 @@ class Corrections:
                 one if one.outcome_source == "person" else with_outcome(one, outcome, "supplied", reason)
                 for one in stored.episodes
             ]
-            conversation = stored.conversation.model_copy(
-                update={"outcome": outcome, "outcome_reason": reason}
-            )
+            conversation = stored.conversation.model_copy(update=verdict)
             with self.catalog.read() as transaction:
                 if transaction.transcripts.has(key):
                     conversation = queued_for_rewriting(conversation, episodes)
@@ -125,8 +128,8 @@ class Corrections:
             if episode.state != "active" or not keeps_failing:
                 return episode
             reason = f"It was rated as unhelpful {bad} times out of {good + bad}."
-            held = {"hold": "kept_failing", "state_reason": reason}
-            return self._apply(transaction, [episode_id], lambda now: _retired(now, held))[0]
+            retired = _retired(episode, hold="kept_failing", state_reason=reason)
+            return self._apply(transaction, [episode_id], lambda _: retired)[0]
 
     # Many at once
 
@@ -141,12 +144,9 @@ class Corrections:
         phrase = phrase_pattern(matching)
         with self.catalog.read() as transaction:
             episodes = [e for e in transaction.browsing.matching(filters, matching) if e.state != "retired"]
+            lessons = transaction.lessons.in_scope(filters.scope, include_past=True)
             lessons = [
-                lesson
-                for lesson in transaction.lessons.in_scope(filters.scope, include_past=True)
-                if _can_be_withdrawn(lesson)
-                and phrase.search(lesson.text)
-                and _is_within(transaction, lesson, filters)
+                one for one in lessons if phrase.search(one.text) and _is_within(transaction, one, filters)
             ]
         return self._retire(episodes, lessons, reason, dry_run)
 
@@ -154,15 +154,11 @@ class Corrections:
         """Retire the older side of a contradiction, with the lessons that rest mostly on it."""
         with self.catalog.read() as transaction:
             scope = transaction.rows(ContradictionRows).get(contradiction_id).scope
-            found = [one for one in open_contradictions(transaction, scope) if one.id == contradiction_id]
-            episodes = found[0].older if found else []
+            found = open_contradictions(transaction, scope)
+            episodes = [episode for one in found if one.id == contradiction_id for episode in one.older]
             older = {episode.id for episode in episodes}
-            lessons = [
-                lesson
-                for lesson in transaction.lessons.citing(sorted(older))
-                if _can_be_withdrawn(lesson)
-                and 2 * len(older & {*lesson.supporting}) > len(lesson.supporting)
-            ]
+            citing = transaction.lessons.citing(sorted(older))
+        lessons = [one for one in citing if 2 * len(older & {*one.supporting}) > len(one.supporting)]
         return self._retire(episodes, lessons, reason or "Newer cases contradict it.", dry_run)
 
     def retirement(self, retirement: str) -> Retired:
@@ -176,90 +172,80 @@ class Corrections:
         name = retirement.id if isinstance(retirement, Retired) else retirement
         if name is None and isinstance(retirement, Retired):
             return Retired(None)
-        if not isinstance(name, str) or not re.fullmatch(r"r-\w+", name):
+        if not (isinstance(name, str) and name.startswith("r-")):
             raise InputError("restore takes what `retire` returned, or its id, which begins with r-.")
-        held = self.retirement(name)
-        episodes = []
-        for ids in _pages([episode.id for episode in held]):
-            with self.catalog.write() as transaction:
-                episodes += self._apply(
-                    transaction, ids, lambda e: _restored(e) if e.retirement == name else e
-                )
+        episodes = self._apply_in_pages(
+            self.retirement(name), lambda e: _restored(e) if e.retirement == name else e
+        )
         with self.catalog.write() as transaction:
-            current = filter(None, (transaction.lessons.find(one.id, lock=True) for one in held.lessons))
             lessons = [
                 lifecycle.restored(transaction, lesson)
-                for lesson in current
-                if lesson.retirement == name
-                and not (lesson.is_erased or lifecycle.successor_of(transaction, lesson))
+                for lesson in transaction.lessons.of_retirement(name, lock=True)
+                if not (lesson.is_erased or lifecycle.successor_of(transaction, lesson))
             ]
         return Retired(name, episodes, lessons)
 
     def _retire(
         self, episodes: list[StoredEpisode], lessons: list[Lesson], reason: str | None, dry_run: bool
     ) -> Retired:
-        ids = [episode.id for episode in episodes]
+        lessons = list(filter(_can_be_withdrawn, lessons))
+        reason = self._cleaned(reason) or _RETIRED_BY_PERSON
         with self.catalog.read() as transaction:
-            lost = lifecycle.lost_without(transaction, ids, kept=True)
+            lost = lifecycle.lost_without(transaction, [episode.id for episode in episodes], kept=True)
         unsupported = [lesson for lesson in lost if lesson.id not in {one.id for one in lessons}]
         if dry_run or not (episodes or lessons):
             return Retired(None, episodes, lessons, unsupported)
         name = f"r-{uuid.uuid4().hex[:14]}"
-        reason = self._cleaned(reason) or _RETIRED_BY_PERSON
-        done = Retired(name, unsupported=unsupported)
         with self.catalog.write() as transaction:
-            current = filter(None, [transaction.lessons.find(one.id, lock=True) for one in lessons])
-            for lesson in filter(_can_be_withdrawn, current):
-                lesson = lifecycle.withdrawn(lesson, "person", reason).model_copy(update={"retirement": name})
-                transaction.lessons.change(lesson)
-                done.lessons.append(lesson)
-        held = {"state_reason": reason, "retirement": name}
-        for page in _pages(ids):
-            with self.catalog.write() as transaction:
-                done += self._apply(transaction, page, lambda episode: _retired(episode, held))
-        done.sort(key=lambda episode: (episode.occurred_at, episode.id), reverse=True)
-        return done
+            lessons = [
+                transaction.lessons.change(lifecycle.withdrawn(lesson, "person", reason), retirement=name)
+                for lesson in transaction.lessons.by_ids([one.id for one in lessons], lock=True)
+                if _can_be_withdrawn(lesson)
+            ]
+        episodes = self._apply_in_pages(episodes, lambda e: _retired(e, state_reason=reason, retirement=name))
+        return Retired(name, episodes, lessons, unsupported)
 
-    def _apply(
-        self, transaction: Transaction, ids: Sequence[str], change: Callable[[StoredEpisode], StoredEpisode]
-    ) -> list[StoredEpisode]:
+    def _apply_in_pages(self, episodes: Sequence[StoredEpisode], change: _Changer) -> list[StoredEpisode]:
+        """Short transactions let other writers in between. Gives the episodes that changed, newest first."""
+        changed = []
+        for start in range(0, len(episodes), PER_TRANSACTION):
+            ids = [episode.id for episode in episodes[start : start + PER_TRANSACTION]]
+            with self.catalog.write() as transaction:
+                changed += self._apply(transaction, ids, change)
+        return sorted(changed, key=lambda episode: (episode.occurred_at, episode.id), reverse=True)
+
+    def _apply(self, transaction: Transaction, ids: Sequence[str], change: _Changer) -> list[StoredEpisode]:
         """Change episodes' states, which needs no embedding, and give those that did change."""
         before = {episode.id: episode for episode in transaction.episodes.by_ids(ids, lock=True)}
         changed = [after for episode in before.values() if (after := change(episode)) != episode]
         self.committer.apply(transaction, Change(changed=changed, before=before))
         return changed
 
-    def _change(self, episode_id: str, change: Callable[[StoredEpisode], StoredEpisode]) -> StoredEpisode:
-        overrules_ratings = False
+    def _change(self, episode_id: str, change: _Changer) -> StoredEpisode:
+        known = self._get(episode_id)
 
         def decide(stored: Stored) -> Stored:
-            nonlocal overrules_ratings
-            before, others = self._picked(stored, episode_id)
-            after = change(before)
-            overrules_ratings = before.hold == "kept_failing" and after.state != "retired"
-            return replace(stored, episodes=[*others, after])
+            episode, others = self._picked(stored, episode_id)
+            return replace(stored, episodes=[*others, change(episode)])
 
         def pardon(transaction: Transaction) -> None:
-            if overrules_ratings:
+            if known.hold == "kept_failing":
                 transaction.uses.pardon(episode_id)
 
-        stored = self.committer.commit(self._conversation_of(episode_id), decide, pardon)
-        return self._picked(stored, episode_id)[0]
+        return self._picked(self.committer.commit(_key_of(known), decide, pardon), episode_id)[0]
 
-    def _conversation_of(self, episode_id: str) -> str:
+    def _get(self, episode_id: str) -> StoredEpisode:
         with self.catalog.read() as transaction:
-            episode = transaction.episodes.get(episode_id)
-        return conversation_key(episode.scope, episode.conversation_id)
+            return transaction.episodes.get(episode_id)
 
     def _picked(self, stored: Stored | None, episode_id: str) -> tuple[StoredEpisode, list[StoredEpisode]]:
         """The episode with this id, and the others of its conversation."""
-        episodes = stored.episodes if stored else []
-        found = next((episode for episode in episodes if episode.id == episode_id), None)
-        if found is None:
+        episodes = {episode.id: episode for episode in stored.episodes} if stored else {}
+        if episode_id not in episodes:
             raise NotFoundError(f"There is no episode {episode_id} in {self.catalog}.")
-        return found, [episode for episode in episodes if episode is not found]
+        return episodes.pop(episode_id), list(episodes.values())
 
-    def _edited(self, episode: StoredEpisode, edit: Edit) -> StoredEpisode:
+    def _edited(self, episode: StoredEpisode, edit: Correction) -> StoredEpisode:
         # The texts come first, so that the outcome knows which of them are a person's.
         schema = self.configuration.schema_named(episode.kind)
         edited = rewritten(episode, edit, schema, Redactor(self.redaction))
@@ -272,16 +258,15 @@ class Corrections:
     def _with_flag_reworded(self, episode: StoredEpisode) -> StoredEpisode:
         """After an edit, a flag for invented text names what is still invented, or says that nothing is."""
         with self.catalog.read() as transaction:
-            transcript = transaction.transcripts.get(conversation_key(episode.scope, episode.conversation_id))
+            transcript = transaction.transcripts.get(_key_of(episode))
         if transcript is None:
             return episode
         # What a person adds needs no support in the transcript.
         facts = Facts(transcript.messages, " ".join(episode.written_in_review))
         flaw = facts.flaw([episode.content, episode.takeaway, episode.avoid], had_example=False)
         reason = f"Not grounded: {flaw}." if flaw else "A person has corrected it. It waits for approval."
-        return episode.model_copy(
-            update={"state_reason" if episode.hold == "ungrounded" else "lifted_flag": reason}
-        )
+        field = "state_reason" if episode.hold == "ungrounded" else "lifted_flag"
+        return episode.model_copy(update={field: reason})
 
     def _cleaned(self, reason: str | None) -> str | None:
         if not isinstance(reason, str | None):
@@ -323,12 +308,10 @@ def _with_state(episode: StoredEpisode, wanted: EpisodeState | None, approved: b
     return episode.model_copy(update=values)
 
 
-def _retired(episode: StoredEpisode, why: dict[str, str]) -> StoredEpisode:
-    return (
-        episode
-        if episode.state == "retired"
-        else _with_state(episode, "retired", None).model_copy(update=why)
-    )
+def _retired(episode: StoredEpisode, **why: str) -> StoredEpisode:
+    if episode.state == "retired":
+        return episode
+    return _with_state(episode, "retired", None).model_copy(update=why)
 
 
 def _restored(episode: StoredEpisode) -> StoredEpisode:
@@ -348,10 +331,5 @@ def _is_within(transaction: Transaction, lesson: Lesson, filters: Filters) -> bo
     return is_in_time and filters == Filters(scope=filters.scope, since=filters.since, until=filters.until)
 
 
-def _pages(ids: Sequence[str]) -> list[Sequence[str]]:
-    return [ids[start : start + PER_TRANSACTION] for start in range(0, len(ids), PER_TRANSACTION)]
-
-
-def _check_choice(name: str, value: object, choices: object) -> None:
-    if value not in get_args(choices):
-        raise InputError(f"{name} must be one of {', '.join(get_args(choices))}, not {value!r}.")
+def _key_of(episode: StoredEpisode) -> str:
+    return conversation_key(episode.scope, episode.conversation_id)

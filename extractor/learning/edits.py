@@ -4,8 +4,9 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
 
 from extractor.errors import ConflictError, InputError
 from extractor.pipeline.extract.schema import Schema
@@ -13,8 +14,7 @@ from extractor.pipeline.judge import edited_fields_of
 from extractor.pipeline.replacement import is_same_step, with_steps
 from extractor.privacy.redact import PLACEHOLDER, Redactor
 from extractor.records import EpisodeState, Outcome, Step, StoredEpisode
-from extractor.records.base import digest, storable, validated
-from extractor.records.episode import Account
+from extractor.records.base import JsonObject, Record, Text, digest, storable, validated
 from extractor.sharing import added_passages
 from extractor.text.strings import strings_in
 
@@ -23,84 +23,64 @@ _CALL = re.compile(r"\s*([^\s(][^(]*)\((.*)\)\s*", re.DOTALL)
 _ADVICE = ("takeaway", "avoid")
 
 
-@dataclass(frozen=True)
-class Edit:
+class Correction(Record):
     """What to change. None leaves a field as it is."""
 
-    content: Mapping[str, Any] | None = None
-    takeaway: str | None = None
-    avoid: str | None = None
-    steps: Sequence[Step | Mapping[str, Any]] | None = None
+    content: JsonObject | None = None
+    takeaway: Text | None = None
+    avoid: Text | None = None
+    steps: Annotated[list[Step] | None, BeforeValidator(lambda steps: storable(steps))] = None
     outcome: Outcome | None = None
     state: EpisodeState | None = None
     approved: bool | None = None
-    tags: Sequence[str] | None = None
-    metadata: Mapping[str, Any] | None = None
+    tags: list[Text] | None = None
+    metadata: JsonObject | None = None
 
 
-def rebased(edit: Edit, seen: StoredEpisode, current: StoredEpisode) -> Edit:
-    """An edit that was made on `seen`, less the fields that it only sends back unchanged.
-
-    Raises `ConflictError` if somebody else has since changed a field that it changes, or anything that it
-    approves or judges.
-    """
-    own = (*_ADVICE, "steps", "tags")
-
-    def fields(source: Edit | StoredEpisode) -> dict[str, Any]:
-        content = {f"content.{name}": value for name, value in (source.content or {}).items()}
-        return storable(content | {name: getattr(source, name) for name in own})  # type: ignore[no-any-return]
-
-    was, now = fields(seen), fields(current)
-    given = {name: value for name, value in fields(edit).items() if value is not None or name not in own}
-    mine = {name for name, value in given.items() if value != was.get(name) and (value or was.get(name))}
-    theirs = {name for name, value in now.items() if value != was.get(name)}
-    clashes = {name for name in mine & theirs if given[name] != now[name]}
-    if (edit.approved and not current.approved) or edit.outcome not in (None, current.outcome):
-        clashes |= (theirs - {"tags"}) | ({"outcome"} if seen.outcome != current.outcome else set())
-    if clashes:
-        names = ", ".join(sorted(name.removeprefix("content.") for name in clashes))
-        raise ConflictError(
-            f"Episode {current.id} was changed after you read it ({names}). Nothing was saved."
-        )
-    content = {name: value for name, value in (edit.content or {}).items() if f"content.{name}" in mine}
-    return replace(edit, content=content, **dict.fromkeys(set(own) - mine))
+def Edit(*values: object) -> Correction:
+    return validated(Correction, **dict(zip(Correction.model_fields, values, strict=True)))
 
 
-def rewritten(episode: StoredEpisode, edit: Edit, schema: Schema | None, redactor: Redactor) -> StoredEpisode:
+def check_unchanged(seen: StoredEpisode, current: StoredEpisode) -> None:
+    """Raise `ConflictError` unless the episode still says what a person read before deciding about it."""
+    was, now = (_editable(one) | {"tags": one.tags, "outcome": one.outcome} for one in (seen, current))
+    if names := ", ".join(name for name in now if now[name] != was.get(name)):
+        raise ConflictError(f"Episode {seen.id} was changed after you read it ({names}). Nothing was saved.")
+
+
+def rewritten(
+    episode: StoredEpisode, edit: Correction, schema: Schema | None, redactor: Redactor
+) -> StoredEpisode:
     """The episode with the edit's texts in it.
 
     A form sends every field back, so only the fields that differ count as the person's own.
     """
     redactor.continue_after(episode.model_dump_json())
-    given = dict(edit.content or {})
-    advice = _changed_advice(episode, edit, given, redactor)
+    advice = _changed_advice(episode, edit, redactor)
     fields = {
-        name: value
-        for name, value in given.items()
+        name: redactor.value(value)
+        for name, value in (edit.content or {}).items()
         if name not in _ADVICE and (name not in episode.content or episode.content[name] != value)
     }
-    fields = redactor.value(storable(fields))
-    others = _changed_steps(episode, edit, redactor) | _changed_labels(episode, edit, redactor)
-    names = [*fields, *advice, *others]
+    steps = [_persons_step(step, at, episode, redactor) for at, step in enumerate(edit.steps or (), 1)]
+    has_new_steps = edit.steps is not None and steps != episode.steps
+    labels = {"tags": redactor.value(edit.tags)} if edit.tags not in (None, episode.tags) else {}
+    labels |= {"metadata": episode.metadata | redactor.value(edit.metadata)} if edit.metadata else {}
+    names = [*fields, *advice, *["steps"] * has_new_steps, *labels]
     if not names:
         return episode
 
     fields |= {name: text or "" for name, text in advice.items() if name in episode.content}
-    content = _valid_content(episode, fields, schema) if fields else episode.content
-    edited_fields = list(dict.fromkeys([*edited_fields_of(episode), *names]))
-    steps = others.pop("steps", None)
-    after = episode.model_copy(
-        update={
-            "content": content,
-            **advice,
-            **others,
-            "edited": True,
-            "edited_fields": edited_fields,
-            "overruled": _without(episode.overruled, names),
-        }
-    )
-    if steps is not None:
-        after = with_steps(after, steps)
+    # A text that a person replaced may be one that they wanted gone, so no copy of it stays.
+    replaced = {name: None for name in ("result", *_ADVICE) if name in names}
+    changes = {
+        "content": _valid_content(episode, fields, schema) if fields else episode.content,
+        "edited": True,
+        "edited_fields": list(dict.fromkeys([*edited_fields_of(episode), *names])),
+        "overruled": episode.overruled and episode.overruled.model_copy(update=replaced),
+    }
+    after = episode.model_copy(update=changes | advice | labels)
+    after = with_steps(after, steps) if has_new_steps else after
     return after.model_copy(update={"written_in_review": _written_in_review(episode, after, names)})
 
 
@@ -112,52 +92,26 @@ def new_placeholders(before: StoredEpisode, after: StoredEpisode) -> list[str]:
     return sorted(new - old)
 
 
-def _changed_advice(
-    episode: StoredEpisode, edit: Edit, content: Mapping[str, Any], redactor: Redactor
-) -> dict[str, str | None]:
+def _changed_advice(episode: StoredEpisode, edit: Correction, redactor: Redactor) -> dict[str, str | None]:
     changed = {}
     for name in _ADVICE:
-        offered = [text for text in (getattr(edit, name), content.get(name)) if text is not None]
-        if not all(isinstance(text, str) for text in offered):
-            raise InputError(f"The field {name} of episode {episode.id} needs text.")
         current = getattr(episode, name) or episode.content.get(name) or ""
-        new = next((text for text in offered if text != current), None)
-        if new is not None:
-            changed[name] = redactor.text(storable(new.strip())) or None
+        offered = (getattr(edit, name), (edit.content or {}).get(name))
+        new = next((text for text in offered if text not in (None, current)), None)
+        if isinstance(new, str):
+            changed[name] = redactor.text(new.strip()) or None
+        elif new is not None:
+            raise InputError(f"The field {name} of episode {episode.id} needs text.")
     return changed
 
 
-def _changed_steps(episode: StoredEpisode, edit: Edit, redactor: Redactor) -> dict[str, Any]:
-    if edit.steps is None:
-        return {}
-    steps = [_persons_step(step, number, episode, redactor) for number, step in enumerate(edit.steps, 1)]
-    return {"steps": steps} if steps != episode.steps else {}
-
-
-def _persons_step(given: object, number: int, episode: StoredEpisode, redactor: Redactor) -> Step:
-    if not isinstance(given, Step | Mapping):
-        raise InputError(f"Step {number} must be a Step, or a dict of its fields.")
-    try:
-        step = validated(Step, **storable(given))
-    except InputError as error:
-        raise InputError(f"Step {number}: {error}") from None
+def _persons_step(step: Step, number: int, episode: StoredEpisode, redactor: Redactor) -> Step:
     if unchanged := next((known for known in episode.steps if is_same_step(known, step)), None):
         return unchanged
     if not (step.tool if step.kind == "tool" else step.text.strip()):
         raise InputError(f"Step {number} needs a tool or a text. To drop it, leave it out.")
     texts = step.model_dump(include={"text", "arguments", "result", "error"})
     return step.model_copy(update=redactor.value(texts) | {"edited": True, "detour": False})
-
-
-def _changed_labels(episode: StoredEpisode, edit: Edit, redactor: Redactor) -> dict[str, Any]:
-    if isinstance(edit.tags, str) or not all(isinstance(tag, str) for tag in edit.tags or ()):
-        raise InputError("tags must be a list of strings.")
-    changed = {}
-    if edit.tags is not None and list(edit.tags) != episode.tags:
-        changed["tags"] = redactor.value(storable(edit.tags))
-    if edit.metadata:
-        changed["metadata"] = episode.metadata | redactor.value(storable(edit.metadata))
-    return changed
 
 
 def _valid_content(episode: StoredEpisode, changed: dict[str, Any], schema: Schema | None) -> dict[str, Any]:
@@ -179,24 +133,20 @@ def _valid_content(episode: StoredEpisode, changed: dict[str, Any], schema: Sche
     return schema.validate(content) if schema and has_the_schemas_fields else content
 
 
-def _without(account: Account | None, names: Sequence[str]) -> Account | None:
-    """A text that a person replaced may be one that they wanted gone, so no copy of it stays."""
-    replaced = {name: None for name in ("result", *_ADVICE) if name in names}
-    return account and account.model_copy(update=replaced)
-
-
 def _written_in_review(before: StoredEpisode, after: StoredEpisode, names: Sequence[str]) -> list[str]:
-    old = _texts(before)
-    new = _texts(after)
+    old, new = _texts(before), _texts(after)
     added = [passage for name in names for passage in added_passages(old.get(name, ""), new.get(name, ""))]
     whole = "\n".join(new.values())
     return [passage for passage in dict.fromkeys([*before.written_in_review, *added]) if passage in whole]
 
 
-def _texts(episode: StoredEpisode) -> dict[str, str]:
+def _editable(episode: StoredEpisode) -> dict[str, Any]:
     steps = [[step.text, step.tool, step.arguments, step.result, step.error] for step in episode.steps]
-    values = {**episode.content, **{name: getattr(episode, name) for name in _ADVICE}, "steps": steps}
-    return {name: "\n".join(strings_in(value)) for name, value in values.items()}
+    return episode.content | {"takeaway": episode.takeaway, "avoid": episode.avoid, "steps": steps}
+
+
+def _texts(episode: StoredEpisode) -> dict[str, str]:
+    return {name: "\n".join(strings_in(value)) for name, value in _editable(episode).items()}
 
 
 # Steps as texts, for forms and the command line
@@ -230,9 +180,7 @@ def corrected_steps(steps: Sequence[Step], texts: Mapping[str, str]) -> list[Ste
     """
     keyed = keyed_steps(steps)
     if texts.keys() - keyed.keys():
-        raise ConflictError(
-            "Somebody else has changed or dropped a step that you changed. Nothing was saved."
-        )
+        raise ConflictError("Somebody else has since changed or dropped that step. Nothing was saved.")
     corrected = [
         _corrected(step, texts[key], number) if key in texts else step
         for number, (key, step) in enumerate(keyed.items(), 1)

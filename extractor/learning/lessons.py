@@ -1,6 +1,7 @@
 """`memory.lessons`: claims that go beyond one episode, and what a person can decide about them."""
 
 import builtins
+from dataclasses import dataclass
 
 from extractor.errors import InputError, NotFoundError
 from extractor.learning import lifecycle
@@ -17,6 +18,7 @@ from extractor.validation import checked
 
 
 @checked
+@dataclass(eq=False, repr=False)
 class Lessons:
     """A memory's lessons: those that a model draws from similar episodes, tasks' mistakes, and added facts.
 
@@ -24,13 +26,10 @@ class Lessons:
     no such lesson, and can be repeated without harm.
     """
 
-    def __init__(
-        self, catalog: Catalog, index: RecallIndex, consolidator: Consolidator, redaction: Redaction
-    ) -> None:
-        self._catalog = catalog
-        self._index = index
-        self._consolidator = consolidator
-        self._redaction = redaction
+    _catalog: Catalog
+    _index: RecallIndex
+    _consolidator: Consolidator
+    _redaction: Redaction
 
     def consolidate(
         self, *, scope: str | None = DEFAULT_SCOPE, min_support: int = MIN_SUPPORT
@@ -153,7 +152,7 @@ class Lessons:
             if lesson.state != "verified":
                 return lesson
             state = "proposed" if lesson.replaces or lesson.rejected_before else "hypothesis"
-            return _saved(transaction, lifecycle.hand_back(transaction, lesson), state=state)
+            return transaction.lessons.change(lifecycle.hand_back(transaction, lesson), state=state)
 
     def pin(self, lesson_id: str) -> Lesson:
         """Verify a lesson, and put it in every block of its scope, whatever the conversation is about.
@@ -167,7 +166,7 @@ class Lessons:
     def unpin(self, lesson_id: str) -> Lesson:
         """Have a lesson recalled only where it is relevant. It stays verified."""
         with self._catalog.write() as transaction:
-            return _saved(transaction, transaction.lessons.get(lesson_id, lock=True), pinned=False)
+            return transaction.lessons.change(transaction.lessons.get(lesson_id, lock=True), pinned=False)
 
     def withdraw(self, lesson_id: str, *, reason: str | None = None) -> Lesson:
         """Take a lesson out of recall. Any that is later written like it waits for a person.
@@ -185,7 +184,7 @@ class Lessons:
                 raise _refusal(transaction, lesson, "withdrawn")
             if lesson.hold == "person":
                 return lesson
-            return _saved(transaction, lifecycle.withdrawn(lesson, "person", str(reason)))
+            return transaction.lessons.change(lifecycle.withdrawn(lesson, "person", str(reason)))
 
     def restore(self, lesson_id: str) -> Lesson:
         """Undo `withdraw`. One that has lost its support meanwhile stays out until it has that back.
@@ -196,9 +195,7 @@ class Lessons:
         with self._catalog.write() as transaction:
             lesson = transaction.lessons.get(lesson_id, lock=True)
             if lesson.is_erased:
-                raise InputError(
-                    f"Lesson {lesson_id} was erased with its episodes, so it cannot be restored."
-                )
+                raise InputError(f"Lesson {lesson_id} was erased with its episodes, and cannot be restored.")
             if lesson.hold == "person" and not lifecycle.successor_of(transaction, lesson):
                 return lifecycle.restored(transaction, lesson)
             if lesson.hold == "person" or lesson.state == "superseded":
@@ -252,10 +249,4 @@ def _refusal(transaction: Transaction, lesson: Lesson, verb: str) -> InputError:
 
 def _verified(transaction: Transaction, lesson: Lesson, *, pin: bool) -> Lesson:
     lesson = lifecycle.take_over(transaction, lesson)
-    return _saved(transaction, lesson, state="verified", pinned=pin or lesson.pinned)
-
-
-def _saved(transaction: Transaction, lesson: Lesson, **changes: object) -> Lesson:
-    lesson = lesson.model_copy(update=changes)
-    transaction.lessons.change(lesson)
-    return lesson
+    return transaction.lessons.change(lesson, state="verified", pinned=pin or lesson.pinned)

@@ -8,7 +8,6 @@ from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from extractor.pipeline.commit.committer import Change
 from extractor.recall.index import RecallIndex
@@ -72,12 +71,7 @@ def revise_lessons_citing(transaction: Transaction, episode_ids: Sequence[str]) 
             if gone:
                 lessons.remove([lesson])
         elif (revised := _revised(lesson, sources, present)) != lesson:
-            if revised.is_erased:
-                # Without its hash, the group is written again from what is left.
-                lessons.change(revised, group_hash=None)
-                lessons.erase_shared_words(lesson.id)
-            else:
-                lessons.change(revised)
+            lessons.change(revised)
 
 
 def lost_without(transaction: Transaction, episode_ids: Sequence[str], *, kept: bool = False) -> list[Lesson]:
@@ -131,10 +125,8 @@ def withdrawn(lesson: Lesson, hold: Literal["person", "support"], reason: str) -
 def restored(transaction: Transaction, lesson: Lesson) -> Lesson:
     """Store the lesson as it was before a person withdrew or replaced it. It must have no successor."""
     lesson = _with_support_checked(_resumed(lesson))
-    if _own_state(lesson) == "verified":
-        lesson = take_over(transaction, lesson)
-    transaction.lessons.change(lesson)
-    return lesson
+    is_verified = _own_state(lesson) == "verified"
+    return transaction.lessons.change(take_over(transaction, lesson) if is_verified else lesson)
 
 
 def _resumed(lesson: Lesson) -> Lesson:
@@ -174,23 +166,24 @@ def like_rejected(index: RecallIndex, lesson: Lesson, rejected: Sequence[Lesson]
     if not rejected:
         return []
 
-    def meaning(one: Lesson) -> list[NDArray[np.float32] | None]:
+    def meaning(one: Lesson) -> dict[str, Any]:
         advice, situation = index.embed([one.do or one.avoid, one.applies_when])
         if one.origin == "task":
-            return [advice, None, None]
+            return {"advice": advice}
         # Its cases are the same however it is worded.
         cases = list(index.vectors(one.supporting).values())
-        return [advice, situation, np.mean(cases, axis=0) if cases else None]
+        return {
+            "advice": advice,
+            "situation": situation,
+            "cases": np.mean(cases, axis=0) if cases else 0 * advice,
+        }
 
     own = meaning(lesson)
     enough = index.similar_above - MARGIN * (1 - index.similar_above)
     return [
         other.id
         for other in rejected
-        if any(
-            a is not None and b is not None and a @ b >= enough
-            for a, b in zip(own, meaning(other), strict=True)
-        )
+        if any(vector @ own[name] >= enough for name, vector in meaning(other).items() if name in own)
     ]
 
 
@@ -226,7 +219,7 @@ def file_successor(transaction: Transaction, filed: FiledLesson, group: Sequence
 
 def take_over(transaction: Transaction, lesson: Lesson) -> Lesson:
     """A person has vouched for the lesson, so those that it replaces step down, and it inherits a pin."""
-    serving = list(filter(_serves, _replaced_by(transaction, lesson)))
+    serving = list(filter(_serves, transaction.lessons.by_ids(lesson.replaces, lock=True)))
     pinned = any(one.pinned for one in (lesson, *serving))
     return _superseding(transaction, _with(lesson, pinned=pinned), serving)
 
@@ -234,7 +227,7 @@ def take_over(transaction: Transaction, lesson: Lesson) -> Lesson:
 def hand_back(transaction: Transaction, lesson: Lesson) -> Lesson:
     """The reverse of `take_over`."""
     links = lesson.links
-    for other in _replaced_by(transaction, lesson):
+    for other in transaction.lessons.by_ids(lesson.replaces, lock=True):
         link = _link(lesson, other)
         if other.state == "superseded" and link in other.links and not other.is_erased:
             links = [kept for kept in links if kept != link]
@@ -260,11 +253,6 @@ def _predecessors(lesson: Lesson) -> set[str]:
     return {*lesson.replaces, *superseded}
 
 
-def _replaced_by(transaction: Transaction, lesson: Lesson) -> list[Lesson]:
-    """Lock the lessons whose place this one takes, as far as they still exist."""
-    return list(filter(None, (transaction.lessons.find(name, lock=True) for name in lesson.replaces)))
-
-
 def _is_of_group(lesson: Lesson, group: Collection[str]) -> bool:
     """Groups join and split as episodes come and go, so half of either one will do."""
     cited = [*lesson.supporting, *lesson.contradicting]
@@ -277,7 +265,7 @@ def _superseding(transaction: Transaction, lesson: Lesson, earlier: Sequence[Les
     for other in earlier:
         links = list(dict.fromkeys([*other.links, _link(lesson, other)]))
         past = _with(other, state="superseded", hold=hold, state_reason=None, former_state=_own_state(other))
-        transaction.lessons.change(_with(past, links=links), **({} if hold else {"group_hash": None}))
+        transaction.lessons.change(past, links=links)
     return _with(lesson, links=list(dict.fromkeys([*lesson.links, *(_link(lesson, one) for one in earlier)])))
 
 

@@ -82,7 +82,11 @@ class _Note:
         return as_markdown(replace(self.block, attributes=cases | self.block.attributes))
 
 
-def playbook(catalog: Catalog, index: RecallIndex, sharer: Sharer, scope: str, max_tokens: int) -> str:
+def playbook(catalog: Catalog, sharer: Sharer, scope: str, max_tokens: int) -> str:
+    return playbook_of(catalog, RecallIndex(catalog, None), sharer, scope, max_tokens)
+
+
+def playbook_of(catalog: Catalog, index: RecallIndex, sharer: Sharer, scope: str, max_tokens: int) -> str:
     """Implements the manager's `playbook`."""
     notes = _ranked(_notes(catalog, sharer, scope), index)
     kept: list[_Note] = []
@@ -109,9 +113,13 @@ def _notes(catalog: Catalog, sharer: Sharer, scope: str) -> list[_Note]:
         lessons = transaction.lessons.in_scope(scope, include_past=False)
         changes = open_contradictions(transaction, scope)
     # One customer's exception must not strike out a rule, so the newer side needs a lesson's support.
-    outdated = {e.id for one in changes if len({*map(person_of, one.newer)}) >= MIN_SUPPORT for e in one.older}
+    outdated = {
+        e.id for one in changes if len({*map(person_of, one.newer)}) >= MIN_SUPPORT for e in one.older
+    }
     episodes = [episode for episode in episodes if episode.id not in outdated]
-    shown = sharer.show(None, episodes, [one for one in lessons if one.state == "verified" or not approved_only])
+    shown = sharer.show(
+        None, episodes, [one for one in lessons if one.state == "verified" or not approved_only]
+    )
     copies = {copy.id: copy for copy in shown.episodes if copy}
 
     takeaways: dict[str, _Note] = {}
@@ -145,7 +153,9 @@ def _episode_note(copy: StoredEpisode) -> _Note | None:
     remark |= {"outcome": "unconfirmed"} if copy.outcome == "unknown" else {}
     lines = [Line(name, " ".join(text.split())) for name, text in texts.items() if text]
     block = Block("takeaway", remark | {"date": f"{copy.occurred_at:%Y-%m-%d}"}, lines)
-    return _Note(_Rank.MISTAKE if is_mistake else _Rank.TAKEAWAY, block, copy.occurred_at, [copy.id], situation)
+    return _Note(
+        _Rank.MISTAKE if is_mistake else _Rank.TAKEAWAY, block, copy.occurred_at, [copy.id], situation
+    )
 
 
 def _ranked(everything: Sequence[_Note], index: RecallIndex) -> list[_Note]:
@@ -191,12 +201,21 @@ def _markdown(scope: str, notes: Sequence[_Note], total: int) -> str:
     sections: dict[str, list[_Note]] = {}
     for note in sorted(notes, key=lambda one: (min(one.rank, _Rank.MISTAKE), one.overlap, -one.demand)):
         sections.setdefault(note.topic, []).append(note)
-    parts = [f"# Playbook: {plain_name(scope)}", prompt("playbook") if total else "Nothing has been learnt yet."]
+    parts = [
+        f"# Playbook: {plain_name(scope)}",
+        prompt("playbook") if total else "Nothing has been learnt yet.",
+    ]
     if any(note.block.has_slots for note in notes):
         parts[-1] += f" {prompt('frame_slots')}"
 
     def place(topic: str) -> tuple[bool, bool, bool, int, str]:
-        return topic != ALWAYS, topic == OTHER, topic == ERRORS, -sum(n.demand for n in sections[topic]), topic
+        return (
+            topic != ALWAYS,
+            topic == OTHER,
+            topic == ERRORS,
+            -sum(n.demand for n in sections[topic]),
+            topic,
+        )
 
     for topic in sorted(sections, key=place):
         parts += [f"## {topic}"] if list(sections) != [OTHER] else []

@@ -1,12 +1,11 @@
 """Write a playbook where coding agents read it: into a section of AGENTS.md, or as an Agent Skill."""
 
 import json
-import os
 import re
-import shutil
 from pathlib import Path
 
 from extractor.errors import InputError
+from extractor.files import replace_file
 from extractor.learning.playbook import GENERAL_HEADINGS, plain_name
 from extractor.text.strings import shorten
 
@@ -34,9 +33,7 @@ def write_section(path: Path, scope: str, text: str) -> bool:
         gap = newline * (2 - old.endswith(newline)) if old else b""
         return _write(path, old, old + gap + section + newline)
     if len(starts) != 1 or len(ends) != 1 or ends[0].start() < starts[0].start():
-        raise InputError(
-            f"{path} must have the line `{opening}` once, and later `{closing}` once. Mend it first."
-        )
+        raise InputError(f"{path} needs one line `{opening}`, and later one `{closing}`. Mend it first.")
     return _write(path, old, old[: starts[0].start()] + section + old[ends[0].end() :])
 
 
@@ -51,18 +48,14 @@ def write_skill(folder: Path, scope: str, text: str) -> bool:
     path = folder / "SKILL.md"
     old = _read(path)
     if old and _GENERATED.encode() not in old:
-        raise InputError(
-            f"{path} was not written by `episodes playbook`, so it was left. Name another folder."
-        )
+        raise InputError(f"{path} was not written by `episodes playbook`. Name another folder.")
     topics = [topic for topic in re.findall(r"(?m)^## (.+)", text) if topic not in GENERAL_HEADINGS]
     description = (
-        f"Rules, fixes and mistakes learnt from past cases in {shorten(plain_name(scope), 100)}. Use it before "
-        "handling a request there, or after an error."
+        f"Rules, fixes and mistakes learnt from past cases in {shorten(plain_name(scope), 100)}. Use it "
+        "before handling a request there, or after an error."
     ) + (f" Topics: {'; '.join(topics)}." if topics else "")
     # A JSON string is also a YAML one.
-    header = (
-        f"name: {json.dumps(name)}\ndescription: {json.dumps(shorten(description, 1024), ensure_ascii=False)}"
-    )
+    header = f'name: "{name}"\ndescription: {json.dumps(shorten(description, 1024), ensure_ascii=False)}'
     return _write(path, old, f"---\n{header}\n---\n\n{_GENERATED}\n\n{text}".encode())
 
 
@@ -74,20 +67,6 @@ def _read(path: Path) -> bytes:
 
 
 def _write(path: Path, old: bytes, new: bytes) -> bool:
-    """Whole or not at all, and through a link, since CLAUDE.md is often one to AGENTS.md."""
-    if new == old:
-        return False
-    target = path.resolve()
-    draft = target.with_name(f".{target.name}.{os.getpid()}")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_bytes(new)
-            if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
-    return True
+    if new != old:
+        replace_file(path, new)
+    return new != old

@@ -96,9 +96,11 @@ def _title(group: Sequence[tuple[dict[Stems, str], Counter[Stems]]], everywhere:
         named = Counter(stems for phrases, _ in left for stems in phrases)
         used = Counter(stems for _, uses in left for stems in uses.elements())
         scores = {
-            stems: used[stems] ** 2 / everywhere[stems]
+            stems: used[stems] ** 2 / everywhere[stems] * len(stems) ** 0.5
             for stems in sorted(named)
-            if named[stems] > 1 and 4 * used[stems] >= everywhere[stems] and not {*stems} & set().union(*names)
+            if named[stems] > 1
+            and 4 * used[stems] >= everywhere[stems]
+            and not {*stems} & set().union(*names)
         }
         if not scores:
             break

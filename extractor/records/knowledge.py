@@ -135,6 +135,10 @@ class Preference(Record):
     stated_at: Moment
     recorded_at: Moment
 
+    @property
+    def is_current(self) -> bool:
+        return self.state == "current"
+
 
 class TaskEntry(Record):
     """One durable call on a task. `id` is `<task id>#plan`, `#<step number>` or `#result`."""

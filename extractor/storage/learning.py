@@ -2,27 +2,14 @@
 
 from collections.abc import Collection, Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
-from pydantic import Field
-from sqlalchemy import (
-    Boolean,
-    Column,
-    ColumnElement,
-    Index,
-    Integer,
-    Table,
-    Text,
-    delete,
-    func,
-    select,
-    update,
-)
+from sqlalchemy import Boolean, Column, ColumnElement, Index, Integer, Table, Text, delete, select, update
 
 from extractor.errors import NotFoundError
 from extractor.records import Filters, Record, StoredEpisode
 from extractor.records.conversation import conversation_key
-from extractor.records.knowledge import Lesson, LessonState, Preference
+from extractor.records.knowledge import Lesson, Preference
 from extractor.storage.database import PAGE, Rows
 from extractor.storage.episodes import conditions
 from extractor.storage.index import LessonIndexRows
@@ -94,6 +81,8 @@ task_entries = Table(
 
 _CURRENT = lessons.c.state.in_(("hypothesis", "verified"))
 
+Kept = TypeVar("Kept", Lesson, Preference)
+
 
 class FiledLesson(Record):
     """A lesson with what the catalog keeps beside it."""
@@ -101,46 +90,90 @@ class FiledLesson(Record):
     lesson: Lesson
     group_hash: str | None = None
     conversation_key: str | None = None
-    evidence: dict[str, str] = Field(default_factory=dict)
+    evidence: dict[str, str] = {}
     """For each episode's id, the words that it shares with the lesson."""
 
 
-class LessonRows(PublishedRows):
-    """The lessons and their evidence. Each change also writes to the outbox."""
+class _RecordRows(PublishedRows, Generic[Kept]):
+    """A table of records as JSON. Each change also writes to the outbox."""
+
+    _table: Table
+    _model: type[Kept]
+    _collection: str
+    _content: tuple[str, ...]
+    """The fields that are its `content` in the store, as in LangMem's items."""
+
+    def find(self, name: str, *, lock: bool = False) -> Kept | None:
+        return next(iter(self.by_ids([name], lock=lock)), None)
+
+    def by_ids(self, ids: Sequence[str], *, lock: bool = False) -> list[Kept]:
+        return self._find(self._table.c.id.in_(ids), lock=lock)
+
+    def of_conversations(self, keys: Sequence[str]) -> list[Kept]:
+        return self._find(self._table.c.conversation_key.in_(keys))
+
+    def remove(self, gone: Sequence[Kept]) -> int:
+        for record in gone:
+            self._delete(record.id)
+            self._outbox.add(self._collection, {(record.scope, record.id): None})
+        return len(gone)
+
+    def republish(self, scope: str, ids: Sequence[str]) -> None:
+        self._outbox.add(self._collection, {(scope, name): None for name in ids})
+        for record in self.by_ids(ids, lock=True):
+            self._publish(record)
+
+    def _find(self, *where: ColumnElement[bool], lock: bool = False, limit: int | None = None) -> list[Kept]:
+        query = select(self._table.c.record).where(*where).order_by(self._table.c.id).limit(limit)
+        records = self._connection.scalars(query.with_for_update() if lock else query)
+        return [self._model.model_validate_json(record) for record in records]
+
+    def _put(self, record: Kept, **columns: object) -> None:
+        self._delete(record.id)
+        row = {"id": record.id, "scope": record.scope, "record": record.model_dump_json()}
+        self._connection.execute(self._table.insert(), row | columns)
+        self._publish(record)
+
+    def _delete(self, name: str) -> None:
+        self._connection.execute(delete(self._table).where(self._table.c.id == name))
+
+    def _publish(self, record: Kept) -> None:
+        fields = record.model_dump(mode="json")
+        item = {"kind": self._model.__name__, "content": {name: fields.pop(name) for name in self._content}}
+        self._outbox.add(
+            self._collection, {(record.scope, record.id): item | fields if record.is_current else None}
+        )
+
+
+class LessonRows(_RecordRows[Lesson]):
+    """The lessons and their evidence."""
+
+    _table, _model, _collection = lessons, Lesson, LESSONS
+    _content = ("applies_when", "do", "avoid")
 
     def add(self, filed: FiledLesson) -> None:
         """It replaces a lesson with the same id."""
         lesson = filed.lesson
-        self._delete(lesson.id)
-        row = filed.model_dump(include={"group_hash", "conversation_key"})
-        row |= {"id": lesson.id, "scope": lesson.scope, "state": lesson.state}
-        self._connection.execute(lessons.insert(), row | {"record": lesson.model_dump_json()})
-        sources = [
-            {"lesson_id": lesson.id, "episode_id": episode_id, "words": words}
-            for episode_id, words in filed.evidence.items()
-        ]
-        if sources:
-            self._connection.execute(evidence.insert(), sources)
+        self._put(
+            lesson, state=lesson.state, group_hash=filed.group_hash, conversation_key=filed.conversation_key
+        )
+        if rows := [{"episode_id": name, "words": words} for name, words in filed.evidence.items()]:
+            self._connection.execute(evidence.insert().values(lesson_id=lesson.id), rows)
+
+    def change(self, lesson: Lesson, **fields: object) -> Lesson:
+        """Store the lesson with these fields changed, and return that."""
+        lesson = lesson.model_copy(update=fields)
+        values = {"state": lesson.state, "record": lesson.model_dump_json()}
+        # Without its hash, a group whose lesson has gone by nobody's decision is written again.
+        is_gone = lesson.is_erased or (lesson.state == "superseded" and lesson.hold is None)
+        row = update(lessons).where(lessons.c.id == lesson.id).values(values)
+        self._connection.execute(row.values(group_hash=None) if is_gone else row)
+        if lesson.is_erased:
+            self._connection.execute(
+                update(evidence).where(evidence.c.lesson_id == lesson.id).values(words="")
+            )
         self._publish(lesson)
-
-    def change(self, lesson: Lesson, **columns: object) -> None:
-        values = {"state": lesson.state, "record": lesson.model_dump_json(), **columns}
-        self._connection.execute(update(lessons).where(lessons.c.id == lesson.id).values(values))
-        self._publish(lesson)
-
-    def remove(self, gone: Sequence[Lesson]) -> int:
-        for lesson in gone:
-            self._delete(lesson.id)
-            self._outbox.add(LESSONS, {(lesson.scope, lesson.id): None})
-        return len(gone)
-
-    def republish(self, scope: str, ids: Sequence[str]) -> None:
-        self._outbox.add(LESSONS, {(scope, lesson_id): None for lesson_id in ids})
-        for lesson in self._find(lessons.c.id.in_(ids), lock=True):
-            self._publish(lesson)
-
-    def find(self, lesson_id: str, *, lock: bool = False) -> Lesson | None:
-        return next(iter(self._find(lessons.c.id == lesson_id, lock=lock)), None)
+        return lesson
 
     def get(self, lesson_id: str, *, lock: bool = False) -> Lesson:
         if found := self.find(lesson_id, lock=lock):
@@ -156,11 +189,8 @@ class LessonRows(PublishedRows):
         """Those that a person withdrew or replaced."""
         return self._find(lessons.c.scope == scope, _has(lessons.c.record, "hold", "person"))
 
-    def of_retirement(self, retirement: str) -> list[Lesson]:
-        return self._find(_has(lessons.c.record, "retirement", retirement))
-
-    def with_states(self, scope: str, states: Sequence[LessonState]) -> list[Lesson]:
-        return self._find(lessons.c.scope == scope, lessons.c.state.in_(states))
+    def of_retirement(self, retirement: str, *, lock: bool = False) -> list[Lesson]:
+        return self._find(_has(lessons.c.record, "retirement", retirement), lock=lock)
 
     def citing(self, episode_ids: Sequence[str], *, lock: bool = False) -> list[Lesson]:
         found: dict[str, Lesson] = {}
@@ -169,9 +199,6 @@ class LessonRows(PublishedRows):
             cited = lessons.c.id.in_(select(evidence.c.lesson_id).where(cites))
             found |= {lesson.id: lesson for lesson in self._find(cited, lock=lock)}
         return list(found.values())
-
-    def of_conversations(self, keys: Sequence[str]) -> list[Lesson]:
-        return self._find(lessons.c.conversation_key.in_(keys))
 
     def has_group(self, group_hash: str) -> bool:
         """Whether the model has read this group of episodes, just as it is now."""
@@ -200,23 +227,14 @@ class LessonRows(PublishedRows):
         chosen = (evidence.c.lesson_id == lesson_id, evidence.c.episode_id.in_(episode_ids))
         self._connection.execute(delete(evidence).where(*chosen))
 
-    def erase_shared_words(self, lesson_id: str) -> None:
-        self._connection.execute(update(evidence).where(evidence.c.lesson_id == lesson_id).values(words=""))
+    def _delete(self, name: str) -> None:
+        super()._delete(name)
+        LessonIndexRows(self._database, self._connection).remove(name)
+        self._connection.execute(delete(evidence).where(evidence.c.lesson_id == name))
 
-    def _find(self, *where: ColumnElement[bool], lock: bool = False) -> list[Lesson]:
-        query = select(lessons.c.record).where(*where).order_by(lessons.c.id)
-        records = self._connection.scalars(query.with_for_update() if lock else query)
-        return [Lesson.model_validate_json(record) for record in records]
-
-    def _delete(self, lesson_id: str) -> None:
-        self._connection.execute(delete(lessons).where(lessons.c.id == lesson_id))
-        LessonIndexRows(self._database, self._connection).remove(lesson_id)
-        self._connection.execute(delete(evidence).where(evidence.c.lesson_id == lesson_id))
-
-    def _publish(self, lesson: Lesson) -> None:
-        LessonIndexRows(self._database, self._connection).put(lesson)
-        value = _item(lesson, "applies_when", "do", "avoid") if lesson.is_current else None
-        self._outbox.add(LESSONS, {(lesson.scope, lesson.id): value})
+    def _publish(self, record: Lesson) -> None:
+        LessonIndexRows(self._database, self._connection).put(record)
+        super()._publish(record)
 
 
 class CaseRows(Rows):
@@ -224,9 +242,11 @@ class CaseRows(Rows):
 
     def people(self, filters: Filters) -> dict[str, str]:
         """For each episode's id, oldest first, its user or else its conversation."""
-        person = func.coalesce(episodes.c.user, episodes.c.conversation_key)
-        query = select(episodes.c.id, person).where(*conditions(filters))
-        return dict(self._connection.execute(query.order_by(episodes.c.occurred_at, episodes.c.id)).all())
+        query = select(episodes.c.id, episodes.c.user, episodes.c.conversation_key).where(
+            *conditions(filters)
+        )
+        rows = self._connection.execute(query.order_by(episodes.c.occurred_at, episodes.c.id))
+        return {name: user or conversation for name, user, conversation in rows}
 
     def of_retirement(self, retirement: str) -> list[StoredEpisode]:
         held = (episodes.c.state == "retired", _has(episodes.c.record, "retirement", retirement))
@@ -281,63 +301,27 @@ class ContradictionRows(Rows):
         return found
 
 
-class PreferenceRows(PublishedRows):
-    """The preferences, listed in the order in which they were stated. Each change writes to the outbox."""
+class PreferenceRows(_RecordRows[Preference]):
+    """The users' preferences."""
+
+    _table, _model, _collection = preferences, Preference, PREFERENCES
+    _content = ("subject", "context", "value")
 
     def put(self, preference: Preference) -> None:
-        row = {
-            "id": preference.id,
-            "scope": preference.scope,
-            "user": preference.user,
-            "conversation_key": source_key(preference),
-            "record": preference.model_dump_json(),
-        }
-        self._connection.execute(delete(preferences).where(preferences.c.id == preference.id))
-        self._connection.execute(preferences.insert(), row)
-        self._publish(preference)
-
-    def remove(self, gone: Sequence[Preference]) -> int:
-        for preference in gone:
-            self._connection.execute(delete(preferences).where(preferences.c.id == preference.id))
-            self._outbox.add(PREFERENCES, {(preference.scope, preference.id): None})
-        return len(gone)
-
-    def republish(self, scope: str, ids: Sequence[str]) -> None:
-        self._outbox.add(PREFERENCES, {(scope, preference_id): None for preference_id in ids})
-        for preference in self._find(preferences.c.id.in_(ids)):
-            self._publish(preference)
+        self._put(preference, user=preference.user, conversation_key=source_key(preference))
 
     def lock_user(self, scope: str, user: str) -> None:
         self._database.serialise(self._connection, conversation_key(scope, f"preferences of {user}"))
 
-    def find(self, preference_id: str) -> Preference | None:
-        return next(iter(self._find(preferences.c.id == preference_id)), None)
-
     def of_owner(self, scope: str | None, user: str | None) -> list[Preference]:
-        """None stands for every scope, or every user."""
+        """In the order in which they were stated. None stands for every scope, or every user."""
         given = ((preferences.c.scope, scope), (preferences.c.user, user))
-        return self._find(*(column == value for column, value in given if value is not None))
-
-    def of_conversations(self, keys: Sequence[str]) -> list[Preference]:
-        return self._find(preferences.c.conversation_key.in_(keys))
+        found = self._find(*(column == value for column, value in given if value is not None))
+        return sorted(found, key=lambda preference: (preference.stated_at, preference.message or 0))
 
     def page(self, scope: str | None, after: Preference | None) -> list[Preference]:
-        query = select(preferences.c.record).where(preferences.c.id > (after.id if after else ""))
-        if scope:
-            query = query.where(preferences.c.scope == scope)
-        records = self._connection.scalars(query.order_by(preferences.c.id).limit(PAGE))
-        return [Preference.model_validate_json(record) for record in records]
-
-    def _find(self, *where: ColumnElement[bool]) -> list[Preference]:
-        records = self._connection.scalars(select(preferences.c.record).where(*where))
-        found = map(Preference.model_validate_json, records)
-        return sorted(
-            found, key=lambda preference: (preference.stated_at, preference.message or 0, preference.id)
-        )
-
-    def _publish(self, preference: Preference) -> None:
-        value = _item(preference, "subject", "context", "value") if preference.state == "current" else None
-        self._outbox.add(PREFERENCES, {(preference.scope, preference.id): value})
+        within = [preferences.c.scope == scope] if scope else []
+        return self._find(preferences.c.id > (after.id if after else ""), *within, limit=PAGE)
 
 
 def source_key(preference: Preference) -> str | None:
@@ -345,12 +329,6 @@ def source_key(preference: Preference) -> str | None:
     if preference.conversation_id is None:
         return None
     return conversation_key(preference.scope, preference.conversation_id)
-
-
-def _item(record: Lesson | Preference, *content: str) -> dict[str, object]:
-    """The record in the form of LangMem's items, with these fields as its content."""
-    fields = record.model_dump(mode="json")
-    return {"kind": type(record).__name__, "content": {name: fields.pop(name) for name in content}} | fields
 
 
 def _has(record: ColumnElement[str], name: str, value: str) -> ColumnElement[bool]:
