@@ -1,7 +1,6 @@
 """Commands that change or remove what is stored."""
 
 import sys
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
@@ -14,6 +13,8 @@ from extractor.errors import InputError
 from extractor.text.strings import count, shorten
 
 if TYPE_CHECKING:
+    from pydantic import BaseModel
+
     from extractor.records import Outcome, Step, StoredEpisode
     from extractor.records.knowledge import Lesson, Retired
     from extractor.records.report import Removed
@@ -33,9 +34,7 @@ def approve(
     for name in ids:
         if name.startswith("c-"):
             memory.lessons.dismiss(name)
-            print_json({"id": name, "dismissed": True}) if call.as_json else say(
-                f"Kept both sides of {name}."
-            )
+            _print(call, {"id": name, "dismissed": True}, f"Kept both sides of {name}.")
         else:
             record = memory.lessons.verify(name) if _is_lesson(name) else memory.update(name, approved=True)
             _print_changed(call, "Approved", record)
@@ -67,24 +66,25 @@ def retire(
     if ids and any((user, since, until, outcomes, tags, metadata, all_scopes)):
         raise InputError("Filters go with --matching, and not with ids.")
     memory = call.memory()
+    corrections = memory.components.corrections
+    verb = "Would retire" if dry_run else "Retired"
     if matching is not None:
         where = filters.where(since, until, outcomes, tags, metadata)
         scope = None if all_scopes else call.scope
         found = memory.retire(matching, reason=reason, dry_run=dry_run, scope=scope, user=user, **where)
-        _print_retired(call, "Would retire" if dry_run else "Retired", found)
-    corrections = memory.components.corrections
+        _print_retired(call, verb, found)
     for name in ids or ():
         if name.startswith("c-"):
-            found = corrections.retire_older(name, reason, dry_run)
-            _print_retired(call, "Would retire" if dry_run else "Retired", found)
-        elif dry_run:
-            _print_changed(
-                call, "Would retire", memory.lessons.get(name) if _is_lesson(name) else memory.get(name)
-            )
+            _print_retired(call, verb, corrections.retire_older(name, reason, dry_run))
         elif _is_lesson(name):
-            _print_changed(call, "Retired", memory.lessons.withdraw(name, reason=reason))
+            lessons = memory.lessons
+            _print_changed(
+                call, verb, lessons.get(name) if dry_run else lessons.withdraw(name, reason=reason)
+            )
         else:
-            _print_changed(call, "Retired", corrections.retire_episode(name, reason))
+            _print_changed(
+                call, verb, memory.get(name) if dry_run else corrections.retire_episode(name, reason)
+            )
 
 
 @command()
@@ -114,9 +114,8 @@ def pin(
     """Verify lessons, and put them in every block of their scope."""
     lessons = call.memory().lessons
     for name in ids:
-        _print_changed(
-            call, "Unpinned" if undo else "Pinned", lessons.unpin(name) if undo else lessons.pin(name)
-        )
+        lesson = lessons.unpin(name) if undo else lessons.pin(name)
+        _print_changed(call, "Unpinned" if undo else "Pinned", lesson)
 
 
 @command(REDACTION)
@@ -141,9 +140,7 @@ def edit(
     from extractor.learning.edits import new_placeholders
 
     if not (fields or outcome or tags or corrected or dropped) and avoid is None and takeaway is None:
-        raise InputError(
-            "Say what to change: --set, --outcome, --takeaway, --avoid, --tag, --step or --drop-step."
-        )
+        raise InputError("Say what to change: --set, --outcome, --takeaway, --avoid, --tag or a step.")
     memory = call.memory()
     before = memory.get(name)
     content: dict[str, Any] = {
@@ -173,13 +170,10 @@ def set_outcome(
     reason: Annotated[str | None, typer.Option(help="Such as: the ticket was reopened.")] = None,
 ) -> None:
     """Report how a conversation really went."""
-    episodes = call.memory().set_outcome(
-        conversation, cast("Outcome", outcome), scope=call.scope, reason=reason
-    )
-    if call.as_json:
-        print_json({"episodes": [episode.model_dump(mode="json") for episode in episodes]})
-    else:
-        say(f"Conversation {conversation} is now {outcome} ({count(len(episodes), 'episode')}).")
+    memory = call.memory()
+    episodes = memory.set_outcome(conversation, cast("Outcome", outcome), scope=call.scope, reason=reason)
+    text = f"Conversation {conversation} is now {outcome} ({count(len(episodes), 'episode')})."
+    _print(call, {"episodes": [episode.model_dump(mode="json") for episode in episodes]}, text)
 
 
 @command()
@@ -191,10 +185,7 @@ def feedback(
 ) -> None:
     """Say whether a recalled episode helped."""
     episode = call.memory().feedback(name, helpful, conversation_id=conversation)
-    if call.as_json:
-        print_json(episode)
-    else:
-        say(f"{name} is {episode.state}, rating {episode.rating:+.2f}.")
+    _print(call, episode, f"{name} is {episode.state}, rating {episode.rating:+.2f}.")
 
 
 @command(SCOPE)
@@ -238,13 +229,16 @@ def _is_lesson(name: str) -> bool:
     return name.startswith("l-")
 
 
+def _print(call: Invocation, value: "BaseModel | dict[str, Any]", text: str) -> None:
+    print_json(value) if call.as_json else say(text)
+
+
 def _print_changed(call: Invocation, verb: str, record: "StoredEpisode | Lesson") -> None:
-    if call.as_json:
-        print_json(record)
-    elif verb in ("Approved", "Restored") and record.state_reason:
-        say(f"{verb} {record.id}, but it is {record.state} and stays out of recall. {record.state_reason}")
-    else:
-        say(f"{verb} {record.id}.")
+    is_still_out = verb in ("Approved", "Restored") and record.state_reason
+    but = (
+        f", but it is {record.state} and stays out of recall. {record.state_reason}" if is_still_out else "."
+    )
+    _print(call, record, f"{verb} {record.id}{but}")
 
 
 def _steps(episode: "StoredEpisode", texts: dict[str, str], dropped: list[int]) -> "list[Step] | None":
@@ -253,20 +247,15 @@ def _steps(episode: "StoredEpisode", texts: dict[str, str], dropped: list[int]) 
     changes = texts | {str(number): "" for number in dropped}
     keys = {str(number): key for number, key in enumerate(keyed_steps(episode.steps), 1)}
     if unknown := changes.keys() - keys.keys():
-        raise InputError(
-            f"There is no step {min(unknown)}: episode {episode.id} has {count(len(keys), 'step')}."
-        )
+        raise InputError(f"There is no step {min(unknown)}: {episode.id} has {count(len(keys), 'step')}.")
     return corrected_steps(episode.steps, {keys[number]: text for number, text in changes.items()})
 
 
 def _print_retired(call: Invocation, verb: str, found: "Retired") -> None:
     if call.as_json:
-        groups: dict[str, Sequence[StoredEpisode | Lesson]] = {
-            "episodes": found,
-            "lessons": found.lessons,
-            "unsupported": found.unsupported,
-        }
-        print_json({"id": found.id} | {name: [one.id for one in some] for name, some in groups.items()})
+        records = {"lessons": found.lessons, "unsupported": found.unsupported}
+        ids = {name: [one.id for one in lessons] for name, lessons in records.items()}
+        print_json({"id": found.id, "episodes": [episode.id for episode in found]} | ids)
         return
     if found:
         print_episodes(found[:PREVIEWED])
@@ -286,4 +275,4 @@ def _in_brief(lesson: "Lesson") -> str:
 
 def _print_removed(call: Invocation, removed: "Removed") -> None:
     counts = [count(number, name.removesuffix("s")) for name, number in removed]
-    print_json(removed) if call.as_json else say(f"Removed {', '.join(counts)}.")
+    _print(call, removed, f"Removed {', '.join(counts)}.")

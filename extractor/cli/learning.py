@@ -92,7 +92,7 @@ def playbook(
     skill: Annotated[Path | None, typer.Option(help="Write it as an Agent Skill in this folder.")] = None,
 ) -> None:
     """Print a scope's know-how as Markdown, in the form that any user may see. It needs no model."""
-    from extractor.learning.playbook_files import write_section, write_skill
+    from extractor.learning.playbook import write_section, write_skill
 
     memory = call.memory()
     db = call.settings.db
@@ -107,8 +107,7 @@ def playbook(
     if call.as_json:
         print_json({"playbook": text, "changed": changed})
     elif not changed:
-        for line in text.splitlines():
-            say(line)
+        say(text.removesuffix("\n"))
     else:
         for path, is_changed in changed.items():
             say(f"Wrote {path}." if is_changed else f"{path} is up to date.")

@@ -1,9 +1,10 @@
 """Group similar episodes, and have the model write each group's lesson and name its contradictions."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, Field
@@ -42,7 +43,8 @@ TRIES = 2
 _TALLY = re.compile(r"\b\d+ (?:out )?of \d+ (?:\w+ )?cases\b")
 _LABELS = {"example": "Success", "limit": "Rightly refused", "warning": "Failure"}
 
-Item = TypeVar("Item")
+Cases = list[StoredEpisode]
+"""Oldest first."""
 
 
 class WrittenLesson(BaseModel):
@@ -66,33 +68,6 @@ class CheckedLesson(WrittenLesson):
     contradictions: list[RuleChange] = []
 
 
-@dataclass(eq=False)
-class _Case:
-    """One line of a request. It stands for all the episodes that teach the same in the same words."""
-
-    label: str
-    teaching: str
-    episodes: list[StoredEpisode]
-    """Oldest first."""
-
-    def __str__(self) -> str:
-        dates = dict.fromkeys(f"{self.episodes[at].occurred_at:%Y-%m-%d}" for at in (0, -1))
-        times = f" ({len(self.episodes)} cases)" if len(self.episodes) > 1 else ""
-        situation = shorten(self.episodes[-1].situation, 200)
-        return one_line(f"{' to '.join(dates)}{times} {self.label}: {situation} {self.teaching}")
-
-
-@dataclass
-class _Change:
-    """A contradiction as the model named it."""
-
-    older: list[_Case]
-    newer: list[_Case]
-
-    def is_like(self, known: FiledContradiction) -> bool:
-        return bool(_ids(self.older) & known.older and _ids(self.newer) & known.newer)
-
-
 @dataclass
 class Consolidator:
     """Writes lessons. They are for every user of a scope, so the model reads only what all may see."""
@@ -109,33 +84,28 @@ class Consolidator:
         if min_support < 2:
             raise InputError("A lesson needs at least 2 conversations; one case is an episode.")
         self._catalog.store.check_owner()
-        counts = {"groups": 0, "unchanged": 0, "contradictions": 0, "calls": 0}
+        counts: Counter[str] = Counter()
         written: list[Lesson] = []
         failures: list[str] = []
-        for members, sample in self._groups(scope, min_support):
+        for members, episodes in self._groups(scope, min_support):
             with self._catalog.read() as transaction:
-                episodes = transaction.episodes.by_ids(sample)
                 is_known = transaction.lessons.has_group(_hash(episodes))
-            if not _outline(episodes, min_support):
-                continue
-            counts["groups"] += 1
-            counts["unchanged"] += is_known
             meter = Meter(scope=episodes[0].scope)
             try:
                 if not is_known:
-                    lesson, contradictions = self._consolidate(episodes, members, min_support, meter)
-                    written += [lesson] if lesson else []
-                    counts["contradictions"] += contradictions
+                    lessons, news = self._consolidate(episodes, members, min_support, meter)
+                    written += lessons
+                    counts.update(contradictions=news)
             except PausedError:
                 raise
             except ModelError as error:
                 failures.append(f"The group of episode {episodes[0].id}: {error}")
-            counts["calls"] += meter.usage.calls
+            counts.update(groups=1, unchanged=int(is_known), calls=meter.usage.calls)
             on_group()
         return Consolidation(written=written, failures=failures, **counts)
 
-    def _groups(self, scope: str | None, smallest: int) -> Iterator[tuple[list[str], list[str]]]:
-        """The ids in each group, oldest first, and those that speak for it: at most one for each person."""
+    def _groups(self, scope: str | None, smallest: int) -> Iterator[tuple[list[str], Cases]]:
+        """The ids in each group, oldest first, and the episodes that speak for it: one for each person."""
         with self._catalog.read() as transaction:
             scopes = [scope] if scope else transaction.episodes.scopes()
         for name in scopes:
@@ -145,78 +115,70 @@ class Consolidator:
             for members in _similar_groups(self._index, list(people)):
                 latest = set({people[member]: member for member in members}.values())
                 voices = [member for member in members if member in latest]
-                if len(voices) >= smallest:
-                    yield members, _spread(voices[:-LATEST_CASES], EARLIER_CASES) + voices[-LATEST_CASES:]
+                sample = _spread(voices[:-LATEST_CASES], EARLIER_CASES) + voices[-LATEST_CASES:]
+                if len(voices) >= smallest and _outline(episodes := self._read(sample), smallest):
+                    yield members, episodes
 
     def _consolidate(
-        self, episodes: list[StoredEpisode], members: list[str], min_support: int, meter: Meter
-    ) -> tuple[Lesson | None, int]:
+        self, episodes: Cases, members: list[str], min_support: int, meter: Meter
+    ) -> tuple[list[Lesson], int]:
         """Gives the lesson, if today's rule has enough support, and the number of new contradictions."""
-        scope = episodes[0].scope
         group_hash = _hash(episodes)
-        shown = self._fitting(self._cases(episodes))
+        shown = self._fitting(self._copies(episodes))
         texts, changes = self._write(shown, meter, checks=not self._model.profile.is_small)
         with self._catalog.read() as transaction:
-            dismissed = [one for one in transaction.rows(ContradictionRows).in_scope(scope) if one.dismissed]
-            rejected = transaction.lessons.rejected(scope)
-        changes = [change for change in changes if not any(map(change.is_like, dismissed))]
-        for change in changes:
-            self._sweep(change, shown, members, meter)
+            known = transaction.rows(ContradictionRows).in_scope(episodes[0].scope)
+        changes = [one for one in changes if not any(k.dismissed and k.is_like(one) for k in known)]
+        changes = [self._swept(change, shown, members, meter) for change in changes]
 
-        outdated = _ids([case for change in changes for case in change.older])
-        evidence = [episode for episode in episodes if episode.id not in outdated]
-        lesson = _outline(evidence, min_support)
-        if lesson and changes:
-            texts, _ = self._write(self._fitting(self._cases(evidence)), meter, checks=False)
-        if lesson:
+        evidence = [one for one in episodes if not any(one.id in change.older for change in changes)]
+        if lesson := _outline(evidence, min_support):
+            if changes:
+                texts, _ = self._write(self._fitting(self._copies(evidence)), meter, checks=False)
             lesson = lesson.model_copy(update=Redactor(self._redaction).value(texts))
-            like = lifecycle.like_rejected(self._index, lesson, rejected)
+            like = lifecycle.like_rejected(self._catalog, self._index, lesson)
             lesson = lesson.model_copy(update={"model": self._model.name, "rejected_before": like})
 
         with self._catalog.write() as transaction:
             # During the calls, a case may have been forgotten or edited, or another process was quicker.
             current = transaction.episodes.by_ids([episode.id for episode in episodes], lock=True)
             if _hash(current) != group_hash or transaction.lessons.has_group(group_hash):
-                return None, 0
-            if lesson:
-                words = lifecycle.shared_words(lesson, evidence)
-                filed = FiledLesson(lesson=lesson, evidence=words, group_hash=group_hash)
-                lesson = lifecycle.file_successor(transaction, filed, members)
-            news = sum(_file(transaction, scope, one, None if lesson else group_hash) for one in changes)
-        return lesson, news
+                return [], 0
+            rows = transaction.rows(ContradictionRows)
+            news = sum(rows.add(one._replace(group_hash=None if lesson else group_hash)) for one in changes)
+            if lesson is None:
+                return [], news
+            filed = FiledLesson(
+                lesson=lesson, evidence=lifecycle.shared_words(lesson, evidence), group_hash=group_hash
+            )
+            return [lifecycle.file_successor(transaction, filed, members)], news
 
-    def _cases(self, episodes: Sequence[StoredEpisode]) -> list[_Case]:
-        """The episodes in their shared form, ordered by when each teaching was last seen."""
-        episodes = sorted(episodes, key=lambda episode: (episode.occurred_at, episode.id))
-        copies = self._sharer.show(None, episodes, sharing="depersonalised").episodes
-        cases: dict[tuple[str, str], _Case] = {}
-        for copy in filter(None, copies):
-            key = (_LABELS[copy.purpose], _teaching(copy))
-            earlier = cases.pop(key).episodes if key in cases else []
-            cases[key] = _Case(*key, [*earlier, copy])
-        return list(cases.values())
+    def _read(self, ids: Sequence[str]) -> Cases:
+        with self._catalog.read() as transaction:
+            return sorted(transaction.episodes.by_ids(ids), key=lambda episode: episode.occurred_at)
 
-    def _fitting(self, cases: Sequence[_Case]) -> list[_Case]:
+    def _copies(self, episodes: Cases) -> Cases:
+        return list(filter(None, self._sharer.show(None, episodes, sharing="depersonalised").episodes))
+
+    def _fitting(self, cases: Cases) -> Cases:
         """As many as the model can read, from both ends of the group's history, and of both outcomes."""
         if not cases:
-            raise ModelError(
-                "Its episodes say too little without their owners' details to draw a lesson from."
-            )
+            raise ModelError("Without their owners' details, its episodes say too little for a lesson.")
         room = CHARACTERS_SHOWN_TO_SMALL if self._model.profile.is_small else CHARACTERS_SHOWN
-        sides = [[case for case in cases if (case.label == "Failure") == bad] for bad in (False, True)]
+        sides = [[case.id for case in cases if (case.purpose == "warning") == bad] for bad in (False, True)]
         for most in range(LATEST_CASES + EARLIER_CASES, 0, -1):
-            chosen = {case for side in sides for case in _spread(side, most)}
-            shown = [case for case in cases if case in chosen]
+            chosen = {name for side in sides for name in _spread(side, most)}
+            shown = [case for case in cases if case.id in chosen]
             if len(_numbered(shown)) <= room:
                 break
         return shown
 
     def _write(
-        self, shown: Sequence[_Case], meter: Meter, *, checks: bool
-    ) -> tuple[dict[str, str], list[_Change]]:
+        self, shown: Cases, meter: Meter, *, checks: bool
+    ) -> tuple[dict[str, str], list[FiledContradiction]]:
         """The lesson's texts; and if it `checks`, the contradictions."""
         facts = Facts([Message(role="user", content=_numbered(shown))], "")
-        failures = sum(case.label == "Failure" for case in shown)
+        failures = sum(case.purpose == "warning" for case in shown)
         # With no case on one side, whatever the model says of that side is invented.
         has_cases = {"applies_when": True, "do": failures < len(shown), "avoid": failures > 0}
         problem = None
@@ -232,7 +194,7 @@ class Consolidator:
                 return texts, _changes(answer, shown)
         raise ModelError(f"{self._model.name} wrote no usable lesson: {problem}.")
 
-    def _ask(self, shown: Sequence[_Case], meter: Meter, checks: bool, problem: str | None) -> dict[str, Any]:
+    def _ask(self, shown: Cases, meter: Meter, checks: bool, problem: str | None) -> dict[str, Any]:
         note = [prompt("lesson_request")]
         note += [prompt("lesson_contradictions")] if checks else []
         note += [prompt("correction", problem=problem)] if problem else []
@@ -240,29 +202,27 @@ class Consolidator:
         answer = ask(self._model, Request(prompt("lesson"), _numbered(shown), shape, "\n".join(note)), meter)
         return shape.model_validate(answer).model_dump()
 
-    def _sweep(self, change: _Change, shown: Sequence[_Case], members: Sequence[str], meter: Meter) -> None:
-        """Add the rest of the group's cases that follow the older rule, so that one action retires all."""
-        seen = _ids(shown)
-        with self._catalog.read() as transaction:
-            rest = transaction.episodes.by_ids([one for one in members if one not in seen][-SWEPT_CASES:])
-        latest = change.newer[-1].episodes[-1].occurred_at
-        cases = self._cases([episode for episode in rest if episode.occurred_at < latest])
-        judged = {case.teaching: case in change.older for case in shown}
-        change.older += [case for case in cases if judged.get(case.teaching)]
-        unjudged = [case for case in cases if case.teaching not in judged]
-        witnesses = change.newer[-3:]
-        while unjudged:
-            page = self._fitting(unjudged)
-            unjudged = [case for case in unjudged if case not in page]
+    def _swept(
+        self, change: FiledContradiction, shown: Cases, members: list[str], meter: Meter
+    ) -> FiledContradiction:
+        """With the rest of the group's cases that follow the older rule, so that one action retires all."""
+        witnesses = [case for case in shown if case.id in change.newer][-3:]
+        seen = {case.id for case in shown}
+        rest = self._read([name for name in members if name not in seen][-SWEPT_CASES:])
+        unread = self._copies([case for case in rest if case.occurred_at < witnesses[-1].occurred_at])
+        while unread:
+            page = self._fitting(unread)
+            unread = [case for case in unread if case not in page]
             for more in _changes(self._ask(page + witnesses, meter, True, None), page + witnesses):
-                if any(case in witnesses for case in more.newer):
-                    change.older += [case for case in more.older if case in page]
+                if more.newer & change.newer:
+                    change = change._replace(older=change.older | (more.older - change.newer))
+        return change
 
 
 def open_contradictions(transaction: Transaction, scope: str) -> list[Contradiction]:
     """Those that nobody has dismissed and whose sides are both still recalled, the latest first."""
 
-    def active(ids: frozenset[str]) -> list[StoredEpisode]:
+    def active(ids: set[str]) -> list[StoredEpisode]:
         found = [episode for episode in transaction.episodes.by_ids(sorted(ids)) if episode.state == "active"]
         return sorted(found, key=lambda episode: episode.occurred_at, reverse=True)
 
@@ -272,17 +232,6 @@ def open_contradictions(transaction: Transaction, scope: str) -> list[Contradict
         if not filed.dismissed and (newer := active(filed.newer)) and (older := active(filed.older))
     ]
     return sorted(found, key=lambda one: one.newer[0].occurred_at, reverse=True)
-
-
-def _file(transaction: Transaction, scope: str, change: _Change, group_hash: str | None) -> bool:
-    """Store a contradiction, joined to one that names the same change. Returns whether it is news."""
-    rows = transaction.rows(ContradictionRows)
-    older, newer = _ids(change.older), _ids(change.newer)
-    known = next(filter(change.is_like, rows.in_scope(scope, lock=True)), None)
-    filed = known or FiledContradiction(f"c-{digest(sorted(older), sorted(newer))[:14]}", scope, older, newer)
-    newer |= filed.newer - older
-    rows.put(filed._replace(older=(older | filed.older) - newer, newer=newer, group_hash=group_hash))
-    return known is None or not older <= known.older
 
 
 def _similar_groups(index: RecallIndex, ids: Sequence[str]) -> list[list[str]]:
@@ -313,13 +262,12 @@ def _outline(episodes: Sequence[StoredEpisode], min_support: int) -> Lesson | No
     if not episodes:
         return None
     now = utc_now()
-    mistakes = sum(episode.purpose == "warning" for episode in episodes)
     lesson = Lesson(
         id=f"l-{digest(_hash(episodes), now)[:14]}",
         scope=episodes[0].scope,
         applies_when="",
         origin="consolidated",
-        side="failure" if 2 * mistakes > len(episodes) else "success",
+        side=lifecycle.majority(episodes),
         min_support=min_support,
         recorded_at=now,
     )
@@ -329,40 +277,35 @@ def _outline(episodes: Sequence[StoredEpisode], min_support: int) -> Lesson | No
 
 def _hash(episodes: Sequence[StoredEpisode]) -> str:
     """Stored with lessons. A change to it would have every group sent to the model again."""
-
-    def texts(episode: StoredEpisode) -> str:
-        return digest(episode.content, episode.avoid, *filter(None, [episode.takeaway]))
-
-    return digest(
-        sorted((episode.id, episode.outcome, episode.state, texts(episode)) for episode in episodes)
-    )
+    texts = {e.id: digest(e.content, e.avoid, *filter(None, [e.takeaway])) for e in episodes}
+    return digest(sorted((e.id, e.outcome, e.state, texts[e.id]) for e in episodes))
 
 
-def _teaching(copy: StoredEpisode) -> str:
-    """The takeaway, or for lack of one what happened."""
+def _numbered(cases: Cases) -> str:
+    return "\n".join(f"[{number}] {one_line(_line(case))}" for number, case in enumerate(cases, 1))
+
+
+def _line(case: StoredEpisode) -> str:
+    """The date, the situation and the takeaway, or for lack of one what happened."""
     account = [
         shorten(text, 260)
-        for name, text in copy.content.items()
-        if isinstance(text, str) and name not in ("thoughts", "takeaway", "avoid") and text != copy.situation
+        for name, text in case.content.items()
+        if isinstance(text, str) and name not in ("thoughts", "takeaway", "avoid") and text != case.situation
     ]
-    parts = [f"Takeaway: {shorten(copy.takeaway, 500)}"] if copy.takeaway else account[:4]
-    return " ".join(parts + ([f"Avoid: {shorten(copy.avoid, 260)}"] if copy.avoid else []))
+    parts = [f"{case.occurred_at:%Y-%m-%d} {_LABELS[case.purpose]}:", shorten(case.situation, 200)]
+    parts += [f"Takeaway: {shorten(case.takeaway, 500)}"] if case.takeaway else account[:4]
+    return " ".join(parts + ([f"Avoid: {shorten(case.avoid, 260)}"] if case.avoid else []))
 
 
-def _numbered(cases: Sequence[_Case]) -> str:
-    return "\n".join(f"[{number}] {case}" for number, case in enumerate(cases, 1))
-
-
-def _changes(answer: dict[str, Any], shown: Sequence[_Case]) -> list[_Change]:
+def _changes(answer: dict[str, Any], shown: Cases) -> list[FiledContradiction]:
     """The model says which cases disagree. Which of them are the older is a fact, and code checks it."""
     changes = []
     for named in answer.get("contradictions", []):
-        newer = [case for number, case in enumerate(shown, 1) if number in named["newer"]]
-        older = [
-            case for number, case in enumerate(shown, 1) if number in named["older"] and case not in newer
-        ]
-        if older and newer and older[-1].episodes[-1].occurred_at < newer[-1].episodes[-1].occurred_at:
-            changes.append(_Change(older, newer))
+        newer = {case.id: case.occurred_at for at, case in enumerate(shown, 1) if at in named["newer"]}
+        older = {case.id: case.occurred_at for at, case in enumerate(shown, 1) if at in named["older"]}
+        if older and newer and max(older.values()) < max(newer.values()) and older.keys() - newer.keys():
+            name = f"c-{digest(sorted(older), sorted(newer))[:14]}"
+            changes.append(FiledContradiction(name, shown[0].scope, older.keys() - newer.keys(), set(newer)))
     return changes
 
 
@@ -374,11 +317,7 @@ def _flaw(texts: dict[str, str], facts: Facts) -> str | None:
     return facts.flaw(texts, had_example=False)
 
 
-def _ids(cases: Sequence[_Case]) -> frozenset[str]:
-    return frozenset(episode.id for case in cases for episode in case.episodes)
-
-
-def _spread(items: Sequence[Item], most: int) -> list[Item]:
+def _spread(items: Sequence[str], most: int) -> list[str]:
     """Up to `most` at even steps, always with the last, and with the first if there is room."""
     if len(items) <= most:
         return list(items)

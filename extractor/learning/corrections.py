@@ -32,6 +32,7 @@ RETIRE_AFTER_UNHELPFUL = 5
 RETIRE_BELOW = -0.5
 PER_TRANSACTION = 200
 
+_COUNTS_DUE = "counts_due"
 _RETIRED_BY_PERSON = "A person retired it."
 _Why = tuple[Hold | None, str | None]
 _Changer = Callable[[StoredEpisode], StoredEpisode]
@@ -45,6 +46,20 @@ class Corrections:
     committer: Committer
     configuration: Configuration
     redaction: Redaction
+
+    def __post_init__(self) -> None:
+        self.catalog.on_first_use.append(self._finish_upgrade)
+
+    def _finish_upgrade(self) -> None:
+        """Count an upgraded db's ratings from feedback alone, and its lessons' support in people."""
+        with self.catalog.read() as transaction:
+            if not transaction.settings.get(_COUNTS_DUE):
+                return
+        with self.catalog.write() as transaction:
+            for episode_id in transaction.uses.rated():
+                self.committer.recount(transaction, [episode_id])
+            lifecycle.recount_all(transaction)
+            transaction.settings.put(_COUNTS_DUE, False)
 
     # One episode
 
@@ -145,9 +160,8 @@ class Corrections:
         with self.catalog.read() as transaction:
             episodes = [e for e in transaction.browsing.matching(filters, matching) if e.state != "retired"]
             lessons = transaction.lessons.in_scope(filters.scope, include_past=True)
-            lessons = [
-                one for one in lessons if phrase.search(one.text) and _is_within(transaction, one, filters)
-            ]
+            lessons = [one for one in lessons if phrase.search(one.text)]
+            lessons = [one for one in lessons if _is_within(transaction, one, filters)]
         return self._retire(episodes, lessons, reason, dry_run)
 
     def retire_older(self, contradiction_id: str, reason: str | None, dry_run: bool) -> Retired:
@@ -174,9 +188,8 @@ class Corrections:
             return Retired(None)
         if not (isinstance(name, str) and name.startswith("r-")):
             raise InputError("restore takes what `retire` returned, or its id, which begins with r-.")
-        episodes = self._apply_in_pages(
-            self.retirement(name), lambda e: _restored(e) if e.retirement == name else e
-        )
+        held = self.retirement(name)
+        episodes = self._apply_in_pages(held, lambda e: _restored(e) if e.retirement == name else e)
         with self.catalog.write() as transaction:
             lessons = [
                 lifecycle.restored(transaction, lesson)

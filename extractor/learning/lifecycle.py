@@ -4,23 +4,27 @@ Two rules hold throughout. Nothing automatic undoes what a person decided about 
 serves beside its successor.
 """
 
+import logging
 from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
+from extractor.errors import ModelError
 from extractor.pipeline.commit.committer import Change
 from extractor.recall.index import RecallIndex
 from extractor.records import StoredEpisode
 from extractor.records.base import Link
 from extractor.records.knowledge import Lesson, LessonState
-from extractor.storage.catalog import Transaction
+from extractor.storage.catalog import Catalog, Transaction
 from extractor.storage.learning import FiledLesson
 from extractor.text.strings import strings_in
 from extractor.text.words import keywords
 
 MARGIN = 0.2
 """A neighbouring group is less alike than a group's own cases. This share of their distance is allowed."""
+
+log = logging.getLogger(__name__)
 
 # Evidence
 
@@ -48,6 +52,11 @@ def counted(lesson: Lesson, episodes: Sequence[StoredEpisode]) -> Lesson:
     )
 
 
+def majority(episodes: Sequence[StoredEpisode]) -> Literal["success", "failure"]:
+    mistakes = sum(episode.purpose == "warning" for episode in episodes)
+    return "failure" if 2 * mistakes > len(episodes) else "success"
+
+
 def shared_words(lesson: Lesson, episodes: Sequence[StoredEpisode]) -> dict[str, str]:
     """For each episode's id, those of the lesson's words that it could have given it."""
     own = keywords(lesson.text)
@@ -72,6 +81,15 @@ def revise_lessons_citing(transaction: Transaction, episode_ids: Sequence[str]) 
                 lessons.remove([lesson])
         elif (revised := _revised(lesson, sources, present)) != lesson:
             lessons.change(revised)
+
+
+def recount_all(transaction: Transaction) -> None:
+    """For an upgraded db. Right refusals used to count as failures, so a lesson of theirs changes sides."""
+    for lesson in transaction.lessons.in_scope(None, include_past=True):
+        cited = transaction.episodes.by_ids([*lesson.supporting, *lesson.contradicting])
+        if any(episode.purpose == "limit" for episode in cited):
+            transaction.lessons.change(lesson, side=majority(cited))
+        revise_lessons_citing(transaction, [episode.id for episode in cited])
 
 
 def lost_without(transaction: Transaction, episode_ids: Sequence[str], *, kept: bool = False) -> list[Lesson]:
@@ -156,13 +174,14 @@ def _serves(lesson: Lesson) -> bool:
 # Succession
 
 
-def like_rejected(index: RecallIndex, lesson: Lesson, rejected: Sequence[Lesson]) -> list[str]:
-    """The ids of the `rejected` lessons that this one may repeat in other words.
+def like_rejected(catalog: Catalog, index: RecallIndex, lesson: Lesson) -> list[str]:
+    """The ids of the lessons that a person withdrew or replaced, and that this one may repeat in other words.
 
     Code cannot tell whether two sentences agree, so being about the same thing is enough: a wrong guess
     costs a review. A task's goal says nothing about its mistake, so there only the advice is compared.
     """
-    rejected = [other for other in rejected if not other.is_erased]
+    with catalog.read() as transaction:
+        rejected = [other for other in transaction.lessons.rejected(lesson.scope) if not other.is_erased]
     if not rejected:
         return []
 
@@ -178,12 +197,17 @@ def like_rejected(index: RecallIndex, lesson: Lesson, rejected: Sequence[Lesson]
             "cases": np.mean(cases, axis=0) if cases else 0 * advice,
         }
 
-    own = meaning(lesson)
+    try:
+        own, *others = map(meaning, [lesson, *rejected])
+    except ModelError as error:
+        # A task's mistake must still be recorded. In doubt, a lesson waits for a person.
+        log.warning("Lesson %s could not be compared with the withdrawn ones: %s", lesson.id, error)
+        return [other.id for other in rejected]
     enough = index.similar_above - MARGIN * (1 - index.similar_above)
     return [
         other.id
-        for other in rejected
-        if any(vector @ own[name] >= enough for name, vector in meaning(other).items() if name in own)
+        for other, theirs in zip(rejected, others, strict=True)
+        if any(own[name] @ theirs[name] >= enough for name in own.keys() & theirs.keys())
     ]
 
 

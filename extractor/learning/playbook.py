@@ -4,16 +4,19 @@ It is made of the block's own parts, in the form that any user may see. It asks 
 so the same memory gives the same text.
 """
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from enum import IntEnum
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
 from extractor.errors import InputError
+from extractor.files import replace_file
 from extractor.learning.consolidate import MIN_SUPPORT, open_contradictions
 from extractor.learning.lifecycle import person_of
 from extractor.learning.topics import OTHER, Matrix, likeness_of, topics_of
@@ -37,13 +40,13 @@ MAX_TOKENS = 4_500
 """The Agent Skills specification advises a body of under 5,000 tokens and 500 lines."""
 MOST_NOTES = 400
 EPISODES_READ = 2_000
-SIMILAR = 0.35
+SIMILAR = 0.3
 """Two notes that are this alike are mostly about one rule."""
-
-GENERAL_HEADINGS = ALWAYS, ERRORS, _ = "Always", "After an error", OTHER
 
 # What an agent cannot guess: numbers, codes, names, and whatever is quoted as code.
 _EXACT = re.compile(r"\w*[\d_]\w*|(?<=[\w,] )[A-Z]\w+|`[^`]+`")
+_SKILL_NAME = re.compile(r"[a-z0-9]+(?:-[a-z0-9]+)*")
+_GENERATED = "<!-- Written by `episodes playbook`, which replaces this file. -->"
 
 
 class _Rank(IntEnum):
@@ -55,6 +58,10 @@ class _Rank(IntEnum):
     MISTAKE = 3
     FIX = 4
     TAKEAWAY = 5
+
+
+_HEADINGS = {_Rank.PINNED: "Always", _Rank.FIX: "After an error"}
+_PLACES = {"Always": -1, "After an error": 1, OTHER: 2}
 
 
 @dataclass(eq=False)
@@ -75,6 +82,14 @@ class _Note:
     @cached_property
     def text(self) -> str:
         return ", ".join(line.text for line in self.block.lines)
+
+    @cached_property
+    def words(self) -> set[str]:
+        return keywords(self.text)
+
+    def is_covered_by(self, other: "_Note") -> bool:
+        has_most_words = 3 * len(self.words & other.words) >= 2 * len(self.words) > 0
+        return has_most_words and {*_EXACT.findall(self.text)} <= {*_EXACT.findall(other.text)}
 
     @cached_property
     def line(self) -> str:
@@ -99,7 +114,7 @@ def playbook_of(catalog: Catalog, index: RecallIndex, sharer: Sharer, scope: str
     return text
 
 
-def plain_name(scope: str) -> str:
+def _plain(scope: str) -> str:
     """A scope's name can be any text, and here it stands in a heading or a comment."""
     return re.sub(r"[^\w./:-]+|-{2,}", " ", scope).strip()
 
@@ -113,13 +128,11 @@ def _notes(catalog: Catalog, sharer: Sharer, scope: str) -> list[_Note]:
         lessons = transaction.lessons.in_scope(scope, include_past=False)
         changes = open_contradictions(transaction, scope)
     # One customer's exception must not strike out a rule, so the newer side needs a lesson's support.
-    outdated = {
-        e.id for one in changes if len({*map(person_of, one.newer)}) >= MIN_SUPPORT for e in one.older
-    }
+    changes = [one for one in changes if len({*map(person_of, one.newer)}) >= MIN_SUPPORT]
+    outdated = {episode.id for one in changes for episode in one.older}
     episodes = [episode for episode in episodes if episode.id not in outdated]
-    shown = sharer.show(
-        None, episodes, [one for one in lessons if one.state == "verified" or not approved_only]
-    )
+    lessons = [lesson for lesson in lessons if lesson.state == "verified" or not approved_only]
+    shown = sharer.show(None, episodes, lessons)
     copies = {copy.id: copy for copy in shown.episodes if copy}
 
     takeaways: dict[str, _Note] = {}
@@ -153,73 +166,118 @@ def _episode_note(copy: StoredEpisode) -> _Note | None:
     remark |= {"outcome": "unconfirmed"} if copy.outcome == "unknown" else {}
     lines = [Line(name, " ".join(text.split())) for name, text in texts.items() if text]
     block = Block("takeaway", remark | {"date": f"{copy.occurred_at:%Y-%m-%d}"}, lines)
-    return _Note(
-        _Rank.MISTAKE if is_mistake else _Rank.TAKEAWAY, block, copy.occurred_at, [copy.id], situation
-    )
+    rank = _Rank.MISTAKE if is_mistake else _Rank.TAKEAWAY
+    return _Note(rank, block, copy.occurred_at, [copy.id], situation)
 
 
-def _ranked(everything: Sequence[_Note], index: RecallIndex) -> list[_Note]:
+def _ranked(notes: list[_Note], index: RecallIndex) -> list[_Note]:
     """The notes with their topics, the most useful first, and without those that add nothing."""
-    fixes = [replace(note, topic=ERRORS) for note in everything if note.rank == _Rank.FIX]
-    notes = [note for note in everything if note.rank != _Rank.FIX]
     notes.sort(key=lambda note: (-note.last_seen.toordinal(), note.rank))
     stored = index.vectors([name for note in notes for name in note.episode_ids])
     cases = [[stored[name] for name in note.episode_ids if name in stored] for note in notes]
-    texts = [note.text for note in notes]
-    likeness = likeness_of(texts, [np.mean(vectors, axis=0) if vectors else None for vectors in cases])
-    topics = topics_of(texts, [note.situation for note in notes], likeness)
-    for note, topic in zip(notes, topics, strict=True):
-        note.topic = ALWAYS if note.rank == _Rank.PINNED else topic
-    return sorted([*_distinct(notes, likeness), *fixes], key=lambda one: (one.overlap, one.rank, -one.demand))
+    likeness = likeness_of([note.text for note in notes], [np.mean(v, axis=0) if v else None for v in cases])
+    distinct = _distinct(notes, likeness)
+    ranked = sorted(distinct, key=lambda note: (note.overlap, note.rank, -note.demand))
+    advice = [note for note in ranked[:MOST_NOTES] if note.rank not in _HEADINGS]
+    rows = [distinct[note] for note in advice]
+    topics = topics_of([(note.text, note.situation) for note in advice], likeness[np.ix_(rows, rows)])
+    for note, topic in zip(advice, topics, strict=True):
+        note.topic = topic
+    return ranked
 
 
-def _distinct(notes: Sequence[_Note], likeness: Matrix) -> list[_Note]:
-    """`notes` are newest first. One goes if similar newer ones cover it, and else is marked as their repeat.
+def _distinct(notes: Sequence[_Note], likeness: Matrix) -> dict[_Note, int]:
+    """The notes that no newer one covers, with their places in `notes`, which are newest first.
 
-    Code cannot tell a repeat from a neighbouring rule ("over 30 days", "under 30 days"), so a repeat still
-    gets what room is left. What a person vouched for always stays.
+    Code cannot tell a repeat from a neighbouring rule ("over 30 days", "under 30 days"), so a similar note
+    still gets what room is left. Fixes, and what a person vouched for, never give way.
     """
-    kept: list[_Note] = []
-    for note, row in zip(notes, likeness, strict=True):
-        similar = {notes[other]: row[other] for other in np.flatnonzero(row >= SIMILAR)}
+    kept: dict[_Note, int] = {}
+    for at, note in enumerate(notes):
+        similar = {notes[other]: likeness[at, other] for other in np.flatnonzero(likeness[at] >= SIMILAR)}
         note.demand = len(note.people.union(*(other.people for other in similar)))
-        newer = [other for other in similar if other in kept and _Rank.VERIFIED < note.rank >= other.rank]
+        gives_way = note.rank not in (_Rank.PINNED, _Rank.VERIFIED, _Rank.FIX)
+        newer = [other for other in similar if gives_way and other in kept and other.rank <= note.rank]
         note.overlap = max((similar[other] for other in newer if not other.overlap), default=0)
-        if not any(_is_covered(note.text, other.text) for other in newer):
-            kept.append(note)
+        if not any(map(note.is_covered_by, newer)):
+            kept[note] = at
     return kept
 
 
-def _is_covered(text: str, other: str) -> bool:
-    words = keywords(text)
-    has_most_words = 3 * len(words & keywords(other)) >= 2 * len(words) > 0
-    return has_most_words and {*_EXACT.findall(text)} <= {*_EXACT.findall(other)}
-
-
 def _markdown(scope: str, notes: Sequence[_Note], total: int) -> str:
-    """The topics that most cases were about come first."""
+    """Topics, and the notes within each, are ordered by how many people's cases were about them."""
     sections: dict[str, list[_Note]] = {}
     for note in sorted(notes, key=lambda one: (min(one.rank, _Rank.MISTAKE), one.overlap, -one.demand)):
-        sections.setdefault(note.topic, []).append(note)
-    parts = [
-        f"# Playbook: {plain_name(scope)}",
-        prompt("playbook") if total else "Nothing has been learnt yet.",
-    ]
-    if any(note.block.has_slots for note in notes):
-        parts[-1] += f" {prompt('frame_slots')}"
-
-    def place(topic: str) -> tuple[bool, bool, bool, int, str]:
-        return (
-            topic != ALWAYS,
-            topic == OTHER,
-            topic == ERRORS,
-            -sum(n.demand for n in sections[topic]),
-            topic,
-        )
-
-    for topic in sorted(sections, key=place):
+        sections.setdefault(_HEADINGS.get(note.rank, note.topic), []).append(note)
+    opening = prompt("playbook") if total else "Nothing has been learnt yet."
+    opening += f" {prompt('frame_slots')}" if any(note.block.has_slots for note in notes) else ""
+    parts = [f"# Playbook: {_plain(scope)}", opening]
+    demand = {topic: sum(note.demand for note in some) for topic, some in sections.items()}
+    for topic in sorted(sections, key=lambda topic: (_PLACES.get(topic, 0), -demand[topic], topic)):
         parts += [f"## {topic}"] if list(sections) != [OTHER] else []
         parts.append("\n".join(note.line for note in sections[topic]))
     if left_out := total - len(notes):
         parts.append(f"Left out for length: {count(left_out, 'note')}.")
     return "\n\n".join(parts) + "\n"
+
+
+# Files
+
+
+def write_section(path: Path, scope: str, text: str) -> bool:
+    """Put a playbook between its marks in a Markdown file, or at the end. Returns whether the file changed.
+
+    Every other byte stays as it is.
+    """
+    old = _read(path)
+    if b"\0" in old:
+        raise InputError(f"{path} is not UTF-8 text, so it was left as it is.")
+    opening, closing = (f"<!-- {end} episodes playbook: {_plain(scope)} -->" for end in ("begin", "end"))
+    newline = b"\r\n" if b"\r\n" in old else b"\n"
+    body = re.sub(r"(?m)^#", "##", text)
+    section = f"{opening}\n{body}{closing}".encode().replace(b"\n", newline)
+    starts, ends = (
+        list(re.finditer(rb"(?m)(?:^|(?<=\A\xef\xbb\xbf))%b(?=[ \t]*\r?$)" % re.escape(mark.encode()), old))
+        for mark in (opening, closing)
+    )
+    if not (starts or ends):
+        gap = newline * (2 - old.endswith(newline)) if old else b""
+        return _write(path, old, old + gap + section + newline)
+    if len(starts) != 1 or len(ends) != 1 or ends[0].start() < starts[0].start():
+        raise InputError(f"{path} needs one line `{opening}`, and later one `{closing}`. Mend it first.")
+    return _write(path, old, old[: starts[0].start()] + section + old[ends[0].end() :])
+
+
+def write_skill(folder: Path, scope: str, text: str) -> bool:
+    """Write a playbook as an Agent Skill, which is named after its folder. Returns whether it changed."""
+    name = folder.resolve().name
+    if len(name) > 64 or not _SKILL_NAME.fullmatch(name):
+        raise InputError(
+            f"A skill is named after its folder, and {name!r} is no valid name. Use up to 64 lower-case "
+            "letters, digits and single hyphens, as in .claude/skills/support-playbook."
+        )
+    path = folder / "SKILL.md"
+    old = _read(path)
+    if old and _GENERATED.encode() not in old:
+        raise InputError(f"{path} was not written by `episodes playbook`. Name another folder.")
+    topics = [topic for topic in re.findall(r"(?m)^## (.+)", text) if topic not in _PLACES]
+    description = (
+        f"Rules, fixes and mistakes learnt from past cases in {shorten(_plain(scope), 100)}. Use it "
+        "before handling a request there, or after an error."
+    ) + (f" Topics: {'; '.join(topics)}." if topics else "")
+    # A JSON string is also a YAML one.
+    header = f'name: "{name}"\ndescription: {json.dumps(shorten(description, 1024), ensure_ascii=False)}'
+    return _write(path, old, f"---\n{header}\n---\n\n{_GENERATED}\n\n{text}".encode())
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes() if path.exists() else b""
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _write(path: Path, old: bytes, new: bytes) -> bool:
+    if new != old:
+        replace_file(path, new)
+    return new != old

@@ -33,7 +33,7 @@ class Preferences:
         """
         with self._catalog.read() as transaction:
             found = transaction.preferences.of_owner(scope, _as_id(user))
-        return [preference for preference in found if include_past or preference.state == "current"]
+        return [preference for preference in found if include_past or preference.is_current]
 
     def add(
         self, user: str, *, subject: str, context: str, value: str, scope: str = DEFAULT_SCOPE
@@ -51,12 +51,11 @@ class Preferences:
         Raises:
             InputError: The user or a text is missing.
         """
-        if not all(isinstance(text, str) and text.strip() for text in (subject, context, value)):
+        texts = {"subject": subject, "context": context, "value": value}
+        if not all(isinstance(text, str) and text.strip() for text in texts.values()):
             raise InputError("A preference needs a subject, a context and a value.")
         now = utc_now()
-        texts = Redactor(self._redaction).value(
-            storable({"subject": subject, "context": context, "value": value})
-        )
+        texts = Redactor(self._redaction).value(storable(texts))
         identity = f"p-{digest(storable([scope, _as_id(user)]), texts, now)[:14]}"
         preference = validated(
             Preference, id=identity, scope=scope, user=_as_id(user), stated_at=now, recorded_at=now, **texts

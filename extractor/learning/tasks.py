@@ -5,10 +5,10 @@ import threading
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import TracebackType
+from itertools import groupby
 from typing import Any, Self
 
-from extractor.errors import ExtractorError, InputError, ModelError, NotFoundError
+from extractor.errors import ExtractorError, InputError, NotFoundError
 from extractor.learning.lifecycle import like_rejected
 from extractor.pipeline.commit.committer import Committer, Stored
 from extractor.pipeline.replacement import successor
@@ -25,8 +25,6 @@ from extractor.validation import checked
 
 MAX_TEXT = 10_000
 CHECKPOINT_EVERY = 20
-
-_MORE = " and other routine steps"
 
 Links = Sequence[tuple[str, str]]
 """The kind and the target of each link from an entry."""
@@ -86,9 +84,7 @@ def _claimed(transaction: Transaction, new: Conversation) -> Conversation:
         transaction.conversations.save(new, is_new=True)
         return new
     if known.recipe != TASK or known.user != new.user:
-        raise InputError(
-            f"The id {new.id} belongs to a conversation or to another user's task in scope {new.scope}."
-        )
+        raise InputError(f"In {new.scope}, the id {new.id} belongs to a conversation or another user's task.")
     if not transaction.tasks.entries(new.key):
         # Its log was pruned, and it now counts as a new run of the task.
         known = known.model_copy(update={"version": known.version + 1, "occurred_at": new.occurred_at})
@@ -182,11 +178,10 @@ class Task:
                 links=[link],
                 recorded_at=entry.at,
             )
-            if rejected := self._like_rejected(learnt):
+            if rejected := like_rejected(self._recorder.catalog, self._recorder.index, learnt):
                 learnt = learnt.model_copy(update={"state": "proposed", "rejected_before": rejected})
-            self._record(
-                entry, FiledLesson(lesson=learnt, evidence={source: ""}, conversation_key=conversation.key)
-            )
+            filed = FiledLesson(lesson=learnt, evidence={source: ""}, conversation_key=conversation.key)
+            self._record(entry, filed)
             self._recorder.catalog.publish(awaited={learnt.id})
             return learnt
 
@@ -222,12 +217,11 @@ class Task:
             links = [("summarises", f"{self.id}#plan")]
             # The entry is saved first, so that it is not lost if embedding the episode fails.
             self._record(self._entry("result", result, None, links, outcome=outcome))
+            key = self._conversation.key
             with self._recorder.catalog.read() as transaction:
-                entries = transaction.tasks.entries(self._conversation.key)
+                entries = transaction.tasks.entries(key)
             written = _task_episode(self._conversation, self.id, entries or self._entries)
-            stored = self._recorder.committer.commit(
-                self._conversation.key, lambda now: _finished(now, written)
-            )
+            stored = self._recorder.committer.commit(key, lambda now: _finished(now, written))
             if stored is None:
                 raise self._forgotten()
             self.episode = next(episode for episode in stored.episodes if episode.id == written.id)
@@ -236,9 +230,7 @@ class Task:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
         if self.episode:
             return
         if kind is None:
@@ -250,23 +242,8 @@ class Task:
             # The caller's own exception is the one to raise.
             log.error("Task %s failed and that could not be recorded: %s", self.id, failure)
 
-    def _like_rejected(self, lesson: Lesson) -> list[str]:
-        with self._recorder.catalog.read() as transaction:
-            rejected = transaction.lessons.rejected(lesson.scope)
-        try:
-            return like_rejected(self._recorder.index, lesson, rejected)
-        except ModelError as error:
-            # The mistake must still be recorded. In doubt, its lesson waits for a person.
-            log.warning("Lesson %s could not be compared with the withdrawn ones: %s", lesson.id, error)
-            return [other.id for other in rejected]
-
     def _entry(
-        self,
-        kind: str,
-        text: str,
-        result: str | None = None,
-        links: Links = (),
-        **more: Any,
+        self, kind: str, text: str, result: str | None = None, links: Links = (), **more: Any
     ) -> TaskEntry:
         """The next entry of this kind."""
         if self.episode:
@@ -274,9 +251,8 @@ class Task:
         if not isinstance(text, str) or not text.strip():
             raise InputError(f"The {kind} of task {self.id} needs text.")
         number = sum(entry.kind == kind for entry in self._entries) + 1
-        name = f"{self.id}#" + {"step": str(number), "plan": kind, "result": kind}.get(
-            kind, f"{kind}-{number}"
-        )
+        part = {"step": number, "plan": kind, "result": kind}.get(kind, f"{kind}-{number}")
+        name = f"{self.id}#{part}"
         for field, raw in (("text", text), ("result", result)):
             more[field] = None if raw is None else elide(self._redactor.value(storable(str(raw))), MAX_TEXT)
         more["links"] = [{"source": name, "kind": link, "target": target} for link, target in links]
@@ -303,10 +279,8 @@ def _finished(stored: Stored, written: StoredEpisode) -> Stored | None:
     before = next((episode for episode in stored.episodes if episode.id == written.id), None)
     others = [episode for episode in stored.episodes if episode is not before]
     done = {"status": "stored", "reason": None, "occurred_at": utc_now()}
-    return Stored(
-        stored.conversation.model_copy(update=done),
-        [*others, successor(before, written) if before else written],
-    )
+    episode = successor(before, written) if before else written
+    return Stored(stored.conversation.model_copy(update=done), [*others, episode])
 
 
 # The episode, which code writes from the entries
@@ -327,18 +301,15 @@ def _checkpoint_text(entries: Sequence[TaskEntry]) -> str:
     steps = [entry for entry in entries if entry.kind == "step"]
     notable = [shorten(step.text, 50) for step in steps if not step.routine]
     named = notable if len(notable) <= 4 else [*notable[:2], "…", *notable[-2:]]
-    counts = (
-        f"{len(steps)} steps, {len(steps) - len(notable)} routine, "
-        f"{sum(e.kind == 'mistake' for e in entries)} with a mistake"
-    )
+    mistakes = sum(entry.kind == "mistake" for entry in entries)
+    counts = f"{len(steps)} steps, {len(steps) - len(notable)} routine, {mistakes} with a mistake"
     return f"{counts}: {'; '.join(named)}" if named else counts
 
 
 def _task_episode(conversation: Conversation, task: str, everything: Sequence[TaskEntry]) -> StoredEpisode:
     numbered = [(number, entry) for number, entry in enumerate(everything, 1) if entry.task == task]
     entries = [entry for _, entry in numbered]
-    plan = entries[0]
-    result = entries[-1]
+    plan, result = entries[0], entries[-1]
     steps = _steps(numbered)
     mistakes = [entry for entry in entries if entry.kind == "mistake"]
     outcome = result.outcome or "unknown"
@@ -376,35 +347,21 @@ def _task_episode(conversation: Conversation, task: str, everything: Sequence[Ta
 
 def _steps(numbered: Sequence[tuple[int, TaskEntry]]) -> list[Step]:
     """A checkpoint stands for the steps before it, except those that went wrong; routine runs are folded."""
-    errors = {
-        link.target: entry.text for _, entry in numbered if entry.kind == "mistake" for link in entry.links
-    }
+    errors = {entry.links[0].target: entry.text for _, entry in numbered if entry.kind == "mistake"}
     is_long = sum(entry.kind == "step" for _, entry in numbered) > CHECKPOINT_EVERY
-    checkpoints = [number for number, entry in numbered if entry.kind == "checkpoint"]
-    covered_until = max(checkpoints, default=0) if is_long else 0
-    steps: list[Step] = []
-    was_routine = False
-    for number, entry in numbered:
-        error = errors.get(entry.id)
-        is_covered = entry.kind == "step" and number < covered_until and not error
-        if is_covered or entry.kind not in ("step", "checkpoint"):
-            continue
-        is_routine = entry.routine and not error
-        if is_routine and was_routine:
-            steps[-1] = _folded(steps[-1], entry)
-        else:
-            steps.append(_step(number, entry, error))
-        was_routine = is_routine
+    covered_until = max((at for at, entry in numbered if is_long and entry.kind == "checkpoint"), default=0)
+    shown = [
+        (at, entry)
+        for at, entry in numbered
+        if entry.kind == "checkpoint" or (entry.kind == "step" and (at > covered_until or entry.id in errors))
+    ]
+    steps = []
+    routine = {at for at, entry in shown if entry.routine and entry.id not in errors}
+    for _, run in groupby(shown, lambda pair: "routine" if pair[0] in routine else pair[0]):
+        (at, entry), *more = run
+        text = shorten(f"Checkpoint: {entry.text}" if entry.kind == "checkpoint" else entry.text, 400)
+        text += " and other routine steps" if any(other.text != entry.text for _, other in more) else ""
+        result = shorten(entry.result, 300) if entry.result and not more else None
+        step = Step(message=at, kind="action", text=text, result=result, error=errors.get(entry.id))
+        steps.append(step.model_copy(update={"repeats": 1 + len(more)}))
     return steps
-
-
-def _step(number: int, entry: TaskEntry, error: str | None) -> Step:
-    text = f"Checkpoint: {entry.text}" if entry.kind == "checkpoint" else entry.text
-    result = entry.result and shorten(entry.result, 300)
-    return Step(message=number, kind="action", text=shorten(text, 400), result=result, error=error)
-
-
-def _folded(step: Step, entry: TaskEntry) -> Step:
-    """Fold one more routine entry into a step: "Open a" becomes "Open a and other routine steps"."""
-    text = step.text if step.text == entry.text else step.text.removesuffix(_MORE) + _MORE
-    return step.model_copy(update={"repeats": step.repeats + 1, "text": text, "result": None})

@@ -45,19 +45,19 @@ def likeness_of(texts: Sequence[str], vectors: Sequence[Matrix | None]) -> Matri
     return likeness.round(3)
 
 
-def topics_of(texts: Sequence[str], situations: Sequence[str], likeness: Matrix) -> list[str]:
-    """Each text's topic, named in the words of its group's conditions ("When X,").
+def topics_of(cases: Sequence[tuple[str, str]], likeness: Matrix) -> list[str]:
+    """For each advice and its situation, a topic that is named in the words of its conditions ("When X,").
 
-    The situations that the texts came from only weigh those words, since they name one customer's product.
+    Situations only weigh those words, since they name one customer's product.
     """
-    conditions = [_phrases(re.split(r"[,:;.]\s", text, maxsplit=1)[0]) for text in texts]
-    uses = [Counter([*own, *_phrases(text)]) for own, text in zip(conditions, situations, strict=True)]
+    conditions = [_phrases(re.split(r"[,:;.]\s", text, maxsplit=1)[0]) for text, _ in cases]
+    uses = [Counter([*own, *_phrases(text)]) for own, (_, text) in zip(conditions, cases, strict=True)]
     everywhere = Counter(stems for found in uses for stems in found.elements())
     topics = {}
     for group in _groups(likeness):
         title = _title([(conditions[at], uses[at]) for at in group], everywhere)
         topics |= dict.fromkeys(group, title if len(group) >= SMALLEST_TOPIC else OTHER)
-    return [topics[at] for at in range(len(texts))]
+    return [topics[at] for at in range(len(cases))]
 
 
 def _groups(likeness: Matrix) -> list[list[int]]:
@@ -95,18 +95,13 @@ def _title(group: Sequence[tuple[dict[Stems, str], Counter[Stems]]], everywhere:
     while len(names) < 2 and 3 * len(left) >= len(group):
         named = Counter(stems for phrases, _ in left for stems in phrases)
         used = Counter(stems for _, uses in left for stems in uses.elements())
-        scores = {
-            stems: used[stems] ** 2 / everywhere[stems] * len(stems) ** 0.5
-            for stems in sorted(named)
-            if named[stems] > 1
-            and 4 * used[stems] >= everywhere[stems]
-            and not {*stems} & set().union(*names)
-        }
-        if not scores:
+        fitting = [one for one in sorted(named) if named[one] > 1 and 4 * used[one] >= everywhere[one]]
+        fitting = [one for one in fitting if not any({*one} & {*name} for name in names)]
+        if not fitting:
             break
-        best = max(scores, key=scores.__getitem__)
+        best = max(fitting, key=lambda one: used[one] ** 2 / everywhere[one] * len(one) ** 0.5)
         # "Changed mind" for "mind", if that is how most of them put it.
-        whole = max((one for one in scores if {*best} <= {*one} and 2 * named[one] > named[best]), key=len)
+        whole = max((one for one in fitting if {*best} <= {*one} and 2 * named[one] > named[best]), key=len)
         names[whole] = mode(phrases[whole] for phrases, _ in left if whole in phrases)
         left = [(phrases, uses) for phrases, uses in left if best not in uses]
     title = ", ".join(names.values()) or OTHER

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from itertools import groupby
 from typing import Generic, NamedTuple, TypeVar
 
+from pydantic import Field
 from sqlalchemy import Boolean, Column, ColumnElement, Index, Integer, Table, Text, delete, select, update
 
 from extractor.errors import NotFoundError
@@ -90,7 +91,7 @@ class FiledLesson(Record):
     lesson: Lesson
     group_hash: str | None = None
     conversation_key: str | None = None
-    evidence: dict[str, str] = {}
+    evidence: dict[str, str] = Field(default_factory=dict)
     """For each episode's id, the words that it shares with the lesson."""
 
 
@@ -260,14 +261,27 @@ class FiledContradiction(NamedTuple):
 
     id: str
     scope: str
-    older: frozenset[str]
-    newer: frozenset[str]
+    older: set[str]
+    newer: set[str]
     group_hash: str | None = None
     dismissed: bool = False
+
+    def is_like(self, other: "FiledContradiction") -> bool:
+        return bool(self.older & other.older and self.newer & other.newer)
 
 
 class ContradictionRows(Rows):
     """The contradictions that consolidation has found."""
+
+    def add(self, new: FiledContradiction) -> bool:
+        """Store it, joined to one that names the same change. Returns whether it is news."""
+        self._database.serialise(self._connection, conversation_key(new.scope, "contradictions"))
+        known = next(filter(new.is_like, self.in_scope(new.scope)), new)
+        newer = new.newer | (known.newer - new.older)
+        self.put(
+            known._replace(older=(new.older | known.older) - newer, newer=newer, group_hash=new.group_hash)
+        )
+        return known is new or not new.older <= known.older
 
     def put(self, found: FiledContradiction) -> None:
         self._connection.execute(delete(contradictions).where(contradictions.c.id == found.id))
@@ -283,9 +297,7 @@ class ContradictionRows(Rows):
             return found[0]
         raise NotFoundError(f"There is no contradiction {contradiction_id} in {self._database}.")
 
-    def in_scope(self, scope: str, *, lock: bool = False) -> list[FiledContradiction]:
-        if lock:
-            self._database.serialise(self._connection, conversation_key(scope, "contradictions"))
+    def in_scope(self, scope: str) -> list[FiledContradiction]:
         return self._find(contradictions.c.scope == scope)
 
     def _find(self, where: ColumnElement[bool]) -> list[FiledContradiction]:
@@ -293,8 +305,8 @@ class ContradictionRows(Rows):
         found = []
         for _, group in groupby(rows, key=lambda row: row.id):
             first, *_ = sides = list(group)
-            older = frozenset(row.episode_id for row in sides if row.is_older)
-            newer = frozenset(row.episode_id for row in sides) - older
+            older = {row.episode_id for row in sides if row.is_older}
+            newer = {row.episode_id for row in sides} - older
             found.append(
                 FiledContradiction(first.id, first.scope, older, newer, first.group_hash, first.dismissed)
             )

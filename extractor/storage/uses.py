@@ -2,16 +2,14 @@
 
 import uuid
 from collections.abc import Sequence
-from typing import Any
 
-from sqlalchemy import Select, bindparam, func, select, update
+from sqlalchemy import bindparam, func, select, update
 
 from extractor.records import StoredEpisode, utc_now
 from extractor.records.conversation import Use, conversation_key
 from extractor.storage.database import Rows
 from extractor.storage.tables import uses
 
-_USES = select(*(uses.c[name] for name in Use.model_fields))
 _UNRATED = select(uses.c.episode_id).where(uses.c.conversation_key == bindparam("key"), ~uses.c.explicit)
 
 
@@ -66,27 +64,19 @@ class UseRows(Rows):
 
         With `explicit`, only ratings count, and not how conversations ended.
         """
-        group = (uses.c.helped, uses.c.pardoned)
-        query = select(*group, func.count()).where(uses.c.episode_id == episode_id).group_by(*group)
-        rows = self._connection.execute(query.where(uses.c.explicit) if explicit else query).all()
-        good = sum(count for helped, _, count in rows if helped)
-        failures = [(pardoned, count) for helped, pardoned, count in rows if helped is False]
-        return (
-            good,
-            sum(count for _, count in failures),
-            sum(count for pardoned, count in failures if pardoned),
-        )
+        is_bad = uses.c.helped.is_(False)
+        counts = (func.count().filter(kind) for kind in (uses.c.helped, is_bad, is_bad & uses.c.pardoned))
+        query = select(*counts).where(uses.c.episode_id == episode_id)
+        good, bad, pardoned = self._connection.execute(
+            query.where(uses.c.explicit) if explicit else query
+        ).one()
+        return good, bad, pardoned
+
+    def rated(self) -> list[str]:
+        """The episodes that have had feedback."""
+        return list(self._connection.scalars(select(uses.c.episode_id).where(uses.c.explicit).distinct()))
 
     def latest(self, episode_id: str, limit: int) -> list[Use]:
-        return self._read(
-            _USES.where(uses.c.episode_id == episode_id).order_by(uses.c.shown_at.desc()).limit(limit)
-        )
-
-    def in_conversation(self, key: str) -> list[Use]:
-        """What a conversation was shown, or gave feedback on, the earliest first."""
-        return self._read(
-            _USES.where(uses.c.conversation_key == key).order_by(uses.c.shown_at, uses.c.episode_id)
-        )
-
-    def _read(self, query: Select[*tuple[Any, ...]]) -> list[Use]:
-        return [Use(**row._asdict()) for row in self._connection.execute(query)]
+        query = select(*(uses.c[name] for name in Use.model_fields)).where(uses.c.episode_id == episode_id)
+        rows = self._connection.execute(query.order_by(uses.c.shown_at.desc()).limit(limit))
+        return [Use(**row._asdict()) for row in rows]

@@ -165,7 +165,9 @@ def test_review_shows_both_sides_of_a_contradiction_and_one_action_retires_the_o
     earlier = shop.lessons.verify(shop.lessons.consolidate().written[0].id)
     new = refunds(shop, range(40, 43), NEW)
     done = shop.lessons.consolidate()
-    assert "2026-03-01 to 2026-03-04 (4 cases) Success" in shop.chat_model.requests[-2][-1].text
+    assert (
+        f"2026-03-04 Success: A refund was wanted. Takeaway: {OLD}" in shop.chat_model.requests[-2][-1].text
+    )
     (lesson,) = done.written
     assert (done.contradictions, lesson.do, lesson.basis) == (1, NEW, "succeeded in 3 of 3 similar cases")
     (found,) = shop.lessons.contradictions()

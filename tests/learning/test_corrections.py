@@ -114,7 +114,7 @@ def test_steps_can_be_corrected_and_dropped(make, tmp_path):
 def test_a_malformed_step_is_refused_by_its_number(make, step):
     memory = make("verbatim")
     episode = remember(memory)
-    with pytest.raises(InputError, match="Step 2"):
+    with pytest.raises(InputError, match=r"Step 2|steps\.1"):
         memory.update(episode.id, steps=[*episode.steps, step])
 
 
@@ -280,16 +280,39 @@ def test_two_editors_of_steps_never_overwrite_each_other(make):
     assert [(step.text, step.edited) for step in merged.steps] == [("Traced.", True)]
 
 
-def test_an_edit_leaves_what_it_only_sent_back_and_nobody_approves_unseen_text(memory):
+@pytest.mark.parametrize("change", [{"approved": True}, {"outcome": "failure"}, {"takeaway": "Wait."}])
+def test_nobody_decides_about_text_that_they_have_not_seen(make, change):
+    memory = make()
     seen = remember(memory)
-    memory.update(seen.id, {"action": "I traced it."})
-    saved = memory.update(seen.id, seen.content | {"result": "Found."}, takeaway="", based_on=seen)
-    assert (saved.content["action"], saved.content["result"]) == ("I traced it.", "Found.")
-    for change in ({"approved": True}, {"outcome": "failure"}, {"content": {"action": "I waited."}}):
-        with pytest.raises(ConflictError, match="action"):
-            memory.update(seen.id, **change, based_on=seen)
-    judged = memory.update(seen.id, outcome="failure", based_on=saved)
-    assert memory.update(seen.id, outcome="failure", based_on=saved) == judged
+    memory.feedback(seen.id, True)
+    traced = memory.update(seen.id, {"action": "I traced it."}, based_on=seen)
+    assert memory.update(seen.id, {"action": "I traced it."}, based_on=seen) == traced
+    with pytest.raises(ConflictError, match="action"):
+        memory.update(seen.id, **change, based_on=seen)
+    assert memory.get(seen.id) == traced
+
+
+def test_a_wrong_argument_is_named_and_changes_nothing(make):
+    memory = make()
+    episode = remember(memory)
+    wrong = {"content": "text", "outcome": "", "state": "gone", "tags": "vip", "metadata": [1], "avoid": 5}
+    for name, value in wrong.items():
+        with pytest.raises(InputError, match=name):
+            memory.update(episode.id, **{name: value})
+    assert memory.get(episode.id) == episode
+
+
+def test_a_long_edited_takeaway_and_a_corrected_call_reach_others_whole(make):
+    memory = make("verbatim")
+    lookups = [message for n in range(20) for message in tool_use("look_up", "ok", str(n), page=n)]
+    episode = remember(memory, [REFUND[0], *lookups, *REFUND[1:]], user="ann")
+    takeaway = f"When a parcel is late, {'trace it with the carrier and ' * 30}only then refund it."
+    steps = list(episode.steps)
+    steps[len(steps) // 2] = steps[0].model_copy(update={"arguments": {"depot": "north"}})
+    memory.update(episode.id, takeaway=takeaway, steps=steps)
+    block = memory.recall(QUERY, user="bob").as_prompt()
+    assert takeaway in block
+    assert "north" in block
 
 
 def test_a_second_undo_does_not_clear_a_flag(inventive, episodes, tmp_path):

@@ -59,11 +59,11 @@ def test_a_playbook_has_every_kind_of_know_how_by_topic_dated_and_shared(learn, 
     text = episodes("playbook", "--db", db).out
     assert text == memory.playbook()
     sections = {part.partition("\n")[0]: notes(part) for part in text.split("\n## ")[1:]}
-    assert list(sections) == ["Always", "Invoice", "Warranty", "Other"]
+    assert list(sections) == ["Always", "Invoice", "Warranty", "After an error", "Other"]
     assert sections["Always"][0].startswith("When a user signs in: Never ask for a password. (pinned")
     assert sections["Invoice"][0] == f"{INVOICES[0]} (2 cases, 2026-03-07)"
-    assert [note.partition(" (")[0] for note in sections["Warranty"]] == WARRANTY[::-1]
-    mistake, fix = sections["Other"]
+    assert {note.partition(" (")[0] for note in sections["Warranty"]} == set(WARRANTY)
+    (mistake,), (fix,) = sections["Other"], sections["After an error"]
     assert mistake.endswith("(learnt from a mistake, 2026-03-08)")
     assert "unlock_ledger" in fix
     assert "Odile" not in text
@@ -90,6 +90,21 @@ def test_a_lesson_stands_for_the_takeaways_that_say_no_more(learn, make):
     lesson, takeaway = notes(memory.playbook())
     assert lesson.startswith("When a parcel is late: Send a replacement. (hypothesis, succeeded in 3 of 3")
     assert takeaway.startswith(more)
+
+
+def test_of_similar_rules_the_newer_leads_and_a_mere_rewording_goes(learn, make):
+    old = "When a refund is asked for within 30 days of delivery, pay it to the original card."
+    new = "When a refund is asked for within 14 days of delivery, pay it to the original card."
+    reworded = "When a refund is requested within 14 days of delivery, pay the original card."
+    for takeaway in (WARRANTY[0], old, old, reworded, new):
+        learn(takeaway)
+    memory = make()
+    whole = memory.playbook()
+    assert [note.partition(" (")[0] for note in notes(whole)] == [new, WARRANTY[0], old]
+    assert [text in memory.playbook(max_tokens=estimate_tokens(whole) - 5) for text in (new, old)] == [
+        True,
+        False,
+    ]
 
 
 def test_a_budget_is_kept_and_goes_first_to_what_a_person_checked(learn, make):

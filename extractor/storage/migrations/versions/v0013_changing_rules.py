@@ -9,8 +9,6 @@ from alembic import op
 revision = "0013"
 down_revision = "0012"
 
-_CURRENT = ("hypothesis", "verified")
-
 
 def upgrade() -> None:
     op.create_table(
@@ -24,9 +22,16 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id", "episode_id"),
     )
     op.create_index("episode_contradictions_episode", "episode_contradictions", ["episode_id"])
-    _rate_episodes()
-    for (record,) in _run("SELECT record FROM episode_lessons").all():
-        _upgrade_lesson(json.loads(record))
+    connection = op.get_bind()
+    for name, record in connection.execute(sa.text("SELECT id, record FROM episode_lessons")).all():
+        record = json.dumps(upgraded_lesson(json.loads(record)), ensure_ascii=False, separators=(",", ":"))
+        change = sa.text("UPDATE episode_lessons SET record = :record WHERE id = :id")
+        connection.execute(change, {"record": record, "id": name})
+    # This column held `usefulness`. The counting is left to `Corrections`, which also tells the store.
+    op.execute("UPDATE episode_index SET rating = 0 WHERE rating != 0")
+    op.execute(
+        "INSERT INTO episode_settings (name, value) SELECT 'counts_due', 'true' FROM episode_records LIMIT 1"
+    )
 
 
 def upgraded_lesson(lesson: dict[str, Any]) -> dict[str, Any]:
@@ -42,80 +47,3 @@ def upgraded_lesson(lesson: dict[str, Any]) -> dict[str, Any]:
     # Right refusals counted as failures. Only they give a lesson of failures with nothing to avoid.
     side = lesson.get("side", "success") if lesson.get("avoid") or is_erased else "success"
     return lesson | {"hold": hold, "is_erased": is_erased, "side": side}
-
-
-def _rate_episodes() -> None:
-    tallies = _run(
-        "SELECT episode_id, sum(CASE WHEN helped THEN 1 ELSE -1 END), count(*) FROM episode_uses "
-        "WHERE explicit AND helped IS NOT NULL GROUP BY episode_id"
-    )
-    for name, balance, total in tallies.all():
-        if record := _run("SELECT record FROM episode_records WHERE id = :id", id=name).scalar():
-            rating = balance / (total + 2)
-            episode = json.loads(record) | {"rating": rating}
-            _run("UPDATE episode_records SET record = :record WHERE id = :id", record=_json(episode), id=name)
-            _run("UPDATE episode_index SET rating = :rating WHERE episode_id = :id", rating=rating, id=name)
-            _publish("episodes", episode, episode if episode["state"] == "active" else None)
-
-
-def _upgrade_lesson(old: dict[str, Any]) -> None:
-    lesson = upgraded_lesson(old)
-    if lesson["origin"] == "consolidated" and not lesson["is_erased"]:
-        lesson |= _counts(lesson)
-        if lesson["state"] in (*_CURRENT, "proposed") and lesson["cases_for"] < lesson["min_support"]:
-            reason = (
-                f"Its support fell to {lesson['cases_for']}, below the {lesson['min_support']} that it needs."
-            )
-            lesson |= {
-                "state": "withdrawn",
-                "hold": "support",
-                "state_reason": reason,
-                "former_state": old["state"],
-            }
-            _run("DELETE FROM episode_index WHERE episode_id = :id", id=lesson["id"])
-        fields = dict(lesson)
-        content = {name: fields.pop(name) for name in ("applies_when", "do", "avoid")}
-        value = {"kind": "Lesson", "content": content, **fields}
-        _publish("lessons", lesson, value if lesson["state"] in _CURRENT else None)
-    change = "UPDATE episode_lessons SET record = :record, state = :state WHERE id = :id"
-    _run(change, record=_json(lesson), state=lesson["state"], id=lesson["id"])
-
-
-def _counts(lesson: dict[str, Any]) -> dict[str, Any]:
-    """Each person's latest case votes, and a right refusal votes with the successes."""
-    records = _run(
-        "SELECT record FROM episode_records JOIN episode_lesson_evidence ON episode_id = id "
-        "WHERE lesson_id = :id AND state = 'active' AND outcome != 'unknown' ORDER BY occurred_at, id",
-        id=lesson["id"],
-    )
-    episodes = [json.loads(record) for record in records.scalars()]
-    unmet = {e["id"] for e in episodes if e["outcome"] != "success"}
-    refusals = unmet & {e["id"] for e in episodes if e.get("conduct") == "sound" and not e.get("avoid")}
-    mistakes = (unmet - refusals) | {e["id"] for e in episodes if e.get("conduct") == "mistaken"}
-    everything = {e["id"] for e in episodes}
-    votes = {*{e.get("user") or e["conversation_id"]: e["id"] for e in episodes}.values()}
-    side = "success" if refusals and 2 * len(votes & mistakes) <= len(votes) else lesson["side"]
-    agreeing = mistakes if side == "failure" else everything - mistakes
-    return {
-        "side": side,
-        "supporting": sorted(agreeing),
-        "contradicting": sorted(everything - agreeing),
-        "cases": len(votes),
-        "cases_for": len(votes & agreeing),
-        "refusals": len(votes & agreeing & refusals),
-    }
-
-
-def _publish(collection: str, record: dict[str, Any], value: dict[str, Any] | None) -> None:
-    row = {"collection": collection, "scope": record["scope"], "id": record["id"]}
-    _run("DELETE FROM episode_outbox WHERE collection = :collection AND record_id = :id", **row)
-    add = "INSERT INTO episode_outbox (collection, scope, record_id, value)"
-    _run(f"{add} VALUES (:collection, :scope, :id, :value)", value=value and _json(value), **row)
-
-
-def _run(statement: str, **values: object) -> sa.CursorResult[*tuple[Any, ...]]:
-    return op.get_bind().execute(sa.text(statement), values)
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
