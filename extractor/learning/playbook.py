@@ -30,7 +30,7 @@ from extractor.recall.steps import Line
 from extractor.records import Filters, StoredEpisode
 from extractor.records.episode import QUOTING_WRITERS
 from extractor.records.knowledge import Lesson
-from extractor.sharing import Sharer
+from extractor.sharing import WITHHELD, Sharer
 from extractor.storage.catalog import Catalog
 from extractor.storage.index_search import APPROVED_ONLY
 from extractor.text.strings import count, shorten
@@ -146,6 +146,8 @@ def _notes(catalog: Catalog, sharer: Sharer, scope: str) -> list[_Note]:
 def _lesson_note(lesson: Lesson) -> _Note:
     rank = _Rank.PINNED if lesson.pinned else _Rank.VERIFIED if lesson.state == "verified" else _Rank.LESSON
     block = lesson_block(lesson)
+    if lesson.applies_when == WITHHELD:
+        block = replace(block, kind="takeaway", lines=block.lines[1:])
     if lesson.until is None:
         block = replace(block, attributes=block.attributes | {"date": f"{lesson.recorded_at:%Y-%m-%d}"})
     return _Note(rank, block, lesson.until or lesson.recorded_at, lesson.supporting)
@@ -177,7 +179,7 @@ def _ranked(notes: list[_Note], index: RecallIndex) -> list[_Note]:
     cases = [[stored[name] for name in note.episode_ids if name in stored] for note in notes]
     likeness = likeness_of([note.text for note in notes], [np.mean(v, axis=0) if v else None for v in cases])
     distinct = _distinct(notes, likeness)
-    ranked = sorted(distinct, key=lambda note: (note.overlap, note.rank, -note.demand))
+    ranked = sorted(distinct, key=lambda note: (note.overlap, note.rank, note.block.has_slots, -note.demand))
     advice = [note for note in ranked[:MOST_NOTES] if note.rank not in _HEADINGS]
     rows = [distinct[note] for note in advice]
     topics = topics_of([(note.text, note.situation) for note in advice], likeness[np.ix_(rows, rows)])
@@ -194,7 +196,7 @@ def _distinct(notes: Sequence[_Note], likeness: Matrix) -> dict[_Note, int]:
     """
     kept: dict[_Note, int] = {}
     for at, note in enumerate(notes):
-        similar = {notes[other]: likeness[at, other] for other in np.flatnonzero(likeness[at] >= SIMILAR)}
+        similar = {notes[int(one)]: likeness[at, one] for one in np.flatnonzero(likeness[at] >= SIMILAR)}
         note.demand = len(note.people.union(*(other.people for other in similar)))
         gives_way = note.rank not in (_Rank.PINNED, _Rank.VERIFIED, _Rank.FIX)
         newer = [other for other in similar if gives_way and other in kept and other.rank <= note.rank]

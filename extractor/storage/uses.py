@@ -65,12 +65,10 @@ class UseRows(Rows):
         With `explicit`, only ratings count, and not how conversations ended.
         """
         is_bad = uses.c.helped.is_(False)
-        counts = (func.count().filter(kind) for kind in (uses.c.helped, is_bad, is_bad & uses.c.pardoned))
-        query = select(*counts).where(uses.c.episode_id == episode_id)
-        good, bad, pardoned = self._connection.execute(
-            query.where(uses.c.explicit) if explicit else query
-        ).one()
-        return good, bad, pardoned
+        good, bad = func.count().filter(uses.c.helped), func.count().filter(is_bad)
+        pardoned = func.count().filter(is_bad, uses.c.pardoned)
+        query = select(good, bad, pardoned).where(uses.c.episode_id == episode_id)
+        return self._connection.execute(query.where(uses.c.explicit) if explicit else query).one()._tuple()
 
     def rated(self) -> list[str]:
         """The episodes that have had feedback."""
