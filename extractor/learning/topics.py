@@ -53,7 +53,7 @@ def topics_of(cases: Sequence[tuple[str, str]], likeness: Matrix) -> list[str]:
     conditions = [_phrases(re.split(r"[,:;.]\s", text, maxsplit=1)[0]) for text, _ in cases]
     uses = [Counter([*own, *_phrases(text)]) for own, (_, text) in zip(conditions, cases, strict=True)]
     everywhere = Counter(stems for found in uses for stems in found.elements())
-    topics = {}
+    topics: dict[int, str] = {}
     for group in _groups(likeness):
         title = _title([(conditions[at], uses[at]) for at in group], everywhere)
         topics |= dict.fromkeys(group, title if len(group) >= SMALLEST_TOPIC else OTHER)

@@ -15,7 +15,7 @@ from extractor.storage.database import PAGE, Rows
 from extractor.storage.episodes import conditions
 from extractor.storage.index import LessonIndexRows
 from extractor.storage.store import PublishedRows
-from extractor.storage.tables import Dependent, episodes, metadata
+from extractor.storage.tables import episodes, metadata
 
 LESSONS = "lessons"
 PREFERENCES = "preferences"
@@ -57,7 +57,6 @@ contradictions = Table(
     Column("group_hash", Text),
     Column("dismissed", Boolean, nullable=False),
     Index("episode_contradictions_episode", "episode_id"),
-    info={"dependent": Dependent(episode="episode_id", exported_as="contradiction")},
 )
 
 preferences = Table(

@@ -64,11 +64,11 @@ class UseRows(Rows):
 
         With `explicit`, only ratings count, and not how conversations ended.
         """
-        is_bad = uses.c.helped.is_(False)
-        good, bad = func.count().filter(uses.c.helped), func.count().filter(is_bad)
-        pardoned = func.count().filter(is_bad, uses.c.pardoned)
-        query = select(good, bad, pardoned).where(uses.c.episode_id == episode_id)
-        return self._connection.execute(query.where(uses.c.explicit) if explicit else query).one()._tuple()
+        query = select(uses.c.helped, uses.c.pardoned, func.count()).where(uses.c.episode_id == episode_id)
+        query = (query.where(uses.c.explicit) if explicit else query).group_by(uses.c.helped, uses.c.pardoned)
+        rows = self._connection.execute(query).all()
+        good, bad = (sum(count for helped, _, count in rows if helped is side) for side in (True, False))
+        return good, bad, sum(count for helped, pardoned, count in rows if pardoned and helped is False)
 
     def rated(self) -> list[str]:
         """The episodes that have had feedback."""
