@@ -11,7 +11,6 @@ from typing import Any, Literal
 import numpy as np
 
 from extractor.errors import ModelError
-from extractor.pipeline.commit.committer import Change
 from extractor.recall.index import RecallIndex
 from extractor.records import StoredEpisode
 from extractor.records.base import Link
@@ -63,13 +62,8 @@ def shared_words(lesson: Lesson, episodes: Sequence[StoredEpisode]) -> dict[str,
     return {episode.id: " ".join(sorted(own & _words_of(episode))) for episode in episodes}
 
 
-def follow_episodes(transaction: Transaction, change: Change) -> None:
-    """Keep lessons true to the episodes that a commit changes."""
-    if touched := [episode.id for episode in (*change.changed, *change.removed)]:
-        revise_lessons_citing(transaction, touched)
-
-
 def revise_lessons_citing(transaction: Transaction, episode_ids: Sequence[str]) -> None:
+    """Keep lessons true to the episodes that a commit changes or removes."""
     lessons = transaction.lessons
     for lesson in lessons.citing(episode_ids, lock=True):
         sources = lessons.evidence_of(lesson.id)

@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import Generic, NamedTuple, TypeVar
 
 from pydantic import Field
-from sqlalchemy import Boolean, Column, ColumnElement, Index, Integer, Table, Text, delete, select, update
+from sqlalchemy import Boolean, Column, ColumnElement, Index, Integer, Table, Text, select, update
 
 from extractor.errors import NotFoundError
 from extractor.records import Filters, Record, StoredEpisode
@@ -128,14 +128,14 @@ class _RecordRows(PublishedRows, Generic[Kept]):
         records = self._connection.scalars(query.with_for_update() if lock else query)
         return [self._model.model_validate_json(record) for record in records]
 
-    def _put(self, record: Kept, **columns: object) -> None:
+    def _store(self, record: Kept, **columns: object) -> None:
         self._delete(record.id)
         row = {"id": record.id, "scope": record.scope, "record": record.model_dump_json()}
         self._connection.execute(self._table.insert(), row | columns)
         self._publish(record)
 
     def _delete(self, name: str) -> None:
-        self._connection.execute(delete(self._table).where(self._table.c.id == name))
+        self._remove(self._table, self._table.c.id == name)
 
     def _publish(self, record: Kept) -> None:
         fields = record.model_dump(mode="json")
@@ -154,7 +154,7 @@ class LessonRows(_RecordRows[Lesson]):
     def add(self, filed: FiledLesson) -> None:
         """It replaces a lesson with the same id."""
         lesson = filed.lesson
-        self._put(
+        self._store(
             lesson, state=lesson.state, group_hash=filed.group_hash, conversation_key=filed.conversation_key
         )
         if rows := [{"episode_id": name, "words": words} for name, words in filed.evidence.items()]:
@@ -224,13 +224,12 @@ class LessonRows(_RecordRows[Lesson]):
         return {row.episode_id: row.words for row in self._connection.execute(query)}
 
     def drop_evidence(self, lesson_id: str, episode_ids: Collection[str]) -> None:
-        chosen = (evidence.c.lesson_id == lesson_id, evidence.c.episode_id.in_(episode_ids))
-        self._connection.execute(delete(evidence).where(*chosen))
+        self._remove(evidence, evidence.c.lesson_id == lesson_id, evidence.c.episode_id.in_(episode_ids))
 
     def _delete(self, name: str) -> None:
         super()._delete(name)
         LessonIndexRows(self._database, self._connection).remove(name)
-        self._connection.execute(delete(evidence).where(evidence.c.lesson_id == name))
+        self._remove(evidence, evidence.c.lesson_id == name)
 
     def _publish(self, record: Lesson) -> None:
         LessonIndexRows(self._database, self._connection).put(record)
@@ -283,7 +282,7 @@ class ContradictionRows(Rows):
         return known is new or not new.older <= known.older
 
     def put(self, found: FiledContradiction) -> None:
-        self._connection.execute(delete(contradictions).where(contradictions.c.id == found.id))
+        self._remove(contradictions, contradictions.c.id == found.id)
         shared = {name: getattr(found, name) for name in ("id", "scope", "group_hash", "dismissed")}
         # An episode may have been forgotten since its id was read.
         present = select(episodes.c.id).where(episodes.c.id.in_(found.older | found.newer))
@@ -319,7 +318,7 @@ class PreferenceRows(_RecordRows[Preference]):
     _content = ("subject", "context", "value")
 
     def put(self, preference: Preference) -> None:
-        self._put(preference, user=preference.user, conversation_key=source_key(preference))
+        self._store(preference, user=preference.user, conversation_key=source_key(preference))
 
     def lock_user(self, scope: str, user: str) -> None:
         self._database.serialise(self._connection, conversation_key(scope, f"preferences of {user}"))
