@@ -5,19 +5,15 @@ They carry ids, scores and token counts, and never text. Without an SDK in the p
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Literal
 
 from opentelemetry import trace
-
-Operation = Literal["search_memory", "upsert_memory"]
-"""A recall, or an extraction, which may both add and replace episodes."""
 
 _tracer = trace.get_tracer("episode_extractor")
 
 
 @contextmanager
-def memory_span(operation: Operation, scope: str, conversation_id: str | None = None) -> Iterator[trace.Span]:
-    """The current span while the block runs. The conventions' "store" is our scope."""
+def memory_span(operation: str, scope: str, conversation_id: str | None = None) -> Iterator[trace.Span]:
+    """A recall is "search_memory" and an extraction "upsert_memory". The conventions' store is our scope."""
     attributes = {"gen_ai.operation.name": operation, "gen_ai.memory.store.id": scope}
     if conversation_id is not None:
         attributes["gen_ai.conversation.id"] = conversation_id

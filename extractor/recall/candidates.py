@@ -244,7 +244,7 @@ class CachedScope:
     """
 
     def __init__(self, name: str, space: EmbeddingSpace) -> None:
-        self._stored = partial(ScopeRows, space=space.number, scope=name)
+        self._stored = partial(ScopeRows, scope=name)
         self._space = space
         self._segments: Sequence[Segment] = []
         self._last_row = self._last_removal = -1

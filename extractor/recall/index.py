@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -12,21 +13,14 @@ from extractor.errors import SetupError
 from extractor.recall.candidates import CachedScope, ScopeView
 from extractor.recall.embedding import DEFAULT_MODEL, Embedder, EmbeddingSpace, Vectors, embedder_for, unit
 from extractor.recall.query import Query
-from extractor.recall.ranking import TERM, Ranker
+from extractor.recall.ranking import TERM, Ranker, as_rows
 from extractor.recall.trails import error_keys, stored_trail
 from extractor.recall.words import Boilerplate, advice_words, excerpt, terms
 from extractor.recent import Recent
 from extractor.records import Filters, StoredEpisode
 from extractor.storage.catalog import Catalog, Transaction
-from extractor.storage.index import (
-    OUTDATED_SETTING,
-    SPACE_SETTING,
-    IndexRows,
-    LessonIndexRows,
-    filter_columns,
-    key,
-)
-from extractor.storage.index_search import ScopeState, SearchRows
+from extractor.storage.index import OUTDATED, SPACE_SETTING, IndexRows, LessonIndexRows, filter_columns, key
+from extractor.storage.index_search import ScopeRows, ScopeState, SearchRows
 from extractor.text.strings import strings_in
 
 if TYPE_CHECKING:
@@ -178,17 +172,17 @@ class RecallIndex:
     def finish_upgrade(self) -> None:
         """Work out an upgraded db's rows again, except for their vectors. It goes on after a crash."""
         with self._catalog.read() as transaction:
-            after = transaction.settings.get(OUTDATED_SETTING)
+            after = transaction.settings.get(OUTDATED)
         while after is not None:
             with self._catalog.write() as transaction:
                 rows = transaction.rows(IndexRows).guard(alone=True)
-                if (after := transaction.settings.get(OUTDATED_SETTING)) is None:
+                if (after := transaction.settings.get(OUTDATED)) is None:
                     return  # Another process has finished it.
                 ids = rows.episodes_after(after, REINDEX_BATCH)
                 self.update(transaction, transaction.episodes.by_ids(ids))
                 for lesson in () if ids else transaction.lessons.in_scope(None, include_past=False):
                     transaction.rows(LessonIndexRows).put(lesson)
-                transaction.settings.put(OUTDATED_SETTING, after := ids[-1] if ids else None)
+                transaction.settings.put(OUTDATED, after := ids[-1] if ids else None)
 
     def _entries(
         self,
@@ -220,7 +214,8 @@ class RecallIndex:
         if self._is_rid_of_boilerplate.get(scope) or not (boilerplate := self.boilerplate(scope)).triples:
             return
         with self._catalog.read() as transaction:
-            stored = transaction.rows(SearchRows).oldest_terms(scope, FIRST_EPISODES)
+            rows = as_rows(transaction.rows(partial(ScopeRows, scope=scope)).rows_after(0, FIRST_EPISODES))
+            stored = dict(zip(rows["episode_id"], rows["terms"], strict=True))
             first = transaction.episodes.by_ids(list(stored))
         if stale := [one for one in first if _plain_columns(one, boilerplate)["terms"] != stored[one.id]]:
             self._rewrite(stale, space, self._embedder(space))
@@ -248,7 +243,7 @@ class RecallIndex:
         if transaction is None:
             with self._catalog.read() as own:
                 return self.boilerplate(scope, own)
-        ids = transaction.rows(SearchRows).sampled_ids(scope, BOILERPLATE_SAMPLE)
+        ids = [row[0] for row in transaction.rows(partial(ScopeRows, scope=scope)).sample(BOILERPLATE_SAMPLE)]
         # Of a conversation's episodes, the first.
         sample = sorted(transaction.episodes.by_ids(ids), key=lambda one: -one.first_message)
         openings = {one.conversation_id: one.user_turns[0] for one in sample if one.user_turns}

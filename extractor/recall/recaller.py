@@ -134,12 +134,6 @@ class _Findings:
         self.with_error = [match.id for match in newest_first(with_error)]
         self.trails = search.transaction.rows(SearchRows).trails([*near["seq"], *with_error["seq"]])
 
-    def copies(self, match: Match) -> list[Match]:
-        return self.ranking.copies(match) if self.ranking else [match]
-
-    def why(self, match: Match) -> str:
-        return self.ranking.why(match) if self.ranking else "It is recent."
-
 
 class Recaller:
     """Implements the manager's `recall`."""
@@ -197,7 +191,7 @@ class Recaller:
         cache = EpisodeCache(
             self._catalog.store, findings.filters, self._sharer, findings.sharing, question.user, said
         )
-        choose = partial(select, findings.matches, findings.copies, cache, question.k, question.any_outcome)
+        choose = partial(select, findings.matches, findings.ranking, cache, question.k, question.any_outcome)
         chosen = choose()
         precedents = Precedents(
             present,
@@ -214,11 +208,9 @@ class Recaller:
             chosen = choose()
 
         def hits(matches: Sequence[Match], is_brief: bool = False) -> list[Hit]:
-            return [
-                copy.model_copy(update={"score": match.score, "why": "" if is_brief else findings.why(match)})
-                for match in matches
-                if (copy := cache.copies[match.id, is_brief])
-            ]
+            why = findings.ranking.why if findings.ranking else lambda match: "It is recent."
+            copies = [(match, cache.copies[match.id, is_brief]) for match in matches]
+            return [hit.model_copy(update={"score": m.score, "why": why(m)}) for m, hit in copies if hit]
 
         found = Recall(
             episodes=hits(chosen.examples),

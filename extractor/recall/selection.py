@@ -1,10 +1,10 @@
 """Choose which episodes get the places in a block, and read the viewer's copies of them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from extractor.recall.ranking import Match
+from extractor.recall.ranking import Match, Ranking
 from extractor.recall.words import is_same_advice
 from extractor.records import Filters
 from extractor.records.episode import Hit
@@ -93,11 +93,7 @@ class Selection:
 
 
 def select(
-    matches: Sequence[Match],
-    copies_of: Callable[[Match], Sequence[Match]],
-    cache: EpisodeCache,
-    k: int,
-    any_outcome: bool,
+    matches: Sequence[Match], ranking: Ranking | None, cache: EpisodeCache, k: int, any_outcome: bool
 ) -> Selection:
     """Up to `k` examples and half as many warnings, then further takeaways. Near-copies share one place.
 
@@ -116,7 +112,7 @@ def select(
         if has_no_place or best.id in placed or best.id in chosen.passed_over:
             continue
         kept = None
-        for match in copies_of(best):
+        for match in ranking.copies(best) if ranking else [best]:
             if match.id in placed or match.id in chosen.passed_over or (is_brief and not match.advice):
                 continue
             if kept:

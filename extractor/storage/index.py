@@ -40,8 +40,8 @@ from extractor.storage.database import PAGE, Rows
 from extractor.storage.tables import Serial, episodes, metadata, settings
 
 SPACE_SETTING = "embeddings"
-OUTDATED_SETTING = "index_outdated_after"
-"""In an upgraded db: the rows of the episodes with higher ids than this are still to be worked out again."""
+OUTDATED = "index_outdated_after"
+"""A setting of an upgraded db: the rows of the episodes with higher ids are still to be worked out again."""
 CODE_BITS = 512
 KEPT_REMOVALS = 50_000
 
@@ -130,7 +130,6 @@ _SPACE_NUMBER = select(settings.c.value["number"].as_integer()).where(settings.c
 SPACE_NUMBER = _SPACE_NUMBER.scalar_subquery()
 
 _CHANGE_LOCK = int.from_bytes(b"ep:index")
-_ADD = entries.insert()
 
 
 def key(name: str | None) -> int:
@@ -176,14 +175,13 @@ class RowFilter(NamedTuple):
 
     @classmethod
     def of(cls, filters: Filters) -> "RowFilter":
-        """The rows of the episodes that `filters` admits."""
+        """The rows of the episodes that a recall's `filters` admit."""
         outcomes = [place for place, (outcome, _) in enumerate(VERDICTS) if outcome in filters.outcomes]
         tests = (
             ("outcome", is_among, outcomes) if outcomes else ("outcome", operator.lt, LESSON),
             ("state", is_among, [STATES.index(state) for state in filters.states] or None),
             ("approved", operator.eq, filters.approved),
             ("user", operator.eq, key(filters.user) or None),
-            ("conversation", operator.eq, key(filters.conversation_id) or None),
             ("conversation", operator.ne, key(filters.exclude_conversation) or None),
             ("occurred", operator.ge, filters.since and microseconds(filters.since)),
             ("occurred", operator.lt, filters.until and microseconds(filters.until)),
@@ -216,7 +214,7 @@ class IndexRows(Rows):
 
     def insert(self, rows: Sequence[dict[str, Any]]) -> None:
         if rows:
-            self._connection.execute(_ADD, list(map(self._as_stored, rows)))
+            self._connection.execute(entries.insert(), list(map(self._as_stored, rows)))
 
     def update(self, wanted: Mapping[str, Mapping[str, Any]]) -> None:
         """`wanted` maps a record's id to values for some of its columns."""
@@ -243,7 +241,7 @@ class IndexRows(Rows):
         # Two ranges, because the index on `space` cannot serve `!=`.
         is_other = entries.c.space.between(0, keep - 1) | (entries.c.space > keep)
         others = select(entries.c.seq).where(is_other).limit(limit)
-        return self._connection.execute(delete(entries).where(entries.c.seq.in_(others))).rowcount
+        return self._remove(entries, entries.c.seq.in_(others))
 
     def vectors(self, episode_ids: Sequence[str]) -> dict[str, bytes]:
         stored = select(entries.c.episode_id, entries.c.vector).where(entries.c.space == SPACE_NUMBER)
@@ -274,7 +272,7 @@ class IndexRows(Rows):
         if removed and not self._database.is_postgres:
             self._connection.execute(removals.insert(), [{"entry": seq} for seq in removed])
             newest = select(func.max(removals.c.seq)).scalar_subquery()
-            self._connection.execute(delete(removals).where(removals.c.seq <= newest - KEPT_REMOVALS))
+            self._remove(removals, removals.c.seq <= newest - KEPT_REMOVALS)
 
 
 def _lesson_row(lesson: Lesson) -> dict[str, Any]:

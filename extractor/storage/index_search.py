@@ -1,8 +1,7 @@
 """What a recall reads from the catalog: its settings, the index's rows, and the lessons that it shows."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import (
     ColumnElement,
@@ -59,11 +58,10 @@ ROW = {
 Found = list[tuple[Any, ...]]
 
 _row = entries.c
-_IDS = bindparam("ids", expanding=True, type_=_row.episode_id.type)
-_IN_SCOPE = (_row.space == SPACE_NUMBER, _row.scope == bindparam("scope_key"))
-_SCOPES_LESSONS = (IS_LESSON, _row.scope == bindparam("scope_key"))
+_ROWS = select(*(_row[name] for name in ROW)).where(_row.space == SPACE_NUMBER)
+_IN_SCOPE = _row.scope == bindparam("scope_key")
 _UNEMBEDDED = (
-    *_SCOPES_LESSONS,
+    IS_LESSON & _IN_SCOPE,
     _row.outcome.in_([literal(LESSON), literal(PINNED_LESSON)]),
     _row.space == UNEMBEDDED,
     _row.user.in_([literal(0), bindparam("user_key")]),
@@ -79,25 +77,22 @@ _STATE = select(
     _setting(APPROVED_ONLY),
     _setting(SHARING),
     exists().where(IS_DUE),
-    exists().where(*_SCOPES_LESSONS),
+    exists().where(IS_LESSON, _IN_SCOPE),
     exists().where(*_UNEMBEDDED),
     exists().where(preferences.c.scope == bindparam("scope"), preferences.c.user == bindparam("user")),
-    select(func.coalesce(func.max(_row.seq), 0)).where(*_IN_SCOPE).scalar_subquery(),
+    _ROWS.with_only_columns(func.coalesce(func.max(_row.seq), 0)).where(_IN_SCOPE).scalar_subquery(),
     select(func.coalesce(func.max(removals.c.seq), 0)).scalar_subquery(),
 )
-_SAMPLE = select(_row.episode_id).where(*_IN_SCOPE).order_by(_row.draw).limit(bindparam("count"))
-_OLDEST = select(_row.episode_id, _row.terms).where(*_IN_SCOPE).order_by(_row.seq).limit(bindparam("count"))
 _RECORDS = select(lessons.c.record)
 _UNEMBEDDED_LESSONS = _RECORDS.where(lessons.c.id.in_(select(_row.episode_id).where(*_UNEMBEDDED)))
-_PINNED = select(_row.episode_id).where(*_SCOPES_LESSONS, _row.outcome == PINNED_LESSON)
+_PINNED = select(_row.episode_id).where(IS_LESSON, _IN_SCOPE, _row.outcome == PINNED_LESSON)
 _CITING = select(evidence.c.lesson_id).where(evidence.c.episode_id.in_(bindparam("cited", expanding=True)))
 _LESSONS = _RECORDS.add_columns(lessons.c.id.in_(_CITING)).where(
-    lessons.c.id.in_(_IDS) | lessons.c.id.in_(union_all(_PINNED, _CITING))
+    lessons.c.id.in_(bindparam("ids", expanding=True)) | lessons.c.id.in_(union_all(_PINNED, _CITING))
 )
 
 
-@dataclass(frozen=True)
-class ScopeState:
+class ScopeState(NamedTuple):
     """All that a recall for one user needs to know before it searches a scope."""
 
     space_number: int | None
@@ -126,14 +121,6 @@ class SearchRows(Rows):
         query = f"SELECT episode_id, trail FROM episode_index WHERE seq IN ({listed})"
         return dict(self._connection.exec_driver_sql(query).all()) if listed else {}
 
-    def sampled_ids(self, scope: str, count: int) -> Sequence[str]:
-        """Drawn at random, but the same each time."""
-        return self._connection.scalars(_SAMPLE, {"scope_key": key(scope), "count": count}).all()
-
-    def oldest_terms(self, scope: str, count: int) -> dict[str, bytes]:
-        """The terms of the rows that were written first, by their ids."""
-        return dict(self._connection.execute(_OLDEST, {"scope_key": key(scope), "count": count}).all())
-
     def lessons(self, scope: str, ids: Sequence[str], cited: Sequence[str]) -> list[tuple[Lesson, bool]]:
         """These lessons, the pinned ones and those that cite these episodes, each with whether it does."""
         found = self._connection.execute(_LESSONS, {"scope_key": key(scope), "ids": ids, "cited": cited})
@@ -147,16 +134,15 @@ class SearchRows(Rows):
 class ScopeRows(Rows):
     """The rows of one scope. A folder's are all read, and Postgres searches its own."""
 
-    def __init__(self, database: Database, connection: Connection, space: int, scope: str) -> None:
+    def __init__(self, database: Database, connection: Connection, scope: str) -> None:
         super().__init__(database, connection)
-        self._rows = select(*(_row[name] for name in ROW)).where(
-            _row.space == space, _row.scope == key(scope)
-        )
+        self._rows = _ROWS.where(_row.scope == key(scope))
         if database.is_postgres:
             # A plan made for one tenant is wrong for one a thousand times larger.
             connection.exec_driver_sql("SET LOCAL plan_cache_mode = force_custom_plan")
 
     def sample(self, size: int) -> Found:
+        """Drawn at random, but the same each time."""
         return self._fetch(self._rows.order_by(_row.draw), size)
 
     def sample_stamp(self, size: int) -> tuple[Any, ...]:
