@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from extractor.errors import ExtractorError, ModelError, SetupError
+from extractor.errors import ExtractorError, InputError, ModelError, SetupError
 from extractor.forking import ForkSafeLock
 from extractor.recent import Recent
 from extractor.records import Record
@@ -55,6 +55,8 @@ class Embedder:
     """Turns texts into unit vectors, with a named model or a LangChain `Embeddings` object."""
 
     def __init__(self, embeddings: "Embeddings | str") -> None:
+        if not isinstance(embeddings, str) and not hasattr(embeddings, "embed_documents"):
+            raise InputError("embeddings must be a model's name or a LangChain Embeddings object.")
         self.name = _name_of(embeddings)
         self.is_object = not isinstance(embeddings, str)
         self._model = None if isinstance(embeddings, str) else embeddings.embed_documents

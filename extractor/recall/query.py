@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from extractor.readers.messages import MessageDecoder
 from extractor.readers.times import Dates
@@ -32,8 +32,7 @@ FULL_WEIGHT_TERMS = 16
 NEGLIGIBLE = 0.03
 
 
-@dataclass(frozen=True)
-class Turn:
+class Turn(NamedTuple):
     """Something the user said, and how much of the current topic it is."""
 
     number: int
@@ -42,8 +41,7 @@ class Turn:
     weight: float
 
 
-@dataclass(frozen=True)
-class Query:
+class Query(NamedTuple):
     """What a conversation is about now."""
 
     turns: tuple[Turn, ...]

@@ -28,7 +28,7 @@ from extractor.recall.trails import Present
 from extractor.records import Filters, Message, StoredEpisode
 from extractor.records.episode import Hit
 from extractor.records.knowledge import ALWAYS, Lesson, Preference
-from extractor.records.moments import Miss, Takeaway
+from extractor.records.moments import Miss
 from extractor.sharing import DEFAULT_SHARING, Sharer, Sharing
 from extractor.storage.catalog import Catalog
 from extractor.storage.index import LESSON, RowFilter, key
@@ -207,15 +207,15 @@ class Recaller:
         ):
             chosen = choose()
 
-        def hits(matches: Sequence[Match], is_brief: bool = False) -> list[Hit]:
+        def hits(matches: Sequence[Match]) -> list[Hit]:
             why = findings.ranking.why if findings.ranking else lambda match: "It is recent."
-            copies = [(match, cache.copies[match.id, is_brief]) for match in matches]
+            copies = [(match, cache.shown(match.id)) for match in matches]
             return [hit.model_copy(update={"score": m.score, "why": why(m)}) for m, hit in copies if hit]
 
         found = Recall(
             episodes=hits(chosen.examples),
             warnings=hits(chosen.warnings),
-            takeaways=list(filter(None, map(Takeaway.of, hits(chosen.takeaways, is_brief=True)))),
+            takeaways=[one for match in chosen.takeaways if (one := cache.takeaway(match, question.tools))],
             lessons=self._lessons(question, findings, chosen.shown_whole, said),
             preferences=self._preferences(question, query) if findings.state.has_preferences else [],
             user=question.user,

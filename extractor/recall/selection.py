@@ -1,13 +1,15 @@
 """Choose which episodes get the places in a block, and read the viewer's copies of them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from extractor.recall.ranking import Match, Ranking
+from extractor.recall.steps import without_missing_tools
 from extractor.recall.words import is_same_advice
 from extractor.records import Filters
 from extractor.records.episode import Hit
+from extractor.records.moments import Takeaway
 from extractor.sharing import Sharer, Sharing
 from extractor.storage.episodes import EPISODES
 from extractor.storage.index import key
@@ -67,6 +69,14 @@ class EpisodeCache:
         """The copy with its steps, or None if there is nothing to show."""
         self.load([episode_id])
         return self.copies[episode_id, False]
+
+    def takeaway(self, match: Match, tools: Collection[str] | None) -> Takeaway | None:
+        """Of one that is loaded. It names no tool that the agent is not offered."""
+        copy, record = self.copies[match.id, True], self._records[match.id]
+        if not (copy and record):
+            return None
+        text = without_missing_tools(copy.takeaway or "", record.steps, tools)
+        return Takeaway.of(copy.model_copy(update={"takeaway": text, "score": match.score}))
 
     def refusal(self, match: Match, is_brief: bool) -> Reason | None:
         """Why it cannot be shown, as far as is known without reading it."""

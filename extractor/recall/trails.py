@@ -64,7 +64,8 @@ _HEADER = struct.Struct("<qI?I")
 _TOKEN = re.compile(r"[^\W_]+|\?")
 _GAP = re.compile(r"\d+ more steps, \d+ of them failed")
 _SUGGESTS_A_WAY = re.compile(r"\b(?:try|retry|again|instead|go (?:on|ahead)|continue|proceed)\b", re.I)
-_RUNS_TESTS = re.compile(r"test|\b(?:tox|nox|jest|mocha|r?spec)\b")
+_ID_OR_PATH = re.compile(r"[\d/@]|\.\w")
+_RUNS_TESTS = re.compile(r"(?<!la)(?<!at)(?<!con)test|\b(?:tox|nox|jest|mocha|r?spec)\b")
 _END_OF_PROGRAM = re.compile(r"\s\d?[|>]|[;\n]|&&")
 
 Moves = NDArray[np.void]
@@ -357,21 +358,22 @@ def _is_risky(step: Step, failed: Step) -> bool:
 
 def _news(step: Step, failed: Step) -> int:
     """A hash that two cases share if they made the very same call. It is 0 for a mere second try."""
-    if _gist(step) != _gist(failed):
-        return _hash(_gist(step))
+    if (gist := _gist(step, failed)) != _gist(failed, failed):
+        return _hash(gist)
     # Only ids, amounts or paths differ, if anything does.
     changed = [name for name, value in step.arguments.items() if value != failed.arguments.get(name)]
     return 0 if command_of(step) else _hash(" ".join(sorted(changed)))
 
 
-def _gist(step: Step) -> str:
-    """A call's words, but for ids, numbers and paths."""
-    if command := command_of(step):
-        words = [shell.program_of(command), *shell.without_prelude(command).split()[1:]]
-        words += re.findall(r"\b[A-Z_]+=\S*", command)
-    else:
+def _gist(step: Step, failed: Step) -> str:
+    """A call's words, less its ids and paths. A command keeps those that the failed one did not name."""
+    if not (command := command_of(step)):
         words = f"{step.tool or step.text} {unquoted(dict(sorted(step.arguments.items())))}".split()
-    return " ".join(word for word in words if not re.search(r"[\d/@]|\.\w", word))
+        return " ".join(word for word in words if not _ID_OR_PATH.search(word))
+    words = [*shell.without_prelude(command).split()[1:], *re.findall(r"\b[A-Z_]+=\S*", command)]
+    named = {*(command_of(failed) or "").split(), *(failed.error or "").split()}
+    kept = [word for word in words if not (word in named and _ID_OR_PATH.search(word))]
+    return re.sub(r"(?<!\S)[/~]\S*/|\d{4,}", "", " ".join([shell.program_of(command), *kept]))
 
 
 def _moves(steps: Sequence[Step], said_before: Mapping[int, str], unwanted: set[int]) -> Moves:

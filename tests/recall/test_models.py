@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from langchain_core.embeddings import DeterministicFakeEmbedding, Embeddings
 
-from extractor.errors import ModelError, SetupError
+from extractor.errors import InputError, ModelError, SetupError
 from extractor.recall import embedding
 from extractor.recall.embedding import DEFAULT_MODEL, DEFAULT_REVISION, Embedder
 from tests.recall.cases import DESK, REWORDED, UNRELATED, WordCounts, find, remember, remember_the_desk
@@ -72,6 +72,11 @@ def test_a_model_that_changed_its_dimensions_is_refused(make):
     model.size = 64
     with pytest.raises(SetupError, match="gives 64 dimensions"):
         memory.recall("printer")
+
+
+def test_what_is_no_model_is_refused_at_once(make):
+    with pytest.raises(InputError, match="embeddings must be"):
+        make(embeddings=len)
 
 
 class Down(WordCounts):

@@ -149,6 +149,13 @@ def test_a_case_that_fits_far_worse_than_the_first_gives_only_its_takeaway(make)
     assert (names(found.episodes), names(found.takeaways)) == (["near"], ["far"])
 
 
+def test_a_takeaway_names_no_tool_that_the_agent_lacks(make):
+    memory = make(ScriptedModel(written(takeaway="When a parcel is late, call open_trace.")))
+    memory.extract([*chat(QUERY), *tool_use("open_trace", "ok"), *chat("Thanks!")], user="ann")
+    texts = [memory.recall(QUERY, k=0, tools=tools).takeaways[0].text for tools in (None, ["refund"])]
+    assert ["open_trace" in text for text in texts] == [True, False]
+
+
 # Other users
 
 
