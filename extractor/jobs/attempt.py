@@ -6,20 +6,17 @@ Every way of extracting comes through here. They differ only in where the `Job` 
 import functools
 import logging
 import random
-import threading
 import traceback
-from collections.abc import Iterator
 from concurrent.futures import Future, InvalidStateError
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from extractor.errors import DamagedError, ExtractorError, InputError, PausedError, SetupError, StorageError
-from extractor.forking import renew_after_fork
 from extractor.jobs.status import clear_trouble, current_trouble, note_retry
-from extractor.llm.batch import BatchModel, UnansweredError
+from extractor.llm.batch import BatchModel, Outgoing, UnansweredError
 from extractor.llm.failures import UnusableReplyError
-from extractor.llm.meter import Meter
+from extractor.llm.meter import BudgetReachedError, CapReachedError, Meter
 from extractor.pipeline.accept.acceptor import Accepted
 from extractor.pipeline.run import Pipeline
 from extractor.records import Report, Status, utc_now
@@ -49,6 +46,8 @@ class Job:
     """A conversation to extract, by its key."""
 
     key: str
+    conversation: Conversation | None = None
+    """As it was when it was claimed. None if there is nothing to do."""
     accepted: Accepted | None = None
     """What the caller has just stored, which spares a read."""
     is_queued: bool = False
@@ -57,13 +56,18 @@ class Job:
     """A person asked for it to be written again, whole, whichever model wrote it before."""
     enrolment: Enrolment | None = None
     """Its requests are answered from batches."""
-    meter: Meter = field(default_factory=Meter, init=False)
-    conversation: Conversation | None = field(default=None, init=False)
-    """As it was when it was claimed."""
+    meter: Meter = field(default_factory=Meter)
+    waits_for: Outgoing | PausedError | None = field(default=None, init=False)
+    """What an enrolled one needs next: a request that a batch has to carry, or money."""
     trouble: Trouble | None = field(default=None, init=False)
     """The latest setback that this job's success would prove to be over."""
     settled: Future[None] = field(default_factory=Future, init=False)
     """Tells the queue that it may forget the job."""
+
+    @property
+    def must_run_alone(self) -> bool:
+        crashes = self.conversation.crashes if self.conversation and self.is_queued else 0
+        return crashes >= CRASHES_BEFORE_ISOLATION
 
     def report(self, status: Status, reason: str | None) -> Report:
         assert self.conversation
@@ -85,65 +89,63 @@ class Attempts:
         self.model = pipeline.configuration.model
         self._true_crashes: dict[str, int] = {}
         """The crash counts of jobs that met a database outage, which left the stored count one too high."""
-        self.after_fork()
-        renew_after_fork(self)
-
-    def after_fork(self) -> None:
-        self._turns = threading.Condition()
-        self._running = 0
-        self._solo_jobs = 0
-        """How many jobs are running alone or waiting to."""
 
     @functools.cached_property
     def batch_pipeline(self) -> Pipeline:
         return self.pipeline.with_model(BatchModel(self.model))
 
-    def make(self, job: Job) -> Report | UnansweredError | None:
-        """Returns how it ended, or the request that a batch has to carry, or None if there was nothing to do.
+    def claim(self, job: Job) -> None:
+        """Note the conversation as it is now. Whatever follows changes it only while it is still so."""
+        with self.catalog.read() as transaction:
+            seen = job.accepted.conversation if job.accepted else transaction.conversations.get(job.key)
+            job.trouble = current_trouble(transaction)
+        if seen and job.is_queued and (seen.status != "pending" or seen.due_at > utc_now()):
+            seen = None
+        if seen and job.key in self._true_crashes:
+            seen = seen.model_copy(update={"crashes": self._true_crashes[job.key]})
+        job.conversation = seen
+
+    def make(self, job: Job) -> Report | None:
+        """Returns how a claimed job ended. None if there was nothing to do, or it `waits_for` something.
 
         An error that is not this conversation's fault, such as a refused key, is raised. The caller then
         calls `put_back`.
         """
-        with self.catalog.read() as transaction:
-            seen = job.accepted.conversation if job.accepted else transaction.conversations.get(job.key)
-            is_enrolled = not job.enrolment and transaction.rows(EnrolmentRows).get(job.key) is not None
-            job.trouble = current_trouble(transaction)
-        if seen is None or (job.is_queued and (seen.status != "pending" or seen.due_at > utc_now())):
-            return None
-        if job.key in self._true_crashes:
-            seen = seen.model_copy(update={"crashes": self._true_crashes[job.key]})
-        job.conversation = seen
-        job.meter.scope = seen.scope
-        if job.enrolment and job.enrolment.content_hash != seen.content_hash:
-            return job.report("skipped", OVERTAKEN)
-        if is_enrolled and self._stays_in_batches(job):
-            return job.report("pending", IN_BATCHES)
-        with self._turn(alone=job.is_queued and seen.crashes >= CRASHES_BEFORE_ISOLATION):
-            job.meter.check()
-            try:
-                accepted = job.accepted or self._claim(job, seen)
-                return self._run(job, accepted) if accepted else job.report("skipped", OVERTAKEN)
-            except StorageError:
-                if job.is_queued:
-                    self._true_crashes[job.key] = seen.crashes
-                raise
-            except (SetupError, PausedError):
-                raise
-            except Exception as error:  # noqa: BLE001 - one conversation must not stop the others
-                is_final = not job.is_queued or isinstance(error, UnusableReplyError | InputError)
-                return self._fail(job, seen, _cause(error), is_final)
+        report = self._make(job, job.conversation) if job.conversation else None
+        if job.enrolment and not job.waits_for:
+            with self.catalog.write() as transaction:
+                transaction.rows(EnrolmentRows).remove_if_same(job.enrolment)
+        return report
 
-    def put_back(self, job: Job, reason: str, due_at: datetime | None = None) -> Report | None:
+    def put_back(self, job: Job, reason: str, due_at: datetime | None) -> Report | None:
         """Leave the conversation pending, without counting an attempt or a crash."""
-        seen = job.conversation = job.conversation or (job.accepted.conversation if job.accepted else None)
-        if seen is None:
+        if not (seen := job.conversation) or job.enrolment:
             return None
         with self.catalog.write() as transaction:
-            if (current := transaction.conversations.lock_if_current(seen)) and current.status == "pending":
+            if current := transaction.conversations.lock_if_current(seen):
                 leave_pending(transaction, current, reason, due_at or utc_now(), crashes=seen.crashes)
         return job.report("pending", reason)
 
-    def _claim(self, job: Job, seen: Conversation) -> Accepted | None:
+    def _make(self, job: Job, seen: Conversation) -> Report | None:
+        if job.enrolment and job.enrolment.content_hash != seen.content_hash:
+            return job.report("skipped", OVERTAKEN)
+        if not job.enrolment and self._stays_in_batches(job):
+            return job.report("pending", IN_BATCHES)
+        job.meter.check()
+        try:
+            accepted = job.accepted or self._load(job, seen)
+            return self._run(job, accepted) if accepted else job.report("skipped", OVERTAKEN)
+        except StorageError:
+            if job.is_queued:
+                self._true_crashes[job.key] = seen.crashes
+            raise
+        except (SetupError, PausedError):
+            raise
+        except Exception as error:  # noqa: BLE001 - one conversation must not stop the others
+            is_final = not job.is_queued or isinstance(error, UnusableReplyError | InputError)
+            return self._fail(job, seen, _cause(error), is_final)
+
+    def _load(self, job: Job, seen: Conversation) -> Accepted | None:
         """Read the transcript. None if the conversation has been replaced since it was `seen`."""
         if job.is_queued and seen.crashes >= MAX_CRASHES:
             raise InputError(f"The worker died {seen.crashes} times while extracting it.")
@@ -160,15 +162,19 @@ class Attempts:
             raise DamagedError("Its transcript was pruned.")
         return Accepted(seen, transcript, row=row) if transcript else None
 
-    def _run(self, job: Job, accepted: Accepted) -> Report | UnansweredError:
+    def _run(self, job: Job, accepted: Accepted) -> Report | None:
         meter = job.meter
+        meter.scope = accepted.conversation.scope
         meter.on_wait = functools.partial(self._note_wait, job, accepted.conversation)
         with memory_span("upsert_memory", meter.scope, accepted.conversation.id) as span:
             try:
                 pipeline = self.batch_pipeline if job.enrolment else self.pipeline
                 stored = pipeline.run(accepted, meter, redo=job.is_redo)
-            except UnansweredError as request:
-                return request
+            except (UnansweredError, CapReachedError, BudgetReachedError) as error:
+                if not job.enrolment:
+                    raise
+                job.waits_for = error.request if isinstance(error, UnansweredError) else error
+                return None
             finally:
                 meter.on_wait = None
                 note_usage(span, self.model.name, meter.usage.input_tokens, meter.usage.output_tokens)
@@ -202,7 +208,7 @@ class Attempts:
 
     def _note_wait(self, job: Job, seen: Conversation, cause: str, next_try_at: datetime) -> None:
         with self.catalog.write() as transaction:
-            if (current := transaction.conversations.lock_if_current(seen)) and current.status == "pending":
+            if current := transaction.conversations.lock_if_current(seen):
                 # The due time never moves earlier, or a worker could take what a caller is still extracting.
                 leave_pending(transaction, current, cause, max(current.due_at, next_try_at))
             job.trouble = note_retry(transaction, self.model.name, cause, next_try_at)
@@ -213,6 +219,9 @@ class Attempts:
         A worker leaves it unless its transcript has changed. A caller also takes it over when nothing has
         been paid for yet, or when it was enrolled with another recipe.
         """
+        with self.catalog.read() as transaction:
+            if not transaction.rows(EnrolmentRows).get(job.key):
+                return False
         recipe = self.pipeline.configuration.recipe.id
         with self.catalog.write() as transaction:
             current = transaction.conversations.lock(job.key)
@@ -225,21 +234,6 @@ class Attempts:
                 return True
             transaction.rows(EnrolmentRows).remove([job.key])
         return False
-
-    @contextmanager
-    def _turn(self, alone: bool) -> Iterator[None]:
-        """A job that must run alone waits for the running ones to end, and new ones wait for it."""
-        with self._turns:
-            self._solo_jobs += alone
-            self._turns.wait_for(lambda: not self._running if alone else not self._solo_jobs)
-            self._running += 1
-        try:
-            yield
-        finally:
-            with self._turns:
-                self._running -= 1
-                self._solo_jobs -= alone
-                self._turns.notify_all()
 
 
 def leave_pending(

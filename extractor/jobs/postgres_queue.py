@@ -93,11 +93,7 @@ class PostgresQueue(JobQueue):
             yield self._deliveries(inbox, stop, serving)
         finally:
             leave.set()
-            deadline = time.monotonic() + GRACE_SECONDS
-            while not serving.done() and time.monotonic() < deadline:
-                while not inbox.empty():
-                    inbox.get().release()  # It is still due, so the next sweep queues it again.
-                wait([serving], POLL_SECONDS / 4)
+            wait([serving], GRACE_SECONDS)
 
     def _deliveries(
         self, inbox: SimpleQueue[Job], stop: threading.Event, serving: Future[None]
@@ -124,12 +120,16 @@ class PostgresQueue(JobQueue):
     async def _run_worker(self, inbox: SimpleQueue[Job], concurrency: int, leave: threading.Event) -> None:
         connector = procrastinate.PsycopgConnector(conninfo=self._conninfo, min_size=1, max_size=4)
         app = procrastinate.App(connector=connector)
+        held: set[Job] = set()
 
         @app.task(name=TASK, queue=QUEUE)
         async def extract(key: str) -> None:
-            job = Job(key, is_queued=True)
-            inbox.put(job)
-            await asyncio.wrap_future(job.settled)
+            if not leave.is_set():
+                job = Job(key, is_queued=True)
+                held.add(job)
+                inbox.put(job)
+                await asyncio.wrap_future(job.settled)
+                held.remove(job)
 
         async with app.open_async():
             worker = asyncio.create_task(
@@ -145,23 +145,21 @@ class PostgresQueue(JobQueue):
                 )
             )
             try:
-                await self._maintain(app, worker, leave)
+                next_sweep = 0.0
+                while not leave.is_set() and not worker.done():
+                    if self._news.is_set() or time.monotonic() >= next_sweep:
+                        self._news.clear()
+                        await _recover_stalled(app)
+                        await asyncio.to_thread(self._sweep)
+                        next_sweep = time.monotonic() + SWEEP_SECONDS
+                    await asyncio.sleep(POLL_SECONDS / 2)
             finally:
+                leave.set()
+                for job in held:
+                    job.release()  # If it is still due, the next sweep queues it again.
                 worker.cancel()
                 with contextlib.suppress(asyncio.CancelledError):
                     await worker
-
-    async def _maintain(
-        self, app: procrastinate.App, worker: "asyncio.Task[None]", leave: threading.Event
-    ) -> None:
-        next_sweep = 0.0
-        while not leave.is_set() and not worker.done():
-            if self._news.is_set() or time.monotonic() >= next_sweep:
-                self._news.clear()
-                await _recover_stalled(app)
-                await asyncio.to_thread(self._sweep)
-                next_sweep = time.monotonic() + SWEEP_SECONDS
-            await asyncio.sleep(POLL_SECONDS / 2)
 
     def _sweep(self) -> None:
         """Queue a job for each due conversation that has none, such as a retry."""

@@ -1,9 +1,8 @@
 """How submitted conversations reach workers."""
 
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 from extractor.forking import renew_after_fork
 from extractor.jobs.attempt import Job
@@ -17,8 +16,11 @@ GRACE_SECONDS = 8.0
 """How long the calls under way get to finish when a run is stopped."""
 
 
-class JobQueue(ABC):
-    """Delivers each conversation that is due, at least once."""
+class JobQueue:
+    """Delivers each conversation that is due, at least once.
+
+    In a folder the pending rows are the whole queue. A file lock elects one worker, until it dies or freezes.
+    """
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
@@ -32,43 +34,23 @@ class JobQueue(ABC):
         """Look for due conversations now, since some were made due without `enqueue`."""
         self._news.set()
 
-    @abstractmethod
     def prepare(self) -> None:
         """Create what the queue needs. Call it before the transaction that enqueues."""
 
-    @abstractmethod
     def enqueue(self, transaction: Transaction, conversation: Conversation) -> None:
         """Add a job, inside the transaction that stores the transcript."""
 
-    @abstractmethod
-    def consume(
-        self, concurrency: int, stop: threading.Event
-    ) -> AbstractContextManager[Iterator[Job | None]]:
-        """Jobs as they come due, with a None at least every `POLL_SECONDS` in between.
-
-        They end at `stop`, or sooner if it is another worker's turn. Settle them before the block ends.
-        """
-
-    @abstractmethod
     def workers(self) -> int:
         """How many workers serve this queue, in any process."""
-
-
-class FolderQueue(JobQueue):
-    """The pending rows are the queue. A file lock elects one worker, until that one dies or freezes."""
-
-    def prepare(self) -> None:
-        pass
-
-    def enqueue(self, transaction: Transaction, conversation: Conversation) -> None:
-        pass
-
-    def workers(self) -> int:
         with self._catalog.database.lock("worker", 0) as was_free:
             return int(not was_free)
 
     @contextmanager
     def consume(self, concurrency: int, stop: threading.Event) -> Iterator[Iterator[Job | None]]:
+        """Jobs as they come due, with a None at least every `POLL_SECONDS` in between.
+
+        They end at `stop`, or sooner if it is another worker's turn. Settle them before the block ends.
+        """
         with self._catalog.database.lock("worker", 0) as lease:
             if not lease:
                 stop.wait(POLL_SECONDS)

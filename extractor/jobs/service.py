@@ -8,10 +8,10 @@ from datetime import datetime, timedelta
 
 from extractor.errors import DamagedError, InputError, SetupError
 from extractor.jobs.attempt import Attempts, Job
-from extractor.jobs.batches import has_any_in_batches
+from extractor.jobs.batches import Batches, collect_ended, has_any_in_batches
 from extractor.jobs.budget import Budget, budget_of, spent_today
 from extractor.jobs.check import check_setup
-from extractor.jobs.queue import FolderQueue, JobQueue
+from extractor.jobs.queue import JobQueue
 from extractor.jobs.run import OnReport, Run
 from extractor.jobs.status import ask_to_try_now, current_trouble, is_showing, showing
 from extractor.jobs.worker import Worker
@@ -87,7 +87,7 @@ class Jobs:
         self._configuration.checked_recipe()
         taken = self._acceptor.accept(transcript, self._terms(restore_forgotten, None, same_id))
         reports: list[Report] = []
-        run = Run(self._attempts, 0, on_report=lambda report, _: reports.append(report), publish_every=None)
+        run = Run(self._attempts, 0, on_report=lambda report, _: reports.append(report))
         run.work([_as_job(taken)])
         if isinstance(run.halt, SetupError):
             raise run.halt
@@ -107,14 +107,8 @@ class Jobs:
     ) -> Summary:
         run = self._new_run(max_cost, batch, wait, on_report)
         self._configuration.checked_recipe()
-        taken = self._accept_each(items, self._terms(restore_forgotten, max_cost, same_id), run)
-        with showing(self._catalog, "extracting"):
-            if batch:
-                conversations = (each.conversation if isinstance(each, Accepted) else each for each in taken)
-                run.work_in_batches(conversations, wait=wait)
-            else:
-                run.work(map(_as_job, taken))
-        return self._finish(run)
+        jobs = self._accept_each(items, self._terms(restore_forgotten, max_cost, same_id), run)
+        return self._work(run, jobs, batch, wait)
 
     def reprocess(
         self,
@@ -131,21 +125,13 @@ class Jobs:
         self._catalog.store.check_owner()
         self._model.check()
         self._configuration.adopt_schema()
-        stale = self._stale(filters, force)
-        with showing(self._catalog, "extracting"):
-            if batch:
-                run.work_in_batches(stale, wait=wait, is_redo=True)
-            else:
-                run.work(Job(conversation.key, is_redo=True) for conversation in stale)
-        return self._finish(run)
+        jobs = (Job(each.key, each, is_redo=True) for each in self._stale(filters, force))
+        return self._work(run, jobs, batch, wait)
 
     def collect(self, *, wait: bool, cancel: bool, on_report: OnReport | None) -> Summary:
         if not has_any_in_batches(self._catalog):
             return Summary()
-        run = self._new_run(None, True, wait, on_report)
-        with showing(self._catalog, "extracting"):
-            run.work_in_batches((), wait=wait, cancel=cancel)
-        return self._finish(run)
+        return self._work(self._new_run(None, True, wait, on_report), (), True, wait, cancel)
 
     def estimate(
         self,
@@ -158,7 +144,7 @@ class Jobs:
         """What `extract_many` would send and cost. Those that it would extract count as pending."""
         if batch:
             check_batches(self._model.name)
-        run = Run(self._attempts, 0, on_report=on_report, publish_every=None)
+        run = Run(self._attempts, 0, on_report=on_report)
         run.work(item if isinstance(item, Report) else self._estimate(item, batch, same_id) for item in items)
         return run.summary
 
@@ -214,8 +200,8 @@ class Jobs:
         started = utc_now()
         self._eraser.finish_interrupted()
         batches = Run(self._attempts, self.concurrency)
-        batches.look_at_batches()
-        run = Run(self._attempts, self.concurrency)
+        collect_ended(batches)
+        run = self._new_run(None, False, True, None)
         while not run.halt and self._hurry(started, due_only):
             self._model.check()
             self._configuration.checked_recipe()
@@ -228,10 +214,7 @@ class Jobs:
 
     def retry(self, scope: str | None, conversation_id: str | None, capped: bool = False) -> int:
         with self._catalog.write() as transaction:
-            queue = transaction.rows(QueueRows)
-            count = queue.end_delays(scope, conversation_id) + queue.requeue_failed(scope, conversation_id)
-            if capped:
-                count += queue.release_capped(scope, conversation_id)
+            count = transaction.rows(QueueRows).retry(scope, conversation_id, capped)
             ask_to_try_now(transaction)
         self._queue.wake()
         return count
@@ -297,7 +280,14 @@ class Jobs:
             self._attempts, self.concurrency, max_cost=max_cost, on_report=on_report, publish_every=every
         )
 
-    def _finish(self, run: Run) -> Summary:
+    def _work(
+        self, run: Run, jobs: Iterable[Job | Report], batch: bool, wait: bool, cancel: bool = False
+    ) -> Summary:
+        with showing(self._catalog, "extracting"):
+            if batch:
+                Batches(run, cancel).work(jobs, wait)
+            else:
+                run.work(jobs)
         self._catalog.publish()
         if isinstance(run.halt, SetupError):
             raise RunStoppedError(run.summary)
@@ -311,7 +301,7 @@ class Jobs:
 
     def _accept_each(
         self, items: Iterable[Transcript | Report], terms: Terms, run: Run
-    ) -> Iterator[Accepted | Report]:
+    ) -> Iterator[Job | Report]:
         for item in items:
             if isinstance(item, Report):
                 yield item
@@ -320,7 +310,7 @@ class Jobs:
             # If a file holds a conversation twice, the second sees the result of the first.
             run.wait_for(key_of(item))
             try:
-                yield self._acceptor.accept(item, terms)
+                yield _as_job(self._acceptor.accept(item, terms))
             except InputError as error:
                 yield transcript_report(item, "failed", str(error))
 
@@ -365,7 +355,7 @@ class Jobs:
 
 
 def _as_job(taken: Accepted | Report) -> Job | Report:
-    return Job(taken.conversation.key, taken) if isinstance(taken, Accepted) else taken
+    return Job(taken.conversation.key, taken.conversation, taken) if isinstance(taken, Accepted) else taken
 
 
 def _ago(period: timedelta | None) -> datetime | None:
@@ -374,7 +364,7 @@ def _ago(period: timedelta | None) -> datetime | None:
 
 def _queue_for(catalog: Catalog) -> JobQueue:
     if not isinstance(catalog.database, PostgresDatabase):
-        return FolderQueue(catalog)
+        return JobQueue(catalog)
     from extractor.jobs.postgres_queue import PostgresQueue
 
     return PostgresQueue(catalog, catalog.database.conninfo)

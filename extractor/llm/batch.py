@@ -8,7 +8,7 @@ come: the requests that were answered get their stored replies, and the first th
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from extractor.errors import ExtractorError, SetupError
@@ -16,12 +16,12 @@ from extractor.llm import failures
 from extractor.llm.diagnosis import Refusal, diagnose, interpret, refusal_in
 from extractor.llm.failures import AccountError, UnavailableError
 from extractor.llm.forms import Form, Question, phrase, read_answer
-from extractor.llm.meter import Meter, estimate_tokens, most_it_could_cost, price
+from extractor.llm.meter import Meter, most_it_could_cost, price
 from extractor.llm.model import Model
 from extractor.llm.providers import provider_of
 from extractor.records import Usage
 from extractor.records.base import digest
-from extractor.records.batches import Exchange
+from extractor.records.batches import Enrolment, Exchange
 
 if TYPE_CHECKING:
     from langchain_core.messages import AIMessage
@@ -34,34 +34,42 @@ TIMEOUT_SECONDS = 300
 _TAG = "episode_extractor"
 _ENDED = ("completed", "failed", "expired", "cancelled")
 # The failures that asking again in the same way would not mend, most specific first.
-_LASTING = {
-    kind.__name__: kind
-    for kind in (
-        failures.BadRequestError,
-        failures.RefusedError,
-        failures.RequestTooLargeError,
-        failures.OutOfRoomError,
-        failures.UnusableReplyError,
-    )
-}
+_LASTING = (
+    failures.BadRequestError,
+    failures.RefusedError,
+    failures.RequestTooLargeError,
+    failures.OutOfRoomError,
+    failures.UnusableReplyError,
+)
+
+
+@dataclass(frozen=True)
+class Outgoing:
+    """A conversation's next request, ready for a batch."""
+
+    enrolment: Enrolment
+    exchange: Exchange
+    line: bytes
+    most_cost: float
 
 
 @dataclass(eq=False)
 class UnansweredError(Exception):
-    """A request has no stored reply yet. The error carries that request, ready for a batch."""
+    """A request has no stored reply yet."""
 
-    exchange: Exchange
-    body: dict[str, Any]
-    most_cost: float
+    request: Outgoing
 
 
-@dataclass
+@dataclass(kw_only=True)
 class BatchMeter(Meter):
-    """The meter of a conversation that is in batches, with the replies that it has had so far."""
+    """The meter of a conversation that is in batches."""
 
-    unused: list[Exchange] = field(default_factory=list)
-    may_call: bool = False
+    enrolment: Enrolment
+    may_call: bool
     """Whether a request without a reply goes to the model directly, at the full price."""
+
+    def __post_init__(self) -> None:
+        self.unused = [exchange for exchange in self.enrolment.exchanges if exchange.is_answered]
 
 
 class BatchModel(Model):
@@ -79,35 +87,35 @@ class BatchModel(Model):
         # The note is left out of the key, so that an outcome reported meanwhile wastes no paid reply.
         key = digest([message.text for message in question.messages], question.shape.schema)
         forms = self.forms_to_try(question.shape)
-        for exchange in [each for each in meter.unused if each.question == key and each.is_answered]:
+        for exchange in [each for each in meter.unused if each.question == key]:
             meter.unused.remove(exchange)
             if exchange.reply is not None:
                 self.accepted_forms[question.shape.text] = Form(exchange.form)
                 return read_answer(_message(json.loads(exchange.reply)), question.shape)
             if exchange.failure != failures.BadRequestError.__name__:
-                raise _LASTING[exchange.failure or ""](exchange.cause or "")
+                raise getattr(failures, exchange.failure or "")(exchange.cause or "")
             forms = [form for form in forms if form != exchange.form] or forms
         if meter.may_call:
             return self._direct.answer(question, meter)
-        raise self._unanswered(question, Exchange(question=key, form=forms[0].value))
+        raise UnansweredError(self._outgoing(meter.enrolment, question, key, forms[0]))
 
-    def _unanswered(self, question: Question, exchange: Exchange) -> UnansweredError:
+    def _outgoing(self, enrolment: Enrolment, question: Question, key: str, form: Form) -> Outgoing:
         from langchain_core.messages import convert_to_openai_messages
 
-        messages, options = phrase(question, Form(exchange.form), self.loaded_profile)
+        prompt = phrase(question, form, self.loaded_profile)
         room = min(question.room or self.output_room, self.largest_output)
         settings = {name: getattr(self.chat, name, None) for name in ("temperature", "reasoning_effort")}
         body = {
             "model": self.name.partition(":")[2],
-            "messages": convert_to_openai_messages(messages),
+            "messages": convert_to_openai_messages(prompt.messages),
             "max_completion_tokens": room,
             **{name: value for name, value in settings.items() if value is not None},
-            **options,
-            **({"tool_choice": "required"} if "tools" in options else {}),
+            **prompt.options,
+            **({"tool_choice": "required"} if form is Form.TOOL else {}),
         }
-        tokens = estimate_tokens("".join(message.text for message in messages) + json.dumps(options))
-        most = 0.0 if self.is_unpriced else most_it_could_cost(self.name, tokens, room) * BATCH_SHARE
-        return UnansweredError(exchange, body, most)
+        line = json.dumps({"custom_id": enrolment.key, "method": "POST", "url": ENDPOINT, "body": body})
+        most = 0.0 if self.is_unpriced else most_it_could_cost(self.name, prompt.tokens, room) * BATCH_SHARE
+        return Outgoing(enrolment, Exchange(question=key, form=form.value), line.encode(), most)
 
 
 def _message(reply: dict[str, Any]) -> "AIMessage":
@@ -140,35 +148,11 @@ class RemoteBatch:
 
 @dataclass(frozen=True)
 class Result:
-    """One line of a result file: a chat completion, or the reason why there is none."""
+    """One line of a result file."""
 
-    custom_id: str
-    completion: dict[str, Any] | None = None
-    failure: ExtractorError | None = None
-
-    def added_to(self, exchange: Exchange) -> Exchange:
-        """The exchange with this result filled in. After an outage or an expiry it stays unanswered."""
-        if self.completion is None:
-            kind = next((name for name, kind in _LASTING.items() if isinstance(self.failure, kind)), None)
-            return exchange.model_copy(update={"failure": kind, "cause": str(self.failure)})
-        choice = self.completion["choices"][0]
-        message = choice.get("message") or {}
-        calls = [call.get("function") or {} for call in message.get("tool_calls") or ()]
-        reply = {
-            "text": message.get("content") or "",
-            "arguments": [call.get("arguments") or "" for call in calls],
-            "finish_reason": choice.get("finish_reason"),
-        }
-        return exchange.model_copy(update={"reply": json.dumps(reply)})
-
-    def usage(self, model: str) -> Usage:
-        if self.completion is None:
-            return Usage()
-        counts = self.completion.get("usage") or {}
-        read = counts.get("prompt_tokens") or 0
-        written = counts.get("completion_tokens") or 0
-        cost = (price(model, read, written) or 0.0) * BATCH_SHARE
-        return Usage(calls=1, input_tokens=read, output_tokens=written, cost=cost)
+    answer: dict[str, str | None]
+    """The fields that it fills in of its `Exchange`. After an outage or an expiry, that stays unanswered."""
+    usage: Usage
 
 
 def has_batches(model_name: str) -> bool:
@@ -178,10 +162,6 @@ def has_batches(model_name: str) -> bool:
 def check_batches(model_name: str) -> None:
     if not has_batches(model_name):
         raise SetupError(f"Batches are for models on Groq, and {model_name} is not one. Leave out --batch.")
-
-
-def request_line(custom_id: str, body: dict[str, Any]) -> bytes:
-    return json.dumps({"custom_id": custom_id, "method": "POST", "url": ENDPOINT, "body": body}).encode()
 
 
 class BatchApi:
@@ -241,8 +221,8 @@ class BatchApi:
             if (batch := self.fetch(batch_id)) and not batch.has_ended:
                 raise
 
-    def results(self, batch: RemoteBatch) -> Iterator[Result]:
-        """A request with no readable line has no result, like one that expired."""
+    def results(self, batch: RemoteBatch) -> Iterator[tuple[str, Result]]:
+        """Each result with its conversation's key. A request with no readable line has none, as if it expired."""
         for file_id in batch.result_files:
             content = b""
             with self._translating(unless=(404,)):
@@ -253,7 +233,7 @@ class BatchApi:
         with self._translating(unless=(404,)):
             self._client.files.delete(file_id)
 
-    def _result(self, line: bytes) -> Result | None:
+    def _result(self, line: bytes) -> tuple[str, Result] | None:
         try:
             row = json.loads(line)
             custom_id = str(row["custom_id"])
@@ -263,9 +243,11 @@ class BatchApi:
             return None
         body = response.get("body")
         if status == 200 and isinstance(body, dict) and body.get("choices"):
-            return Result(custom_id, completion=body)
+            return custom_id, _completion(body, self._name)
         refusal = Refusal.from_body(status if status >= 400 else 500, body or row.get("error"), {})
-        return Result(custom_id, failure=diagnose(refusal, self._name, sent=None))
+        failure = diagnose(refusal, self._name, sent=None)
+        kind = next((kind.__name__ for kind in _LASTING if isinstance(failure, kind)), None)
+        return custom_id, Result({"failure": kind, "cause": str(failure)}, Usage())
 
     def _listing(self, resource: Any) -> Iterator[dict[str, Any]]:
         query: dict[str, str] = {}
@@ -299,6 +281,24 @@ class BatchApi:
             f"The provider refused a batch for {self._name} ({refusal.label}). Batches need a paid account "
             "and are off under Zero Data Retention. Change that at the provider, or leave out --batch."
         )
+
+
+def _completion(body: dict[str, Any], model: str) -> Result:
+    choice = body["choices"][0]
+    message = choice.get("message") or {}
+    calls = [call.get("function") or {} for call in message.get("tool_calls") or ()]
+    reply = {
+        "text": message.get("content") or "",
+        "arguments": [call.get("arguments") or "" for call in calls],
+        "finish_reason": choice.get("finish_reason"),
+    }
+    counts = body.get("usage") or {}
+    read = counts.get("prompt_tokens") or 0
+    written = counts.get("completion_tokens") or 0
+    cost = (price(model, read, written) or 0.0) * BATCH_SHARE
+    return Result(
+        {"reply": json.dumps(reply)}, Usage(calls=1, input_tokens=read, output_tokens=written, cost=cost)
+    )
 
 
 def _file_name(tag: str) -> str:

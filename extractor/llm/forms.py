@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from extractor.llm.failures import OutOfRoomError, RefusedError, UnusableReplyError
+from extractor.llm.meter import estimate_tokens
 from extractor.llm.providers import Profile
 from extractor.llm.schemas import as_declared, strict_schema
 from extractor.prompt_files import prompt
@@ -63,6 +64,22 @@ class Question:
     """The output allowance in tokens. None takes the model's usual one."""
 
 
+@dataclass(frozen=True)
+class Prompt:
+    """What one call sends. The options are in the terms of OpenAI's chat API."""
+
+    messages: list["BaseMessage"]
+    options: dict[str, Any]
+
+    @property
+    def text(self) -> str:
+        return "".join(message.text for message in self.messages)
+
+    @functools.cached_property
+    def tokens(self) -> int:
+        return estimate_tokens(self.text + json.dumps(self.options))
+
+
 def forms_for(profile: Profile, shape: Shape) -> list[Form]:
     """The forms worth trying, in order."""
     if not profile.has_tools:
@@ -71,8 +88,7 @@ def forms_for(profile: Profile, shape: Shape) -> list[Form]:
     return list(Form) if can_be_strict else [Form.TOOL, Form.TEXT]
 
 
-def phrase(question: Question, form: Form, profile: Profile) -> tuple[list["BaseMessage"], dict[str, Any]]:
-    """The messages and the options, in the terms of OpenAI's chat API."""
+def phrase(question: Question, form: Form, profile: Profile) -> Prompt:
     from langchain_core.messages import HumanMessage
 
     shape = question.shape
@@ -89,7 +105,7 @@ def phrase(question: Question, form: Form, profile: Profile) -> tuple[list["Base
     is_spelt_out = form is Form.TEXT or (form is Form.STRICT and profile.hides_json_schema)
     schema = prompt("json_only", schema=shape.text) if is_spelt_out else ""
     last = HumanMessage("\n\n".join(filter(None, [asked, question.note, schema])))
-    return [*question.messages[:-1], last], options
+    return Prompt([*question.messages[:-1], last], options)
 
 
 def read_answer(reply: "AIMessage", shape: Shape) -> dict[str, Any]:

@@ -37,19 +37,21 @@ class CostCap:
     def __init__(self, dollars: float) -> None:
         self._dollars = dollars
         self.spent = 0.0
+        self.in_batches = 0.0
+        """What the run's batches have cost, or may yet. It changes only while no call is under way."""
         self._set_aside: list[float] = []
         self._changed = threading.Condition()
 
     @property
     def left(self) -> float:
-        return max(self._dollars - self.spent, 0.0)
+        return max(self._dollars - self.spent - self.in_batches, 0.0)
 
     @contextmanager
     def setting_aside(self, at_most: float) -> Iterator[None]:
         with self._changed:
-            while self._would_pass(at_most):
+            while at_most + sum(self._set_aside) > self.left:
                 if not self._set_aside:
-                    raise self._reached()
+                    raise self.reached()
                 self._changed.wait()
             self._set_aside.append(at_most)
         try:
@@ -59,21 +61,11 @@ class CostCap:
                 self._set_aside.remove(at_most)
                 self._changed.notify_all()
 
-    def reserve(self, at_most: float) -> None:
-        """Count the amount as spent. The caller corrects that with `spend` once the true cost is known."""
-        with self._changed:
-            if self._would_pass(at_most):
-                raise self._reached()
-            self.spent += at_most
-
     def spend(self, dollars: float) -> None:
         with self._changed:
             self.spent += dollars
 
-    def _would_pass(self, dollars: float) -> bool:
-        return self.spent + sum(self._set_aside) + dollars > self._dollars
-
-    def _reached(self) -> CapReachedError:
+    def reached(self) -> CapReachedError:
         return CapReachedError(f"Another call could pass the cost cap of ${self._dollars:g}.")
 
 

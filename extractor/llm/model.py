@@ -1,11 +1,9 @@
-"""The language model, and the one way to ask it something.
+"""The language model.
 
-`ask` has LangMem put a request into words and read the answer. Between the two, `answer` finds a form that
-the provider accepts, and `call` paces, pays for and repeats each call.
+`answer` finds a form of question that the provider accepts, and `call` paces, pays for and repeats each call.
 """
 
 import functools
-import json
 import logging
 import math
 import random
@@ -19,7 +17,7 @@ from extractor.errors import SetupError
 from extractor.forking import ForkSafeLock, leave_to_parent, renew_after_fork
 from extractor.llm import failures, providers
 from extractor.llm.diagnosis import headers_of, interpret
-from extractor.llm.forms import Form, Question, Shape, forms_for, phrase, read_answer
+from extractor.llm.forms import Form, Prompt, Question, Shape, forms_for, phrase, read_answer
 from extractor.llm.meter import CostCap, Ledger, Meter, estimate_tokens, most_it_could_cost, price
 from extractor.llm.pacing import Call, Pacer
 from extractor.llm.providers import Profile
@@ -53,20 +51,6 @@ class Request:
     """The output allowance in tokens. None takes the model's usual one."""
 
 
-@dataclass(frozen=True)
-class _Prompt:
-    messages: list["BaseMessage"]
-    options: dict[str, Any]
-
-    @functools.cached_property
-    def text(self) -> str:
-        return "".join(message.text for message in self.messages)
-
-    @functools.cached_property
-    def tokens(self) -> int:
-        return estimate_tokens(self.text + json.dumps(self.options))
-
-
 class Model:
     """A chat model that is loaded on first use, so that recall and submit need no key.
 
@@ -85,7 +69,6 @@ class Model:
         self.ledger = Ledger()
         """Where every call is booked. A manager puts its db's here."""
         self._given_limits = (rpm, tpm)
-        self._may_set_temperature = True
         self._stated_output_limit: int | None = None
         self._stated_request_limit: int | None = None
         self._typical_output = 300.0
@@ -137,7 +120,7 @@ class Model:
                     raise SetupError(
                         "This needs a language model, and verbatim is none. Name one with --model."
                     )
-                self._chat = providers.load(self.name, self._may_set_temperature)
+                self._chat = providers.load(self.name)
             return self._chat
 
     @functools.cached_property
@@ -169,9 +152,9 @@ class Model:
         is_particular = False
         while True:
             form = forms.pop(0)
-            messages, options = phrase(question, form, self.loaded_profile)
+            prompt = phrase(question, form, self.loaded_profile)
             try:
-                reply = self.call(messages, meter, question.room, **options)
+                reply = self.call(prompt.messages, meter, question.room, **prompt.options)
                 break
             except failures.InvalidJsonError:
                 if not forms or (question.room or 0) <= self.output_room:
@@ -207,7 +190,7 @@ class Model:
         `options` go to the chat model: `response_format`, or `tools`. With `tools` a tool call is forced,
         unless `tool_choice` is `auto`.
         """
-        prompt = _Prompt(list(messages), options)
+        prompt = Prompt(list(messages), options)
         outages = 0
         refusals = 0
         while True:
@@ -221,9 +204,9 @@ class Model:
                 self._stated_request_limit = error.limit or self._stated_request_limit
                 raise
             except failures.TemperatureError:
-                is_our_setting = not self.given and getattr(chat, "temperature", None) is not None
-                if not (is_our_setting and self._drop_temperature(chat)):
+                if self.given or getattr(chat, "temperature", None) is None:
                     raise
+                self._chat = chat.model_copy(update={"temperature": None})
             except failures.RateLimitedError as error:
                 refusals += 1
                 if refusals == RATE_LIMIT_TRIES:
@@ -245,17 +228,7 @@ class Model:
             raise SetupError(f"{error} It leaves no room for an episode. Choose another model.") from None
         self._stated_output_limit = min(lower, self.largest_output)
 
-    def _drop_temperature(self, refused: "BaseChatModel") -> bool:
-        """Load the model again without a temperature. False if the refused one was loaded so already."""
-        with self._loading:
-            if refused is self._chat:
-                if not self._may_set_temperature:
-                    return False
-                self._may_set_temperature = False
-                self._chat = None
-        return True
-
-    def _pay_for_call(self, chat: "BaseChatModel", prompt: _Prompt, room: int, meter: Meter) -> "AIMessage":
+    def _pay_for_call(self, chat: "BaseChatModel", prompt: Prompt, room: int, meter: Meter) -> "AIMessage":
         """Under a cost cap or a daily budget, the most that the call could cost is set aside first."""
         is_limited = meter.cap is not None or self.ledger.daily_budget is not None
         most = most_it_could_cost(self.name, prompt.tokens, room) if is_limited else 0.0
@@ -278,7 +251,7 @@ class Model:
         return reply
 
     def _call_once(
-        self, chat: "BaseChatModel", prompt: _Prompt, room: int, limit: int | None, meter: Meter
+        self, chat: "BaseChatModel", prompt: Prompt, room: int, limit: int | None, meter: Meter
     ) -> tuple["AIMessage", Usage]:
         profile = self.loaded_profile
         expected = prompt.tokens * self._tokens_per_estimate
@@ -287,10 +260,8 @@ class Model:
         used = 0
         headers = None
         try:
-            if expected + room > (self._pacer.token_limit or float("inf")):
-                raise failures.RequestTooLargeError(
-                    f"The request is over the per-minute limit of {self.name}."
-                )
+            if expected + room > (self.tokens_per_minute or math.inf):
+                raise failures.RequestTooLargeError(f"The request is over {self.name}'s per-minute limit.")
             reply = call.run(lambda: providers.invoke(chat, profile, prompt.messages, prompt.options, limit))
             usage = self._usage(reply, prompt.tokens)
             used = usage.input_tokens + usage.output_tokens

@@ -42,8 +42,6 @@ class Profile:
     decodes_json_schema: bool = False
     hides_json_schema: bool = False
     """The schema constrains what it writes but is not shown to it, so the prompt has to."""
-    takes_output_limit: bool = False
-    """Each call may carry `max_tokens`. Other models get the limit through a setting of their own."""
     largest_request: int = 32_000
     """In tokens. Models read more than this, but what they write about it gets vaguer."""
     output_room: int = 2_000
@@ -56,7 +54,7 @@ class Profile:
 # These models think before they write, and that comes out of the output allowance.
 _REASONING = Profile(output_room=4_000, deadline=180)
 _PROFILES = {
-    "groq": Profile(takes_output_limit=True, deadline=90),
+    "groq": Profile(deadline=90),
     "openai": _REASONING,
     "azure": _REASONING,
     "anthropic": _REASONING,
@@ -66,7 +64,6 @@ _PROFILES = {
         is_small=True,
         has_tools=False,
         decodes_json_schema=True,
-        takes_output_limit=True,
         largest_request=3_500,
         output_room=512,
         concurrency=1,
@@ -83,8 +80,7 @@ _PROFILES = {
 _OTHER = Profile(deadline=600)
 # A provider is called one thing in a model's name, and another by its chat model.
 _SAME_PROVIDER = {"azure_openai": "azure", "bedrock_converse": "bedrock", "amazon_bedrock": "bedrock"}
-# These models cannot be made to call a tool, though LangChain's profiles do not say so.
-_UNFORCED = ("anthropic:claude-fable-5-1",)
+_SDKS = {"openai": "openai", "azure": "openai", "anthropic": "anthropic"}
 _OUTPUT_LIMITS = ("max_tokens", "max_output_tokens", "max_completion_tokens", "num_predict", "max_new_tokens")
 
 
@@ -116,16 +112,13 @@ def profile_of(name: str) -> Profile:
 def refined(profile: Profile, chat: "BaseChatModel") -> Profile:
     """Add what LangChain knows of the loaded model."""
     known = _langchain_profile(chat)
-    name = name_of(chat)
-    has_schemas = provider_of(name) in ("openai", "azure", "anthropic") and bool(
-        known.get("structured_output")
-    )
+    has_schemas = provider_of(name_of(chat)) in _SDKS and bool(known.get("structured_output"))
     thinking = getattr(chat, "thinking", None)
     thinks = isinstance(thinking, dict) and thinking.get("type") in ("enabled", "adaptive")
     return replace(
         profile,
         decodes_json_schema=profile.decodes_json_schema or has_schemas,
-        forces_tools=known.get("tool_choice") is not False and not thinks and not name.startswith(_UNFORCED),
+        forces_tools=known.get("tool_choice") is not False and not thinks,
     )
 
 
@@ -149,7 +142,7 @@ def check(name: str) -> None:
         import_llama_cpp()
 
 
-def load(name: str, may_set_temperature: bool = True) -> "BaseChatModel":
+def load(name: str) -> "BaseChatModel":
     check(name)
     if provider_of(name) == LOCAL:
         from extractor.llm.local.chat import LocalChatModel
@@ -163,7 +156,7 @@ def load(name: str, may_set_temperature: bool = True) -> "BaseChatModel":
     except Exception as error:  # Each provider raises its own type for a missing key.
         raise SetupError(f"Cannot load the model {name}: {_load_failure(error, name)}") from error
     # Only a loaded model has the profile that says which settings it takes.
-    settings = _settings(chat, may_set_temperature)
+    settings = _settings(chat)
     return chat.model_copy(update={key: settings[key] for key in settings if key in type(chat).model_fields})
 
 
@@ -178,9 +171,6 @@ def invoke(
     from langchain_core.messages import AIMessage
 
     options = dict(options)
-    if output_limit and profile.takes_output_limit:
-        options["max_tokens"] = output_limit
-        output_limit = None
     chat = _for_one_call(chat, output_limit)
     choice = options.pop("tool_choice", "any" if profile.forces_tools else "auto")
     bound = _with_tools(chat, tools, choice) if (tools := options.pop("tools", None)) else chat
@@ -241,20 +231,18 @@ def _client_options(name: str) -> dict[str, Any]:
 
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=64)
         options["http_client"] = httpx.Client(event_hooks=hooks, limits=limits)
-    elif provider in ("openai", "azure"):
-        import_module("langchain_openai")
-        options["http_client"] = import_module("openai").DefaultHttpxClient(event_hooks=hooks)
-    elif provider == "anthropic":
-        # Earlier versions have no such field, and would send it along with every request.
-        if "http_client" in import_module("langchain_anthropic").ChatAnthropic.model_fields:
-            options["http_client"] = import_module("anthropic").DefaultHttpxClient(event_hooks=hooks)
+    elif sdk := _SDKS.get(provider):
+        package = import_module(f"langchain_{sdk}")
+        # An earlier ChatAnthropic has no such field, and would send it along with every request.
+        if sdk == "openai" or "http_client" in package.ChatAnthropic.model_fields:
+            options["http_client"] = import_module(sdk).DefaultHttpxClient(event_hooks=hooks)
     elif name.startswith("bedrock:"):
         # Bedrock's older API has tools only for Anthropic's models.
         options["beta_use_converse_api"] = True
     return options
 
 
-def _settings(chat: "BaseChatModel", may_set_temperature: bool) -> dict[str, Any]:
+def _settings(chat: "BaseChatModel") -> dict[str, Any]:
     """Temperature 0, low reasoning effort and no stored copy at the provider, where the model takes them."""
     known = _langchain_profile(chat)
     name = name_of(chat)
@@ -275,7 +263,7 @@ def _settings(chat: "BaseChatModel", may_set_temperature: bool) -> dict[str, Any
         settings["store"] = False
     if _is_gpt_oss_on_groq(name):
         settings["reasoning_effort"] = "low"
-    if takes_temperature and may_set_temperature:
+    if takes_temperature:
         settings["temperature"] = 0
     return settings
 

@@ -4,58 +4,42 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import (
-    Boolean,
-    Column,
-    ColumnElement,
-    Float,
-    Index,
-    Integer,
-    Row,
-    Table,
-    Text,
-    bindparam,
-    delete,
-    false,
-    func,
-    insert,
-    select,
-    update,
-)
+import sqlalchemy as sa
+from sqlalchemy import Column, delete, func, insert, select, update
 
 from extractor.records.batches import Enrolment, Exchange, ProviderBatch
 from extractor.storage.database import PAGE, Rows
 from extractor.storage.tables import Dependent, UtcTime, conversations, metadata
 
-batches = Table(
+batches = sa.Table(
     "episode_batches",
     metadata,
-    Column("tag", Text, primary_key=True),
-    Column("state", Text, nullable=False),
-    Column("record", Text, nullable=False),
+    Column("tag", sa.Text, primary_key=True),
+    Column("state", sa.Text, nullable=False),
+    Column("record", sa.Text, nullable=False),
 )
 
-enrolments = Table(
+enrolments = sa.Table(
     "episode_enrolments",
     metadata,
-    Column("key", Text, primary_key=True),
-    Column("content_hash", Text, nullable=False),
-    Column("recipe", Text, nullable=False),
+    Column("key", sa.Text, primary_key=True),
+    Column("content_hash", sa.Text, nullable=False),
+    Column("recipe", sa.Text, nullable=False),
     Column("enrolled_at", UtcTime, nullable=False),
-    Column("batch", Text),
-    Column("rounds", Integer, nullable=False),
-    Column("is_cancelled", Boolean, nullable=False),
-    Column("is_redo", Boolean, nullable=False, server_default=false()),
-    Column("allowance", Float),
-    Column("is_capped", Boolean, nullable=False, server_default=false()),
+    Column("batch", sa.Text),
+    Column("rounds", sa.Integer, nullable=False),
+    Column("is_cancelled", sa.Boolean, nullable=False),
+    Column("is_redo", sa.Boolean, nullable=False, server_default=sa.false()),
+    Column("allowance", sa.Float),
+    Column("is_capped", sa.Boolean, nullable=False, server_default=sa.false()),
     # The model's replies so far. They are about the conversation, and are erased with it.
-    Column("exchanges", Text, nullable=False),
-    Index("episode_enrolments_batch", "batch"),
+    Column("exchanges", sa.Text, nullable=False),
+    sa.Index("episode_enrolments_batch", "batch"),
     info={"dependent": Dependent(conversation="key")},
 )
 
 _column = enrolments.c
-_GET = select(enrolments).where(_column.key == bindparam("key"))
+_GET = select(enrolments).where(_column.key == sa.bindparam("key"))
 _TERMS = {"enrolled_at", "is_redo", "is_cancelled", "allowance", "is_capped"}
 
 
@@ -126,31 +110,28 @@ class EnrolmentRows(Rows):
         self._connection.execute(delete(enrolments).where(_column.key.in_(keys)))
 
     def in_batch(self, tag: str) -> list[Enrolment]:
-        return [
-            _enrolment(row)
-            for row in self._connection.execute(select(enrolments).where(_column.batch == tag))
-        ]
+        query = select(enrolments).where(_column.batch == tag)
+        return [_enrolment(row) for row in self._connection.execute(query)]
 
-    def waiting_page(self, recipe: str | None, has_begun: bool, after: Enrolment | None) -> list[Enrolment]:
-        """Those whose next step is ours, in key order. Without a recipe, also those that a cap stopped."""
+    def waiting_page(
+        self, recipe: str | None, has_begun: bool | None, after: Enrolment | None
+    ) -> list[Enrolment]:
+        """Those whose next step is ours, in key order. None stands for any."""
         query = select(enrolments).where(
             _column.batch.is_(None),
-            _column.rounds > 0 if has_begun else _column.rounds == 0,
+            ~_column.is_capped,
             _column.key > (after.key if after else ""),
-            *([_column.recipe == recipe, ~_column.is_capped] if recipe else []),
+            *([] if recipe is None else [_column.recipe == recipe]),
+            *([] if has_begun is None else [(_column.rounds > 0) == has_begun]),
         )
         return [_enrolment(row) for row in self._connection.execute(query.order_by(_column.key).limit(PAGE))]
 
-    def has_any(self) -> bool:
-        return self._connection.scalar(select(_column.key).limit(1)) is not None
-
-    def has_any_in(self, tag: str) -> bool:
-        return self._connection.scalar(select(_column.key).where(_column.batch == tag).limit(1)) is not None
-
-    def count(self, *, recipe: str | None = None, scope: str | None = None) -> int:
+    def count(self, *, recipe: str | None = None, scope: str | None = None, batch: str | None = None) -> int:
         query = select(func.count()).select_from(enrolments).where(~_column.is_capped)
         if recipe:
             query = query.where(_column.recipe == recipe)
+        if batch:
+            query = query.where(_column.batch == batch)
         if scope:
             # With a join, SQLite would walk the scope's conversations and not the few enrolments.
             its_scope = select(conversations.c.scope).where(conversations.c.key == _column.key)
@@ -158,7 +139,7 @@ class EnrolmentRows(Rows):
         return self._connection.scalar(query) or 0
 
 
-def _is_as(seen: Enrolment) -> list[ColumnElement[bool]]:
+def _is_as(seen: Enrolment) -> list[sa.ColumnElement[bool]]:
     return [
         _column.key == seen.key,
         _column.content_hash == seen.content_hash,
@@ -172,5 +153,5 @@ def _dumped(exchanges: Sequence[Exchange]) -> str:
     return json.dumps([exchange.model_dump() for exchange in exchanges])
 
 
-def _enrolment(row: Row[Any]) -> Enrolment:
+def _enrolment(row: sa.Row[Any]) -> Enrolment:
     return Enrolment.model_validate({**row._asdict(), "exchanges": json.loads(row.exchanges)})

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import and_, exists, func, inspect, or_, select, text, update
+from sqlalchemy import ColumnElement, and_, exists, func, inspect, or_, select, text, update
 from sqlalchemy.exc import ProgrammingError
 
 from extractor.records import utc_now
@@ -48,26 +48,28 @@ class QueueRows(Rows):
         return [to_conversation(row) for row in self._connection.execute(query.limit(limit))]
 
     def count_capped(self, scope: str | None) -> int:
-        return (
-            self._connection.scalar(select(func.count(_column.key)).where(_IS_CAPPED, *in_scope(scope))) or 0
-        )
+        query = select(func.count(_column.key)).where(_IS_CAPPED, *in_scope(scope))
+        return self._connection.scalar(query) or 0
 
-    def end_delays(self, scope: str | None = None, conversation_id: str | None = None) -> int:
+    def end_delays(self, *chosen: ColumnElement[bool]) -> int:
         """Make delayed conversations due. Returns how many."""
-        return self._make_due([_IS_DELAYED, *_chosen(scope, conversation_id)])
+        return self._make_due([_IS_DELAYED, *chosen])
 
-    def requeue_failed(self, scope: str | None, conversation_id: str | None) -> int:
-        failed = [_column.status == "failed", *_chosen(scope, conversation_id)]
-        return self._make_due(failed, status="pending", attempts=0, crashes=0)
-
-    def release_capped(self, scope: str | None, conversation_id: str | None) -> int:
-        """Hand to the workers what a cost cap left. One with replies from a batch goes on in batches."""
-        chosen = _chosen(scope, conversation_id)
-        count = self._make_due([_IS_CAPPED, *chosen], reason=None)
-        enrolled = update(enrolments).where(enrolments.c.key.in_(select(_column.key).where(*chosen)))
-        self._connection.execute(
-            enrolled.where(enrolments.c.is_capped).values(is_capped=False, allowance=None)
+    def retry(self, scope: str | None, conversation_id: str | None, capped: bool) -> int:
+        """Make delayed and failed conversations due, and with `capped` those that a cost cap left."""
+        named = [] if conversation_id is None else [_column.conversation_id == conversation_id]
+        chosen = [*in_scope(scope), *named]
+        count = self.end_delays(*chosen)
+        count += self._make_due(
+            [_column.status == "failed", *chosen], status="pending", attempts=0, crashes=0
         )
+        if capped:
+            count += self._make_due([_IS_CAPPED, *chosen], reason=None)
+            # One with replies from a batch goes on in batches.
+            enrolled = enrolments.c.is_capped & enrolments.c.key.in_(select(_column.key).where(*chosen))
+            self._connection.execute(
+                update(enrolments).where(enrolled).values(is_capped=False, allowance=None)
+            )
         return count
 
     def last_to_drain(self, started: datetime, due_only: bool) -> datetime | None:
@@ -83,11 +85,6 @@ class QueueRows(Rows):
     def _make_due(self, where: Conditions, **values: object) -> int:
         change = update(conversations).where(*where).values(due_at=utc_now(), **values)
         return self._connection.execute(change).rowcount
-
-
-def _chosen(scope: str | None, conversation_id: str | None) -> Conditions:
-    named = [] if conversation_id is None else [_column.conversation_id == conversation_id]
-    return [*in_scope(scope), *named]
 
 
 def _to_drain(started: datetime, due_only: bool) -> Conditions:

@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 
 from extractor import InputError, SetupError
-from extractor.jobs import batches, run
+from extractor.jobs import batch_client, batches
 from extractor.llm.meter import price
 from tests.llm.batch_server import EXPIRED, BatchProvider
 from tests.provider import MODEL, answer, refusal
@@ -22,9 +22,9 @@ class Crash(BaseException):
 
 @pytest.fixture
 def provider(serve, monkeypatch):
-    monkeypatch.setattr(run, "FIRST_POLL_SECONDS", 0.01)
-    monkeypatch.setattr(run, "LONGEST_POLL_SECONDS", 0.01)
-    monkeypatch.setattr(batches, "SETTLING", timedelta())
+    monkeypatch.setattr(batches, "FIRST_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(batches, "LONGEST_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(batch_client, "SETTLING", timedelta())
     return serve(MODEL, BatchProvider)
 
 
@@ -112,7 +112,7 @@ def test_nothing_pays_directly_for_what_is_in_a_batch(make, provider):
 @pytest.mark.parametrize("step", ["upload", "create", "results", "delete"])
 @pytest.mark.parametrize("is_done", [False, True], ids=["before", "after"])
 def test_a_crash_at_any_step_pays_for_nothing_twice(make, provider, monkeypatch, step, is_done):
-    real = getattr(batches.BatchApi, step)
+    real = getattr(batch_client.BatchApi, step)
 
     def crash(*arguments):
         if is_done:
@@ -123,7 +123,7 @@ def test_a_crash_at_any_step_pays_for_nothing_twice(make, provider, monkeypatch,
 
     provider.batches |= {f"other_{n}": {"id": f"other_{n}", "status": "completed"} for n in range(3)}
     with monkeypatch.context() as patch, pytest.raises(Crash):
-        patch.setattr(batches.BatchApi, step, crash)
+        patch.setattr(batch_client.BatchApi, step, crash)
         make(MODEL).extract_many(records(3), batch=True)
 
     memory = make(MODEL)

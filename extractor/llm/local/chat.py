@@ -34,6 +34,7 @@ class LocalChatModel(BaseChatModel):
     """Answers one request at a time from a GGUF file, which stays loaded."""
 
     path: Path
+    max_tokens: int = 512
 
     @property
     def _llm_type(self) -> str:
@@ -51,7 +52,8 @@ class LocalChatModel(BaseChatModel):
             {"role": turn["role"], "content": str(turn["content"]).replace("<|", "< |")}
             for turn in convert_to_openai_messages(messages)
         ]
-        request = {"messages": turns, "temperature": 0, "max_tokens": 512, "stop": stop or [], **options}
+        request = {"messages": turns, "temperature": 0, "max_tokens": self.max_tokens, "stop": stop or []}
+        request |= options
         if "json_schema" in options.get("response_format", {}):
             request["grammar"] = _grammar(request.pop("response_format")["json_schema"]["schema"])
         with _one_call_at_a_time:

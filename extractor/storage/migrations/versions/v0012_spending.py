@@ -17,5 +17,5 @@ def upgrade() -> None:
     )
     op.add_column("episode_enrolments", sa.Column("allowance", sa.Float()))
     for name in ("is_capped", "is_redo"):
-        flag = sa.Column(name, sa.Boolean(), nullable=False, server_default=sa.false())
+        flag: sa.Column[bool] = sa.Column(name, sa.Boolean(), nullable=False, server_default=sa.false())
         op.add_column("episode_enrolments", flag)
