@@ -1,15 +1,11 @@
 """`check`."""
 
-from typing import TYPE_CHECKING
-
 import typer
 
 from extractor.cli.invocation import RECIPE, Invocation, command
 from extractor.cli.output import notice, print_json, print_table, say
+from extractor.records.report import Checkup
 from extractor.text.strings import count, dollars
-
-if TYPE_CHECKING:
-    from extractor.records.report import Checkup
 
 
 @command(RECIPE)
@@ -27,7 +23,7 @@ def check(call: Invocation) -> None:
         raise typer.Exit(1)
 
 
-def _print(found: "Checkup", is_unpriced: bool) -> None:
+def _print(found: Checkup, is_unpriced: bool) -> None:
     print_table(["", "", ""], [("ok" if p.works else "FAILED", p.name, p.detail) for p in found.parts])
     for episode in found.episodes:
         say()
@@ -39,7 +35,7 @@ def _print(found: "Checkup", is_unpriced: bool) -> None:
     say("\nEverything works." if found.works else "\nMend what failed, and run this again.")
 
 
-def _about_the_calls(found: "Checkup", is_unpriced: bool) -> dict[str, object]:
+def _about_the_calls(found: Checkup, is_unpriced: bool) -> dict[str, object]:
     used = found.usage
     tokens = f"{used.input_tokens:,} tokens in, {used.output_tokens:,} out"
     cost = "no price is known" if is_unpriced else dollars(used.cost)

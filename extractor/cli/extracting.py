@@ -1,28 +1,22 @@
 """`extract`, `reprocess` and `collect`."""
 
 import signal
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Annotated, Literal, cast
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
-from extractor.cli import filters
+from extractor.cli import filters, reading
 from extractor.cli.invocation import RECIPE, REDACTION, SCOPE, Invocation, command
 from extractor.cli.output import Progress, notice, print_json, print_table, say
-from extractor.cli.reading import (
-    AgentOption,
-    ColumnsOption,
-    DateOrderOption,
-    FormatOption,
-    Paths,
-    read_options,
-)
+from extractor.records import StoredEpisode, Transcript
+from extractor.records.conversation import SameId
+from extractor.records.report import MemoryStatus, Preview, Summary
 from extractor.text.strings import count, dollars
 
 if TYPE_CHECKING:
     from extractor.readers import ReadOptions, ReadProblem
-    from extractor.records import StoredEpisode, Transcript
-    from extractor.records.report import MemoryStatus, Preview, Summary
 
 TO_GO_PAST_CAP = "Run `extract` again, or hand them to the workers with `episodes retry --capped`."
 
@@ -35,38 +29,34 @@ Restore = Annotated[
     bool, typer.Option("--restore-forgotten", help="Take back conversations that were forgotten.")
 ]
 SameIdOption = Annotated[
-    Literal["refuse", "replace", "keep_both"],
-    typer.Option(help="If an unrelated conversation has the id. An edited or grown one always replaces."),
+    SameId, typer.Option(help="If an unrelated conversation has the id. An edited or grown one replaces.")
 ]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Estimate tokens and cost; call nothing.")]
 
 
 @command(SCOPE, RECIPE, REDACTION)
 def extract(
     call: Invocation,
-    paths: Paths,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Estimate tokens and cost; call nothing.")
-    ] = False,
+    paths: reading.Paths,
+    dry_run: DryRun = False,
     max_cost: MaxCost = None,
     batch: Batch = False,
     no_wait: NoWait = False,
     restore: Restore = False,
     same_id: SameIdOption = "refuse",
-    format: FormatOption = None,
-    columns: ColumnsOption = None,
-    agent: AgentOption = None,
-    date_order: DateOrderOption = None,
+    format: reading.FormatOption = None,
+    columns: reading.ColumnsOption = None,
+    agent: reading.AgentOption = None,
+    date_order: reading.DateOrderOption = None,
 ) -> None:
     """Extract episodes from chat logs now. Run it again to resume; what is done costs nothing."""
     progress = Progress("Estimating" if dry_run else "Extracting")
-    items = read_with_progress(paths, read_options(format, columns, agent, date_order), progress)
+    items = read_with_progress(paths, reading.read_options(format, columns, agent, date_order), progress)
     if not (dry_run or batch):
         call.fall_back_to_local()
     memory = call.memory(create=not dry_run)
-    summary = _run(
-        call,
-        progress,
-        lambda: memory.extract_many(
+    with _running(call, progress):
+        summary = memory.extract_many(
             items,
             scope=call.scope,
             restore_forgotten=restore,
@@ -76,8 +66,7 @@ def extract(
             batch=batch,
             wait=not no_wait,
             on_report=progress.on_report,
-        ),
-    )
+        )
     if dry_run:
         way = " in a batch" if batch else ""
         notice(f"An estimate for {memory.components.model.name}{way}: nothing was sent or stored.")
@@ -123,18 +112,15 @@ def reprocess(
             print_json(pair) if call.as_json else _print_preview(pair)
         return
     progress = Progress("Reprocessing", total)
-    summary = _run(
-        call,
-        progress,
-        lambda: memory.reprocess(
+    with _running(call, progress):
+        summary = memory.reprocess(
             force=force,
             max_cost=max_cost,
             batch=batch,
             wait=not no_wait,
             on_report=progress.on_report,
             **where,
-        ),
-    )
+        )
     tell_what_is_left(memory.status())
     finish(call, summary, pending_is_fine=no_wait)
 
@@ -150,9 +136,8 @@ def collect(
     """Finish the batches that `extract --batch` or `reprocess --batch` left with the provider."""
     memory = call.memory()
     progress = Progress("Collecting")
-    summary = _run(
-        call, progress, lambda: memory.collect(wait=not no_wait, cancel=cancel, on_report=progress.on_report)
-    )
+    with _running(call, progress):
+        summary = memory.collect(wait=not no_wait, cancel=cancel, on_report=progress.on_report)
     if not summary.stopped and (others := memory.status().in_batches - summary.pending) > 0:
         notice(
             f"{count(others, 'conversation')} went out with another model, schema or instructions. "
@@ -184,7 +169,7 @@ def read_with_progress(
     return counted(read(paths, options, note))
 
 
-def finish(call: Invocation, summary: "Summary", *, pending_is_fine: bool = False) -> None:
+def finish(call: Invocation, summary: Summary, *, pending_is_fine: bool = False) -> None:
     """Print a run's summary, and exit with 1 if any of its work is left undone."""
     _print_summary(call, summary)
     if summary.stopped:
@@ -193,30 +178,31 @@ def finish(call: Invocation, summary: "Summary", *, pending_is_fine: bool = Fals
         raise typer.Exit(1)
 
 
-def _run(call: Invocation, progress: Progress, run: "Callable[[], Summary]") -> "Summary":
+@contextmanager
+def _running(call: Invocation, progress: Progress) -> Iterator[None]:
+    """Show the progress, and print what was done even if the run is cut short."""
     from extractor.jobs.service import RunStoppedError
-    from extractor.records.report import Summary
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with progress:
-            return run()
+            yield
     except RunStoppedError as error:
         _print_summary(call, error.summary)
         raise
     except KeyboardInterrupt:
-        stopped = "Interrupted. Nothing done is lost; run the same command again to go on."
-        return (progress.summary or Summary()).model_copy(update={"stopped": stopped})
+        stopped = Summary(stopped="Interrupted. Nothing done is lost; run the same command again to go on.")
+        finish(call, stopped + (progress.summary or Summary()))
 
 
-def tell_what_is_left(found: "MemoryStatus") -> None:
+def tell_what_is_left(found: MemoryStatus) -> None:
     if left := found.in_batches:
         notice(f"In batches: {count(left, 'conversation')}. `episodes collect` or a worker finishes them.")
     if found.capped:
         notice(f"Left by a cost cap: {count(found.capped, 'conversation')}. {TO_GO_PAST_CAP}")
 
 
-def _print_summary(call: Invocation, summary: "Summary") -> None:
+def _print_summary(call: Invocation, summary: Summary) -> None:
     if call.as_json:
         print_json(summary)
         return
@@ -231,15 +217,12 @@ def _print_summary(call: Invocation, summary: "Summary") -> None:
         say(f"{count(summary.calls, 'call')}: {tokens}, {dollars(summary.cost)}.")
 
 
-def _print_preview(pair: "Preview") -> None:
-    def column(episodes: "list[StoredEpisode]") -> str:
+def _print_preview(pair: Preview) -> None:
+    def column(episodes: list[StoredEpisode]) -> str:
         fields = [{"outcome": episode.outcome, **episode.content} for episode in episodes]
         texts = ["\n".join(f"{name}: {value}" for name, value in each.items()) for each in fields]
         return "\n\n".join(texts) or "(none)"
 
-    print_table(
-        ["CONVERSATION", "OLD", "NEW"],
-        [[pair.conversation_id, column(pair.old), column(pair.new)]],
-        wrap_from=1,
-    )
+    row = [pair.conversation_id, column(pair.old), column(pair.new)]
+    print_table(["CONVERSATION", "OLD", "NEW"], [row], wrap_from=1)
     say()

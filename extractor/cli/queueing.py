@@ -1,65 +1,48 @@
 """`submit`, `worker`, `retry`, `budget` and `status`."""
 
 import signal
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from extractor.cli import filters
-from extractor.cli.extracting import (
-    TO_GO_PAST_CAP,
-    Restore,
-    SameIdOption,
-    finish,
-    read_with_progress,
-    tell_what_is_left,
-)
+from extractor.cli import extracting, filters, reading
 from extractor.cli.invocation import RECIPE, REDACTION, RETENTION, SCOPE, Invocation, command
 from extractor.cli.output import Progress, notice, print_json, print_table, say
-from extractor.cli.reading import (
-    AgentOption,
-    ColumnsOption,
-    DateOrderOption,
-    FormatOption,
-    Paths,
-    read_options,
-)
 from extractor.cli.sharing import MEANINGS
 from extractor.errors import InputError
+from extractor.records import Report, Transcript
+from extractor.records.batches import ProviderBatch
+from extractor.records.report import MemoryStatus, Summary, Trouble
 from extractor.text.strings import count, dollars
-
-if TYPE_CHECKING:
-    from extractor.records import Transcript
-    from extractor.records.batches import ProviderBatch
-    from extractor.records.report import MemoryStatus, Trouble
 
 
 @command(SCOPE, REDACTION)
 def submit(
     call: Invocation,
-    paths: Paths,
+    paths: reading.Paths,
     after: Annotated[
         str | None, typer.Option(help="Wait until it has been quiet this long, such as 10m.")
     ] = None,
-    restore: Restore = False,
-    same_id: SameIdOption = "refuse",
-    format: FormatOption = None,
-    columns: ColumnsOption = None,
-    agent: AgentOption = None,
-    date_order: DateOrderOption = None,
+    restore: extracting.Restore = False,
+    same_id: extracting.SameIdOption = "refuse",
+    format: reading.FormatOption = None,
+    columns: reading.ColumnsOption = None,
+    agent: reading.AgentOption = None,
+    date_order: reading.DateOrderOption = None,
 ) -> None:
     """Store conversations durably for a worker. No model is loaded."""
     from extractor.arguments import to_transcripts
     from extractor.pipeline.accept.acceptor import transcript_report
-    from extractor.records.report import Report, Summary
 
     wait = filters.period(after)
     summary = Summary()
     progress = Progress("Submitting")
-    items = read_with_progress(paths, read_options(format, columns, agent, date_order), progress)
+    items = extracting.read_with_progress(
+        paths, reading.read_options(format, columns, agent, date_order), progress
+    )
     memory = call.memory(create=True)
 
-    def submit_one(transcript: "Transcript") -> Report:
+    def submit_one(transcript: Transcript) -> Report:
         try:
             return memory.submit(transcript, after=wait, restore_forgotten=restore, same_id=same_id)
         except InputError as error:
@@ -72,7 +55,7 @@ def submit(
             progress.on_report(report, summary)
     if summary.pending and not memory.components.jobs.workers():
         notice("No worker is running. Start one with `episodes worker`.")
-    finish(call, summary, pending_is_fine=True)
+    extracting.finish(call, summary, pending_is_fine=True)
 
 
 @command(RECIPE, RETENTION)
@@ -87,8 +70,6 @@ def worker(
     ] = False,
 ) -> None:
     """Extract what is submitted. SIGTERM or Ctrl-C finishes or returns the jobs in hand."""
-    from extractor.records.report import Summary
-
     memory = call.memory(create=True)
     keep_transcripts = filters.period(call.settings.keep_transcripts)
     keep_episodes = filters.period(call.settings.keep_episodes)
@@ -104,13 +85,10 @@ def worker(
                 chore()
         found = memory.status()
         waiting = found.pending - found.capped
-        tell_what_is_left(found)
+        extracting.tell_what_is_left(found)
         if waiting > found.in_batches and not (drain or summary.stopped):
             notice("What is pending waits for its conversation to go quiet; --drain extracts it now.")
-        finish(
-            call,
-            summary.model_copy(update={"pending": waiting, "conversations": summary.conversations + waiting}),
-        )
+        extracting.finish(call, summary + Summary(conversations=waiting, pending=waiting))
         return
     with memory.worker(
         consolidate=consolidate, keep_transcripts=keep_transcripts, keep_episodes=keep_episodes
@@ -154,9 +132,7 @@ def budget(
         try:
             new = None if amount.lower() == "none" else float(amount.removeprefix("$"))
         except ValueError:
-            raise InputError(
-                f"Give the budget in dollars, such as 2.50, or `none`, and not {amount}."
-            ) from None
+            raise InputError(f"Give dollars, such as 2.50, or `none`, and not {amount}.") from None
         call.memory(create=True).daily_budget = new
     found = call.memory().status()
     if call.as_json:
@@ -174,7 +150,7 @@ def status(call: Invocation) -> None:
     if call.as_json:
         print_json(found)
         return
-    extracting = " (an extract or reprocess is running)" if found.extracting else ""
+    running = " (an extract or reprocess is running)" if found.extracting else ""
     rows = {
         "Conversations": (
             f"{found.stored:,} stored, {found.skipped:,} skipped, {found.failed:,} failed, "
@@ -182,10 +158,11 @@ def status(call: Invocation) -> None:
         ),
         "Episodes": f"{found.episodes:,} ({found.flagged:,} flagged, {found.retired:,} retired)",
         "Oldest pending": found.oldest_pending and f"submitted {found.oldest_pending:%Y-%m-%d %H:%M:%S} UTC",
-        "Workers": f"{found.workers or 'none alive'}{extracting}",
+        "Workers": f"{found.workers or 'none alive'}{running}",
         "Held up": found.trouble and _described(found.trouble),
         "Paused until": found.paused_until and f"{found.paused_until:%Y-%m-%d %H:%M} UTC",
-        "Left by a cap": found.capped and f"{count(found.capped, 'conversation')}. {TO_GO_PAST_CAP}",
+        "Left by a cap": found.capped
+        and f"{count(found.capped, 'conversation')}. {extracting.TO_GO_PAST_CAP}",
         "In batches": found.in_batches
         and f"{count(found.in_batches, 'conversation')} (see `episodes collect`)",
         "Unpublished": found.unpublished
@@ -214,17 +191,17 @@ def status(call: Invocation) -> None:
         print_table(["SCOPE", "CONVERSATION", "CAUSE"], [(c.scope, c.id, c.reason) for c in found.failures])
 
 
-def _spending(found: "MemoryStatus") -> str:
+def _spending(found: MemoryStatus) -> str:
     limit = "none" if found.daily_budget is None else dollars(found.daily_budget)
     return f"{limit}, with {dollars(found.spent_today)} spent or set aside since midnight UTC"
 
 
-def _described(trouble: "Trouble") -> str:
+def _described(trouble: Trouble) -> str:
     if trouble.next_try_at and trouble.kind in ("retrying", "halted"):
         return f"{trouble.cause} Next try at {trouble.next_try_at:%H:%M:%S} UTC."
     return trouble.cause
 
 
-def _batch_row(batch: "ProviderBatch") -> tuple[str, ...]:
+def _batch_row(batch: ProviderBatch) -> tuple[str, ...]:
     answered = f"{batch.answered:,} of {batch.requests:,}"
     return batch.provider_id or "(being sent)", batch.model, f"{batch.sent_at:%Y-%m-%d %H:%M}", answered

@@ -2,15 +2,12 @@
 
 import asyncio
 import contextlib
-import logging
 import threading
-import time
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from datetime import datetime
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import Any
 
 from extractor.errors import StorageError, needs_extra
 from extractor.jobs.attempt import Job
@@ -32,13 +29,11 @@ QUEUE = "episodes"
 TASK = "episodes.extract"
 HEARTBEAT_SECONDS = 2
 STALLED_SECONDS = 15
-SWEEP_SECONDS = 2
+SWEEP_SECONDS = 1
 
 MIGRATED_SETTING = "procrastinate_migration"
 """The name of the last of Procrastinate's migrations that the db has had."""
 _OLDEST_SUPPORTED = "03.04.00_50_post_add_retry_failed_job_procedure.sql"
-
-log = logging.getLogger(__name__)
 
 
 class PostgresQueue(JobQueue):
@@ -60,16 +55,14 @@ class PostgresQueue(JobQueue):
         migrations = sorted(Path(SchemaManager.get_migrations_path()).glob("*.sql"))
         with self._catalog.database.lock("setup", SETUP_SECONDS), self._catalog.write() as transaction:
             rows = transaction.rows(ProcrastinateRows)
-            last = migrations[-1].name
-            if rows.is_installed():
-                applied = transaction.settings.get(MIGRATED_SETTING) or _OLDEST_SUPPORTED
-                for migration in migrations:
-                    if migration.name > applied:
-                        rows.migrate(migration)
-                last = max(last, applied)
-            else:
-                rows.install(SchemaManager.get_schema())
-            transaction.settings.put(MIGRATED_SETTING, last)
+            if not rows.is_installed():
+                rows.execute(SchemaManager.get_schema())
+                transaction.settings.put(MIGRATED_SETTING, migrations[-1].name)
+            applied = transaction.settings.get(MIGRATED_SETTING) or _OLDEST_SUPPORTED
+            for migration in migrations:
+                if migration.name > applied:
+                    rows.migrate(migration)
+                    transaction.settings.put(MIGRATED_SETTING, migration.name)
         self._is_prepared = True
 
     def enqueue(self, transaction: Transaction, conversation: Conversation) -> None:
@@ -113,9 +106,8 @@ class PostgresQueue(JobQueue):
             with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
                 runner.run(self._run_worker(inbox, concurrency, leave))
         except (ConnectorException, psycopg.Error) as error:
-            raise StorageError(
-                f"The job queue at {self._catalog} failed ({type(error).__name__})."
-            ) from error
+            cause = type(error).__name__
+            raise StorageError(f"The job queue at {self._catalog} failed ({cause}).") from error
 
     async def _run_worker(self, inbox: SimpleQueue[Job], concurrency: int, leave: threading.Event) -> None:
         connector = procrastinate.PsycopgConnector(conninfo=self._conninfo, min_size=1, max_size=4)
@@ -145,14 +137,10 @@ class PostgresQueue(JobQueue):
                 )
             )
             try:
-                next_sweep = 0.0
                 while not leave.is_set() and not worker.done():
-                    if self._news.is_set() or time.monotonic() >= next_sweep:
-                        self._news.clear()
-                        await _recover_stalled(app)
-                        await asyncio.to_thread(self._sweep)
-                        next_sweep = time.monotonic() + SWEEP_SECONDS
-                    await asyncio.sleep(POLL_SECONDS / 2)
+                    await _recover_stalled(app)
+                    await asyncio.to_thread(self._sweep)
+                    await asyncio.to_thread(leave.wait, SWEEP_SECONDS)
             finally:
                 leave.set()
                 for job in held:
@@ -166,26 +154,20 @@ class PostgresQueue(JobQueue):
         with self._catalog.database.lock("sweep", 0) as lease:
             if lease:
                 with self._catalog.write() as transaction:
-                    self._defer(transaction, transaction.rows(ProcrastinateRows).due_without_a_job(QUEUE))
+                    if keys := transaction.rows(ProcrastinateRows).due_without_a_job(QUEUE):
+                        self._defer(transaction, keys)
 
     def _defer(self, transaction: Transaction, keys: list[str], schedule_at: datetime | None = None) -> None:
-        if not keys:
-            return
         raw = transaction.rows(ProcrastinateRows).driver_connection
         try:
             deferrer = self._sender.configure_task(TASK, queue=QUEUE, connection=raw, schedule_at=schedule_at)
-            jobs: list[dict[str, Any]] = [{"key": key} for key in keys]
-            deferrer.batch_defer(*jobs)
+            deferrer.batch_defer(*({"key": key} for key in keys))
         except ConnectorException as error:
-            raise StorageError(
-                f"The job could not be queued at {self._catalog}; nothing was accepted."
-            ) from error
+            raise StorageError(f"No job could be queued at {self._catalog}; nothing was accepted.") from error
 
 
 async def _recover_stalled(app: procrastinate.App) -> None:
     """Any worker frees the jobs of one that never came back."""
     for job in await app.job_manager.get_stalled_jobs(queue=QUEUE, seconds_since_heartbeat=STALLED_SECONDS):
-        try:
+        with contextlib.suppress(ConnectorException):  # Another worker was first.
             await app.job_manager.retry_job(job)
-        except ConnectorException:
-            log.debug("Job %s was recovered by another worker first.", job.id)

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from extractor.forking import renew_after_fork
 from extractor.jobs.attempt import Job
 from extractor.records.conversation import Conversation
 from extractor.storage.catalog import Catalog, Transaction
@@ -24,15 +23,6 @@ class JobQueue:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self.after_fork()
-        renew_after_fork(self)
-
-    def after_fork(self) -> None:
-        self._news = threading.Event()
-
-    def wake(self) -> None:
-        """Look for due conversations now, since some were made due without `enqueue`."""
-        self._news.set()
 
     def prepare(self) -> None:
         """Create what the queue needs. Call it before the transaction that enqueues."""
@@ -58,8 +48,9 @@ class JobQueue:
 
     def _due(self, lease: Lease, concurrency: int, stop: threading.Event) -> Iterator[Job | None]:
         in_hand: dict[str, Job] = {}
+        has_settled = threading.Event()
         while not stop.is_set() and lease.is_held():
-            self._news.clear()
+            has_settled.clear()
             in_hand = {key: job for key, job in in_hand.items() if not job.settled.done()}
             # Jobs are fetched in bulk: a query for each finished job would cost more than it saves.
             if len(in_hand) <= concurrency:
@@ -68,7 +59,7 @@ class JobQueue:
                 for key in due:
                     if key not in in_hand and not stop.is_set():
                         job = in_hand[key] = Job(key, is_queued=True)
-                        job.settled.add_done_callback(lambda _: self.wake())
+                        job.settled.add_done_callback(lambda _: has_settled.set())
                         yield job
             yield None
-            self._news.wait(POLL_SECONDS)
+            has_settled.wait(POLL_SECONDS)

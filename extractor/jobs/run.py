@@ -24,6 +24,8 @@ from extractor.threads import DaemonPool
 OnReport = Callable[[Report, Summary], None]
 """Called with each conversation's report, and the summary so far."""
 
+PUBLISH_EVERY = 25
+
 log = logging.getLogger(__name__)
 
 
@@ -38,11 +40,9 @@ class Run:
         self,
         attempts: Attempts,
         concurrency: int,
-        *,
-        max_cost: float | None = None,
         on_report: OnReport | None = None,
+        max_cost: float | None = None,
         cancel: threading.Event | None = None,
-        publish_every: int | None = None,
     ) -> None:
         self.attempts = attempts
         self.cap = None if max_cost is None else CostCap(max_cost)
@@ -53,7 +53,6 @@ class Run:
         self._concurrency = concurrency
         self._on_report = on_report
         self._cancel = cancel or threading.Event()
-        self._publish_every = publish_every
         self._in_hand: set[Job] = set()
         self._ended: SimpleQueue[tuple[Job, Report | BaseException | None]] = SimpleQueue()
 
@@ -87,7 +86,8 @@ class Run:
         if report is None:
             return
         self.summary = self.summary.including(report)
-        if self._publish_every and self.summary.conversations % self._publish_every == 0:
+        # A model that takes one call at a time is slow enough for each episode to be published at once.
+        if report.status == "stored" and (self._concurrency == 1 or self.summary.stored % PUBLISH_EVERY == 0):
             self.attempts.catalog.publish(wait=False)
         if self._on_report:
             self._on_report(report, self.summary)

@@ -5,6 +5,7 @@ import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime, timedelta
+from typing import TypedDict, Unpack
 
 from extractor.errors import DamagedError, InputError, SetupError
 from extractor.jobs.attempt import Attempts, Job
@@ -39,11 +40,23 @@ from extractor.storage.postgres import PostgresDatabase
 from extractor.storage.queue import NEVER, QueueRows
 from extractor.storage.term_owners import SHARING
 
+Items = Iterable[Transcript | Report]
+"""Conversations, among the reports of those that could not be read."""
+
 LEASE = timedelta(minutes=15)
 """How long workers leave alone a conversation that its caller is extracting right now."""
 LISTED_IN_STATUS = 20
 
 log = logging.getLogger(__name__)
+
+
+class RunOptions(TypedDict):
+    """How a run of many conversations goes, as `EpisodeManager.extract_many` describes."""
+
+    max_cost: float | None
+    batch: bool
+    wait: bool
+    on_report: OnReport | None
 
 
 class RunStoppedError(SetupError):
@@ -81,13 +94,11 @@ class Jobs:
 
     # While the caller waits
 
-    def extract(
-        self, transcript: Transcript, restore_forgotten: bool, same_id: SameId | None = None
-    ) -> Report:
+    def extract(self, transcript: Transcript, restore_forgotten: bool, same_id: SameId | None) -> Report:
         self._configuration.checked_recipe()
         taken = self._acceptor.accept(transcript, self._terms(restore_forgotten, None, same_id))
         reports: list[Report] = []
-        run = Run(self._attempts, 0, on_report=lambda report, _: reports.append(report))
+        run = Run(self._attempts, 0, lambda report, _: reports.append(report))
         run.work([_as_job(taken)])
         if isinstance(run.halt, SetupError):
             raise run.halt
@@ -95,56 +106,33 @@ class Jobs:
         return reports[0]
 
     def extract_many(
-        self,
-        items: Iterable[Transcript | Report],
-        *,
-        restore_forgotten: bool,
-        max_cost: float | None,
-        batch: bool,
-        wait: bool,
-        on_report: OnReport | None,
-        same_id: SameId = "refuse",
+        self, items: Items, restore_forgotten: bool, same_id: SameId, **options: Unpack[RunOptions]
     ) -> Summary:
-        run = self._new_run(max_cost, batch, wait, on_report)
+        run = self._new_run(options)
         self._configuration.checked_recipe()
-        jobs = self._accept_each(items, self._terms(restore_forgotten, max_cost, same_id), run)
-        return self._work(run, jobs, batch, wait)
+        terms = self._terms(restore_forgotten, options["max_cost"], same_id)
+        return self._work(run, self._accept_each(items, terms, run), options)
 
-    def reprocess(
-        self,
-        filters: Filters,
-        *,
-        force: bool,
-        max_cost: float | None,
-        batch: bool,
-        wait: bool,
-        on_report: OnReport | None,
-    ) -> Summary:
+    def reprocess(self, filters: Filters, force: bool, **options: Unpack[RunOptions]) -> Summary:
         """What a stopped run does not reach stays stale for the next."""
-        run = self._new_run(max_cost, batch, wait, on_report)
+        run = self._new_run(options)
         self._catalog.store.check_owner()
         self._model.check()
         self._configuration.adopt_schema()
         jobs = (Job(each.key, each, is_redo=True) for each in self._stale(filters, force))
-        return self._work(run, jobs, batch, wait)
+        return self._work(run, jobs, options)
 
     def collect(self, *, wait: bool, cancel: bool, on_report: OnReport | None) -> Summary:
         if not has_any_in_batches(self._catalog):
             return Summary()
-        return self._work(self._new_run(None, True, wait, on_report), (), True, wait, cancel)
+        options = RunOptions(max_cost=None, batch=True, wait=wait, on_report=on_report)
+        return self._work(self._new_run(options), (), options, cancel)
 
-    def estimate(
-        self,
-        items: Iterable[Transcript | Report],
-        *,
-        batch: bool,
-        on_report: OnReport | None,
-        same_id: SameId = "refuse",
-    ) -> Summary:
+    def estimate(self, items: Items, batch: bool, on_report: OnReport | None, same_id: SameId) -> Summary:
         """What `extract_many` would send and cost. Those that it would extract count as pending."""
         if batch:
             check_batches(self._model.name)
-        run = Run(self._attempts, 0, on_report=on_report)
+        run = Run(self._attempts, 0, on_report)
         run.work(item if isinstance(item, Report) else self._estimate(item, batch, same_id) for item in items)
         return run.summary
 
@@ -201,7 +189,7 @@ class Jobs:
         self._eraser.finish_interrupted()
         batches = Run(self._attempts, self.concurrency)
         collect_ended(batches)
-        run = self._new_run(None, False, True, None)
+        run = Run(self._attempts, self.concurrency)
         while not run.halt and self._hurry(started, due_only):
             self._model.check()
             self._configuration.checked_recipe()
@@ -216,7 +204,6 @@ class Jobs:
         with self._catalog.write() as transaction:
             count = transaction.rows(QueueRows).retry(scope, conversation_id, capped)
             ask_to_try_now(transaction)
-        self._queue.wake()
         return count
 
     # Looking
@@ -229,63 +216,56 @@ class Jobs:
         return check_setup(self._pipeline, self._index)
 
     def status(self, scope: str | None) -> MemoryStatus:
+        extracting = is_showing(self._catalog, "extracting")
+        workers = self.workers() + extracting + is_showing(self._catalog, "waiting")
         with self._catalog.read() as transaction:
             states = transaction.episodes.count_by_state(scope)
+            statuses = transaction.conversations.count_by_status(scope)
             agreed, compared = transaction.episodes.count_agreement(scope)
             queue = transaction.rows(QueueRows)
-            counts = {
-                **transaction.conversations.count_by_status(scope),
-                **transaction.usage.total(scope).model_dump(),
-                "episodes": sum(states.values()),
-                "flagged": states.get("flagged", 0),
-                "retired": states.get("retired", 0),
-                "oldest_pending": queue.oldest(scope),
-                "capped": queue.count_capped(scope),
-                "daily_budget": budget_of(transaction),
-                "spent_today": spent_today(transaction),
-                "unpublished": transaction.outbox.count(scope),
-                "improvable": transaction.conversations.count_written_by_older_prompts(scope),
-                "outcomes_compared": compared,
-                "outcomes_agreed": agreed,
-                "failures": transaction.conversations.latest_with_status("failed", scope, LISTED_IN_STATUS),
-                "delayed": queue.delayed(scope, LISTED_IN_STATUS),
-                "sharing": transaction.settings.get(SHARING) or DEFAULT_SHARING,
-                "in_batches": transaction.rows(EnrolmentRows).count(scope=scope),
-                "batches": transaction.rows(BatchRows).all(),
-            }
+            in_batches = transaction.rows(EnrolmentRows).count(scope=scope)
             trouble = current_trouble(transaction)
-        extracting = is_showing(self._catalog, "extracting")
-        has_work = extracting or counts.get("pending") or counts["in_batches"]
-        return MemoryStatus(
-            **counts,
-            workers=self.workers() + extracting + is_showing(self._catalog, "waiting"),
-            extracting=extracting,
-            trouble=trouble if has_work else None,
-            paused_until=trouble.next_try_at
-            if trouble and trouble.kind in ("daily_limit", "budget")
-            else None,
-        )
+            is_paused = trouble and trouble.kind in ("daily_limit", "budget")
+            return MemoryStatus(
+                **statuses | transaction.usage.total(scope).model_dump(),
+                episodes=sum(states.values()),
+                flagged=states.get("flagged", 0),
+                retired=states.get("retired", 0),
+                oldest_pending=queue.oldest(scope),
+                workers=workers,
+                extracting=extracting,
+                trouble=trouble if extracting or in_batches or statuses.get("pending") else None,
+                paused_until=trouble.next_try_at if trouble and is_paused else None,
+                capped=queue.count_capped(scope),
+                daily_budget=budget_of(transaction),
+                spent_today=spent_today(transaction),
+                unpublished=transaction.outbox.count(scope),
+                improvable=transaction.conversations.count_written_by_older_prompts(scope),
+                outcomes_compared=compared,
+                outcomes_agreed=agreed,
+                failures=transaction.conversations.latest_with_status("failed", scope, LISTED_IN_STATUS),
+                delayed=queue.delayed(scope, LISTED_IN_STATUS),
+                sharing=transaction.settings.get(SHARING) or DEFAULT_SHARING,
+                in_batches=in_batches,
+                batches=transaction.rows(BatchRows).all(),
+            )
 
-    def _new_run(self, max_cost: float | None, batch: bool, wait: bool, on_report: OnReport | None) -> Run:
+    def _new_run(self, options: RunOptions) -> Run:
         """Raises before anything is accepted, if these options cannot work."""
-        if batch:
+        if options["batch"]:
             check_batches(self._model.name)
-        elif not wait:
+        elif not options["wait"]:
             raise InputError("Only a batch can be left running: add --batch, or batch=True in code.")
-        if max_cost is not None:
+        if options["max_cost"] is not None:
             most_it_could_cost(self._model.name, 0, 0)
-        # A model that takes one call at a time is slow enough for each episode to be published at once.
-        every = 1 if self.concurrency == 1 else 25
-        return Run(
-            self._attempts, self.concurrency, max_cost=max_cost, on_report=on_report, publish_every=every
-        )
+        return Run(self._attempts, self.concurrency, options["on_report"], options["max_cost"])
 
     def _work(
-        self, run: Run, jobs: Iterable[Job | Report], batch: bool, wait: bool, cancel: bool = False
+        self, run: Run, jobs: Iterable[Job | Report], options: RunOptions, cancel: bool = False
     ) -> Summary:
         with showing(self._catalog, "extracting"):
-            if batch:
-                Batches(run, cancel).work(jobs, wait)
+            if options["batch"]:
+                Batches(run, cancel).work(jobs, options["wait"])
             else:
                 run.work(jobs)
         self._catalog.publish()
@@ -299,9 +279,7 @@ class Jobs:
         wait = LEASE if max_cost is None else NEVER - utc_now()
         return Terms(wait, restore_forgotten=restore_forgotten, is_done=is_done, attempts=1, same_id=same_id)
 
-    def _accept_each(
-        self, items: Iterable[Transcript | Report], terms: Terms, run: Run
-    ) -> Iterator[Job | Report]:
+    def _accept_each(self, items: Items, terms: Terms, run: Run) -> Iterator[Job | Report]:
         for item in items:
             if isinstance(item, Report):
                 yield item
@@ -344,14 +322,8 @@ class Jobs:
         return Preview(conversation_id=conversation.id, scope=conversation.scope, old=old, new=new)
 
     def _hurry(self, started: datetime, due_only: bool) -> bool:
-        """Make due what a drain that began at `started` has to finish. False if nothing is left."""
-        with self._catalog.read() as transaction:
-            last = transaction.rows(QueueRows).last_to_drain(started, due_only)
-        if last and last > utc_now():
-            with self._catalog.write() as transaction:
-                transaction.rows(QueueRows).hurry(started, due_only)
-            self._queue.wake()
-        return last is not None
+        with self._catalog.write() as transaction:
+            return transaction.rows(QueueRows).hurry(started, due_only)
 
 
 def _as_job(taken: Accepted | Report) -> Job | Report:

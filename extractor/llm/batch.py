@@ -6,12 +6,12 @@ come: the requests that were answered get their stored replies, and the first th
 """
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from extractor.errors import ExtractorError, SetupError
+from extractor.errors import SetupError
 from extractor.llm import failures
 from extractor.llm.diagnosis import Refusal, diagnose, interpret, refusal_in
 from extractor.llm.failures import AccountError, UnavailableError
@@ -32,7 +32,7 @@ ENDPOINT = "/v1/chat/completions"
 WINDOW = "24h"
 TIMEOUT_SECONDS = 300
 _TAG = "episode_extractor"
-_ENDED = ("completed", "failed", "expired", "cancelled")
+_FILE_NAME = "episodes-{}.jsonl"
 # The failures that asking again in the same way would not mend, most specific first.
 _LASTING = (
     failures.BadRequestError,
@@ -118,16 +118,13 @@ class BatchModel(Model):
         return Outgoing(enrolment, Exchange(question=key, form=form.value), line.encode(), most)
 
 
-def _message(reply: dict[str, Any]) -> "AIMessage":
+def _message(choice: dict[str, Any]) -> "AIMessage":
     from langchain_core.messages import AIMessage
+    from langchain_core.messages.tool import default_tool_parser
 
-    try:
-        arguments = [dict(json.loads(text)) for text in reply["arguments"]]
-    except (ValueError, TypeError):
-        arguments = []
-    calls = [{"name": "answer", "args": each, "id": None} for each in arguments]
-    details = {"finish_reason": reply["finish_reason"]}
-    return AIMessage(reply["text"], tool_calls=calls, response_metadata=details)
+    message = choice.get("message") or {}
+    calls, _ = default_tool_parser(message.get("tool_calls") or [])
+    return AIMessage(message.get("content") or "", tool_calls=calls, response_metadata=choice)
 
 
 @dataclass(frozen=True)
@@ -143,7 +140,7 @@ class RemoteBatch:
 
     @property
     def has_ended(self) -> bool:
-        return self.status in _ENDED
+        return self.status in ("completed", "failed", "expired", "cancelled")
 
 
 @dataclass(frozen=True)
@@ -186,132 +183,97 @@ class BatchApi:
         )
 
     def upload(self, tag: str, lines: list[bytes]) -> str:
-        file = (_file_name(tag), b"\n".join(lines) + b"\n")
-        with self._translating():
-            return str(self._client.files.create(file=file, purpose="batch").id)
+        file = (_FILE_NAME.format(tag), b"\n".join(lines) + b"\n")
+        return str(self._call(self._client.files.create, file=file, purpose="batch").id)
 
     def create(self, tag: str, file_id: str) -> RemoteBatch:
-        with self._translating():
-            batch = self._client.batches.create(
-                input_file_id=file_id, endpoint=ENDPOINT, completion_window=WINDOW, metadata={_TAG: tag}
-            )
-        return _described(_data(batch))
+        terms = {"endpoint": ENDPOINT, "completion_window": WINDOW, "metadata": {_TAG: tag}}
+        return _described(self._call(self._client.batches.create, input_file_id=file_id, **terms))
 
     def find(self, tag: str) -> RemoteBatch | None:
-        batches = self._listing(self._client.batches)
-        found = next((each for each in batches if (each.get("metadata") or {}).get(_TAG) == tag), None)
-        return _described(found) if found else None
+        ours = (
+            each for each in self._listing(self._client.batches) if (each.metadata or {}).get(_TAG) == tag
+        )
+        return next(map(_described, ours), None)
 
     def find_files(self, tag: str) -> list[str]:
-        files = self._listing(self._client.files)
-        return [file["id"] for file in files if file.get("filename") == _file_name(tag)]
+        return [
+            file.id for file in self._listing(self._client.files) if file.filename == _FILE_NAME.format(tag)
+        ]
 
     def fetch(self, batch_id: str) -> RemoteBatch | None:
         """None if this account has no such batch."""
-        with self._translating(unless=(404,)):
-            return _described(_data(self._client.batches.retrieve(batch_id)))
-        return None
+        batch = self._call(self._client.batches.retrieve, batch_id)
+        return _described(batch) if batch else None
 
     def cancel(self, batch_id: str) -> None:
         try:
-            with self._translating():
-                self._client.batches.cancel(batch_id)
+            self._call(self._client.batches.cancel, batch_id)
         except AccountError:
             # The provider refuses to cancel a batch that has just ended, which is harmless.
             if (batch := self.fetch(batch_id)) and not batch.has_ended:
                 raise
 
     def results(self, batch: RemoteBatch) -> Iterator[tuple[str, Result]]:
-        """Each result with its conversation's key. A request with no readable line has none, as if it expired."""
+        """Each result with its conversation's key. A request with no readable line counts as expired."""
         for file_id in batch.result_files:
-            content = b""
-            with self._translating(unless=(404,)):
-                content = self._client.files.content(file_id).read()
-            yield from filter(None, map(self._result, content.splitlines()))
+            content = self._call(lambda name: self._client.files.content(name).read(), file_id) or b""
+            for line in content.splitlines():
+                with suppress(ValueError, TypeError, KeyError, AttributeError):
+                    row = json.loads(line)
+                    yield row["custom_id"], self._result(row)
 
     def delete(self, file_id: str) -> None:
-        with self._translating(unless=(404,)):
-            self._client.files.delete(file_id)
+        self._call(self._client.files.delete, file_id)
 
-    def _result(self, line: bytes) -> tuple[str, Result] | None:
-        try:
-            row = json.loads(line)
-            custom_id = str(row["custom_id"])
-            response = row.get("response") or {}
-            status = int(response.get("status_code") or 0)
-        except (ValueError, TypeError, KeyError, AttributeError):
-            return None
-        body = response.get("body")
-        if status == 200 and isinstance(body, dict) and body.get("choices"):
-            return custom_id, _completion(body, self._name)
+    def _result(self, row: dict[str, Any]) -> Result:
+        response = row.get("response") or {}
+        status = int(response.get("status_code") or 0)
+        body = response.get("body") or {}
+        if status == 200 and body.get("choices"):
+            counts = body.get("usage") or {}
+            read = counts.get("prompt_tokens") or 0
+            written = counts.get("completion_tokens") or 0
+            cost = (price(self._name, read, written) or 0.0) * BATCH_SHARE
+            used = Usage(calls=1, input_tokens=read, output_tokens=written, cost=cost)
+            return Result({"reply": json.dumps(body["choices"][0])}, used)
         refusal = Refusal.from_body(status if status >= 400 else 500, body or row.get("error"), {})
         failure = diagnose(refusal, self._name, sent=None)
         kind = next((kind.__name__ for kind in _LASTING if isinstance(failure, kind)), None)
-        return custom_id, Result({"failure": kind, "cause": str(failure)}, Usage())
+        return Result({"failure": kind, "cause": str(failure)}, Usage())
 
-    def _listing(self, resource: Any) -> Iterator[dict[str, Any]]:
+    def _listing(self, resource: Any) -> Iterator[Any]:
         query: dict[str, str] = {}
         while True:
-            with self._translating():
-                page = _data(resource.list(extra_query=query))
-            yield from page.get("data") or ()
-            cursor = (page.get("paging") or {}).get("next_cursor")
+            page = self._call(resource.list, extra_query=query)
+            yield from page.data or ()
+            cursor = (getattr(page, "paging", None) or {}).get("next_cursor")
             if not cursor or cursor == query.get("cursor"):
                 return
             query = {"cursor": cursor}
 
-    @contextmanager
-    def _translating(self, unless: tuple[int, ...] = ()) -> Iterator[None]:
-        """Raise UnavailableError for what may pass and SetupError for the rest. Ignore the statuses given."""
+    def _call(self, request: Callable[..., Any], *item_id: str, **options: Any) -> Any:
+        """None if an item is named and is not there. Raises `UnavailableError` for what may pass."""
         try:
-            yield
+            return request(*item_id, **options)
         except Exception as error:  # noqa: BLE001 - every provider has its own error types
             refusal = refusal_in(error)
-            if refusal is None or refusal.status not in unless:
-                raise self._failure(refusal, interpret(error, self._name, sent=None)) from None
-
-    def _failure(self, refusal: Refusal | None, failure: ExtractorError) -> ExtractorError:
-        if refusal is None:
-            return UnavailableError(str(failure))
+            failure = interpret(error, self._name, sent=None)
+        if refusal is None or refusal.status == 429 or isinstance(failure, UnavailableError):
+            raise UnavailableError(f"The Batch API is busy or down. {failure}")
+        if refusal.status == 404 and item_id:
+            return None
         if isinstance(failure, AccountError) and refusal.status not in (403, 404):
-            return failure
-        if refusal.status == 429 or isinstance(failure, UnavailableError):
-            return UnavailableError(f"The Batch API for {self._name} is busy or down ({refusal.label}).")
-        return AccountError(
+            raise failure
+        raise AccountError(
             f"The provider refused a batch for {self._name} ({refusal.label}). Batches need a paid account "
             "and are off under Zero Data Retention. Change that at the provider, or leave out --batch."
         )
 
 
-def _completion(body: dict[str, Any], model: str) -> Result:
-    choice = body["choices"][0]
-    message = choice.get("message") or {}
-    calls = [call.get("function") or {} for call in message.get("tool_calls") or ()]
-    reply = {
-        "text": message.get("content") or "",
-        "arguments": [call.get("arguments") or "" for call in calls],
-        "finish_reason": choice.get("finish_reason"),
-    }
-    counts = body.get("usage") or {}
-    read = counts.get("prompt_tokens") or 0
-    written = counts.get("completion_tokens") or 0
-    cost = (price(model, read, written) or 0.0) * BATCH_SHARE
-    return Result(
-        {"reply": json.dumps(reply)}, Usage(calls=1, input_tokens=read, output_tokens=written, cost=cost)
-    )
-
-
-def _file_name(tag: str) -> str:
-    return f"episodes-{tag}.jsonl"
-
-
-def _data(reply: Any) -> dict[str, Any]:
+def _described(reply: Any) -> RemoteBatch:
     # The SDK's types and the provider's docs disagree in places, so the reply is read as plain data.
-    data: dict[str, Any] = reply.model_dump(warnings=False)
-    return data
-
-
-def _described(batch: dict[str, Any]) -> RemoteBatch:
+    batch = reply.model_dump(warnings=False)
     errors = batch.get("errors") or []
     listed = (errors.get("data") or []) if isinstance(errors, dict) else errors
     codes = dict.fromkeys(Refusal.from_body(400, error, {}).code for error in listed)

@@ -82,9 +82,8 @@ class Refusal:
         codes = (_identifier(error.get(name)) for name in ("code", "type", "status"))
         code = next((code for code in codes if code not in ("", "invalid_request_error")), "")
         details = str(error.get("details") or error.get("failed_generation") or "")
-        return cls(
-            status, code, str(error.get("message") or ""), _identifier(error.get("param")), headers, details
-        )
+        text = str(error.get("message") or "")
+        return cls(status, code, text, _identifier(error.get("param")), headers, details)
 
     @property
     def label(self) -> str:
@@ -112,9 +111,7 @@ def interpret(error: Exception, model: str, sent: str | None) -> ExtractorError:
         return diagnose(refusal, model, sent)
     kinds = [kind.__name__ for kind in type(error).__mro__]
     if any(map(_NO_CREDENTIALS.search, kinds)):
-        return failures.AccountError(
-            f"{model} has no valid credentials ({kinds[0]}). Sign in at the provider."
-        )
+        return failures.AccountError(f"{model} has no valid credentials ({kinds[0]}). Sign in again.")
     if any(map(_UNREACHABLE.search, kinds)):
         return failures.UnavailableError(f"{model} could not be reached ({kinds[0]}).")
     if "ModelRefusalError" in kinds or "ContentFilterFinishReasonError" in kinds:
@@ -170,28 +167,23 @@ def _undecoded(refusal: Refusal) -> ModelError:
 
 
 def _account_problem(refusal: Refusal, model: str) -> SetupError | None:
-    label = refusal.label
-    if refusal.status == 402 or _NO_MONEY_CODES.search(refusal.code) or _NO_MONEY.match(refusal.text):
-        return failures.AccountError(
-            f"The account for {model} is out of credit or over its spending limit ({label}). "
-            "Check its billing at the provider."
-        )
-    if refusal.code.startswith("ExpiredToken"):
-        return failures.AccountError(f"The credentials for {model} have expired ({label}). Sign in again.")
-    if refusal.status == 401 or _WRONG_KEY.match(refusal.text):
-        return failures.AccountError(
-            f"The provider refused the API key for {model} ({label}). Check the key."
-        )
-    if refusal.status == 403:
-        return failures.AccountError(
-            f"The provider refused the API key for {model} ({label}). Check what the key is allowed to use."
-        )
     is_gone = refusal.code in ("model_decommissioned", "model_not_found") or _NO_MODEL.match(refusal.text)
-    if refusal.status == 404 or is_gone:
+    if refusal.status == 402 or _NO_MONEY_CODES.search(refusal.code) or _NO_MONEY.match(refusal.text):
+        cause = f"The account for {model} is out of credit or over its spending limit"
+        advice = "Check its billing at the provider."
+    elif refusal.code.startswith("ExpiredToken"):
+        cause = f"The credentials for {model} have expired"
+        advice = "Sign in again."
+    elif refusal.status in (401, 403) or _WRONG_KEY.match(refusal.text):
+        cause = f"The provider refused the API key for {model}"
+        advice = "Check the key, and what it is allowed to use."
+    elif refusal.status == 404 or is_gone:
         name = model.removeprefix("ollama:")
+        cause = f"{model} is not available to this account"
         advice = "Choose another model." if name == model else f"Run `ollama pull {name}`."
-        return failures.AccountError(f"{model} is not available to this account ({label}). {advice}")
-    return None
+    else:
+        return None
+    return failures.AccountError(f"{cause} ({refusal.label}). {advice}")
 
 
 def _size_problem(refusal: Refusal, model: str) -> ModelError | None:
@@ -220,10 +212,8 @@ def _rate_limit(refusal: Refusal, model: str) -> ModelError:
         # Google's "retry in" counts to the next minute, even when the day's quota is used up.
         is_stated = retry_after or "try again in" in refusal.text
         resume_at = utc_now() + (timedelta(seconds=max(wait, retry_after)) if is_stated else UNSTATED_PAUSE)
-        return PausedError(
-            f"The daily limit for {model} is used up. Come back at {resume_at:%Y-%m-%d %H:%M:%S} UTC.",
-            resume_at,
-        )
+        message = f"The daily limit for {model} is used up. Come back at {resume_at:%Y-%m-%d %H:%M:%S} UTC."
+        return PausedError(message, resume_at)
     per_minute = re.search(r"\(RPM\): Limit (\d+)", refusal.text)
     message = f"The per-minute limit for {model} is used up ({refusal.label})."
     return failures.RateLimitedError(message, wait, int(per_minute[1]) if per_minute else None)

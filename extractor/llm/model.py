@@ -7,7 +7,7 @@ import functools
 import logging
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,7 @@ from extractor.llm import failures, providers
 from extractor.llm.diagnosis import headers_of, interpret
 from extractor.llm.forms import Form, Prompt, Question, Shape, forms_for, phrase, read_answer
 from extractor.llm.meter import CostCap, Ledger, Meter, estimate_tokens, most_it_could_cost, price
-from extractor.llm.pacing import Call, Pacer
+from extractor.llm.pacing import Pacer, call_within
 from extractor.llm.providers import Profile
 from extractor.records import Usage
 
@@ -190,6 +190,8 @@ class Model:
         `options` go to the chat model: `response_format`, or `tools`. With `tools` a tool call is forced,
         unless `tool_choice` is `auto`.
         """
+        if "tools" in options:
+            options.setdefault("tool_choice", "any" if self.loaded_profile.forces_tools else "auto")
         prompt = Prompt(list(messages), options)
         outages = 0
         refusals = 0
@@ -253,16 +255,16 @@ class Model:
     def _call_once(
         self, chat: "BaseChatModel", prompt: Prompt, room: int, limit: int | None, meter: Meter
     ) -> tuple["AIMessage", Usage]:
-        profile = self.loaded_profile
+        call = functools.partial(providers.invoke, chat, prompt.messages, prompt.options, limit)
         expected = prompt.tokens * self._tokens_per_estimate
         ticket = self._pacer.admit(int(expected) + room, expected + self._typical_output, meter)
-        call = Call(self.name, self.profile.deadline)
+        responses: list[Any] = []
+        headers: Mapping[str, str] = {}
         used = 0
-        headers = None
         try:
             if expected + room > (self.tokens_per_minute or math.inf):
                 raise failures.RequestTooLargeError(f"The request is over {self.name}'s per-minute limit.")
-            reply = call.run(lambda: providers.invoke(chat, profile, prompt.messages, prompt.options, limit))
+            reply = call_within(self.profile.deadline, call, responses)
             usage = self._usage(reply, prompt.tokens)
             used = usage.input_tokens + usage.output_tokens
         except Exception as error:  # noqa: BLE001 - every provider has its own error types
@@ -274,7 +276,7 @@ class Model:
             # The cause is not chained, or a traceback would print the provider's echo of the transcript.
             raise failure from None
         finally:
-            self._pacer.settle(ticket, used, call.headers or headers or {})
+            self._pacer.settle(ticket, used, responses[-1].headers if responses else headers)
         return reply, usage
 
     def _usage(self, reply: "AIMessage", estimated: int) -> Usage:

@@ -24,6 +24,8 @@ SHARED_MARGIN = 5.0
 # How long the others wait for the first reply, which tells whether the key works and what the limits are.
 FIRST_REPLY_SECONDS = 5.0
 
+_responses: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("responses")
+
 
 @dataclass(eq=False)
 class Ticket:
@@ -145,47 +147,28 @@ class Pacer:
         return max(delay, (wanted - level) / rate)
 
 
-class Call:
-    """One call to a model, with a deadline for the whole reply.
+def call_within(seconds: float | None, call: Callable[[], Result], responses: list[Any]) -> Result:
+    """Raise `DeadlineError` when the time is up. A client's own timeout restarts with every byte of a reply.
 
-    A client's own timeout restarts with every byte, so it never ends a reply that trickles.
+    `responses` gets the HTTP response once its headers are in, if the client has the hook `note_response`.
     """
-
-    def __init__(self, model: str, deadline: float | None) -> None:
-        self._model = model
-        self._deadline = deadline
-        self.response: Any = None
-        """The HTTP response once its headers are in, if the client has the hook `note_response`."""
-
-    @property
-    def headers(self) -> Mapping[str, str]:
-        return {} if self.response is None else self.response.headers
-
-    def run(self, function: Callable[[], Result]) -> Result:
-        # A fresh context keeps the call out of a host graph's callbacks and stream.
-        context = contextvars.Context()
-        context.run(_current.set, self)
-        if self._deadline is None:
-            return context.run(function)
-        with DaemonPool(1) as pool:
-            outcome = pool.submit(lambda: context.run(function))
-        if not wait([outcome], self._deadline).done:
-            self._hang_up()
-            raise DeadlineError(f"{self._model} did not finish its reply in {self._deadline:g} seconds.")
+    # A fresh context keeps the call out of a host graph's callbacks and stream.
+    context = contextvars.Context()
+    context.run(_responses.set, responses)
+    if seconds is None:
+        return context.run(call)
+    with DaemonPool(1) as pool:
+        outcome = pool.submit(lambda: context.run(call))
+    if wait([outcome], seconds).done:
         return outcome.result()
-
-    def _hang_up(self) -> None:
-        """End the thread that reads the reply. Its socket is shut down: closing it mid-read is unsafe."""
-        stream = self.response and self.response.extensions.get("network_stream")
-        if stream and (connection := stream.get_extra_info("socket")):
-            with suppress(OSError):
-                socket.socket.shutdown(connection, socket.SHUT_RDWR)
-
-
-_current: contextvars.ContextVar[Call] = contextvars.ContextVar("call")
+    for response in responses:
+        # This ends the thread that reads the reply. Closing the socket in mid-read would be unsafe.
+        with suppress(KeyError, OSError):
+            connection = response.extensions["network_stream"].get_extra_info("socket")
+            socket.socket.shutdown(connection, socket.SHUT_RDWR)
+    raise DeadlineError(f"The model did not finish its reply in {seconds:g} seconds.")
 
 
 def note_response(response: Any) -> None:
     """A response hook for the HTTP clients that we make."""
-    if call := _current.get(None):
-        call.response = response
+    _responses.get([]).append(response)

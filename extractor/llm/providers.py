@@ -161,18 +161,14 @@ def load(name: str) -> "BaseChatModel":
 
 
 def invoke(
-    chat: "BaseChatModel",
-    profile: Profile,
-    messages: list["BaseMessage"],
-    options: dict[str, Any],
-    output_limit: int | None,
+    chat: "BaseChatModel", messages: list["BaseMessage"], options: dict[str, Any], output_limit: int | None
 ) -> "AIMessage":
     """Make one call, and raise whatever the client raises. `options` are in the terms of OpenAI's API."""
     from langchain_core.messages import AIMessage
 
     options = dict(options)
     chat = _for_one_call(chat, output_limit)
-    choice = options.pop("tool_choice", "any" if profile.forces_tools else "auto")
+    choice = options.pop("tool_choice", None)
     bound = _with_tools(chat, tools, choice) if (tools := options.pop("tools", None)) else chat
     try:
         return bound.invoke(messages, **options)
@@ -247,24 +243,17 @@ def _settings(chat: "BaseChatModel") -> dict[str, Any]:
     known = _langchain_profile(chat)
     name = name_of(chat)
     settings: dict[str, Any] = {}
-    takes_temperature = known.get("temperature") is not False
-    if re.match(r"(openai|azure):(gpt-|o)|anthropic:", name):
-        # A model that LangChain does not know is a new one, and new ones refuse a temperature.
-        takes_temperature = known.get("temperature") is True
-    if name.startswith("google_"):
-        # Gemini's current models ignore it, and their client warns of that.
-        takes_temperature = False
-    if provider_of(name) in ("openai", "azure") and known.get("reasoning_output"):
-        takes_temperature = False
-        if "low" in known.get("reasoning_effort_levels", ()):
-            settings["reasoning_effort"] = "low"
+    # A model of OpenAI or Anthropic that LangChain does not know is new, and new ones refuse a temperature.
+    takes_temperature = known.get("temperature", not re.match(r"(openai|azure):(gpt-|o)|anthropic:", name))
+    reasons = provider_of(name) in ("openai", "azure") and known.get("reasoning_output")
+    # Gemini's current models ignore it, and their client warns of that.
+    if takes_temperature and not reasons and not name.startswith("google_"):
+        settings["temperature"] = 0
+    if _is_gpt_oss_on_groq(name) or (reasons and "low" in known.get("reasoning_effort_levels", ())):
+        settings["reasoning_effort"] = "low"
     if name.startswith("openai:") and known:
         # Its Responses API keeps every request unless told not to, and `forget` could not reach that.
         settings["store"] = False
-    if _is_gpt_oss_on_groq(name):
-        settings["reasoning_effort"] = "low"
-    if takes_temperature:
-        settings["temperature"] = 0
     return settings
 
 

@@ -166,9 +166,8 @@ def _choice(branches: list[Node], node: Node) -> Node:
 
 
 def _or_null(field: Node) -> Node:
-    if _NULL in field.get("anyOf", [field]):
-        return field
-    return {"anyOf": [*field.get("anyOf", [_without(field, "description")]), _NULL]} | _description_of(field)
+    is_nullable = _NULL in field.get("anyOf", [field])
+    return field if is_nullable else _choice([_without(field, "description"), _NULL], field)
 
 
 def _description_of(node: Node) -> Node:

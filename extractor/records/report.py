@@ -1,6 +1,6 @@
 """What became of a conversation, and what it cost."""
 
-from typing import Literal
+from typing import Literal, Self
 
 from extractor.records.base import Moment, Record
 from extractor.records.batches import ProviderBatch
@@ -10,7 +10,12 @@ from extractor.records.episode import StoredEpisode
 Status = Literal["stored", "skipped", "unchanged", "failed", "pending"]
 
 
-class Usage(Record):
+class _Counts(Record):
+    def __add__(self, other: Self) -> Self:
+        return self.model_copy(update={name: count + getattr(other, name) for name, count in self})
+
+
+class Usage(_Counts):
     """What calls to a model have used."""
 
     calls: int = 0
@@ -18,14 +23,6 @@ class Usage(Record):
     output_tokens: int = 0
     cost: float = 0.0
     """US dollars at list price; 0 for a model without a known price."""
-
-    def __add__(self, other: "Usage") -> "Usage":
-        return Usage(
-            calls=self.calls + other.calls,
-            input_tokens=self.input_tokens + other.input_tokens,
-            output_tokens=self.output_tokens + other.output_tokens,
-            cost=self.cost + other.cost,
-        )
 
 
 class Report(Record):
@@ -70,25 +67,17 @@ class Summary(Record):
 
     def including(self, report: Report) -> "Summary":
         written = report.episodes if report.status == "stored" else []
-        added = {
-            "conversations": 1,
-            report.status: 1,
-            "episodes": len(written),
-            "flagged": sum(episode.state == "flagged" for episode in written),
-            **report.usage.model_dump(),
-        }
-        return self.model_copy(update={name: getattr(self, name) + more for name, more in added.items()})
+        flagged = sum(episode.state == "flagged" for episode in written)
+        counts = {report.status: 1, **report.usage.model_dump()}
+        return self + Summary(conversations=1, episodes=len(written), flagged=flagged, **counts)
 
 
-class Removed(Record):
+class Removed(_Counts):
     """What a `forget` or a `prune` took away."""
 
     conversations: int = 0
     transcripts: int = 0
     episodes: int = 0
-
-    def __add__(self, other: "Removed") -> "Removed":
-        return Removed(**{name: count + getattr(other, name) for name, count in self})
 
 
 class Trouble(Record):

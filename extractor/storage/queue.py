@@ -72,26 +72,20 @@ class QueueRows(Rows):
             )
         return count
 
-    def last_to_drain(self, started: datetime, due_only: bool) -> datetime | None:
-        """When the last is due of those that a drain which began at `started` has to finish."""
-        query = select(_column.due_at).where(*_to_drain(started, due_only)).order_by(_column.due_at.desc())
-        last: datetime | None = self._connection.scalar(query.limit(1))
-        return last
-
-    def hurry(self, started: datetime, due_only: bool) -> None:
-        waiting = update(conversations).where(*_to_drain(started, due_only), _column.due_at > utc_now())
-        self._connection.execute(waiting.values(due_at=started))
+    def hurry(self, started: datetime, due_only: bool) -> bool:
+        """Make due what a drain that began at `started` has to finish. False if nothing is left."""
+        has_no_wait = or_(
+            _column.due_at <= started, _column.attempts > 0, _column.due_at == _column.submitted_at
+        )
+        left = [_IS_QUEUED, has_no_wait if due_only else _column.submitted_at <= started]
+        self._connection.execute(
+            update(conversations).where(*left, _column.due_at > utc_now()).values(due_at=started)
+        )
+        return self._connection.scalar(select(_column.key).where(*left).limit(1)) is not None
 
     def _make_due(self, where: Conditions, **values: object) -> int:
         change = update(conversations).where(*where).values(due_at=utc_now(), **values)
         return self._connection.execute(change).rowcount
-
-
-def _to_drain(started: datetime, due_only: bool) -> Conditions:
-    if not due_only:
-        return [_IS_QUEUED, _column.submitted_at <= started]
-    has_no_wait = or_(_column.due_at <= started, _column.attempts > 0, _column.due_at == _column.submitted_at)
-    return [_IS_QUEUED, has_no_wait]
 
 
 _WITHOUT_A_JOB = text("""
@@ -120,14 +114,14 @@ class ProcrastinateRows(Rows):
     def is_installed(self) -> bool:
         return inspect(self._connection).has_table("procrastinate_jobs")
 
-    def install(self, schema: str) -> None:
-        self._connection.exec_driver_sql(schema.replace("%", "%%"))
+    def execute(self, script: str) -> None:
+        self._connection.exec_driver_sql(script.replace("%", "%%"))
 
     def migrate(self, migration: Path) -> None:
         """An application that uses Procrastinate in the same database may have applied it already."""
         try:
             with self._connection.begin_nested():
-                self.install(migration.read_text(encoding="utf-8"))
+                self.execute(migration.read_text(encoding="utf-8"))
         except ProgrammingError as error:
             # What it creates is there, or what it drops is gone.
             if not type(error.orig).__name__.startswith(("Duplicate", "Undefined")):
