@@ -29,20 +29,16 @@ def _print(found: Checkup, is_unpriced: bool) -> None:
         say()
         fields = {**episode.content, "takeaway": episode.takeaway, "outcome": episode.outcome}
         print_table(["", ""], [(name, value) for name, value in fields.items() if value is not None])
-    if found.usage.calls:
+    if (used := found.usage).calls:
+        tokens = f"{used.input_tokens:,} tokens in, {used.output_tokens:,} out"
+        cost = "no price is known" if is_unpriced else dollars(used.cost)
+        per_minute = found.tokens_per_minute
+        rows = {
+            "Request form": found.form,
+            "Rate limit": f"{per_minute:,} tokens a minute" if per_minute else "none reported",
+            "Request size": f"up to {found.largest_request:,} tokens, {found.output_limit:,} of them output",
+            "Cost": f"{count(used.calls, 'call')}, {tokens}, {cost}",
+        }
         say()
-        print_table(["", ""], _about_the_calls(found, is_unpriced).items())
+        print_table(["", ""], rows.items())
     say("\nEverything works." if found.works else "\nMend what failed, and run this again.")
-
-
-def _about_the_calls(found: Checkup, is_unpriced: bool) -> dict[str, object]:
-    used = found.usage
-    tokens = f"{used.input_tokens:,} tokens in, {used.output_tokens:,} out"
-    cost = "no price is known" if is_unpriced else dollars(used.cost)
-    per_minute = found.tokens_per_minute
-    return {
-        "Request form": found.form,
-        "Rate limit": f"{per_minute:,} tokens a minute" if per_minute else "none reported",
-        "Request size": f"up to {found.largest_request:,} tokens, {found.output_limit:,} of them output",
-        "Cost": f"{count(used.calls, 'call')}, {tokens}, {cost}",
-    }

@@ -11,8 +11,7 @@ from extractor.cli.output import Progress, notice, print_json, print_table, say
 from extractor.cli.sharing import MEANINGS
 from extractor.errors import InputError
 from extractor.records import Report, Transcript
-from extractor.records.batches import ProviderBatch
-from extractor.records.report import MemoryStatus, Summary, Trouble
+from extractor.records.report import MemoryStatus, Summary
 from extractor.text.strings import count, dollars
 
 
@@ -71,8 +70,11 @@ def worker(
 ) -> None:
     """Extract what is submitted. SIGTERM or Ctrl-C finishes or returns the jobs in hand."""
     memory = call.memory(create=True)
-    keep_transcripts = filters.period(call.settings.keep_transcripts)
-    keep_episodes = filters.period(call.settings.keep_episodes)
+    running = memory.worker(
+        consolidate=consolidate,
+        keep_transcripts=filters.period(call.settings.keep_transcripts),
+        keep_episodes=filters.period(call.settings.keep_episodes),
+    )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if until_idle or drain:
         memory.components.model.check()
@@ -81,7 +83,7 @@ def worker(
         except KeyboardInterrupt:
             summary = Summary(stopped="Interrupted. What was not done is still pending.")
         else:
-            for chore in memory.components.jobs.chores(consolidate, keep_transcripts, keep_episodes):
+            for chore in running.chores:
                 chore()
         found = memory.status()
         waiting = found.pending - found.capped
@@ -90,9 +92,7 @@ def worker(
             notice("What is pending waits for its conversation to go quiet; --drain extracts it now.")
         extracting.finish(call, summary + Summary(conversations=waiting, pending=waiting))
         return
-    with memory.worker(
-        consolidate=consolidate, keep_transcripts=keep_transcripts, keep_episodes=keep_episodes
-    ) as running:
+    with running:
         try:
             notice(f"Working on {memory.components.catalog.location} with {memory.components.model.name}.")
             running.join()
@@ -150,6 +150,7 @@ def status(call: Invocation) -> None:
     if call.as_json:
         print_json(found)
         return
+    trouble = found.trouble
     running = " (an extract or reprocess is running)" if found.extracting else ""
     rows = {
         "Conversations": (
@@ -159,8 +160,8 @@ def status(call: Invocation) -> None:
         "Episodes": f"{found.episodes:,} ({found.flagged:,} flagged, {found.retired:,} retired)",
         "Oldest pending": found.oldest_pending and f"submitted {found.oldest_pending:%Y-%m-%d %H:%M:%S} UTC",
         "Workers": f"{found.workers or 'none alive'}{running}",
-        "Held up": found.trouble and _described(found.trouble),
-        "Paused until": found.paused_until and f"{found.paused_until:%Y-%m-%d %H:%M} UTC",
+        "Held up": trouble and trouble.cause,
+        "Next try": trouble and trouble.next_try_at and f"{trouble.next_try_at:%F %T} UTC",
         "Left by a cap": found.capped
         and f"{count(found.capped, 'conversation')}. {extracting.TO_GO_PAST_CAP}",
         "In batches": found.in_batches
@@ -181,7 +182,11 @@ def status(call: Invocation) -> None:
     print_table(["", ""], [row for row in rows.items() if row[1]])
     if found.batches:
         say("\nWith the provider:")
-        print_table(["BATCH", "MODEL", "SENT (UTC)", "ANSWERED"], map(_batch_row, found.batches))
+        batches = [
+            (b.provider_id or "(being sent)", b.model, f"{b.sent_at:%F %R}", f"{b.answered} of {b.requests}")
+            for b in found.batches
+        ]
+        print_table(["BATCH", "MODEL", "SENT (UTC)", "ANSWERED"], batches)
     if found.delayed:
         say("\nDelayed (`episodes retry` tries them now):")
         delayed = [(c.scope, c.id, f"{c.due_at:%m-%d %H:%M:%S}", c.reason) for c in found.delayed]
@@ -194,14 +199,3 @@ def status(call: Invocation) -> None:
 def _spending(found: MemoryStatus) -> str:
     limit = "none" if found.daily_budget is None else dollars(found.daily_budget)
     return f"{limit}, with {dollars(found.spent_today)} spent or set aside since midnight UTC"
-
-
-def _described(trouble: Trouble) -> str:
-    if trouble.next_try_at and trouble.kind in ("retrying", "halted"):
-        return f"{trouble.cause} Next try at {trouble.next_try_at:%H:%M:%S} UTC."
-    return trouble.cause
-
-
-def _batch_row(batch: ProviderBatch) -> tuple[str, ...]:
-    answered = f"{batch.answered:,} of {batch.requests:,}"
-    return batch.provider_id or "(being sent)", batch.model, f"{batch.sent_at:%Y-%m-%d %H:%M}", answered

@@ -69,11 +69,10 @@ class Job:
         crashes = self.conversation.crashes if self.conversation and self.is_queued else 0
         return crashes >= CRASHES_BEFORE_ISOLATION
 
-    def report(self, status: Status, reason: str | None) -> Report:
+    def report(self, status: Status, reason: str | None, **more: object) -> Report:
         assert self.conversation
-        return conversation_report(self.conversation, status, reason).model_copy(
-            update={"usage": self.meter.usage}
-        )
+        report = Report(conversation_id=self.conversation.id, scope=self.conversation.scope, status=status)
+        return report.model_copy(update={"reason": reason, "usage": self.meter.usage, **more})
 
     def release(self) -> None:
         with suppress(InvalidStateError):
@@ -185,8 +184,8 @@ class Attempts:
         is_mended = trouble and trouble.kind == "halted" and trouble.model == self.model.name
         if trouble and (meter.usage.calls or is_mended):
             clear_trouble(self.catalog, trouble)
-        report = job.report("stored" if stored.episodes else "skipped", stored.conversation.reason)
-        return report.model_copy(update={"episodes": stored.episodes})
+        status: Status = "stored" if stored.episodes else "skipped"
+        return job.report(status, stored.conversation.reason, episodes=stored.episodes)
 
     def _fail(self, job: Job, seen: Conversation, cause: str, is_final: bool) -> Report:
         """Count a failed attempt, and schedule the next if any is left. Earlier episodes stay in recall."""
@@ -232,7 +231,7 @@ class Attempts:
             if is_going_on and (job.is_queued or (enrolment.recipe == recipe and enrolment.is_paid_for)):
                 leave_pending(transaction, current, IN_BATCHES, utc_now() + BATCH_WAIT, crashes=0)
                 return True
-            transaction.rows(EnrolmentRows).remove([job.key])
+            transaction.rows(EnrolmentRows).remove_if_same(enrolment)
         return False
 
 
@@ -243,10 +242,6 @@ def leave_pending(
     if current.status == "pending":
         due_at = NEVER if current.due_at >= NEVER else due_at
         transaction.conversations.change(current.key, reason=reason, due_at=due_at, **more)
-
-
-def conversation_report(conversation: Conversation, status: Status, reason: str | None) -> Report:
-    return Report(conversation_id=conversation.id, scope=conversation.scope, status=status, reason=reason)
 
 
 def _cause(error: Exception) -> str:

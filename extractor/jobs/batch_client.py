@@ -9,7 +9,6 @@ from extractor.errors import SetupError
 from extractor.jobs.budget import budget_left, budget_reached, resume_after_budget
 from extractor.llm.batch import BatchApi, Outgoing, Result
 from extractor.llm.model import Model
-from extractor.llm.providers import provider_of
 from extractor.records import Usage, utc_now
 from extractor.records.batches import ProviderBatch
 from extractor.storage.batches import BatchRows, EnrolmentRows
@@ -43,10 +42,9 @@ class BatchClient:
         self._api = BatchApi(model)
 
     def batches(self) -> list[ProviderBatch]:
-        """The open batches at this model's provider, whichever process sent them."""
+        """The open batches, whichever process sent them."""
         with self._catalog.read() as transaction:
-            noted = transaction.rows(BatchRows).all()
-        return [batch for batch in noted if provider_of(batch.model) == provider_of(self._model_name)]
+            return transaction.rows(BatchRows).all()
 
     def send(self, part: Sequence[Outgoing]) -> None:
         """Send the requests as one batch, less those whose conversations were changed or forgotten since.
@@ -91,13 +89,14 @@ class BatchClient:
         if (batch.provider_id, batch.answered) != (remote.id, remote.answered):
             batch = self._change(batch, state="sent", provider_id=remote.id, answered=remote.answered)
         if not remote.has_ended:
-            if remote.status != "cancelling" and (cancel or self._is_deserted(batch)):
+            # Its conversations may all have been forgotten since, or extracted another way.
+            with self._catalog.read() as transaction:
+                is_wanted = not cancel and transaction.rows(EnrolmentRows).count(batch=batch.tag)
+            if not is_wanted and remote.status != "cancelling":
                 self._api.cancel(remote.id)
             return None
         if remote.status == "failed":
-            log.warning(
-                "The provider failed the batch %s (%s).", remote.id, remote.problem or "no cause given"
-            )
+            log.warning("The provider failed the batch %s (%s).", remote.id, remote.problem or "no cause")
         results = dict(self._api.results(remote))
         batch = batch.model_copy(update={"state": "collected", "files": batch.files + remote.result_files})
         used = self._store(batch, results, is_cancelled=remote.status == "cancelled")
@@ -144,11 +143,6 @@ class BatchClient:
             transaction.rows(BatchRows).put(batch)
         self._delete(batch)
 
-    def _is_deserted(self, batch: ProviderBatch) -> bool:
-        """Whether all of the batch's conversations have since been forgotten or extracted another way."""
-        with self._catalog.read() as transaction:
-            return not transaction.rows(EnrolmentRows).count(batch=batch.tag)
-
     def _store(self, batch: ProviderBatch, results: dict[str, Result], is_cancelled: bool) -> Usage:
         with self._catalog.write() as transaction:
             transaction.usage.lock()
@@ -162,8 +156,9 @@ class BatchClient:
                 enrolments.bring_back(enrolment, [*earlier, last], is_cancelled=is_cancelled)
             for key, result in results.items():
                 # One that was forgotten meanwhile has no scope, and counts only toward the db's total.
-                conversation = transaction.conversations.get(key)
-                transaction.usage.add(conversation.scope if conversation else "", batch.model, result.usage)
+                scope = known.scope if (known := transaction.conversations.get(key)) else ""
+                if result.usage.calls:
+                    transaction.usage.add(scope, batch.model, result.usage)
             # A batch costs less than was set aside for it.
             resume_after_budget(transaction)
         return sum((result.usage for result in results.values()), Usage())

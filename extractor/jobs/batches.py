@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable, Iterator
 
 from extractor.errors import PausedError, SetupError
-from extractor.jobs.attempt import BATCH_WAIT, IN_BATCHES, OVERTAKEN, Job, conversation_report, leave_pending
+from extractor.jobs.attempt import BATCH_WAIT, IN_BATCHES, OVERTAKEN, Job, leave_pending
 from extractor.jobs.batch_client import BatchClient
 from extractor.jobs.budget import budget_left, budget_reached
 from extractor.jobs.run import Run
@@ -227,11 +227,10 @@ class Batches:
                 is_ours = enrolments.remove_if_same(enrolment)
             if not is_ours or conversation is None:
                 return
-            report = conversation_report(conversation, "skipped", OVERTAKEN)
-            if conversation.content_hash == enrolment.content_hash:
+            if is_current := conversation.content_hash == enrolment.content_hash:
                 leave_pending(transaction, conversation, reason, utc_now())
-                report = conversation_report(conversation, "pending", reason)
-        self._run.count(report)
+        job = Job(enrolment.key, conversation)
+        self._run.count(job.report("pending", reason) if is_current else job.report("skipped", OVERTAKEN))
 
     def _waiting(self, recipe: str | None, has_begun: bool | None = None) -> Iterator[Enrolment]:
         return self._catalog.stream(

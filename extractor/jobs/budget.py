@@ -42,22 +42,21 @@ class Budget(Ledger):
             transaction.settings.put(SETTING, {"dollars": None if dollars is None else float(dollars)})
             resume_after_budget(transaction)
 
-    def reserve(self, dollars: float, meter: Meter) -> str | None:
+    def reserve(self, dollars: float, model: str, meter: Meter) -> int | None:
         while True:
             with self._catalog.write() as transaction:
                 left = budget_left(transaction)
                 if dollars <= left:
-                    return transaction.usage.reserve(dollars, drop_before=_midnight() - LONGEST_CALL)
-                if dollars > left + transaction.usage.reserved_since(utc_now() - USUAL_CALL):
+                    return transaction.usage.add(meter.scope, model, Usage(cost=dollars))
+                if dollars > left + transaction.usage.cost_since(None, utc_now() - USUAL_CALL):
                     raise budget_reached()
             meter.sleep(_POLL_SECONDS)
 
-    def book(self, reservation: str | None, scope: str, model: str, used: Usage) -> None:
-        if reservation or used.calls:
-            with self._catalog.write() as transaction:
-                if reservation:
-                    transaction.usage.lock()
-                    transaction.usage.release(reservation)
+    def book(self, reservation: int | None, scope: str, model: str, used: Usage) -> None:
+        with self._catalog.write() as transaction:
+            if reservation:
+                transaction.usage.settle(reservation, used)
+            else:
                 transaction.usage.add(scope, model, used)
 
 
@@ -69,8 +68,8 @@ def budget_of(transaction: Transaction) -> float | None:
 def spent_today(transaction: Transaction) -> float:
     """What is under way counts in full, whenever it began: its cost will be booked today, or later."""
     batches = [batch for batch in transaction.rows(BatchRows).all() if batch.state != "collected"]
-    reserved = transaction.usage.reserved_since(min(_midnight(), utc_now() - LONGEST_CALL))
-    return transaction.usage.cost_since(_midnight()) + reserved + sum(batch.most_cost for batch in batches)
+    calls = transaction.usage.cost_since(_midnight(), reserved_since=utc_now() - LONGEST_CALL)
+    return calls + sum(batch.most_cost for batch in batches)
 
 
 def budget_left(transaction: Transaction) -> float:

@@ -1,7 +1,6 @@
 """Try each part of a set-up once. No episode is stored, and a new db is not tied to these settings."""
 
 import time
-from collections.abc import Callable
 from datetime import datetime, timedelta
 
 from extractor.errors import ExtractorError, ModelError
@@ -31,18 +30,22 @@ _TURNS = (
 def check_setup(pipeline: Pipeline, index: RecallIndex) -> Checkup:
     """Try the db, store, embedder, schema and model in turn."""
     configuration = pipeline.configuration
-    database = _tried("db", lambda: _write_to(configuration.catalog))
-    if not database.works:
-        return Checkup(works=False, parts=[database])
     meter = Meter(on_wait=_refuse_long_wait)
     episodes: list[StoredEpisode] = []
-    parts = [
-        database,
-        _tried("store", configuration.catalog.store.try_out),
-        _tried("embedder", index.describe_model),
-        _tried("schema", lambda: _describe_schema(configuration)),
-        _tried("model", lambda: _extract_sample(pipeline, meter, episodes)),
-    ]
+    parts: list[CheckedPart] = []
+    for name, attempt in (
+        ("db", lambda: _write_to(configuration.catalog)),
+        ("store", configuration.catalog.store.try_out),
+        ("embedder", index.describe_model),
+        ("schema", lambda: _describe_schema(configuration)),
+        ("model", lambda: _extract_sample(pipeline, meter, episodes)),
+    ):
+        try:
+            parts.append(CheckedPart(name=name, works=True, detail=attempt()))
+        except ExtractorError as error:
+            parts.append(CheckedPart(name=name, works=False, detail=str(error)))
+            if name == "db":
+                break
     model = configuration.model
     has_answered = meter.usage.calls > 0
     return Checkup(
@@ -87,13 +90,6 @@ def _extract_sample(pipeline: Pipeline, meter: Meter, episodes: list[StoredEpiso
     return f"{name} wrote {count(len(episodes), 'episode')} in {time.monotonic() - started:.1f} s."
 
 
-def _tried(name: str, attempt: Callable[[], str]) -> CheckedPart:
-    try:
-        return CheckedPart(name=name, works=True, detail=attempt())
-    except ExtractorError as error:
-        return CheckedPart(name=name, works=False, detail=str(error))
-
-
 def _refuse_long_wait(cause: str, next_try_at: datetime) -> None:
     if next_try_at > utc_now() + LONGEST_WAIT:
         raise ModelError(f"{cause} Check again after {next_try_at:%H:%M:%S} UTC.") from None
@@ -102,7 +98,5 @@ def _refuse_long_wait(cause: str, next_try_at: datetime) -> None:
 def _sample() -> Accepted:
     now = utc_now()
     messages = [Message.model_validate({"role": role, "content": text}) for role, text in _TURNS]
-    conversation = Conversation(
-        id="check", scope=DEFAULT_SCOPE, occurred_at=now, submitted_at=now, due_at=now
-    )
-    return Accepted(conversation, Transcript(id="check", scope=DEFAULT_SCOPE, messages=messages))
+    row = Conversation(id="check", scope=DEFAULT_SCOPE, occurred_at=now, submitted_at=now, due_at=now)
+    return Accepted(row, Transcript(id="check", scope=DEFAULT_SCOPE, messages=messages))

@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from datetime import datetime
 from pathlib import Path
 from queue import Empty, SimpleQueue
+from typing import Any
 
 from extractor.errors import StorageError, needs_extra
 from extractor.jobs.attempt import Job
@@ -21,7 +22,6 @@ from extractor.threads import DaemonPool
 
 with needs_extra("postgres", "A Postgres db"):
     import procrastinate
-    import psycopg
     from procrastinate.exceptions import ConnectorException
     from procrastinate.schema import SchemaManager
 
@@ -79,13 +79,30 @@ class PostgresQueue(JobQueue):
         """Procrastinate's worker runs on a thread of its own. It holds each job until that is settled."""
         self.prepare()
         inbox: SimpleQueue[Job] = SimpleQueue()
+        held: set[Job] = set()
         leave = threading.Event()
+
+        async def hand_over(key: str) -> None:
+            job = Job(key, is_queued=True)
+            held.add(job)
+            if not leave.is_set():
+                inbox.put(job)
+                await asyncio.wrap_future(job.settled)
+            held.remove(job)
+
+        def serve() -> None:
+            # psycopg cannot use the event loop that Windows has by default.
+            with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+                runner.run(self._run_worker(hand_over, concurrency, leave))
+
         with DaemonPool(1) as pool:
-            serving = pool.submit(lambda: self._serve(inbox, concurrency, leave))
+            serving = pool.submit(serve)
         try:
             yield self._deliveries(inbox, stop, serving)
         finally:
             leave.set()
+            for job in held.copy():
+                job.release()  # If it is still due, the next sweep queues it again.
             wait([serving], GRACE_SECONDS)
 
     def _deliveries(
@@ -93,36 +110,18 @@ class PostgresQueue(JobQueue):
     ) -> Iterator[Job | None]:
         while not stop.is_set():
             if serving.done():
-                serving.result()
-                raise StorageError(f"The worker lost its connection to {self._catalog}.")
+                cause = serving.exception()
+                what = type(cause).__name__ if cause else "the connection was lost"
+                raise StorageError(f"The job queue at {self._catalog} failed ({what}).") from cause
             try:
                 yield inbox.get(timeout=POLL_SECONDS / 4)
             except Empty:
                 yield None
 
-    def _serve(self, inbox: SimpleQueue[Job], concurrency: int, leave: threading.Event) -> None:
-        try:
-            # psycopg cannot use the event loop that Windows has by default.
-            with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
-                runner.run(self._run_worker(inbox, concurrency, leave))
-        except (ConnectorException, psycopg.Error) as error:
-            cause = type(error).__name__
-            raise StorageError(f"The job queue at {self._catalog} failed ({cause}).") from error
-
-    async def _run_worker(self, inbox: SimpleQueue[Job], concurrency: int, leave: threading.Event) -> None:
+    async def _run_worker(self, task: Callable[..., Any], concurrency: int, leave: threading.Event) -> None:
         connector = procrastinate.PsycopgConnector(conninfo=self._conninfo, min_size=1, max_size=4)
         app = procrastinate.App(connector=connector)
-        held: set[Job] = set()
-
-        @app.task(name=TASK, queue=QUEUE)
-        async def extract(key: str) -> None:
-            if not leave.is_set():
-                job = Job(key, is_queued=True)
-                held.add(job)
-                inbox.put(job)
-                await asyncio.wrap_future(job.settled)
-                held.remove(job)
-
+        app.task(name=TASK, queue=QUEUE)(task)
         async with app.open_async():
             worker = asyncio.create_task(
                 app.run_worker_async(
@@ -142,20 +141,15 @@ class PostgresQueue(JobQueue):
                     await asyncio.to_thread(self._sweep)
                     await asyncio.to_thread(leave.wait, SWEEP_SECONDS)
             finally:
-                leave.set()
-                for job in held:
-                    job.release()  # If it is still due, the next sweep queues it again.
                 worker.cancel()
                 with contextlib.suppress(asyncio.CancelledError):
                     await worker
 
     def _sweep(self) -> None:
         """Queue a job for each due conversation that has none, such as a retry."""
-        with self._catalog.database.lock("sweep", 0) as lease:
-            if lease:
-                with self._catalog.write() as transaction:
-                    if keys := transaction.rows(ProcrastinateRows).due_without_a_job(QUEUE):
-                        self._defer(transaction, keys)
+        with self._catalog.database.lock("sweep", 0) as lease, self._catalog.write() as transaction:
+            if lease and (keys := transaction.rows(ProcrastinateRows).due_without_a_job(QUEUE)):
+                self._defer(transaction, keys)
 
     def _defer(self, transaction: Transaction, keys: list[str], schedule_at: datetime | None = None) -> None:
         raw = transaction.rows(ProcrastinateRows).driver_connection

@@ -76,8 +76,8 @@ class Jobs:
         acceptor: Acceptor,
         eraser: Eraser,
         lessons: Lessons,
-        index: RecallIndex,
-        concurrency: int,
+        index: RecallIndex = None,  # type: ignore[assignment]
+        concurrency: int = 1,
     ) -> None:
         self.concurrency = concurrency
         self._pipeline = pipeline
@@ -137,8 +137,7 @@ class Jobs:
         return run.summary
 
     def preview(self, filters: Filters, force: bool, limit: int) -> Iterator[Preview]:
-        previews = map(self._preview, self._stale(filters, force))
-        return itertools.islice(filter(None, previews), limit)
+        return itertools.islice(self._previews(self._stale(filters, force)), limit)
 
     def count_stale(self, filters: Filters, force: bool) -> int:
         recipe = None if force else self._configuration.recipe.id
@@ -166,19 +165,12 @@ class Jobs:
     def worker(
         self, *, consolidate: bool, keep_transcripts: timedelta | None, keep_episodes: timedelta | None
     ) -> Worker:
-        chores = self.chores(consolidate, keep_transcripts, keep_episodes)
-        return Worker(self._attempts, self._queue, self._eraser, self.concurrency, chores)
-
-    def chores(
-        self, consolidate: bool, keep_transcripts: timedelta | None, keep_episodes: timedelta | None
-    ) -> list[Callable[[], object]]:
-        """The upkeep that a worker does from time to time: pruning, and writing lessons."""
         chores: list[Callable[[], object]] = []
         if keep_transcripts is not None or keep_episodes is not None:
             chores.append(lambda: self._eraser.prune(_ago(keep_transcripts), _ago(keep_episodes)))
         if consolidate:
             chores.append(functools.partial(self._lessons.consolidate, scope=None))
-        return chores
+        return Worker(self._attempts, self._queue, self._eraser, self.concurrency, chores)
 
     def drain(self, *, due_only: bool) -> Summary:
         """Work until the queue is empty, whichever worker empties it. Retries are made without their delay.
@@ -308,18 +300,18 @@ class Jobs:
         recipe = None if force else self._configuration.recipe.id
         return self._catalog.stream(lambda read, after: read.conversations.stale_page(filters, recipe, after))
 
-    def _preview(self, conversation: Conversation) -> Preview | None:
-        try:
-            with self._catalog.read() as transaction:
-                transcript = transaction.transcripts.get(conversation.key)
-                old = transaction.episodes.of_conversation(conversation.key)
-        except DamagedError as error:
-            log.warning("%s", error)
-            return None
-        if transcript is None:
-            return None
-        new = self._pipeline.preview(Accepted(conversation, transcript), Meter(scope=conversation.scope))
-        return Preview(conversation_id=conversation.id, scope=conversation.scope, old=old, new=new)
+    def _previews(self, conversations: Iterable[Conversation]) -> Iterator[Preview]:
+        for conversation in conversations:
+            try:
+                with self._catalog.read() as transaction:
+                    transcript = transaction.transcripts.get(conversation.key)
+                    old = transaction.episodes.of_conversation(conversation.key)
+            except DamagedError as error:
+                log.warning("%s", error)
+                continue
+            if transcript:
+                new = self._pipeline.preview(Accepted(conversation, transcript), Meter(conversation.scope))
+                yield Preview(conversation_id=conversation.id, scope=conversation.scope, old=old, new=new)
 
     def _hurry(self, started: datetime, due_only: bool) -> bool:
         with self._catalog.write() as transaction:

@@ -47,12 +47,13 @@ class Worker:
     ) -> None:
         self.summary = Summary()
         """What it has finished. This is complete once it has stopped."""
+        self.chores = chores
+        """The upkeep that it does every ten minutes, such as pruning."""
         self._attempts = attempts
         self._catalog = attempts.catalog
         self._queue = queue
         self._eraser = eraser
         self._concurrency = concurrency
-        self._chores = chores
         self._started_in: int | None = None
         """The id of the process that has its threads. A forked child can start its own."""
         self._reset()
@@ -204,7 +205,7 @@ class Worker:
             self._try_now.set()
 
     def _do_chores(self) -> None:
-        for chore in self._chores:
+        for chore in self.chores:
             with self._catalog.database.lock("chores", 0) as is_elected:
                 try:
                     if is_elected:

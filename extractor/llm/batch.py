@@ -24,6 +24,7 @@ from extractor.records.base import digest
 from extractor.records.batches import Enrolment, Exchange
 
 if TYPE_CHECKING:
+    from groq import Groq
     from langchain_core.messages import AIMessage
 
 BATCH_SHARE = 0.5
@@ -33,14 +34,8 @@ WINDOW = "24h"
 TIMEOUT_SECONDS = 300
 _TAG = "episode_extractor"
 _FILE_NAME = "episodes-{}.jsonl"
-# The failures that asking again in the same way would not mend, most specific first.
-_LASTING = (
-    failures.BadRequestError,
-    failures.RefusedError,
-    failures.RequestTooLargeError,
-    failures.OutOfRoomError,
-    failures.UnusableReplyError,
-)
+# The failures that asking again in the same way would not mend.
+_LASTING = (failures.RefusedError, failures.RequestTooLargeError, failures.UnusableReplyError)
 
 
 @dataclass(frozen=True)
@@ -69,7 +64,7 @@ class BatchMeter(Meter):
     """Whether a request without a reply goes to the model directly, at the full price."""
 
     def __post_init__(self) -> None:
-        self.unused = [exchange for exchange in self.enrolment.exchanges if exchange.is_answered]
+        self.unused = [each for each in self.enrolment.exchanges if each.reply or each.failure]
 
 
 class BatchModel(Model):
@@ -92,8 +87,11 @@ class BatchModel(Model):
             if exchange.reply is not None:
                 self.accepted_forms[question.shape.text] = Form(exchange.form)
                 return read_answer(_message(json.loads(exchange.reply)), question.shape)
-            if exchange.failure != failures.BadRequestError.__name__:
-                raise getattr(failures, exchange.failure or "")(exchange.cause or "")
+            failure = getattr(failures, exchange.failure or "")(exchange.cause or "")
+            had_more_room = (question.room or 0) > self.output_room
+            blames_the_form = had_more_room and isinstance(failure, failures.InvalidJsonError)
+            if not (blames_the_form or isinstance(failure, failures.BadRequestError)):
+                raise failure
             forms = [form for form in forms if form != exchange.form] or forms
         if meter.may_call:
             return self._direct.answer(question, meter)
@@ -133,14 +131,11 @@ class RemoteBatch:
 
     id: str
     status: str
+    has_ended: bool
     answered: int
     result_files: list[str]
     problem: str
     """The codes of the errors that failed it as a whole."""
-
-    @property
-    def has_ended(self) -> bool:
-        return self.status in ("completed", "failed", "expired", "cancelled")
 
 
 @dataclass(frozen=True)
@@ -168,19 +163,10 @@ class BatchApi:
     """
 
     def __init__(self, model: Model) -> None:
-        import groq
-
         chat: Any = model.chat
         self._name = model.name
-        self._client: Any = groq.Groq(
-            api_key=chat.groq_api_key and chat.groq_api_key.get_secret_value(),
-            base_url=chat.groq_api_base,
-            default_headers=chat.default_headers,
-            http_client=chat.http_client,
-            timeout=TIMEOUT_SECONDS,
-            # There is no idempotency key, so a repeated request could make a second batch.
-            max_retries=0,
-        )
+        # There is no idempotency key, so a repeated request could make a second batch.
+        self._client: Groq = chat.client._client.with_options(timeout=TIMEOUT_SECONDS, max_retries=0)
 
     def upload(self, tag: str, lines: list[bytes]) -> str:
         file = (_FILE_NAME.format(tag), b"\n".join(lines) + b"\n")
@@ -191,15 +177,12 @@ class BatchApi:
         return _described(self._call(self._client.batches.create, input_file_id=file_id, **terms))
 
     def find(self, tag: str) -> RemoteBatch | None:
-        ours = (
-            each for each in self._listing(self._client.batches) if (each.metadata or {}).get(_TAG) == tag
-        )
-        return next(map(_described, ours), None)
+        batches = self._listing(self._client.batches)
+        return next((_described(each) for each in batches if (each.metadata or {}).get(_TAG) == tag), None)
 
     def find_files(self, tag: str) -> list[str]:
-        return [
-            file.id for file in self._listing(self._client.files) if file.filename == _FILE_NAME.format(tag)
-        ]
+        files = self._listing(self._client.files)
+        return [file.id for file in files if file.filename == _FILE_NAME.format(tag)]
 
     def fetch(self, batch_id: str) -> RemoteBatch | None:
         """None if this account has no such batch."""
@@ -239,7 +222,7 @@ class BatchApi:
             return Result({"reply": json.dumps(body["choices"][0])}, used)
         refusal = Refusal.from_body(status if status >= 400 else 500, body or row.get("error"), {})
         failure = diagnose(refusal, self._name, sent=None)
-        kind = next((kind.__name__ for kind in _LASTING if isinstance(failure, kind)), None)
+        kind = type(failure).__name__ if isinstance(failure, _LASTING) else None
         return Result({"failure": kind, "cause": str(failure)}, Usage())
 
     def _listing(self, resource: Any) -> Iterator[Any]:
@@ -281,6 +264,7 @@ def _described(reply: Any) -> RemoteBatch:
     return RemoteBatch(
         id=batch["id"],
         status=batch["status"],
+        has_ended=batch["status"] in ("completed", "failed", "expired", "cancelled"),
         answered=(counts.get("completed") or 0) + (counts.get("failed") or 0),
         result_files=[file for name in ("output_file_id", "error_file_id") if (file := batch.get(name))],
         problem=", ".join(filter(None, codes)),

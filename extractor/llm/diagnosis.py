@@ -19,7 +19,6 @@ LONGEST_EXPLANATION = 200
 
 # Clients that hide the HTTP status raise these classes of `langchain_core.exceptions`.
 _STANDARD_STATUSES = {
-    "ContextOverflowError": 413,
     "ModelAuthenticationError": 401,
     "ModelPermissionDeniedError": 403,
     "ModelNotFoundError": 404,

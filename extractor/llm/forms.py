@@ -110,7 +110,9 @@ def phrase(question: Question, form: Form, profile: Profile) -> Prompt:
 
 def read_answer(reply: "AIMessage", shape: Shape) -> dict[str, Any]:
     """Whatever form was asked for, a tool call and JSON in the text are both accepted."""
-    endings = _endings(reply)
+    details = reply.response_metadata
+    stated = (*map(details.get, _ENDING_KEYS), (details.get("incomplete_details") or {}).get("reason"))
+    endings = {str(ending).lower() for ending in stated}
     if endings & _CUT_OFF:
         raise OutOfRoomError("the reply was cut off at the output limit")
     if endings & _DECLINED or reply.additional_kwargs.get("refusal"):
@@ -118,12 +120,6 @@ def read_answer(reply: "AIMessage", shape: Shape) -> dict[str, Any]:
     answer = _merged_calls(reply) if reply.tool_calls else _object_in(str(reply.text))
     declared: dict[str, Any] = as_declared(answer, shape.schema)
     return declared
-
-
-def _endings(reply: "AIMessage") -> set[str]:
-    details = reply.response_metadata
-    incomplete = details.get("incomplete_details") or {}
-    return {str(ending).lower() for ending in (*map(details.get, _ENDING_KEYS), incomplete.get("reason"))}
 
 
 def _merged_calls(reply: "AIMessage") -> dict[str, Any]:

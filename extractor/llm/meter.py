@@ -1,6 +1,5 @@
 """What calls cost, by the list prices of genai-prices, and the limits that stop them."""
 
-import functools
 import logging
 import math
 import threading
@@ -9,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
-from extractor.errors import PausedError
+from extractor.errors import InputError, PausedError
 from extractor.llm.failures import MendableError
 from extractor.records import DEFAULT_SCOPE, Usage, utc_now
 
@@ -35,6 +34,8 @@ class CostCap:
     """A limit on a run's cost. Each call sets aside the most it could cost, so none can overshoot it."""
 
     def __init__(self, dollars: float) -> None:
+        if not dollars >= 0:
+            raise InputError(f"max_cost must be dollars from 0 up, and not {dollars!r}.")
         self._dollars = dollars
         self.spent = 0.0
         self.in_batches = 0.0
@@ -102,11 +103,11 @@ class Ledger:
     def daily_budget(self) -> float | None:
         return None
 
-    def reserve(self, dollars: float, meter: Meter) -> str | None:
+    def reserve(self, dollars: float, model: str, meter: Meter) -> int | None:
         """Set this much of the budget aside, or raise `BudgetReachedError`. Returns the reservation's id."""
         return None
 
-    def book(self, reservation: str | None, scope: str, model: str, used: Usage) -> None:
+    def book(self, reservation: int | None, scope: str, model: str, used: Usage) -> None:
         """Put what a call has used in place of its reservation. One that is never booked counts as spent."""
 
 
@@ -120,12 +121,13 @@ def price(model: str, input_tokens: int, output_tokens: int, cached_tokens: int 
     provider, _, name = model.partition(":")
     if provider in ("local", "verbatim", "ollama"):
         return 0.0
-    if not name or not _is_listed(provider, name):
-        return None
     from genai_prices import Usage, calc_price
 
     usage = Usage(input_tokens=input_tokens, output_tokens=output_tokens, cache_read_tokens=cached_tokens)
-    return float(calc_price(usage, name, provider_id=provider).total_price)
+    try:
+        return float(calc_price(usage, name, provider_id=provider).total_price) if name else None
+    except LookupError:
+        return None
 
 
 def most_it_could_cost(model: str, estimated_input: int, output_limit: int) -> float:
@@ -133,14 +135,3 @@ def most_it_could_cost(model: str, estimated_input: int, output_limit: int) -> f
     if most is None:
         raise MendableError(f"No price is known for {model}, so no cost cap or daily budget can be kept.")
     return most
-
-
-@functools.cache
-def _is_listed(provider: str, name: str) -> bool:
-    from genai_prices import Usage, calc_price
-
-    try:
-        calc_price(Usage(), name, provider_id=provider)
-    except LookupError:
-        return False
-    return True

@@ -117,9 +117,7 @@ class Model:
         with self._loading:
             if self._chat is None:
                 if not self.profile.writes_prose:
-                    raise SetupError(
-                        "This needs a language model, and verbatim is none. Name one with --model."
-                    )
+                    raise SetupError("This needs a language model, unlike verbatim. Name one with --model.")
                 self._chat = providers.load(self.name)
             return self._chat
 
@@ -171,9 +169,7 @@ class Model:
             return read_answer(reply, shape)
         except failures.OutOfRoomError:
             if (question.room or 0) > self.largest_output:
-                raise failures.RequestTooLargeError(
-                    f"The answer is longer than {self.name} may write."
-                ) from None
+                raise failures.RequestTooLargeError(f"The answer is too long for {self.name}.") from None
             raise
 
     def forms_to_try(self, shape: Shape) -> list[Form]:
@@ -201,7 +197,10 @@ class Model:
             try:
                 return self._pay_for_call(chat, prompt, allowance, meter)
             except failures.AllowanceTooLargeError as error:
-                self._lower_output_limit(allowance, error)
+                lower = error.limit if error.limit and error.limit < allowance else allowance // 2
+                if lower < SMALLEST_ROOM:
+                    raise SetupError(f"{error} No episode fits in less. Choose another model.") from None
+                self._stated_output_limit = min(lower, self.largest_output)
             except failures.RequestTooLargeError as error:
                 self._stated_request_limit = error.limit or self._stated_request_limit
                 raise
@@ -224,12 +223,6 @@ class Model:
                 meter.announce_wait(error, wait)
                 meter.sleep(wait)
 
-    def _lower_output_limit(self, refused: int, error: failures.AllowanceTooLargeError) -> None:
-        lower = error.limit if error.limit and error.limit < refused else refused // 2
-        if lower < SMALLEST_ROOM:
-            raise SetupError(f"{error} It leaves no room for an episode. Choose another model.") from None
-        self._stated_output_limit = min(lower, self.largest_output)
-
     def _pay_for_call(self, chat: "BaseChatModel", prompt: Prompt, room: int, meter: Meter) -> "AIMessage":
         """Under a cost cap or a daily budget, the most that the call could cost is set aside first."""
         is_limited = meter.cap is not None or self.ledger.daily_budget is not None
@@ -238,14 +231,15 @@ class Model:
         limit = room if self.given is None or most else None
         cap = meter.cap or CostCap(math.inf)
         with cap.setting_aside(most):
-            reservation = self.ledger.reserve(most, meter) if most else None
+            reservation = self.ledger.reserve(most, self.name, meter) if most else None
             try:
                 reply, usage = self._call_once(chat, prompt, room, limit, meter)
             except _MAY_BE_BILLED:
                 cap.spend(most)
                 raise
             except Exception:
-                self.ledger.book(reservation, meter.scope, self.name, Usage())
+                if reservation:
+                    self.ledger.book(reservation, meter.scope, self.name, Usage())
                 raise
             meter.usage += usage
             cap.spend(usage.cost)

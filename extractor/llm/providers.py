@@ -55,11 +55,7 @@ class Profile:
 _REASONING = Profile(output_room=4_000, deadline=180)
 _PROFILES = {
     "groq": Profile(deadline=90),
-    "openai": _REASONING,
-    "azure": _REASONING,
-    "anthropic": _REASONING,
-    "bedrock": _REASONING,
-    "google_genai": _REASONING,
+    **dict.fromkeys(("openai", "azure", "anthropic", "bedrock", "google_genai"), _REASONING),
     LOCAL: Profile(
         is_small=True,
         has_tools=False,
@@ -232,9 +228,10 @@ def _client_options(name: str) -> dict[str, Any]:
         # An earlier ChatAnthropic has no such field, and would send it along with every request.
         if sdk == "openai" or "http_client" in package.ChatAnthropic.model_fields:
             options["http_client"] = import_module(sdk).DefaultHttpxClient(event_hooks=hooks)
-    elif name.startswith("bedrock:"):
-        # Bedrock's older API has tools only for Anthropic's models.
-        options["beta_use_converse_api"] = True
+    elif provider == "bedrock":
+        # Earlier clients refuse `timeout` and `max_retries`. Bedrock's older API has tools for few models.
+        config = import_module("botocore.config").Config(read_timeout=timeout, retries={"max_attempts": 0})
+        return {"config": config} | ({"beta_use_converse_api": True} if name.startswith("bedrock:") else {})
     return options
 
 
@@ -260,8 +257,9 @@ def _settings(chat: "BaseChatModel") -> dict[str, Any]:
 def _load_failure(error: Exception, name: str) -> str:
     if isinstance(error, ImportError) and "socks" in str(error).lower():
         return "a SOCKS proxy is set, and that needs one more package. Run: pip install socksio"
-    if isinstance(error, ModuleNotFoundError) and str(error.name).startswith("langchain_"):
-        return f"its client is not installed. Run: pip install {str(error.name).replace('_', '-')}"
+    missing = str(error.name) if isinstance(error, ModuleNotFoundError) else ""
+    if (package := missing.replace("botocore", "langchain_aws").replace("_", "-")).startswith("langchain-"):
+        return f"its client is not installed. Run: pip install {package}"
     if ":" in name and not isinstance(error, ValueError):
         return first_line(error)
     return f"{first_line(error)} Names look like {DEFAULT_MODEL}, local or verbatim."

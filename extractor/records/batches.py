@@ -34,10 +34,6 @@ class Exchange(Record):
     """The name of an error class."""
     cause: str | None = None
 
-    @property
-    def is_answered(self) -> bool:
-        return self.reply is not None or self.failure is not None
-
 
 class Enrolment(Record):
     """A conversation's place in the batches, until its episodes are committed."""

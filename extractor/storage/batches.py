@@ -80,7 +80,7 @@ class EnrolmentRows(Rows):
             self._connection.execute(again.values(new.model_dump(include=_TERMS)))
             return known
         if known:
-            self.remove([new.key])
+            self._connection.execute(delete(enrolments).where(_column.key == new.key))
         self._connection.execute(insert(enrolments), new.model_dump() | {"exchanges": _dumped(new.exchanges)})
         return known
 
@@ -105,9 +105,6 @@ class EnrolmentRows(Rows):
 
     def remove_if_same(self, seen: Enrolment) -> bool:
         return self._connection.execute(delete(enrolments).where(*_is_as(seen))).rowcount > 0
-
-    def remove(self, keys: Sequence[str]) -> None:
-        self._connection.execute(delete(enrolments).where(_column.key.in_(keys)))
 
     def in_batch(self, tag: str) -> list[Enrolment]:
         query = select(enrolments).where(_column.batch == tag)

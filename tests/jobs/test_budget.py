@@ -1,13 +1,21 @@
 """Spending has a ceiling: the db's daily budget, and a run's cost cap."""
 
+import io
+import json
 import os
+import sys
+from contextlib import closing
 from datetime import timedelta
 
+import httpx
 import pytest
+from huggingface_hub.constants import HF_HOME
+from langchain.agents import create_agent
 
-from extractor import InputError, PausedError, SetupError
+from extractor import EpisodeMiddleware, InputError, PausedError, SetupError
 from extractor.jobs import budget
 from extractor.records import utc_now
+from extractor.testing import ScriptedModel
 from tests.provider import MODEL, refusal
 from tests.samples import PARCEL, PASSWORD, records, start, wait_for, write_lines
 
@@ -72,6 +80,51 @@ def test_a_worker_waits_at_the_ceiling_until_another_process_raises_it(db, make,
     assert operator.status().trouble is None
 
 
+def test_the_middleware_a_hook_and_the_server_record_and_wait_at_the_ceiling(
+    db, make, episodes, groq, monkeypatch, tmp_path
+):
+    memory = make(MODEL, db=db, schema=None)
+    episodes("budget", 0, "--db", db)
+
+    def wait_until_held_up(pending):
+        wait_for(lambda: len(memory.status().delayed) == pending)
+        assert "daily budget" in " ".join(episodes("status", "--db", db).out.split())
+
+    monkeypatch.setenv("HF_HOME", HF_HOME)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    turns = [
+        {"type": m["role"], "uuid": str(n), "sessionId": "s", "message": m} for n, m in enumerate(PASSWORD)
+    ]
+    log = write_lines(tmp_path / "s.jsonl", turns)
+    end = {
+        "hook_event_name": "SessionEnd",
+        "session_id": "s",
+        "transcript_path": str(log),
+        "cwd": str(tmp_path),
+    }
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(json.dumps(end).encode())))
+    episodes("hook", "--db", db, "--model", MODEL)
+    wait_until_held_up(1)
+
+    with closing(EpisodeMiddleware(memory, after=0, timeout=60)) as middleware:
+        agent = create_agent(ScriptedModel("I have sent a replacement."), middleware=[middleware])
+        agent.invoke({"messages": PARCEL[:1]}, {"configurable": {"thread_id": "t"}})
+        wait_until_held_up(2)
+
+    with start("serve", "--db", db, "--port", 0, "--json", env=os.environ) as server:
+        try:
+            url = json.loads(server.stdout.readline())["url"]
+            httpx.post(f"{url}/v1/conversations", json={"messages": PARCEL}, timeout=60).raise_for_status()
+            wait_until_held_up(3)
+            assert not groq.requests
+
+            episodes("budget", 1, "--db", db)
+            wait_for(lambda: memory.status().stored == 3)
+        finally:
+            server.terminate()
+            server.communicate()
+
+
 def test_a_new_day_has_the_whole_budget_again(make, groq, monkeypatch):
     memory = make(MODEL)
     memory.daily_budget = FEW_CALLS
@@ -111,6 +164,12 @@ def test_a_free_model_works_at_the_ceiling_and_one_without_a_price_is_not_called
 def test_a_budget_is_dollars_or_none(make, amount):
     with pytest.raises(InputError, match="daily budget must be"):
         make().daily_budget = amount
+
+
+@pytest.mark.parametrize("amount", [-1, float("nan")])
+def test_a_cap_is_dollars(make, groq, amount):
+    with pytest.raises(InputError, match="max_cost"):
+        make(MODEL).extract_many(records(1), max_cost=amount)
 
 
 def test_what_a_cap_left_waits_for_a_person(db, episodes, groq, tmp_path):

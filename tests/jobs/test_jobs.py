@@ -113,6 +113,25 @@ def test_a_conversation_that_keeps_failing_blocks_nothing_and_can_be_retried(db,
     assert memory.drain().stored == 1
 
 
+def test_a_conversation_that_was_in_hand_at_two_crashes_runs_alone(db, make):
+    memory = make(db=db)
+    for record in records(7):
+        memory.submit(record["messages"], conversation_id=record["id"])
+    suspect = tables.conversations.c.conversation_id == "c3"
+    with memory.components.catalog.database.write() as connection:
+        connection.execute(tables.conversations.update().where(suspect).values(crashes=2))
+    in_hand = []
+
+    def look(request):
+        if "Parcel 3" in request[-1].text:
+            # A crash is counted beforehand for each conversation that is being extracted.
+            in_hand.extend(record["id"] for record in records(7) if memory.conversation(record["id"]).crashes)
+        return written()
+
+    assert make(ScriptedModel(look), db=db).drain().stored == 7
+    assert in_hand == ["c3"]
+
+
 def test_a_damaged_transcript_fails_its_conversation_and_no_other(memory):
     memory.submit(PASSWORD, conversation_id="damaged")
     with memory.components.catalog.database.write() as connection:

@@ -70,7 +70,7 @@ def test_every_conversation_of_a_run_is_accounted_for(make, provider):
     assert provider.billed == 2
 
 
-@pytest.mark.parametrize("collector", ["same command", "collect", "worker", "drain"])
+@pytest.mark.parametrize("collector", ["same command", "collect", "worker", "drain", "idle worker"])
 def test_what_was_left_with_the_provider_is_collected_later(make, provider, collector):
     assert send_and_leave(make(MODEL), provider, records(3)).pending == 3
     memory = make(MODEL, tpm=2_000)
@@ -82,6 +82,9 @@ def test_what_was_left_with_the_provider_is_collected_later(make, provider, coll
     if collector == "worker":
         with memory.worker():
             wait_for(lambda: memory.count() == 3)
+    elif collector == "idle worker":
+        memory.worker().collect_batches()
+        assert memory.count() == 3
     else:
         again = {
             "same command": lambda: memory.extract_many(records(3), batch=True),
@@ -180,6 +183,13 @@ def test_a_form_that_batches_refuse_is_stepped_down_from(make, provider):
     provider.line_script = lambda _, request: refusal(400) if "response_format" in request else None
     assert make(MODEL).extract_many(records(2), batch=True).stored == 2
     assert ["tools" in line for line in provider.lines] == [False, False, True, True]
+
+
+def test_strict_decoding_that_fails_with_more_room_too_gives_way_to_a_tool(make, provider):
+    refused = refusal(400, "json_validate_failed")
+    provider.line_script = lambda _, request: refused if "response_format" in request else None
+    assert make(MODEL).extract_many(records(1), batch=True).stored == 1
+    assert ["tools" in line for line in provider.lines] == [False, False, True]
 
 
 def test_a_batch_that_keeps_failing_is_finished_directly(make, provider, caplog):
@@ -337,19 +347,23 @@ def test_later_rounds_keep_to_the_cap_of_the_run_that_has_left(make, provider, t
     assert (memory.status().stored, provider.billed, provider.requests) == (1, 2, [])
 
 
-def test_batches_keep_to_the_daily_budget_and_go_on_when_it_is_raised(db, make, provider):
-    memory = make(MODEL, db=db)
-    memory.daily_budget = memory.extract_many(records(12), dry_run=True, batch=True).cost * 0.6
-    done = memory.extract_many(records(12), batch=True)
-    memory.collect()
+def test_batches_keep_to_the_daily_budget_and_go_on_when_it_is_raised(db, episodes, provider, tmp_path):
+    def run(*arguments):
+        return episodes(*arguments, "--db", db, "--json").json
 
-    status = memory.status()
-    assert "daily budget" in done.stopped
-    assert 0 < status.cost <= memory.daily_budget
-    assert (status.trouble.kind, status.in_batches) == ("budget", done.pending)
+    extract = ["extract", write_lines(tmp_path / "logs.jsonl", records(12)), "--batch"]
+    budget = run(*extract, "--dry-run")["cost"] * 0.6
+    run("budget", budget)
+    done = run(*extract)
+    assert "daily budget" in done["stopped"]
+    assert "daily budget" in run("collect")["stopped"]
 
-    memory.daily_budget = None
-    assert memory.collect().stored == done.pending
+    status = run("status")
+    assert 0 < status["cost"] <= budget
+    assert (status["trouble"]["kind"], status["in_batches"]) == ("budget", done["pending"])
+
+    run("budget", "none")
+    assert run("collect")["stored"] == done["pending"]
     assert (provider.billed, provider.requests) == (12, [])
 
 

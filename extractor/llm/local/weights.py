@@ -16,8 +16,10 @@ READY_REPO = "ggml-org/SmolLM3-3B-GGUF"
 REVISIONS = {
     DEFAULT_REPO: "fcdab600285a1a9288ed2b08a38e2499bb9cca79",
     "HuggingFaceTB/SmolLM2-135M-Instruct": "12fd25f77366fa6b3b4b768ec3050bf629380bac",
+    "HuggingFaceTB/SmolLM2-360M-Instruct": "a10cc1512eabd3dde888204e902eca88bddb4951",
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct": "31b70e2e869a7173562077fd711b654946d38674",
 }
-"""The commits that the converter was tested with."""
+"""The commits to download, so that a change on the hub cannot break the converter."""
 
 _CONVERTIBLE = re.compile(r"SmolLM2-.*-Instruct|SmolLM3-3B")
 
@@ -43,8 +45,7 @@ def gguf_path(source: str) -> Path:
             return _converted(source)
         return _published(f"{owner}/{name}", file)
     except (OSError, httpx2.HTTPError, HFValidationError) as error:
-        cause = first_line(error)
-        raise SetupError(f"Cannot get the local model {source}: {cause}") from error
+        raise SetupError(f"Cannot get the local model {source}: {first_line(error)}") from error
 
 
 def _default() -> Path:
@@ -58,18 +59,16 @@ def _default() -> Path:
 
 
 def _published(repo: str, file: str) -> Path:
-    from huggingface_hub import constants, hf_hub_download, list_repo_files, try_to_load_from_cache
+    from huggingface_hub import constants, hf_hub_download, list_repo_files
 
-    if not file:
-        snapshots = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
-        if cached_files := [str(path) for path in snapshots.glob("*/**/*.gguf")]:
-            return Path(_preferred(cached_files))
-        files = [name for name in list_repo_files(repo) if name.endswith(".gguf")]
-        if not files:
-            raise SetupError(f"{repo} has no GGUF file. Name a GGUF repo or file, or a SmolLM model.")
-        file = _preferred(files)
-    if isinstance(cached := try_to_load_from_cache(repo, file), str):
-        return Path(cached)
+    # What was fetched once stays in use, so the model does not change when its repo does.
+    snapshots = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
+    if cached := [str(path) for path in snapshots.glob(f"*/{file or '**/*.gguf'}")]:
+        return Path(_preferred(cached))
+    files = [file] if file else [name for name in list_repo_files(repo) if name.endswith(".gguf")]
+    if not files:
+        raise SetupError(f"{repo} has no GGUF file. Name a GGUF repo or file, or a SmolLM model.")
+    file = _preferred(files)
     log.info("Downloading %s from %s (first run only).", file, repo)
     return Path(hf_hub_download(repo, file))
 
