@@ -1,5 +1,6 @@
 """What processes that share a db know of each other: who is at work, and why extraction is held up."""
 
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -34,8 +35,12 @@ def showing(catalog: Catalog, activity: Activity) -> Iterator[None]:
 
 
 def is_showing(catalog: Catalog, activity: Activity) -> bool:
-    # It waits a moment, since someone else may hold the lock only to ask this same question.
-    with catalog.database.lock(activity, _GLANCE_SECONDS) as was_free:
+    with catalog.database.lock(activity, 0) as was_free:
+        if was_free:
+            return False
+    # Someone else may have held the lock only to ask this same question.
+    time.sleep(_GLANCE_SECONDS)
+    with catalog.database.lock(activity, 0) as was_free:
         return not was_free
 
 
