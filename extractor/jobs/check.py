@@ -1,6 +1,7 @@
 """Try each part of a set-up once. No episode is stored, and a new db is not tied to these settings."""
 
 import time
+from collections.abc import Callable
 from datetime import datetime, timedelta
 
 from extractor.errors import ExtractorError, ModelError
@@ -33,13 +34,14 @@ def check_setup(pipeline: Pipeline, index: RecallIndex) -> Checkup:
     meter = Meter(on_wait=_refuse_long_wait)
     episodes: list[StoredEpisode] = []
     parts: list[CheckedPart] = []
-    for name, attempt in (
-        ("db", lambda: _write_to(configuration.catalog)),
-        ("store", configuration.catalog.store.try_out),
-        ("embedder", index.describe_model),
-        ("schema", lambda: _describe_schema(configuration)),
-        ("model", lambda: _extract_sample(pipeline, meter, episodes)),
-    ):
+    attempts: dict[str, Callable[[], str]] = {
+        "db": lambda: _write_to(configuration.catalog),
+        "store": configuration.catalog.store.try_out,
+        "embedder": index.describe_model,
+        "schema": lambda: _describe_schema(configuration),
+        "model": lambda: _extract_sample(pipeline, meter, episodes),
+    }
+    for name, attempt in attempts.items():
         try:
             parts.append(CheckedPart(name=name, works=True, detail=attempt()))
         except ExtractorError as error:

@@ -155,7 +155,8 @@ class PostgresQueue(JobQueue):
         raw = transaction.rows(ProcrastinateRows).driver_connection
         try:
             deferrer = self._sender.configure_task(TASK, queue=QUEUE, connection=raw, schedule_at=schedule_at)
-            deferrer.batch_defer(*({"key": key} for key in keys))
+            jobs: list[dict[str, Any]] = [{"key": key} for key in keys]
+            deferrer.batch_defer(*jobs)
         except ConnectorException as error:
             raise StorageError(f"No job could be queued at {self._catalog}; nothing was accepted.") from error
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy import Column, delete, func, insert, select, update
+from sqlalchemy import Column, select, update
 
 from extractor.records.batches import Enrolment, Exchange, ProviderBatch
 from extractor.storage.database import PAGE, Rows
-from extractor.storage.tables import Dependent, UtcTime, conversations, metadata
+from extractor.storage.tables import UtcTime, conversations, metadata
 
 batches = sa.Table(
     "episode_batches",
@@ -35,7 +35,6 @@ enrolments = sa.Table(
     # The model's replies so far. They are about the conversation, and are erased with it.
     Column("exchanges", sa.Text, nullable=False),
     sa.Index("episode_enrolments_batch", "batch"),
-    info={"dependent": Dependent(conversation="key")},
 )
 
 _column = enrolments.c
@@ -51,9 +50,7 @@ class BatchRows(Rows):
         return sorted(found, key=lambda batch: batch.sent_at)
 
     def put(self, batch: ProviderBatch) -> None:
-        values = {"state": batch.state, "record": batch.model_dump_json()}
-        row = self._database.insert(batches).values(tag=batch.tag, **values)
-        self._connection.execute(row.on_conflict_do_update(index_elements=["tag"], set_=values))
+        self._put(batches, [{"tag": batch.tag, "state": batch.state, "record": batch.model_dump_json()}])
 
     def mark_collected(self, batch: ProviderBatch) -> bool:
         """False if another process has done so."""
@@ -62,7 +59,7 @@ class BatchRows(Rows):
         return self._connection.execute(collected).rowcount > 0
 
     def remove(self, tag: str) -> None:
-        self._connection.execute(delete(batches).where(batches.c.tag == tag))
+        self._remove(batches, batches.c.tag == tag)
 
 
 class EnrolmentRows(Rows):
@@ -78,10 +75,8 @@ class EnrolmentRows(Rows):
         if known and (known.content_hash, known.recipe) == (new.content_hash, new.recipe):
             again = update(enrolments).where(_column.key == new.key)
             self._connection.execute(again.values(new.model_dump(include=_TERMS)))
-            return known
-        if known:
-            self._connection.execute(delete(enrolments).where(_column.key == new.key))
-        self._connection.execute(insert(enrolments), new.model_dump() | {"exchanges": _dumped(new.exchanges)})
+        else:
+            self._put(enrolments, [new.model_dump() | {"exchanges": _dumped(new.exchanges)}])
         return known
 
     def advance(self, seen: Enrolment, tag: str, request: Exchange, most_cost: float) -> bool:
@@ -100,11 +95,11 @@ class EnrolmentRows(Rows):
     def share_out(self, recipe: str, dollars: float) -> None:
         """Divide what is left of a run's cost cap among the conversations that are still on their way."""
         unfunded = [_column.recipe == recipe, _column.allowance == 0, ~_column.is_capped]
-        if count := self._connection.scalar(select(func.count()).where(*unfunded)):
+        if count := self._count(enrolments, *unfunded):
             self._connection.execute(update(enrolments).where(*unfunded).values(allowance=dollars / count))
 
     def remove_if_same(self, seen: Enrolment) -> bool:
-        return self._connection.execute(delete(enrolments).where(*_is_as(seen))).rowcount > 0
+        return self._remove(enrolments, *_is_as(seen)) > 0
 
     def in_batch(self, tag: str) -> list[Enrolment]:
         query = select(enrolments).where(_column.batch == tag)
@@ -124,16 +119,11 @@ class EnrolmentRows(Rows):
         return [_enrolment(row) for row in self._connection.execute(query.order_by(_column.key).limit(PAGE))]
 
     def count(self, *, recipe: str | None = None, scope: str | None = None, batch: str | None = None) -> int:
-        query = select(func.count()).select_from(enrolments).where(~_column.is_capped)
-        if recipe:
-            query = query.where(_column.recipe == recipe)
-        if batch:
-            query = query.where(_column.batch == batch)
-        if scope:
-            # With a join, SQLite would walk the scope's conversations and not the few enrolments.
-            its_scope = select(conversations.c.scope).where(conversations.c.key == _column.key)
-            query = query.where(its_scope.scalar_subquery() == scope)
-        return self._connection.scalar(query) or 0
+        """Those on their way. A join would make SQLite walk all the scope's conversations."""
+        its_scope = select(conversations.c.scope).where(conversations.c.key == _column.key).scalar_subquery()
+        wanted = ((_column.recipe, recipe), (_column.batch, batch), (its_scope, scope))
+        chosen = [column == value for column, value in wanted if value]
+        return self._count(enrolments, ~_column.is_capped, *chosen)
 
 
 def _is_as(seen: Enrolment) -> list[sa.ColumnElement[bool]]:

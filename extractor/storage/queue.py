@@ -48,8 +48,7 @@ class QueueRows(Rows):
         return [to_conversation(row) for row in self._connection.execute(query.limit(limit))]
 
     def count_capped(self, scope: str | None) -> int:
-        query = select(func.count(_column.key)).where(_IS_CAPPED, *in_scope(scope))
-        return self._connection.scalar(query) or 0
+        return self._count(conversations, _IS_CAPPED, *in_scope(scope))
 
     def end_delays(self, *chosen: ColumnElement[bool]) -> int:
         """Make delayed conversations due. Returns how many."""

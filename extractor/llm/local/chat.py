@@ -52,8 +52,8 @@ class LocalChatModel(BaseChatModel):
             {"role": turn["role"], "content": str(turn["content"]).replace("<|", "< |")}
             for turn in convert_to_openai_messages(messages)
         ]
-        request = {"messages": turns, "temperature": 0, "max_tokens": self.max_tokens, "stop": stop or []}
-        request |= options
+        request: dict[str, Any] = {"messages": turns, "temperature": 0, "max_tokens": self.max_tokens}
+        request |= {"stop": stop or [], **options}
         if "json_schema" in options.get("response_format", {}):
             request["grammar"] = _grammar(request.pop("response_format")["json_schema"]["schema"])
         with _one_call_at_a_time:
