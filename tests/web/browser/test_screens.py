@@ -167,7 +167,7 @@ def test_a_second_export_that_numbers_from_1_replaces_nothing_unasked(
     page.locator("[type=file]").set_input_files(
         {"name": "b.json", "mimeType": "text/plain", "buffer": export}
     )
-    expect(page.get_by_text("in use by different ones")).to_be_visible()
+    expect(page.get_by_text("Different conversations are stored under 1 id")).to_be_visible()
     page.get_by_label("Where an id is in use").select_option(label=choice)
     settle(page)
     click(page, "Queue 1 conversation")
