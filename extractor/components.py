@@ -53,7 +53,7 @@ class Components:
 
         self.consolidator = Consolidator(catalog, index, self.sharer, self.model, redaction)
         self.lessons = Lessons(catalog, index, self.consolidator, redaction)
-        self.jobs = Jobs(pipeline, acceptor, self.eraser, self.lessons, index, concurrency)
+        self.jobs = Jobs(pipeline, acceptor, self.eraser, self.lessons, concurrency=concurrency)
         self.preferences = Preferences(catalog, redaction)
         self.tasks = TaskRecorder(catalog, committer, index, redaction)
         self.corrections = Corrections(catalog, committer, configuration, redaction)

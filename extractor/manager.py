@@ -12,10 +12,11 @@ from extractor import arguments
 from extractor.arguments import NOT_GIVEN, About, Conversations, Listing, Messages, Where, async_twin
 from extractor.components import Components
 from extractor.errors import InputError, SetupError
+from extractor.jobs.check import check_setup
 from extractor.jobs.run import OnReport
 from extractor.jobs.worker import Worker
-from extractor.learning.edits import Edit
-from extractor.learning.playbook import MAX_TOKENS, playbook
+from extractor.learning.edits import Correction
+from extractor.learning.playbook import MAX_TOKENS, playbook_of
 from extractor.learning.tasks import Task
 from extractor.llm.model import Model
 from extractor.pipeline.commit.eraser import selection
@@ -35,6 +36,7 @@ from extractor.records import (
     StoredEpisode,
     Transcript,
 )
+from extractor.records.base import validated
 from extractor.records.conversation import Conversation, SameId
 from extractor.records.knowledge import Contradiction, Lesson, Retired, TaskLog
 from extractor.records.report import Checkup, Imported, MemoryStatus, Preview, Removed, Summary
@@ -189,7 +191,7 @@ class EpisodeManager:
 
         Returns each part's result, failures included. It stores no episode.
         """
-        return self.components.jobs.check()
+        return check_setup(self.components.pipeline, self.components.index)
 
     def submit(
         self,
@@ -371,7 +373,8 @@ class EpisodeManager:
             InputError: `max_tokens` leaves no room even for the heading.
         """
         within = arguments.to_filters({}, Where, scope=scope).scope or DEFAULT_SCOPE
-        return playbook(self.components.catalog, self.components.sharer, within, max_tokens)
+        parts = self.components
+        return playbook_of(parts.catalog, parts.index, parts.sharer, within, max_tokens)
 
     def feedback(
         self, episode_id: str, helpful: bool, *, conversation_id: str | None = None
@@ -505,15 +508,24 @@ class EpisodeManager:
         """Change the given fields and return the episode. What a person decided survives reprocessing.
 
         `steps` replaces all steps. `state="active"` restores a retired episode as it was, with its flag.
-        `based_on` is the episode as you read it: fields that you send back unchanged are then left alone.
+        `based_on` is the episode as you read it.
 
         Raises:
             NotFoundError: There is no such episode.
             InputError: The change does not fit the schema.
-            ConflictError: Since `based_on`, somebody else has changed what this changes, approves or judges.
+            ConflictError: Its texts, steps, tags or outcome have changed since `based_on`.
         """
-        edit = Edit(content, takeaway, avoid, steps, outcome, state, approved, tags, metadata)
-        return self.components.corrections.update(episode_id, edit, based_on)
+        texts = {"content": content, "takeaway": takeaway, "avoid": avoid, "steps": steps}
+        labels = {
+            "outcome": outcome,
+            "state": state,
+            "approved": approved,
+            "tags": tags,
+            "metadata": metadata,
+        }
+        return self.components.corrections.update(
+            episode_id, validated(Correction, **texts, **labels), based_on
+        )
 
     def set_outcome(
         self, conversation_id: str, outcome: Outcome, *, scope: str = DEFAULT_SCOPE, reason: str | None = None

@@ -1,10 +1,10 @@
-"""Hold a public method's numbers and flags to their annotations, so that a slip is named at the call."""
+"""Hold a public method's plain arguments to their annotations, so that a slip is named at the call."""
 
 import functools
 import inspect
 import numbers
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, get_args
 
 from extractor.errors import InputError
@@ -17,13 +17,15 @@ _KINDS: dict[object, tuple[str, Callable[[Any], bool]]] = {
         lambda value: isinstance(value, numbers.Integral) and 0 <= int(value) < 2**62,
     ),
     float: ("a number from 0 up", lambda value: isinstance(value, numbers.Real) and float(value) >= 0),
+    # Ids may be integers, UUIDs and the like. The usual slip is a whole record in place of its id.
+    str: ("a text or an id", lambda value: not isinstance(value, Iterable) or isinstance(value, str)),
     bool: ("True or False", lambda value: value in (True, False)),
     types.NoneType: ("None", lambda value: value is None),
 }
 
 
 def checked(cls: Class) -> Class:
-    """Make each public method raise `InputError` for a wrong `int`, `float` or `bool` argument."""
+    """Make each public method raise `InputError` for a wrong `int`, `float`, `bool` or `str` argument."""
     for name, member in list(vars(cls).items()):
         if (
             inspect.isfunction(member)

@@ -21,6 +21,7 @@ from tests.samples import PARCEL, PASSWORD, tool_use
         ("limit", lambda memory: memory.preview(2.5)),
         ("max_cost", lambda memory: memory.extract_many([], max_cost=float("nan"))),
         ("helpful", lambda memory: memory.feedback("e-1", "no")),
+        ("episode_id", lambda memory: memory.get(memory.extract(PARCEL).episodes[0])),
         ("tags", lambda memory: memory.count(tags=7)),
         ("matching", lambda memory: memory.list(matching=" ")),
     ],

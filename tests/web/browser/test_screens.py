@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 from tests.provider import MODEL, refusal
 from tests.samples import PARCEL, PASSWORD, chat, records, tool_use
 from tests.web.browser.hands import click, follow, press, settle, sign_in, try_it
-from tests.web.support import ONLY_ACME, remember, reshipped
+from tests.web.support import ONLY_ACME, lesson_from, remember, reshipped
 
 MARKUP = (
     "<script>document.title='ran'</script><img src=x onerror=alert(1)></textarea></pre>\"><b id=got>{{7*7}}"
@@ -163,11 +163,12 @@ def test_a_second_export_that_numbers_from_1_replaces_nothing_unasked(
 ):
     folder_memory.extract(PARCEL, conversation_id="1")
     page.goto(f"{serve(folder_memory)}/add")
-    export = json.dumps({"id": "1", "messages": PASSWORD}).encode()
+    export = json.dumps([{"id": "1", "messages": PASSWORD}, {"id": "2", "messages": []}]).encode()
     page.locator("[type=file]").set_input_files(
         {"name": "b.json", "mimeType": "text/plain", "buffer": export}
     )
     expect(page.get_by_text("Different conversations are stored under 1 id")).to_be_visible()
+    expect(page.get_by_text("Skipped: 1")).to_be_visible()
     page.get_by_label("Where an id is in use").select_option(label=choice)
     settle(page)
     click(page, "Queue 1 conversation")
@@ -186,3 +187,30 @@ def test_a_corrected_step_stays_corrected_and_in_view_after_failure_is_set(folde
     expect(page.locator("code", has_text="file_loss_report")).to_be_visible()
     expect(page.locator("#shared")).to_contain_text("before the report is signed")
     expect(page.locator("#shared")).not_to_contain_text("on its way")
+
+
+def test_saving_again_after_somebody_dropped_a_step_changes_no_other(folder_memory, serve, page):
+    messages = chat(
+        "My parcel is late.", "I will look.", "And?", "I traced it.", "And now?", "I sent another."
+    )
+    episode = remember(folder_memory, messages)
+    other = page.context.new_page()
+    url = serve(folder_memory)
+    for tab in (page, other):
+        tab.goto(f"{url}/episodes/{episode.id}?edit=true")
+    other.get_by_label("Drop step 1").check()
+    click(other, "Save")
+    page.get_by_role("textbox", name="Step 1").fill("I will ask the depot.")
+    page.get_by_role("textbox", name="Step 3").fill("I refunded it.")
+    click(page, "Save")
+    expect(page.get_by_role("alert")).to_contain_text("Somebody else changed")
+    click(page, "Save")
+    assert [step.text for step in folder_memory.get(episode.id).steps] == ["I traced it.", "I refunded it."]
+
+
+def test_the_confirmation_of_forget_names_a_verified_lesson(folder_memory, make, serve, page):
+    lesson, _ = lesson_from(folder_memory, make)
+    folder_memory.lessons.verify(lesson.id)
+    page.goto(f"{serve(folder_memory)}/episodes/{lesson.supporting[0]}")
+    page.get_by_text("Forget…").click()
+    expect(page.locator(".confirm[open]")).to_contain_text("verified lesson A parcel is late")
