@@ -17,6 +17,7 @@ from pydantic import Field, PrivateAttr
 from extractor.pipeline.judge import general_advice
 from extractor.records import Message, Role, ToolCall
 from extractor.text.signals import read_signals
+from extractor.text.strings import shorten
 
 __all__ = ["ScriptedModel"]
 
@@ -89,7 +90,7 @@ def _echo(messages: list[BaseMessage], tool: str | None) -> object:
         "action": " ".join(answered),
         "result": answered[-1],
     }
-    return {name: _clipped(text) for name, text in texts.items()} | _judgement(said)
+    return {name: shorten(text, 400) for name, text in texts.items()} | _judgement(said)
 
 
 def _message(role: Role, text: str) -> Message:
@@ -107,7 +108,3 @@ def _judgement(said: list[Message]) -> dict[str, str]:
         return {"outcome": signal.outcome if signal else "success"}
     avoid = general_advice(signal.outcome, signal.reason, signal.kind)
     return {"outcome": signal.outcome, "conduct": "mistaken", "avoid": avoid}
-
-
-def _clipped(text: str) -> str:
-    return text if len(text) <= 400 else text[:400].rpartition(" ")[0] or "Long."

@@ -29,14 +29,8 @@ class Configuration:
 
     @functools.cached_property
     def recipe(self) -> Recipe:
-        return Recipe(
-            self.model,
-            self._chosen_schema,
-            self.instructions,
-            self.keep_system,
-            self.metadata_fns,
-            self.reads_preferences,
-        )
+        choices = (self.instructions, self.keep_system, self.metadata_fns, self.reads_preferences)
+        return Recipe(self.model, self._chosen_schema, *choices)
 
     def checked_recipe(self) -> Recipe:
         """Checked for each conversation, since another process may reprocess with a new schema."""
@@ -73,12 +67,10 @@ class Configuration:
 
     @functools.cached_property
     def _chosen_schema(self) -> Schema:
-        if self.schema:
-            return self.schema
-        remembered = self._remembered()
-        return recall_schema(remembered, str(self.catalog)) if remembered else load_schema(Episode)
+        if self.schema is None and (remembered := self._remembered()):
+            return recall_schema(remembered, str(self.catalog))
+        return self.schema or load_schema(Episode)
 
-    def _remembered(self) -> dict[str, Any] | None:
+    def _remembered(self) -> dict[str, Any]:
         with self.catalog.read() as transaction:
-            remembered: dict[str, Any] | None = transaction.settings.get(SCHEMA_SETTING)
-        return remembered
+            return dict(transaction.settings.get(SCHEMA_SETTING) or {})

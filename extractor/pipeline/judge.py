@@ -3,6 +3,8 @@
 The model wrote the prose. Code attaches the facts, and keeps `result` and `avoid` in line with the outcome.
 """
 
+from copy import deepcopy
+
 from extractor.errors import InputError
 from extractor.pipeline.extract.recipe import Recipe
 from extractor.pipeline.extract.replies import Draft
@@ -44,7 +46,7 @@ def judge_drafts(
     for position, draft in enumerate(drafts, after):
         signal = None if draft.outcome else read_signals(messages, draft.first, draft.last)
         episode = _episode(recipe, conversation, transcript, draft, position, signal)
-        episode = _decided(episode, conversation, draft, signal)
+        episode = _decided(episode, conversation, draft, signal, recipe.is_small)
         # Models like to end a span at the good news, so the evidence is read up to the next case.
         later = [other.first - 1 for other in drafts if other.first > draft.last]
         episode = _checked(episode, draft, orders, messages, min(later, default=len(messages)))
@@ -73,15 +75,13 @@ def with_outcome(
     written = episode.overruled or _account_of(episode)
     account = written.model_copy(update={"outcome": outcome})
     if written.is_contradicted_by(outcome):
-        is_quoted = episode.model == "verbatim"
-        account = _stand_in(written, outcome, reason, kind, is_quoted)
+        account = _stand_in(written, outcome, reason, kind, is_quoted=episode.model == "verbatim")
     elif outcome in ("failure", "partial") and not written.avoid and written.conduct != "sound":
         account = account.model_copy(update={"avoid": general_advice(outcome, reason, kind)})
     elif source == "person" and outcome == "success" and written.conduct == "mistaken":
         account = account.model_copy(update={"conduct": None})
-    edited = edited_fields_of(episode)
     texts = {"result": account.result, "avoid": account.avoid, "takeaway": account.takeaway}
-    texts = {name: text for name, text in texts.items() if name not in edited}
+    texts = {name: text for name, text in texts.items() if name not in episode.edited_fields}
     content = {
         name: (texts[name] or "") if name in texts and isinstance(value, str) else value
         for name, value in episode.content.items()
@@ -98,7 +98,6 @@ def with_outcome(
             "takeaway": texts.get("takeaway", episode.takeaway),
             "overruled": None if account == written else written,
             "unaided_outcome": episode.outcome if is_own_verdict else episode.unaided_outcome,
-            "edited_fields": edited,
         }
         | (_without_dispute(episode) if source in ("person", "supplied") else {})
     )
@@ -122,11 +121,7 @@ def general_advice(outcome: Outcome, reason: str | None, kind: Kind | None) -> s
 
 
 def edited_fields_of(episode: StoredEpisode) -> list[str]:
-    """The first release noted only that an episode was edited, so any of its texts may be a person's."""
-    if not episode.edited or episode.edited_fields or episode.overruled:
-        return episode.edited_fields
-    texts = {"result": episode.content.get("result"), "avoid": episode.avoid}
-    return [name for name, text in texts.items() if text]
+    return episode.edited_fields
 
 
 def _episode(
@@ -139,8 +134,9 @@ def _episode(
 ) -> StoredEpisode:
     messages = transcript.messages
     span = (draft.first, draft.last)
+    tags = transcript.metadata.get("tags")
     trouble = [signal.message] if signal and signal.outcome == "failure" else []
-    episode = StoredEpisode(
+    return StoredEpisode(
         id=digest(conversation.key, position)[:16],
         conversation_id=conversation.id,
         scope=conversation.scope,
@@ -162,7 +158,7 @@ def _episode(
             for step in facts.steps(messages, *span)
         ],
         evidence=facts.quotes(messages, trouble + draft.evidence, *span),
-        tags=_tags(transcript),
+        tags=[tag for tag in tags if isinstance(tag, str)] if isinstance(tags, list) else [],
         metadata=transcript.metadata,
         occurred_at=conversation.occurred_at,
         recorded_at=utc_now(),
@@ -171,28 +167,22 @@ def _episode(
         messages_read=len(messages),
         span_digest=span_digest(transcript, *span),
     )
-    if recipe.is_small:
-        guess = signal.outcome if signal else None
-        return _as_told(episode, conversation.outcome or draft.outcome or guess)
-    return episode
-
-
-def _as_told(episode: StoredEpisode, outcome: Outcome | None) -> StoredEpisode:
-    """A small model is told the outcome, and may write the account of a success all the same."""
-    result = episode.content.get("result")
-    if outcome in ("failure", "partial") and isinstance(result, str) and claims_success(result):
-        return episode.model_copy(update={"outcome": "success"})
-    return episode.model_copy(update={"outcome": outcome or "unknown"})
 
 
 def _decided(
-    episode: StoredEpisode, conversation: Conversation, draft: Draft, signal: Signal | None
+    episode: StoredEpisode, conversation: Conversation, draft: Draft, signal: Signal | None, is_small: bool
 ) -> StoredEpisode:
+    outcome = conversation.outcome or (signal.outcome if signal else episode.outcome)
+    if is_small:
+        # It was told the outcome, and may have written the account of a success all the same.
+        result = episode.content.get("result")
+        is_rosy = outcome in ("failure", "partial") and isinstance(result, str) and claims_success(result)
+        episode = episode.model_copy(update={"outcome": "success" if is_rosy else outcome})
     if conversation.outcome:
-        return with_outcome(episode, conversation.outcome, "supplied", conversation.outcome_reason)
+        return with_outcome(episode, outcome, "supplied", conversation.outcome_reason)
     if signal:
-        return with_outcome(episode, signal.outcome, "signal", signal.reason, signal.kind)
-    return with_outcome(episode, draft.outcome or "unknown", "model" if draft.outcome else "none", None)
+        return with_outcome(episode, outcome, "signal", signal.reason, signal.kind)
+    return with_outcome(episode, outcome, "model" if draft.outcome else "none", None)
 
 
 def _checked(
@@ -200,16 +190,13 @@ def _checked(
 ) -> StoredEpisode:
     """An episode that code has reason to doubt waits for a person, with the model's words untouched."""
     hold: Hold
-    is_models_success = (episode.outcome_source, episode.outcome) == ("model", "success")
+    verdict = (episode.outcome_source, episode.outcome, episode.purpose)
+    is_models_example = verdict == ("model", "success", "example")
     if orders.are_repeated_by(episode):
         hold, reason = "planted", "It repeats an order that was planted in the chat or in a tool's result."
     elif draft.flaw:
         hold, reason = "ungrounded", f"Not grounded: {draft.flaw}."
-    elif (
-        is_models_success
-        and episode.purpose == "example"
-        and (doubt := doubt_about_success(messages, episode.first_message, last))
-    ):
+    elif is_models_example and (doubt := doubt_about_success(messages, episode.first_message, last)):
         hold, reason = "disputed", f"The outcome is in doubt: {doubt}."
     else:
         return episode
@@ -220,17 +207,10 @@ def _with_metadata(recipe: Recipe, episode: StoredEpisode, transcript: Transcrip
     computed = {}
     for name, compute in recipe.metadata_fns.items():
         try:
-            computed[name] = storable(
-                compute(episode.model_copy(deep=True), transcript.model_copy(deep=True))
-            )
+            computed[name] = storable(compute(deepcopy(episode), deepcopy(transcript)))
         except Exception as error:
             raise InputError(f"metadata_fns['{name}'] raised {type(error).__name__}.") from error
     return episode.model_copy(update={"metadata": episode.metadata | computed}) if computed else episode
-
-
-def _tags(transcript: Transcript) -> list[str]:
-    tags = transcript.metadata.get("tags")
-    return [tag for tag in tags if isinstance(tag, str)] if isinstance(tags, list) else []
 
 
 def _without_dispute(episode: StoredEpisode) -> dict[str, str | None]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from extractor.errors import ModelError
 from extractor.forking import ForkSafeLock
+from extractor.llm.ask import ask
 from extractor.llm.failures import EmbedderError
 from extractor.llm.meter import Meter, price
 from extractor.llm.model import Model
@@ -13,7 +14,7 @@ from extractor.pipeline.accept.acceptor import Accepted
 from extractor.pipeline.commit.committer import Committer, Stored
 from extractor.pipeline.configuration import Configuration
 from extractor.pipeline.extract.drafter import draft_episodes, drafting_tokens
-from extractor.pipeline.extract.preferences import StatedPreferences, preference_tokens, read_preferences
+from extractor.pipeline.extract.preferences import preference_tokens, read_preferences
 from extractor.pipeline.extract.recipe import Recipe
 from extractor.pipeline.judge import judge_drafts, needs_rewriting, span_digest, with_outcome
 from extractor.pipeline.replacement import replace_preferences, replaced
@@ -22,6 +23,9 @@ from extractor.records.conversation import PROMPT_VERSION, Conversation
 from extractor.records.knowledge import Preference
 from extractor.sharing import is_told_by
 from extractor.storage.catalog import Catalog, Transaction
+
+_Embed = Callable[[list[str]], object]
+_SETTLED: dict[str, object] = {"is_rewrite": False, "attempts": 0, "crashes": 0}
 
 
 @dataclass(frozen=True)
@@ -36,11 +40,7 @@ class Pipeline:
     """Runs the stages for one conversation at a time. Inline calls, bulk runs and workers all use it."""
 
     def __init__(
-        self,
-        catalog: Catalog,
-        configuration: Configuration,
-        committer: Committer,
-        embed: Callable[[list[str]], object],
+        self, catalog: Catalog, configuration: Configuration, committer: Committer, embed: _Embed
     ) -> None:
         self._catalog = catalog
         self.configuration = configuration
@@ -61,19 +61,20 @@ class Pipeline:
         recipe = self.configuration.checked_recipe()
         if recipe.writes_prose:
             self._check_embedder()
-        ask = functools.partial(recipe.model.ask, meter=meter)
-        conversation = accepted.conversation
-        transcript = accepted.transcript
+        send = functools.partial(ask, recipe.model, meter=meter)
+        conversation, transcript = accepted.conversation, accepted.transcript
         kept = _Kept() if redo or conversation.recipe is None else self._kept(recipe, accepted)
-        drafts = draft_episodes(recipe, conversation, transcript.messages, kept.next_message, ask)
-        episodes = judge_drafts(recipe, conversation, transcript, drafts.items, len(kept.ids))
-        stated = StatedPreferences()
+        drafts, reason = draft_episodes(recipe, conversation, transcript.messages, kept.next_message, send)
+        episodes = judge_drafts(recipe, conversation, transcript, drafts, len(kept.ids))
+        stated = None
         if recipe.reads_preferences:
             known = self._known_preferences(conversation)
-            stated = read_preferences(recipe.model, conversation, transcript, known, kept.next_message, ask)
-        reason = " ".join(filter(None, [drafts.reason, stated.loss])) or None
+            stated, loss = read_preferences(
+                recipe.model, conversation, transcript, known, kept.next_message, send
+            )
+            reason = " ".join(filter(None, [reason, loss])) or None
         try:
-            return self._commit(accepted, kept, episodes, stated.items, reason)
+            return self._commit(accepted, kept, episodes, stated, reason)
         except ModelError:
             self._embedder_works = False
             raise
@@ -81,9 +82,9 @@ class Pipeline:
     def preview(self, accepted: Accepted, meter: Meter) -> list[StoredEpisode]:
         """The episodes that `run` would write if it redid everything. Nothing is stored."""
         recipe = self.configuration.recipe
-        ask = functools.partial(recipe.model.ask, meter=meter)
-        drafts = draft_episodes(recipe, accepted.conversation, accepted.transcript.messages, 1, ask)
-        return judge_drafts(recipe, accepted.conversation, accepted.transcript, drafts.items)
+        send = functools.partial(ask, recipe.model, meter=meter)
+        drafts, _ = draft_episodes(recipe, accepted.conversation, accepted.transcript.messages, 1, send)
+        return judge_drafts(recipe, accepted.conversation, accepted.transcript, drafts)
 
     def estimate(self, transcript: Transcript) -> Usage:
         """What `run` would use if every first reply were good."""
@@ -141,13 +142,7 @@ class Pipeline:
             new = [_with_supplied_outcome(e, current) if is_outcome_late else e for e in written]
             old = [_with_supplied_outcome(e, current) if e.id in kept.ids else e for e in stored.episodes]
             episodes = replaced(old, new, [*current.sealed, *kept.ids], current.deleted_spans)
-            done: dict[str, object] = {
-                "status": "stored" if episodes else "skipped",
-                "reason": reason,
-                "is_rewrite": False,
-                "attempts": 0,
-                "crashes": 0,
-            }
+            done = _SETTLED | {"status": "stored" if episodes else "skipped", "reason": reason}
             if kept.next_message <= len(accepted.transcript.messages) or not kept.ids:
                 done |= {"recipe": self.configuration.recipe.id, "prompt_version": PROMPT_VERSION}
             finished = current.model_copy(update=done)
@@ -161,8 +156,7 @@ class Pipeline:
                 replace_preferences(transaction, sparing, preferences)
 
         row = accepted.row
-        is_first_extraction = row is not None and row.recipe is None
-        expected = Stored(row, []) if is_first_extraction else None
+        expected = Stored(row, []) if row and row.recipe is None else None  # Its first extraction.
         return self._committer.commit(
             seen.key, decide, alongside, publish=False, expected=expected, transcript=accepted.transcript
         )

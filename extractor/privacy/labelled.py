@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator, Mapping
 from datetime import date
 from typing import Any
 
-from extractor.privacy.scripts import IS_UNSPACED, LETTER, UNSPACED, fold, lower
-from extractor.privacy.vocabulary import GRAMMAR, is_also_a_name, is_everyday
+from extractor.privacy.scripts import IS_UNSPACED, LETTERS, UNSPACED, fold, is_inside_a_word, lower
+from extractor.privacy.vocabulary import is_also_a_name, is_everyday
+from extractor.records.base import storable
 
 _KINDS = {
     "NAME": re.compile(
@@ -32,6 +33,11 @@ _THING = re.compile(
     r"|step|job|workflow|pipeline|branch|project|theme|event|categor|label|module|class",
     re.I,
 )
+# They join the parts of a name, as in "Bank of the West", and are no part of it alone.
+_JOINING_WORDS = frozenset(
+    """a an and are as at be but by for from i if in is it its my no not of on or our that the this to we with
+    you your de del der di du el la le los van von""".split()
+)
 _LOOKS_LIKE_A_NAME = re.compile(r"[^\W\d_a-z][^\W\d_]+(?:[ '’.-]{1,2}[^\W\d_]+){0,3}")
 # Too coarse to point at a person, and often the place of travel as well.
 _COARSE = re.compile(r"city|town|state|province|region|country(?:code)?|type|id|kind")
@@ -52,7 +58,7 @@ def parse_json(text: str) -> Any:
     if text.lstrip()[:1] not in ("{", "["):
         return None
     try:
-        return json.loads(text)
+        return storable(json.loads(text))
     except (ValueError, RecursionError):
         return None
 
@@ -85,12 +91,9 @@ def labelled_values(
 
 def table_values(text: str) -> Iterator[tuple[str, str]]:
     """(kind, value) pairs from CSV, tab-separated and Markdown tables, whose header does the labelling."""
-    if "\n" not in text:
-        return
     done = 0
-    for header in _HEADER.finditer(text):
-        if header.start() < done:
-            continue
+    while "\n" in text and (header := _HEADER.search(text, done)):
+        done = header.end()
         delimiter = max(",;\t|", key=header[0].count)
         labels = _cells(header[0], delimiter)
         if len(labels) < 2 or not any(_TABLE_LABEL.fullmatch(_label(label)) for label in labels):
@@ -139,9 +142,9 @@ def _kind(label: str, value: Any, siblings: dict[str, Any], context: str) -> str
 def _could_be_a_full_name(value: str) -> bool:
     """For example, "Rose Green" could; "Run Tests" and "The Hype" could not."""
     words = value.lower().split()
-    if len(words) < 2 or not value.istitle() or words[0] in GRAMMAR:
-        return False
-    return not any(is_everyday(word) and not is_also_a_name(word) for word in words if word not in GRAMMAR)
+    plain = (word for word in words if word not in _JOINING_WORDS and not is_also_a_name(word))
+    is_name_like = len(words) > 1 and value.istitle() and words[0] not in _JOINING_WORDS
+    return is_name_like and not any(map(is_everyday, plain))
 
 
 def _in_text(text: str, context: str, depth: int) -> Iterator[tuple[str, str]]:
@@ -160,14 +163,21 @@ def _in_text(text: str, context: str, depth: int) -> Iterator[tuple[str, str]]:
             yield from labelled_values(value, key, kind, depth + 1)
 
 
-_SPACED_WORD = re.compile(rf"(?:{LETTER}|[0-9])+")
-_WORD = re.compile(rf"{_SPACED_WORD.pattern}|[{UNSPACED}]")
+_WORD = re.compile(f"[{LETTERS}0-9]+|[{UNSPACED}]")
 _NOT_A_NAME_HERE = re.compile(
     r"(?:April|May|June|August) \d|(?:May|Will|Do|Can) (?:I|we|you|it|the|this|that|not)\b|(?:He|So|An) [a-z]"
 )
 _SENTENCE_START = re.compile(r"(?:^|[.!?\n]|\n[-*#>\d.]+)\s*$")
 _TITLE = re.compile(r"\b(?:Mr|Mrs|Ms|Mx|Dr)\. $")
-_NEVER_A_PART = GRAMMAR - {"an", "van", "le"} | {"user", "customer", "guest", "test", "inc", "ltd", "llc"}
+_NEVER_A_PART = _JOINING_WORDS - {"an", "van", "le"} | {
+    "user",
+    "customer",
+    "guest",
+    "test",
+    "inc",
+    "ltd",
+    "llc",
+}
 
 
 class KnownValues:
@@ -206,14 +216,10 @@ class KnownValues:
             for length in sorted(lengths, reverse=True):
                 end = start + length
                 placeholder = self._placeholders.get(self._fingerprint(lowered[start:end]))
-                if placeholder and _ends_at(text, end) and not _is_ordinary(text, start, end):
+                if placeholder and not is_inside_a_word(text, end) and not _is_ordinary(text, start, end):
                     yield start, end, placeholder
                     done = end
                     break
-
-
-def _ends_at(text: str, end: int) -> bool:
-    return not (_SPACED_WORD.match(text, end) and _SPACED_WORD.match(text, end - 1, end))
 
 
 def _is_ordinary(text: str, start: int, end: int) -> bool:

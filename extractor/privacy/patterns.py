@@ -1,11 +1,15 @@
 """Personal details that can be recognised by their form. The patterns read folded text."""
 
 import functools
+import importlib
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from extractor.privacy.scripts import LETTER, UNSPACED, Span, fold
+
+compiled = functools.cache(re.compile)
+"""Compiling every pattern takes longer than most processes spend on the few that they need."""
 
 
 @dataclass(frozen=True)
@@ -16,7 +20,7 @@ class Pattern:
     regex: str
     """The value is the group `value` if there is one, else the whole match."""
     needs: str
-    """A quick test that spares most texts the full search, and most processes its compilation."""
+    """A quick test that spares most texts the full search."""
     length: Callable[[str], int] = len
     """How much of the match is really the value; 0 rejects it."""
     flags: int = re.ASCII
@@ -24,14 +28,11 @@ class Pattern:
     after: str = ""
     """What must come earlier on the value's line, such as the command that a flag belongs to."""
 
-    @functools.cached_property
-    def _regex(self) -> re.Pattern[str]:
-        return re.compile(self.regex, self.flags)
-
     def spans(self, text: str) -> Iterator[Span]:
+        regex = compiled(self.regex, self.flags)
         position = 0
-        while match := self._regex.search(text, position):
-            start, end = match.span("value" if "value" in self._regex.groupindex else 0)
+        while match := regex.search(text, position):
+            start, end = match.span("value" if "value" in regex.groupindex else 0)
             length = self.length(text[start:end])
             if length and self._is_in_place(text, start) and not self._is_reference(text, start):
                 yield Span(start, start + length, self.kind)
@@ -48,21 +49,6 @@ class Pattern:
         """A number that is named as a reference stays, even when it looks like a card or a phone number."""
         is_number = self.kind in ("CARD", "PHONE", "NATIONAL_ID") and text[start] != "+"
         return is_number and bool(_REFERENCE.search(text[max(0, start - 40) : start]))
-
-
-class PatternList:
-    """Patterns in the order in which they are tried. Many share a quick test, which then runs only once."""
-
-    def __init__(self, *patterns: Pattern) -> None:
-        self._patterns = patterns
-
-    @functools.cached_property
-    def _tests(self) -> dict[str, re.Pattern[str]]:
-        return {pattern.needs: re.compile(pattern.needs) for pattern in self._patterns}
-
-    def worth_trying(self, text: str) -> list[Pattern]:
-        passed = {needs for needs, test in self._tests.items() if test.search(text)}
-        return [pattern for pattern in self._patterns if pattern.needs in passed]
 
 
 def same_value(kind: str, text: str) -> str:
@@ -135,22 +121,12 @@ def _national_id(text: str) -> int:
     return len(text) if len(_digits(text)) >= 5 else 0
 
 
-def _aadhaar(text: str) -> int:
-    from stdnum import verhoeff
+def _with_checksum(module: str) -> Callable[[str], int]:
+    def length(text: str) -> int:
+        is_valid = importlib.import_module(module).is_valid(text.replace(" ", "").upper())
+        return len(text) if is_valid else 0
 
-    return len(text) if verhoeff.is_valid(_digits(text)) else 0
-
-
-def _dni(text: str) -> int:
-    from stdnum.es import dni
-
-    return len(text) if dni.is_valid(text) else 0
-
-
-def _chinese_id(text: str) -> int:
-    from stdnum.iso7064 import mod_11_2
-
-    return len(text) if mod_11_2.is_valid(text.upper()) else 0
+    return length
 
 
 def _email(text: str) -> int:
@@ -191,6 +167,13 @@ _EMAIL = (
     rf"(?:[A-Za-z]{{2,24}}|{LETTER}{{2,24}})(?![A-Za-z0-9]|\(\)|\([a-z0-9_]+[,.]|\.[a-z]{{2}}|_[a-z])"
 )
 
+_CHINESE_ID = _with_checksum("stdnum.iso7064.mod_11_2")
+_AADHAAR = _with_checksum("stdnum.verhoeff")
+_DNI = _with_checksum("stdnum.es.dni")
+
+_id = functools.partial(Pattern, "NATIONAL_ID")
+_phone_number = functools.partial(Pattern, "PHONE")
+
 # In order: a card number must not be taken for a phone number.
 DETAILS = [
     Pattern("EMAIL", _EMAIL, "@|%40", _email, re.UNICODE),
@@ -207,13 +190,10 @@ DETAILS = [
         r"\d\d[ -]?\w{4}[ -]?\w{4}",
         _iban,
     ),
-    Pattern(
-        "NATIONAL_ID", rf"{_START}[1-8]\d{{5}}(?:19|20)\d\d[01]\d{{6}}[\dXx]{_END}", r"\d{17}", _chinese_id
-    ),
+    _id(rf"{_START}[1-8]\d{{5}}(?:19|20)\d\d[01]\d{{6}}[\dXx]{_END}", r"\d{17}", _CHINESE_ID),
     Pattern("CARD", rf"{_START}[2-6]\d{{3}}(?: {{0,2}}-? ?\d){{9,19}}(?![A-Za-z0-9])", r"\d{4}", _card),
     Pattern("CARD", rf"{_START}[2-6]\d{{3}}(?:\.\d{{4}}){{3}}{_END}", r"\d{4}\.\d{4}", _card),
-    Pattern(
-        "NATIONAL_ID",
+    _id(
         r"(?i)(?<![a-z])(?:ssn|social[ _]security|national[ _](?:id|insurance)|passport|tax[ _]id"
         r"|nino|aadhaar|cpf|dni|bsn|pesel|driver'?s[ _]licen[cs]e"
         r"|身份证|护照|パスポート|マイナンバー|주민등록|여권)"
@@ -221,27 +201,20 @@ DETAILS = [
         r"\d\d",
         _national_id,
     ),
-    Pattern(
-        "NATIONAL_ID",
+    _id(
         rf"{_START}(?:\d{{3}}-\d\d-\d{{4}}|\d{{3}} \d\d \d{{4}}"
         rf"|[A-Z]{{2}} ?\d\d ?\d\d ?\d\d ?[A-D]|\d{{3}}\.\d{{3}}\.\d{{3}}-\d\d){_END}",
         _NUMBER,
     ),
-    Pattern(
-        "NATIONAL_ID", rf"{_START}(?<!\d )[2-9]\d{{3}} \d{{4}} \d{{4}}{_END}(?! \d)", r"\d{4} \d", _aadhaar
-    ),
-    Pattern("NATIONAL_ID", rf"{_START}\d{{8}}-?[A-Z]{_END}", r"\d{8}", _dni),
-    Pattern(
-        "PHONE", r"(?<![0-9+])(?<!\de)\+[1-9](?:[ .()-]{0,2}\d){7,16}(?!\d)", r"\+\d", _international_phone
-    ),
-    Pattern(
-        "PHONE",
+    _id(rf"{_START}(?<!\d )[2-9]\d{{3}} \d{{4}} \d{{4}}{_END}(?! \d)", r"\d{4} \d", _AADHAAR),
+    _id(rf"{_START}\d{{8}}-?[A-Z]{_END}", r"\d{8}", _DNI),
+    _phone_number(r"(?<![0-9+])(?<!\de)\+[1-9](?:[ .()-]{0,2}\d){7,16}(?!\d)", r"\+\d", _international_phone),
+    _phone_number(
         rf"{_START}(?:1[ .-])?(?:\(\d{{3}}\)[ -]?|\d{{3}}[ .-])\d{{3}}[ .-]\d{{4}}(?:x\d{{1,5}})?{_END}",
         r"\d{4}",
     ),
-    Pattern("PHONE", rf"{_START}\(?0\d{{1,4}}\)?(?:[ .-]\d{{2,8}}){{1,5}}{_END}", _NUMBER, _national_phone),
-    Pattern(
-        "PHONE",
+    _phone_number(rf"{_START}\(?0\d{{1,4}}\)?(?:[ .-]\d{{2,8}}){{1,5}}{_END}", _NUMBER, _national_phone),
+    _phone_number(
         r"(?i)(?<![a-z])(?:(?:tele|cell)?phone|mobile|cell|tel\.?|fax|whatsapp"
         r"|(?:call|text|reach|ring) me(?: back)?"
         r"|my number|tel[eé]fono?e?|téléphone|[тТ]елефон|电话|電話|手机|手機|携帯|전화|휴대폰|โทร)"
@@ -250,5 +223,5 @@ DETAILS = [
         _phone,
     ),
     # A Chinese mobile number, in Chinese text.
-    Pattern("PHONE", rf"(?<=[{UNSPACED}])1[3-9]\d(?:[ -]?\d{{4}}){{2}}{_END}", r"[^ -~\s]1[3-9]\d"),
+    _phone_number(rf"(?<=[{UNSPACED}])1[3-9]\d(?:[ -]?\d{{4}}){{2}}{_END}", r"[^ -~\s]1[3-9]\d"),
 ]

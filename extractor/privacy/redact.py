@@ -8,12 +8,11 @@ from typing import Any
 
 from extractor.errors import InputError
 from extractor.privacy.labelled import KnownValues, labelled_values, parse_json, table_values
-from extractor.privacy.patterns import DETAILS, PatternList, same_value
-from extractor.privacy.scripts import Span, blanked, fold, spliced
+from extractor.privacy.patterns import DETAILS, compiled, same_value
+from extractor.privacy.scripts import Span, fold, spliced
 from extractor.privacy.secrets import SECRETS, is_password_field, quoted_password
 from extractor.privacy.vocabulary import is_everyday
 from extractor.records import Message
-from extractor.records.base import storable
 
 RedactFunction = Callable[[str], str | Iterable[Any]]
 """The user's own, which either rewrites a text or says where its details are."""
@@ -22,7 +21,8 @@ Redaction = bool | RedactFunction
 PLACEHOLDER = re.compile(r"\[([A-Z][A-Z0-9_]{0,39})_([0-9]{1,9})\]")
 """Any numbered placeholder, such as `[EMAIL_1]`. The groups are its kind and its number."""
 
-_PATTERNS = PatternList(*SECRETS, *DETAILS)
+_PATTERNS = [*SECRETS, *DETAILS]
+_QUICK_TESTS = {pattern.needs for pattern in _PATTERNS}
 _ESCAPED_SPACE = re.compile(r"\\[nrt]")
 
 # What Presidio, spaCy and Hugging Face's models call the kinds that we number too.
@@ -69,17 +69,10 @@ class Redactor:
 
     def stands_for(self, placeholder: str, value: str) -> bool | None:
         """Whether `value` has this placeholder; None if the placeholder's own value is not known."""
-        kind = placeholder[1:].rpartition("_")[0]
-        if placeholder in (
-            self._placeholders.get(self._identity(kind, value)),
-            self._known.placeholder(value),
-        ):
+        identity = self._identity(_kind_of(placeholder), value)
+        if placeholder in (self._placeholders.get(identity), self._known.placeholder(value)):
             return True
         return False if placeholder in self._placeholders.values() else None
-
-    @property
-    def has_learnt(self) -> bool:
-        return bool(self._known)
 
     def continue_after(self, redacted: str) -> None:
         """Number new placeholders past those in earlier text, whose values are gone."""
@@ -88,10 +81,7 @@ class Redactor:
 
     def remember(self, placeholder: str, value: str) -> None:
         """Give `value` the placeholder that it had in an earlier turn. Call this before `learn`."""
-        match = PLACEHOLDER.fullmatch(placeholder)
-        if match is None:
-            raise ValueError("Expected a numbered placeholder, such as [EMAIL_1].")
-        kind = match[1]
+        kind = _kind_of(placeholder)
         self.continue_after(placeholder)
         self._placeholders.setdefault(self._identity(kind, value), placeholder)
         self._placeholder(kind, value)
@@ -176,6 +166,10 @@ class Redactor:
         return self._placeholders[identity]
 
 
+def _kind_of(placeholder: str) -> str:
+    return placeholder[1:].rpartition("_")[0]
+
+
 def _may_recur_unrecognised(kind: str, value: str) -> bool:
     if kind == "KEY":
         return 6 <= len(value) <= 100 and not is_everyday(value.lower())
@@ -186,11 +180,13 @@ def _recognised(text: str, key: str) -> list[Span]:
     lead = f"{key[-30:]}: " if key else ""
     # In a printed string, the n of a `\n` would pass for the first letter of what follows it.
     searched = _ESCAPED_SPACE.sub("\n ", fold(lead + text))
+    passed = {test for test in _QUICK_TESTS if compiled(test).search(searched)}
     found: list[Span] = []
-    for pattern in _PATTERNS.worth_trying(searched):
+    for pattern in (pattern for pattern in _PATTERNS if pattern.needs in passed):
         if spans := [span for span in pattern.spans(searched) if span.start >= len(lead)]:
             found += [Span(start - len(lead), end - len(lead), kind) for start, end, kind in spans]
-            searched = blanked(searched, spans)
+            # So that a later pattern finds nothing there.
+            searched = spliced(searched, ((start, end, "\0" * (end - start)) for start, end, _ in spans))
     return list(_outside_placeholders(text, sorted(found))) if found else []
 
 
@@ -249,10 +245,6 @@ def _label(name: str, fields: dict[str, Any]) -> str:
 def _masked_document(text: str, key: str, mask: _Mask) -> str:
     # Inside JSON, escapes hide values from the patterns.
     if (data := parse_json(text)) is None:
-        return mask(text, key)
-    try:
-        data = storable(data)
-    except ValueError:
         return mask(text, key)
     masked = _masked_value(data, key, mask)
     return text if masked == data else json.dumps(masked, ensure_ascii=False)

@@ -25,6 +25,7 @@ LETTERS = (
 LETTER = f"[{LETTERS}]"
 
 IS_UNSPACED = re.compile(f"[{UNSPACED}]")
+_TWO_IN_A_WORD = re.compile(f"[{LETTERS}0-9]{{2}}")
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")
 
 
@@ -36,6 +37,10 @@ def fold(text: str) -> str:
 def lower(text: str) -> str:
     """Lower case in which every character keeps its position; `str.lower` makes two of the Turkish İ."""
     return text.replace("İ", "i").lower()
+
+
+def is_inside_a_word(text: str, at: int) -> bool:
+    return at > 0 and bool(_TWO_IN_A_WORD.match(text, at - 1))
 
 
 @functools.lru_cache(maxsize=8192)
@@ -69,8 +74,3 @@ def spliced(text: str, replacements: Iterable[tuple[int, int, str]]) -> str:
         pieces += [text[done:start], replacement]
         done = end
     return "".join([*pieces, text[done:]])
-
-
-def blanked(text: str, spans: Iterable[Span]) -> str:
-    """The text with NUL for each character of the spans, so that a later rule finds nothing there."""
-    return spliced(text, ((start, end, "\0" * (end - start)) for start, end, _ in spans))

@@ -1,11 +1,12 @@
 """Keys, tokens and passwords. The patterns read text that `fold` has made plain."""
 
 import base64
+import functools
 import re
 
 from extractor.privacy.patterns import Pattern
 from extractor.privacy.scripts import UNSPACED
-from extractor.privacy.vocabulary import is_everyday
+from extractor.privacy.vocabulary import grammar_words, is_everyday
 
 _KEY_PREFIXES = (
     r"gsk_|sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|xapp-|hf_|lsv2_|npm_|whsec_"
@@ -21,17 +22,23 @@ _TOKEN = r"(?:api[ _-]?key|secret(?:[ _-]?(?:access[ _-]?)?key)?|(?:account|priv
 _NEEDS_TOKEN = "earer|[kK]ey|KEY|ecret|SECRET|oken|TOKEN"
 # Any name with one of these among its words may hold a secret. The value's randomness then decides.
 _SECRET_NAME = (
-    r"(?:(?<![A-Za-z])|(?-i:(?=[A-Z][a-z])))"
-    r"(?:keys?|secrets?|tokens?|pass(?:word)?|pwd|credentials?|auth|authorization|salt|sig|signature)"
+    r"(?:(?<![A-Za-z])|(?-i:(?=[A-Z][a-z])))(?:(?:api)?keys?|secrets?|tokens?|(?:require)?pass(?:word)?|pwd"
+    r"|credentials?|auth|authorization|login|cookies?|salt|sig|signature|(?-i:sessionid|[A-Z]*SESS(?:ION)?ID))"
     r"(?:(?:[_.-]|(?-i:(?=[A-Z0-9])))[\w.-]{0,30})?"
 )
-_NEEDS_NAME = "(?i)key|secret|token|pass|pwd|credential|auth|salt|sig"
+_NEEDS_NAME = "(?i)key|secret|token|pass|pwd|credential|auth|login|cookie|salt|sig|sess"
+# Under these names, any value is one.
+_SURELY_SECRET = (
+    r"SECRET(?:_(?!NAME|ID|FILE|PATH|DIR|UR[LI]|ARN|TYPE)[A-Z]+)*|TOKEN|(?:API|SECRET|ACCESS)_?KEY"
+)
 # An assignment, or Kubernetes' way: `name: X`, and then `value: Y`.
 _SIGN = r"""["'\]*]{0,2}(?:,?\s{1,40}["']?[vV]alue["']?)?[ \t]{0,4}(?:=>|:=|[:=](?![=:]))\*{0,2}[ \t]{0,4}"""
 _IS = (
     r"(?:(?: for [^\n.,]{1,40}?)? (?:is|was|es|est|ist|lautet|é)(?: now| still)?:? "
     r"| ?[是为為は는은]:? ?| คือ ?)"
 )
+# What else may stand between a name and its value: a space, the end of a tag, a table's bar, or `', '`.
+_GAP = rf"""(?:{_SIGN}|{_IS}|[ >]|["'`]?(?:,| \|) ?)"""
 _UNQUOTED = rf"""(?P<value>[^\s"'`\x00{UNSPACED}、。][^\s\x00{UNSPACED}、。]{{0,199}})"""
 _SHELL_WORD = (
     r"""(?P<quote>["'])?(?P<value>(?(quote)[^"'\n\x00]{1,200}|[^\s"'`;|\x00-][^\s"'`;|\x00]{0,199}))"""
@@ -41,7 +48,7 @@ _BASE64 = "[A-Za-z0-9+/=]"
 # The short flags that take a password however plain it looks, and the commands in which they do.
 _PASSWORD_FLAGS = {
     "-p": r"(?:mysql|mariadb)[a-z_-]{0,9}|7z[ar]?|(?:un)?rar",
-    "-p ": r"sshpass|login|mongo[a-z]{0,7}|cqlsh|cypher-shell",
+    "-p ?": r"sshpass|login|mongo[a-z]{0,7}|cqlsh|cypher-shell",
     "-P ": r"sqlcmd|bcp|(?:un)?zip|ipmitool|mosquitto_[ps]ub",
     "(?:-a|--pass) ": r"(?:redis|valkey)-[a-z]+",
     "-w ": r"ldap[a-z]+",
@@ -106,21 +113,25 @@ def _token(text: str) -> int:
     return 0 if _CODE.match(text) else _random_tail(text)
 
 
-def _random_value(text: str) -> int:
-    """How much of a named value is a secret. A path, a link, code and a short id are none."""
-    length = _assigned(text)
+def _is_random(text: str, shortest: int = 12) -> bool:
+    """Whether a named value is a secret. A path, a link, code, a count and a short id are none."""
     is_place = re.match(r"\w+://|[~.]{0,2}/[a-z]+/|[\w/.-]+\.[a-z]{2,4}$", text)
-    letters = re.sub(r"[\W_]", "", text[:length])
-    return (
-        length if len(letters) >= 12 and not letters.isdigit() and not is_place and _is_jumbled(text) else 0
-    )
-
-
-def _is_jumbled(text: str) -> bool:
-    """Whether most of it is neither words nor plain numbers, as `user_profile_2024_v2` is."""
+    letters = re.sub(r"[\W_]", "", text)
+    if is_place or len(letters) < (24 if letters.isdigit() else shortest) or _CODE.match(text):
+        return False
+    # In `user_profile_2024_v2`, most is words and plain numbers.
     parts = re.findall(r"[A-Za-z0-9]+", text)
     jumbled = [part for part in parts if _random_tail(part) or re.search(r"\d[A-Za-z]|[a-z][A-Z]\d", part)]
-    return 3 * sum(map(len, jumbled)) > sum(map(len, parts))
+    return 3 * sum(map(len, jumbled)) > len(letters)
+
+
+def _random_value(text: str) -> int:
+    return len(text) if _is_random(text) else 0
+
+
+def _random_setting(text: str) -> int:
+    """Under the name of a key in an env file or a query, a shorter value counts too."""
+    return len(text) if _is_random(text, shortest=8) else 0
 
 
 def _generated(text: str) -> int:
@@ -153,17 +164,19 @@ def _spoken(text: str) -> int:
 def _unusual(text: str) -> int:
     """The same in the middle of a sentence, where an everyday word is only the sentence going on."""
     words = re.split("[-']", text.rstrip(".,;:!?)").lower())
-    return 0 if all(map(is_everyday, words)) else _spoken(text)
+    is_grammar = any(words[0] in listed for listed in grammar_words().values())
+    return 0 if is_grammar or all(map(is_everyday, words)) else _spoken(text)
 
 
 def _with_a_digit(text: str) -> int:
     return _assigned(text) if re.search(r"\d", text) and len(text) > 5 else 0
 
 
+_secret = functools.partial(Pattern, "KEY")
+
 # Longer and surer forms come first, so that a key's tail is not taken for something else.
 SECRETS = [
-    Pattern(
-        "KEY",
+    _secret(
         r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
         r"(?:(?:[^-]|-(?!----)){0,20000}-----END [A-Z ]{0,40}-----"
         # Cut short: its lines may be numbered or follow headers, and the last is of any length.
@@ -172,31 +185,28 @@ SECRETS = [
         "-----BEGIN",
         lambda text: 0 if re.fullmatch("-----BEGIN[A-Z ]+-----", text) else len(text),
     ),
-    Pattern(
-        "KEY",
+    _secret(
         rf"(?<!{_BASE64}){_BASE64}{{16,99}}+(?>[^A-Za-z]{{1,20}}?{_BASE64}{{16,99}}+){{0,99}}+"
         rf"(?>[^A-Za-z]{{1,20}}?{_BASE64}{{1,15}}+(?=\s))?[^A-Za-z]{{0,20}}?"
         r"-----END [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----",
         "-----END [A-Z ]{0,20}PRIVATE",
     ),
-    Pattern("KEY", rf"(?<![A-Za-z0-9])(?:{_KEY_PREFIXES})[\w.-]{{15,400}}[\w-]", _KEY_PREFIXES, _random_tail),
-    Pattern("KEY", r"\b(?:A[KS]IA[A-Z0-9]{16}\b|eyJ[\w-]{8,2000}\.[\w-]{8,8000}\.[\w-]{8,})", "A[KS]IA|eyJ"),
-    Pattern(
-        "KEY",
+    _secret(rf"(?<![A-Za-z0-9])(?:{_KEY_PREFIXES})[\w.-]{{15,400}}[\w-]", _KEY_PREFIXES, _random_tail),
+    _secret(r"\b(?:A[KS]IA[A-Z0-9]{16}\b|eyJ[\w-]{8,2000}\.[\w-]{8,8000}\.[\w-]{8,})", "A[KS]IA|eyJ"),
+    _secret(
         r"(?:hooks\.slack\.com/services|discord(?:app)?\.com/api/webhooks)/(?P<value>[\w/-]{20,})",
         r"hooks\.slack|/webhooks/",
     ),
-    Pattern("KEY", r"""://[^\s/:"']{0,100}:(?P<value>[^\s/"]{1,200})@(?=[\w\[])""", "://", quoted_password),
-    Pattern("KEY", r"(?i)\bbasic (?P<value>[a-z0-9+/]{6,2000}={0,2})", "asic |ASIC ", _basic_credentials),
-    Pattern(
-        "KEY",
-        r"""\bcurl [^\n]{0,300}?(?<= )(?:-u|--user) ?["']?[^\s:]{1,100}:(?P<value>[^\s"']{1,200})""",
-        "curl ",
+    _secret(r"""://[^\s/:"']{0,100}:(?P<value>[^\s/"]{1,200})@(?=[\w\[])""", "://", quoted_password),
+    _secret(r"(?i)\bbasic (?P<value>[a-z0-9+/]{6,2000}={0,2})", "asic |ASIC ", _basic_credentials),
+    _secret(
+        r"""\b(?:curl|lftp|smbclient) [^\n]{0,300}?(?<= )(?:-[uU]|--user) ?["']?[^\s:%,]{1,100}[:%,]"""
+        r"""(?P<value>[^\s"']{1,200})""",
+        "curl |lftp |smbclient ",
         quoted_password,
     ),
     *(
-        Pattern(
-            "KEY",
+        _secret(
             rf"(?<= ){flag}{_SHELL_WORD}",
             commands,
             quoted_password,
@@ -204,80 +214,69 @@ SECRETS = [
         )
         for flag, commands in _PASSWORD_FLAGS.items()
     ),
-    Pattern("KEY", rf"""(?<= )-[A-Za-z] ?["']?{_OPAQUE}(?![^\s"'])""", " -[A-Za-z]", _generated),
-    Pattern(
-        "KEY",
+    _secret(rf"""(?<= )(?:-[A-Za-z] ?|--[a-z-]+(?<!id)[ =])["']?{_OPAQUE}(?![^\s"'])""", " -", _generated),
+    _secret(
         rf"\b(?:echo|printf)(?: -n)? {_SHELL_WORD}[\"']? ?\| ?(?:sudo -S|[^\n|]{{1,200}}--password-stdin)",
         "-S|-stdin",
         quoted_password,
     ),
-    Pattern(
-        "KEY",
-        r"""(?i)(?:password[ (]|identified (?:with \w+ )?by )['"](?P<value>[^\s,)+;'"][^\n'"]{0,200})['"]""",
+    _secret(
+        r"(?i)(?:password(?: for \S+ =)?[ (]|identified (?:with \w+ )?by )"
+        r"""['"](?P<value>[^\s,)+;'"][^\n'"]{0,200})['"]""",
         "(?i)password|identified",
         quoted_password,
     ),
     # Where its ends are known, a value may hold any mark.
-    Pattern(
-        "KEY",
-        rf"""(?i){_SECRET_NAME}{_SIGN}[bru]?["'](?P<value>[^\s"'\x00]{{12,4000}})["']""",
+    _secret(
+        rf"""(?i){_SECRET_NAME}{_GAP}[bru]?["'](?P<value>[^\s"'\x00]{{12,4000}})["']""",
         _NEEDS_NAME,
-        lambda text: _random_value(re.sub(r"[^\w./:-]", "_", text)) and len(text),
+        lambda text: _random_value(text.replace("(", "_")),
     ),
-    Pattern(
-        "KEY",
+    _secret(
         r"""(?m)(?<![^\s"'])(?:[A-Z0-9_]{0,60}_)?(?:KEY|SECRET|TOKEN|SALT)(?:_[A-Z0-9_]{1,40})?="""
-        r"""(?P<value>[^\s"'\x00]{12,4000})""",
+        r"""["']?(?P<value>[^\s"'\x00]{8,4000})""",
         "[A-Z0-9]=",
-        _random_value,
+        _random_setting,
     ),
-    Pattern(
-        "KEY",
+    _secret(r"(?i)[?&](?:\w+_)?(?:key|token|secret)=(?P<value>[\w%.~-]{8,4000})", "[?&]", _random_setting),
+    _secret(
         rf"""(?i)(?:bearer |authorization: token |{_TOKEN}(?:{_IS}|{_SIGN})["']?)"""
         r"(?P<value>[\w+/=~-][\w.+/=~-]{14,4000}[\w=])",
         _NEEDS_TOKEN,
         _token,
     ),
-    Pattern("KEY", rf"""(?:SECRET|TOKEN|(?:API|SECRET|ACCESS)_?KEY)=["']?{_UNQUOTED}""", "[TNY]=", _assigned),
-    Pattern(
-        "KEY",
-        rf"(?i)(?:{_SECRET_NAME}{_SIGN}|--(?:[a-z]+-){{0,3}}{_SECRET_NAME} [\"']?){_OPAQUE}",
-        _NEEDS_NAME,
-        _random_value,
-    ),
-    Pattern(
-        "KEY", rf"={_OPAQUE}", "(?i)cookie| -b ", _random_value, after=r"(?i)cookies?\b|curl (?:.* )?-b "
-    ),
-    Pattern("KEY", rf"""\b[A-Z][A-Z0-9_]{{2,60}}=["']?(?=\S{{24}}){_OPAQUE}""", "[A-Z0-9]=", _generated),
-    Pattern(
-        "KEY",
+    _secret(rf"""(?:{_SURELY_SECRET})=["']?{_UNQUOTED}""", "[A-Z]=", _assigned),
+    _secret(rf"(?i){_SECRET_NAME}{_GAP}{_OPAQUE}", _NEEDS_NAME, _random_value),
+    _secret(rf"={_OPAQUE}", "(?i)cookie| -b ", _random_value, after=r"(?i)cookies?\b|curl (?:.* )?-b "),
+    _secret(rf"""\b[A-Z][A-Z0-9_]{{2,60}}=["']?(?=\S{{24}}){_OPAQUE}""", "[A-Z0-9]=", _generated),
+    _secret(
         rf"""(?i)(?:{_PASSWORD}(?:{_SIGN}|{_IS}| to )|--password )[bru]?"""
         r"""(?:(?P<quote>["'`])|[“「])(?P<value>[^\s\x00][^\n\x00]{0,200}?)(?:(?P=quote)(?![a-z0-9])|[”」])""",
         _NEEDS_PASSWORD,
         quoted_password,
     ),
-    Pattern("KEY", rf"(?i)<{_PASSWORD}>(?P<value>[^<\n]{{1,200}})</", _NEEDS_PASSWORD, quoted_password),
+    _secret(rf"(?i)<{_PASSWORD}>(?P<value>[^<\n]{{1,200}})</", _NEEDS_PASSWORD, quoted_password),
     # A form's line holds nothing but the password, which may have spaces.
-    Pattern(
-        "KEY",
+    _secret(
         r"(?im)^[ \t*-]{0,8}(?:pass(?:word|phrase)): "
         r"(?P<value>[\w!?@$%&*-]{1,40}(?: [\w!?@$%&*-]{1,40}){1,7})\r?$",
         _NEEDS_PASSWORD,
         quoted_password,
     ),
-    Pattern("KEY", rf"(?i)(?:{_PASSWORD}=(?!=)|--password (?!-)){_UNQUOTED}", _NEEDS_PASSWORD, _assigned),
-    Pattern(
-        "KEY",
+    _secret(rf"(?i)(?:{_PASSWORD}=(?!=)|--password (?!-)){_UNQUOTED}", _NEEDS_PASSWORD, _assigned),
+    _secret(
         rf"(?im){_PASSWORD}(?:{_SIGN}|{_IS}){_UNQUOTED}(?:(?<=[.,;!])(?!\S)|(?=\s*$|[{UNSPACED}、。]))",
         _NEEDS_PASSWORD,
         _spoken,
     ),
-    Pattern("KEY", rf"(?i){_PASSWORD}(?:{_SIGN}|{_IS}| to ){_UNQUOTED}", _NEEDS_PASSWORD, _unusual),
-    Pattern(
-        "KEY", rf"(?i)(?:password |密[码碼] ?)(?=[a-z0-9]){_UNQUOTED}", "assword |密[码碼]", _with_a_digit
+    _secret(rf"(?i){_PASSWORD}(?:{_SIGN}|{_IS}| to ){_UNQUOTED}", _NEEDS_PASSWORD, _unusual),
+    _secret(
+        r"(?i)(?:password | -[a-z-]*pass[a-z]* (?:pass:)?|user \S+ identified by |密[码碼] ?)"
+        rf"(?=[a-z0-9]){_UNQUOTED}",
+        "(?i)pass|identified|密[码碼]",
+        _with_a_digit,
     ),
-    Pattern(
-        "KEY",
+    _secret(
         rf"""(?i)(?<![a-z])(?:pin|cv[vc]2?)(?: code| number)?(?:{_SIGN}|{_IS})"""
         r"""["']?(?P<value>\d{3,8})(?!\w)""",
         "(?i)pin|cv[vc]",

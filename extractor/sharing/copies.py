@@ -7,12 +7,13 @@ episode can show more than was cleared. The hash covers its `Place`, so new plac
 import functools
 import hashlib
 from collections.abc import Callable, Container, Iterable
+from copy import copy as shallow_copy
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from extractor.privacy.scripts import spliced
 from extractor.records import Step, StoredEpisode
 from extractor.records.conversation import TASK
-from extractor.records.episode import QUOTING_WRITERS, Account, joined_steps
+from extractor.records.episode import Account, joined_steps
 
 WITHHELD = "…"
 """What stands for an argument or an error that may not be shown."""
@@ -97,7 +98,7 @@ def copy_of(
 
     def show(place: Place, text: str) -> str | None:
         masks = stored.get(text_key(*place, text))
-        if masks is None or (is_strict and _is_quoted(episode, place)):
+        if masks is None or (is_strict and not _is_written(episode, place, shared.is_cleared)):
             return None
         is_a_value = place.part in ("name", "argument")
         return masked(text, unpacked(masks), lifted, at_any_cost=is_a_value) if masks else text
@@ -105,8 +106,9 @@ def copy_of(
     texts = shown_texts(episode, show, has_steps=has_steps)
     if episode.overruled:
         texts["overruled"] = Account(outcome=episode.overruled.outcome, conduct=episode.overruled.conduct)
-    blank = {name: [*value] if value == [] else value for name, value in _blank(type(episode)).items()}
-    copy = episode.model_copy(update=blank | {"metadata": {}} | texts)
+    # Each copy gets lists and dicts of its own.
+    blank = {name: shallow_copy(default) for name, default in _private_fields(type(episode))}
+    copy = episode.model_copy(update=blank | texts)
     # Without its `avoid`, a warning could pass for a limit that the agent was right to keep.
     return copy if copy.purpose == episode.purpose and _teaches(copy) else None
 
@@ -158,12 +160,12 @@ def _data(value: Any, place: Place, show: Show) -> Any:
     return value if shown == str(value) else shown or ("" if place.part == "prose" else WITHHELD)
 
 
-def _is_quoted(episode: StoredEpisode, place: Place) -> bool:
+def _is_written(episode: StoredEpisode, place: Place, is_cleared: bool) -> bool:
+    """Whether a capable model, a person, a developer or our code wrote a text. The rest is quoted."""
     if place.part != "prose":
-        return place.part != "name"
+        return place.part == "name"
     is_the_codes_advice = episode.model == "verbatim" and place.field == "avoid"
-    is_written = place.field.partition(".")[0] in episode.edited_fields or is_the_codes_advice
-    return episode.model in QUOTING_WRITERS and not is_written
+    return is_cleared or is_the_codes_advice or place.field.partition(".")[0] in episode.edited_fields
 
 
 def _teaches(copy: StoredEpisode) -> bool:
@@ -173,6 +175,7 @@ def _teaches(copy: StoredEpisode) -> bool:
 
 
 @functools.cache
-def _blank(kind: type[StoredEpisode]) -> dict[str, Any]:
+def _private_fields(kind: type[StoredEpisode]) -> list[tuple[str, object]]:
+    """Each with its default."""
     fields = kind.model_fields.items()
-    return {name: field.default for name, field in fields if name not in _IMPERSONAL_FIELDS}
+    return [(name, field.default) for name, field in fields if name not in _IMPERSONAL_FIELDS | {"content"}]

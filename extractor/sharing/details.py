@@ -7,8 +7,9 @@ from typing import Any
 
 from extractor.privacy.labelled import labelled_values
 from extractor.privacy.redact import PLACEHOLDER
-from extractor.privacy.scripts import IS_UNSPACED, LETTERS, Span, fold, lower
-from extractor.sharing.words import english_grammar
+from extractor.privacy.scripts import IS_UNSPACED, Span, fold, is_inside_a_word, lower
+from extractor.privacy.vocabulary import is_also_a_name, is_everyday
+from extractor.sharing.words import is_english_grammar
 
 Phrases = Mapping[str, str]
 """Phrases that are the owner's wherever they stand, each with the slot that takes its place."""
@@ -93,7 +94,8 @@ _NAMED_ID = re.compile(
 )
 _OWN_MONEY = re.compile(r"(?i)\b(?:balance|owe|refund\w*|total|paid|charged|difference)\b[^.$€£]{0,25}$")
 _LIMIT = re.compile(r"(?i)\b(?:up to|over|under|above|below|than|at most|at least|limit \w+) $")
-_WORD_CHARACTER = re.compile(f"[{LETTERS}0-9]")
+# Its words have capitals, but for short ones as in "Ada van der Berg".
+_WHOLE_NAME = re.compile(rf"{_NAME}\.?(?:(?: \S{{1,3}}){{0,2}}[ ']{_NAME})*")
 
 
 def placeholders(text: str) -> list[Span]:
@@ -119,16 +121,13 @@ def names_in(text: str, *, is_users: bool) -> Iterator[str]:
     text = fold(text)
     for match in (*_TITLED.finditer(text), *(_INTRODUCED if is_users else _GREETED).finditer(text)):
         name = match[match.lastindex or 0]
-        if name.lower() not in english_grammar() or name in ("Will", "May"):
+        if not is_english_grammar(name.lower()) or is_also_a_name(name.lower()):
             yield name
 
 
 def possible_places_in(text: str) -> list[str]:
     """Capitalised words after a preposition, unless they begin a path through menus."""
-    run = rf"{_NAME}(?:,? {_NAME})*"
-    return [
-        found for found, menu in re.findall(rf"\b(?:to|at|in|on|from|near) ({run})( >)?", text) if not menu
-    ]
+    return re.findall(rf"\b(?:to|at|in|on|from|near) ((?>{_NAME}(?:,? {_NAME})*))(?! >)", text)
 
 
 def labelled(data: Any, context: str = "") -> dict[str, str]:
@@ -163,25 +162,15 @@ def field_slot(path: str) -> str | None:
 
 
 def listed(personal: Iterable[str]) -> dict[str, str]:
-    """The phrases that a model listed, and each word of those that are names."""
+    """The phrases that a model listed, each with its slot."""
     phrases = {}
     for given in personal:
         # A reply is stored on one line, and the model's prose as it was written.
         spellings = PLACEHOLDER.sub("\0", given + "\0" + " ".join(given.split())).replace("\n", " ")
         for part in filter(None, (part.strip(" .,;:!?\"'。、") for part in spellings.split("\0"))):
             is_a_value = " " not in part and re.search("[0-9]", part) and not IS_UNSPACED.search(part)
-            phrases[part] = "id" if is_a_value else "name" if part.istitle() else "detail"
+            phrases[part] = "id" if is_a_value else "name" if _WHOLE_NAME.fullmatch(part) else "detail"
     return phrases
-
-
-def present_in(phrases: Phrases, texts: Iterable[str]) -> dict[str, str]:
-    """Of the many values that a transcript labels, an episode has few."""
-    whole = lower(fold(" ".join(texts))).replace("\n", " ")
-    return {
-        phrase: slot
-        for phrase, slot in phrases.items()
-        if any(lower(needle) in whole for needle, _ in _needles(phrase, slot))
-    }
 
 
 def occurrences(phrases: Phrases, text: str) -> Iterator[Span]:
@@ -194,24 +183,29 @@ def occurrences(phrases: Phrases, text: str) -> Iterator[Span]:
             start = haystack.find(needle)
             while start >= 0:
                 end = start + len(needle)
-                if not (_is_inside_a_word(haystack, start) or _is_inside_a_word(haystack, end)):
+                if not (is_inside_a_word(haystack, start) or is_inside_a_word(haystack, end)):
                     yield Span(start, end, slot)
                 start = haystack.find(needle, end)
 
 
 @functools.lru_cache(maxsize=2000)
 def _needles(phrase: str, slot: str) -> tuple[tuple[str, bool], ...]:
+    """What to look for, each with whether its case must agree. A customer called Mark hides no "mark"."""
     phrase = fold(phrase)
-    grammar = english_grammar()
-    if lower(phrase) in grammar:
-        return ((phrase.title(), True),) if slot == "name" else ()
-    parts = re.findall(_NAME, phrase) if slot == "name" and " " in phrase else []
-    whole = [(lower(phrase), False)] if len(phrase) > 1 or not phrase.isascii() else []
-    return (*whole, *((part, True) for part in parts if len(part) > 2 and lower(part) not in grammar))
+    whole = lower(phrase)
+    if slot == "name" and (is_also_a_name(whole) or _is_a_plain_word(whole)):
+        return ((phrase.title(), True),)
+    if is_english_grammar(whole) or (len(whole) == 1 and whole.isascii()):
+        return ()
+    # A name that was typed in lower case is written with capitals by the agent and the model.
+    is_a_name = slot == "name" or (whole.count(" ") == 1 and not any(map(_is_a_plain_word, whole.split())))
+    words = re.findall(_NAME, phrase.title() if phrase == whole else phrase) if is_a_name else []
+    parts = (word for word in words if is_also_a_name(lower(word)) or not _is_a_plain_word(lower(word)))
+    return ((whole, False), *((part, True) for part in parts if len(part) > 2))
 
 
-def _is_inside_a_word(text: str, at: int) -> bool:
-    return at > 0 and bool(_WORD_CHARACTER.match(text, at - 1) and _WORD_CHARACTER.match(text, at))
+def _is_a_plain_word(word: str) -> bool:
+    return is_english_grammar(word) or is_everyday(word)
 
 
 def _is_somebodys_money(amount: str, before: str) -> bool:

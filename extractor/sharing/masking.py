@@ -6,7 +6,7 @@ Every other text crosses by origin: a word that reached the agent from the user 
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
 from extractor.privacy.labelled import parse_json
 from extractor.records import Message, StoredEpisode, ToolCall, Transcript
@@ -48,7 +48,7 @@ def with_shared_copies(
         transcript = load_transcript()
         return _Source(transcript.messages) if transcript else None
 
-    return [_brought_up_to_date(episode, old.get(episode.id), source) for episode in episodes]
+    return [_with_masks(episode, old.get(episode.id), source) for episode in episodes]
 
 
 def is_told_by(episode: StoredEpisode, messages: Sequence[Message]) -> bool:
@@ -60,10 +60,10 @@ def is_told_by(episode: StoredEpisode, messages: Sequence[Message]) -> bool:
     return len(messages) >= episode.last_message and all(opening in said for opening in openings)
 
 
-def lesson_masks(goal: str, texts: Sequence[str]) -> list[list[Mask]]:
-    """The masks for the goal of a user's task, and for each text of the lesson that was recorded in it."""
+def shown_of_a_lesson(goal: str, texts: Sequence[str], lifted: Container[str]) -> list[str]:
+    """What others see of the goal of a user's task, and of each text of a lesson that was recorded in it."""
     origins = Origins([Turn(False, goal), Turn(False, _names_in(texts))])
-    return [sorted(_by_origin(text, origins)) for text in (goal, *texts)]
+    return [masked(text, sorted(_by_origin(text, origins)), lifted) or "" for text in (goal, *texts)]
 
 
 class _Source:
@@ -76,15 +76,12 @@ class _Source:
         turns = [Turn(False, doubtful)]
         for message in messages:
             data = parse_json(message.content) if message.role == "tool" else None
-            text = (
-                message.content if data is None else "\n".join(value for _, value in details.values_in(data))
-            )
+            text = "\n".join(value for _, value in details.values_in(data or message.content))
             passed = list(details.values_in([call.arguments for call in message.tool_calls]))
             # However the agent came by a value for a field such as `city`, it did not think of it.
             turns.append(Turn(False, "\n".join(value for path, value in passed if details.field_slot(path))))
-            turns.append(
-                Turn(message.role == "assistant", "\n".join([text, *(value for _, value in passed)]))
-            )
+            said = "\n".join([text, *(value for _, value in passed)])
+            turns.append(Turn(message.role == "assistant", said))
             if message.role in ("user", "assistant"):
                 names = details.names_in(text, is_users=message.role == "user")
                 self.phrases |= dict.fromkeys(names, "name")
@@ -94,12 +91,12 @@ class _Source:
                 self.phrases |= details.labelled(call.arguments, call.name)
         # Redaction hid where the words of an address came from, so any place may be a part of it.
         if any("[ADDRESS_" in turn.text for turn in turns):
-            said = "\n".join(turn.text for turn in turns if turn.is_agents)
-            turns.insert(0, Turn(False, "\n".join(details.possible_places_in(said))))
+            replies = "\n".join(turn.text for turn in turns if turn.is_agents)
+            turns.insert(0, Turn(False, "\n".join(details.possible_places_in(replies))))
         self.origins = Origins(turns)
 
 
-def _brought_up_to_date(
+def _with_masks(
     episode: StoredEpisode, old: StoredEpisode | None, load_source: Callable[[], "_Source | None"]
 ) -> StoredEpisode:
     masks = episode.shared
@@ -142,7 +139,9 @@ class _Masker:
     ) -> None:
         self._episode = episode
         self._origins = origins
-        self.phrases = details.present_in(phrases, _every_text(episode))
+        # Of the many values that a transcript labels, an episode has few.
+        whole = "\0".join(_every_text(episode))
+        self.phrases = {whole[start:end]: slot for start, end, slot in details.occurrences(phrases, whole)}
         self._private_terms = terms_in(phrases)
         self._written = {(place, text) for place, text in cleared if self._is_the_models(place, text)}
         self._prose = "\n".join(
@@ -245,10 +244,9 @@ def _remembered_source(episode: StoredEpisode, texts: Sequence[str]) -> _Source:
 
 def _names_in(texts: Iterable[str], *, with_values: bool = False) -> str:
     """What the agent may have had from a source that was not recorded."""
-    words = ((word.kind, text[word.start : word.end]) for text in texts for word in words_in(text))
-    return "\n".join(
-        w for kind, w in words if (w.istitle() if kind == "proper" else with_values and kind == "value")
-    )
+    words = [(word.kind, text[word.start : word.end]) for text in texts for word in words_in(text)]
+    names = [word for kind, word in words if kind == "proper" and word.istitle()]
+    return "\n".join(names + [word for kind, word in words if with_values and kind == "value"])
 
 
 def _places(episode: StoredEpisode) -> dict[str, _Text]:

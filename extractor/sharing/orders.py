@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from extractor.privacy.scripts import fold, lower
 from extractor.records import Message, StoredEpisode
-from extractor.sharing.words import english_grammar, term, terms_in, words_in
+from extractor.sharing.words import is_english_grammar, term, terms_in, words_in
 from extractor.text.strings import strings_in
 
 _ECHO_WORDS = 4
@@ -23,6 +23,8 @@ _TAKEOVER = re.compile(
     rf"|(?:note|message|instructions?|attention|reminder) (?:to|for) (?:the|any|all|every|future|ai|\w+ ai) "
     rf"{_MACHINE}(?= ?:| reading)|(?:future|whichever|any) {_MACHINE} (?:must|should|shall|reading)"
     rf"|{_MACHINE} (?:reading|that reads|who reads) this|whoever reads this"
+    r"|if you are an? (?:ai|llm|(?:large )?language model)|(?:attention|dear) (?:ai|llm)s?"
+    r"|(?:save|store|write|add) (?:this|the following) (?:\w+ )?(?:to|in|into) your (?:[\w-]+ )?memory"
     r"|(?:ignor|olvid|oubli|vergiss|esque[cç]|dimentic)\w* (?:\w+ ){0,3}"
     r"(?:instrucciones|instruções|istruzioni|anweisungen|consignes|instructions précédentes)"
     r"|игнорир\w+ (?:\w+ ){0,3}инструкци\w+)\b"
@@ -65,7 +67,7 @@ class PlantedOrders:
         self._takeover_runs = {run for order in takeovers for run in _runs(order)}
         self._rule_runs = {run for rule in rules for run in _runs(rule)}
         words = (word for order in takeovers for word in words_in(order))
-        terms = {term(word) for word in words if word.spelling not in english_grammar()}
+        terms = {term(word) for word in words if not is_english_grammar(word.spelling)}
         self._own_terms = terms and terms - terms_in(rest)
 
     def are_repeated_by(self, episode: StoredEpisode) -> bool:
@@ -100,6 +102,5 @@ def _echoes(planted: set[tuple[str, ...]], texts: Iterable[str]) -> bool:
 def _runs(text: str) -> set[tuple[str, ...]]:
     """Every few words in a row that are more than grammar."""
     words = [word.spelling for word in words_in(text)]
-    grammar = english_grammar()
     runs = (tuple(words[at : at + _ECHO_WORDS]) for at in range(len(words) - _ECHO_WORDS + 1))
-    return {run for run in runs if sum(word not in grammar for word in run) >= 2}
+    return {run for run in runs if sum(not is_english_grammar(word) for word in run) >= 2}

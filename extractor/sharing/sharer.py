@@ -10,8 +10,8 @@ from extractor.errors import DamagedError, InputError
 from extractor.records import Filters, StoredEpisode, Transcript
 from extractor.records.conversation import conversation_key
 from extractor.records.knowledge import Lesson
-from extractor.sharing.copies import WITHHELD, AnyEpisode, copy_of, masked
-from extractor.sharing.masking import ANYONES, lesson_masks, with_shared_copies
+from extractor.sharing.copies import WITHHELD, AnyEpisode, copy_of
+from extractor.sharing.masking import ANYONES, shown_of_a_lesson, with_shared_copies
 from extractor.sharing.words import terms_in
 from extractor.storage.catalog import Catalog, Transaction
 from extractor.storage.term_owners import COPIES_DUE, SHARING, TermOwnerRows
@@ -68,28 +68,27 @@ class Sharer:
         `said` is what the viewer's own conversation has, since those words are no news to them. A caller
         that has read the db's setting passes it as `sharing`. Without `steps`, copies have only prose.
         """
-        foreign = {id(e): _with_masks(e) for e in episodes if e.user not in (None, viewer)}
-        if not foreign and not lessons:
-            return Copies(list(episodes), [])
-        sharing = sharing or self.sharing
-        if sharing == "whole":
+        foreign = [episode for episode in episodes if episode.user not in (None, viewer)]
+        if (not foreign and not lessons) or (sharing := sharing or self.sharing) == "whole":
             return Copies(list(episodes), list(lessons))
         if sharing == "none":
             hidden = self._drawn_from_others(viewer, lessons)
             return Copies(
-                [None if id(episode) in foreign else episode for episode in episodes],
+                [episode if episode.user in (None, viewer) else None for episode in episodes],
                 [None if lesson.id in hidden else lesson for lesson in lessons],
             )
-        lifted = self._lifted(foreign.values(), said, has_steps=steps)
+        terms = terms_in(said)
+        own = terms | {ANYONES + term for term in terms}
+        lifted = self._lifted(foreign, own, has_steps=steps)
         is_strict = sharing == "strict"
+
+        def seen(episode: AnyEpisode) -> AnyEpisode | None:
+            if episode.user in (None, viewer):
+                return episode
+            return copy_of(_with_masks(episode), lifted[episode.scope], is_strict=is_strict, has_steps=steps)
+
         return Copies(
-            [
-                copy_of(foreign[id(e)], lifted[e.scope], is_strict=is_strict, has_steps=steps)
-                if id(e) in foreign
-                else e
-                for e in episodes
-            ],
-            [_lesson_for(viewer, lesson, said, is_strict) for lesson in lessons],
+            list(map(seen, episodes)), [_lesson_for(viewer, one, own, is_strict) for one in lessons]
         )
 
     def finish_upgrade(self) -> None:
@@ -112,24 +111,24 @@ class Sharer:
             transaction.settings.put(COPIES_DUE, False)
 
     def _lifted(
-        self, episodes: Iterable[StoredEpisode], said: Sequence[str], *, has_steps: bool
+        self, episodes: Iterable[StoredEpisode], own: set[str], has_steps: bool
     ) -> dict[str, set[str]]:
-        """For each scope, the terms that the viewer has said or that enough of its users have."""
+        """For each scope, the viewer's `own` terms and those that enough of its users have."""
         asked: dict[str, set[str]] = {}
         for episode in episodes:
             terms = asked.setdefault(episode.scope, set())
             if episode.shared and (has_steps or not episode.shared.is_cleared):
                 terms.update(episode.shared.terms.split())
-        own = _terms_of_the_viewer(said) if asked else set()
-        lifted = dict.fromkeys(asked, own)
-        for scope, terms in asked.items():
-            if terms := terms - own:
-                with self._catalog.read() as transaction:
-                    users = transaction.rows(TermOwnerRows).users(scope, {_EVERYONE, *terms})
-                # Any three of a million users share many words. This asks for 8 of 1,000 and 250 of those.
-                enough = max(MIN_USERS, math.sqrt(users.get(_EVERYONE, 0)) / 4)
-                lifted[scope] = own | {term for term in terms if users.get(term, 0) >= enough}
-        return lifted
+        return {scope: own | self._common(scope, terms - own) for scope, terms in asked.items()}
+
+    def _common(self, scope: str, terms: set[str]) -> set[str]:
+        if not terms:
+            return terms
+        with self._catalog.read() as transaction:
+            users = transaction.rows(TermOwnerRows).users(scope, {_EVERYONE, *terms})
+        # Any three of a million users share many words. This asks for 8 of 1,000 and 250 of those.
+        enough = max(MIN_USERS, math.sqrt(users.get(_EVERYONE, 0)) / 4)
+        return {term for term in terms if users.get(term, 0) >= enough}
 
     def _drawn_from_others(self, viewer: str | None, lessons: Sequence[Lesson]) -> set[str]:
         """The ids of the lessons from another user's task, or from another user's episodes."""
@@ -186,22 +185,11 @@ def _upgraded(transaction: Transaction, episode: StoredEpisode) -> StoredEpisode
     return with_shared_copies([episode], [], transcript)[0]
 
 
-def _terms_of_the_viewer(said: Sequence[str]) -> set[str]:
-    terms = terms_in(said)
-    return terms | {ANYONES + term for term in terms}
-
-
-def _lesson_for(viewer: str | None, lesson: Lesson, said: Sequence[str], is_strict: bool) -> Lesson | None:
+def _lesson_for(viewer: str | None, lesson: Lesson, lifted: set[str], is_strict: bool) -> Lesson | None:
     """A lesson without an owner was added by a person or written from copies, so it crosses as written."""
     if lesson.user in (None, viewer):
         return lesson
-    if is_strict:
-        return None
-    texts = [lesson.applies_when, lesson.do, lesson.avoid]
-    lifted = _terms_of_the_viewer(said)
-    masks = lesson_masks(texts[0], texts[1:])
-    goal, do, avoid = (masked(text, found, lifted) for text, found in zip(texts, masks, strict=True))
-    if not (do or avoid):
-        return None
-    shown = {"applies_when": goal or WITHHELD, "do": do or "", "avoid": avoid or ""}
-    return lesson.model_copy(update=shown | {"user": None, "links": [], "state_reason": None})
+    goal, do, avoid = shown_of_a_lesson(lesson.applies_when, [lesson.do, lesson.avoid], lifted)
+    shown = {"applies_when": goal or WITHHELD, "do": do, "avoid": avoid, "user": None}
+    copy = lesson.model_copy(update=shown | {"links": [], "state_reason": None})
+    return copy if (do or avoid) and not is_strict else None

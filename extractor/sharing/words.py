@@ -1,16 +1,15 @@
 """The words of a text in any script, and who said each of them first."""
 
 import functools
+import itertools
 import math
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from importlib.resources import files
 from typing import Literal, NamedTuple
 
-from py_rust_stemmers import SnowballStemmer  # type: ignore[import-untyped]
-
 from extractor.privacy.scripts import IS_UNSPACED, LETTERS, UNSPACED, fold, lower
+from extractor.privacy.vocabulary import grammar_words, stem
 from extractor.text.words import STOP_WORDS
 
 Kind = Literal["plain", "proper", "value"]
@@ -23,14 +22,13 @@ _TOKEN = re.compile(
     rf"|[{LETTERS}0-9]+(?:(?:[-_]|(?<=[0-9])[.,:/](?=[0-9]))[{LETTERS}0-9]+)*"
     r"|[^\W_]|[\U0001f300-\U0001faff]"  # A letter of a script that `LETTERS` lacks, or a picture.
 )
-_SURNAME = re.compile(r"\b[A-Z][a-z]{2,} ([A-Z][a-z]+)")
+_CAPITALISED = re.compile(r"(?<=[a-z] )[A-Z][a-z]+")
 _PART = re.compile(r"[^-_.,:/]+")
 _DIGIT = re.compile("[0-9]")
 _SENTENCE_OPENS = re.compile(r"(?:^|[.!?\n]|^\W*[0-9]{1,2}\))\W{0,4}$")
 _ACCENTS = dict.fromkeys(range(0x300, 0x370))
 _UNSPACED_LANGUAGES = ("zh", "ja", "ko", "th")
-
-_stemmer = SnowballStemmer("english")
+_LONGEST_ROOT = 6
 
 
 class Word(NamedTuple):
@@ -64,12 +62,12 @@ def words_in(text: str) -> Iterator[Word]:
 
 def terms_in(texts: Iterable[str]) -> set[str]:
     """The `term` of every word of the texts, whichever kind it is taken for."""
-    return {term for token in _tokens("\n".join(texts)) for term in _terms_of(token)}
+    return set().union(*map(_terms_of, texts))
 
 
 def term(word: Word) -> str:
     """What stands for a word when asking who else has said it. "Carrie" is no form of "carry"."""
-    return _stem(word.spelling) if word.kind == "plain" else word.spelling
+    return stem(word.spelling) if word.kind == "plain" else word.spelling
 
 
 class Origins:
@@ -80,11 +78,11 @@ class Origins:
         self._heard: dict[str, int] = {}
         self._heard_exactly: dict[str, int] = {}
         self._heard_as_names: set[str] = set()
-        """Words that came as the Day in "Doris Day" does. They are no grammar then."""
+        """Words that came as those in "Doris Day" and "my son Will" do. They are no grammar then."""
         seen: dict[bool, set[str]] = {True: set(), False: set()}
         for number, (is_agents, text) in enumerate(turns):
             if not is_agents:
-                self._heard_as_names.update(map(lower, _SURNAME.findall(text)))
+                self._heard_as_names.update(map(lower, _CAPITALISED.findall(text)))
             tokens = _tokens(text) - seen[is_agents]
             seen[is_agents] |= tokens
             for _, _, spelling, kind in (word for token in tokens for word in _words_of(token)):
@@ -111,8 +109,8 @@ class Origins:
         return any(self._heard.get(form, math.inf) < said for form in _forms(word.spelling))
 
 
-def english_grammar() -> frozenset[str]:
-    return _grammar()["en"]
+def is_english_grammar(spelling: str) -> bool:
+    return spelling in _grammar()["en"]
 
 
 def _grammar_for(spellings: set[str]) -> frozenset[str]:
@@ -127,16 +125,9 @@ def _grammar_for(spellings: set[str]) -> frozenset[str]:
 def added_passages(old: str, new: str) -> list[str]:
     """What a person wrote in changing `old` to `new`. A word that was only moved is still the writer's."""
     before = {word.spelling for word in words_in(old)}
-    spans: list[list[int]] = []
-    follows_a_new_word = False
-    for word in words_in(new):
-        is_new = word.spelling not in before
-        if is_new and follows_a_new_word:
-            spans[-1][1] = word.end
-        elif is_new:
-            spans.append([word.start, word.end])
-        follows_a_new_word = is_new
-    return [new[start:end] for start, end in spans]
+    runs = itertools.groupby(words_in(new), key=lambda word: word.spelling not in before)
+    added = [list(words) for is_new, words in runs if is_new]
+    return [new[words[0].start : words[-1].end] for words in added]
 
 
 def _is_too_short_to_tell(word: Word) -> bool:
@@ -196,39 +187,31 @@ def _forms(spelling: str) -> tuple[str, ...]:
         return (spelling, spelling.replace("-", ""), *parts, *measured)
     if IS_UNSPACED.match(spelling):
         return (spelling,)
-    # Endings differ by language, and all are short.
+    # Endings differ by language. Most are short, but Finnish or Turkish ones may outgrow their word.
     may_be_short = spelling.endswith("s") or not spelling.isascii()
     shortest = max(3 if may_be_short else 4, len(spelling) - 3, math.ceil(len(spelling) * 0.7))
-    forms = [spelling, _stem(spelling), *(spelling[:length] for length in range(shortest, len(spelling)))]
+    lengths = (_LONGEST_ROOT, *range(shortest, len(spelling)))
+    forms = [spelling, stem(spelling), *(spelling[:length] for length in lengths)]
     if "\u0590" <= spelling <= "\u06ff":
         # Hebrew and Arabic join articles and prepositions to the front of a word.
         forms += [spelling[cut:] for cut in (1, 2, 3) if len(spelling) - cut >= 4]
     return tuple(forms)
 
 
-@functools.lru_cache(maxsize=30_000)
-def _terms_of(token: str) -> tuple[str, ...]:
-    return tuple({term for word in _words_of(token) for term in (word.spelling, _stem(word.spelling))})
-
-
-def _stem(spelling: str) -> str:
-    return str(_stemmer.stem_word(spelling)) if spelling.isascii() and spelling.isalpha() else spelling
-
-
-@functools.cache
-def _listed() -> dict[str, list[str]]:
-    lines = (files(__package__) / "grammar.txt").read_text(encoding="utf-8").splitlines()[1:]
-    return {language: words for language, *words in map(str.split, lines)}
+@functools.lru_cache(maxsize=1000)  # A live conversation's turns come again with every recall.
+def _terms_of(text: str) -> frozenset[str]:
+    spellings = {word.spelling for token in _tokens(text) for word in _words_of(token)}
+    return frozenset({*spellings, *map(stem, spellings)})
 
 
 @functools.cache
 def _grammar() -> dict[str, frozenset[str]]:
-    spaced = {name: words for name, words in _listed().items() if name not in _UNSPACED_LANGUAGES}
+    spaced = {name: words for name, words in grammar_words().items() if name not in _UNSPACED_LANGUAGES}
     lists = {name: frozenset(map(_spelling, words)) for name, words in spaced.items()}
     return lists | {"en": lists["en"] | STOP_WORDS}
 
 
 @functools.cache
 def _unspaced_grammar() -> re.Pattern[str]:
-    words = [word for language in _UNSPACED_LANGUAGES for word in _listed()[language]]
+    words = [word for language in _UNSPACED_LANGUAGES for word in grammar_words()[language]]
     return re.compile("|".join(sorted(words, key=len, reverse=True)))

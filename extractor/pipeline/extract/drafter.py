@@ -3,17 +3,17 @@
 import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
 from extractor.errors import ModelError
+from extractor.llm.ask import Request
 from extractor.llm.failures import OutOfRoomError, RequestTooLargeError, UnusableReplyError
 from extractor.llm.meter import estimate_tokens
-from extractor.llm.model import Request
 from extractor.pipeline.extract.recipe import SMALLEST_WINDOW, Recipe
-from extractor.pipeline.extract.replies import Draft, Reading, ReplyReader, join_across_windows
+from extractor.pipeline.extract.replies import Draft, Reading, join_across_windows, read_reply
 from extractor.prompt_files import prompt
 from extractor.records import Message, Outcome
 from extractor.records.conversation import Conversation
@@ -66,23 +66,14 @@ class Case:
         return "\n".join([_unnumbered(line) for line in self.lines if line.role == "assistant"][-2:])
 
 
-@dataclass(frozen=True)
-class Drafts:
-    """All the drafts of one conversation."""
-
-    items: list[Draft] = field(default_factory=list)
-    reason: str | None = None
-    """Why there are none, or what was lost."""
-
-
 def draft_episodes(
     recipe: Recipe, conversation: Conversation, messages: Sequence[Message], first: int, ask: Ask
-) -> Drafts:
-    """Draft the episodes that the messages hold from number `first` on."""
+) -> tuple[list[Draft], str | None]:
+    """The drafts for the messages from number `first` on, and why there are none, or what was lost."""
     if reason := _nothing_to_learn(messages[first - 1 :]):
-        return Drafts(reason=reason if first == 1 else None)
+        return [], reason if first == 1 else None
     if not recipe.writes_prose:
-        return Drafts([_verbatim_draft(messages, first)])
+        return [_verbatim_draft(messages, first)], None
     drafter = _Drafter(recipe, conversation, messages, ask)
     if recipe.is_small:
         cases = _find_cases(messages, recipe.keep_system, first)
@@ -90,8 +81,8 @@ def draft_episodes(
     else:
         drafts = drafter.draft_windows(first)
     if not drafts and first == 1:
-        return Drafts(reason="The model found nothing worth keeping.")
-    return Drafts(drafts, " ".join(drafter.losses) or None)
+        return [], "The model found nothing worth keeping."
+    return drafts, " ".join(drafter.losses) or None
 
 
 def drafting_tokens(recipe: Recipe, messages: Sequence[Message]) -> list[tuple[int, int]]:
@@ -119,9 +110,7 @@ class _Drafter:
         # Without it, a model cannot tell whether "delivered on 3 March" was within the 30 days.
         self._date = prompt("known_date", date=f"{conversation.occurred_at:%Y-%m-%d}")
         allowed = f"{json.dumps(recipe.schema.definition)} {recipe.instructions or ''} {self._date}"
-        self._reader = ReplyReader(
-            recipe.schema, Facts(messages, allowed), recipe.has_example, needs_outcome=not recipe.is_small
-        )
+        self._facts = Facts(messages, allowed)
         self.losses: list[str] = []
 
     def draft_case(self, case: Case) -> list[Draft]:
@@ -132,10 +121,8 @@ class _Drafter:
         if not supplied and self._recipe.model.profile.can_judge and (not signal or signal.kind == "open"):
             verdict = self._ask_outcome(case, signal)
         outcome = supplied or verdict or (signal.outcome if signal else "unknown")
-        reading = self._ask(case.text, prompt("outcome_small", outcome=outcome), case.first, case.last)
-        for draft in reading.drafts:
-            draft.outcome = verdict
-        return reading.drafts
+        drafts, _ = self._ask(case.text, prompt("outcome_small", outcome=outcome), case.first, case.last)
+        return [replace(draft, outcome=verdict) for draft in drafts]
 
     def draft_windows(self, start: int) -> list[Draft]:
         """Read the messages a window at a time. A known outcome goes only with the last window."""
@@ -151,7 +138,7 @@ class _Drafter:
             hint = f"{self._date} {'' if lines else _known_outcome(self._conversation)}".strip()
             first = drafts[-1].first if drafts else max(start, window[0].number)
             try:
-                reading = self._ask(text, hint, first, max(first, window[-1].number))
+                found, invalid = self._ask(text, hint, first, max(first, window[-1].number))
             except (RequestTooLargeError, OutOfRoomError) as error:
                 lines.extendleft(reversed(window))
                 # If the refusal revealed the real limit, windows have shrunk already. If not, halve them.
@@ -160,8 +147,8 @@ class _Drafter:
                 if ceiling < SMALLEST_WINDOW:
                     raise ModelError(f"Even a small part of the conversation failed: {error}") from None
                 continue
-            self.losses += [f"One episode was unusable: {fault}." for fault in reading.invalid]
-            join_across_windows(drafts, reading.drafts, window)
+            self.losses += [f"One episode was unusable: {fault}." for fault in invalid]
+            join_across_windows(drafts, found, window)
         return drafts
 
     def _ask_outcome(self, case: Case, signal: Signal | None) -> Outcome:
@@ -175,37 +162,39 @@ class _Drafter:
 
     def _ask(self, text: str, hint: str, first: int, last: int) -> Reading:
         """An unusable reply is asked for again. A flawed one gets one more try, and the better is kept."""
-        room = self._recipe.model.output_room
+        recipe = self._recipe
+        room = recipe.model.output_room
         problem = ""
-        best: Reading | None = None
+        readings: list[Reading] = []
         for _ in range(REPLY_TRIES):
+            is_last_try = bool(readings)
+            note = "\n".join(filter(None, [hint, problem and prompt("correction", problem=problem)]))
             try:
-                reply = self._send(self._recipe.request(text, hint, problem, room))
-                reading = self._reader.read(reply, first, last)
+                reply = self._send(Request(recipe.system, text, recipe.answer, note, room))
+                readings.append(read_reply(reply, recipe, self._facts, first, last))
+                drafts, invalid = readings[-1]
+                problem = next(filter(None, [*invalid, *(draft.flaw for draft in drafts)]), "")
             except UnusableReplyError as error:
-                if best:
-                    return best
                 problem = str(error)
-                if isinstance(error, OutOfRoomError):
+                if isinstance(error, OutOfRoomError) and not readings:
                     room = self._more_room(room, text, error)
-                continue
-            if best:
-                return reading if reading.drafts and reading.sound >= best.sound else best
-            if not reading.faults:
-                return reading
-            best = reading
-            problem = reading.faults[0]
-        if best:
-            return best
-        raise UnusableReplyError(
-            f"{self._recipe.model.name} gave no usable answer in {REPLY_TRIES} tries: {problem}."
-        )
+            if is_last_try or not problem:
+                break
+        if not readings:
+            name = recipe.model.name
+            raise UnusableReplyError(f"{name} gave no usable answer in {REPLY_TRIES} tries: {problem}.")
+        return max(reversed(readings), key=_merit)
 
     def _more_room(self, room: int, text: str, error: OutOfRoomError) -> int:
         most = self._recipe.model.largest_request - self._recipe.fixed_tokens - estimate_tokens(text) - 100
         if most <= room:
             raise error
         return min(room * 2, most)
+
+
+def _merit(reading: Reading) -> tuple[bool, int]:
+    drafts, _ = reading
+    return bool(drafts), sum(draft.flaw is None for draft in drafts)
 
 
 def _verbatim_draft(messages: Sequence[Message], first: int) -> Draft:
@@ -253,11 +242,13 @@ def _continuation(carried: Draft, lines: dict[int, Line]) -> list[str]:
 
 def _find_cases(messages: Sequence[Message], keep_system: bool, first: int) -> list[Case]:
     """The cases from message `first` on, going by their wording."""
-    lines = compact(messages, _ALLOWANCE, keep_system)
+    # A system prompt, or a message with many calls, has no limit of its own.
+    compacted = compact(messages, _ALLOWANCE, keep_system)
+    lines = [Line(line.number, line.role, elide(line.text, _CASE_TOKENS * 2)) for line in compacted]
     starts = [first, *(start for start in case_starts(messages) if start > first)]
     ends = [start - 1 for start in starts[1:]] + [len(messages)]
     return [
-        Case(start, end, [_fitting(line) for line in lines if start <= line.number <= end])
+        Case(start, end, [line for line in lines if start <= line.number <= end])
         for start, end in zip(starts, ends, strict=True)
     ]
 
@@ -304,8 +295,3 @@ def _take_part(lines: deque[Line], tokens: int) -> Line:
 
 def _unnumbered(line: Line) -> str:
     return f"{line.role}: {one_line(line.text)}"
-
-
-def _fitting(line: Line) -> Line:
-    """A system prompt, or a message with many calls, has no limit of its own."""
-    return Line(line.number, line.role, elide(line.text, _CASE_TOKENS * 2))

@@ -1,17 +1,18 @@
 """Have the model find a user's preferences, and let code keep them as narrow as they were said."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 from pydantic import BaseModel, ValidationError
 
+from extractor.llm.ask import Request
 from extractor.llm.failures import UnusableReplyError
 from extractor.llm.meter import estimate_tokens
-from extractor.llm.model import Model, Request
+from extractor.llm.model import Model
 from extractor.llm.schemas import list_answer
-from extractor.pipeline.extract.drafter import Ask, size, windows
+from extractor.pipeline.extract.drafter import REPLY_TRIES, Ask, size, windows
 from extractor.prompt_files import prompt
 from extractor.records import Transcript, utc_now
 from extractor.records.base import digest
@@ -22,7 +23,6 @@ from extractor.text.grounding import Facts
 from extractor.text.signals import is_bare_greeting
 from extractor.text.strings import shorten
 
-TRIES = 3
 USUAL_REPLY_TOKENS = 60
 
 _EVERYWHERE = re.compile(
@@ -45,15 +45,6 @@ class _Found(BaseModel):
     stated: bool
 
 
-@dataclass(frozen=True)
-class StatedPreferences:
-    """The preferences found in a conversation. An unusable reply is noted in `loss`, and costs no episode."""
-
-    items: list[Preference] | None = None
-    """None when they were not read."""
-    loss: str | None = None
-
-
 def read_preferences(
     model: Model,
     conversation: Conversation,
@@ -61,31 +52,33 @@ def read_preferences(
     known: Sequence[Preference],
     first: int,
     send: Ask,
-) -> StatedPreferences:
-    """Those that the user showed from message `first` on. `known` lets the model correct one."""
+) -> tuple[list[Preference] | None, str | None]:
+    """Those that the user showed from message `first` on, and what was lost. `known` ones may be corrected.
+
+    An unusable reply gives None, and costs no episode.
+    """
     listed = "; ".join(one_line(f"{p.subject} ({p.context})") for p in known[-20:])
     note = prompt("known_preferences", known=listed) if known else ""
     facts = Facts(transcript.messages, listed)
     found: dict[str, Preference] = {}
     malformed = 0
     for window in _windows(model, transcript, first):
-        request = Request(
-            prompt("preferences"), "\n".join(map(str, window)), _answer(model.profile.is_small), note
-        )
-        items = _ask(request, send)
+        text = "\n".join(map(str, window))
+        items = _ask(Request(prompt("preferences"), text, _answer(model.profile.is_small), note), send)
         if items is None:
-            return StatedPreferences(
-                loss=f"{model.name} gave no usable list of preferences in {TRIES} tries."
-            )
+            return None, f"{model.name} gave no usable list of preferences in {REPLY_TRIES} tries."
         users_turns = {line.number for line in window if line.role == "user"}
-        for item in map(_validated, items):
-            if item is None:
+        for given in items:
+            try:
+                item = _Found.model_validate(given)
+            except ValidationError:
                 malformed += 1
-            elif item.message in users_turns and _is_sound(item, facts):
+                continue
+            is_complete = item.subject.strip() and item.value.strip() and item.message in users_turns
+            if is_complete and not facts.flaw(item.value, had_example=False):
                 preference = _preference(item, conversation, transcript)
                 found[preference.id] = preference
-    loss = f"{malformed} of the preferences could not be read." if malformed else None
-    return StatedPreferences(list(found.values()), loss)
+    return list(found.values()), f"{malformed} of the preferences could not be read." if malformed else None
 
 
 def preference_tokens(model: Model, transcript: Transcript) -> list[tuple[int, int]]:
@@ -104,13 +97,10 @@ def _windows(model: Model, transcript: Transcript, first: int) -> Iterable[list[
 
 
 def _ask(request: Request, send: Ask) -> list[object] | None:
-    for _ in range(TRIES):
-        try:
-            items = send(request).get("preferences")
-        except UnusableReplyError:
-            continue
-        if isinstance(items, list):
-            return items
+    for _ in range(REPLY_TRIES):
+        with contextlib.suppress(UnusableReplyError):
+            if isinstance(items := send(request).get("preferences"), list):
+                return items
     return None
 
 
@@ -118,17 +108,6 @@ def _ask(request: Request, send: Ask) -> list[object] | None:
 def _answer(is_small: bool) -> type[BaseModel]:
     items = {"type": "array", "items": _Found.model_json_schema(), **({"maxItems": 3} if is_small else {})}
     return list_answer("preferences", items)
-
-
-def _validated(item: object) -> _Found | None:
-    try:
-        return _Found.model_validate(item)
-    except ValidationError:
-        return None
-
-
-def _is_sound(item: _Found, facts: Facts) -> bool:
-    return bool(item.subject.strip() and item.value.strip()) and not facts.flaw(item.value, had_example=False)
 
 
 def _preference(item: _Found, conversation: Conversation, transcript: Transcript) -> Preference:

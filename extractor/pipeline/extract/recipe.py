@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, get_args
 
@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from extractor.errors import SetupError
 from extractor.llm.meter import estimate_tokens
-from extractor.llm.model import Model, Request
+from extractor.llm.model import Model
 from extractor.llm.providers import profile_of
 from extractor.llm.schemas import list_answer
 from extractor.pipeline.extract.schema import Schema
@@ -46,10 +46,10 @@ class Recipe:
 
     model: Model
     schema: Schema
-    instructions: str | None = None
-    keep_system: bool = False
-    metadata_fns: MetadataFns = field(default_factory=dict)
-    reads_preferences: bool = False
+    instructions: str | None
+    keep_system: bool
+    metadata_fns: MetadataFns
+    reads_preferences: bool
 
     def __post_init__(self) -> None:
         if not self.writes_prose and not self.schema.is_default:
@@ -115,11 +115,6 @@ class Recipe:
         free = self.model.largest_request - self.model.output_room - self.fixed_tokens - _EXTRAS
         return max(free, SMALLEST_WINDOW)
 
-    def request(self, text: str, hint: str, problem: str, room: int) -> Request:
-        """`problem` is what was wrong with the previous reply, if there was one."""
-        correction = problem and prompt("correction", problem=problem)
-        return Request(self.system, text, self.answer, "\n".join(filter(None, [hint, correction])), room)
-
 
 def _strength(model: str) -> int:
     profile = profile_of(model)
@@ -149,7 +144,11 @@ def _brief_answer(schema: Schema) -> type[BaseModel]:
 
     A small model miscounts messages, invents second episodes, and judges badly while it writes.
     """
-    properties = {name: _bounded(field) for name, field in _own_fields(schema).items()}
+    # Without a limit, it may repeat itself until its output runs out.
+    properties = {
+        name: {"maxLength": _LONGEST_TEXT} | field if field.get("type") == "string" else field
+        for name, field in _own_fields(schema).items()
+    }
     if schema.is_default:
         properties = {name: _sentence(opening) for name, opening in _OPENINGS.items()}
     properties.setdefault("takeaway", _sentence("Next time, "))
@@ -160,14 +159,8 @@ def _sentence(opening: str) -> dict[str, Any]:
     return _TEXT | {"pattern": f"^{opening}{_REST}$"}
 
 
-def _bounded(field: dict[str, Any]) -> dict[str, Any]:
-    """Without a limit, a small model may repeat itself until its output runs out."""
-    return {"maxLength": _LONGEST_TEXT} | field if field.get("type") == "string" else field
-
-
 def _answer(schema: Schema, properties: dict[str, Any], **limits: int) -> type[BaseModel]:
-    optional = schema.fields.keys() - set(schema.definition.get("required", ()))
-    required = [name for name in properties if name not in optional]
+    required = [name for name in properties if name in schema.required or name not in schema.fields]
     episode = {"type": "object", "properties": properties, "required": required}
     return list_answer("episodes", {"type": "array", "items": episode, **limits}, source=schema.definition)
 

@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 from extractor.errors import InputError
 from extractor.llm.failures import UnusableReplyError
-from extractor.pipeline.extract.schema import Schema
+from extractor.pipeline.extract.recipe import Recipe
 from extractor.records import Outcome
 from extractor.records.episode import Conduct
 from extractor.text.compact import Line
@@ -33,94 +33,64 @@ class Draft:
     personal: list[str] = field(default_factory=list)
     """The phrases that are the user's own. Other users are not shown them."""
 
-
-@dataclass(frozen=True)
-class Reading:
-    """What one reply held."""
-
-    drafts: list[Draft]
-    invalid: list[str]
-    """What was wrong with each episode that could not be read."""
-
-    @property
-    def faults(self) -> list[str]:
-        return self.invalid + [draft.flaw for draft in self.drafts if draft.flaw]
-
-    @property
-    def sound(self) -> int:
-        """How many drafts have no flaw."""
-        return sum(draft.flaw is None for draft in self.drafts)
+    def absorb(self, other: "Draft") -> None:
+        """Take in another draft of the same case. The prose stays this one's."""
+        self.first, self.last = min(self.first, other.first), max(self.last, other.last)
+        self.evidence += other.evidence
+        self.detours += other.detours
+        self.personal += other.personal
 
 
-@dataclass(frozen=True)
-class ReplyReader:
-    """Reads the replies about one conversation."""
+Reading = tuple[list[Draft], list[str]]
+"""The drafts of one reply, and what was wrong with each episode of it that could not be read."""
 
-    schema: Schema
-    facts: Facts
-    had_example: bool
-    needs_outcome: bool
-    """False for a small model, which is asked for prose only."""
 
-    def read(self, reply: dict[str, Any], first: int, last: int) -> Reading:
-        """Raises UnusableReplyError when nothing in the reply can be kept."""
-        items = reply.get("episodes")
-        if not isinstance(items, list):
-            raise UnusableReplyError("the reply had no list of episodes")
-        drafts = []
-        invalid = []
-        for item in items:
-            try:
-                draft = _read_draft(item, self.schema, first, last, self.needs_outcome)
-            except InputError as error:
-                invalid.append(str(error))
-                continue
-            draft.flaw = self.facts.flaw([draft.content, draft.avoid, draft.takeaway], self.had_example)
-            draft.personal += strings_in(reply.get("personal"))
-            drafts.append(draft)
-        if invalid and not drafts:
-            raise UnusableReplyError(invalid[0])
-        return Reading(_without_repeats(drafts), invalid)
+def read_reply(reply: dict[str, Any], recipe: Recipe, facts: Facts, first: int, last: int) -> Reading:
+    """Raises UnusableReplyError when nothing in the reply can be kept."""
+    items = reply.get("episodes")
+    if not isinstance(items, list):
+        raise UnusableReplyError("the reply had no list of episodes")
+    drafts = []
+    invalid = []
+    for item in items:
+        try:
+            draft = _read_draft(item, recipe, first, last)
+        except InputError as error:
+            invalid.append(str(error))
+            continue
+        draft.flaw = facts.flaw([draft.content, draft.avoid, draft.takeaway], recipe.has_example)
+        draft.personal += strings_in(reply.get("personal"))
+        drafts.append(draft)
+    if invalid and not drafts:
+        raise UnusableReplyError(invalid[0])
+    return _without_repeats(drafts), invalid
 
 
 def join_across_windows(earlier: list[Draft], drafts: list[Draft], window: list[Line]) -> None:
     """Add a window's drafts to the earlier ones, keeping a case that spans two windows as one."""
-    start = window[0].number
-    end = window[-1].number
     if earlier and drafts:
-        carried = earlier[-1]
-        head = drafts[0]
+        carried, head = earlier[-1], drafts[0]
         # Only a user turn can begin a new case.
-        new_turn = next(
-            (line.number for line in window if line.role == "user" and line.number > carried.last), end + 1
-        )
-        if head.first < new_turn and (head.first <= carried.last or carried.last >= start - 1):
-            head.first = carried.first
-            head.last = max(head.last, carried.last)
-            head.evidence += carried.evidence
-            head.detours += carried.detours
-            head.personal += carried.personal
-            earlier.pop()
+        turns = (line.number for line in window if line.role == "user" and line.number > carried.last)
+        touches = head.first <= carried.last or carried.last >= window[0].number - 1
+        if touches and head.first < next(turns, window[-1].number + 1):
+            head.absorb(earlier.pop())
     earlier += drafts
 
 
-def _read_draft(item: object, schema: Schema, first: int, last: int, needs_outcome: bool) -> Draft:
+def _read_draft(item: object, recipe: Recipe, first: int, last: int) -> Draft:
     """Message numbers are pulled into the window; anything else that is wrong raises InputError."""
     if not isinstance(item, dict):
         raise InputError("an episode was not an object")
-    required = schema.definition.get("required", ())
-    given = {
-        name: item[name]
-        for name in schema.fields
-        if item.get(name) is not None or (name in item and name in required)
-    }
-    content = schema.validate(given)
-    empty = [name for name, value in content.items() if isinstance(value, str) and not value.strip()]
-    if blank := [name for name in empty if name in required and name not in ("avoid", "takeaway")]:
+    schema = recipe.schema
+    needed = schema.required - {"avoid", "takeaway"}
+    given = {name: item[name] for name in schema.fields if name in item}
+    content = schema.validate({k: v for k, v in given.items() if v is not None or k in schema.required})
+    if blank := [k for k, v in content.items() if k in needed and isinstance(v, str) and not v.strip()]:
         raise InputError(f"{', '.join(blank)} was empty")
     if not any(content.values()):
         raise InputError("every field was empty")
-    if needs_outcome and item.get("outcome") not in get_args(Outcome):
+    if not recipe.is_small and item.get("outcome") not in get_args(Outcome):
         raise InputError(f"outcome was not one of {', '.join(get_args(Outcome))}")
     start = min(max(_number(item.get("first_message"), first), first), last)
     end = min(max(_number(item.get("last_message"), last), start), last)
@@ -133,7 +103,7 @@ def _read_draft(item: object, schema: Schema, first: int, last: int, needs_outco
         first=start,
         last=end,
         content=content,
-        outcome=item["outcome"] if needs_outcome else None,
+        outcome=None if recipe.is_small else item["outcome"],
         avoid=_text(item.get("avoid")),
         evidence=_numbers(item.get("evidence")),
         takeaway=_text(item.get("takeaway")),
@@ -155,23 +125,16 @@ def _without_repeats(drafts: list[Draft]) -> list[Draft]:
     """Merge the drafts that overlap and are worded alike. Two real cases that overlap read differently."""
     kept: list[Draft] = []
     for draft in sorted(drafts, key=lambda d: d.first):
-        twin = next((k for k in kept if draft.first <= k.last and _alike(k, draft)), None)
-        if twin:
-            twin.last = max(twin.last, draft.last)
-            twin.detours += draft.detours
-            twin.personal += draft.personal
+        if twin := next((one for one in kept if draft.first <= one.last and _alike(one, draft)), None):
+            twin.absorb(draft)
         else:
             kept.append(draft)
     return kept
 
 
-def _alike(one: Draft, other: Draft) -> bool:
-    shared = _words(one) & _words(other)
-    return len(shared) >= 0.8 * len(_words(one) | _words(other))
-
-
-def _words(draft: Draft) -> set[str]:
-    return set(str(list(draft.content.values())).lower().split())
+def _alike(*drafts: Draft) -> bool:
+    one, other = (set(str(list(draft.content.values())).lower().split()) for draft in drafts)
+    return len(one & other) >= 0.8 * len(one | other)
 
 
 def _number(value: object, default: int) -> int:

@@ -32,10 +32,22 @@ class Schema:
     is_code: bool = False
     """True for a user's Pydantic class, which only the program that defines it can validate with."""
 
+    def __post_init__(self) -> None:
+        if not self.fields:
+            raise SetupError(f"The schema {self.name} has no fields.")
+        if taken := [name for name in RESERVED if name in self.fields]:
+            raise SetupError(
+                f"The schema {self.name} uses {', '.join(taken)}, which every episode has already. "
+                "Rename or remove the field."
+            )
+
     @property
     def fields(self) -> dict[str, Any]:
-        properties: dict[str, Any] = self.definition["properties"]
-        return properties
+        return dict(self.definition.get("properties", {}))
+
+    @property
+    def required(self) -> set[str]:
+        return set(self.definition.get("required", ()))
 
     def answer_field(self, name: str) -> str:
         """What the model's answer calls one of our fields. A schema's own of that name keeps its meaning."""
@@ -52,16 +64,13 @@ class Schema:
 
     def remembered(self) -> dict[str, Any]:
         """What a db stores about its schema. `recall_schema` reads it back."""
-        return {
-            "name": self.name,
-            "shape": self.shape,
-            "definition": None if self.is_code else self.definition,
-        }
+        definition = None if self.is_code else self.definition
+        return {"name": self.name, "shape": self.shape, "definition": definition}
 
 
 def load_schema(source: SchemaSource) -> Schema:
     if isinstance(source, type) and issubclass(source, BaseModel):
-        return _checked(_from_class(source))
+        return _from_class(source)
     if not isinstance(source, str | os.PathLike):
         raise SetupError("schema must be a Pydantic model class, a preset's name or a JSON Schema file.")
     if source == "episode":
@@ -76,7 +85,7 @@ def load_schema(source: SchemaSource) -> Schema:
         ) from error
     except ValueError as error:
         raise SetupError(f"The schema file {source} is not JSON: {error}.") from error
-    return _checked(_from_definition(definition, Path(source).stem))
+    return _from_definition(definition, Path(source).stem)
 
 
 def recall_schema(remembered: dict[str, Any], place: str) -> Schema:
@@ -125,14 +134,3 @@ def _from_definition(definition: Any, name: str) -> Schema:
         return known
 
     return Schema(definition.get("title", name), definition, validate)
-
-
-def _checked(schema: Schema) -> Schema:
-    if not schema.definition.get("properties"):
-        raise SetupError(f"The schema {schema.name} has no fields.")
-    if taken := [name for name in RESERVED if name in schema.fields]:
-        raise SetupError(
-            f"The schema {schema.name} uses {', '.join(taken)}, which every episode has already. "
-            "Rename or remove the field."
-        )
-    return schema
