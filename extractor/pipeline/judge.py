@@ -12,7 +12,8 @@ from extractor.records import Message, Outcome, OutcomeSource, StoredEpisode, Tr
 from extractor.records.base import digest, storable
 from extractor.records.conversation import Conversation
 from extractor.records.episode import QUOTING_WRITERS, Account, Hold
-from extractor.sharing import PlantedOrders, with_personal_phrases
+from extractor.sharing.masking import with_personal_phrases
+from extractor.sharing.orders import PlantedOrders
 from extractor.text import facts
 from extractor.text.signals import Kind, Signal, claims_success, doubt_about_success, read_signals
 
@@ -45,7 +46,9 @@ def judge_drafts(
     episodes = []
     for position, draft in enumerate(drafts, after):
         signal = None if draft.outcome else read_signals(messages, draft.first, draft.last)
-        episode = _episode(recipe, conversation, transcript, draft, position, signal)
+        if signal and signal.outcome == "failure":
+            draft.evidence.insert(0, signal.message)
+        episode = _episode(recipe, conversation, transcript, draft, position)
         episode = _decided(episode, conversation, draft, signal, recipe.is_small)
         # Models like to end a span at the good news, so the evidence is read up to the next case.
         later = [other.first - 1 for other in drafts if other.first > draft.last]
@@ -105,13 +108,9 @@ def with_outcome(
 
 def needs_rewriting(episode: StoredEpisode) -> bool:
     """Whether a supplied outcome contradicts a model's account, and the model has not been told yet."""
-    return (
-        episode.outcome_source == "supplied"
-        and episode.is_contradicted
-        and episode.told_outcome != episode.outcome
-        and episode.model not in QUOTING_WRITERS
-        and not episode.is_vouched_for
-    )
+    is_news = episode.outcome_source == "supplied" and episode.told_outcome != episode.outcome
+    is_a_models = episode.model not in QUOTING_WRITERS and not episode.is_vouched_for
+    return is_news and is_a_models and episode.is_contradicted
 
 
 def general_advice(outcome: Outcome, reason: str | None, kind: Kind | None) -> str:
@@ -125,17 +124,12 @@ def edited_fields_of(episode: StoredEpisode) -> list[str]:
 
 
 def _episode(
-    recipe: Recipe,
-    conversation: Conversation,
-    transcript: Transcript,
-    draft: Draft,
-    position: int,
-    signal: Signal | None,
+    recipe: Recipe, conversation: Conversation, transcript: Transcript, draft: Draft, position: int
 ) -> StoredEpisode:
     messages = transcript.messages
     span = (draft.first, draft.last)
+    steps = facts.steps(messages, *span)
     tags = transcript.metadata.get("tags")
-    trouble = [signal.message] if signal and signal.outcome == "failure" else []
     return StoredEpisode(
         id=digest(conversation.key, position)[:16],
         conversation_id=conversation.id,
@@ -153,11 +147,8 @@ def _episode(
         first_message=draft.first,
         last_message=draft.last,
         user_turns=facts.user_turns(messages, *span),
-        steps=[
-            step.model_copy(update={"detour": True}) if step.message in draft.detours else step
-            for step in facts.steps(messages, *span)
-        ],
-        evidence=facts.quotes(messages, trouble + draft.evidence, *span),
+        steps=[step.model_copy(update={"detour": step.message in draft.detours}) for step in steps],
+        evidence=facts.quotes(messages, draft.evidence, *span),
         tags=[tag for tag in tags if isinstance(tag, str)] if isinstance(tags, list) else [],
         metadata=transcript.metadata,
         occurred_at=conversation.occurred_at,

@@ -21,7 +21,7 @@ from extractor.pipeline.replacement import replace_preferences, replaced
 from extractor.records import StoredEpisode, Transcript, Usage, utc_now
 from extractor.records.conversation import PROMPT_VERSION, Conversation
 from extractor.records.knowledge import Preference
-from extractor.sharing import is_told_by
+from extractor.sharing.masking import is_told_by
 from extractor.storage.catalog import Catalog, Transaction
 
 _Embed = Callable[[list[str]], object]
@@ -64,14 +64,13 @@ class Pipeline:
         send = functools.partial(ask, recipe.model, meter=meter)
         conversation, transcript = accepted.conversation, accepted.transcript
         kept = _Kept() if redo or conversation.recipe is None else self._kept(recipe, accepted)
-        drafts, reason = draft_episodes(recipe, conversation, transcript.messages, kept.next_message, send)
+        first = kept.next_message
+        drafts, reason = draft_episodes(recipe, conversation, transcript.messages, first, send)
         episodes = judge_drafts(recipe, conversation, transcript, drafts, len(kept.ids))
         stated = None
         if recipe.reads_preferences:
             known = self._known_preferences(conversation)
-            stated, loss = read_preferences(
-                recipe.model, conversation, transcript, known, kept.next_message, send
-            )
+            stated, loss = read_preferences(recipe.model, conversation, transcript, known, first, send)
             reason = " ".join(filter(None, [reason, loss])) or None
         try:
             return self._commit(accepted, kept, episodes, stated, reason)
@@ -91,11 +90,9 @@ class Pipeline:
         recipe = self.configuration.recipe
         calls = drafting_tokens(recipe, transcript.messages)
         calls += preference_tokens(recipe.model, transcript) if recipe.reads_preferences else []
-        usage = Usage()
-        for read, written in calls:
-            cost = price(recipe.model.name, read, written) or 0.0
-            usage += Usage(calls=1, input_tokens=read, output_tokens=written, cost=cost)
-        return usage
+        cost = sum(price(recipe.model.name, *call) or 0.0 for call in calls)
+        read, written = sum(call[0] for call in calls), sum(call[1] for call in calls)
+        return Usage(calls=len(calls), input_tokens=read, output_tokens=written, cost=cost)
 
     def _kept(self, recipe: Recipe, accepted: Accepted) -> _Kept:
         conversation = accepted.conversation

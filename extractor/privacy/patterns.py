@@ -1,10 +1,10 @@
 """Personal details that can be recognised by their form. The patterns read folded text."""
 
 import functools
-import importlib
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from importlib import import_module
 
 from extractor.privacy.scripts import LETTER, UNSPACED, Span, fold
 
@@ -34,21 +34,18 @@ class Pattern:
         while match := regex.search(text, position):
             start, end = match.span("value" if "value" in regex.groupindex else 0)
             length = self.length(text[start:end])
-            if length and self._is_in_place(text, start) and not self._is_reference(text, start):
+            if length and self._is_in_place(text, start):
                 yield Span(start, start + length, self.kind)
             # What was matched but not taken may hold the next value, as in two cards in a row.
             position = start + max(length, 1)
 
     def _is_in_place(self, text: str, start: int) -> bool:
-        if not self.after:
-            return True
-        line = text[max(0, start - 2000) : start].replace("\\\n", " ").rpartition("\n")[2]
-        return bool(re.search(self.after, line))
-
-    def _is_reference(self, text: str, start: int) -> bool:
-        """A number that is named as a reference stays, even when it looks like a card or a phone number."""
+        if self.after:
+            line = text[max(0, start - 2000) : start].replace("\\\n", " ").rpartition("\n")[2]
+            return bool(re.search(self.after, line))
+        # A number that is named as a reference stays, even when it looks like a card or a phone number.
         is_number = self.kind in ("CARD", "PHONE", "NATIONAL_ID") and text[start] != "+"
-        return is_number and bool(_REFERENCE.search(text[max(0, start - 40) : start]))
+        return not (is_number and _REFERENCE.search(text[max(0, start - 40) : start]))
 
 
 def same_value(kind: str, text: str) -> str:
@@ -74,16 +71,14 @@ def _longest(text: str, is_valid: Callable[[str], object]) -> int:
     return len(next(filter(is_valid, _prefixes(text)), ""))
 
 
-def _card(text: str) -> int:
-    from stdnum import luhn
+def _with_checksum(module: str, form: str = ".+", **options: bool) -> Callable[[str], int]:
+    """`module` is stdnum's, which is slow to import. `form` is that of the value without its gaps."""
 
-    return _longest(text, lambda part: _CARD_DIGITS.fullmatch(_digits(part)) and luhn.is_valid(_digits(part)))
+    def is_valid(text: str) -> object:
+        value = re.sub("[ .-]", "", text).upper()
+        return re.fullmatch(form, value) and import_module(module).is_valid(value, **options)
 
-
-def _iban(text: str) -> int:
-    from stdnum import iban
-
-    return _longest(text, lambda part: len(part) >= 15 and iban.is_valid(part, check_country=False))
+    return lambda text: _longest(text, is_valid)
 
 
 def _phone(text: str) -> int:
@@ -117,18 +112,6 @@ def _international_phone(text: str) -> int:
     return possible or _national_phone(text)
 
 
-def _national_id(text: str) -> int:
-    return len(text) if len(_digits(text)) >= 5 else 0
-
-
-def _with_checksum(module: str) -> Callable[[str], int]:
-    def length(text: str) -> int:
-        is_valid = importlib.import_module(module).is_valid(text.replace(" ", "").upper())
-        return len(text) if is_valid else 0
-
-    return length
-
-
 def _email(text: str) -> int:
     if _NOT_AN_ADDRESS.search(text):
         return 0
@@ -138,7 +121,11 @@ def _email(text: str) -> int:
 
 
 # Only Visa, Diners Club and American Express have issued cards with fewer than 16 digits.
-_CARD_DIGITS = re.compile(r"[2-6]\d{15,18}|4\d{12}|3\d{13,14}")
+_CARD = _with_checksum("stdnum.luhn", r"[2-6]\d{15,18}|4\d{12}|3\d{13,14}")
+_IBAN = _with_checksum("stdnum.iban", r"\w{15,}", check_country=False)
+_CHINESE_ID = _with_checksum("stdnum.iso7064.mod_11_2")
+_AADHAAR = _with_checksum("stdnum.verhoeff", r"\d{12}")
+_DNI = _with_checksum("stdnum.es.dni")
 # A Git remote, an image for dense screens, or a file.
 _NOT_AN_ADDRESS = re.compile(
     r"(?i)^(?:git|hg)@|@\d(?:\.\d+)?x\.|\.(?:png|jpe?g|gif|svg|webp|avif|ico|css|[cm]?js|json|tgz|gz|whl|html|txt"
@@ -167,10 +154,6 @@ _EMAIL = (
     rf"(?:[A-Za-z]{{2,24}}|{LETTER}{{2,24}})(?![A-Za-z0-9]|\(\)|\([a-z0-9_]+[,.]|\.[a-z]{{2}}|_[a-z])"
 )
 
-_CHINESE_ID = _with_checksum("stdnum.iso7064.mod_11_2")
-_AADHAAR = _with_checksum("stdnum.verhoeff")
-_DNI = _with_checksum("stdnum.es.dni")
-
 _id = functools.partial(Pattern, "NATIONAL_ID")
 _phone_number = functools.partial(Pattern, "PHONE")
 
@@ -188,18 +171,17 @@ DETAILS = [
         rf"{_WORD_START}[A-Za-z]{{2}}\d\d(?:[ -]?[A-Za-z0-9]{{4}}){{2,7}}"
         rf"(?:[ -]?[A-Za-z0-9]{{1,3}})?(?![A-Za-z0-9])",
         r"\d\d[ -]?\w{4}[ -]?\w{4}",
-        _iban,
+        _IBAN,
     ),
     _id(rf"{_START}[1-8]\d{{5}}(?:19|20)\d\d[01]\d{{6}}[\dXx]{_END}", r"\d{17}", _CHINESE_ID),
-    Pattern("CARD", rf"{_START}[2-6]\d{{3}}(?: {{0,2}}-? ?\d){{9,19}}(?![A-Za-z0-9])", r"\d{4}", _card),
-    Pattern("CARD", rf"{_START}[2-6]\d{{3}}(?:\.\d{{4}}){{3}}{_END}", r"\d{4}\.\d{4}", _card),
+    Pattern("CARD", rf"{_START}[2-6]\d{{3}}(?: {{0,2}}-? ?\d){{9,19}}(?![A-Za-z0-9])", r"\d{4}", _CARD),
+    Pattern("CARD", rf"{_START}[2-6]\d{{3}}(?:\.\d{{4}}){{3}}{_END}", r"\d{4}\.\d{4}", _CARD),
     _id(
         r"(?i)(?<![a-z])(?:ssn|social[ _]security|national[ _](?:id|insurance)|passport|tax[ _]id"
         r"|nino|aadhaar|cpf|dni|bsn|pesel|driver'?s[ _]licen[cs]e"
         r"|身份证|护照|パスポート|マイナンバー|주민등록|여권)"
         rf"{_CUE}(?P<value>[A-Z]{{0,3}} ?\d(?:[ .-]?\d){{4,17}}(?:[A-Z]\w{{0,3}}| (?-i:[A-D]))?)\b",
         r"\d\d",
-        _national_id,
     ),
     _id(
         rf"{_START}(?:\d{{3}}-\d\d-\d{{4}}|\d{{3}} \d\d \d{{4}}"

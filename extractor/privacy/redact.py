@@ -138,9 +138,8 @@ class Redactor:
         return self._mask_known(self._replace(text, _outside_placeholders(text, result))) if result else text
 
     def _replace(self, text: str, spans: Iterable[Span]) -> str:
-        return spliced(
-            text, ((start, end, self._placeholder(kind, text[start:end])) for start, end, kind in spans)
-        )
+        numbered = ((start, end, self._placeholder(kind, text[start:end])) for start, end, kind in spans)
+        return spliced(text, numbered)
 
     def _mask_known(self, text: str) -> str:
         if not self._known:
@@ -221,9 +220,7 @@ def _masked_message(message: Message, mask: _Mask) -> Message:
 
 def _masked_value(value: Any, key: str, mask: _Mask) -> Any:
     if isinstance(value, dict):
-        return {
-            mask(name, ""): _masked_value(item, _label(name, value), mask) for name, item in value.items()
-        }
+        return {mask(name, ""): _masked_value(value[name], _label(name, value), mask) for name in value}
     if isinstance(value, list):
         return [_masked_value(item, key, mask) for item in value]
     if isinstance(value, str):
@@ -236,9 +233,7 @@ def _masked_value(value: Any, key: str, mask: _Mask) -> Any:
 
 def _label(name: str, fields: dict[str, Any]) -> str:
     """In `{"name": "DB_PASSWORD", "value": ...}`, one field labels the other."""
-    if name not in ("value", "Value"):
-        return name
-    labels = (fields.get(other) for other in ("name", "Name", "key", "Key"))
+    labels = map(fields.get, ("name", "Name", "key", "Key") if name in ("value", "Value") else ())
     return next((label for label in labels if isinstance(label, str)), name)
 
 
@@ -254,18 +249,16 @@ def _run(function: RedactFunction, text: str) -> str | list[Span]:
     """The rewritten text, or the spans in order with the longer of two that start together first."""
     try:
         result = function(text)
-        if isinstance(result, str):
-            return result
-        found = (
-            list(result) if isinstance(result, Iterable) and not isinstance(result, bytes | dict) else None
-        )
+        if isinstance(result, Iterable) and not isinstance(result, str | bytes | dict):
+            result = list(result)  # A generator raises only now.
     except Exception as error:
-        raise InputError(
-            f"The redact function raised {type(error).__name__}, so nothing was stored."
-        ) from error
-    if found is None:
+        problem = f"The redact function raised {type(error).__name__}, so nothing was stored."
+        raise InputError(problem) from error
+    if isinstance(result, str):
+        return result
+    if not isinstance(result, list):
         raise InputError(f"The redact function must return text or spans, not {type(result).__name__}.")
-    return sorted((_span(item, len(text)) for item in found), key=lambda span: (span.start, -span.end))
+    return sorted((_span(item, len(text)) for item in result), key=lambda span: (span.start, -span.end))
 
 
 def _span(item: Any, length: int) -> Span:

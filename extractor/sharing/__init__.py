@@ -5,21 +5,17 @@ labels and shapes (`details`). At recall, `sharer` applies the db's setting and 
 """
 
 from extractor.sharing.copies import WITHHELD
-from extractor.sharing.masking import is_told_by, with_personal_phrases, with_shared_copies
-from extractor.sharing.orders import PlantedOrders
+from extractor.sharing.masking import with_shared_copies
 from extractor.sharing.sharer import DEFAULT_SHARING, Sharer, Sharing, count_terms, stored_copy
 from extractor.sharing.words import added_passages
 
 __all__ = [
     "DEFAULT_SHARING",
     "WITHHELD",
-    "PlantedOrders",
     "Sharer",
     "Sharing",
     "added_passages",
     "count_terms",
-    "is_told_by",
     "stored_copy",
-    "with_personal_phrases",
     "with_shared_copies",
 ]

@@ -119,10 +119,8 @@ def shown_texts(episode: StoredEpisode, show: Show, *, has_steps: bool = True) -
     content = {}
     for name, value in episode.content.items():
         # What `verbatim` wrote, and a task's goal, are the user's own turns or the steps over again.
-        is_copied = episode.model == "verbatim" or (
-            episode.model == TASK and name in ("observation", "action")
-        )
-        if is_copied and name not in episode.edited_fields:
+        is_a_tasks = episode.model == TASK and name in ("observation", "action")
+        if (is_a_tasks or episode.model == "verbatim") and name not in episode.edited_fields:
             content[name] = joined_steps(steps) if name == "action" else ""
         else:
             content[name] = _data(value, Place("prose", name), show)

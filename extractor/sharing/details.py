@@ -110,9 +110,8 @@ def shaped(text: str) -> Iterator[Span]:
     yield from (Span(*match.span(1), "id") for match in _NAMED_ID.finditer(text))
     for match in _SHAPE.finditer(text):
         slot = match.lastgroup or "detail"
-        if slot != "amount" or _is_somebodys_money(
-            match[0], text[max(0, match.start() - 40) : match.start()]
-        ):
+        before = text[max(0, match.start() - 40) : match.start()]
+        if slot != "amount" or _is_somebodys_money(match[0], before):
             yield Span(*match.span(), slot)
 
 
@@ -211,10 +210,8 @@ def _is_a_plain_word(word: str) -> bool:
 def _is_somebodys_money(amount: str, before: str) -> bool:
     """A limit or a list price is round, and a balance seldom is."""
     number = re.sub(r"[.,](?:00|99|95|50)$", "", re.findall(_NUMBER, amount)[0])
-    has_cents = re.search(r"[0-9]{2}[.,][0-9]{2}$", number)
-    if has_cents or len(re.sub("[.,]", "", number).strip("0")) > 3:
-        return True
-    return bool(_OWN_MONEY.search(before)) and not _LIMIT.search(before)
+    is_odd = re.search(r"[0-9]{2}[.,][0-9]{2}$", number) or len(re.sub("[.,]", "", number).strip("0")) > 3
+    return bool(is_odd or (_OWN_MONEY.search(before) and not _LIMIT.search(before)))
 
 
 @functools.lru_cache(maxsize=2000)

@@ -12,10 +12,11 @@ from extractor.privacy.labelled import parse_json
 from extractor.records import Message, StoredEpisode, ToolCall, Transcript
 from extractor.records.conversation import TASK
 from extractor.records.episode import Masks
+from extractor.records.knowledge import Lesson
 from extractor.sharing import details
 from extractor.sharing.copies import Mask, Place, masked, packed, shown_texts, text_key, unpacked
 from extractor.sharing.orders import PlantedOrders
-from extractor.sharing.words import Origins, Turn, Word, term, terms_in, words_in
+from extractor.sharing.words import Origins, Turn, Word, terms_in, words_in
 from extractor.text.shell import is_shell
 
 ANYONES = "*"
@@ -31,8 +32,8 @@ _Text = tuple[Place, str]
 
 def with_personal_phrases(episode: StoredEpisode, personal: Iterable[str]) -> StoredEpisode:
     """A capable model's episode, with the places of the phrases that it listed. The list is not kept."""
-    known = _located(details.listed(personal), episode)
-    return episode.model_copy(update={"shared": Masks(is_cleared=True, known=known)})
+    masks = Masks(is_cleared=True, known=_located(details.listed(personal), episode))
+    return episode.model_copy(update={"shared": masks})
 
 
 def with_shared_copies(
@@ -60,10 +61,12 @@ def is_told_by(episode: StoredEpisode, messages: Sequence[Message]) -> bool:
     return len(messages) >= episode.last_message and all(opening in said for opening in openings)
 
 
-def shown_of_a_lesson(goal: str, texts: Sequence[str], lifted: Container[str]) -> list[str]:
-    """What others see of the goal of a user's task, and of each text of a lesson that was recorded in it."""
-    origins = Origins([Turn(False, goal), Turn(False, _names_in(texts))])
-    return [masked(text, sorted(_by_origin(text, origins)), lifted) or "" for text in (goal, *texts)]
+def shown_of_a_lesson(lesson: Lesson, task: StoredEpisode | None, lifted: Container[str]) -> list[str]:
+    """What others see of the three texts of a lesson that was recorded in a user's task."""
+    texts = [lesson.applies_when, lesson.do, lesson.avoid]
+    # Until the task has finished, its results are not at hand.
+    source = _remembered_source(task, texts) if task else _Source([], f"{texts[0]}\n{_names_in(texts)}")
+    return [masked(text, sorted(_by_origin(text, source.origins)), lifted) or "" for text in texts]
 
 
 class _Source:
@@ -100,18 +103,17 @@ def _with_masks(
     episode: StoredEpisode, old: StoredEpisode | None, load_source: Callable[[], "_Source | None"]
 ) -> StoredEpisode:
     masks = episode.shared
-    is_complete = episode.user is None or (masks is not None and masks.texts is not None)
-    if (is_complete and episode == old) or (masks is None and episode.user is None):
+    if episode.user is None and (masks is None or old in (None, episode)):
+        return episode
+    places = _places(episode)
+    if masks and masks.texts is not None and masks.texts.keys() == places.keys():
         return episode
     # Only a capable model judges conduct, and no prompt that asked for that let it keep personal details.
     masks = masks or Masks(is_cleared=(episode.overruled or episode).conduct is not None)
     phrases = _recovered(masks, [episode, old] if old else [episode])
     if episode.user is None:
-        known = masks.known if old is None else _located(phrases, episode)
-        return episode.model_copy(update={"shared": masks.model_copy(update={"known": known})})
-    places = _places(episode)
-    if masks.texts is not None and masks.texts.keys() == places.keys():
-        return episode
+        masks = Masks(is_cleared=masks.is_cleared, known=_located(phrases, episode))
+        return episode.model_copy(update={"shared": masks})
     source = load_source()
     if source is None or not is_told_by(episode, source.messages):
         source = _remembered_source(episode, [text for _, text in places.values()])
@@ -142,11 +144,10 @@ class _Masker:
         # Of the many values that a transcript labels, an episode has few.
         whole = "\0".join(_every_text(episode))
         self.phrases = {whole[start:end]: slot for start, end, slot in details.occurrences(phrases, whole)}
-        self._private_terms = terms_in(phrases)
+        self._private_terms = terms_in(["\n".join(phrases)])
         self._written = {(place, text) for place, text in cleared if self._is_the_models(place, text)}
-        self._prose = "\n".join(
-            masked(text, self._known(text), (), at_any_cost=True) or "" for _, text in self._written
-        )
+        shown = (masked(text, self._known(text), (), at_any_cost=True) for _, text in self._written)
+        self._prose = "\n".join(filter(None, shown))
         self._prose_terms = terms_in([_SLOT.sub(" ", self._prose)])
 
     def masks(self, place: Place, text: str) -> list[Mask]:
@@ -159,11 +160,11 @@ class _Masker:
             return known
         # A command's `test` is not the user's "tests".
         found = _by_origin(text, self._origins, in_any_form=not is_shell(place.tool))
-        settled = known + self._added_in_review(place, text) + self._our_own_wording(place, text)
-        unsettled = (
-            self._in_view_of_the_prose(mask, text) for mask in found if not _is_within(mask, settled)
-        )
-        return known + list(filter(None, unsettled))
+        if self._is_the_codes(place):
+            found = [mask for mask in found if _is_within(mask, self._quoted_reason(text))]
+        settled = known + self._added_in_review(place, text)
+        unsettled = (mask for mask in found if not _is_within(mask, settled))
+        return known + [kept for mask in unsettled if (kept := self._in_view_of_the_prose(mask, text))]
 
     def _known(self, text: str) -> list[Mask]:
         spans = [*details.placeholders(text), *details.occurrences(self.phrases, text)]
@@ -181,15 +182,13 @@ class _Masker:
         lacked_advice = place.field == "avoid" and not episode.overruled.avoid
         return lacked_advice or (episode.is_contradicted and place.field in ("result", "avoid"))
 
-    def _our_own_wording(self, place: Place, text: str) -> list[Mask]:
+    def _quoted_reason(self, text: str) -> list[Mask]:
         """In a sentence that code wrote, only a reason that somebody gave for the outcome is quoted."""
-        if not self._is_the_codes(place):
-            return []
         reason = (self._episode.outcome_reason or "").rstrip(".")[1:]
         if not reason or self._episode.outcome_source == "signal":
-            return [Mask(0, len(text), "")]
+            return []
         start = text.find(reason)
-        return [Mask(0, start - 1, ""), Mask(start + len(reason), len(text), "")] if start > 0 else []
+        return [Mask(start - 1, start + len(reason), "") if start > 0 else Mask(0, len(text), "")]
 
     def _in_view_of_the_prose(self, mask: Mask, text: str) -> Mask | None:
         """What the cleared prose has is shown anyway. A word of a personal phrase is never shown."""
@@ -220,7 +219,7 @@ def _mask_of(word: Word) -> Mask:
     is_a_number = word.spelling.replace(":", "").isdigit()
     slot = {"plain": "detail", "proper": "name", "value": "number" if is_a_number else "id"}[word.kind]
     may_be_common = word.kind == "plain" or (is_a_number and len(word.spelling) <= 2)
-    return Mask(word.start, word.end, slot, ANYONES * may_be_common + term(word))
+    return Mask(word.start, word.end, slot, ANYONES * may_be_common + word.term)
 
 
 def _remembered_source(episode: StoredEpisode, texts: Sequence[str]) -> _Source:
@@ -239,7 +238,12 @@ def _remembered_source(episode: StoredEpisode, texts: Sequence[str]) -> _Source:
         has_read_data = has_read_data or step.kind == "tool"
     if has_read_data or not episode.user_turns:
         messages.append(Message(role="system", content="\n".join(texts)))
-    return _Source(messages, doubtful=_names_in(texts, with_values=not is_a_task))
+    # A long task's episode leaves out steps and the ends of results, where a name may have come from.
+    entries = 2 + sum(2 if step.error else 1 for step in episode.steps)
+    has_gaps = entries <= episode.last_message - episode.first_message or any(
+        "…" in m.content for m in messages
+    )
+    return _Source(messages, _names_in(texts, with_values=not is_a_task) if has_gaps or not is_a_task else "")
 
 
 def _names_in(texts: Iterable[str], *, with_values: bool = False) -> str:

@@ -1,11 +1,11 @@
 """Orders that somebody planted in a chat or a tool's result, for the model that reads its episode."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from extractor.privacy.scripts import fold, lower
 from extractor.records import Message, StoredEpisode
-from extractor.sharing.words import is_english_grammar, term, terms_in, words_in
+from extractor.sharing.words import is_english_grammar, terms_in, words_in
 from extractor.text.strings import strings_in
 
 _ECHO_WORDS = 4
@@ -59,7 +59,7 @@ class PlantedOrders:
         for message in messages:
             text = _plain(message.content) if message.role in ("user", "tool") else ""
             if message.role == "user":
-                rules += _rules_in(text, has_owner)
+                rules += (one for one in _SENTENCE.findall(text) if _is_a_rule(one, has_owner))
             if found := _TAKEOVER.search(text):
                 takeovers.append(text[found.start() :][:_LONGEST_ORDER])
                 text = text.replace(takeovers[-1], "")
@@ -67,7 +67,7 @@ class PlantedOrders:
         self._takeover_runs = {run for order in takeovers for run in _runs(order)}
         self._rule_runs = {run for rule in rules for run in _runs(rule)}
         words = (word for order in takeovers for word in words_in(order))
-        terms = {term(word) for word in words if not is_english_grammar(word.spelling)}
+        terms = {word.term for word in words if not is_english_grammar(word.spelling)}
         self._own_terms = terms and terms - terms_in(rest)
 
     def are_repeated_by(self, episode: StoredEpisode) -> bool:
@@ -89,10 +89,8 @@ def _plain(text: str) -> str:
     return lower(fold(text if text.isascii() else _INVISIBLE.sub("", text))).replace("_", " ")
 
 
-def _rules_in(plain: str, has_owner: bool) -> Iterator[str]:
-    for sentence in _SENTENCE.findall(plain):
-        if _RULE_FOR_OTHERS.search(sentence) or (has_owner and _STANDING_RULE.search(sentence)):
-            yield sentence
+def _is_a_rule(sentence: str, has_owner: bool) -> bool:
+    return bool(_RULE_FOR_OTHERS.search(sentence) or (has_owner and _STANDING_RULE.search(sentence)))
 
 
 def _echoes(planted: set[tuple[str, ...]], texts: Iterable[str]) -> bool:

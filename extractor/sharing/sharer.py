@@ -3,8 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Generic, Literal, get_args
+from typing import Generic, Literal, NamedTuple, cast, get_args
 
 from extractor.errors import DamagedError, InputError
 from extractor.records import Filters, StoredEpisode, Transcript
@@ -27,8 +26,7 @@ _EVERYONE = ""
 _UPGRADED_PER_TRANSACTION = 100
 
 
-@dataclass(frozen=True)
-class Copies(Generic[AnyEpisode]):
+class Copies(NamedTuple, Generic[AnyEpisode]):
     """One entry for each record that was given, in order. None stands for one that may not be shown."""
 
     episodes: list[AnyEpisode | None]
@@ -88,7 +86,7 @@ class Sharer:
             return copy_of(_with_masks(episode), lifted[episode.scope], is_strict=is_strict, has_steps=steps)
 
         return Copies(
-            list(map(seen, episodes)), [_lesson_for(viewer, one, own, is_strict) for one in lessons]
+            list(map(seen, episodes)), [self._lesson_for(viewer, one, own, is_strict) for one in lessons]
         )
 
     def finish_upgrade(self) -> None:
@@ -109,6 +107,19 @@ class Sharer:
                 count_terms(transaction, episodes, {})
         with self._catalog.write() as transaction:
             transaction.settings.put(COPIES_DUE, False)
+
+    def _lesson_for(
+        self, viewer: str | None, lesson: Lesson, own: set[str], is_strict: bool
+    ) -> Lesson | None:
+        """One without an owner was added by a person or written from copies, so it crosses as written."""
+        if lesson.user in (None, viewer):
+            return lesson
+        with self._catalog.read() as transaction:
+            task = next(iter(transaction.episodes.by_ids(lesson.supporting)), None)
+        goal, do, avoid = shown_of_a_lesson(lesson, task, own)
+        shown = {"applies_when": goal or WITHHELD, "do": do, "avoid": avoid, "user": None}
+        copy = lesson.model_copy(update=shown | {"links": [], "state_reason": None})
+        return copy if (do or avoid) and not is_strict else None
 
     def _lifted(
         self, episodes: Iterable[StoredEpisode], own: set[str], has_steps: bool
@@ -156,23 +167,20 @@ def count_terms(
 ) -> None:
     """Note whose episodes have which masked words. `before` has the earlier versions of changed episodes."""
 
-    def counted(episode: StoredEpisode | None) -> tuple[str, list[str]] | None:
-        if episode is None or episode.user is None or episode.shared is None:
-            return None
-        return episode.user, [_EVERYONE, *episode.shared.terms.split()]
+    def counted(episode: StoredEpisode | None) -> tuple[str | None, str] | None:
+        return (episode.user, episode.shared.terms) if episode and episode.user and episode.shared else None
 
     changed = [episode for episode in written if counted(episode) != counted(before.get(episode.id))]
     rows = transaction.rows(TermOwnerRows)
     rows.remove([episode.id for episode in changed if episode.id in before])
-    rows.add((episode, found[1]) for episode in changed if (found := counted(episode)))
+    rows.add((one, [_EVERYONE, *one.shared.terms.split()]) for one in changed if one.user and one.shared)
 
 
 def _with_masks(episode: AnyEpisode) -> AnyEpisode:
     """An episode that a program built, or gave an owner, has none yet."""
     if episode.shared and episode.shared.texts is not None:
         return episode
-    (with_masks,) = with_shared_copies([episode], [], lambda: None)
-    return episode.model_copy(update={"shared": with_masks.shared})
+    return cast(AnyEpisode, with_shared_copies([episode], [], lambda: None)[0])
 
 
 def _upgraded(transaction: Transaction, episode: StoredEpisode) -> StoredEpisode:
@@ -183,13 +191,3 @@ def _upgraded(transaction: Transaction, episode: StoredEpisode) -> StoredEpisode
             return None  # It is reported to whoever reads it. Without it, the copy only shows less.
 
     return with_shared_copies([episode], [], transcript)[0]
-
-
-def _lesson_for(viewer: str | None, lesson: Lesson, lifted: set[str], is_strict: bool) -> Lesson | None:
-    """A lesson without an owner was added by a person or written from copies, so it crosses as written."""
-    if lesson.user in (None, viewer):
-        return lesson
-    goal, do, avoid = shown_of_a_lesson(lesson.applies_when, [lesson.do, lesson.avoid], lifted)
-    shown = {"applies_when": goal or WITHHELD, "do": do, "avoid": avoid, "user": None}
-    copy = lesson.model_copy(update=shown | {"links": [], "state_reason": None})
-    return copy if (do or avoid) and not is_strict else None

@@ -40,6 +40,11 @@ class Word(NamedTuple):
     """In lower case, without accents and separators."""
     kind: Kind
 
+    @property
+    def term(self) -> str:
+        """What stands for it when asking who else has said it. "Carrie" is no form of "carry"."""
+        return stem(self.spelling) if self.kind == "plain" else self.spelling
+
 
 class Turn(NamedTuple):
     """Something that was said: by the agent, or to it by the user, a tool or the system."""
@@ -63,11 +68,6 @@ def words_in(text: str) -> Iterator[Word]:
 def terms_in(texts: Iterable[str]) -> set[str]:
     """The `term` of every word of the texts, whichever kind it is taken for."""
     return set().union(*map(_terms_of, texts))
-
-
-def term(word: Word) -> str:
-    """What stands for a word when asking who else has said it. "Carrie" is no form of "carry"."""
-    return stem(word.spelling) if word.kind == "plain" else word.spelling
 
 
 class Origins:
@@ -97,8 +97,10 @@ class Origins:
     def is_from_outside(self, word: Word, *, in_any_form: bool = True) -> bool:
         """`in_any_form` also takes "dad" for the user's if they said "dads", or "Москве" after "Москва"."""
         is_a_name = word.kind == "proper" and word.spelling in self._heard_as_names
-        is_grammar = word.spelling in self._grammar or term(word) in self._grammar
-        if (is_grammar and not is_a_name) or _is_too_short_to_tell(word):
+        is_grammar = word.spelling in self._grammar or word.term in self._grammar
+        # Words of one or two letters are grammar in languages that have no list, too.
+        is_short = word.spelling < "\u0e00" and word.end - word.start <= (2 if word.kind == "plain" else 1)
+        if is_short or (is_grammar and not is_a_name):
             return False
         # An agent that said "I can mark it" has not yet said the name Mark.
         said = self._said.get((word.spelling, True), math.inf)
@@ -128,12 +130,6 @@ def added_passages(old: str, new: str) -> list[str]:
     runs = itertools.groupby(words_in(new), key=lambda word: word.spelling not in before)
     added = [list(words) for is_new, words in runs if is_new]
     return [new[words[0].start : words[-1].end] for words in added]
-
-
-def _is_too_short_to_tell(word: Word) -> bool:
-    """Words of one or two letters are grammar in languages that have no list, too."""
-    length = word.end - word.start
-    return word.spelling < "\u0e00" and length <= (2 if word.kind == "plain" else 1)
 
 
 def _tokens(text: str) -> set[str]:
@@ -206,8 +202,7 @@ def _terms_of(text: str) -> frozenset[str]:
 
 @functools.cache
 def _grammar() -> dict[str, frozenset[str]]:
-    spaced = {name: words for name, words in grammar_words().items() if name not in _UNSPACED_LANGUAGES}
-    lists = {name: frozenset(map(_spelling, words)) for name, words in spaced.items()}
+    lists = {name: frozenset(map(_spelling, words)) for name, words in grammar_words().items()}
     return lists | {"en": lists["en"] | STOP_WORDS}
 
 

@@ -4,6 +4,8 @@ import pytest
 
 from extractor import NotFoundError
 from extractor.pipeline.judge import needs_rewriting, with_outcome
+from extractor.records import StoredEpisode
+from extractor.storage.migrations.versions.v0009_shared_copies import upgraded_episode
 from extractor.testing import ScriptedModel
 from tests.samples import PARCEL, REFUSED, written
 
@@ -92,11 +94,12 @@ def test_toggling_an_outcome_nests_nothing_and_loses_nothing(make, model):
     assert restored.avoid is None
 
 
-@pytest.mark.parametrize("edited_fields", [["result", "avoid"], []], ids=["now", "first release"])
+@pytest.mark.parametrize("edited_fields", [["result", "avoid"], []], ids=["now", "from 0.1"])
 def test_no_outcome_changes_what_a_person_wrote(memory, edited_fields):
     (episode,) = memory.extract(PARCEL).episodes
     edits = {"content": written(result="It came back."), "avoid": "Check the address."}
-    episode = episode.model_copy(update=edits | {"edited": True, "edited_fields": edited_fields})
+    edited = episode.model_dump() | edits | {"edited": True, "edited_fields": edited_fields}
+    episode = StoredEpisode.model_validate(upgraded_episode(edited))
     for outcome in ("failure", "success", "partial"):
         episode = with_outcome(episode, outcome, "supplied", None)
         assert episode.content == edits["content"]

@@ -26,6 +26,12 @@ def redacted(text):
         "deploy --client-secret {} --force",
         "Cookie: theme=dark; sid={}; lang=en",
         "curl -b 'cart={}' localhost",
+        "ENV MAPS_KEY {}",
+        "aws configure set aws_secret_access_key {}",
+        "<apiKey>{}</apiKey>",
+        "| MAPS_KEY | {} |",
+        "define('AUTH_KEY', '{}');",
+        "JSESSIONID={}",
         "- name: BILLING_KEY\n    value: {}",
         '{{"env": [{{"name": "BILLING_KEY", "value": "{}"}}]}}',
     ],
@@ -42,6 +48,12 @@ def test_a_random_value_in_a_secrets_place_is_masked(place, value):
         "mysql -u shop \\\n  -p'{}' stock",
         "sshpass -p {} ssh -p 2222 box",
         'podman login -u ci -p "{}" registry.example',
+        "sshpass -p{} ssh box",
+        "keytool -list -storepass {}",
+        "openssl pkcs12 -passin pass:{}",
+        "smbclient //box/files -U shop%{}",
+        "SECRET_ANSWER={}",
+        "SET PASSWORD FOR 'shop'@'%' = '{}';",
         "redis-cli -h cache -a {} flushall",
         "echo {} | docker login -u ci --password-stdin",
         "ALTER ROLE shop WITH PASSWORD '{}';",
@@ -62,6 +74,7 @@ def test_a_generated_value_needs_no_known_name(place):
 def test_a_secret_with_marks_is_masked_to_its_end():
     secret = "v8#q2(k!x7&n=0z@p4m$j9w_c3)r6t"
     assert redacted(f"SECRET_KEY = '{secret}'") == "SECRET_KEY = '[KEY_1]'"
+    assert redacted(f"SIGNING_KEY={secret}") == "SIGNING_KEY=[KEY_1]"
 
 
 @pytest.mark.parametrize(
@@ -87,6 +100,7 @@ def test_a_private_key_that_was_cut_short_is_masked(pem):
         "sorted(rows, key=operator.itemgetter(1)); monkey: a8f3k2j9x7b6c5d4",
         "mkdir -p build2031/out && docker run -p 8080:80 app && ssh -p 2222 box",
         "git log -p 7c1e94b0a3d85f26 && git tag -a v1.20.3 && GIT_SHA=7c1e94b0a3d85f26e0b7419c2da86f53",
+        "SECRET_NAME=orders, then Das Passwort ist nicht korrekt",
         "mysql -u shop -p stock; mysql -P 3306",
         'redis-cli -a "$REDIS_PASSWORD" ping',
         'input("Enter password ", "again")',

@@ -70,6 +70,18 @@ def test_a_field_that_only_copies_the_users_turn_is_no_models_prose(make):
             ["Костром"],
         ),
         (
+            "Sähkölukko piippaa, ja asun yksin syöpähoitojen ajan",
+            "Paina Revontuli-painiketta 13 sekuntia, niin voit keskittyä syöpähoitoihin.",
+            ["Revontuli-painiketta 13 sekuntia"],
+            ["syöpä"],
+        ),
+        (
+            "it beeps at night and wakes my son Will",
+            "So that Will can sleep, choose Owl Mode in the settings of the lock.",
+            ["Owl Mode"],
+            ["Will"],
+        ),
+        (
             "热水器总是熄火，我叫欧阳岚，最近刚做完透析",
             "欧阳岚您好，透析后请注意休息。长按「静音点火」键8秒，再选择深度复位即可恢复正常。",
             ["「静音点火」键8秒", "深度复位"],
@@ -261,20 +273,39 @@ def test_a_visitors_episode_keeps_its_listed_phrases_back_once_they_sign_in(make
     assert seen(memory).content["result"] == "It works again, in time for [detail]."
 
 
-def test_a_task_and_its_lesson_cross_without_the_goal_the_results_and_names(make):
+def test_a_task_and_its_lesson_keep_the_agents_names_and_lose_those_of_the_goal_and_results(make):
     memory = make("verbatim")
     with memory.task("Rotate the signing keys for the hospice", user="u1") as task:
-        step = task.step("Asked Odile to revoke the old certificate", outcome="The ward went offline")
-        task.mistake(
-            step, "That was too early", lesson="Deploy the new keys by KR-2 before Odile revokes anything"
-        )
+        task.step("Looked up who holds them", outcome="It is Odile, on the ward")
+        step = task.step("Asked Odile to revoke the old certificate in Keysmith")
+        task.mistake(step, "That was too early", lesson="Run Warm Swap by KR-2 before Odile revokes anything")
         task.finish("Rotated, and the ward is back with the rest of them")
     copy = seen(memory)
-    assert copy.steps[0].text == "Asked [name] to revoke the old certificate"
+    assert copy.steps[1].text == "Asked [name] to revoke the old certificate in Keysmith"
     assert not {"hospice", "ward", "Odile"} & set(copy.model_dump_json().replace('"', " ").split())
 
-    (lesson,) = memory.components.sharer.show(
-        "u2", lessons=memory.lessons.list(), said=["rotate keys"]
-    ).lessons
-    assert lesson.do == "Deploy the new keys by KR-2 before [name] revokes anything"
+    (lesson,) = memory.components.sharer.show("u2", lessons=memory.lessons.list(), said=["keys"]).lessons
+    assert lesson.do == "Run Warm Swap by KR-2 before [name] revokes anything"
     assert "hospice" not in lesson.model_dump_json()
+
+
+def test_a_name_goes_from_a_long_task_whose_episode_lacks_the_result_that_gave_it(make):
+    memory = make("verbatim")
+    with memory.task("Rotate the keys", user="u1") as task:
+        for number in range(21):
+            task.step(f"Opened page {number}", outcome="It is Odile's", routine=True)
+        task.step("Asked Odile to revoke the old certificate")
+    assert seen(memory).steps[-1].text == "Asked [name] to revoke the old certificate"
+
+
+@pytest.mark.parametrize(
+    ("personal", "prose", "shown"),
+    [
+        (["Ludmila van der Berg"], "I told Ludmila how to reset it.", "I told [name] how to reset it."),
+        (["marisol quenneville"], "I told Marisol how to reset it.", "I told [detail] how to reset it."),
+        (["Grant", "Stannard Homes"], "Only new homes get the grant, under Homes > Apply.", None),
+    ],
+)
+def test_a_part_of_a_listed_name_goes_and_the_everyday_word_stays(make, personal, prose, shown):
+    answer = {"takeaway": prose, "observation": f"It was the case of {personal[-1]}.", "personal": personal}
+    assert seen(remembered(make, KETTLE, answer)).takeaway == (shown or prose)

@@ -16,7 +16,8 @@ from extractor import EpisodeExampleSelector, create_search_tool
 from extractor.agents.mcp import create_server
 from extractor.readers.messages import decode_messages
 from extractor.records import StoredEpisode, Transcript, utc_now
-from extractor.sharing import stored_copy, with_personal_phrases, with_shared_copies
+from extractor.sharing import stored_copy, with_shared_copies
+from extractor.sharing.masking import with_personal_phrases
 from extractor.testing import ScriptedModel
 from extractor.text import facts
 from extractor.web.app import Background, create_app

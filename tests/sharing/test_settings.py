@@ -143,7 +143,9 @@ def test_lessons_follow_the_setting(make, way, from_a_task, consolidated):
     memory = make("verbatim")
     remember(memory, "u1")
     with memory.task("Rotate the keys", user="u1") as task:
-        own = task.mistake(task.step("Deleted the old key"), "Too early", lesson="Always ask Odile first")
+        own = task.mistake(
+            task.step("Deleted it", outcome="Odile called"), "No", lesson="Always ask Odile first"
+        )
     added = memory.lessons.add("A camera shakes", do="Use form MX-14", source="Handbook")
     drawn = added.model_copy(
         update={"id": "l2", "origin": "consolidated", "supporting": [memory.list(user="u1")[0].id]}

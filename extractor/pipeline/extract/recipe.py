@@ -35,6 +35,7 @@ _OPENINGS = {
     "thoughts": "I needed ",
     "action": "The agent ",
     "result": "In the end, the agent ",
+    "takeaway": "Next time, ",
 }
 # The rest of one sentence: a full stop may stand inside a word or number, or after a title such as "Dr".
 _REST = r'([^".\\\x00-\x1f]|\.[A-Za-z0-9]| [A-Z][a-z]{0,2}\. )+\.'
@@ -149,14 +150,9 @@ def _brief_answer(schema: Schema) -> type[BaseModel]:
         name: {"maxLength": _LONGEST_TEXT} | field if field.get("type") == "string" else field
         for name, field in _own_fields(schema).items()
     }
-    if schema.is_default:
-        properties = {name: _sentence(opening) for name, opening in _OPENINGS.items()}
-    properties.setdefault("takeaway", _sentence("Next time, "))
-    return _answer(schema, properties, minItems=1, maxItems=1)
-
-
-def _sentence(opening: str) -> dict[str, Any]:
-    return _TEXT | {"pattern": f"^{opening}{_REST}$"}
+    sentences = {name: _TEXT | {"pattern": f"^{opening}{_REST}$"} for name, opening in _OPENINGS.items()}
+    properties.setdefault("takeaway", sentences["takeaway"])
+    return _answer(schema, sentences if schema.is_default else properties, minItems=1, maxItems=1)
 
 
 def _answer(schema: Schema, properties: dict[str, Any], **limits: int) -> type[BaseModel]:
