@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from extractor.errors import ModelError
 from extractor.forking import ForkSafeLock
 from extractor.llm.ask import ask
-from extractor.llm.failures import EmbedderError
+from extractor.llm.failures import MendableError
 from extractor.llm.meter import Meter, price
 from extractor.llm.model import Model
 from extractor.pipeline.accept.acceptor import Accepted
@@ -110,7 +110,7 @@ class Pipeline:
                 try:
                     self._embed(["Is anyone there?"])
                 except ModelError as error:
-                    raise EmbedderError(str(error)) from error
+                    raise MendableError(str(error)) from error
                 self._embedder_works = True
 
     def _known_preferences(self, conversation: Conversation) -> list[Preference]:
