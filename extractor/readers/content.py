@@ -350,3 +350,7 @@ class _TextCollector(HTMLParser):
     def _end_line(self) -> None:
         if not self._is_at_line_start():
             self.pieces.append("\n")
+
+
+def with_files(text: str, files: object, *name_keys: str) -> str:
+    return "\n".join(filter(None, [text, *file_placeholders(files, *name_keys)]))

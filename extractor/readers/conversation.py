@@ -25,7 +25,7 @@ from extractor.readers.values import (
     unwrap_json,
     updated,
 )
-from extractor.records import Message, Outcome, ToolCall, Transcript
+from extractor.records import Message, Outcome, Role, ToolCall, Transcript
 from extractor.records.base import digest, validated
 from extractor.text.strings import printable
 
@@ -291,3 +291,7 @@ def without_repeated_calls(messages: Sequence[Message]) -> list[Message]:
         elif not is_blank(rest := updated(message, tool_calls=own)):
             kept.append(rest)
     return kept
+
+
+def posted(role: Role, text: str, author: object, post_id: object, at: datetime | None) -> Message:
+    return Message(role=role, content=text, name=as_name(author), id=as_name(post_id), at=at)

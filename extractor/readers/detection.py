@@ -11,30 +11,30 @@ from extractor.errors import InputError
 from extractor.readers.accounting import Doubt, Item, Origin, UnknownFormatError, holds_speech, reported
 from extractor.readers.conversation import USER_FIELDS, decode_record, owner_warnings, unread_owners
 from extractor.readers.formats import JsonReader, JsonRecord
-from extractor.readers.formats.agent_logs import (
-    CopilotCliReader,
-    CursorReader,
-    GeminiCliReader,
-    OpenClawReader,
-)
 from extractor.readers.formats.chat import ChatReader, MessageListReader
+from extractor.readers.formats.chatgpt import ChatGptReader
 from extractor.readers.formats.checkpointer import SQLITE_SIGNATURE
 from extractor.readers.formats.claude_code import ClaudeCodeReader
 from extractor.readers.formats.codex import CodexReader
 from extractor.readers.formats.columns import PARTS
+from extractor.readers.formats.copilot_cli import CopilotCliReader
+from extractor.readers.formats.cursor import CursorReader
 from extractor.readers.formats.dialects import (
     AdkReader,
     AtifReader,
-    ChatGptReader,
     ClaudeAiReader,
     OpenCodeReader,
     VapiReader,
 )
-from extractor.readers.formats.help_desks import IntercomReader, SlackReader, ZendeskReader
+from extractor.readers.formats.gemini_cli import GeminiCliReader
+from extractor.readers.formats.intercom import IntercomReader
+from extractor.readers.formats.langfuse import LangfuseReader
+from extractor.readers.formats.langsmith import LangSmithReader
+from extractor.readers.formats.openclaw import OpenClawReader
 from extractor.readers.formats.otel import OtelReader
 from extractor.readers.formats.plain_text import looks_like_transcript, read_plain_text
-from extractor.readers.formats.platforms import LangfuseReader, LangSmithReader
 from extractor.readers.formats.sessions import SessionReader
+from extractor.readers.formats.slack import SlackReader
 from extractor.readers.formats.table_files import (
     JsonRowReader,
     delimited_rows,
@@ -45,6 +45,7 @@ from extractor.readers.formats.table_files import (
     table_headings,
     unknown_columns,
 )
+from extractor.readers.formats.zendesk import ZendeskReader
 from extractor.readers.json_stream import JsonStream, JsonValue
 from extractor.readers.messages import is_message
 from extractor.readers.options import MAX_MESSAGES, ReadOptions, ReadProblem, added_readers, format_named

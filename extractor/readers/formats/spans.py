@@ -8,8 +8,9 @@ from typing import Literal
 
 from extractor.readers.accounting import Origin
 from extractor.readers.content import decode_arguments, has_failed, plain_text
+from extractor.readers.formats import JsonRecord
 from extractor.readers.messages import is_message
-from extractor.readers.values import as_fields, dig, unwrap_json, updated
+from extractor.readers.values import Fields, as_fields, as_name, dig, unwrap_json, updated
 from extractor.records import Message, ToolCall
 from extractor.records.base import digest
 
@@ -252,3 +253,19 @@ def _result(call: ToolCall, tool: Span) -> Message:
     return Message(
         role="tool", content=text, tool_call_id=call.id, name=call.name, is_error=failed, at=tool.ended
     )
+
+
+def observed_span(
+    record: JsonRecord, fields: Fields, span_id: str, kind: SpanKind | None, parent: str | None
+) -> Span:
+    """What a run of LangSmith and an observation of Langfuse write alike."""
+    started, ended = (record.dates.parse(fields.get(key)) for key in ("start_time", "end_time"))
+    return Span(record.origin, span_id, kind, parent, as_name(fields.get("name")), started, ended)
+
+
+SPAN_KINDS: dict[str, SpanKind] = {
+    "llm": "model",
+    "chat_model": "model",
+    "generation": "model",
+    "tool": "tool",
+}

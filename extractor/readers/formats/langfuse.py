@@ -1,13 +1,12 @@
-"""The tracing platforms that have a format of their own: LangSmith and Langfuse."""
+"""Langfuse's traces, observations and scores."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from extractor.readers.accounting import Item
-from extractor.readers.formats import JsonRecord, Spool
+from extractor.readers.formats import JsonRecord
 from extractor.readers.formats.otel import exchange_in
-from extractor.readers.formats.spans import Score, Span, SpanKind
+from extractor.readers.formats.spans import SPAN_KINDS, Span, observed_span
 from extractor.readers.formats.traces import TraceReader
-from extractor.readers.options import ReadOptions
 from extractor.readers.values import (
     Fields,
     as_fields,
@@ -22,88 +21,8 @@ from extractor.readers.values import (
     unwrap_json,
 )
 
-_KINDS: dict[str, SpanKind] = {"llm": "model", "chat_model": "model", "generation": "model", "tool": "tool"}
-_UUID_LENGTH = 36
-
 _OBSERVATIONS = "generation tool span event agent chain retriever evaluator embedding guardrail".split()
 _TRACE_ONLY_KEYS = ("observations", "html_path", "bookmarked", "project_id", "release", "environment")
-
-
-def _span(
-    record: JsonRecord, fields: Fields, span_id: str, kind: SpanKind | None, parent: str | None
-) -> Span:
-    """What a run of LangSmith and an observation of Langfuse write alike."""
-    started, ended = (record.dates.parse(fields.get(key)) for key in ("start_time", "end_time"))
-    return Span(record.origin, span_id, kind, parent, as_name(fields.get("name")), started, ended)
-
-
-class LangSmithReader(TraceReader):
-    """Runs and their feedback. A run may come in two records, as it was posted and as it was patched."""
-
-    name = "langsmith"
-
-    def __init__(self, options: ReadOptions) -> None:
-        super().__init__(options)
-        self._trace_of_run = Spool[str]()
-
-    def recognises(self, fields: Fields) -> bool:
-        if "run_type" in fields or "dotted_order" in fields:
-            return True
-        is_patch = "trace_id" in fields and "outputs" in fields and "id" in fields
-        return is_patch or _is_feedback(fields)
-
-    def add(self, record: JsonRecord) -> Iterable[Item]:
-        if _is_feedback(record.fields):
-            self._add_feedback(record)
-        else:
-            self._add_run(record, record.fields, parent=None)
-        return ()
-
-    def _add_feedback(self, record: JsonRecord) -> None:
-        fields = record.fields
-        run = as_name(fields["run_id"]) or ""
-        trace = as_name(fields.get("trace_id")) or self._trace_of_run.last(run) or run
-        score = (as_text(fields["key"]), as_number(first(fields, "score", "value")))
-        self.spans.add(trace, Span(record.origin, run, scores=[score]))
-
-    def _add_run(self, record: JsonRecord, run: Fields, parent: str | None) -> None:
-        run_id = as_name(first(run, "id", "run_id")) or self.unique_id()
-        parent = as_name(run.get("parent_run_id")) or parent
-        # A dotted order starts with the root run's time and id.
-        root = as_text(run.get("dotted_order")).partition(".")[0][-_UUID_LENGTH:]
-        trace = as_name(run.get("trace_id")) or root or self._trace_of_run.last(parent or "")
-        trace = trace or parent or run_id
-        self._trace_of_run.add(run_id, trace)
-        run_type = as_word(run.get("run_type"))
-        kind = _KINDS.get(run_type)
-        if run_type and not kind:  # A patch has no type, and leaves the kind to the run's other record.
-            kind = "other" if parent else "root"
-        extra = unwrap_json(run.get("extra"))
-        metadata = as_fields(dig(extra, "metadata") or first(run, "metadata", "custom_metadata"))
-        span = _span(record, run, run_id, kind, parent)
-        # The run's own `session_id` is its project, not a conversation.
-        thread = first(metadata, "thread_id", "session_id", "conversation_id") or run.get("thread_id")
-        span.thread, span.user = as_name(thread), as_name(metadata.get("user_id"))
-        if kind != "other":
-            span.inputs, span.outputs = run.get("inputs"), run.get("outputs")
-        span.error = as_text(run.get("error")).strip().partition("\n")[0] or None
-        span.call_id = as_name(dig(span.outputs, "output", "tool_call_id") or dig(extra, "tool_call_id"))
-        span.scores = [] if parent else list(_scores(run))
-        self.spans.add(trace, span)
-        for child in objects(run.get("child_runs")):
-            self._add_run(record, child, run_id)
-
-
-def _is_feedback(fields: Fields) -> bool:
-    return "run_id" in fields and "key" in fields and ("score" in fields or "value" in fields)
-
-
-def _scores(run: Fields) -> Iterator[Score]:
-    for name, statistics in as_fields(unwrap_json(run.get("feedback_stats"))).items():
-        labels = list(as_fields(dig(statistics, "values")))
-        average = as_number(dig(statistics, "avg"))
-        if average is not None or len(labels) == 1:
-            yield name, labels[0] if average is None else average
 
 
 class LangfuseReader(TraceReader):
@@ -149,7 +68,7 @@ class LangfuseReader(TraceReader):
 
     def _add_observation(self, record: JsonRecord, fields: Fields, trace: str | None) -> None:
         parent = as_name(fields.get("parent_observation_id"))
-        kind = _KINDS.get(as_word(fields.get("type")), "other")
+        kind = SPAN_KINDS.get(as_word(fields.get("type")), "other")
         attributes = as_fields(unwrap_json(dig(unwrap_json(fields.get("metadata")), "attributes")))
         if kind == "other" and attributes.get("gen_ai.tool.name"):
             kind = "tool"
@@ -157,7 +76,7 @@ class LangfuseReader(TraceReader):
             kind = "root"
         sent, produced = exchange_in(attributes) if kind == "model" else (None, None)
         failed = as_word(fields.get("level")) == "error"
-        span = _span(record, fields, as_name(fields.get("id")) or self.unique_id(), kind, parent)
+        span = observed_span(record, fields, as_name(fields.get("id")) or self.unique_id(), kind, parent)
         span.name = as_name(attributes.get("gen_ai.tool.name") or fields.get("name"))
         span.thread = as_name(fields.get("session_id"))
         span.user = as_name(fields.get("user_id"))

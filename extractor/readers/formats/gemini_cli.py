@@ -1,0 +1,78 @@
+"""Gemini CLI's session logs."""
+
+from extractor.readers.formats import JsonRecord
+from extractor.readers.formats.sessions import Log, SessionReader, separate_typed
+from extractor.readers.messages import stated_role
+from extractor.readers.values import Fields, as_name, as_text, dig, first, objects
+from extractor.records import Message
+
+
+class GeminiCliReader(SessionReader[Log]):
+    """Older versions write one JSON object; newer ones write a header, then a line for each change."""
+
+    name = "gemini-cli"
+    takes_messages = True
+    bookkeeping = ("$patch",)
+    left_out = ("content", "result_display", "description", "subject", "summary")
+
+    def recognises(self, fields: Fields) -> bool:
+        return {"sessionId", "projectHash"} <= fields.keys()
+
+    def kind_of(self, line: Fields) -> str:
+        return as_text(line.get("type") or next(iter(line), None))
+
+    def take(self, record: JsonRecord) -> bool:
+        line = record.fields
+        is_header = self.recognises(line)
+        header = line if is_header else {}
+        is_subagent = header.get("kind") == "subagent"
+        log = self.log_for(Log(record.origin, as_name(header.get("sessionId")), is_subagent=is_subagent))
+        if is_header or "$set" in line:
+            # Once the agent has spoken, a snapshot is only the model's shortened history.
+            if not any(message.role == "assistant" for message in log.messages()):
+                for item in objects(line.get("messages") or dig(line, "$set", "messages")):
+                    if not self._take_message(item, log, record):
+                        self.account_for(item, record)
+        elif (rewound := as_name(line.get("$rewindTo"))) in log.entries:
+            while log.entries.popitem()[0] != rewound:
+                pass
+        else:
+            return self._take_message(line, log, record)
+        return True
+
+    def _take_message(self, line: Fields, log: Log, record: JsonRecord) -> bool:
+        role = stated_role(line)
+        if role is None:
+            return False
+        content = line.get("content")
+        if role == "user":
+            content = line.get("displayContent") or content  # without the text of files named with @
+        calls = objects(line.get("toolCalls"))
+        thoughts = (as_text(first(one, "description", "subject")) for one in objects(line.get("thoughts")))
+        said = {
+            "role": role,
+            "content": content,
+            "reasoning": "\n".join(thoughts),
+            "tool_calls": [{key: call.get(key) for key in ("id", "name", "args")} for call in calls],
+            "id": line.get("id"),
+            "at": line.get("timestamp"),
+        }
+        # Newer versions log each result again, in a user turn.
+        decoded = record.decode([said])
+        messages = [m for m in decoded if m.role != "tool" or m.tool_call_id not in log.call_ids]
+        results = [self._result(call, record) for call in calls if first(call, "result", "resultDisplay")]
+        log.call_ids.update(result.tool_call_id for result in results)
+        key = as_name(line.get("id")) or object()
+        log.entries[key] = separate_typed([*messages, *results], is_typed=not log.is_subagent)
+        return True
+
+    def _result(self, call: Fields, record: JsonRecord) -> Message:
+        pieces = record.decode([{"role": "tool", "content": first(call, "result", "resultDisplay")}])
+        return Message(
+            role="tool",
+            content="\n".join(piece.content for piece in pieces),
+            tool_call_id=as_name(call.get("id")),
+            name=as_name(call.get("name")),
+            is_error=call.get("status") in ("error", "cancelled") or any(piece.is_error for piece in pieces),
+            at=record.dates.parse(call.get("timestamp")),
+        )

@@ -1,0 +1,180 @@
+"""Zendesk's tickets, comments and users."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from extractor.readers.accounting import Doubt, Item, Origin, reported
+from extractor.readers.content import html_to_text, text_of, with_files
+from extractor.readers.conversation import assemble, outcome_named, posted
+from extractor.readers.formats import JsonReader, JsonRecord, Spool
+from extractor.readers.messages import is_message
+from extractor.readers.options import ReadOptions
+from extractor.readers.speakers import PRIVATE_NOTE, cast_speakers, is_named_agent
+from extractor.readers.times import Dates
+from extractor.readers.values import (
+    Fields,
+    as_fields,
+    as_flag,
+    as_list,
+    as_name,
+    as_text,
+    as_word,
+    dig,
+    first,
+    objects,
+    updated,
+)
+from extractor.records import Message, Role
+from extractor.records.base import storable
+
+_ROLES: dict[str, Role] = {"end-user": "user", "agent": "assistant", "admin": "assistant"}
+_TICKET_IN_URL = re.compile(r"/tickets/(\d+)")
+_NO_ID = "\0"
+_AUTOMATION = "-1"  # the author id of triggers and automations
+_TICKET_KEYS = ("subject", "status", "satisfaction_rating", "collaborator_ids", "description", "created_at")
+
+
+class _Part(NamedTuple):
+    """What one record says about a ticket. Until roles are known, a comment's `name` is its author's id."""
+
+    origin: Origin
+    ticket: Fields
+    comments: list[Message]
+
+
+class ZendeskReader(JsonReader):
+    """Gathers a ticket's comments, details and people from API pages, exports, audits and ticket events."""
+
+    name = "zendesk"
+
+    def __init__(self, options: ReadOptions) -> None:
+        super().__init__(options)
+        self._parts = Spool[_Part]()
+        self._people = Spool[tuple[Role, str | None]]()
+
+    def recognises(self, fields: Fields) -> bool:
+        has_comments = any("author_id" in comment for comment in _comments_in(fields)[:3])
+        is_event = "ticket_id" in fields and ("child_events" in fields or "events" in fields)
+        ticket = as_fields(fields.get("ticket")) or fields
+        return is_event or has_comments or _is_comment(fields) or _is_ticket(ticket) or _is_user(fields)
+
+    def add(self, record: JsonRecord) -> Iterable[Item]:
+        fields = record.fields
+        ticket = as_fields(fields.get("ticket")) or fields
+        on_ticket = objects([ticket.get(key) for key in ("requester", "submitter", "assignee")])
+        for person in [fields, *objects(fields.get("users")), *on_ticket]:
+            if (role := _ROLES.get(as_word(person.get("role")))) and (key := as_name(person.get("id"))):
+                self._people.add(key, (role, as_name(person.get("name"))))
+        comments = [fields] if _is_comment(fields) else _comments_in(fields) or _comments_in(ticket)
+        details = {}
+        if _is_ticket(ticket):
+            details = {key: ticket[key] for key in _TICKET_KEYS if key in ticket}
+            details["requester"] = ticket.get("requester_id") or dig(ticket, "requester", "id")
+        if details or comments:
+            part = _Part(record.origin, details, [_comment(comment, record) for comment in comments])
+            self._parts.add(_ticket_id(record, ticket, comments), part)
+        return ()
+
+    def finish(self) -> Iterator[Item]:
+        for key, part in self._parts.groups():
+            yield from reported(part.origin, self._conversation, key)
+
+    def _conversation(self, key: str) -> Iterator[Item]:
+        parts = self._parts.all(key)
+        ticket = {name: value for part in parts for name, value in part.ticket.items()}
+        requester = as_name(ticket.get("requester"))
+        listed = [comment for part in parts for comment in part.comments]
+        comments = list({comment.id or index: comment for index, comment in enumerate(listed)}.values())
+        if all(comment.at for comment in comments):
+            comments.sort(key=lambda comment: comment.at.timestamp() if comment.at else 0)
+        if not comments:
+            cause = "tickets without comments were read as their description alone; export the comments too"
+            yield Doubt(parts[0].origin, cause)
+            description = text_of(as_text(ticket.get("description")))
+            comments = [Message(role="user", name=requester, content=description)]
+        authors = (comment.name or "" for comment in comments if comment.role == "user")
+        stated = {author: self._stated_role(author, ticket, comments) for author in dict.fromkeys(authors)}
+        casting = cast_speakers(stated, self.options.agents)
+        if casting.warning and not requester:
+            yield Doubt(parts[0].origin, f"{casting.warning}; include=users exports the roles")
+        score = dig(ticket, "satisfaction_rating", "score")
+        yield assemble(
+            [self._spoken(comment, casting.roles) for comment in comments if comment.content],
+            id=(comments[0].id and f"comment-{comments[0].id}") if key.startswith(_NO_ID) else key,
+            user=requester or next((name for name, role in casting.roles.items() if role == "user"), None),
+            fallback_time=Dates().parse(ticket.get("created_at")),
+            outcome=outcome_named(as_word(score).removesuffix("_with_comment")),
+            title=ticket.get("subject"),
+            status=as_word(ticket.get("status")),
+        )
+
+    def _stated_role(self, author: str, ticket: Fields, comments: list[Message]) -> Role | None:
+        role, name = self._people.last(author) or (None, None)
+        requester = as_name(ticket.get("requester"))
+        if is_named_agent(self.options.agents, author, name):
+            return "assistant"
+        if author == requester:
+            return "user"
+        if role:
+            return role
+        if any(comment.role == "system" and comment.name == author for comment in comments):
+            return "assistant"  # Only agents can write private notes.
+        if author in map(as_name, as_list(ticket.get("collaborator_ids"))):
+            return "user"
+        return "assistant" if requester or author == _AUTOMATION else None
+
+    def _spoken(self, comment: Message, roles: dict[str, Role]) -> Message:
+        if comment.role == "system":
+            return updated(comment, name=None, content=PRIVATE_NOTE + comment.content)
+        _, name = self._people.last(comment.name or "") or (None, comment.name)
+        return updated(comment, role=roles[comment.name or ""], name=storable(name))
+
+
+def _is_comment(fields: Fields) -> bool:
+    has_body = any(key in fields for key in ("body", "html_body", "plain_body"))
+    return has_body and "author_id" in fields and any(key in fields for key in ("public", "html_body", "via"))
+
+
+def _is_ticket(fields: Fields) -> bool:
+    has_requester = "requester_id" in fields or isinstance(fields.get("requester"), dict)
+    return has_requester and any(key in fields for key in ("subject", "description", "comments"))
+
+
+def _is_user(fields: Fields) -> bool:
+    has_role = as_word(fields.get("role")) in _ROLES
+    return has_role and {"id", "name"} <= fields.keys() and not is_message(fields)
+
+
+def _comments_in(fields: Fields) -> list[Fields]:
+    events = objects(first(fields, "events", "child_events"))
+    shared = {
+        "author_id": first(fields, "author_id", "updater_id"),
+        "created_at": first(fields, "created_at", "timestamp"),
+    }
+    comments = [event for event in events if as_word(first(event, "event_type", "type")).endswith("comment")]
+    return objects(fields.get("comments")) or [{**shared, **comment} for comment in comments]
+
+
+def _comment(fields: Fields, record: JsonRecord) -> Message:
+    """Until the roles are known, a public comment is a `user` message and a private one a `system` one."""
+    record.account_for(fields, [], "body", "html_body", "plain_body", "via")
+    text = text_of(as_text(fields.get("body"))) or html_to_text(as_text(fields.get("html_body")))
+    text = text or as_text(fields.get("plain_body")).replace("&nbsp;", " ").strip()
+    role: Role = "system" if as_flag(fields.get("public")) is False else "user"
+    text = with_files(text, fields.get("attachments"), "file_name")
+    author = fields.get("author_id") or dig(fields, "author", "id")
+    return posted(role, text, author, fields.get("id"), record.dates.parse(fields.get("created_at")))
+
+
+def _ticket_id(record: JsonRecord, ticket: Fields, comments: list[Fields]) -> str:
+    """A page of comments names its ticket only in its links, if at all."""
+    fields = record.fields
+    stated = ticket.get("id") if _is_ticket(ticket) else fields.get("ticket_id")
+    if found := as_name(stated or (comments and comments[0].get("ticket_id")) or None):
+        return found
+    links = [fields.get("next_page"), fields.get("previous_page"), *as_fields(fields.get("links")).values()]
+    if in_link := _TICKET_IN_URL.search(" ".join(map(as_text, links))):
+        return in_link[1]
+    position = record.array if _is_comment(fields) else (record.origin.line, record.origin.item)
+    return f"{_NO_ID}{record.origin.file} {position}"
