@@ -13,9 +13,8 @@ from extractor.readers.values import (
     as_name,
     as_text,
     as_word,
-    dig,
-    first,
     objects,
+    pick,
     snake_keys,
     unwrap_json,
 )
@@ -115,16 +114,16 @@ def placeholder(kind: str, name: object = None) -> str:
 
 
 def file_placeholders(files: object, *name_keys: str) -> list[str]:
-    return [placeholder("file", first(file, *name_keys)) for file in objects(files)]
+    return [placeholder("file", pick(file, *name_keys)) for file in objects(files)]
 
 
 def decode_call(value: object) -> ToolCall:
     fields = as_fields(value)
     inner = as_fields(fields.get("function")) or as_fields(fields.get("custom")) or fields
-    arguments = first(inner, "arguments", "args", "input", "parameters", "action")
-    name = as_name(first(inner, "name", "tool_name", "toolName", "function_name"))
+    arguments = pick(inner, "arguments", "args", "input", "parameters", "action")
+    name = as_name(pick(inner, "name", "tool_name", "toolName", "function_name"))
     name = name or as_word(fields.get("type")).removesuffix("_call") or "tool"
-    call_id = as_name(first(fields, "call_id", "callId", "tool_call_id", "toolCallId", "tool_use_id", "id"))
+    call_id = as_name(pick(fields, "call_id", "callId", "tool_call_id", "toolCallId", "tool_use_id", "id"))
     return ToolCall(name=name, arguments=decode_arguments(arguments), id=call_id)
 
 
@@ -136,14 +135,14 @@ def decode_arguments(value: object) -> dict[str, object]:
 
 
 def decode_result(fields: Fields) -> Message:
-    output = first(fields, "content", "output", "result", "response", "tools")
-    is_failure = dig(output, "type") in _FAILED_OUTPUTS  # Vercel's AI SDK
-    text = plain_text(first(as_fields(output), "value", "reason", "type") if is_failure else output)
+    output = pick(fields, "content", "output", "result", "response", "tools")
+    is_failure = pick(output, "type") in _FAILED_OUTPUTS  # Vercel's AI SDK
+    text = plain_text(pick(output, "value", "reason", "type") if is_failure else output)
     return Message(
         role="tool",
         content=text,
-        tool_call_id=as_name(first(fields, "tool_use_id", "tool_call_id", "call_id", "id")),
-        name=as_name(first(fields, "name", "tool_name")),
+        tool_call_id=as_name(pick(fields, "tool_use_id", "tool_call_id", "call_id", "id")),
+        name=as_name(pick(fields, "name", "tool_name")),
         is_error=is_failure or has_failed(fields, text),
     )
 
@@ -153,7 +152,7 @@ def result_in_call(call: Fields) -> Message | None:
     fields = snake_keys(call)
     error = fields.get("error") or fields.get("error_text")
     if fields.get("state") in ("output-error", "output-denied"):
-        error = error or dig(fields, "approval", "reason") or fields["state"]
+        error = error or pick(fields, "approval.reason") or fields["state"]
     outputs = [output for key in _OUTPUT_KEYS if (output := fields.get(key)) is not None]
     if not (error or outputs) or fields.get("type") == "invalid_tool_call":
         return None
@@ -164,7 +163,7 @@ def result_in_call(call: Fields) -> Message | None:
 
 def has_failed(result: Fields, text: str = "") -> bool:
     """Whether the source marks a tool's result as an error."""
-    is_flagged = as_flag(first(result, "is_error", "isError")) or result.get("successful") is False
+    is_flagged = as_flag(pick(result, "is_error", "isError")) or result.get("successful") is False
     return bool(
         is_flagged or as_word(result.get("status")) in ("error", "failed") or _FAILED_TOOL.match(text)
     )
@@ -175,7 +174,7 @@ def reasoning_text(fields: Fields) -> str:
     for name in _REASONING_KEYS:
         value = fields.get(name)
         parts = as_list(value) or [value]
-        texts = [part if isinstance(part, str) else dig(part, "text") for part in parts]
+        texts = [part if isinstance(part, str) else pick(part, "text") for part in parts]
         if text := "\n".join(text for text in texts if text and isinstance(text, str)):
             return text
     return ""
@@ -188,7 +187,7 @@ def _classify(block: object) -> tuple[str, Fields]:
     if fields.get("type") == "text" and "text" in fields:
         return "text", fields
     fields = snake_keys(fields)
-    if kind := as_word(first(fields, "type", "part_kind")):
+    if kind := as_word(pick(fields, "type", "part_kind")):
         return kind.replace("-", "_"), fields
     for key in _KEYED:
         if fields.get(key) is not None:
@@ -201,7 +200,7 @@ def _classify(block: object) -> tuple[str, Fields]:
 def _is_shown_as_text(block: object) -> bool:
     """Tool output that merely has a `type` or a `text` field among others is data, not a block."""
     kind, fields = _classify(block)
-    if kind in _TEXT and isinstance(first(fields, "text", "content", "value"), str):
+    if kind in _TEXT and isinstance(pick(fields, "text", "content", "value"), str):
         return "type" in fields or len(fields) == 1
     payloads = ("source", "image_url", "data", "base64", "file_id", "file_data", "image", "input_audio")
     return kind in _MEDIA and any(name in fields for name in payloads)
@@ -209,8 +208,8 @@ def _is_shown_as_text(block: object) -> bool:
 
 def _add_block(content: Content, kind: str, fields: Fields, block: object) -> None:
     if kind in _TEXT:
-        text = first(fields, "text", "content", "refusal", "value")
-        content.texts.append(as_text(dig(text, "value") or text))
+        text = pick(fields, "text", "content", "refusal", "value")
+        content.texts.append(as_text(pick(text, "value") or text))
     elif kind in _REASONING:
         content.thoughts.append(reasoning_text(fields))
     elif kind.endswith(_CALLS):
@@ -236,15 +235,15 @@ def _add_block(content: Content, kind: str, fields: Fields, block: object) -> No
     elif (kind.startswith("tool_") or kind == "dynamic_tool") and "tool_call_id" in fields:
         _add_call(content, {"name": fields.get("tool_name") or kind.removeprefix("tool_"), **fields})
     elif kind in _MEDIA:
-        media = as_word(first(fields, "modality", "mime_type", "media_type")).partition("/")[0]
-        name = first(fields, "filename", "file_name", "title", "name") or dig(fields, "file", "filename")
+        media = as_word(pick(fields, "modality", "mime_type", "media_type")).partition("/")[0]
+        name = pick(fields, "filename", "file_name", "title", "name", "file.filename")
         content.texts.append(
             placeholder(media if media in ("image", "audio", "video") else _MEDIA[kind], name)
         )
     elif not kind:
         content.texts.append(as_text(block))
     elif kind not in _NOT_SPOKEN:
-        text = first(fields, "text", "content")
+        text = pick(fields, "text", "content")
         content.texts.append(text if isinstance(text, str) else placeholder(kind[:40]))
 
 
@@ -272,7 +271,7 @@ def shell_output(text: str) -> ShellOutput:
         text = text.rpartition("<hook_context>")[0].rstrip()
     text = fenced[1] if (fenced := _UNTRUSTED.fullmatch(text)) else text
     report = as_fields(unwrap_json(text)) if text.startswith("{") else {}
-    code = first({**report, **as_fields(report.get("metadata"))}, "exit_code")
+    code = pick({**report, **as_fields(report.get("metadata"))}, "exit_code")
     session = as_name(report.get("session_id")) if "wall_time_seconds" in report else None
     if isinstance(report.get("output"), str) and (isinstance(code, int) or session):
         text = report["output"]

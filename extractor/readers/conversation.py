@@ -17,9 +17,8 @@ from extractor.readers.values import (
     as_fields,
     as_list,
     as_name,
-    dig,
-    first,
     objects,
+    pick,
     snake_case,
     snake_keys,
     unwrap_json,
@@ -91,7 +90,7 @@ def decode_record(record: Mapping[str, object], dates: Dates) -> Transcript:
         raise InputError("the conversation has no messages; put them in a list named messages")
     check_count(len(as_list(record["messages"])))
     dates.learn(record.get(key) for key in RECORD_TIMES)
-    dates.learn(first(item, *TIME_KEYS) for item in objects(record["messages"]))
+    dates.learn(pick(item, *TIME_KEYS) for item in objects(record["messages"]))
     return with_messages(record, MessageDecoder(dates).decode(record["messages"]), dates)
 
 
@@ -174,7 +173,7 @@ def with_system_as_agent(messages: list[Message]) -> list[Message]:
 
 def _name(key: str, value: object) -> str | None:
     if isinstance(value, Mapping):
-        value = first(as_fields(value), "id", "$oid") or value
+        value = pick(value, "id", "$oid") or value
     # Dropping an odd scope or user would file the conversation where others can see it.
     if isinstance(value, bool | Mapping | list | tuple):
         raise InputError(f"{key} must be text or a number, not {type(value).__name__}")
@@ -184,12 +183,14 @@ def _name(key: str, value: object) -> str | None:
 def stated_user(record: Fields) -> object:
     """The owner under any usual spelling, such as `user_id` or `userId`, on the record or its messages."""
     fields = snake_keys(record)
-    if (user := first(fields, *USER_FIELDS)) is not None:
+    if (user := pick(fields, *USER_FIELDS)) is not None:
         return user
-    if "model" in fields and (user := dig(unwrap_json(fields.get("metadata")), "user_id")):  # Anthropic's API
+    if "model" in fields and (
+        user := pick(unwrap_json(fields.get("metadata")), "user_id")
+    ):  # Anthropic's API
         return user
     asked = (message for message in objects(fields.get("messages")) if message.get("role") == "user")
-    users = {as_name(first(message, "user_id", "userId")) for message in asked} - {None}
+    users = {as_name(pick(message, "user_id", "userId")) for message in asked} - {None}
     return users.pop() if len(users) == 1 else None
 
 
@@ -211,7 +212,7 @@ def unread_owners(
     """
     for name, value in fields.items():
         key = snake_case(str(name))
-        identifier = as_name(first(value, "id", "name", "email") if isinstance(value, Mapping) else value)
+        identifier = as_name(pick(value, "id", "name", "email") if isinstance(value, Mapping) else value)
         if len(str(name)) > 60 or identifier is None:
             continue
         if not has_user and _LIKE_A_USER.fullmatch(key):

@@ -51,7 +51,7 @@ from extractor.readers.messages import is_message
 from extractor.readers.options import MAX_MESSAGES, ReadOptions, ReadProblem, added_readers, format_named
 from extractor.readers.sources import Source, open_text
 from extractor.readers.times import Dates
-from extractor.readers.values import Fields, as_fields, dig, snake_case
+from extractor.readers.values import Fields, as_fields, pick, snake_case
 from extractor.records import Transcript
 
 _JSON_START = re.compile(r"(?:[\s\ufeff]+|(?://|```)[^\n]*)*+(?:\{|\[\s*(?:[\[{\]\"]|$))")
@@ -286,13 +286,12 @@ def _describe(error: Exception) -> str:
 
 
 def _has_more_pages(response: Fields) -> bool:
-    if (stated := response.get("has_more", dig(response, "meta", "has_more"))) is not None:
+    if (stated := response.get("has_more", pick(response, "meta.has_more"))) is not None:
         return stated is True
     if "end_of_stream" in response:
         return response["end_of_stream"] is False
-    page = dig(response, "meta", "page")
-    pages = dig(response, "meta", "totalPages")
+    page = pick(response, "meta.page")
+    pages = pick(response, "meta.totalPages")
     if isinstance(page, int) and isinstance(pages, int):
         return page < pages
-    links = (("next_page",), ("pages", "next"), ("cursors", "next"), ("meta", "cursor"), ("links", "next"))
-    return any(dig(response, *path) for path in links)
+    return bool(pick(response, "next_page", "pages.next", "cursors.next", "meta.cursor", "links.next"))

@@ -27,9 +27,8 @@ from extractor.readers.values import (
     as_list,
     as_name,
     as_word,
-    dig,
-    first,
     objects,
+    pick,
     snake_keys,
     unwrap_json,
     updated,
@@ -126,7 +125,7 @@ class MessageDecoder:
             self._add_message(fields)
 
     def _time(self, fields: Fields) -> datetime | None:
-        return self._dates.parse(first(fields, *TIME_KEYS))
+        return self._dates.parse(pick(fields, *TIME_KEYS))
 
     def _add_call_item(self, fields: Fields) -> None:
         own_arguments = {key: fields[key] for key in ("queries", "code", "operation") if fields.get(key)}
@@ -147,15 +146,15 @@ class MessageDecoder:
         role = self._role(fields)
         pieces = body_pieces(role, fields)
         at = self._time(fields)
-        message_id = storable(as_name(first(fields, "id", "uuid", "message_id")))
+        message_id = storable(as_name(pick(fields, "id", "uuid", "message_id")))
         for piece in pieces:
             if piece.texts or piece.calls or piece.reasoning or not piece.results:
                 said = Message(
                     role=role,
                     content=piece.text,
                     tool_calls=piece.calls,
-                    tool_call_id=as_name(first(fields, "tool_call_id", "toolCallId", "call_id")),
-                    name=as_name(first(fields, "name", "tool_name")),
+                    tool_call_id=as_name(pick(fields, "tool_call_id", "toolCallId", "call_id")),
+                    name=as_name(pick(fields, "name", "tool_name")),
                     is_error=role == "tool" and has_failed(fields, piece.text),
                     reasoning=piece.reasoning,
                     id=message_id,
@@ -178,7 +177,7 @@ class MessageDecoder:
             return "tool"
         if role := self.other_role(label):
             return role
-        found = "an unknown role" if first(fields, *ROLE_KEYS) is not None else "no role"
+        found = "an unknown role" if pick(fields, *ROLE_KEYS) is not None else "no role"
         remedy = "use user, assistant, tool or system (or customer, agent, human, ai)"
         raise InputError(f"it has {found}; {remedy}")
 
@@ -217,7 +216,7 @@ class MessageDecoder:
 def _is_written_by_langchain(role: Role, fields: Fields) -> bool:
     """Its middleware writes a summary as the user, and the notice of a failed or capped run as the agent."""
     if role == "user":
-        return bool(dig(fields, "additional_kwargs", "lc_source") == "summarization")
+        return bool(pick(fields, "additional_kwargs.lc_source") == "summarization")
     text = fields.get("content")
     return role == "assistant" and isinstance(text, str) and bool(_LANGCHAIN_NOTICE.match(text))
 
@@ -278,22 +277,22 @@ def message_fields(item: object) -> Fields:
 
 def stated_role(fields: Fields) -> Role | None:
     """The role that a message's fields give, or None if they hold only a name or nothing."""
-    if role := _spoken_role(fields) or _MESSAGE_ROLES.get(as_word(first(fields, *ROLE_KEYS))):
+    if role := _spoken_role(fields) or _MESSAGE_ROLES.get(as_word(pick(fields, *ROLE_KEYS))):
         return role
-    is_user = first(fields, "isCreatedByUser", "is_user")  # LibreChat, SillyTavern
+    is_user = pick(fields, "isCreatedByUser", "is_user")  # LibreChat, SillyTavern
     return None if not isinstance(is_user, bool) else "user" if is_user else "assistant"
 
 
 def speaker_label(fields: Fields) -> str | None:
     """What stands where the role belongs, which may be a person's or an agent's name."""
-    label = as_name(first(fields, *ROLE_KEYS))
+    label = as_name(pick(fields, *ROLE_KEYS))
     return label and unicodedata.normalize("NFC", label)
 
 
 def _spoken_role(fields: Fields) -> Role | None:
     """A field named `role` settles it. Without one, any of the others may hold a word for a role."""
     for label in map(fields.get, ROLE_KEYS if fields.get("role") is None else ("role",)):
-        word = as_word(label if isinstance(label, str) else first(as_fields(label), "role", "type"))
+        word = as_word(label if isinstance(label, str) else pick(label, "role", "type"))
         if role := word and role_named(found[1] if (found := _LANGCHAIN_CLASS.fullmatch(word)) else word):
             return role
     return None
@@ -305,7 +304,7 @@ def body_pieces(role: Role, fields: Fields) -> list[Content]:
     body = _body(role, fields)
     if body is None and not any(key in fields for key in BODY_KEYS):
         fields = snake_keys(fields)
-        body = first(fields, *CONTENT_KEYS)
+        body = pick(fields, *CONTENT_KEYS)
         if body is None and role == "user" and not any(key in fields for key in CONTENT_KEYS):
             raise InputError("it has no content; put its text in a field named content")
     pieces = split_content(body)
@@ -319,9 +318,9 @@ def body_pieces(role: Role, fields: Fields) -> list[Content]:
 
 
 def _body(role: Role, fields: Fields) -> object:
-    body = first(fields, *CONTENT_KEYS)
+    body = pick(fields, *CONTENT_KEYS)
     if body is None and role == "tool":
-        return first(fields, "result", "output", "error")
+        return pick(fields, "result", "output", "error")
     if body == [] and isinstance(fields.get("text"), str):
         return fields["text"]
     if role != "assistant":
@@ -350,7 +349,7 @@ def _add_tagged(opening: Content, fields: Fields) -> None:
 def _add_listed(pieces: list[Content], fields: Fields, extras: Fields) -> None:
     """Add the reasoning, the refusal and the calls that have fields of their own."""
     for source in (fields, extras):
-        thought = first(source, "reasoning", "reasoning_content", "thinking")
+        thought = pick(source, "reasoning", "reasoning_content", "thinking")
         if thought is not None:
             pieces[0].thoughts.append(reasoning_text(as_fields(thought) or {"text": thought}))
         if isinstance(refusal := source.get("refusal"), str):
@@ -371,7 +370,7 @@ def _add_listed(pieces: list[Content], fields: Fields, extras: Fields) -> None:
 
 
 def _listed_calls(fields: Fields) -> list[Fields]:
-    listed = unwrap_json(first(fields, "tool_calls", "toolCalls"))
+    listed = unwrap_json(pick(fields, "tool_calls", "toolCalls"))
     calls = [*(as_list(listed) or [listed]), *as_list(fields.get("invalid_tool_calls"))]
     calls = [call for call in calls if call] or [unwrap_json(fields.get("function_call"))]
     if any(call and not as_fields(call) for call in calls):

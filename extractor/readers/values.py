@@ -39,19 +39,16 @@ def objects(value: object) -> list[Fields]:
     return [fields for member in as_list(value) if (fields := as_fields(member))]
 
 
-def first(fields: Fields, *names: str) -> Any:
-    """The first of these fields that has a value."""
-    for name in names:
-        value = fields.get(name)
-        if value is not None and value != "":
-            return value
+def pick(value: object, *paths: str) -> Any:
+    """The first of these fields that has a value. A path such as `author.name` also reaches inside one."""
+    fields = as_fields(value)
+    for path in paths:
+        if (found := fields.get(path)) is None and "." in path:
+            outer, _, inner = path.partition(".")
+            found = pick(fields.get(outer), inner)
+        if found is not None and found != "":
+            return found
     return None
-
-
-def dig(value: object, *path: str) -> Any:
-    for name in path:
-        value = as_fields(value).get(name)
-    return value
 
 
 def as_word(value: object) -> str:

@@ -14,7 +14,7 @@ from extractor.readers.messages import TIME_KEYS, MessageDecoder, message_fields
 from extractor.readers.options import MAX_GROUP_BYTES, ReadOptions, check_count, megabytes
 from extractor.readers.speakers import GUESSED_ROLES, cast_speakers, is_named_agent, role_within
 from extractor.readers.times import Dates
-from extractor.readers.values import Fields, first, objects
+from extractor.readers.values import Fields, objects, pick
 from extractor.records import Message, Role
 
 UNKNOWN_ROLE = (
@@ -43,7 +43,7 @@ class JsonRecord:
     def decode(self, items: Sequence[object], agents: Sequence[str] = ()) -> list[Message]:
         """Decode messages from this record, noting what was guessed or left out."""
         check_count(len(items))
-        self.dates.learn(first(item, *TIME_KEYS) for item in objects(items))
+        self.dates.learn(pick(item, *TIME_KEYS) for item in objects(items))
         messages = _ListDecoder(self, items, agents).decode(items)
         self.read.extend(messages)
         return messages

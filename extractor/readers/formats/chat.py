@@ -25,9 +25,8 @@ from extractor.readers.values import (
     as_fields,
     as_list,
     as_name,
-    dig,
-    first,
     objects,
+    pick,
     snake_keys,
     unwrap_json,
     updated,
@@ -70,7 +69,7 @@ class ChatReader(JsonReader):
         if items is None:
             return "messages" in fields or _is_exchange(fields)
         # Messages of several conversations in one list are the rows of a table.
-        ids = {as_name(first(item, "conversation_id", "thread_id")) for item in objects(items[:10_000])}
+        ids = {as_name(pick(item, "conversation_id", "thread_id")) for item in objects(items[:10_000])}
         return len(ids - {None}) <= 1 or any(key in request for key in _ID_KEYS)
 
     def add(self, record: JsonRecord) -> Iterator[Item]:
@@ -80,7 +79,7 @@ class ChatReader(JsonReader):
         items = [*system_prompt(request), *_with_response(listed, fields)]
         native = {
             **fields,
-            "id": first(fields, *_ID_KEYS),
+            "id": pick(fields, *_ID_KEYS),
             "user": stated_user({**request, **fields}),
             "metadata": unwrap_json(fields.get("metadata")),
             "messages": items,
@@ -164,7 +163,7 @@ def _is_exchange(fields: Fields) -> bool:
     """Whether it is a request with a plain prompt, or a response alone."""
     if isinstance(fields.get("input"), str):
         return "model" in fields or "output" in fields
-    replies = objects(first(fields, "choices", "output"))
+    replies = objects(pick(fields, "choices", "output"))
     return bool(replies) and is_message(replies[0])
 
 
@@ -179,7 +178,7 @@ def _with_response(items: list[Any] | None, fields: Fields) -> list[Any]:
         if times and isinstance(times[0], int) and isinstance(times[-1], int) and times[0] > times[-1]:
             items = items[::-1]
     replies = response_messages({key: fields[key] for key in ("choices",) if key in fields})
-    replies = replies or response_messages(first(fields, *_RESPONSE_KEYS) or as_fields(fields.get("chosen")))
+    replies = replies or response_messages(pick(fields, *_RESPONSE_KEYS) or as_fields(fields.get("chosen")))
     return _without_repeats(items, replies)
 
 
@@ -188,7 +187,7 @@ def _without_repeats(items: list[Any], replies: list[Any]) -> list[Any]:
     if not items or not replies:
         return items or replies
     first_text, last_text, reply_text = (
-        first(as_fields(item), "content", "value") for item in (items[0], items[-1], replies[0])
+        pick(item, "content", "value") for item in (items[0], items[-1], replies[0])
     )
     if len(replies) > len(items) and first_text and reply_text == first_text:
         return replies
@@ -197,9 +196,9 @@ def _without_repeats(items: list[Any], replies: list[Any]) -> list[Any]:
 
 def system_prompt(request: Fields) -> list[Fields]:
     """The prompt that Anthropic, Gemini and the Responses API keep outside the messages."""
-    prompt = first(request, "system", "system_prompt", "instructions", "system_instruction")
-    prompt = prompt or dig(request, "config", "system_instruction")
-    text = plain_text(dig(prompt, "parts") or prompt)
+    prompt = pick(request, "system", "system_prompt", "instructions", "system_instruction")
+    prompt = prompt or pick(request, "config.system_instruction")
+    text = plain_text(pick(prompt, "parts") or prompt)
     return [{"role": "system", "content": text}] if prompt else []
 
 
@@ -214,7 +213,7 @@ def request_messages(payload: object, depth: int = 0) -> list[Any]:
     fields = snake_keys(as_fields(value))
     for key in (*_PROMPT_KEYS, *_EITHER_KEYS):
         if found := request_messages(fields.get(key), depth + 1) if key in fields else []:
-            history = _as_messages(first(fields, "chat_history", "history"), "user")
+            history = _as_messages(pick(fields, "chat_history", "history"), "user")
             return [*system_prompt(fields), *(history if key != "messages" else []), *found]
     return []
 
@@ -264,11 +263,11 @@ def last_branch(items: list[Any], conversation: Fields) -> list[Any]:
         return _last_nested_branch(items)
     if not any(key in as_fields(item) for item in items[:3] for key in _PARENT_KEYS):
         return items
-    nodes = {as_name(first(as_fields(item), *_MESSAGE_IDS)): item for item in items}
-    parents = {key: as_name(first(as_fields(item), *_PARENT_KEYS)) for key, item in nodes.items()}
+    nodes = {as_name(pick(item, *_MESSAGE_IDS)): item for item in items}
+    parents = {key: as_name(pick(item, *_PARENT_KEYS)) for key, item in nodes.items()}
     if None in nodes or len(nodes) < len(items) or not _has_alternatives(nodes, parents):
         return items
-    stated = as_name(first(conversation, *_LEAF_KEYS))
+    stated = as_name(pick(conversation, *_LEAF_KEYS))
     inner = set(parents.values())
     leaves = [stated] if stated in nodes else (key for key in reversed(nodes) if key not in inner)
     # A stray message that has lost its parent does not end the chat.
@@ -301,7 +300,7 @@ def _side(item: object) -> str | None:
 
 
 def _nested_in(item: object) -> list[Any]:
-    children = as_list(dig(item, "children"))
+    children = as_list(pick(item, "children"))
     last = children[-1] if children else None
     return children if isinstance(last, dict) and (is_message(last) or "children" in last) else []
 

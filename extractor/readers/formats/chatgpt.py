@@ -11,17 +11,7 @@ from extractor.readers.conversation import assemble, join_steps, outcome_named, 
 from extractor.readers.formats import JsonReader, JsonRecord
 from extractor.readers.options import ReadOptions
 from extractor.readers.speakers import role_named
-from extractor.readers.values import (
-    Fields,
-    as_fields,
-    as_list,
-    as_name,
-    as_text,
-    as_word,
-    dig,
-    first,
-    objects,
-)
+from extractor.readers.values import Fields, as_fields, as_list, as_name, as_text, as_word, objects, pick
 from extractor.records import Message, Outcome, ToolCall
 
 _NOT_SHOWN = frozenset({"user_editable_context", "model_editable_context", "reasoning_recap"})
@@ -50,7 +40,7 @@ class ChatGptReader(JsonReader):
         if _is_comparison(fields):
             return
         if "mapping" not in fields and "linear_conversation" not in fields:
-            self._ratings[as_name(first(fields, "message_id", "id"))] = outcome_named(fields["rating"])
+            self._ratings[as_name(pick(fields, "message_id", "id"))] = outcome_named(fields["rating"])
             return
         tree = {as_name(key): as_fields(node) for key, node in as_fields(fields.get("mapping")).items()}
         current = fields.get("current_node")
@@ -67,8 +57,8 @@ class ChatGptReader(JsonReader):
         is_answered = shown and shown[-1].role == "assistant" and shown[-1].id
         yield assemble(
             join_steps(shown),
-            id=first(fields, "conversation_id", "id"),
-            fallback_time=record.dates.parse(first(fields, "update_time", "create_time")),
+            id=pick(fields, "conversation_id", "id"),
+            fallback_time=record.dates.parse(pick(fields, "update_time", "create_time")),
             outcome=self._ratings.get(shown[-1].id) if is_answered else None,
             title=fields.get("title"),
         )
@@ -93,7 +83,7 @@ def _final_branch(nodes: dict[str | None, Fields], current: str | None) -> list[
 
 
 def _created(node: Fields) -> float:
-    created = dig(node, "message", "create_time")
+    created = pick(node, "message.create_time")
     return created if isinstance(created, int | float) else 0
 
 
@@ -104,7 +94,7 @@ def _message(fields: Fields, record: JsonRecord) -> Message | None:
     is_hidden = metadata.get("is_visually_hidden_from_conversation") or metadata.get("is_user_system_message")
     if not fields or is_hidden or kind in _NOT_SHOWN:
         return None
-    role = role_named(as_word(dig(fields, "author", "role") or fields.get("role")))
+    role = role_named(as_word(pick(fields, "author.role", "role")))
     if role is None:
         record.doubt("a message's author has no known role, so the message was kept as a system note")
         role = "system"
@@ -114,20 +104,18 @@ def _message(fields: Fields, record: JsonRecord) -> Message | None:
     message = partial(Message, role=role, id=as_name(fields.get("id")), at=at)
     recipient = as_name(fields.get("recipient")) or "all"
     if kind == "thoughts":
-        thoughts = (as_text(first(one, "content", "summary")) for one in objects(content.get("thoughts")))
+        thoughts = (as_text(pick(one, "content", "summary")) for one in objects(content.get("thoughts")))
         return message(reasoning="\n".join(thoughts) or None)
     if role == "assistant" and recipient != "all":
         return message(tool_calls=[ToolCall(name=recipient, arguments=decode_arguments(text))])
     if role == "tool":
-        name = as_name(dig(fields, "author", "name"))
+        name = as_name(pick(fields, "author.name"))
         return message(content=text, name=name, is_error=kind == "system_error") if text else None
     if role == "user":
         files = objects(metadata.get("attachments"))
         if placeholder("image") in text:  # The images are among the parts too.
             files = [
-                file
-                for file in files
-                if not as_word(first(file, "mime_type", "mimeType")).startswith("image")
+                file for file in files if not as_word(pick(file, "mime_type", "mimeType")).startswith("image")
             ]
         return message(content="\n".join([text, *file_placeholders(files, "name")]).strip())
     return message(content=_CITATION.sub("", _ENTITY.sub(r"\1", text)))
@@ -135,18 +123,18 @@ def _message(fields: Fields, record: JsonRecord) -> Message | None:
 
 def _text(content: Fields) -> str:
     if "parts" not in content:
-        return as_text(first(content, "text", "result", "content", "summary"))
+        return as_text(pick(content, "text", "result", "content", "summary"))
     parts = as_list(content["parts"])
-    is_transcribed = any(dig(part, "content_type") == "audio_transcription" for part in parts)
+    is_transcribed = any(pick(part, "content_type") == "audio_transcription" for part in parts)
     return "\n".join(filter(None, (_part(part, is_transcribed) for part in parts)))
 
 
 def _part(part: object, is_transcribed: bool) -> str:
     if part is None or isinstance(part, str):
         return part or ""
-    if (text := dig(part, "text")) is not None:
+    if (text := pick(part, "text")) is not None:
         return as_text(text)
-    kind = as_word(dig(part, "content_type"))
+    kind = as_word(pick(part, "content_type"))
     if "audio" in kind:
         return "" if is_transcribed else placeholder("audio")
     return placeholder("image" if "image" in kind else "file")

@@ -14,7 +14,7 @@ from extractor.readers.accounting import Item, Origin, UnknownFormatError, repor
 from extractor.readers.conversation import assemble
 from extractor.readers.formats import JsonRecord
 from extractor.readers.times import Dates
-from extractor.readers.values import as_fields, as_list, as_word, dig, first
+from extractor.readers.values import as_fields, as_list, as_word, pick
 
 if TYPE_CHECKING:
     from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
@@ -136,7 +136,7 @@ def _conversations(
             record = JsonRecord({}, origin, Dates())
             decoded = record.decode(messages)
             yield from record.doubts
-            user = first(latest.metadata, "user_id", "langgraph_auth_user_id")
+            user = pick(latest.metadata, "user_id", "langgraph_auth_user_id")
             yield assemble(
                 decoded, id=thread, user=user, fallback_time=Dates().parse(latest.checkpoint["ts"])
             )
@@ -159,7 +159,7 @@ def _is_finished(latest: "CheckpointTuple") -> bool:
 
 def _messages(saver: "BaseCheckpointSaver[str]", latest: "CheckpointTuple") -> list[Any]:
     values = latest.checkpoint["channel_values"]
-    stored = first(values, "messages", "__root__")
+    stored = pick(values, "messages", "__root__")
     if stored is not None or "messages" not in latest.checkpoint["channel_versions"]:
         return as_list(stored)
     history = saver.get_delta_channel_history(config=latest.config, channels=["messages"])["messages"]
@@ -172,11 +172,11 @@ def _replay(updates: Iterable[object]) -> list[Any]:
     for update in updates:
         if "__overwrite__" in as_fields(update):
             messages = {}
-            update = dig(update, "__overwrite__")
+            update = pick(update, "__overwrite__")
         is_pair = len(as_list(update)) == 2 and isinstance(as_list(update)[0], str)
         for message in update if isinstance(update, list) and not is_pair else [update]:
-            key = dig(message, "id") if isinstance(dig(message, "id"), str) else object()
-            if as_word(dig(message, "type")) != "remove":
+            key = pick(message, "id") if isinstance(pick(message, "id"), str) else object()
+            if as_word(pick(message, "type")) != "remove":
                 messages[key] = ("user", message) if isinstance(message, str) else message
             elif key == _REMOVE_ALL:
                 messages = {}

@@ -6,17 +6,7 @@ from dataclasses import dataclass, field
 from extractor.readers.formats import JsonRecord
 from extractor.readers.formats.sessions import Log, SessionReader, separate_typed
 from extractor.readers.speakers import role_named
-from extractor.readers.values import (
-    Fields,
-    as_fields,
-    as_list,
-    as_name,
-    as_text,
-    as_word,
-    dig,
-    first,
-    updated,
-)
+from extractor.readers.values import Fields, as_fields, as_list, as_name, as_text, as_word, pick, updated
 from extractor.records import Message
 
 # A log may open with one of these kinds of line, each known by a field of its own.
@@ -80,12 +70,12 @@ class ClaudeCodeReader(SessionReader[_Log]):
             return True
         if not uuid and "message" not in fields:
             return False
-        line = _Line(as_name(first(fields, "parentUuid", "logicalParentUuid")), [])
-        line.reply = as_name(dig(fields, "message", "id"))
+        line = _Line(as_name(pick(fields, "parentUuid", "logicalParentUuid")), [])
+        line.reply = as_name(pick(fields, "message.id"))
         log = self._log_of(record, line.parent)
         log.folder = fields.get("cwd", log.folder)
         log.branch = fields.get("gitBranch", log.branch)
-        log.forked_from = as_name(dig(fields, "forkedFrom", "sessionId")) or log.forked_from
+        log.forked_from = as_name(pick(fields, "forkedFrom.sessionId")) or log.forked_from
         key = uuid or f"line {len(log.lines)}"
         earlier = log.lines.setdefault(key, line)  # Even a broken line links its neighbours.
         if (messages := _messages(record, is_typed=not log.is_subagent)) is None:
@@ -105,7 +95,7 @@ class ClaudeCodeReader(SessionReader[_Log]):
 
     def _log_of(self, record: JsonRecord, parent: str | None) -> _Log:
         fields = record.fields
-        session = as_name(first(fields, "sessionId", "session_id"))
+        session = as_name(pick(fields, "sessionId", "session_id"))
         is_subagent = bool(fields.get("isSidechain") or fields.get("parent_tool_use_id"))
         agent = (as_name(fields.get("agentId")) or "subagent") if is_subagent else None
         for log in reversed(self.logs):
@@ -192,12 +182,12 @@ def _messages(record: JsonRecord, *, is_typed: bool) -> list[Message] | None:
     role = as_word(fields.get("type"))
     body = fields.get("message")
     message = {"content": body} if isinstance(body, str) else as_fields(body)
-    sender = dig(fields, "origin", "kind")
-    if dig(fields, "attachment", "type") == "queued_command":  # typed while the agent was working
+    sender = pick(fields, "origin.kind")
+    if pick(fields, "attachment.type") == "queued_command":  # typed while the agent was working
         queued = fields["attachment"]
         role = "user"
         message = {"content": queued.get("prompt")}
-        sender = dig(queued, "origin", "kind")
+        sender = pick(queued, "origin.kind")
         is_typed &= queued.get("commandMode") in (None, "prompt")
     elif role == "system" and "<local-command-" in as_text(fields.get("content")):
         role = "user"

@@ -18,9 +18,8 @@ from extractor.readers.values import (
     as_name,
     as_text,
     as_word,
-    dig,
-    first,
     loads,
+    pick,
     unwrap_json,
     updated,
 )
@@ -206,7 +205,7 @@ class CodexReader(SessionReader[_Rollout]):
 
     def kind_of(self, line: Fields) -> str:
         item = line.get("item") if line.get("type") == "item.completed" else None
-        inner = dig(line, "payload", "type") or dig(item, "type")
+        inner = pick(line, "payload.type") or pick(item, "type")
         return "/".join(as_text(kind) for kind in (line.get("type"), inner) if kind)
 
     def take(self, record: JsonRecord) -> bool:
@@ -217,9 +216,9 @@ class CodexReader(SessionReader[_Rollout]):
             self.log_for(_rollout_of(header, record.origin))
         rollout = self.logs[-1]
         kind = self.kind_of(line)
-        run = as_fields(dig(line, "payload", "item")) if kind == "event_msg/item_completed" else {}
+        run = as_fields(pick(line, "payload.item")) if kind == "event_msg/item_completed" else {}
         if kind == "event_msg/thread_rolled_back":
-            rollout.roll_back(dig(line, "payload", "num_turns"))
+            rollout.roll_back(pick(line, "payload.num_turns"))
         elif run.get("type") == "CommandExecution" and run.get("source") not in _NOT_THE_MODELS:
             rollout.add_run(*record.decode_line(_run(run)))
         elif not header:
@@ -233,18 +232,18 @@ class CodexReader(SessionReader[_Rollout]):
 def _rollout_of(header: Fields, origin: Origin) -> _Rollout:
     return _Rollout(
         origin,
-        id=as_name(first(header, "id", "thread_id", "session_id")),
+        id=as_name(pick(header, "id", "thread_id", "session_id")),
         folder=header.get("cwd"),
-        branch=dig(header, "git", "branch"),
+        branch=pick(header, "git.branch"),
         started=header.get("timestamp"),
         forked_from=as_name(header.get("forked_from_id")),
-        is_subagent=dig(header, "source", "subagent") is not None,
+        is_subagent=pick(header, "source.subagent") is not None,
     )
 
 
 def _header_in(line: Fields) -> Fields:
     if as_word(line.get("type")) == "session_meta":
-        return as_fields(dig(line, "payload", "meta")) or as_fields(line.get("payload"))
+        return as_fields(pick(line, "payload.meta")) or as_fields(line.get("payload"))
     return line if _is_bare_header(line) else {}
 
 
@@ -288,7 +287,7 @@ def _response_item(item: Fields, rollout: _Rollout) -> Iterator[Fields]:
         yield from _turn("item", role, texts, rollout)
     elif kind == "reasoning":
         for part in as_list(item.get("summary")) or as_list(item.get("content")):
-            yield from _thought("item", as_text(dig(part, "text") or part), rollout)
+            yield from _thought("item", as_text(pick(part, "text") or part), rollout)
     elif (wrapped := as_fields(unwrap_json(item.get("output")))).keys() == {"content", "success"}:
         yield {**item, "output": wrapped["content"], "is_error": wrapped["success"] is False}
     else:
@@ -318,14 +317,14 @@ def _run(item: Fields) -> Fields:
     """A command that has run, as the model would have called it. The log has the shell's own arguments."""
     words = [as_text(word) for word in as_list(item.get("command")) or [item.get("command")]]
     is_for_shell = len(words) == 1 or words[-2].lower() in ("-c", "-lc", "-command", "/c")
-    output = first(item, "aggregated_output") or as_text(item.get("stdout")) + as_text(item.get("stderr"))
+    output = pick(item, "aggregated_output") or as_text(item.get("stdout")) + as_text(item.get("stderr"))
     return _step(item, "exec_command", {"cmd": words[-1] if is_for_shell else shlex.join(words)}, output)
 
 
 def _step(item: Fields, tool: object, arguments: object, output: object) -> Fields:
     """A call with its result inside it."""
     failed = bool(item.get("exit_code")) or item.get("status") in ("failed", "declined")
-    result = {"output": output or first(item, "result", "error") or "", "is_error": failed}
+    result = {"output": output or pick(item, "result", "error") or "", "is_error": failed}
     return {
         "role": "assistant",
         "tool_calls": [{"id": item.get("id"), "name": tool, "args": arguments, **result}],
@@ -333,7 +332,7 @@ def _step(item: Fields, tool: object, arguments: object, output: object) -> Fiel
 
 
 def _exec_item(item: Fields) -> Iterator[Fields]:
-    kind = as_word(first(item, "type", "item_type"))
+    kind = as_word(pick(item, "type", "item_type"))
     if kind in ("agent_message", "assistant_message", "reasoning"):
         yield {"role": "assistant", "reasoning" if kind == "reasoning" else "content": item.get("text")}
     elif kind in ("command_execution", "file_change", "mcp_tool_call", "web_search"):
@@ -349,6 +348,6 @@ def _exec_item(item: Fields) -> Iterator[Fields]:
         yield {
             "type": "function_call_output",
             "call_id": item.get("id"),
-            "output": first(item, "aggregated_output", "result", "error"),
+            "output": pick(item, "aggregated_output", "result", "error"),
             "is_error": bool(item.get("exit_code")) or item.get("status") in ("failed", "declined"),
         }

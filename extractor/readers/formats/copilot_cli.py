@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from extractor.readers.formats import JsonRecord
 from extractor.readers.formats.sessions import Log, SessionReader
-from extractor.readers.values import Fields, as_fields, as_name, dig, first, objects
+from extractor.readers.values import Fields, as_fields, as_name, objects, pick
 
 # The events that become system messages, each with the field that holds its text.
 _NOTICES = {
@@ -44,7 +44,7 @@ class CopilotCliReader(SessionReader[_Log]):
         kind = self.kind_of(line)
         data = as_fields(line.get("data"))
         header = data if kind == "session.start" else {}
-        folder, branch = dig(header, "context", "cwd"), dig(header, "context", "branch")
+        folder, branch = pick(header, "context.cwd"), pick(header, "context.branch")
         log = self.log_for(_Log(record.origin, as_name(header.get("sessionId")), folder, branch))
         if data.get("parentToolCallId") or line.get("agentId"):
             return True  # A subagent's work comes back as a tool's result.
@@ -64,10 +64,10 @@ class CopilotCliReader(SessionReader[_Log]):
     def _item(self, kind: str, data: Fields, log: _Log) -> Fields | None:
         if kind == "user.message":
             role = "user" if data.get("source") in (None, "user") else "system"
-            files = [{"name": first(one, "displayName", "path")} for one in objects(data.get("attachments"))]
+            files = [{"name": pick(one, "displayName", "path")} for one in objects(data.get("attachments"))]
             return {"role": role, "content": data.get("content"), "attachments": files}
         if kind == "hook.start" and data.get("hookType") == "userPromptSubmitted" and not log.has_prompts:
-            return {"role": "user", "content": dig(data, "input", "prompt")}
+            return {"role": "user", "content": pick(data, "input.prompt")}
         if kind == "assistant.message":
             said = {"content": data.get("content"), "reasoning": data.get("reasoningText")}
             return {"role": "assistant", **said, "tool_calls": objects(data.get("toolRequests"))}
@@ -75,10 +75,10 @@ class CopilotCliReader(SessionReader[_Log]):
             is_requested = as_name(data.get("toolCallId")) in log.call_ids
             return {"role": "assistant", "tool_calls": [] if is_requested else [data]}
         if kind == "tool.execution_complete":
-            result = first(as_fields(data.get("result")), "content", "detailedContent")
+            result = pick(data.get("result"), "content", "detailedContent")
             return {
                 "role": "system" if data.get("isUserRequested") else "tool",
-                "content": dig(data, "error", "message") or result or first(data, "error", "output"),
+                "content": pick(data, "error.message") or result or pick(data, "error", "output"),
                 "tool_call_id": data.get("toolCallId"),
                 "is_error": data.get("success") is False,
             }

@@ -5,7 +5,7 @@ from pathlib import PurePath
 from extractor.readers.formats import JsonRecord
 from extractor.readers.formats.sessions import Log, SessionReader
 from extractor.readers.formats.text_calls import with_text_calls
-from extractor.readers.values import Fields, as_list, dig
+from extractor.readers.values import Fields, as_list, pick
 
 
 class CursorReader(SessionReader[Log]):
@@ -15,7 +15,7 @@ class CursorReader(SessionReader[Log]):
     bookkeeping = ("turn_ended",)
 
     def recognises(self, fields: Fields) -> bool:
-        return fields.keys() == {"role", "message"} and bool(as_list(dig(fields, "message", "content")))
+        return fields.keys() == {"role", "message"} and bool(as_list(pick(fields, "message.content")))
 
     def take(self, record: JsonRecord) -> bool:
         if not {"role", "message"} <= record.fields.keys():

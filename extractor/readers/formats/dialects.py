@@ -8,17 +8,7 @@ from extractor.readers.accounting import Item
 from extractor.readers.conversation import assemble, without_blanks
 from extractor.readers.formats import JsonReader, JsonRecord
 from extractor.readers.formats.chat import conversation_in, last_branch
-from extractor.readers.values import (
-    Fields,
-    as_fields,
-    as_list,
-    as_name,
-    as_text,
-    dig,
-    first,
-    objects,
-    snake_keys,
-)
+from extractor.readers.values import Fields, as_fields, as_list, as_name, as_text, objects, pick, snake_keys
 
 _OPENCODE_MARKERS = ("step-start", "step-finish", "snapshot", "patch", "agent", "retry", "compaction")
 _VAPI_CALLS = ("PhoneCall", "webCall", "websocketCall", "call-report")
@@ -39,9 +29,9 @@ class ClaudeAiReader(JsonReader):
         messages = record.decode([_as_api_message(message) for message in branch])
         yield assemble(
             without_blanks(messages),
-            id=first(fields, "uuid", "id"),
-            user=dig(fields, "account", "uuid"),
-            fallback_time=record.dates.parse(first(fields, "updated_at", "created_at")),
+            id=pick(fields, "uuid", "id"),
+            user=pick(fields, "account.uuid"),
+            fallback_time=record.dates.parse(pick(fields, "updated_at", "created_at")),
             title=fields.get("name"),
         )
 
@@ -51,7 +41,7 @@ def _as_api_message(message: Fields) -> Fields:
     # `text` repeats the blocks, with a notice in place of each tool call.
     has_blocks = any(block.get("type") != "text" or block.get("text") for block in blocks)
     files = objects(message.get("attachments")) + objects(message.get("files") or message.get("files_v2"))
-    text = first(message, "text") or (not blocks and message.get("content")) or ""
+    text = pick(message, "text") or (not blocks and message.get("content")) or ""
     return {
         **message,
         "content": blocks if has_blocks else text,
@@ -83,14 +73,14 @@ class AtifReader(Dialect):
     def as_native(self, record: JsonRecord) -> Fields:
         fields = record.fields
         return {
-            "id": first(fields, "trajectory_id", "session_id"),
+            "id": pick(fields, "trajectory_id", "session_id"),
             "messages": [item for step in objects(fields["steps"]) for item in self._items(step)],
         }
 
     def _items(self, step: Fields) -> Iterator[Fields]:
         said = {"role": step.get("source"), "content": step.get("message"), "message": None}
         yield {**step, **said, "observation": None}
-        for result in objects(dig(step, "observation", "results")):
+        for result in objects(pick(step, "observation.results")):
             # Where the agent wrote its call as text, the result names none.
             is_called = result.get("source_call_id") or step.get("tool_calls")
             if is_called or result.get("content"):
@@ -98,7 +88,7 @@ class AtifReader(Dialect):
                     **result,
                     "role": "tool" if is_called or step.get("source") == "agent" else "system",
                     "tool_call_id": result.get("source_call_id"),
-                    "is_error": dig(result, "extra", "is_error"),
+                    "is_error": pick(result, "extra.is_error"),
                     "at": step.get("timestamp"),
                 }
 
@@ -136,12 +126,12 @@ class AdkReader(Dialect):
 
     def _item(self, event: Fields, record: JsonRecord) -> Fields | None:
         role = "user" if event.get("author") == "user" else "assistant"
-        content: object = as_list(dig(event, "content", "parts"))
-        if not content and (heard := dig(event, "input_transcription", "text")):
+        content: object = as_list(pick(event, "content.parts"))
+        if not content and (heard := pick(event, "input_transcription.text")):
             role = "user"
             content = heard
-        content = content or dig(event, "output_transcription", "text")
-        if not content and (error := first(event, "error_message", "error_code")):
+        content = content or pick(event, "output_transcription.text")
+        if not content and (error := pick(event, "error_message", "error_code")):
             role = "system"
             content = error
         event = {**event, "actions": None, "type": None}  # `actions` changes the session's state.
@@ -158,15 +148,15 @@ class VapiReader(Dialect):
     def recognises(self, fields: Fields) -> bool:
         report = self._report(fields)
         is_call = as_text(report.get("type")).endswith(_VAPI_CALLS)
-        return isinstance(dig(report, "artifact", "messages"), list) or (is_call and "messages" in report)
+        return isinstance(pick(report, "artifact.messages"), list) or (is_call and "messages" in report)
 
     def as_native(self, record: JsonRecord) -> Fields:
         report = self._report(record.fields)
         call = {**as_fields(report.get("call")), **report}
         return {
             "id": call.get("id"),
-            "user": call.get("customerId") or dig(call, "customer", "number"),
-            "messages": as_list(report.get("messages")) or as_list(dig(report, "artifact", "messages")),
+            "user": pick(call, "customerId", "customer.number"),
+            "messages": as_list(report.get("messages")) or as_list(pick(report, "artifact.messages")),
             "metadata": call.get("metadata"),
         }
 
@@ -185,8 +175,8 @@ class OpenCodeReader(Dialect):
 
     def as_native(self, record: JsonRecord) -> Fields:
         session = as_fields(record.fields.get("info"))
-        undone = dig(session, "revert", "messageID") or object()
-        kept = takewhile(lambda one: dig(one, "info", "id") != undone, objects(record.fields["messages"]))
+        undone = pick(session, "revert.messageID") or object()
+        kept = takewhile(lambda one: pick(one, "info.id") != undone, objects(record.fields["messages"]))
         details = {"title": session.get("title"), "folder": session.get("directory")}
         return {
             "id": session.get("id"),
@@ -196,14 +186,14 @@ class OpenCodeReader(Dialect):
 
     def _items(self, message: Fields, is_subagent: bool) -> Iterator[Fields]:
         info = as_fields(message.get("info"))
-        at = dig(info, "time", "created")
+        at = pick(info, "time.created")
         parts = [part for part in objects(message.get("parts")) if part.get("type") not in _OPENCODE_MARKERS]
         is_note = info.get("summary") is True or (is_subagent and info.get("role") == "user")
         if added := [part for part in parts if is_note or part.get("synthetic") or part.get("ignored")]:
             yield {"role": "system", "content": [one for one in added if one.get("type") == "text"], "at": at}
         if said := [self._block(part) for part in parts if part not in added]:
             yield {"role": info.get("role"), "content": said, "id": info.get("id"), "at": at}
-        if error := dig(info, "error", "data", "message"):
+        if error := pick(info, "error.data.message"):
             yield {"role": "system", "content": error, "at": at}
 
     def _block(self, part: Fields) -> Fields:
@@ -211,4 +201,4 @@ class OpenCodeReader(Dialect):
             return part
         state = as_fields(part.get("state"))
         named = {"type": "tool_call", "name": part.get("tool"), "id": part.get("callID")}
-        return {**state, **named, "is_error": bool(dig(state, "metadata", "exit"))}
+        return {**state, **named, "is_error": bool(pick(state, "metadata.exit"))}

@@ -3,7 +3,7 @@
 from extractor.readers.formats import JsonRecord
 from extractor.readers.formats.sessions import Log, SessionReader, separate_typed
 from extractor.readers.messages import stated_role
-from extractor.readers.values import Fields, as_name, as_text, dig, first, objects
+from extractor.readers.values import Fields, as_name, as_text, objects, pick
 from extractor.records import Message
 
 
@@ -30,7 +30,7 @@ class GeminiCliReader(SessionReader[Log]):
         if is_header or "$set" in line:
             # Once the agent has spoken, a snapshot is only the model's shortened history.
             if not any(message.role == "assistant" for message in log.messages()):
-                for item in objects(line.get("messages") or dig(line, "$set", "messages")):
+                for item in objects(pick(line, "messages", "$set.messages")):
                     if not self._take_message(item, log, record):
                         self.account_for(item, record)
         elif (rewound := as_name(line.get("$rewindTo"))) in log.entries:
@@ -48,7 +48,7 @@ class GeminiCliReader(SessionReader[Log]):
         if role == "user":
             content = line.get("displayContent") or content  # without the text of files named with @
         calls = objects(line.get("toolCalls"))
-        thoughts = (as_text(first(one, "description", "subject")) for one in objects(line.get("thoughts")))
+        thoughts = (as_text(pick(one, "description", "subject")) for one in objects(line.get("thoughts")))
         said = {
             "role": role,
             "content": content,
@@ -60,14 +60,14 @@ class GeminiCliReader(SessionReader[Log]):
         # Newer versions log each result again, in a user turn.
         decoded = record.decode([said])
         messages = [m for m in decoded if m.role != "tool" or m.tool_call_id not in log.call_ids]
-        results = [self._result(call, record) for call in calls if first(call, "result", "resultDisplay")]
+        results = [self._result(call, record) for call in calls if pick(call, "result", "resultDisplay")]
         log.call_ids.update(result.tool_call_id for result in results)
         key = as_name(line.get("id")) or object()
         log.entries[key] = separate_typed([*messages, *results], is_typed=not log.is_subagent)
         return True
 
     def _result(self, call: Fields, record: JsonRecord) -> Message:
-        pieces = record.decode([{"role": "tool", "content": first(call, "result", "resultDisplay")}])
+        pieces = record.decode([{"role": "tool", "content": pick(call, "result", "resultDisplay")}])
         return Message(
             role="tool",
             content="\n".join(piece.content for piece in pieces),

@@ -7,17 +7,7 @@ from extractor.readers.content import html_to_text, with_files
 from extractor.readers.conversation import assemble, posted
 from extractor.readers.formats import JsonReader, JsonRecord
 from extractor.readers.speakers import PRIVATE_NOTE
-from extractor.readers.values import (
-    Fields,
-    as_fields,
-    as_name,
-    as_number,
-    as_text,
-    as_word,
-    dig,
-    first,
-    objects,
-)
+from extractor.readers.values import Fields, as_fields, as_name, as_number, as_text, as_word, objects, pick
 from extractor.records import Message, Outcome, Role
 
 _ROLES: dict[str, Role] = {
@@ -36,15 +26,15 @@ class IntercomReader(JsonReader):
 
     def recognises(self, fields: Fields) -> bool:
         fields = _conversation_in(fields)
-        has_opening = "author" in as_fields(first(fields, "source", "conversation_message"))
+        has_opening = "author" in as_fields(pick(fields, "source", "conversation_message"))
         return has_opening or any(key in fields for key in _PART_LISTS)
 
     def add(self, record: JsonRecord) -> Iterator[Item]:
         fields = _conversation_in(record.fields)
-        opening = as_fields(first(fields, "source", "conversation_message"))
-        listing = first(fields, *_PART_LISTS)
-        parts = objects(listing) or objects(first(as_fields(listing), *_PART_LISTS))
-        total = dig(listing, "total_count")
+        opening = as_fields(pick(fields, "source", "conversation_message"))
+        listing = pick(fields, *_PART_LISTS)
+        parts = objects(listing) or objects(pick(listing, *_PART_LISTS))
+        total = pick(listing, "total_count")
         if listing is None:
             record.doubt(
                 "a list of conversations holds only their first messages; retrieve each one by its id"
@@ -53,12 +43,12 @@ class IntercomReader(JsonReader):
             cause = f"only {len(parts)} of this conversation's {total} parts are in the file"
             yield record.origin.warning(cause)
         parts = [{"created_at": fields.get("created_at"), **opening}, *parts]
-        contacts = objects(dig(fields, "contacts", "contacts") or fields.get("contacts"))
-        rating = as_number(dig(fields, "conversation_rating", "rating"))
+        contacts = objects(pick(fields, "contacts.contacts", "contacts"))
+        rating = as_number(pick(fields, "conversation_rating.rating"))
         yield assemble(
             [message for part in parts if (message := _message(part, record))],
             id=fields.get("id"),
-            user=contacts[0].get("id") if contacts else dig(fields, "user", "id"),
+            user=contacts[0].get("id") if contacts else pick(fields, "user.id"),
             fallback_time=record.dates.parse(fields.get("created_at")),
             outcome=_STARS.get(as_name(rating) or ""),
             title=html_to_text(as_text(fields.get("title") or opening.get("subject"))),
@@ -68,7 +58,7 @@ class IntercomReader(JsonReader):
 
 
 def _conversation_in(fields: Fields) -> Fields:
-    return as_fields(dig(fields, "data", "item") or fields.get("conversation")) or fields
+    return as_fields(pick(fields, "data.item", "conversation")) or fields
 
 
 def _message(part: Fields, record: JsonRecord) -> Message | None:
@@ -79,7 +69,7 @@ def _message(part: Fields, record: JsonRecord) -> Message | None:
     text = html_to_text(body) if "<" in body and ">" in body else body.strip()
     if not (text := with_files(text, part.get("attachments"), "name")):
         return None
-    role = _ROLES.get(as_word(dig(part, "author", "type")))
+    role = _ROLES.get(as_word(pick(part, "author.type")))
     if as_word(part.get("part_type")).startswith(("note", "conversation_summary")):
         role = "system"
         text = PRIVATE_NOTE + text
@@ -87,5 +77,5 @@ def _message(part: Fields, record: JsonRecord) -> Message | None:
         record.doubt("a part's author is of no known type, so the part was kept as a system note")
         role = "system"
     return posted(
-        role, text, dig(part, "author", "name"), part.get("id"), record.dates.parse(part.get("created_at"))
+        role, text, pick(part, "author.name"), part.get("id"), record.dates.parse(part.get("created_at"))
     )

@@ -14,9 +14,8 @@ from extractor.readers.values import (
     as_number,
     as_text,
     as_word,
-    dig,
-    first,
     objects,
+    pick,
     snake_keys,
     unwrap_json,
 )
@@ -69,7 +68,7 @@ class LangfuseReader(TraceReader):
     def _add_observation(self, record: JsonRecord, fields: Fields, trace: str | None) -> None:
         parent = as_name(fields.get("parent_observation_id"))
         kind = SPAN_KINDS.get(as_word(fields.get("type")), "other")
-        attributes = as_fields(unwrap_json(dig(unwrap_json(fields.get("metadata")), "attributes")))
+        attributes = as_fields(unwrap_json(pick(unwrap_json(fields.get("metadata")), "attributes")))
         if kind == "other" and attributes.get("gen_ai.tool.name"):
             kind = "tool"
         elif kind == "other" and not parent:
@@ -92,7 +91,7 @@ class LangfuseReader(TraceReader):
         if data_type == "boolean" and value in (0, 1):
             value = value == 1
         elif data_type in ("boolean", "categorical"):
-            value = first(fields, "string_value", "value")
+            value = pick(fields, "string_value", "value")
         score = (as_text(fields.get("name")), value)
         if trace := trace or as_name(fields.get("trace_id")):
             self.spans.add(trace, Span(record.origin, f"trace {trace}", scores=[score]))

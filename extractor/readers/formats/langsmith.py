@@ -14,9 +14,8 @@ from extractor.readers.values import (
     as_number,
     as_text,
     as_word,
-    dig,
-    first,
     objects,
+    pick,
     unwrap_json,
 )
 
@@ -49,11 +48,11 @@ class LangSmithReader(TraceReader):
         fields = record.fields
         run = as_name(fields["run_id"]) or ""
         trace = as_name(fields.get("trace_id")) or self._trace_of_run.last(run) or run
-        score = (as_text(fields["key"]), as_number(first(fields, "score", "value")))
+        score = (as_text(fields["key"]), as_number(pick(fields, "score", "value")))
         self.spans.add(trace, Span(record.origin, run, scores=[score]))
 
     def _add_run(self, record: JsonRecord, run: Fields, parent: str | None) -> None:
-        run_id = as_name(first(run, "id", "run_id")) or self.unique_id()
+        run_id = as_name(pick(run, "id", "run_id")) or self.unique_id()
         parent = as_name(run.get("parent_run_id")) or parent
         # A dotted order starts with the root run's time and id.
         root = as_text(run.get("dotted_order")).partition(".")[0][-_UUID_LENGTH:]
@@ -65,15 +64,15 @@ class LangSmithReader(TraceReader):
         if run_type and not kind:  # A patch has no type, and leaves the kind to the run's other record.
             kind = "other" if parent else "root"
         extra = unwrap_json(run.get("extra"))
-        metadata = as_fields(dig(extra, "metadata") or first(run, "metadata", "custom_metadata"))
+        metadata = as_fields(pick(extra, "metadata") or pick(run, "metadata", "custom_metadata"))
         span = observed_span(record, run, run_id, kind, parent)
         # The run's own `session_id` is its project, not a conversation.
-        thread = first(metadata, "thread_id", "session_id", "conversation_id") or run.get("thread_id")
+        thread = pick(metadata, "thread_id", "session_id", "conversation_id") or run.get("thread_id")
         span.thread, span.user = as_name(thread), as_name(metadata.get("user_id"))
         if kind != "other":
             span.inputs, span.outputs = run.get("inputs"), run.get("outputs")
         span.error = as_text(run.get("error")).strip().partition("\n")[0] or None
-        span.call_id = as_name(dig(span.outputs, "output", "tool_call_id") or dig(extra, "tool_call_id"))
+        span.call_id = as_name(pick(span.outputs, "output.tool_call_id") or pick(extra, "tool_call_id"))
         span.scores = [] if parent else list(_scores(run))
         self.spans.add(trace, span)
         for child in objects(run.get("child_runs")):
@@ -86,7 +85,7 @@ def _is_feedback(fields: Fields) -> bool:
 
 def _scores(run: Fields) -> Iterator[Score]:
     for name, statistics in as_fields(unwrap_json(run.get("feedback_stats"))).items():
-        labels = list(as_fields(dig(statistics, "values")))
-        average = as_number(dig(statistics, "avg"))
+        labels = list(as_fields(pick(statistics, "values")))
+        average = as_number(pick(statistics, "avg"))
         if average is not None or len(labels) == 1:
             yield name, labels[0] if average is None else average

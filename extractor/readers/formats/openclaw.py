@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from extractor.readers.conversation import path_to
 from extractor.readers.formats import JsonRecord
 from extractor.readers.formats.sessions import Log, SessionReader, separate_typed
-from extractor.readers.values import Fields, as_fields, as_name, as_word, first, updated
+from extractor.readers.values import Fields, as_fields, as_name, as_word, pick, updated
 from extractor.records import Message
 
 # The gateway puts events, the sender's details and the time in front of what was typed.
@@ -54,7 +54,7 @@ class OpenClawReader(SessionReader[_Log]):
         said = as_fields(line.get("message"))
         role = _ROLES.get(as_word(said.get("role")), "system")
         ran = "command" in said and f"$ {said['command']}\n{said.get('output')}"  # typed after a `!`
-        content = ran or first({**line, **said}, "content", "summary") or said.get("errorMessage") or ""
+        content = ran or pick({**line, **said}, "content", "summary") or said.get("errorMessage") or ""
         role = "system" if said.get("errorMessage") and not said.get("content") else role
         result = {name: said.get(name) for name in ("toolCallId", "isError")}
         decoded = record.decode_line({"role": role, "content": content, "id": key, **result})

@@ -17,9 +17,8 @@ from extractor.readers.values import (
     as_name,
     as_text,
     as_word,
-    dig,
-    first,
     objects,
+    pick,
     snake_keys,
     unwrap_json,
 )
@@ -97,33 +96,33 @@ class OtelReader(TraceReader):
         _add_event(span, _event_name(fields), attributes, decode_value(fields.get("body")))
         if span.sent or span.produced:
             span.kind = "model"
-            at = first(fields, "time_unix_nano", "timestamp", "observed_time_unix_nano")
+            at = pick(fields, "time_unix_nano", "timestamp", "observed_time_unix_nano")
             span.started = _time(record, at)
-        span.thread = as_name(first(attributes, *_THREAD_KEYS))
+        span.thread = as_name(pick(attributes, *_THREAD_KEYS))
         return span
 
     def _span(self, record: JsonRecord, fields: Fields) -> Span:
-        attributes = decode_attributes(first(fields, "attributes", "span_attributes", "tags"))
-        parent = first(fields, "parent_span_id", "parent_id") or dig(fields, "parent_span_context", "spanId")
+        attributes = decode_attributes(pick(fields, "attributes", "span_attributes", "tags"))
+        parent = pick(fields, "parent_span_id", "parent_id", "parent_span_context.spanId")
         parent = parent or next((link.get("spanID") for link in objects(fields.get("references"))), None)
-        tool = first(attributes, "gen_ai.tool.name", "tool.name", "ai.toolCall.name")
+        tool = pick(attributes, "gen_ai.tool.name", "tool.name", "ai.toolCall.name")
         span = Span(
             record.origin,
             _own_id(fields, "span_id") or as_name(fields.get("id")) or self.unique_id(),
             parent=as_name(parent),
             name=as_name(tool or fields.get("name")),
-            started=_time(record, first(fields, "start_time_unix_nano", "start_time", "timestamp")),
-            ended=_time(record, first(fields, "end_time_unix_nano", "end_time")),
-            thread=as_name(first(attributes, *_THREAD_KEYS)),
-            user=as_name(first(attributes, *_USER_KEYS)),
+            started=_time(record, pick(fields, "start_time_unix_nano", "start_time", "timestamp")),
+            ended=_time(record, pick(fields, "end_time_unix_nano", "end_time")),
+            thread=as_name(pick(attributes, *_THREAD_KEYS)),
+            user=as_name(pick(attributes, *_USER_KEYS)),
             error=_error(fields, attributes),
-            call_id=as_name(first(attributes, *_CALL_ID_KEYS)),
+            call_id=as_name(pick(attributes, *_CALL_ID_KEYS)),
         )
         # Logfire keeps the events in an attribute, and Jaeger calls them logs.
-        events = objects(first(fields, "events", "span_events", "logs"))
+        events = objects(pick(fields, "events", "span_events", "logs"))
         for event in events + objects(unwrap_json(attributes.get("events"))):
-            details = decode_attributes(first(event, "attributes", "fields")) or event
-            name = first(details, "event.name", "event") or first(event, "name", "event_name")
+            details = decode_attributes(pick(event, "attributes", "fields")) or event
+            name = pick(details, "event.name", "event") or pick(event, "name", "event_name")
             _add_event(span, as_text(name), details)
         _add_exchange(span, attributes)
         return span
@@ -141,23 +140,23 @@ def _unpacked(container: Fields) -> Iterator[Fields]:
 
 def _add_exchange(span: Span, attributes: Fields) -> None:
     """Set the span's kind, and the inputs and outputs that a span of that kind keeps."""
-    kind = _OPERATIONS.get(as_word(first(attributes, *_OPERATION_KEYS)))
+    kind = _OPERATIONS.get(as_word(pick(attributes, *_OPERATION_KEYS)))
     sent, produced = exchange_in(attributes)
     is_llm = as_word(attributes.get("openinference.span.kind")) == "llm"
     is_model = kind is None and (sent or produced or span.sent or span.produced or is_llm)
-    if kind == "tool" or (kind is None and first(attributes, *_TOOL_MARKS) and not sent):
+    if kind == "tool" or (kind is None and pick(attributes, *_TOOL_MARKS) and not sent):
         span.kind = "tool"
-        span.inputs = first(attributes, *_TOOL_INPUT_KEYS)
-        span.outputs = first(attributes, *_TOOL_OUTPUT_KEYS)
+        span.inputs = pick(attributes, *_TOOL_INPUT_KEYS)
+        span.outputs = pick(attributes, *_TOOL_OUTPUT_KEYS)
     elif is_model or kind == "root" or not span.parent:
         span.kind = "model" if is_model else "root"
-        span.inputs = sent or first(attributes, "input.value", "traceloop.entity.input")
-        outputs = first(attributes, "pydantic_ai.all_messages", "output.value", "traceloop.entity.output")
+        span.inputs = sent or pick(attributes, "input.value", "traceloop.entity.input")
+        outputs = pick(attributes, "pydantic_ai.all_messages", "output.value", "traceloop.entity.output")
         span.outputs = produced or outputs
 
 
 def _own_id(fields: Fields, key: str) -> str | None:
-    context = first(fields, "context", "span_context")
+    context = pick(fields, "context", "span_context")
     found = fields.get(key) or fields.get(f"context_{key}")
     return as_name(found or (snake_keys(context).get(key) if isinstance(context, dict) else None))
 
@@ -165,7 +164,7 @@ def _own_id(fields: Fields, key: str) -> str | None:
 def _event_name(fields: Fields) -> str:
     """A span's list of attributes is not searched, since it would be decoded for nothing."""
     attributes = decode_attributes(fields.get("attributes")) if "body" in fields else fields.get("attributes")
-    return as_text(fields.get("event_name") or dig(attributes, "event.name"))
+    return as_text(fields.get("event_name") or pick(attributes, "event.name"))
 
 
 def _add_event(span: Span, name: str, attributes: Fields, body: object = None) -> None:
@@ -173,7 +172,7 @@ def _add_event(span: Span, name: str, attributes: Fields, body: object = None) -
     content = unwrap_json(attributes.get("gen_ai.event.content"))
     fields = {**attributes, **as_fields(content), **as_fields(unwrap_json(body))}
     if name == "gen_ai.evaluation.result":
-        value = first(attributes, "gen_ai.evaluation.score.label", "gen_ai.evaluation.score.value")
+        value = pick(attributes, "gen_ai.evaluation.score.label", "gen_ai.evaluation.score.value")
         span.scores.append((as_text(attributes.get("gen_ai.evaluation.name")), value))
     elif found := _MESSAGE_EVENT.fullmatch(name):
         span.sent.append(_event_message(found[1], fields))
@@ -187,9 +186,9 @@ def _add_event(span: Span, name: str, attributes: Fields, body: object = None) -
 
 
 def _event_message(role: str, fields: Fields) -> Fields:
-    content = first(fields, "content", "parts")
-    content = blocks if objects(blocks := unwrap_json(content)) else dig(content, "parts") or content
-    call_id = first(fields, "id", "tool_call_id") if role == "tool" else None
+    content = pick(fields, "content", "parts")
+    content = blocks if objects(blocks := unwrap_json(content)) else pick(content, "parts") or content
+    call_id = pick(fields, "id", "tool_call_id") if role == "tool" else None
     return {"role": role, "content": content, "tool_calls": fields.get("tool_calls"), "tool_call_id": call_id}
 
 
@@ -201,9 +200,9 @@ def _time(record: JsonRecord, value: object) -> datetime | None:
 
 
 def _error(fields: Fields, attributes: Fields) -> str | None:
-    code = dig(fields, "status", "code") or dig(fields, "status", "status_code") or fields.get("status_code")
+    code = pick(fields, "status.code", "status.status_code", "status_code")
     if code == _STATUS_ERROR or as_word(code).endswith("error") or attributes.get("error.type"):
-        cause = dig(fields, "status", "message") or dig(fields, "status", "description")
+        cause = pick(fields, "status.message", "status.description")
         return as_text(cause or attributes.get("error.type")) or "error"
     return None
 
@@ -222,16 +221,16 @@ def decode_value(value: object) -> Any:
         return value
     ((kind, inner),) = value.items()
     if kind in ("arrayValue", "array_value"):
-        return [decode_value(member) for member in as_list(dig(inner, "values"))]
+        return [decode_value(member) for member in as_list(pick(inner, "values"))]
     if kind in ("kvlistValue", "kvlist_value"):
-        return decode_attributes(dig(inner, "values"))
+        return decode_attributes(pick(inner, "values"))
     return inner if kind.endswith(("Value", "_value")) else value
 
 
 def exchange_in(attributes: Fields) -> tuple[list[Any], list[Any]]:
     """The messages sent to a model, and those that it returned."""
-    sent = request_messages(first(attributes, *_INPUTS))
-    produced = response_messages(first(attributes, *_OUTPUTS))
+    sent = request_messages(pick(attributes, *_INPUTS))
+    produced = response_messages(pick(attributes, *_OUTPUTS))
     for inputs, outputs in _INDEXED:
         sent = sent or _indexed(attributes, inputs, "user")
         produced = produced or _indexed(attributes, outputs, "assistant")
@@ -239,7 +238,7 @@ def exchange_in(attributes: Fields) -> tuple[list[Any], list[Any]]:
     calls = attributes.get("ai.response.toolCalls")
     if not produced and (text or calls):
         produced = [{"role": "assistant", "content": text, "tool_calls": calls}]
-    if sent and dig(sent[0], "role") != "system":
+    if sent and pick(sent[0], "role") != "system":
         sent = [*system_prompt({"system": unwrap_json(attributes.get("gen_ai.system_instructions"))}), *sent]
     return sent, produced
 
@@ -259,7 +258,7 @@ def _indexed(attributes: Fields, prefix: str, role: str) -> list[Any]:
         node[parts[-1]] = value
     messages = []
     for message in objects(_with_lists(tree)):
-        content = first(message, "contents", "content", "user")
+        content = pick(message, "contents", "content", "user")
         blocks = unwrap_json(content)
         is_blocks = any("type" in block for block in objects(blocks))
         # A streamed answer's role is recorded as "unknown".

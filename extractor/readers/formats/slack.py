@@ -11,17 +11,7 @@ from extractor.readers.conversation import assemble, posted
 from extractor.readers.formats import JsonReader, JsonRecord, Spool
 from extractor.readers.options import ReadOptions
 from extractor.readers.speakers import cast_speakers, is_named_agent
-from extractor.readers.values import (
-    Fields,
-    as_fields,
-    as_list,
-    as_name,
-    as_text,
-    dig,
-    first,
-    objects,
-    updated,
-)
+from extractor.readers.values import Fields, as_fields, as_list, as_name, as_text, objects, pick, updated
 from extractor.records import Message, Role
 
 _STAMP = re.compile(r"\d{9,11}\.\d{1,6}")
@@ -75,9 +65,9 @@ class SlackReader(JsonReader):
         text = with_files(
             _ESCAPED.sub(lambda found: html.unescape(found[0]), text), post.get("files"), "name", "title"
         )
-        author = as_name(first(post, "user", "bot_id", "username")) or ""
-        name = first(as_fields(post.get("user_profile")), "real_name", "name") or post.get("username")
-        name = name or dig(post, "bot_profile", "name") or author
+        author = as_name(pick(post, "user", "bot_id", "username")) or ""
+        name = pick(post.get("user_profile"), "real_name", "name") or post.get("username")
+        name = name or pick(post, "bot_profile.name") or author
         # The real role is set once the whole thread is known.
         message = posted("user", text, name, post.get("ts"), record.dates.parse(post.get("ts")))
         record.account_for(post, [message], "text", "blocks", "root", "user_profile", "bot_profile")

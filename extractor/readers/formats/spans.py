@@ -10,7 +10,7 @@ from extractor.readers.accounting import Origin
 from extractor.readers.content import decode_arguments, has_failed, plain_text
 from extractor.readers.formats import JsonRecord
 from extractor.readers.messages import is_message
-from extractor.readers.values import Fields, as_fields, as_name, dig, unwrap_json, updated
+from extractor.readers.values import Fields, as_fields, as_name, pick, unwrap_json, updated
 from extractor.records import Message, ToolCall
 from extractor.records.base import digest
 
@@ -247,7 +247,7 @@ def _result(call: ToolCall, tool: Span) -> Message:
     if as_fields(output).keys() == {"output"}:
         output = output["output"]
     if is_message(output):
-        output = dig(output, "kwargs", "content") or dig(output, "content")
+        output = pick(output, "kwargs.content", "content")
     text = tool.error or plain_text(output)
     failed = bool(tool.error) or has_failed({}, text)
     return Message(

@@ -31,7 +31,7 @@ from extractor.readers.speakers import (
     role_within,
 )
 from extractor.readers.times import Dates, is_time_alone
-from extractor.readers.values import Fields, as_flag, as_name, as_word, first, objects, unwrap_json
+from extractor.readers.values import Fields, as_flag, as_name, as_word, objects, pick, unwrap_json
 from extractor.records import Message, Role
 
 _ID_PARTS = ("conversation", "id", "reply_to", "speaker", "user", "scope", "order")
@@ -334,5 +334,5 @@ def _row_items(row: Row, role: Role | None) -> Iterator[object]:
         "name": None if speaker is None or role_named(speaker) else speaker,
         "at": row.at,
         "parent_id": row.name("reply_to"),
-        **{part: first(cells, part) for part in ("id", "reasoning", "tool_calls", "tool_call_id")},
+        **{part: pick(cells, part) for part in ("id", "reasoning", "tool_calls", "tool_call_id")},
     }

@@ -10,17 +10,7 @@ from typing import Any
 
 from extractor.readers.content import decode_arguments, plain_text
 from extractor.readers.messages import CONTENT_KEYS, decode_messages, message_fields, stated_role
-from extractor.readers.values import (
-    Fields,
-    as_fields,
-    as_list,
-    as_text,
-    dig,
-    first,
-    objects,
-    unwrap_json,
-    updated,
-)
+from extractor.readers.values import Fields, as_fields, as_list, as_text, objects, pick, unwrap_json, updated
 from extractor.records import Message, Role, ToolCall
 
 _COMMAND = re.compile(
@@ -144,8 +134,8 @@ def _calls_in(found: re.Match[str]) -> list[ToolCall]:
     fields = as_fields(unwrap_json(text))
     if commands := objects(fields.get("commands")):
         return [ToolCall(name="bash_command", arguments=dict(command)) for command in commands]
-    name = first(fields, "name", "action", "tool")
-    arguments = first(fields, "arguments", "action_input", "args", "input", "parameters")
+    name = pick(fields, "name", "action", "tool")
+    arguments = pick(fields, "arguments", "action_input", "args", "input", "parameters")
     return [ToolCall(name=name, arguments=decode_arguments(arguments))] if isinstance(name, str) else []
 
 
@@ -176,7 +166,7 @@ def with_shell_calls(items: Sequence[object]) -> list[Any]:
     has_started = False
     for turn in chain.from_iterable(map(_turns_in, items)):
         role = stated_role(turn)
-        interruption = dig(turn, "extra", "interrupt_type")
+        interruption = pick(turn, "extra.interrupt_type")
         if role == "assistant":
             has_started = True
             turn = _with_call(turn)
@@ -197,7 +187,7 @@ def _turns_in(item: object) -> Iterator[Fields]:
 
 
 def _is_shell_output(turn: Fields) -> bool:
-    text = first(turn, *CONTENT_KEYS)
+    text = pick(turn, *CONTENT_KEYS)
     if stated_role(turn) != "user" or not isinstance(text, str | list):
         return False
     text = plain_text(text)
@@ -207,10 +197,10 @@ def _is_shell_output(turn: Fields) -> bool:
 def _with_call(turn: Fields) -> Fields:
     if turn.get("tool_calls"):
         return turn
-    text = plain_text(first(turn, *CONTENT_KEYS))
+    text = plain_text(pick(turn, *CONTENT_KEYS))
     blocks = list(_COMMAND.finditer(text))
-    actions = as_list(dig(turn, "extra", "actions"))
-    command = as_text(turn.get("action") or (dig(actions[0], "command") if actions else None))
+    actions = as_list(pick(turn, "extra.actions"))
+    command = as_text(turn.get("action") or (pick(actions[0], "command") if actions else None))
     # Where the log does not state the command, a reply with several blocks was refused and ran none.
     if not command and len(blocks) == 1:
         command = blocks[0]["fenced"] or blocks[0]["tagged"] or ""
@@ -225,5 +215,5 @@ def _with_call(turn: Fields) -> Fields:
 def _return_code(turn: Fields) -> int:
     if isinstance(code := as_fields(turn.get("extra")).get("returncode"), int):
         return code
-    stated = _RETURN_CODE.match(plain_text(first(turn, *CONTENT_KEYS)))
+    stated = _RETURN_CODE.match(plain_text(pick(turn, *CONTENT_KEYS)))
     return int(stated[1]) if stated else 0

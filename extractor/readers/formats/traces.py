@@ -23,7 +23,7 @@ from extractor.readers.formats.text_calls import with_text_calls
 from extractor.readers.messages import MessageDecoder, decode_messages, is_message, message_fields
 from extractor.readers.options import ReadOptions
 from extractor.readers.times import Dates
-from extractor.readers.values import as_fields, as_text, dig, objects, unwrap_json, updated
+from extractor.readers.values import as_fields, as_text, objects, pick, unwrap_json, updated
 from extractor.records import Message, Role
 
 UNNAMED = "\0"
@@ -225,8 +225,8 @@ def _model_exchange(call: Span, doubts: list[Doubt]) -> tuple[list[Message], lis
 
 def _defines_tool(item: object) -> bool:
     """Langfuse lists the tools on offer as if they were messages."""
-    content = dig(item, "content") if dig(item, "role") == "tool" else None
-    definition = as_fields(dig(content, "function")) or as_fields(content)
+    content = pick(item, "content") if pick(item, "role") == "tool" else None
+    definition = as_fields(pick(content, "function")) or as_fields(content)
     return "name" in definition and ("parameters" in definition or "input_schema" in definition)
 
 
@@ -247,8 +247,8 @@ def _with_calls_from_text(items: list[object]) -> list[object]:
     converted: list[object] = []
     waiting_ids: list[object] = []
     for item in items:
-        role = dig(item, "role")
-        listed = objects(unwrap_json(dig(item, "content"))) if role in ("assistant", "tool") else []
+        role = pick(item, "role")
+        listed = objects(unwrap_json(pick(item, "content"))) if role in ("assistant", "tool") else []
         if listed and all("arguments" in as_fields(call.get("function")) for call in listed):
             item = {"role": "assistant", "tool_calls": listed}
             waiting_ids += [call.get("id") for call in listed]

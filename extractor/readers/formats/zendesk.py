@@ -20,9 +20,8 @@ from extractor.readers.values import (
     as_name,
     as_text,
     as_word,
-    dig,
-    first,
     objects,
+    pick,
     updated,
 )
 from extractor.records import Message, Role
@@ -70,7 +69,7 @@ class ZendeskReader(JsonReader):
         details = {}
         if _is_ticket(ticket):
             details = {key: ticket[key] for key in _TICKET_KEYS if key in ticket}
-            details["requester"] = ticket.get("requester_id") or dig(ticket, "requester", "id")
+            details["requester"] = pick(ticket, "requester_id", "requester.id")
         if details or comments:
             part = _Part(record.origin, details, [_comment(comment, record) for comment in comments])
             self._parts.add(_ticket_id(record, ticket, comments), part)
@@ -98,7 +97,7 @@ class ZendeskReader(JsonReader):
         casting = cast_speakers(stated, self.options.agents)
         if casting.warning and not requester:
             yield Doubt(parts[0].origin, f"{casting.warning}; include=users exports the roles")
-        score = dig(ticket, "satisfaction_rating", "score")
+        score = pick(ticket, "satisfaction_rating.score")
         yield assemble(
             [self._spoken(comment, casting.roles) for comment in comments if comment.content],
             id=(comments[0].id and f"comment-{comments[0].id}") if key.startswith(_NO_ID) else key,
@@ -147,12 +146,12 @@ def _is_user(fields: Fields) -> bool:
 
 
 def _comments_in(fields: Fields) -> list[Fields]:
-    events = objects(first(fields, "events", "child_events"))
+    events = objects(pick(fields, "events", "child_events"))
     shared = {
-        "author_id": first(fields, "author_id", "updater_id"),
-        "created_at": first(fields, "created_at", "timestamp"),
+        "author_id": pick(fields, "author_id", "updater_id"),
+        "created_at": pick(fields, "created_at", "timestamp"),
     }
-    comments = [event for event in events if as_word(first(event, "event_type", "type")).endswith("comment")]
+    comments = [event for event in events if as_word(pick(event, "event_type", "type")).endswith("comment")]
     return objects(fields.get("comments")) or [{**shared, **comment} for comment in comments]
 
 
@@ -163,7 +162,7 @@ def _comment(fields: Fields, record: JsonRecord) -> Message:
     text = text or as_text(fields.get("plain_body")).replace("&nbsp;", " ").strip()
     role: Role = "system" if as_flag(fields.get("public")) is False else "user"
     text = with_files(text, fields.get("attachments"), "file_name")
-    author = fields.get("author_id") or dig(fields, "author", "id")
+    author = pick(fields, "author_id", "author.id")
     return posted(role, text, author, fields.get("id"), record.dates.parse(fields.get("created_at")))
 
 
