@@ -5,7 +5,7 @@ Errors become reports with their place, so that reading goes on.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeVarTuple
@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from extractor.errors import InputError, describe_invalid
 from extractor.readers.options import ReadProblem
-from extractor.readers.values import Fields, as_text, snake_case, unwrap_json
+from extractor.readers.values import Fields, as_text, pick, snake_case, unwrap_json
 from extractor.records import Message, Transcript
 from extractor.records.base import MAX_NESTING
 
@@ -33,6 +33,8 @@ _NO_CALLS = (
 )
 # Under these names one word is text, and an object is a call's arguments or its result.
 _PAYLOAD_KEYS = frozenset("arguments args input output result response observation function_call".split())
+_TOOL_KEYS = ("tool", "tool_name", "toolName", "function", "function_name", "functionName", "action")
+_ARGUMENTS = re.compile(r"(?:\w+_)?(?:arguments|args|kwargs|params|parameters|payload|input|output|result)s?")
 _SPEECH_KEYS = _PAYLOAD_KEYS.union(
     "content contents text message parts body utterance prompt reply answer transcript command".split()
 )
@@ -44,6 +46,8 @@ _DESCRIPTIONS = re.compile(
     r"|files|source|author|sender|speaker|from|user|chunks)"
 )
 _SAFE_NAME = re.compile(r"[A-Za-z$][\w.:/$-]{0,59}", re.ASCII)
+# A byte that its file's encoding lacks, or a word of another alphabet that was taken for a Western one.
+_GARBLED = re.compile("\ufffd|[À-ÿ]{5}")
 _MAX_DEPTH = 8
 _MAX_PLACES = 4
 
@@ -124,13 +128,13 @@ def unread_fields(fields: Fields, read: Iterable[Message], known: Container[str]
     This goes by the values and not by a list of fields, so it also catches what no reader has heard of.
     `known` names the fields that a reader leaves out on purpose.
     """
-    for path in {path[0]: path for path in _unread(fields, (), _Said(read), known)}.values():
+    for path in {path[0]: path for path in _Comparison(read, known).unread(fields)}.values():
         yield f"the field {_shown('.'.join(path[:3]))} holds text or a call, and was left out"
 
 
 def holds_speech(value: object) -> bool:
     """Whether there is text or a call anywhere in `value`, as opposed to ids, counts and settings."""
-    return any(_unread(value, (), _Said(()), ()))
+    return any(_Comparison((), ()).unread(value))
 
 
 def unknown_kind(noun: str, kind: str) -> str:
@@ -138,20 +142,57 @@ def unknown_kind(noun: str, kind: str) -> str:
     return f"a {noun} of the unknown kind {_shown(kind)} holds text or a call, and was left out"
 
 
-class _Said:
-    """The text of some messages, for asking whether a value of the source went into them."""
+class _Comparison:
+    """Compares the values of a source with the messages that were read from it."""
 
-    def __init__(self, messages: Iterable[Message]) -> None:
+    def __init__(self, messages: Iterable[Message], known: Container[str]) -> None:
         messages = list(messages)
-        self.texts = [text for message in messages for text in (message.content, message.reasoning) if text]
-        self.texts += [call.name for message in messages for call in message.tool_calls]
-        self.arguments = [call.arguments for message in messages for call in message.tool_calls]
+        calls = [call for message in messages for call in message.tool_calls]
+        self._known = known
+        texts = (text for one in messages for text in (one.content, one.reasoning, one.name) if text)
+        self._texts = dict.fromkeys([*texts, *(call.name for call in calls)])
+        self._arguments = [call.arguments for call in calls]
+
+    def unread(self, value: object, *path: str, is_description: bool = False) -> Iterator[tuple[str, ...]]:
+        """The paths of what was not read. Within a description, only a call counts."""
+        key = snake_case(path[-1]) if path else ""
+        if key in self._known or len(path) > _MAX_DEPTH or (isinstance(value, str) and value in self._texts):
+            return
+        is_description = is_description or bool(_DESCRIPTIONS.fullmatch(key))
+        if isinstance(value := unwrap_json(value), str) and not is_description:
+            if (key in _SPEECH_KEYS or _PROSE.search(value[:500])) and not self._has(value):
+                yield path
+        elif isinstance(value, list | tuple):
+            for member in value:
+                yield from self.unread(member, *path, is_description=is_description)
+        elif isinstance(value, dict) and value not in self._arguments:
+            members = {str(name): member for name, member in value.items() if member}
+            if call := self._unread_call(value, is_nested=bool(path)):
+                yield (*path, call)
+            elif key in _PAYLOAD_KEYS and not is_description and self._is_unread_data(members.values()):
+                yield path
+            else:
+                for name, member in members.items():
+                    yield from self.unread(member, *path, name, is_description=is_description)
+
+    def _unread_call(self, fields: Fields, *, is_nested: bool) -> str | None:
+        """The field with the arguments or the result of a tool that no message calls."""
+        tool = pick(fields, *_TOOL_KEYS) or (is_nested and fields.get("name"))
+        if not isinstance(tool, str) or tool in self._texts:
+            return None
+        # A tool's definition has parameters too, but they are a JSON schema.
+        keys = (str(key) for key in fields if pick(fields[key], "properties", "type") is None)
+        return next((key for key in keys if _ARGUMENTS.fullmatch(snake_case(key))), None)
+
+    def _is_unread_data(self, members: Collection[object]) -> bool:
+        is_flat = bool(members) and not any(isinstance(member, dict | list) for member in members)
+        return is_flat and not any(self._has(as_text(member)) for member in members)
 
     @cached_property
     def _words(self) -> str:
-        return f" {' '.join(_words_of(' '.join(map(as_text, [*self.texts, *self.arguments]))))} "
+        return f" {' '.join(_words_of(' '.join(map(as_text, [*self._texts, *self._arguments]))))} "
 
-    def has(self, text: str) -> bool:
+    def _has(self, text: str) -> bool:
         """Readers trim and unwrap text, so it is enough that most runs of three words are there."""
         words = _words_of(text[:2000])
         starts = range(0, max(len(words) - 2, 1), len(words) // 8 + 1)
@@ -161,30 +202,6 @@ class _Said:
 
 def _words_of(text: str) -> list[str]:
     return re.findall(r"[^\W_]+", re.sub(r"\\+[nrt]|</?[\w-]+>", " ", text))
-
-
-def _unread(
-    value: object, path: tuple[str, ...], said: _Said, known: Container[str]
-) -> Iterator[tuple[str, ...]]:
-    if isinstance(value, int | float) or value in said.texts:
-        return
-    key = snake_case(path[-1]) if path else ""
-    if key in known or _DESCRIPTIONS.fullmatch(key) or len(path) > _MAX_DEPTH:
-        return
-    if isinstance(value := unwrap_json(value), str):
-        if (key in _SPEECH_KEYS or _PROSE.search(value[:500])) and not said.has(value):
-            yield path
-    elif isinstance(value, list | tuple):
-        for member in value:
-            yield from _unread(member, path, said, known)
-    elif isinstance(value, dict) and value not in said.arguments:
-        members = {str(name): member for name, member in value.items() if member}
-        is_flat = members and not any(isinstance(member, dict | list) for member in members.values())
-        if key in _PAYLOAD_KEYS and is_flat and not any(said.has(as_text(one)) for one in members.values()):
-            yield path
-        else:
-            for name, member in members.items():
-                yield from _unread(member, (*path, name), said, known)
 
 
 def _shown(name: str) -> str:
@@ -216,6 +233,8 @@ def _sign_of_misreading(item: Item) -> Doubt | None:
     if not isinstance(item, Found) or not (messages := item.transcript.messages):
         return None
     roles = {message.role for message in messages}
+    if any(m.role != "tool" and not m.content.isascii() and _GARBLED.search(m.content) for m in messages):
+        return Doubt(item.origin, "some of its letters look garbled; if they are, save the file as UTF-8")
     if "assistant" not in roles:
         return Doubt(item.origin, NO_AGENT_TURN)
     has_calls = any(message.tool_calls for message in messages)

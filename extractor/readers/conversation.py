@@ -9,13 +9,11 @@ from functools import lru_cache
 from itertools import pairwise
 
 from extractor.errors import InputError
-from extractor.readers.messages import TIME_KEYS, MessageDecoder, decode_messages
-from extractor.readers.options import check_count
+from extractor.readers.messages import MessageDecoder, decode_messages
 from extractor.readers.times import Dates
 from extractor.readers.values import (
     Fields,
     as_fields,
-    as_list,
     as_name,
     objects,
     pick,
@@ -32,7 +30,6 @@ log = logging.getLogger(__name__)
 
 RECORD_TIMES = ("ended_at", "updated_at", "created_at", "timestamp", "created", "date")
 """All but the first serve only where no message has a time."""
-_TAKING_TURNS = {("user", "system"), ("system", "user")}
 
 USER_FIELDS = (
     *("user", "user_id", "userid", "user_uuid", "end_user", "end_user_id", "enduser_id"),
@@ -40,13 +37,19 @@ USER_FIELDS = (
 )
 
 _IDENTIFIER = r"(?:_?(?:id|uuid|guid|key|name|email|number|no|ref|slug))?"
-_LIKE_A_USER = re.compile(
-    r"(?:\w+_)?(?:user|owner|customer|client|member|patient|student|visitor|contact|requester|caller|person"
-    rf"|subscriber|uid|distinct_id|created_by){_IDENTIFIER}|(?:author_|sender_)?e_?mail|(?:author|sender)_id"
-)
-_LIKE_A_TENANT = re.compile(
-    rf"(?:\w+_)?(?:tenant|org|organi[sz]ation|workspace|company|account|team|namespace|scope){_IDENTIFIER}"
-)
+_USERS = "user|owner|customer|client|member|patient|student|visitor|contact|requester|caller|person"
+_TENANTS = "tenant|org|organi[sz]ation|workspace|company|account|team|namespace|scope"
+_SENDERS = "(?:author_|sender_)?e_?mail|(?:author|sender)_id"
+_LOOKALIKES = {
+    "user": re.compile(
+        rf"(?:\w+_)?(?:{_USERS}|subscriber|uid|distinct_id|created_by){_IDENTIFIER}|{_SENDERS}"
+    ),
+    "scope": re.compile(rf"(?:\w+_)?(?:{_TENANTS}){_IDENTIFIER}"),
+}
+_UNREAD = {
+    "user": "looks like an owner but is not read as one, so the conversation is shown to every user",
+    "scope": "looks like a tenant but is not read as one, so it does not keep conversations apart",
+}
 
 _WORDS: dict[Outcome, str] = {
     "success": "success successful succeeded resolved pass passed correct good positive satisfied thumbs_up",
@@ -72,8 +75,6 @@ def decode_conversation(record: Mapping[str, object]) -> Transcript:
     `user` may also be spelt `user_id`, `userId` or `customer_id`. Another field that looks like an owner or
     a tenant is logged once. Raises `InputError` naming the field or message that cannot be used.
     """
-    if not isinstance(record, Mapping):
-        raise InputError(f"a conversation must be an object with messages, not {type(record).__name__}")
     transcript = decode_record(record, Dates())
     for warning in owner_warnings(record):
         _log_once(warning)
@@ -85,35 +86,29 @@ def _log_once(warning: str) -> None:
     log.warning("%s", printable(warning))
 
 
-def decode_record(record: Mapping[str, object], dates: Dates) -> Transcript:
+def decode_record(record: object, dates: Dates) -> Transcript:
+    if not isinstance(record, Mapping):
+        raise InputError(f"a conversation must be an object with messages, not {type(record).__name__}")
     if record.get("messages") is None:
         raise InputError("the conversation has no messages; put them in a list named messages")
-    check_count(len(as_list(record["messages"])))
-    dates.learn(record.get(key) for key in RECORD_TIMES)
-    dates.learn(pick(item, *TIME_KEYS) for item in objects(record["messages"]))
+    dates.learn(map(record.get, RECORD_TIMES))
     return with_messages(record, MessageDecoder(dates).decode(record["messages"]), dates)
 
 
 def with_messages(record: Mapping[str, object], messages: list[Message], dates: Dates) -> Transcript:
     """The transcript of a native record whose messages have already been decoded."""
-    own_times = ("ended_at",) if last_time(messages) else RECORD_TIMES
-    key = next((key for key in own_times if record.get(key)), "ended_at")
+    key = "ended_at" if last_time(messages) else next(filter(record.get, RECORD_TIMES), "ended_at")
     try:
-        ended_at = dates.parse(record.get(key))
+        ended_at = dates.parse(record.get(key)) or last_time(messages)
     except InputError as error:
         raise InputError(f"{key}: {error}") from error
-    metadata = record.get("metadata") or {}
-    if not isinstance(metadata, Mapping):
+    if not isinstance(metadata := record.get("metadata") or {}, Mapping):
         raise InputError(f"metadata must be an object, not {type(metadata).__name__}")
     named = {"id": record.get("id"), "scope": record.get("scope"), "user": stated_user(record)}
-    fields = {key: _name(key, value) for key, value in named.items()}
-    outcome = outcome_named(record.get("outcome"))
-    if outcome is None and record.get("outcome") not in (None, ""):
+    fields = {key: _name(key, value) for key, value in named.items()} | {"messages": messages}
+    if (outcome := outcome_named(stated := pick(record, "outcome"))) is None and stated is not None:
         raise InputError("outcome must be success, partial, failure or unknown")
-    ended_at = ended_at or last_time(messages)
-    return validated(
-        Transcript, messages=messages, **fields, ended_at=ended_at, outcome=outcome, metadata=metadata
-    )
+    return validated(Transcript, **fields, ended_at=ended_at, outcome=outcome, metadata=metadata)
 
 
 def assemble(
@@ -165,15 +160,14 @@ def without_blanks(messages: Iterable[Message]) -> list[Message]:
 
 def with_system_as_agent(messages: list[Message]) -> list[Message]:
     """Dialogue corpora call the agent `system`. Take it so where `user` and `system` strictly alternate."""
-    roles = [message.role for message in messages]
-    if len(roles) < 4 or set(pairwise(roles)) != _TAKING_TURNS:
+    pairs = set(pairwise(message.role for message in messages))
+    if len(messages) < 4 or pairs != {("user", "system"), ("system", "user")}:
         return messages
     return [updated(m, role="assistant") if m.role == "system" else m for m in messages]
 
 
 def _name(key: str, value: object) -> str | None:
-    if isinstance(value, Mapping):
-        value = pick(value, "id", "$oid") or value
+    value = (isinstance(value, Mapping) and pick(value, "id", "$oid")) or value
     # Dropping an odd scope or user would file the conversation where others can see it.
     if isinstance(value, bool | Mapping | list | tuple):
         raise InputError(f"{key} must be text or a number, not {type(value).__name__}")
@@ -199,32 +193,20 @@ def owner_warnings(record: Fields) -> list[str]:
     fields = snake_keys(record)
     metadata = as_fields(unwrap_json(fields.get("metadata")))
     beside = {**{f"metadata.{key}": value for key, value in metadata.items()}, **record}
-    has_user, has_scope = stated_user(record) is not None, bool(fields.get("scope"))
-    return list(unread_owners(beside, "put it in a field named {part}", has_user, has_scope))
+    known = {"user": stated_user(record) is not None, "scope": bool(fields.get("scope"))}
+    return list(unread_owners(beside, "put it in a field named {part}", **known))
 
 
-def unread_owners(
-    fields: Fields, remedy: str, has_user: bool = False, has_scope: bool = False
-) -> Iterator[str]:
-    """A warning for each field that looks like the missing user or scope.
+def unread_owners(fields: Fields, remedy: str, **is_known: bool) -> Iterator[str]:
+    """A warning for each field that looks like the `user` or the `scope`, unless that part is known.
 
-    `remedy` says how to supply the `{part}`, which is `user` or `scope`, from the field `{name}`.
+    `remedy` says how to supply the `{part}` from the field `{name}`.
     """
     for name, value in fields.items():
-        key = snake_case(str(name))
         identifier = as_name(pick(value, "id", "name", "email") if isinstance(value, Mapping) else value)
-        if len(str(name)) > 60 or identifier is None:
-            continue
-        if not has_user and _LIKE_A_USER.fullmatch(key):
-            yield (
-                f"{name} looks like an owner but is not read as one, so the conversation is shown to every "
-                f"user; if it is one, {remedy.format(part='user', name=name)}"
-            )
-        elif not has_scope and _LIKE_A_TENANT.fullmatch(key):
-            yield (
-                f"{name} looks like a tenant but is not read as one, so it does not keep conversations "
-                f"apart; if it is one, {remedy.format(part='scope', name=name)}"
-            )
+        for part, pattern in _LOOKALIKES.items() if identifier and len(str(name)) <= 60 else ():
+            if not is_known.get(part) and pattern.fullmatch(snake_case(str(name))):
+                yield f"{name} {_UNREAD[part]}; if it is one, {remedy.format(part=part, name=name)}"
 
 
 def outcome_named(value: object) -> Outcome | None:
@@ -236,14 +218,12 @@ def outcome_named(value: object) -> Outcome | None:
 
 def outcome_of_scores(scores: Iterable[tuple[str, object]]) -> Outcome | None:
     """What the scores that judge the whole result agree on. Toxicity, latency and the like do not count."""
-    verdicts = {_verdict(snake_case(name), value) for name, value in scores} - {None}
+    verdicts = {
+        outcome_named(value == 1 if key in _YES_OR_NO_SCORES and value in (0, 1) else value)
+        for name, value in scores
+        if (key := snake_case(name)) in _YES_OR_NO_SCORES | _OPINION_SCORES
+    } - {None}
     return verdicts.pop() if len(verdicts) == 1 else None
-
-
-def _verdict(name: str, value: object) -> Outcome | None:
-    if name in _YES_OR_NO_SCORES and value in (0, 1):
-        return outcome_named(value == 1)
-    return outcome_named(value) if name in _YES_OR_NO_SCORES or name in _OPINION_SCORES else None
 
 
 def join_steps(messages: Sequence[Message]) -> list[Message]:
@@ -270,24 +250,16 @@ def without_repeated_calls(messages: Sequence[Message]) -> list[Message]:
 
     Some models give every call the same id, so a repeat is dropped only if it has no result of its own.
     """
-    calls = Counter(call.id for message in messages for call in message.tool_calls if call.id)
     results = Counter(message.tool_call_id for message in messages if message.role == "tool")
-    suspects = {call_id for call_id, count in calls.items() if count > max(results[call_id], 1)}
-    if not suspects or results[None]:
-        return list(messages)
     seen: Counter[str] = Counter()
 
-    def is_repeat(call: ToolCall) -> bool:
-        if call.id not in suspects:
-            return False
-        key = digest(call.id, call.name, call.arguments)
-        seen[key] += 1
-        return seen[key] > max(results[call.id], 1)
+    def is_new(call: ToolCall) -> bool:
+        seen[key := digest(call.id, call.name, call.arguments)] += 1
+        return not call.id or None in results or seen[key] <= max(results[call.id], 1)
 
     kept = []
     for message in messages:
-        own = [call for call in message.tool_calls if not is_repeat(call)]
-        if len(own) == len(message.tool_calls):
+        if (own := list(filter(is_new, message.tool_calls))) == message.tool_calls:
             kept.append(message)
         elif not is_blank(rest := updated(message, tool_calls=own)):
             kept.append(rest)

@@ -2,16 +2,24 @@
 
 import re
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TextIO
 
 from extractor.errors import InputError
-from extractor.readers.accounting import Doubt, Item, Origin, UnknownFormatError, holds_speech, reported
-from extractor.readers.conversation import USER_FIELDS, decode_record, owner_warnings, unread_owners
+from extractor.readers.accounting import (
+    Doubt,
+    Item,
+    Origin,
+    UnknownFormatError,
+    holds_speech,
+    reported,
+    unread_fields,
+)
+from extractor.readers.conversation import decode_record, owner_warnings, unread_owners
 from extractor.readers.formats import JsonReader, JsonRecord
-from extractor.readers.formats.chat import ChatReader, MessageListReader
+from extractor.readers.formats.chat import ID_KEYS, ChatReader, MessageListReader
 from extractor.readers.formats.chatgpt import ChatGptReader
 from extractor.readers.formats.checkpointer import SQLITE_SIGNATURE
 from extractor.readers.formats.claude_code import ClaudeCodeReader
@@ -51,7 +59,7 @@ from extractor.readers.messages import is_message
 from extractor.readers.options import MAX_MESSAGES, ReadOptions, ReadProblem, added_readers, format_named
 from extractor.readers.sources import Source, open_text
 from extractor.readers.times import Dates
-from extractor.readers.values import Fields, as_fields, pick, snake_case
+from extractor.readers.values import Fields, as_fields, pick, snake_keys
 from extractor.records import Transcript
 
 _JSON_START = re.compile(r"(?:[\s\ufeff]+|(?://|```)[^\n]*)*+(?:\{|\[\s*(?:[\[{\]\"]|$))")
@@ -63,7 +71,6 @@ _READERS: tuple[type[JsonReader], ...] = (
     *(AtifReader, AdkReader, VapiReader, LangSmithReader, LangfuseReader, OtelReader),
     *(IntercomReader, ZendeskReader, SlackReader, ChatReader, JsonRowReader, MessageListReader),
 )
-_NATIVE_FIELDS = ("id", "scope", "ended_at", "outcome", "metadata", *USER_FIELDS)
 _MORE_PAGES = "this is one page of a longer list; save the other pages too, and read them together"
 _MAIL = re.compile(
     r"\s*(?:From \S+ .*\d{4}.*\n[\w-]+:"
@@ -88,38 +95,28 @@ class Readers:
 
     def read(self, source: Source) -> Iterator[Item]:
         """Raises `InputError` when the file as a whole cannot be read."""
-        if source.is_workbook:
-            return read_workbook(source, self._options)
-        if source.head.startswith(b"PAR1"):
-            return self._read_values(source.name, parquet_rows(source))
-        return self._read_text(source)
-
-    def _read_text(self, source: Source) -> Iterator[Item]:
         if source.head.startswith(SQLITE_SIGNATURE):
-            raise UnknownFormatError(
-                "a SQLite file cannot be read from a pipe or an archive; give its own path"
-            )
-        origin = Origin(source.name)
-        text, head, guessed_encoding = open_text(source)
+            raise UnknownFormatError("SQLite cannot be read from a pipe or an archive; give its own path")
+        if source.is_workbook:
+            yield from read_workbook(source, self._options)
+        elif source.head.startswith(b"PAR1"):
+            yield from self._read_values(source.name, parquet_rows(source))
+        else:
+            yield from self._read_text(source.name, *open_text(source))
+
+    def _read_text(self, name: str, text: TextIO, head: str) -> Iterator[Item]:
         if not head.strip():
             raise UnknownFormatError("the file is empty; export it again")
         wanted = self._options.format
-        for name, (_, detect) in self._added.items():
+        for added, (_, detect) in self._added.items():
             try:
-                wanted = wanted or (name if detect and detect(head) else None)
+                wanted = wanted or (added if detect and detect(head) else None)
             except Exception as error:  # noqa: BLE001 - it is the user's code, and is reported
-                yield Doubt(origin, f"the reader {name} was passed over: {_describe(error)}")
-        if wanted and wanted in self._added:
-            items = self._read_added(wanted, source.name, text)
-        else:
-            items = self._read_built_in(source.name, text, head)
-        if guessed_encoding:
-            yield origin.warning(
-                f"it was read as {guessed_encoding}; if its letters are wrong, save it as UTF-8"
-            )
-        yield from items
+                yield Doubt(Origin(name), f"the reader {added} was passed over: {_describe(error)}")
+        is_added = wanted in self._added
+        yield from self._read_added(str(wanted), name, text) if is_added else self._read_own(name, text, head)
 
-    def _read_built_in(self, name: str, text: TextIO, head: str) -> Iterator[Item]:
+    def _read_own(self, name: str, text: TextIO, head: str) -> Iterator[Item]:
         options = self._options
         wanted = options.format
         json_items = self._read_values(name, JsonStream(name, text, self._is_record))
@@ -130,9 +127,7 @@ class Readers:
         if _JSON_START.match(head) or wanted not in (None, "table"):
             return json_items
         if _MAIL.match(head[:20_000]):
-            raise UnknownFormatError(
-                "it is e-mail, which is not read; export a table with a row for each message"
-            )
+            raise UnknownFormatError("e-mail is not read; export a table with a row for each message")
         if delimiter := find_delimiter(head, options):
             return read_grid(delimited_rows(name, text, delimiter), options)
         if wanted is None and looks_like_transcript(head, options.agents):
@@ -150,16 +145,12 @@ class Readers:
     def _read_added(self, name: str, file: str, text: TextIO) -> Iterator[Item]:
         dates = Dates(self._options.date_order)
 
-        def decoded(item: object) -> Iterator[Item]:
+        def decoded(item: Any) -> Iterator[Item]:
             if isinstance(item, Transcript | ReadProblem):
                 yield item
-            elif isinstance(item, Mapping):
+            else:
                 yield decode_record(item, dates)
                 yield from (Doubt(Origin(file), cause, is_urgent=True) for cause in owner_warnings(item))
-            else:
-                raise InputError(
-                    f"the reader {name} gave a {type(item).__name__}; yield a dict with messages"
-                )
 
         read, _ = self._added[name]
         try:
@@ -173,13 +164,13 @@ class Readers:
 
     def _read_values(self, name: str, values: Iterable[JsonValue | ReadProblem]) -> Iterator[Item]:
         used: list[JsonReader] = []
+        endings = (item for reader in used for item in reader.end_file(name))
         try:
             yield from self._read_records(values, used)
         except InputError:
-            # What a reader holds of this file must not run into the next one.
-            yield from (item for reader in used for item in reader.end_file(name))
+            yield from endings  # What a reader holds of this file must not run into the next one.
             raise
-        yield from (item for reader in used for item in reader.end_file(name))
+        yield from endings
 
     def _read_records(
         self, values: Iterable[JsonValue | ReadProblem], used: list[JsonReader]
@@ -197,9 +188,7 @@ class Readers:
             for reader, held in matches:
                 if reader not in used:
                     used.append(reader)
-                record = JsonRecord(held, found.origin, dates, found.array)
-                yield from reported(found.origin, reader.add, record)
-                yield from record.doubts
+                yield from JsonRecord(held, found.origin, dates, found.array).read_by(reader.add)
                 if reader.held > MAX_MESSAGES:
                     yield found.origin.warning("the rest of the file was not read")
                     return
@@ -212,42 +201,40 @@ class Readers:
             if found.is_wrapper and any(isinstance(reader, ChatReader) for reader in used):
                 # The wrapper's own fields come too late for the conversations that were streamed out of it.
                 causes = unread_owners(fields, "put it in each conversation, as {part}")
-                yield from map(found.origin.warning, causes)
+                yield from map(found.origin.warning, [*causes, *unread_fields({} if matches else fields, ())])
             if used:
                 yield from (item for unread in unknown for item in used[0].report_unknown(*unread))
                 unknown = []
             if len(unknown) >= _GIVE_UP_AFTER:
                 break
         if unknown:
-            raise UnknownFormatError(self._describe_unknown(keys))
-
-    def session_reader(self, line: Fields) -> SessionReader[Any] | None:
-        """The reader of the coding agent whose log has this line."""
-        reader = self._reader_of(line, [])
-        return reader if isinstance(reader, SessionReader) else None
+            listed = f" (its first record has the fields {', '.join(keys)})" if keys else ""
+            if wanted := self._options.format:
+                raise UnknownFormatError(f"it is JSON, but not in the format {wanted}{listed}; drop --format")
+            remedy = "see docs/formats.md, or name its fields with --columns"
+            raise UnknownFormatError(f"it is JSON in no known format{listed}; {remedy}")
 
     def finish(self) -> Iterator[Item]:
-        for reader in self._readers:
-            yield from reader.finish()
+        return (item for reader in self._readers for item in reader.finish())
 
     def _matches(self, fields: Fields, used: list[JsonReader]) -> Iterator[tuple[JsonReader, Fields]]:
         """The record with its reader, or else each record inside it, as in `{"a": [...], "b": [...]}`."""
         is_in_log = bool(fields and used) and isinstance(used[0], SessionReader)
-        if reader := used[0] if is_in_log else self._reader_of(fields, used):
+        if reader := used[0] if is_in_log else self.reader_of(fields, used):
             yield reader, fields
             return
         held = {key: record for key, value in fields.items() if self._is_record(record := _as_record(value))}
-        # The scope and user beside the messages still apply to them.
-        beside = {key: fields[key] for key in fields if key not in held and snake_case(key) in _NATIVE_FIELDS}
+        # What stands beside the messages, such as a scope or a user, still applies to them.
+        beside = snake_keys({key: value for key, value in fields.items() if key not in held})
         for key, record in held.items():
-            reader = self._reader_of(record, used)
-            if isinstance(reader, ChatReader):
-                own_id = {"id": None, "uuid": key} if len(held) > 1 else {}
+            if isinstance(reader := self.reader_of(record, used), ChatReader):
+                own_id = {**dict.fromkeys(ID_KEYS), "uuid": key} if len(held) > 1 else {}
                 yield reader, {**beside, **own_id, **record}
             elif reader:
                 yield reader, record
 
-    def _reader_of(self, fields: Fields, used: list[JsonReader]) -> JsonReader | None:
+    def reader_of(self, fields: Fields, used: Sequence[JsonReader] = ()) -> JsonReader | None:
+        """The reader that recognises a record. Those that its file has `used` so far are asked first."""
         readers = (*used, *self._readers)
         if "messages" in fields:  # It is a conversation even if it also has the fields of a span.
             readers = (*(reader for reader in self._readers if reader.takes_messages), *readers)
@@ -258,17 +245,8 @@ class Readers:
 
     def _is_record(self, value: object) -> bool:
         fields = as_fields(value)
-        if {"action", "observation"} <= fields.keys():  # A step of SWE-agent repeats the run's messages.
-            return False
-        reader = self._reader_of(fields, [])
-        return reader is not None and not isinstance(reader, MessageListReader)
-
-    def _describe_unknown(self, keys: list[str]) -> str:
-        fields = f" (its first record has the fields {', '.join(keys)})" if keys else ""
-        if wanted := self._options.format:
-            return f"it is JSON, but not in the format {wanted}{fields}; leave out --format"
-        remedy = "see docs/formats.md, or name its fields with --columns"
-        return f"it is JSON in no known format{fields}; {remedy}"
+        is_step = {"action", "observation"} <= fields.keys()  # SWE-agent's steps repeat the run's messages.
+        return not is_step and not isinstance(self.reader_of(fields), MessageListReader | None)
 
 
 def _as_record(value: object) -> Fields:
@@ -286,12 +264,11 @@ def _describe(error: Exception) -> str:
 
 
 def _has_more_pages(response: Fields) -> bool:
-    if (stated := response.get("has_more", pick(response, "meta.has_more"))) is not None:
+    if (stated := pick(response, "has_more", "meta.has_more")) is not None:
         return stated is True
     if "end_of_stream" in response:
         return response["end_of_stream"] is False
-    page = pick(response, "meta.page")
-    pages = pick(response, "meta.totalPages")
+    page, pages = pick(response, "meta.page"), pick(response, "meta.totalPages")
     if isinstance(page, int) and isinstance(pages, int):
         return page < pages
     return bool(pick(response, "next_page", "pages.next", "cursors.next", "meta.cursor", "links.next"))

@@ -2,8 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping
 from datetime import datetime
+from itertools import islice
 
 from extractor.errors import InputError
 from extractor.readers.accounting import cause_of
@@ -18,7 +19,7 @@ from extractor.readers.content import (
     result_in_call,
     split_content,
 )
-from extractor.readers.options import check_count
+from extractor.readers.options import MAX_MESSAGES, check_count
 from extractor.readers.speakers import role_named
 from extractor.readers.times import Dates
 from extractor.readers.values import (
@@ -52,7 +53,7 @@ BOOKKEEPING_ITEMS = frozenset(
 _ATTRIBUTES = "role type content id name tool_calls tool_call_id status additional_kwargs".split()
 _LANGCHAIN_NOTICE = re.compile(
     r"Model call failed after \d+ attempt|Model call limits exceeded: "
-    r"|(?:'[^']+' t|T)ool call limit reached: "
+    r"|(?:'[^']+' t|T)ool call limit reached: |Sorry, need more steps to process this request\.\Z"
 )
 _LANGCHAIN_CLASS = re.compile(r"(human|ai|system|tool|function|chat)message(?:chunk)?")
 # In a transcript, `Error:` starts a remark and not a turn, so these are roles only in a message's fields.
@@ -91,8 +92,10 @@ class MessageDecoder:
     def decode(self, items: object) -> list[Message]:
         if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
             raise InputError(f"messages must be a list, not {type(items).__name__}")
-        check_count(len(items) if isinstance(items, Sized) else 0)
-        for item in items:
+        listed = list(islice(items, MAX_MESSAGES + 1))
+        check_count(len(listed))
+        self._dates.learn(pick(one, *TIME_KEYS) for one in listed if isinstance(one, dict) and len(one) > 2)
+        for item in listed:
             self.number += 1
             check_count(len(self.messages) + 1)
             try:

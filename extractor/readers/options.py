@@ -17,11 +17,6 @@ MAX_MESSAGES = 100_000
 TOO_MANY = f"the conversation has over {MAX_MESSAGES:,} messages; split it"
 MAX_GROUP_BYTES = 128 * 2**20
 """All the rows, spans or comments of one conversation."""
-MAX_EXPANSION = 250
-"""How many times its own size an archive may unpack to, once it passes `FREE_EXPANSION_BYTES`."""
-FREE_EXPANSION_BYTES = 64 * 2**20
-MAX_ARCHIVE_DEPTH = 3
-MAX_ARCHIVE_MEMBERS = 100_000
 
 ENTRY_POINT_GROUP = "episode_extractor.readers"
 BUILT_IN = (

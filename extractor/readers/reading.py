@@ -4,13 +4,13 @@ import os
 import sys
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
-from itertools import chain
+from functools import partial
+from itertools import chain, starmap
 from pathlib import Path
 from typing import Any
 
 from extractor.errors import InputError, SetupError
-from extractor.readers.accounting import Item, Origin, UnknownFormatError, reported, with_warnings
+from extractor.readers.accounting import Item, Origin, UnknownFormatError, with_warnings
 from extractor.readers.detection import Readers
 from extractor.readers.formats import JsonRecord
 from extractor.readers.formats.checkpointer import (
@@ -22,7 +22,7 @@ from extractor.readers.formats.checkpointer import (
 )
 from extractor.readers.formats.sessions import SessionReader
 from extractor.readers.options import MAX_RECORD_CHARACTERS, ReadOptions, ReadProblem
-from extractor.readers.sources import Sources, Unpacker, describe_damage, files_in
+from extractor.readers.sources import Source, Unpacker, describe_damage, files_in
 from extractor.readers.times import Dates
 from extractor.readers.values import Fields, as_fields, unwrap_json, updated
 from extractor.records import Transcript
@@ -32,23 +32,6 @@ _PIPE_NAME = "standard input"
 _MAX_UNKNOWN_LINES = 50
 # A pipe or a server states no size; this gives it a share of the progress.
 _NOMINAL_BYTES = 2**20
-_PROGRESS_STEPS = 10_000
-_MAX_EXAMPLES = 5
-
-
-def _require(name: str) -> None:
-    if is_postgres_url(name):
-        return require_postgres()
-    scheme, is_url, _ = name.partition("://")
-    if is_url:  # The rest of a URL may hold a password.
-        raise InputError(f"{scheme}:// cannot be read; give a file's path or a postgresql:// URL")
-    try:
-        if name != STANDARD_INPUT:
-            os.stat(name)  # noqa: PTH116 - `Path("")` would mean the current folder
-    except (FileNotFoundError, ValueError):
-        raise InputError(f"{name}: no such file or folder") from None
-    except OSError as error:
-        raise InputError(f"{name}: {error.strerror}") from error
 
 
 class Run:
@@ -57,104 +40,93 @@ class Run:
     def __init__(
         self, paths: Iterable[str], options: ReadOptions, on_progress: Callable[[float], None] | None = None
     ) -> None:
-        self._inputs = list(dict.fromkeys(paths))
-        for name in self._inputs:
-            _require(name)
+        self._inputs = {name: _sizes_of(name) for name in paths}
         self._readers = Readers(options)
         self._on_progress = on_progress
-        self._total_bytes = 0
+        self._total_bytes = sum(sum(sizes.values()) for sizes in self._inputs.values()) or 1
         self._finished_bytes = 0
         self._reported_fraction = 0.0
-        self._is_understood = False
-        """Whether any file under the current input was in a known format."""
-        self._skipped: list[str] = []
 
     def read(self) -> Iterator[Transcript | ReadProblem]:
         item = None
-        for item in with_warnings(self._read_all()):
+        for item in with_warnings(chain(*map(self._read_input, self._inputs), self._readers.finish())):
             yield _with_composed_accents(item) if isinstance(item, Transcript) else item
-        if item is None and (inputs := self._inputs):
+        self._report(self._total_bytes, 1)
+        if item is None and (inputs := list(self._inputs)):
             place = "the input" if len(inputs) > 1 or is_postgres_url(inputs[0]) else inputs[0]
             yield ReadProblem(place, "it holds no conversations", is_warning=True)
 
-    def _read_all(self) -> Iterator[Item]:
-        listings = {
-            name: list(files_in(name)) if _is_local(name) and Path(name).is_dir() else [name]
-            for name in self._inputs
-        }
-        files = [entry for entry in chain(*listings.values()) if isinstance(entry, str)]
-        self._total_bytes = sum(_file_size(file) or _NOMINAL_BYTES for file in files)
-        for name, listing in listings.items():
-            self._is_understood = False
-            self._skipped = []
-            for entry in listing:
-                yield from self._read_file(entry, name) if isinstance(entry, str) else [entry]
-            if skipped := self._skipped:
-                names = ", ".join([*skipped[:_MAX_EXAMPLES], *["…"] * (len(skipped) > _MAX_EXAMPLES)])
-                cause = f"skipped {len(skipped)} of its files as not in a known format ({names})"
-                yield ReadProblem(name, f"{cause}; read one by itself to see why", self._is_understood)
-        yield from self._readers.finish()
-        self._report(self._total_bytes or 1)
+    def _read_input(self, asked: str) -> Iterator[Item]:
+        """An unknown file is a failure when it was asked for by name, and is skipped when only found."""
+        skipped = []
+        is_understood = False
+        for name, items in chain.from_iterable(starmap(self._open, self._inputs[asked].items())):
+            is_found = name not in (asked, _PIPE_NAME)
+            try:
+                yield from items
+            except OSError as error:
+                yield ReadProblem(name, describe_damage(error))
+            except (InputError, SetupError) as error:
+                if isinstance(error, UnknownFormatError) and is_found:
+                    skipped.append(Path(name).name)
+                    continue
+                if isinstance(error, SetupError) and not is_found:
+                    raise
+                yield ReadProblem(name, str(error))
+            is_understood = True
+        if skipped:
+            names = ", ".join(skipped[:5]) + (", …" if skipped[5:] else "")
+            cause = f"skipped {len(skipped)} of its files as not in a known format ({names})"
+            yield ReadProblem(asked, f"{cause}; read one by itself to see why", is_understood)
 
-    def _read_file(self, name: str, asked: str) -> Iterator[Item]:
-        """`asked` is what the caller named: this file, or a folder that holds it."""
-        size = _file_size(name)
-        share = size or _NOMINAL_BYTES
-
-        def at_fraction(fraction: float) -> None:
-            self._report(self._finished_bytes + share * min(fraction, 1))
-
-        unpacker = Unpacker(lambda consumed: at_fraction(size and consumed / size))
+    def _open(self, name: str, size: int) -> Iterator[tuple[str, Iterable[Item]]]:
+        """Each file that this one is or holds, with what reading it yields."""
+        progress = partial(self._report, size)
+        unpacker = Unpacker(lambda consumed: progress(consumed / size))
         try:
             if is_postgres_url(name):
-                yield from read_postgres(name, at_fraction)
+                yield name, read_postgres(name, progress)
             elif name == STANDARD_INPUT:
-                yield from self._read_sources(unpacker.sources(_PIPE_NAME, sys.stdin.buffer), _PIPE_NAME)
+                yield from map(self._read_source, unpacker.sources(_PIPE_NAME, sys.stdin.buffer))
             else:
                 with Path(name).open("rb") as stream:
-                    if size and stream.peek().startswith(SQLITE_SIGNATURE):
-                        yield from self._accounted(name, read_sqlite(Path(name), at_fraction), asked)
+                    if stream.seekable() and stream.peek().startswith(SQLITE_SIGNATURE):
+                        yield name, read_sqlite(Path(name), progress)
                     else:
-                        yield from self._read_sources(unpacker.sources(name, stream), asked)
+                        yield from map(self._read_source, unpacker.sources(name, stream))
         except OSError as error:
-            yield ReadProblem(name, describe_damage(error))
-        at_fraction(1)
-        self._finished_bytes += share
+            yield name, [ReadProblem(name, describe_damage(error))]
+        progress(1)
+        self._finished_bytes += size
 
-    def _read_sources(self, sources: Sources, asked: str) -> Iterator[Item]:
-        with closing(sources):
-            for source in sources:
-                if isinstance(source, ReadProblem):
-                    yield source
-                else:
-                    yield from self._accounted(source.name, self._readers.read(source), asked)
+    def _read_source(self, source: Source | ReadProblem) -> tuple[str, Iterable[Item]]:
+        return (
+            ("", [source]) if isinstance(source, ReadProblem) else (source.name, self._readers.read(source))
+        )
 
-    def _accounted(self, name: str, items: Iterator[Item], asked: str) -> Iterator[Item]:
-        """An unknown file is a failure when it was asked for by name, and is skipped when only found."""
-        try:
-            yield from items
-        except (InputError, SetupError) as error:
-            if isinstance(error, UnknownFormatError) and name != asked:
-                self._skipped.append(Path(name).name)
-                return
-            if isinstance(error, SetupError) and name == asked:
-                raise
-            yield ReadProblem(name, str(error))
-        self._is_understood = True
-
-    def _report(self, consumed: float) -> None:
-        step = min(int(consumed / (self._total_bytes or 1) * _PROGRESS_STEPS) / _PROGRESS_STEPS, 1.0)
+    def _report(self, size: int, fraction: float) -> None:
+        """Report that this fraction of the current file has been read, at most 10,000 times in all."""
+        step = min(round((self._finished_bytes + size * min(fraction, 1)) / self._total_bytes, 4), 1.0)
         if self._on_progress and step > self._reported_fraction:
             self._reported_fraction = step
             self._on_progress(step)
 
 
-def _is_local(name: str) -> bool:
-    return name != STANDARD_INPUT and not is_postgres_url(name)
-
-
-def _file_size(name: str) -> int:
-    return Path(name).stat().st_size if _is_local(name) and Path(name).is_file() else 0
+def _sizes_of(name: str) -> dict[str, int]:
+    """The files that a path stands for, each with its share of the progress."""
+    if is_postgres_url(name):
+        require_postgres()
+    elif "://" in name:  # The rest of a URL may hold a password.
+        raise InputError(f"{name.split(':')[0]}:// cannot be read; give a file's path or a postgresql:// URL")
+    elif name != STANDARD_INPUT:
+        try:
+            files = files_in(name) if name and Path(name).is_dir() else [name]  # "" is no folder
+            return {file: os.stat(file).st_size or _NOMINAL_BYTES for file in files}  # noqa: PTH116
+        except (FileNotFoundError, ValueError):
+            raise InputError(f"{name}: no such file or folder") from None
+        except OSError as error:
+            raise InputError(f"{name}: {error.strerror}") from error
+    return {name: _NOMINAL_BYTES}
 
 
 def _with_composed_accents(transcript: Transcript) -> Transcript:
@@ -202,9 +174,10 @@ class GrowingLog:
                 self._last_bytes = line[-4096:]
                 origin = Origin(str(self._path), self._line)
                 self._line += line.endswith(b"\n")
-                self._reader = self._reader or Readers(ReadOptions()).session_reader(fields)
+                reader = self._reader or Readers(ReadOptions()).reader_of(fields)
+                self._reader = reader if isinstance(reader, SessionReader) else None
                 if self._reader and fields:
-                    items = reported(origin, self._reader.add, JsonRecord(fields, origin, Dates()))
+                    items = JsonRecord(fields, origin, Dates()).read_by(self._reader.add)
                     problems += [item for item in items if isinstance(item, ReadProblem)]
                 elif self._reader and line.strip():
                     problems.append(origin.problem("the line is not a JSON object, and was left out"))

@@ -1,45 +1,35 @@
 """From a path to text: folders, gzip and zip archives within limits, and encodings."""
 
-import codecs
 import gzip
 import io
 import os
-import re
 import shutil
 import tempfile
-import zipfile
 import zlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, TextIO, cast
+from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
 from extractor.errors import InputError, TooLargeError
 from extractor.readers.accounting import UnknownFormatError
-from extractor.readers.options import (
-    FREE_EXPANSION_BYTES,
-    MAX_ARCHIVE_DEPTH,
-    MAX_ARCHIVE_MEMBERS,
-    MAX_EXPANSION,
-    MAX_GROUP_BYTES,
-    ReadProblem,
-    megabytes,
-)
+from extractor.readers.options import MAX_GROUP_BYTES, ReadProblem, megabytes
 
 HEAD_BYTES = 256 * 2**10
-DAMAGE = (OSError, EOFError, zlib.error, zipfile.BadZipFile)
-_ZIP_DAMAGE = (*DAMAGE, ValueError, NotImplementedError)
+MAX_EXPANSION = 250
+"""How many times its own size an archive may unpack to, once it passes `FREE_EXPANSION_BYTES`."""
+FREE_EXPANSION_BYTES = 64 * 2**20
+_MAX_DEPTH = 3
+_MAX_MEMBERS = 100_000
+_DAMAGE = (OSError, EOFError, zlib.error, BadZipFile, ValueError, NotImplementedError)
 _GZIP = b"\x1f\x8b"
 _ZIP = (b"PK\x03\x04", b"PK\x05\x06")
 
-# Ratings must be known before the conversations that they rate are handed over.
-_READ_FIRST = ("message_feedback.json",)
 
 # These are rare, and would be found in logs with escape sequences or in Western text with few accents.
 _NEVER_USED = ("hz", "utf-7", "iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext", "cp1257", "cp1258")
-_FOREIGN_WORD = re.compile(rb"[\x80-\xff]{4}")
-_WINDOWS_FALLBACK = "extractor.windows-1252"
 
 
 @dataclass(frozen=True)
@@ -57,15 +47,19 @@ class Source:
 Sources = Generator[Source | ReadProblem, None, None]
 
 
-def files_in(folder: str) -> Iterator[str | ReadProblem]:
-    """The visible files below `folder`, in a fixed order."""
-    errors: list[OSError] = []
-    for parent, folders, names in os.walk(folder, onerror=errors.append):
+def files_in(folder: str) -> list[str]:
+    """The visible files below `folder`, in a fixed order, and any folder that cannot be listed."""
+    found: list[str] = []
+    for parent, folders, names in os.walk(folder, onerror=lambda error: found.append(error.filename)):
         folders[:] = sorted(name for name in folders if not _is_hidden(name))
         paths = (Path(parent, name) for name in sorted(names, key=_reading_order) if not _is_hidden(name))
-        yield from (str(path) for path in paths if path.is_file())
-    for error in errors:
-        yield ReadProblem(str(error.filename), describe_damage(error))
+        found += [str(path) for path in paths if path.is_file()]
+    return found
+
+
+def _reading_order(name: str) -> tuple[bool, str]:
+    """ChatGPT's ratings must be known before the conversations that they rate are handed over."""
+    return not name.endswith("message_feedback.json"), name
 
 
 def bounded_lines(path: str | os.PathLike[str]) -> Iterator[bytes]:
@@ -92,10 +86,6 @@ def _is_hidden(name: str) -> bool:
     return name.startswith((".", "~$")) or name == "__MACOSX"
 
 
-def _reading_order(name: str) -> tuple[bool, str]:
-    return not name.endswith(_READ_FIRST), name
-
-
 class _CountingStream(io.RawIOBase):
     """Reports the bytes that pass. Damage ends the stream, so that what came before it is still read."""
 
@@ -114,7 +104,7 @@ class _CountingStream(io.RawIOBase):
             while size < len(buffer) and not self.damage and (data := self._read(len(buffer) - size)):
                 buffer[size : size + len(data)] = data
                 size += len(data)
-        except DAMAGE as error:
+        except (OSError, EOFError, zlib.error, BadZipFile) as error:
             self.damage = error
         self._on_read(size)
         return size
@@ -149,10 +139,8 @@ class Unpacker:
         buffered = io.BufferedReader(counted, HEAD_BYTES)
         try:
             head = buffered.peek()
-            if head.startswith((_GZIP, *_ZIP)) and depth >= MAX_ARCHIVE_DEPTH:
-                raise TooLargeError(
-                    f"archives are nested more than {MAX_ARCHIVE_DEPTH} deep; unpack it first"
-                )
+            if head.startswith((_GZIP, *_ZIP)) and depth >= _MAX_DEPTH:
+                raise TooLargeError(f"archives are nested more than {_MAX_DEPTH} deep; unpack it first")
             if head.startswith(_GZIP):
                 with gzip.GzipFile(fileobj=buffered) as inner:
                     yield from self._open(name, cast(IO[bytes], inner), self._count_unpacked, depth + 1)
@@ -163,7 +151,7 @@ class Unpacker:
                 yield Source(name, buffered, head, self._count_unpacked)
         except InputError as error:
             yield ReadProblem(name, str(error))
-        except _ZIP_DAMAGE as error:
+        except _DAMAGE as error:
             counted.damage = error
         if counted.damage:
             yield ReadProblem(name, describe_damage(counted.damage))
@@ -171,10 +159,10 @@ class Unpacker:
     def _open_zip(self, name: str, stream: IO[bytes], depth: int) -> Sources:
         if not depth:
             self._zip_size = stream.seek(0, io.SEEK_END)
-        with zipfile.ZipFile(stream) as archive:
+        with ZipFile(stream) as archive:
             members = archive.infolist()
-            if len(members) > MAX_ARCHIVE_MEMBERS:
-                raise TooLargeError(f"it holds over {MAX_ARCHIVE_MEMBERS:,} files; unpack it first")
+            if len(members) > _MAX_MEMBERS:
+                raise TooLargeError(f"it holds over {_MAX_MEMBERS:,} files; unpack it first")
             # zipfile never returns more than a member declares, so this refuses before any work is done.
             self._count_unpacked(sum(member.file_size for member in members))
             if "xl/workbook.xml" in archive.namelist():
@@ -183,24 +171,20 @@ class Unpacker:
             for member in sorted(members, key=lambda member: _reading_order(member.filename)):
                 parts = PurePosixPath(member.filename).parts
                 if parts and not member.is_dir() and not any(map(_is_hidden, parts)):
-                    yield from self._open_member(f"{name}/{member.filename}", archive, member, depth)
+                    yield from self._open_member(f"{name}/{member.filename}", archive, member, depth + 1)
 
-    def _open_member(
-        self, name: str, archive: zipfile.ZipFile, member: zipfile.ZipInfo, depth: int
-    ) -> Sources:
-        share = 0 if depth else member.compress_size / max(member.file_size, 1)
+    def _open_member(self, name: str, archive: ZipFile, member: ZipInfo, depth: int) -> Sources:
+        share = member.compress_size / max(member.file_size, 1) if depth == 1 else 0
         if member.flag_bits & 1:
             yield ReadProblem(name, "it is encrypted; unpack it with its password first")
-        elif member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        elif member.compress_type not in (ZIP_STORED, ZIP_DEFLATED):
             # zipfile unpacks the other methods without a bound on memory.
             yield ReadProblem(name, "it is not packed with zip's usual method, deflate; unpack it first")
         else:
             try:
                 with archive.open(member) as stream:
-                    yield from self._open(
-                        name, stream, lambda size: self._count_consumed(size * share), depth + 1
-                    )
-            except _ZIP_DAMAGE as error:
+                    yield from self._open(name, stream, lambda n: self._count_consumed(n * share), depth)
+            except _DAMAGE as error:
                 yield ReadProblem(name, describe_damage(error))
 
 
@@ -212,31 +196,14 @@ def on_disk(stream: IO[bytes]) -> Iterator[IO[bytes]]:
         yield copy
 
 
-def open_text(source: Source) -> tuple[TextIO, str, str | None]:
-    """The text with line feeds, a copy of its start for detection, and its encoding if that is a guess."""
+def open_text(source: Source) -> tuple[TextIO, str]:
+    """The text with line feeds, and a copy of its start for detecting its format."""
     import chardet
 
-    found = chardet.detect(
-        source.head,
-        encoding_era=chardet.EncodingEra.MODERN_WEB,
-        exclude_encodings=_NEVER_USED,
-        prefer_superset=True,
-        max_bytes=HEAD_BYTES,
-    )
+    era = chardet.EncodingEra.MODERN_WEB
+    found = chardet.detect(source.head, encoding_era=era, exclude_encodings=_NEVER_USED, max_bytes=HEAD_BYTES)
     if not found["encoding"] and found["mime_type"] != "application/octet-stream":
         raise UnknownFormatError(f"it is {found['mime_type']}; unpack it, or save it as text, CSV or xlsx")
-    encoding = "utf-8" if found["encoding"] in (None, "Windows-1252") else str(found["encoding"]).lower()
-    errors = _WINDOWS_FALLBACK if encoding.startswith("utf-8") else "replace"
-    head = io.TextIOWrapper(io.BytesIO(source.head), encoding, errors).read()
-    # Western text has an accent here and there, so whole words of high bytes put Windows-1252 in doubt.
-    is_doubtful = found["encoding"] == "Windows-1252" and _FOREIGN_WORD.search(source.head)
-    guess = found["encoding"] if is_doubtful or "utf" not in encoding else None
-    return io.TextIOWrapper(source.stream, encoding, errors), head, guess
-
-
-def _as_windows_1252(error: Any) -> tuple[str, int]:
-    """An English file's first letter outside ASCII may come long after its head, in either encoding."""
-    return error.object[error.start : error.end].decode("cp1252", errors="replace"), error.end
-
-
-codecs.register_error(_WINDOWS_FALLBACK, _as_windows_1252)
+    encoding = "utf-8" if found["encoding"] in (None, "ascii") else found["encoding"]
+    head = io.TextIOWrapper(io.BytesIO(source.head), encoding, "replace").read()
+    return io.TextIOWrapper(source.stream, encoding, "replace"), head

@@ -3,18 +3,18 @@
 import pickle
 import sqlite3
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, Self, TypeVar
 
 from extractor.errors import StorageError, TooLargeError
-from extractor.readers.accounting import Doubt, Item, Origin, unread_fields
-from extractor.readers.messages import TIME_KEYS, MessageDecoder, message_fields, speaker_label, stated_role
+from extractor.readers.accounting import Doubt, Item, Origin, reported, unread_fields
+from extractor.readers.messages import MessageDecoder, message_fields, speaker_label, stated_role
 from extractor.readers.options import MAX_GROUP_BYTES, ReadOptions, check_count, megabytes
 from extractor.readers.speakers import GUESSED_ROLES, cast_speakers, is_named_agent, role_within
 from extractor.readers.times import Dates
-from extractor.readers.values import Fields, objects, pick
+from extractor.readers.values import Fields
 from extractor.records import Message, Role
 
 UNKNOWN_ROLE = (
@@ -37,13 +37,16 @@ class JsonRecord:
     read: list[Message] = field(default_factory=list)
     """The messages that have been decoded from it."""
 
+    def read_by(self, read: Callable[[Self], Iterable[Item]]) -> Iterator[Item]:
+        """What `read` makes of this record, and then its doubts. An error becomes a problem at its place."""
+        yield from reported(self.origin, read, self)
+        yield from self.doubts
+
     def doubt(self, cause: str) -> None:
         self.doubts.append(Doubt(self.origin, cause))
 
     def decode(self, items: Sequence[object], agents: Sequence[str] = ()) -> list[Message]:
         """Decode messages from this record, noting what was guessed or left out."""
-        check_count(len(items))
-        self.dates.learn(pick(item, *TIME_KEYS) for item in objects(items))
         messages = _ListDecoder(self, items, agents).decode(items)
         self.read.extend(messages)
         return messages

@@ -40,7 +40,7 @@ _LIST_KEYS = (
 )
 _REQUEST_KEYS = ("request", "body", "request_body", "values", "inputs", "input", "chat")
 _RESPONSE_KEYS = ("response", "response_body", "output", "outputs", "completion", "preferred_output")
-_ID_KEYS = ("id", "conversation_id", "thread_id", "session_id", "chat_id", "dialogue_id", "custom_id", "uuid")
+ID_KEYS = ("id", "conversation_id", "thread_id", "session_id", "chat_id", "dialogue_id", "custom_id", "uuid")
 # Answers that were not chosen, and what SWE-agent says of its run beside the messages.
 _ALTERNATIVES = "choices candidates rejected non_preferred_output trajectory info replay_config".split()
 _SIDES = ("human", "user", "assistant")
@@ -70,7 +70,7 @@ class ChatReader(JsonReader):
             return "messages" in fields or _is_exchange(fields)
         # Messages of several conversations in one list are the rows of a table.
         ids = {as_name(pick(item, "conversation_id", "thread_id")) for item in objects(items[:10_000])}
-        return len(ids - {None}) <= 1 or any(key in request for key in _ID_KEYS)
+        return len(ids - {None}) <= 1 or any(key in request for key in ID_KEYS)
 
     def add(self, record: JsonRecord) -> Iterator[Item]:
         fields = snake_keys(record.fields)
@@ -79,7 +79,7 @@ class ChatReader(JsonReader):
         items = [*system_prompt(request), *_with_response(listed, fields)]
         native = {
             **fields,
-            "id": pick(fields, *_ID_KEYS),
+            "id": pick(fields, *ID_KEYS),
             "user": stated_user({**request, **fields}),
             "metadata": unwrap_json(fields.get("metadata")),
             "messages": items,
