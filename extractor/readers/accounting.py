@@ -100,14 +100,13 @@ class Found(NamedTuple):
 
 Item = Transcript | Found | ReadProblem | Doubt
 """What readers yield. `reported` turns each `Transcript` into a `Found`."""
+Items = Iterable[Item] | None
 
 
-def reported(
-    origin: Origin, read: Callable[[*_Arguments], Iterable[Item]], *args: *_Arguments
-) -> Iterator[Item]:
+def reported(origin: Origin, read: Callable[[*_Arguments], Items], *args: *_Arguments) -> Iterator[Item]:
     """What `read(*args)` yields, and then a problem if the input made it fail."""
     try:
-        for item in read(*args):
+        for item in read(*args) or ():
             yield Found(origin, item) if isinstance(item, Transcript) else item
     except (ValueError, RecursionError) as error:
         yield origin.problem(cause_of(error))

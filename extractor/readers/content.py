@@ -28,7 +28,8 @@ _REASONING = frozenset({"thinking", "reasoning", "reasoning_content", "redacted_
 _REASONING_KEYS = "thinking reasoning text content summary reasoning_content reasoning_text".split()
 _CALLS = tuple("tool_use tool_call toolcall function_call tool_call_chunk web_search_call mcp_call".split())
 _RESULTS = ("tool_result", "tool_call_response", "function_response", "tool_return", "function_call_output")
-_NOT_SPOKEN = frozenset({"step_start", "cache_point", "token_budget", "source", "source_url", "flag"})
+# An approval names a call that its message also holds.
+_NOT_SPOKEN = re.compile("step_start|cache_point|token_budget|source(?:_url)?|flag|tool_approval_.*")
 # Gemini and Bedrock name a block by its only key, not by a type.
 _KEYED = (
     *("function_call", "function_response", "tool_use", "tool_result", "reasoning_content", "cache_point"),
@@ -61,9 +62,8 @@ _UNTRUSTED = re.compile(r"<untrusted_context>\n(.*)\n</untrusted_context>\s*", r
 
 _LOOKS_LIKE_HTML = re.compile(r"\s*<(?:p|div|br|html|span|ul|ol|h\d|table)\b[^<>]*>", re.IGNORECASE)
 _BLOCKS = frozenset("p div li ul ol tr table blockquote pre hr h1 h2 h3 h4 h5 h6".split())
-_COMMENTS = re.compile(r"<!--.*?(?:-->|\Z)|<![^<>]*>", re.DOTALL)
+_UNSEEN = re.compile(r"(?is)<!--.*?(?:-->|\Z)|<![^<>]*>|<(script|style|title)\b[^<>]*>.*?(?:</\1\s*>|\Z)")
 _NOT_A_TAG = re.compile(r"<(?![^<>]*>)")
-_INVISIBLE = frozenset({"script", "style", "title"})
 
 
 @dataclass(slots=True)
@@ -113,8 +113,9 @@ def placeholder(kind: str, name: object = None) -> str:
     return f"[{kind}: {label[:80]}]" if label and not label.startswith("data:") else f"[{kind}]"
 
 
-def file_placeholders(files: object, *name_keys: str) -> list[str]:
-    return [placeholder("file", pick(file, *name_keys)) for file in objects(files)]
+def with_files(text: str, files: object) -> str:
+    names = (pick(file, "file_name", "filename", "name", "title") for file in objects(files))
+    return "\n".join(filter(None, [text, *(placeholder("file", name) for name in names)]))
 
 
 def decode_call(value: object) -> ToolCall:
@@ -164,16 +165,14 @@ def result_in_call(call: Fields) -> Message | None:
 def has_failed(result: Fields, text: str = "") -> bool:
     """Whether the source marks a tool's result as an error."""
     is_flagged = as_flag(pick(result, "is_error", "isError")) or result.get("successful") is False
-    return bool(
-        is_flagged or as_word(result.get("status")) in ("error", "failed") or _FAILED_TOOL.match(text)
-    )
+    is_flagged = is_flagged or as_word(result.get("status")) in ("error", "failed")
+    return is_flagged or bool(_FAILED_TOOL.match(text))
 
 
 def reasoning_text(fields: Fields) -> str:
     """The readable part of a reasoning block; encrypted reasoning has none."""
     for name in _REASONING_KEYS:
-        value = fields.get(name)
-        parts = as_list(value) or [value]
+        parts = as_list(fields.get(name)) or [fields.get(name)]
         texts = [part if isinstance(part, str) else pick(part, "text") for part in parts]
         if text := "\n".join(text for text in texts if text and isinstance(text, str)):
             return text
@@ -208,8 +207,7 @@ def _is_shown_as_text(block: object) -> bool:
 
 def _add_block(content: Content, kind: str, fields: Fields, block: object) -> None:
     if kind in _TEXT:
-        text = pick(fields, "text", "content", "refusal", "value")
-        content.texts.append(as_text(pick(text, "value") or text))
+        content.texts.append(as_text(pick(fields, "text.value", "text", "content", "refusal", "value")))
     elif kind in _REASONING:
         content.thoughts.append(reasoning_text(fields))
     elif kind.endswith(_CALLS):
@@ -224,25 +222,21 @@ def _add_block(content: Content, kind: str, fields: Fields, block: object) -> No
         content.results.append(decode_result(fields))
     elif kind == "system_prompt":
         content.results.append(Message(role="system", content=as_text(fields.get("content"))))
-    elif kind == "retry_prompt":
-        content.results.append(decode_result({**fields, "is_error": True}))
     elif kind == "tool_invocation" and "tool_invocation" in fields:
         _add_call(content, snake_keys(as_fields(fields["tool_invocation"])))
-    elif kind == "tool_error" and "tool_name" in fields:
+    elif kind == "retry_prompt" or (kind == "tool_error" and "tool_name" in fields):
         content.results.append(decode_result({**fields, "output": fields.get("error"), "is_error": True}))
-    elif kind in ("tool_approval_request", "tool_approval_response"):
-        pass  # These name a call that the message also holds.
+    elif _NOT_SPOKEN.fullmatch(kind):
+        pass
     elif (kind.startswith("tool_") or kind == "dynamic_tool") and "tool_call_id" in fields:
         _add_call(content, {"name": fields.get("tool_name") or kind.removeprefix("tool_"), **fields})
     elif kind in _MEDIA:
         media = as_word(pick(fields, "modality", "mime_type", "media_type")).partition("/")[0]
         name = pick(fields, "filename", "file_name", "title", "name", "file.filename")
-        content.texts.append(
-            placeholder(media if media in ("image", "audio", "video") else _MEDIA[kind], name)
-        )
+        content.texts.append(placeholder(media if media in _MEDIA.values() else _MEDIA[kind], name))
     elif not kind:
         content.texts.append(as_text(block))
-    elif kind not in _NOT_SPOKEN:
+    else:
         text = pick(fields, "text", "content")
         content.texts.append(text if isinstance(text, str) else placeholder(kind[:40]))
 
@@ -290,7 +284,7 @@ def shell_output(text: str) -> ShellOutput:
 def html_to_text(html: str) -> str:
     parser = _TextCollector()
     # Older versions of the parser raise on Outlook's marked sections, and take quadratic time on open tags.
-    parser.feed(_NOT_A_TAG.sub("&lt;", _COMMENTS.sub("", html)))
+    parser.feed(_NOT_A_TAG.sub("&lt;", _UNSEEN.sub("", html)))
     parser.close()
     lines = (line.rstrip() for line in "".join(parser.pieces).replace("\xa0", " ").split("\n"))
     return re.sub(r"\n{3,}", "\n\n", "\n".join(lines)).strip()
@@ -306,16 +300,14 @@ class _TextCollector(HTMLParser):
     def __init__(self) -> None:
         super().__init__()
         self.pieces: list[str] = []
-        self._is_invisible = False
         self._is_preformatted = False
         self._link: tuple[str, int] | None = None
         """The open link's address, and the piece at which its text starts."""
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
-        self._is_invisible = tag in _INVISIBLE
         self._is_preformatted |= tag == "pre"
-        if tag in _BLOCKS:
-            self._end_line()
+        if tag in _BLOCKS and not self._is_at_line_start():
+            self.pieces.append("\n")
         if tag == "a":
             self._link = dict(attrs).get("href") or "", len(self.pieces)
         elif tag == "img":
@@ -324,10 +316,9 @@ class _TextCollector(HTMLParser):
             self.pieces.append(mark)
 
     def handle_endtag(self, tag: str) -> None:
-        self._is_invisible = False
         self._is_preformatted &= tag != "pre"
-        if tag in _BLOCKS:
-            self._end_line()
+        if tag in _BLOCKS and not self._is_at_line_start():
+            self.pieces.append("\n")
         elif tag in ("td", "th"):
             self.pieces.append(" ")
         elif tag == "a" and self._link:
@@ -340,16 +331,8 @@ class _TextCollector(HTMLParser):
         if not self._is_preformatted:
             data = re.sub(r"[ \t\r\n]+", " ", data)
             data = data.lstrip(" ") if self._is_at_line_start() else data
-        if data and not self._is_invisible:
+        if data:
             self.pieces.append(data)
 
     def _is_at_line_start(self) -> bool:
         return not self.pieces or self.pieces[-1].endswith("\n") or self.pieces[-1] == "- "
-
-    def _end_line(self) -> None:
-        if not self._is_at_line_start():
-            self.pieces.append("\n")
-
-
-def with_files(text: str, files: object, *name_keys: str) -> str:
-    return "\n".join(filter(None, [text, *file_placeholders(files, *name_keys)]))

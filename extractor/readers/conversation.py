@@ -22,7 +22,7 @@ from extractor.readers.values import (
     unwrap_json,
     updated,
 )
-from extractor.records import Message, Outcome, Role, ToolCall, Transcript
+from extractor.records import Message, Outcome, ToolCall, Transcript
 from extractor.records.base import digest, validated
 from extractor.text.strings import printable
 
@@ -132,8 +132,12 @@ def assemble(
         scope=as_name(scope),
         ended_at=last_time(messages) or fallback_time,
         outcome=outcome,
-        metadata={key: value for key, value in metadata.items() if value not in (None, "", [], {})},
+        metadata=filled(**metadata),
     )
+
+
+def filled(**fields: object) -> dict[str, object]:
+    return {key: value for key, value in fields.items() if value not in (None, "", [], {})}
 
 
 def last_time(messages: Sequence[Message]) -> datetime | None:
@@ -264,7 +268,3 @@ def without_repeated_calls(messages: Sequence[Message]) -> list[Message]:
         elif not is_blank(rest := updated(message, tool_calls=own)):
             kept.append(rest)
     return kept
-
-
-def posted(role: Role, text: str, author: object, post_id: object, at: datetime | None) -> Message:
-    return Message(role=role, content=text, name=as_name(author), id=as_name(post_id), at=at)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TextIO
 from extractor.errors import InputError
 from extractor.readers.accounting import TOO_DEEP, Origin
 from extractor.readers.messages import is_message
-from extractor.readers.options import MAX_MESSAGES, MAX_RECORD_CHARACTERS, TOO_MANY, ReadProblem, megabytes
+from extractor.readers.options import MAX_MESSAGES, MAX_RECORD_CHARACTERS, TOO_MANY, ReadProblem, too_large
 
 _CHUNK = 256 * 2**10
 _LOOKAHEAD = 4096
@@ -33,7 +33,6 @@ _USUAL_WRAPPERS = frozenset({"conversations", "data", "runs", "spans", "traces",
 # A ticket's comments do not name their ticket, so they stay with it.
 _NEVER_WRAPPERS = frozenset({"comments"})
 _FIRST_ITEM = re.compile(r"\[\s*(?=[{\[])")
-_OVERSIZED = f"the record is over the limit of {megabytes(MAX_RECORD_CHARACTERS)}; split it"
 _CUT_SHORT = "the JSON stops before its end; export it again"
 
 
@@ -100,6 +99,7 @@ class JsonCursor:
             self._fill(wanted)
             try:
                 value, end = _DECODER.raw_decode(self._buffer, self._position + offset)
+                return value, end - self._position
             except json.JSONDecodeError as error:
                 is_open = error.msg.startswith("Unterminated")
                 if self._is_exhausted or not (is_open or error.pos >= len(self._buffer) - 16):
@@ -108,11 +108,8 @@ class JsonCursor:
                 raise BrokenJsonError(TOO_DEEP) from None
             except ValueError:
                 raise BrokenJsonError("it holds a number with thousands of digits; quote it") from None
-            else:
-                return value, end - self._position
-            available = len(self._buffer) - self._position
-            if available > limit:
-                raise OversizedJsonError(_OVERSIZED)
+            if (available := len(self._buffer) - self._position) > limit:
+                raise OversizedJsonError(too_large("the record"))
             wanted = min(available * 4, limit + 1)
 
     def take(self) -> Any:
@@ -143,10 +140,8 @@ class JsonCursor:
                     return True
             elif token == '"':
                 in_string = not in_string
-            elif not in_string and token in "{[":
-                depth += 1
-            elif not in_string and token in "}]":
-                depth -= 1
+            elif not in_string and token in ("{", "[", "}", "]"):
+                depth += 1 if token in "{[" else -1
                 if depth <= 0 and _NEXT_ITEM.match(self.ahead(256)):
                     return True
         return False
@@ -179,9 +174,7 @@ class JsonCursor:
         before = self._buffer[max(0, error.pos - 200) : error.pos].rstrip()
         if what.startswith("Expecting") and before.endswith(",") and rest.startswith(("}", "]", ",")):
             what = "a comma too many"
-        return BrokenJsonError(
-            f"not valid JSON ({what[0].lower()}{what[1:]}, line {line}); correct or remove it"
-        )
+        return BrokenJsonError(f"not valid JSON ({what.lower()}, line {line}); correct or remove it")
 
 
 class JsonValue(NamedTuple):
@@ -274,52 +267,37 @@ class JsonStream:
                 raise BrokenJsonError(f"not valid JSON (line {cursor.line}); correct or remove it")
             cursor.advance(1)
             opener = cursor.next_character()
-            if opener == "[" and key in _WRAPPERS_OF_WRAPPERS:
-                yield from self._array(holds_wrappers=True)
-            elif opener == "[" and self._holds_records(key):
-                yield from self._array()
+            found = key not in _WRAPPERS_OF_WRAPPERS and _FIRST_ITEM.match(cursor.ahead())
+            try:
+                item = cursor.peek(offset=found.end())[0] if found else None
+                holds_records = key not in _NEVER_WRAPPERS and self._is_record(item)
+            except BrokenJsonError:
+                item, holds_records = None, key in _USUAL_WRAPPERS  # Reading the array reports the item.
+            if holds_records or (opener == "[" and key in _WRAPPERS_OF_WRAPPERS):
+                yield from self._array(holds_wrappers=not holds_records)
             elif opener == "{" and depth > 1:
                 rest[key] = yield from self._members(depth - 1)
+            elif is_message(item):  # Counted as they are read, so that refusing a huge list costs little.
+                rest[key] = [self._held(1) for _ in islice(cursor.members("[]"), MAX_MESSAGES + 1)]
+                if len(rest[key]) > MAX_MESSAGES:
+                    raise BrokenJsonError(TOO_MANY)
             else:
-                found = _FIRST_ITEM.match(cursor.ahead())
-                holds_messages = found and is_message(cursor.peek(offset=found.end())[0])
-                rest[key] = self._messages() if holds_messages else self._held(len(key))
+                rest[key] = self._held(len(key))
         return rest
-
-    def _messages(self) -> list[Any]:
-        """They are counted as they are read, so that refusing a huge list costs little."""
-        items = [self._held(1) for _ in islice(self._cursor.members("[]"), MAX_MESSAGES + 1)]
-        if len(items) > MAX_MESSAGES:
-            raise BrokenJsonError(TOO_MANY)
-        return items
 
     def _held(self, overhead: int) -> Any:
         value, size = self._cursor.peek()
         self._held_characters += size + overhead
         if self._held_characters > MAX_RECORD_CHARACTERS:
-            raise OversizedJsonError(_OVERSIZED)
+            raise OversizedJsonError(too_large("the record"))
         self._cursor.advance(size)
         return value
-
-    def _holds_records(self, key: str) -> bool:
-        found = _FIRST_ITEM.match(self._cursor.ahead())
-        if not found or key in _NEVER_WRAPPERS:
-            return False
-        try:
-            return self._is_record(self._cursor.peek(offset=found.end())[0])
-        except BrokenJsonError:
-            return key in _USUAL_WRAPPERS  # Reading the array reports the item.
 
     def _array(self, *, holds_wrappers: bool = False) -> Iterator[JsonValue | ReadProblem]:
         cursor = self._cursor
         self._arrays += 1
         array = self._arrays
         for item, character in enumerate(cursor.members("[]"), 1):
-            if not character:
-                self._has_lost_place = True
-                cause = "the file ends before its JSON array does; export it again"
-                yield Origin(self._name, cursor.line).problem(cause)
-                return
             origin = Origin(self._name, cursor.line, item)
             try:
                 if holds_wrappers and character == "{":
@@ -327,8 +305,7 @@ class JsonStream:
                 else:
                     yield JsonValue(cursor.take(), origin, array)
             except BrokenJsonError as error:
-                if not cursor.skip_item():
-                    self._has_lost_place = True
-                    yield origin.problem(f"{error} (nothing after it was read)")
+                self._has_lost_place = not cursor.skip_item()
+                yield origin.problem(f"{error}{' (nothing after it was read)' * self._has_lost_place}")
+                if self._has_lost_place:
                     return
-                yield origin.problem(str(error))

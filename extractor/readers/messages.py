@@ -12,12 +12,12 @@ from extractor.readers.content import (
     Content,
     decode_call,
     decode_result,
-    file_placeholders,
     has_failed,
     plain_text,
     reasoning_text,
     result_in_call,
     split_content,
+    with_files,
 )
 from extractor.readers.options import MAX_MESSAGES, check_count
 from extractor.readers.speakers import role_named
@@ -38,7 +38,6 @@ from extractor.records import Message, Role
 from extractor.records.base import storable
 
 _MAX_PARALLEL_CALLS = 64
-
 ROLE_KEYS = ("role", "from", "speaker", "sender", "author", "type")
 CONTENT_KEYS = ("content", "parts", "text", "value", "message", "body", "utterance")
 BODY_KEYS = (*CONTENT_KEYS, "tool_calls", "function_call")
@@ -181,8 +180,7 @@ class MessageDecoder:
         if role := self.other_role(label):
             return role
         found = "an unknown role" if pick(fields, *ROLE_KEYS) is not None else "no role"
-        remedy = "use user, assistant, tool or system (or customer, agent, human, ai)"
-        raise InputError(f"it has {found}; {remedy}")
+        raise InputError(f"it has {found}; use user, assistant, tool or system (or customer, agent, human)")
 
     def _append(self, message: Message) -> None:
         if self.waiting_thoughts and message.role == "assistant":
@@ -226,12 +224,10 @@ def _is_written_by_langchain(role: Role, fields: Fields) -> bool:
 
 def _plain_turn(item: object) -> Message | None:
     """A shortcut for the commonest shape, a role and a text, since recall decodes a history at every turn."""
-    if not isinstance(item, dict) or len(item) != 2:
-        return None
-    role = item.get("role")
-    text = item.get("content")
-    if role in ("user", "assistant") and isinstance(text, str) and text and "<think>" not in text:
-        return Message(role="system" if _is_written_by_langchain(role, item) else role, content=text)
+    match item:
+        case {"role": "user" | "assistant" as role, "content": str(text), **rest} if text and not rest:
+            if "<think>" not in text and not _LANGCHAIN_NOTICE.match(text):
+                return Message(role=role, content=text)
     return None
 
 
@@ -316,7 +312,8 @@ def body_pieces(role: Role, fields: Fields) -> list[Content]:
     if role == "assistant":
         _add_tagged(pieces[0], fields)
         _add_listed(pieces, fields, extras)
-    pieces[-1].texts += file_placeholders(fields.get("attachments"), "file_name", "filename", "name")
+    if files := with_files("", fields.get("attachments")):
+        pieces[-1].texts.append(files)
     return pieces
 
 

@@ -8,6 +8,7 @@ from typing import TextIO
 
 from extractor.errors import InputError, SetupError, TooLargeError
 from extractor.readers.times import DateOrder
+from extractor.readers.values import pick
 from extractor.records import Transcript
 from extractor.text.strings import printable
 
@@ -37,8 +38,8 @@ def check_count(messages: int) -> None:
         raise TooLargeError(TOO_MANY)
 
 
-def megabytes(size: int) -> str:
-    return f"{size / 2**20:,.0f} MB"
+def too_large(what: str, limit: int = MAX_RECORD_CHARACTERS) -> str:
+    return f"{what} is over the limit of {limit >> 20} MB; split it"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,9 +64,7 @@ def typed_columns(texts: Iterable[str], field_name: str) -> dict[str, str]:
         for entry in filter(None, re.split(r",(?=\s*\w+\s*=)", text.strip(", "))):
             part, _, heading = entry.partition("=")
             if not heading.strip():
-                raise InputError(
-                    f"{field_name} takes part=heading pairs, like text=Body,speaker=From; got {entry!r}"
-                )
+                raise InputError(f"{field_name} takes part=heading pairs, like text=Body; got {entry!r}")
             columns[part.strip().lower()] = heading.strip()
     return columns
 
@@ -92,9 +91,8 @@ class ReadProblem:
 
 
 ReadFunction = Callable[[TextIO, str], Iterable[Transcript | ReadProblem | Mapping[str, object]]]
-
-
-_added: dict[str, tuple[ReadFunction, Callable[[str], bool] | None]] = {}
+AddedReader = tuple[ReadFunction, Callable[[str], bool] | None]
+_added: dict[str, AddedReader] = {}
 
 
 def register_reader(name: str, read: ReadFunction, *, detect: Callable[[str], bool] | None = None) -> None:
@@ -107,20 +105,17 @@ def register_reader(name: str, read: ReadFunction, *, detect: Callable[[str], bo
     _added[name.lower()] = (read, detect)
 
 
-def added_readers() -> Mapping[str, tuple[ReadFunction, Callable[[str], bool] | None]]:
+def added_readers() -> Mapping[str, AddedReader]:
     """The `read` and `detect` of each registered reader, by its name."""
     _import_installed_readers()
     return _added
 
 
 def format_named(name: str) -> str:
-    if name.lower() in added_readers():
-        return name.lower()
-    key = name.lower().replace("_", "-")
-    key = _ALIASES.get(key, key)
-    if key not in BUILT_IN and key not in _added:
-        raise InputError(f"there is no format {name!r}; choose one of {', '.join([*BUILT_IN, *_added])}")
-    return key
+    names = _ALIASES | {known: known for known in (*BUILT_IN, *added_readers())}
+    if found := pick(names, name.lower(), name.lower().replace("_", "-")):
+        return str(found)
+    raise InputError(f"there is no format {name!r}; choose one of {', '.join([*BUILT_IN, *_added])}")
 
 
 @cache
@@ -131,6 +126,5 @@ def _import_installed_readers() -> None:
         try:
             entry.load()
         except Exception as error:
-            raise SetupError(
-                f"the reader plug-in {entry.value} cannot be imported ({error}); repair or uninstall it"
-            ) from error
+            cause = f"the reader plug-in {entry.value} cannot be imported ({error}); repair or uninstall it"
+            raise SetupError(cause) from error

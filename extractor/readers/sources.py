@@ -15,7 +15,7 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
 from extractor.errors import InputError, TooLargeError
 from extractor.readers.accounting import UnknownFormatError
-from extractor.readers.options import MAX_GROUP_BYTES, ReadProblem, megabytes
+from extractor.readers.options import MAX_GROUP_BYTES, ReadProblem, too_large
 
 HEAD_BYTES = 256 * 2**10
 MAX_EXPANSION = 250
@@ -53,7 +53,7 @@ def files_in(folder: str) -> list[str]:
     for parent, folders, names in os.walk(folder, onerror=lambda error: found.append(error.filename)):
         folders[:] = sorted(name for name in folders if not _is_hidden(name))
         paths = (Path(parent, name) for name in sorted(names, key=_reading_order) if not _is_hidden(name))
-        found += [str(path) for path in paths if path.is_file()]
+        found.extend(str(path) for path in paths if path.is_file())
     return found
 
 
@@ -71,7 +71,7 @@ def bounded_lines(path: str | os.PathLike[str]) -> Iterator[bytes]:
                 raise InputError(str(source))
             while line := source.stream.readline(MAX_GROUP_BYTES + 1):
                 if len(line) > MAX_GROUP_BYTES:
-                    raise TooLargeError(f"a line is over the limit of {megabytes(MAX_GROUP_BYTES)}")
+                    raise TooLargeError(too_large("a line", MAX_GROUP_BYTES))
                 yield line
 
 
@@ -130,7 +130,7 @@ class Unpacker:
         self._unpacked += size
         if self._unpacked > max(FREE_EXPANSION_BYTES, (self._zip_size or self._consumed) * MAX_EXPANSION):
             raise TooLargeError(
-                f"it unpacks to over {megabytes(FREE_EXPANSION_BYTES)} and more than {MAX_EXPANSION} times "
+                f"it unpacks to over {FREE_EXPANSION_BYTES >> 20} MB and more than {MAX_EXPANSION} times "
                 "its size; if you trust it, unpack it yourself (or save a workbook as CSV)"
             )
 

@@ -1,5 +1,6 @@
 """A reader for each format, and here what they have in common."""
 
+import json
 import pickle
 import sqlite3
 import weakref
@@ -9,18 +10,19 @@ from functools import cached_property
 from typing import ClassVar, Generic, Self, TypeVar
 
 from extractor.errors import StorageError, TooLargeError
-from extractor.readers.accounting import Doubt, Item, Origin, reported, unread_fields
+from extractor.readers.accounting import Doubt, Item, Items, Origin, reported, unread_fields
 from extractor.readers.messages import MessageDecoder, message_fields, speaker_label, stated_role
-from extractor.readers.options import MAX_GROUP_BYTES, ReadOptions, check_count, megabytes
+from extractor.readers.options import MAX_GROUP_BYTES, ReadOptions, check_count, too_large
 from extractor.readers.speakers import GUESSED_ROLES, cast_speakers, is_named_agent, role_within
 from extractor.readers.times import Dates
-from extractor.readers.values import Fields
+from extractor.readers.values import Fields, as_name, pick
 from extractor.records import Message, Role
 
-UNKNOWN_ROLE = (
-    "its role is unknown, so it was kept as a system note; if it is the agent, name it with --agent"
-)
+UNKNOWN_AUTHOR = "a message's author has no known role, so the message was kept as a system note"
+_ODD_ROLE = "its role is unknown, so it was kept as a system note; if it is the agent, name it with --agent"
 
+UNNAMED = "\0"
+"""Starts a key that groups records but is no id of the source."""
 _Value = TypeVar("_Value")
 
 
@@ -37,7 +39,7 @@ class JsonRecord:
     read: list[Message] = field(default_factory=list)
     """The messages that have been decoded from it."""
 
-    def read_by(self, read: Callable[[Self], Iterable[Item]]) -> Iterator[Item]:
+    def read_by(self, read: Callable[[Self], Items]) -> Iterator[Item]:
         """What `read` makes of this record, and then its doubts. An error becomes a problem at its place."""
         yield from reported(self.origin, read, self)
         yield from self.doubts
@@ -55,6 +57,11 @@ class JsonRecord:
         """Decode what a line of a log says, as said at the line's `timestamp`."""
         return self.decode([{**item, "at": self.fields.get("timestamp")} for item in items])
 
+    def post(self, fields: Fields, role: Role, text: str, author: object) -> Message:
+        """What a person wrote at a help desk or in a channel, with the id and time in its `fields`."""
+        key, at = as_name(pick(fields, "ts", "id")), self.dates.parse(pick(fields, "ts", "created_at"))
+        return Message(role=role, content=text, name=as_name(author), id=key, at=at)
+
     def account_for(self, fields: Fields, read: Iterable[Message], *known: str) -> None:
         """Warn of any text or call in `fields` that is neither in `read` nor under a `known` name."""
         for cause in unread_fields(fields, read, known):
@@ -67,6 +74,8 @@ class JsonReader:
     name: ClassVar[str]
     takes_messages: ClassVar[bool] = False
     """True if its records may have a field named `messages`. It is then asked first about those."""
+    left_out: ClassVar[tuple[str, ...]] = ()
+    """A record's fields, in snake case, that are left out on purpose or are accounted for by themselves."""
 
     def __init__(self, options: ReadOptions) -> None:
         self.options = options
@@ -76,15 +85,13 @@ class JsonReader:
     def recognises(self, fields: Fields) -> bool:
         raise NotImplementedError
 
-    def add(self, record: JsonRecord) -> Iterable[Item]:
+    def add(self, record: JsonRecord) -> Items:
         """Take a record, and return what it completes."""
         raise NotImplementedError
 
     def report_unknown(self, origin: Origin, kind: str, holds_speech: bool) -> Iterator[Item]:
         """Account for a record in this reader's file that no reader recognised."""
-        yield origin.problem(
-            "the record is not a conversation in a known format; give it a list named messages"
-        )
+        yield origin.problem("the record is in no known format; give it a list named messages")
 
     def end_file(self, name: str) -> Iterable[Item]:
         """What is complete now that this file has ended."""
@@ -122,7 +129,7 @@ class _ListDecoder(MessageDecoder):
             return role
         if not self._speakers:
             return None  # With no role on any message, this is no conversation.
-        self._doubt(UNKNOWN_ROLE)
+        self._doubt(_ODD_ROLE)
         return "system"
 
     def _doubt(self, cause: str) -> None:
@@ -155,14 +162,15 @@ class Spool(Generic[_Value]):
         weakref.finalize(self, connection.close)
         connection.executescript(
             "PRAGMA journal_mode = OFF; PRAGMA cache_size = -16000;"
-            "CREATE TABLE entries (key BLOB, value BLOB); CREATE INDEX by_key ON entries (key)"
+            "CREATE TABLE entries (key TEXT, value BLOB); CREATE INDEX by_key ON entries (key)"
         )
         return connection
 
     def add(self, key: str, value: _Value) -> None:
-        row = (key.encode(errors="surrogatepass"), pickle.dumps(value))
         try:
-            self._database.execute("INSERT INTO entries VALUES (?, ?)", row)
+            self._database.execute(
+                "INSERT INTO entries VALUES (?, ?)", (json.dumps(key), pickle.dumps(value))
+            )
         except sqlite3.OperationalError as error:
             cause = f"the temporary file for grouping rows failed ({error}); free some space, or set TMPDIR"
             raise StorageError(cause) from error
@@ -171,8 +179,7 @@ class Spool(Generic[_Value]):
         """Each key with its first value, in order of first appearance."""
         firsts = "SELECT min(rowid) FROM entries GROUP BY key"
         query = f"SELECT key, value FROM entries WHERE rowid IN ({firsts}) ORDER BY rowid"
-        for key, value in self._database.execute(query):
-            yield key.decode(errors="surrogatepass"), pickle.loads(value)
+        return ((json.loads(key), pickle.loads(value)) for key, value in self._database.execute(query))
 
     def each(self, key: str) -> Iterator[_Value]:
         return (pickle.loads(value) for (value,) in self._select("value", key, "ORDER BY rowid"))
@@ -181,8 +188,7 @@ class Spool(Generic[_Value]):
         count, size = self._select("count(*), total(length(value))", key).fetchone()
         check_count(count)
         if size > MAX_GROUP_BYTES:
-            limit = megabytes(MAX_GROUP_BYTES)
-            raise TooLargeError(f"the conversation that starts here is over {limit}; split it")
+            raise TooLargeError(too_large("the conversation that starts here", MAX_GROUP_BYTES))
         return list(self.each(key))
 
     def last(self, key: str) -> _Value | None:
@@ -190,5 +196,6 @@ class Spool(Generic[_Value]):
         return pickle.loads(row[0]) if row else None
 
     def _select(self, columns: str, key: str, order: str = "") -> sqlite3.Cursor:
+        # As JSON, a key can hold a NUL or a lone surrogate.
         query = f"SELECT {columns} FROM entries WHERE key = ? {order}"
-        return self._database.execute(query, (key.encode(errors="surrogatepass"),))
+        return self._database.execute(query, (json.dumps(key),))

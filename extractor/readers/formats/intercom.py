@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from extractor.readers.accounting import Item
 from extractor.readers.content import html_to_text, with_files
-from extractor.readers.conversation import assemble, posted
-from extractor.readers.formats import JsonReader, JsonRecord
+from extractor.readers.conversation import assemble
+from extractor.readers.formats import UNKNOWN_AUTHOR, JsonReader, JsonRecord
 from extractor.readers.speakers import PRIVATE_NOTE
 from extractor.readers.values import Fields, as_fields, as_name, as_number, as_text, as_word, objects, pick
 from extractor.records import Message, Outcome, Role
@@ -36,12 +36,9 @@ class IntercomReader(JsonReader):
         parts = objects(listing) or objects(pick(listing, *_PART_LISTS))
         total = pick(listing, "total_count")
         if listing is None:
-            record.doubt(
-                "a list of conversations holds only their first messages; retrieve each one by its id"
-            )
+            record.doubt("a list of conversations holds only their first messages; fetch each by its id")
         if isinstance(total, int) and total > len(parts):
-            cause = f"only {len(parts)} of this conversation's {total} parts are in the file"
-            yield record.origin.warning(cause)
+            yield record.origin.warning(f"only {len(parts)} of this conversation's {total} parts are here")
         parts = [{"created_at": fields.get("created_at"), **opening}, *parts]
         contacts = objects(pick(fields, "contacts.contacts", "contacts"))
         rating = as_number(pick(fields, "conversation_rating.rating"))
@@ -67,15 +64,10 @@ def _message(part: Fields, record: JsonRecord) -> Message | None:
     body = as_text(part.get("body"))
     # With display_as=plaintext the body has no tags, and its line breaks count.
     text = html_to_text(body) if "<" in body and ">" in body else body.strip()
-    if not (text := with_files(text, part.get("attachments"), "name")):
+    if not (text := with_files(text, part.get("attachments"))):
         return None
-    role = _ROLES.get(as_word(pick(part, "author.type")))
     if as_word(part.get("part_type")).startswith(("note", "conversation_summary")):
-        role = "system"
-        text = PRIVATE_NOTE + text
-    if role is None:
-        record.doubt("a part's author is of no known type, so the part was kept as a system note")
-        role = "system"
-    return posted(
-        role, text, pick(part, "author.name"), part.get("id"), record.dates.parse(part.get("created_at"))
-    )
+        return record.post(part, "system", PRIVATE_NOTE + text, pick(part, "author.name"))
+    if (role := _ROLES.get(as_word(pick(part, "author.type")))) is None:
+        record.doubt(UNKNOWN_AUTHOR)
+    return record.post(part, role or "system", text, pick(part, "author.name"))

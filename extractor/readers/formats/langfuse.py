@@ -1,8 +1,5 @@
 """Langfuse's traces, observations and scores."""
 
-from collections.abc import Iterable
-
-from extractor.readers.accounting import Item
 from extractor.readers.formats import JsonRecord
 from extractor.readers.formats.otel import exchange_in
 from extractor.readers.formats.spans import SPAN_KINDS, Span, observed_span
@@ -35,7 +32,7 @@ class LangfuseReader(TraceReader):
             return True
         return _is_observation(fields) or _is_score(fields) or _is_trace(snake_keys(_trace_in(fields)))
 
-    def add(self, record: JsonRecord) -> Iterable[Item]:
+    def add(self, record: JsonRecord) -> None:
         fields = snake_keys(record.fields)
         if _is_observation(fields):
             self._add_observation(record, fields, None)
@@ -43,7 +40,6 @@ class LangfuseReader(TraceReader):
             self._add_score(record, fields, None)
         else:
             self._add_trace_record(record, fields)
-        return ()
 
     def _add_trace_record(self, record: JsonRecord, fields: Fields) -> None:
         trace = snake_keys(_trace_in(fields))

@@ -1,8 +1,7 @@
 """LangSmith's runs and feedback."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from extractor.readers.accounting import Item
 from extractor.readers.formats import JsonRecord, Spool
 from extractor.readers.formats.spans import SPAN_KINDS, Score, Span, observed_span
 from extractor.readers.formats.traces import TraceReader
@@ -37,12 +36,11 @@ class LangSmithReader(TraceReader):
         is_patch = "trace_id" in fields and "outputs" in fields and "id" in fields
         return is_patch or _is_feedback(fields)
 
-    def add(self, record: JsonRecord) -> Iterable[Item]:
+    def add(self, record: JsonRecord) -> None:
         if _is_feedback(record.fields):
             self._add_feedback(record)
         else:
             self._add_run(record, record.fields, parent=None)
-        return ()
 
     def _add_feedback(self, record: JsonRecord) -> None:
         fields = record.fields

@@ -1,15 +1,14 @@
 """OpenTelemetry GenAI spans and log events: OTLP JSON, Tempo, Jaeger, and the SDKs' own dumps."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from extractor.readers.accounting import Item
-from extractor.readers.formats import JsonRecord
+from extractor.readers.formats import UNNAMED, JsonRecord
 from extractor.readers.formats.chat import request_messages, response_messages, system_prompt
 from extractor.readers.formats.spans import Span, SpanKind
-from extractor.readers.formats.traces import UNNAMED, TraceReader
+from extractor.readers.formats.traces import TraceReader
 from extractor.readers.values import (
     Fields,
     as_fields,
@@ -82,13 +81,12 @@ class OtelReader(TraceReader):
             return True
         return any(self.recognises(member) for key in _CONTAINERS for member in objects(fields.get(key))[:3])
 
-    def add(self, record: JsonRecord) -> Iterable[Item]:
+    def add(self, record: JsonRecord) -> None:
         for fields in _unpacked(record.fields):
             read = self._log_record if "body" in fields or _event_name(fields) else self._span
             self.spans.add(
                 _own_id(fields, "trace_id") or f"{UNNAMED}{record.origin.file}", read(record, fields)
             )
-        return ()
 
     def _log_record(self, record: JsonRecord, fields: Fields) -> Span:
         span = Span(record.origin, _own_id(fields, "span_id") or "")

@@ -13,7 +13,7 @@ from extractor.readers.accounting import Item, Origin, UnknownFormatError, repor
 from extractor.readers.conversation import assemble
 from extractor.readers.formats.text_calls import with_text_calls
 from extractor.readers.formats.whatsapp import as_plain_lines
-from extractor.readers.options import MAX_MESSAGES, MAX_RECORD_CHARACTERS, ReadOptions, check_count, megabytes
+from extractor.readers.options import MAX_MESSAGES, MAX_RECORD_CHARACTERS, ReadOptions, check_count, too_large
 from extractor.readers.speakers import cast_speakers, is_named_agent, role_named, role_within
 from extractor.readers.times import Dates, is_time_alone
 from extractor.readers.values import as_word, snake_case
@@ -85,8 +85,7 @@ def ends_in_speech(lines: Sequence[str], agents: Sequence[str]) -> bool:
 def read_plain_text(name: str, text: TextIO, options: ReadOptions) -> Iterator[Item]:
     content = text.read(MAX_RECORD_CHARACTERS + 1)
     if len(content) > MAX_RECORD_CHARACTERS:
-        limit = megabytes(MAX_RECORD_CHARACTERS)
-        raise TooLargeError(f"a plain transcript is limited to {limit}; split the file")
+        raise TooLargeError(too_large("the plain transcript"))
     lines = content.rstrip().split("\n")
     if lines[0].startswith("```") and lines[-1] == "```":  # copied with its code fence
         lines = ["", *lines[1:-1]]

@@ -89,8 +89,6 @@ class SessionReader(JsonReader, Generic[_Log]):
 
     bookkeeping: ClassVar[tuple[str, ...]] = ()
     """Patterns for the kinds of line that are no part of the conversation, or that repeat a part of it."""
-    left_out: ClassVar[tuple[str, ...]] = ()
-    """The same for the fields of a line that is read, in snake case."""
 
     def __init__(self, options: ReadOptions) -> None:
         super().__init__(options)
@@ -116,14 +114,13 @@ class SessionReader(JsonReader, Generic[_Log]):
         logs = [log for log in self.logs if not log.is_subagent] or self.logs
         return [session for log in logs if (session := log.as_session()).transcript.messages]
 
-    def add(self, record: JsonRecord) -> Iterable[Item]:
+    def add(self, record: JsonRecord) -> None:
         sessions = len(self.logs)
         if not self.take(record):
             self.account_for(record.fields, record)
         elif record.read:
             record.account_for(record.fields, record.read, *self.left_out)
         self.held = (self.held if len(self.logs) == sessions else 0) + len(record.read)
-        return ()
 
     def account_for(self, unread: Fields, record: JsonRecord) -> None:
         record.doubts.extend(self.report_unknown(record.origin, self.kind_of(unread), holds_speech(unread)))
@@ -141,11 +138,10 @@ class SessionReader(JsonReader, Generic[_Log]):
     def finish(self) -> Iterator[Item]:
         return self._forks.without_shared_history()
 
-    def _keep_sessions(self) -> Iterable[Item]:
+    def _keep_sessions(self) -> None:
         check_count(self.held)
         for session in self.sessions():
             self._forks.add(session)
-        return ()
 
 
 def typed_text(prompt: str) -> str:

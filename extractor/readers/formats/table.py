@@ -16,7 +16,7 @@ from extractor.readers.conversation import (
     with_system_as_agent,
     without_blanks,
 )
-from extractor.readers.formats import JsonRecord, Spool
+from extractor.readers.formats import UNNAMED, JsonRecord, Spool
 from extractor.readers.formats.chat import last_branch
 from extractor.readers.formats.columns import Columns, position_of
 from extractor.readers.formats.plain_text import read_turns
@@ -38,9 +38,6 @@ _ID_PARTS = ("conversation", "id", "reply_to", "speaker", "user", "scope", "orde
 _FORMATTED_NUMBER = re.compile(r"\d+\.0+|\d{1,3}(?:[, \xa0\u202f]\d{3})+(?:\.0+)?")
 _ROUNDED_NUMBER = re.compile(r"\d[.,]\d{1,10}E\+\d\d")
 _NO_VALUE = frozenset({"null", "none", "nan", "n/a", "#n/a", "-", "\\n"})
-
-_WHOLE_FILE = "\0"
-"""The key of a table that is one conversation. It also starts any other key that is no id of the source."""
 
 
 @dataclass(slots=True)
@@ -173,26 +170,26 @@ class Table:
                 raise InputError("the row has no id, so replies cannot be linked to it; fill it in")
             if (parent := row.name("reply_to")) and parent != "0":
                 self._parents.add(own, parent)
-            self._linked_rows.add(_WHOLE_FILE, row)
+            self._linked_rows.add(UNNAMED, row)
             return
         if key is None and "conversation" in columns:
             if (key := id_above) is None:
                 raise InputError("the row has no conversation id; fill it in, or remove the row")
             yield Doubt(origin, "rows without a conversation id were given the id above them")
         elif key is None and "text" not in columns:
-            key = row.name("id") or f"{_WHOLE_FILE}{origin.line} {origin.item}"
+            key = row.name("id") or f"{UNNAMED}{origin.line} {origin.item}"
         elif key is None and self._is_spreadsheet and any(map(str.strip, _unused(columns, headings, values))):
             cause = "the table was read as one conversation; if a column tells them apart, "
             yield Doubt(origin, cause + "name it with --columns conversation=HEADING")
         self._id_above = key
-        self._keep(key or _WHOLE_FILE, row)
+        self._keep(key or UNNAMED, row)
 
     def skip_row(self) -> None:
         """Note a broken row. It may have begun a conversation, so the id above it does not pass below it."""
         self._id_above = None
 
     def conversations(self) -> Iterator[Item]:
-        for row in self._linked_rows.each(_WHOLE_FILE):
+        for row in self._linked_rows.each(UNNAMED):
             self._keep(self._first_in_thread(row.name("id") or ""), row)
         for key, row in self._rows.groups():
             yield from reported(row.origin, self._conversation, key)
@@ -263,7 +260,7 @@ class Table:
         messages = without_blanks(decoded)
         yield assemble(
             messages if any(row.is_private for row in rows) else with_system_as_agent(messages),
-            id=None if key.startswith(_WHOLE_FILE) else key,
+            id=None if key.startswith(UNNAMED) else key,
             user=last.get("user", user_id),
             scope=last.get("scope"),
             fallback_time=rows[-1].at,

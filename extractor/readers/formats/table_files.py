@@ -18,7 +18,7 @@ from extractor.readers.formats.plain_text import ends_in_speech
 from extractor.readers.formats.table import Table
 from extractor.readers.json_stream import JsonValue
 from extractor.readers.messages import CONTENT_KEYS, ROLE_KEYS
-from extractor.readers.options import MAX_RECORD_CHARACTERS, ReadOptions, ReadProblem, megabytes
+from extractor.readers.options import MAX_RECORD_CHARACTERS, ReadOptions, ReadProblem, too_large
 from extractor.readers.sources import Source, on_disk
 from extractor.readers.values import Fields
 
@@ -134,9 +134,7 @@ def delimited_rows(name: str, text: TextIO, delimiter: str) -> Iterator[Numbered
         size = 0
         while line := put_back.popleft() if put_back else text.readline(MAX_RECORD_CHARACTERS + 1):
             if len(line) > MAX_RECORD_CHARACTERS:
-                raise TooLargeError(
-                    f"a line is over the limit of {megabytes(MAX_RECORD_CHARACTERS)}; split it"
-                )
+                raise TooLargeError(too_large("a line"))
             taken.append(line)
             if (size := size + len(line)) > MAX_RECORD_CHARACTERS:
                 raise csv.Error

@@ -7,7 +7,7 @@ from itertools import count
 
 from extractor.readers.accounting import Doubt, Item, Origin, reported, unread_fields
 from extractor.readers.conversation import assemble, is_blank, outcome_of_scores
-from extractor.readers.formats import JsonReader, Spool
+from extractor.readers.formats import UNNAMED, JsonReader, Spool
 from extractor.readers.formats.chat import request_messages, response_messages
 from extractor.readers.formats.spans import (
     LONG_AGO,
@@ -25,9 +25,6 @@ from extractor.readers.options import ReadOptions
 from extractor.readers.times import Dates
 from extractor.readers.values import as_fields, as_text, objects, pick, unwrap_json, updated
 from extractor.records import Message, Role
-
-UNNAMED = "\0"
-"""Starts a key that groups spans but is no id of the source."""
 
 SIDE_CALL = "a model call with a prompt of its own, such as a judge, a router or another agent, was left out"
 _UNPLACED_TOOL = "a tool span matches no call in the model's messages, and was left out"

@@ -1,13 +1,13 @@
 """Zendesk's tickets, comments and users."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from extractor.readers.accounting import Doubt, Item, Origin, reported
 from extractor.readers.content import html_to_text, text_of, with_files
-from extractor.readers.conversation import assemble, outcome_named, posted
-from extractor.readers.formats import JsonReader, JsonRecord, Spool
+from extractor.readers.conversation import assemble, outcome_named
+from extractor.readers.formats import UNNAMED, JsonReader, JsonRecord, Spool
 from extractor.readers.messages import is_message
 from extractor.readers.options import ReadOptions
 from extractor.readers.speakers import PRIVATE_NOTE, cast_speakers, is_named_agent
@@ -29,9 +29,7 @@ from extractor.records.base import storable
 
 _ROLES: dict[str, Role] = {"end-user": "user", "agent": "assistant", "admin": "assistant"}
 _TICKET_IN_URL = re.compile(r"/tickets/(\d+)")
-_NO_ID = "\0"
 _AUTOMATION = "-1"  # the author id of triggers and automations
-_TICKET_KEYS = ("subject", "status", "satisfaction_rating", "collaborator_ids", "description", "created_at")
 
 
 class _Part(NamedTuple):
@@ -58,22 +56,18 @@ class ZendeskReader(JsonReader):
         ticket = as_fields(fields.get("ticket")) or fields
         return is_event or has_comments or _is_comment(fields) or _is_ticket(ticket) or _is_user(fields)
 
-    def add(self, record: JsonRecord) -> Iterable[Item]:
+    def add(self, record: JsonRecord) -> None:
         fields = record.fields
         ticket = as_fields(fields.get("ticket")) or fields
-        on_ticket = objects([ticket.get(key) for key in ("requester", "submitter", "assignee")])
-        for person in [fields, *objects(fields.get("users")), *on_ticket]:
-            if (role := _ROLES.get(as_word(person.get("role")))) and (key := as_name(person.get("id"))):
+        on_ticket = map(ticket.get, ("requester", "submitter", "assignee"))
+        for person in objects([fields, *on_ticket]) + objects(fields.get("users")):
+            if (key := as_name(person.get("id"))) and (role := _ROLES.get(as_word(person.get("role")))):
                 self._people.add(key, (role, as_name(person.get("name"))))
         comments = [fields] if _is_comment(fields) else _comments_in(fields) or _comments_in(ticket)
-        details = {}
-        if _is_ticket(ticket):
-            details = {key: ticket[key] for key in _TICKET_KEYS if key in ticket}
-            details["requester"] = pick(ticket, "requester_id", "requester.id")
+        details = {**ticket, "comments": None} if _is_ticket(ticket) else {}
         if details or comments:
             part = _Part(record.origin, details, [_comment(comment, record) for comment in comments])
-            self._parts.add(_ticket_id(record, ticket, comments), part)
-        return ()
+            self._parts.add(_ticket_id(record, details, comments), part)
 
     def finish(self) -> Iterator[Item]:
         for key, part in self._parts.groups():
@@ -82,46 +76,41 @@ class ZendeskReader(JsonReader):
     def _conversation(self, key: str) -> Iterator[Item]:
         parts = self._parts.all(key)
         ticket = {name: value for part in parts for name, value in part.ticket.items()}
-        requester = as_name(ticket.get("requester"))
+        requester = as_name(pick(ticket, "requester_id", "requester.id"))
         listed = [comment for part in parts for comment in part.comments]
         comments = list({comment.id or index: comment for index, comment in enumerate(listed)}.values())
         if all(comment.at for comment in comments):
-            comments.sort(key=lambda comment: comment.at.timestamp() if comment.at else 0)
+            comments.sort(key=lambda comment: comment.at or EPOCH)
         if not comments:
             cause = "tickets without comments were read as their description alone; export the comments too"
             yield Doubt(parts[0].origin, cause)
             description = text_of(as_text(ticket.get("description")))
             comments = [Message(role="user", name=requester, content=description)]
+        # What the ticket itself shows of each author. Only agents can write private notes.
+        shown: dict[object, Role] = {as_name(one): "user" for one in as_list(ticket.get("collaborator_ids"))}
+        shown |= {comment.name: "assistant" for comment in comments if comment.role == "system"}
         authors = (comment.name or "" for comment in comments if comment.role == "user")
-        stated = {author: self._stated_role(author, ticket, comments) for author in dict.fromkeys(authors)}
-        casting = cast_speakers(stated, self.options.agents)
-        if casting.warning and not requester:
-            yield Doubt(parts[0].origin, f"{casting.warning}; include=users exports the roles")
-        score = pick(ticket, "satisfaction_rating.score")
+        stated = {one: self._stated_role(one, requester, shown.get(one)) for one in dict.fromkeys(authors)}
+        roles, warning = cast_speakers(stated, self.options.agents)
+        if warning and not requester:
+            yield Doubt(parts[0].origin, f"{warning}; include=users exports the roles")
         yield assemble(
-            [self._spoken(comment, casting.roles) for comment in comments if comment.content],
-            id=(comments[0].id and f"comment-{comments[0].id}") if key.startswith(_NO_ID) else key,
-            user=requester or next((name for name, role in casting.roles.items() if role == "user"), None),
+            [self._spoken(comment, roles) for comment in comments if comment.content],
+            id=(comments[0].id and f"comment-{comments[0].id}") if key.startswith(UNNAMED) else key,
+            user=requester or next((name for name, role in roles.items() if role == "user"), None),
             fallback_time=Dates().parse(ticket.get("created_at")),
-            outcome=outcome_named(as_word(score).removesuffix("_with_comment")),
+            outcome=outcome_named(as_word(pick(ticket, "satisfaction_rating.score")).partition("_")[0]),
             title=ticket.get("subject"),
             status=as_word(ticket.get("status")),
         )
 
-    def _stated_role(self, author: str, ticket: Fields, comments: list[Message]) -> Role | None:
-        role, name = self._people.last(author) or (None, None)
-        requester = as_name(ticket.get("requester"))
+    def _stated_role(self, author: str, requester: str | None, shown: Role | None) -> Role | None:
+        role, name = self._people.last(author) or (shown, None)
         if is_named_agent(self.options.agents, author, name):
             return "assistant"
         if author == requester:
             return "user"
-        if role:
-            return role
-        if any(comment.role == "system" and comment.name == author for comment in comments):
-            return "assistant"  # Only agents can write private notes.
-        if author in map(as_name, as_list(ticket.get("collaborator_ids"))):
-            return "user"
-        return "assistant" if requester or author == _AUTOMATION else None
+        return role or ("assistant" if requester or author == _AUTOMATION else None)
 
     def _spoken(self, comment: Message, roles: dict[str, Role]) -> Message:
         if comment.role == "system":
@@ -146,13 +135,10 @@ def _is_user(fields: Fields) -> bool:
 
 
 def _comments_in(fields: Fields) -> list[Fields]:
+    author, at = pick(fields, "author_id", "updater_id"), pick(fields, "created_at", "timestamp")
     events = objects(pick(fields, "events", "child_events"))
-    shared = {
-        "author_id": pick(fields, "author_id", "updater_id"),
-        "created_at": pick(fields, "created_at", "timestamp"),
-    }
     comments = [event for event in events if as_word(pick(event, "event_type", "type")).endswith("comment")]
-    return objects(fields.get("comments")) or [{**shared, **comment} for comment in comments]
+    return objects(fields.get("comments")) or [{"author_id": author, "created_at": at, **c} for c in comments]
 
 
 def _comment(fields: Fields, record: JsonRecord) -> Message:
@@ -161,19 +147,14 @@ def _comment(fields: Fields, record: JsonRecord) -> Message:
     text = text_of(as_text(fields.get("body"))) or html_to_text(as_text(fields.get("html_body")))
     text = text or as_text(fields.get("plain_body")).replace("&nbsp;", " ").strip()
     role: Role = "system" if as_flag(fields.get("public")) is False else "user"
-    text = with_files(text, fields.get("attachments"), "file_name")
     author = pick(fields, "author_id", "author.id")
-    return posted(role, text, author, fields.get("id"), record.dates.parse(fields.get("created_at")))
+    return record.post(fields, role, with_files(text, fields.get("attachments")), author)
 
 
 def _ticket_id(record: JsonRecord, ticket: Fields, comments: list[Fields]) -> str:
     """A page of comments names its ticket only in its links, if at all."""
     fields = record.fields
-    stated = ticket.get("id") if _is_ticket(ticket) else fields.get("ticket_id")
-    if found := as_name(stated or (comments and comments[0].get("ticket_id")) or None):
-        return found
-    links = [fields.get("next_page"), fields.get("previous_page"), *as_fields(fields.get("links")).values()]
-    if in_link := _TICKET_IN_URL.search(" ".join(map(as_text, links))):
-        return in_link[1]
+    stated = ticket.get("id") or fields.get("ticket_id") or (comments and comments[0].get("ticket_id"))
+    in_link = _TICKET_IN_URL.search(as_text([*map(fields.get, ("next_page", "previous_page", "links"))]))
     position = record.array if _is_comment(fields) else (record.origin.line, record.origin.item)
-    return f"{_NO_ID}{record.origin.file} {position}"
+    return as_name(stated) or (in_link[1] if in_link else f"{UNNAMED}{record.origin.file} {position}")
