@@ -113,8 +113,8 @@ def with_messages(record: Mapping[str, object], messages: list[Message], dates: 
 
 def assemble(
     messages: list[Message],
-    *,
     id: object,
+    *,
     user: object = None,
     scope: object = None,
     fallback_time: datetime | None = None,

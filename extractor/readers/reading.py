@@ -186,4 +186,4 @@ class GrowingLog:
         if self._reader is None:
             self._start_over()
             return list(Run([str(self._path)], ReadOptions()).read())
-        return [*problems, *(_with_composed_accents(one.transcript) for one in self._reader.sessions())]
+        return [*problems, *(_with_composed_accents(transcript) for _, transcript in self._reader.sessions())]

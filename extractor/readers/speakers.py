@@ -1,7 +1,6 @@
 """Who is speaking: the words that sources use for roles, and a guess where they give only names."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
 from extractor.readers.values import as_word, snake_case
 from extractor.records import Role
@@ -50,11 +49,8 @@ def role_within(label: str) -> Role | None:
     return found.pop() if len(found) == 1 else None
 
 
-class Casting(NamedTuple):
-    """The role of each speaker, and a warning if that is a guess."""
-
-    roles: dict[str, Role]
-    warning: str | None
+Casting = tuple[dict[str, Role], str | None]
+"""The role of each speaker, and a warning if that is a guess."""
 
 
 def is_named_agent(agents: Sequence[str], *labels: str | None) -> bool:
@@ -75,11 +71,11 @@ def cast_speakers(
     has_agent = "assistant" in roles.values()
     if agents or not unknown:
         is_missing = len(unknown) > 1 and not has_agent
-        return Casting(roles | dict.fromkeys(unknown, "user"), _AGENT_NOT_FOUND if is_missing else None)
+        return roles | dict.fromkeys(unknown, "user"), _AGENT_NOT_FOUND if is_missing else None
     has_user = "user" in roles.values()
     roles |= dict.fromkeys(unknown, "assistant")
     if not has_user:
         roles[next((speaker for speaker in unknown if not is_regular(speaker)), unknown[0])] = "user"
     # One name beside one stated side can only be the other side.
     is_guess = len(unknown) > 1 or has_user == has_agent
-    return Casting(roles, GUESSED_ROLES if is_guess else None)
+    return roles, GUESSED_ROLES if is_guess else None

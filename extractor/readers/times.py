@@ -56,6 +56,8 @@ class Dates:
                 return self._from_number(value)
             case str() if len(value) <= 100:
                 return self._from_text(value.strip())
+            case [int(seconds), int(nanoseconds)]:  # OpenTelemetry's JavaScript SDK
+                return self._from_number(seconds + nanoseconds / 1e9)
             case {"$date": inner} | {"$numberLong": inner} | {"seconds": inner} | {"_seconds": inner}:
                 return self._parse(inner)  # MongoDB, protobuf and Firestore
         raise InputError(_UNREADABLE)

@@ -44,8 +44,8 @@ class JsonRecord:
         yield from reported(self.origin, read, self)
         yield from self.doubts
 
-    def doubt(self, cause: str) -> None:
-        self.doubts.append(Doubt(self.origin, cause))
+    def doubt(self, *causes: str | None) -> None:
+        self.doubts.extend(Doubt(self.origin, cause) for cause in causes if cause)
 
     def decode(self, items: Sequence[object], agents: Sequence[str] = ()) -> list[Message]:
         """Decode messages from this record, noting what was guessed or left out."""
@@ -64,8 +64,7 @@ class JsonRecord:
 
     def account_for(self, fields: Fields, read: Iterable[Message], *known: str) -> None:
         """Warn of any text or call in `fields` that is neither in `read` nor under a `known` name."""
-        for cause in unread_fields(fields, read, known):
-            self.doubt(cause)
+        self.doubt(*unread_fields(fields, read, known))
 
 
 class JsonReader:
@@ -74,7 +73,7 @@ class JsonReader:
     name: ClassVar[str]
     takes_messages: ClassVar[bool] = False
     """True if its records may have a field named `messages`. It is then asked first about those."""
-    left_out: ClassVar[tuple[str, ...]] = ()
+    left_out: ClassVar[Sequence[str]] = ()
     """A record's fields, in snake case, that are left out on purpose or are accounted for by themselves."""
 
     def __init__(self, options: ReadOptions) -> None:
@@ -149,7 +148,7 @@ class _ListDecoder(MessageDecoder):
             return {}
         self._record.doubt(GUESSED_ROLES)
         stated = {label: role or role_within(label) for label, role in self._speakers.items()}
-        return cast_speakers(stated, agents=()).roles
+        return cast_speakers(stated, agents=())[0]
 
 
 class Spool(Generic[_Value]):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from extractor.errors import InputError
-from extractor.readers.accounting import Doubt, Item, Origin, reported
+from extractor.readers.accounting import Doubt, Item, Origin
 from extractor.readers.content import plain_text
 from extractor.readers.conversation import (
     RECORD_TIMES,
@@ -43,6 +43,7 @@ _RESPONSE_KEYS = ("response", "response_body", "output", "outputs", "completion"
 ID_KEYS = ("id", "conversation_id", "thread_id", "session_id", "chat_id", "dialogue_id", "custom_id", "uuid")
 # Answers that were not chosen, and what SWE-agent says of its run beside the messages.
 _ALTERNATIVES = "choices candidates rejected non_preferred_output trajectory info replay_config".split()
+_SYSTEM_KEYS = ("system", "system_prompt", "instructions", "system_instruction", "config.system_instruction")
 _SIDES = ("human", "user", "assistant")
 
 _PROMPT_KEYS = ("messages", "contents", "input", "prompt", "prompts", "question", "query", "user_input")
@@ -51,9 +52,8 @@ _EITHER_KEYS = ("message", "new_message", "text", "content", "body", "update", "
 _MAX_WRAPPING = 5
 
 _MESSAGE_IDS = ("id", "messageId", "message_id", "uuid")
-_PARENT_KEYS = (
-    "parentMessageId parent_message_id parent_message_uuid parentId parent_id parentUuid parent".split()
-)
+_PARENT_KEYS = """parentMessageId parent_message_id parent_message_uuid parentId parent_id parentUuid
+    parent""".split()
 _LEAF_KEYS = ("current_node", "current_id", "current_message_id", "current_leaf_message_uuid", "head_id")
 
 
@@ -77,16 +77,11 @@ class ChatReader(JsonReader):
         request, key, listed = _find_messages(fields)
         check_count(len(listed or ()))
         items = [*system_prompt(request), *_with_response(listed, fields)]
-        native = {
-            **fields,
-            "id": pick(fields, *ID_KEYS),
-            "user": stated_user({**request, **fields}),
-            "metadata": unwrap_json(fields.get("metadata")),
-            "messages": items,
-        }
+        named = {"id": pick(fields, *ID_KEYS), "user": stated_user({**request, **fields})}
+        native = {**fields, **named, "metadata": unwrap_json(fields.get("metadata")), "messages": items}
         transcript = conversation_in(native, record, self.options.agents)
         yield from (Doubt(record.origin, cause, is_urgent=True) for cause in owner_warnings(native))
-        record.account_for(record.fields, record.read, key, *_ALTERNATIVES)
+        record.account_for(record.fields, record.read, key, "metadata", *_ALTERNATIVES)
         if items and "speaker" in as_fields(items[0]):
             transcript = updated(transcript, messages=with_system_as_agent(transcript.messages))
         yield transcript
@@ -117,8 +112,7 @@ class MessageListReader(JsonReader):
     def end_file(self, name: str) -> Iterator[Item]:
         if self._first:
             whole = JsonRecord({}, Origin(name, self._first.origin.line), self._first.dates)
-            yield from reported(whole.origin, self._conversation, whole)
-            yield from whole.doubts
+            yield from whole.read_by(self._conversation)
         self._messages = Spool[Fields]()
         self._first = None
         self.held = 0
@@ -146,17 +140,11 @@ def _find_messages(fields: Fields) -> tuple[Fields, str, list[Any] | None]:
                 continue
             if len(items) == 1 and is_message(next(iter(as_list(items[0])), None)):  # a batch of one
                 items = items[0]
-            if key == "conversation" and items and all(map(_is_pair, items)):
+            if key == "conversation" and all(len(as_fields(pair).keys() & _SIDES) == 2 for pair in items):
                 items = [(side, pair[side]) for pair in items for side in _SIDES if side in pair]
-                return snake_keys(request), key, items
             if key == "messages" or any(map(is_message, items[:3])):
                 return snake_keys(request), key, items
     return fields, "", None
-
-
-def _is_pair(item: object) -> bool:
-    """Whether it holds both sides of an exchange, like `{"human": ..., "assistant": ...}`."""
-    return isinstance(item, dict) and len(item.keys() & _SIDES) == 2
 
 
 def _is_exchange(fields: Fields) -> bool:
@@ -186,28 +174,22 @@ def _without_repeats(items: list[Any], replies: list[Any]) -> list[Any]:
     """A graph returns its whole state, and some logs give the final answer a second time."""
     if not items or not replies:
         return items or replies
-    first_text, last_text, reply_text = (
-        pick(item, "content", "value") for item in (items[0], items[-1], replies[0])
-    )
-    if len(replies) > len(items) and first_text and reply_text == first_text:
+    opening, closing, reply = (pick(item, "content", "value") for item in (items[0], items[-1], replies[0]))
+    if len(replies) > len(items) and reply and reply == opening:
         return replies
-    return items if len(replies) == 1 and last_text and reply_text == last_text else [*items, *replies]
+    return items if len(replies) == 1 and reply and reply == closing else [*items, *replies]
 
 
 def system_prompt(request: Fields) -> list[Fields]:
     """The prompt that Anthropic, Gemini and the Responses API keep outside the messages."""
-    prompt = pick(request, "system", "system_prompt", "instructions", "system_instruction")
-    prompt = prompt or pick(request, "config.system_instruction")
-    text = plain_text(pick(prompt, "parts") or prompt)
-    return [{"role": "system", "content": text}] if prompt else []
+    prompt = pick(request, *_SYSTEM_KEYS)
+    return [{"role": "system", "content": plain_text(pick(prompt, "parts") or prompt)}] if prompt else []
 
 
 def request_messages(payload: object, depth: int = 0) -> list[Any]:
     value = unwrap_json(payload)
-    if found := _as_messages(value, "user"):
+    if (found := _as_messages(value, "user")) or depth >= _MAX_WRAPPING:
         return found
-    if depth >= _MAX_WRAPPING:
-        return []
     if len(as_list(value)) == 1:  # LangChain sends a batch of one
         return request_messages(value[0], depth + 1)
     fields = snake_keys(as_fields(value))
@@ -220,10 +202,8 @@ def request_messages(payload: object, depth: int = 0) -> list[Any]:
 
 def response_messages(payload: object, depth: int = 0) -> list[Any]:
     value = unwrap_json(payload)
-    if found := _as_messages(value, "assistant"):
+    if (found := _as_messages(value, "assistant")) or depth >= _MAX_WRAPPING:
         return found
-    if depth >= _MAX_WRAPPING:
-        return []
     if any("toolName" in call or "function" in call for call in objects(value)):
         return [{"role": "assistant", "tool_calls": value}]
     if as_list(value):
@@ -241,13 +221,9 @@ def response_messages(payload: object, depth: int = 0) -> list[Any]:
 
 
 def _as_messages(value: object, role: Role) -> list[Any]:
-    if isinstance(value, str):
-        return [{"role": role, "content": value}] if value.strip() else []
-    if _is_content_blocks(value):
+    if (isinstance(value, str) and value.strip()) or _is_content_blocks(value):
         return [{"role": role, "content": value}]
-    if isinstance(value, dict):
-        return [value] if is_message(value) else []
-    members = [unwrap_json(member) for member in as_list(value)]
+    members = [value] if isinstance(value, dict) else [unwrap_json(member) for member in as_list(value)]
     return members if members and is_message(members[0]) else []
 
 

@@ -13,6 +13,7 @@ from extractor.readers.options import ReadOptions
 from extractor.readers.speakers import role_named
 from extractor.readers.values import Fields, as_fields, as_list, as_name, as_text, as_word, objects, pick
 from extractor.records import Message, Outcome, ToolCall
+from extractor.records.base import EPOCH
 
 _NOT_SHOWN = frozenset({"user_editable_context", "model_editable_context", "reasoning_recap"})
 _COMPARISON_KEYS = frozenset({"conversation_id", "input", "output", "create_time"})

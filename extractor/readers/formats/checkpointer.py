@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from extractor.errors import InputError, needs_extra
-from extractor.readers.accounting import Item, Origin, UnknownFormatError, reported
+from extractor.readers.accounting import Item, Origin, UnknownFormatError
 from extractor.readers.conversation import assemble
 from extractor.readers.formats import JsonRecord
 from extractor.readers.times import Dates
@@ -63,9 +63,8 @@ def read_postgres(url: str, on_progress: Callable[[float], None]) -> Iterator[It
 
     origin = Origin(_without_password(url))
     try:
-        with psycopg.connect(
-            _POSTGRES_URL.sub("postgresql://", url, 1), row_factory=dict_row, connect_timeout=10
-        ) as connection:
+        url = _POSTGRES_URL.sub("postgresql://", url, 1)
+        with psycopg.connect(url, row_factory=dict_row, connect_timeout=10) as connection:
             connection.read_only = True
             threads = [row["thread_id"] for row in connection.execute(_THREADS)]
             saver = PostgresSaver(connection, serde=_DataOnly())
@@ -110,10 +109,9 @@ class _DataOnly:
 
     def _object(self, code: int, content: bytes) -> Any:
         """An object is stored as its module, its class and its fields."""
-        value = self._unpack(content)
-        if code == _DELTA_SNAPSHOT:
-            return value
-        match value:
+        match self._unpack(content):
+            case value if code == _DELTA_SNAPSHOT:
+                return value
             case [str(), "Overwrite", {"value": replacement}, *_]:
                 return {"__overwrite__": replacement}
             case [str(), str(), fields, *_]:
@@ -126,24 +124,20 @@ def _conversations(
 ) -> Iterator[Item]:
     left_out: Counter[str] = Counter()
 
-    def conversation(thread: str, origin: Origin) -> Iterator[Item]:
-        latest = saver.get_tuple({"configurable": {"thread_id": thread, "checkpoint_ns": ""}})
+    def conversation(record: JsonRecord) -> Iterator[Item]:
+        latest = saver.get_tuple({"configurable": {**record.fields, "checkpoint_ns": ""}})
         if latest is None or not _is_finished(latest):
             left_out["are still running, were interrupted or failed"] += 1
         elif not (messages := _messages(saver, latest)):
             left_out["have no `messages` in their state"] += 1
         else:
-            record = JsonRecord({}, origin, Dates())
-            decoded = record.decode(messages)
-            yield from record.doubts
             user = pick(latest.metadata, "user_id", "langgraph_auth_user_id")
-            yield assemble(
-                decoded, id=thread, user=user, fallback_time=Dates().parse(latest.checkpoint["ts"])
-            )
+            at = record.dates.parse(latest.checkpoint["ts"])
+            yield assemble(record.decode(messages), record.fields["thread_id"], user=user, fallback_time=at)
 
     for done, thread in enumerate(threads, 1):
         origin = Origin(f"{name} (thread {thread})")
-        yield from reported(origin, conversation, thread, origin)
+        yield from JsonRecord({"thread_id": thread}, origin, Dates()).read_by(conversation)
         on_progress(done / len(threads))
     for reason, count in left_out.items():
         yield Origin(name).warning(f"left out {count} of {len(threads)} threads that {reason}")

@@ -14,7 +14,7 @@ _OPENING_LINES = {"summary": "leafUuid", "file-history-snapshot": "snapshot", "q
 _LOCAL_OUTPUT = ("<local-command-stdout>", "<local-command-stderr>")
 
 
-@dataclass
+@dataclass(eq=False)
 class _Line:
     parent: str | None
     messages: list[Message]
@@ -46,11 +46,8 @@ class ClaudeCodeReader(SessionReader[_Log]):
     """Each line names the line before it, so the log is a tree in which a rewind starts a new branch."""
 
     name = "claude-code"
-    bookkeeping = (
-        *_OPENING_LINES,
-        *("system", "progress", "attachment", "result", "stream_event"),
-        *("last-prompt", "*-title", "*_summary"),
-    )
+    bookkeeping = """summary file-history-snapshot system progress attachment result stream_event last-prompt
+        *-title *_summary"""
     left_out = ("tool_use_result", "tool_call_result", "rendered", "error", "origin")
 
     def recognises(self, fields: Fields) -> bool:
@@ -70,9 +67,9 @@ class ClaudeCodeReader(SessionReader[_Log]):
             return True
         if not uuid and "message" not in fields:
             return False
-        line = _Line(as_name(pick(fields, "parentUuid", "logicalParentUuid")), [])
-        line.reply = as_name(pick(fields, "message.id"))
-        log = self._log_of(record, line.parent)
+        parent = as_name(pick(fields, "parentUuid", "logicalParentUuid"))
+        line = _Line(parent, [], reply=as_name(pick(fields, "message.id")))
+        log = self._log_of(record, parent)
         log.folder = fields.get("cwd", log.folder)
         log.branch = fields.get("gitBranch", log.branch)
         log.forked_from = as_name(pick(fields, "forkedFrom.sessionId")) or log.forked_from
@@ -117,14 +114,12 @@ def _take_queued(record: JsonRecord, log: _Log) -> None:
     fields = record.fields
     operation = fields.get("operation")
     messages = separate_typed(record.decode_line({"role": "user", "content": fields.get("content") or ""}))
-    line = _Line(None, messages, is_queued=True)
     if operation == "enqueue":
-        log.queue.append(line)
+        log.queue.append(_Line(None, messages, is_queued=True))
     elif operation == "popAll":  # back into the input box
         log.queue.clear()
     elif log.queue:
-        named = (n for n, queued in enumerate(log.queue) if messages and _words(queued) == _words(line))
-        line = log.queue.pop(next(named, 0))
+        log.queue.remove(line := _with_words_of(messages, log.queue) or log.queue[0])
         if operation == "remove" and "absorbed" in as_text(fields.get("reason") or "absorbed"):
             line.parent = next(reversed(log.lines), None)
             log.lines[f"line {len(log.lines)}"] = line
@@ -135,13 +130,13 @@ def _drop_queued_copy(messages: list[Message], log: _Log) -> None:
     """A queued prompt that also has a line of its own is read from that line."""
     if any(message.role == "assistant" for message in messages):
         log.absorbed.clear()
-    words = _words(_Line(None, messages))
-    if copy := next((line for line in (*log.absorbed, *log.queue) if _words(line) == words), None):
+    if copy := _with_words_of(messages, [*log.absorbed, *log.queue]):
         copy.messages = []
 
 
-def _words(line: _Line) -> list[str]:
-    return [message.content for message in line.messages if message.role in ("user", "system")]
+def _with_words_of(messages: list[Message], lines: list[_Line]) -> _Line | None:
+    words = [message.content for message in messages if message.role in ("user", "system")]
+    return next((line for line in lines if words and [m.content for m in line.messages] == words), None)
 
 
 def _said_once(lines: Iterable[_Line]) -> Iterator[Message]:
@@ -182,25 +177,20 @@ def _messages(record: JsonRecord, *, is_typed: bool) -> list[Message] | None:
     role = as_word(fields.get("type"))
     body = fields.get("message")
     message = {"content": body} if isinstance(body, str) else as_fields(body)
-    sender = pick(fields, "origin.kind")
     if pick(fields, "attachment.type") == "queued_command":  # typed while the agent was working
-        queued = fields["attachment"]
-        role = "user"
-        message = {"content": queued.get("prompt")}
-        sender = pick(queued, "origin.kind")
-        is_typed &= queued.get("commandMode") in (None, "prompt")
+        role, message = "user", {"content": pick(fields, "attachment.prompt")}
+        is_typed &= pick(fields, "attachment.commandMode") in (None, "prompt")
     elif role == "system" and "<local-command-" in as_text(fields.get("content")):
-        role = "user"
-        message = fields
-    elif (
-        not message or role in ("system", "progress") or not role_named(role or as_text(message.get("role")))
-    ):
+        role, message = "user", fields
+    elif not message or role == "system" or not role_named(role or as_text(message.get("role"))):
         return None
     if fields.get("isApiErrorMessage") or message.get("model") == "<synthetic>":
         role = "system"
     content = message.get("content") or as_list(message.get("parts")) or ""
     item = {"role": role or message.get("role"), "content": content, "id": fields.get("uuid")}
-    is_typed &= sender in (None, "human") and not _is_added(fields)
+    is_typed &= pick(fields, "attachment.origin.kind", "origin.kind") in (None, "human") and not _is_added(
+        fields
+    )
     return separate_typed(record.decode_line(item), is_typed=is_typed)
 
 

@@ -6,7 +6,6 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from extractor.readers.accounting import Origin
 from extractor.readers.content import RAW_ARGUMENTS, placeholder, shell_output, split_content
 from extractor.readers.formats import JsonRecord
 from extractor.readers.formats.sessions import Log, SessionReader, split_prompt, unwrapped
@@ -25,8 +24,7 @@ from extractor.readers.values import (
 )
 from extractor.records import Message, ToolCall
 
-_LINE_TYPES = frozenset({"session_meta", "response_item", "event_msg", "turn_context", "compacted"})
-_EVENT_ROLES = {"user_message": "user", "agent_message": "assistant"}
+_LINE_TYPES = ("session_meta", "response_item", "event_msg", "turn_context", "compacted")
 _CONTEXT = re.compile(r"\s*<([a-z]+(?:[_ ][a-z]+){1,4}|skill|INSTRUCTIONS)\b[^<>]*>.*</\1>\s*\Z", re.DOTALL)
 _IMAGE_LABEL = re.compile(r"</?image\b[^<>]*>")
 _SCRIPT_STATUS = re.compile(
@@ -109,12 +107,6 @@ class _Rollout(Log):
             command.add_output(result)
             command.is_final = True
 
-    def roll_back(self, turns: object) -> None:
-        prompts = [key for key, entry in self.entries.items() if entry and entry[0].role == "user"]
-        if isinstance(turns, int) and turns > 0 and prompts:
-            while self.entries.popitem()[0] != prompts[-min(turns, len(prompts))]:
-                pass
-
     def _commands_of(self, message: Message) -> list[_Command]:
         """The running commands that a call only waits for, or else a new one."""
         arguments = message.tool_calls[0].arguments
@@ -188,20 +180,15 @@ class CodexReader(SessionReader[_Rollout]):
     """A header starts each session. Most of its turns are logged both as an event and as a response item."""
 
     name = "codex"
-    bookkeeping = (
-        *("turn_context", "turn.*", "item.started", "item.updated", "error", "world_state"),
-        *("*_begin", "*_end", "*_delta", "*_request", "*/task_*", "*/turn_*", "*/item_*", "*/thread_*"),
-        *("*/agent_reasoning_*", "*_review_mode", "*/plan_update"),
-        *("*error", "*/warning", "*/background_event"),
-        *("*/token_count", "*/ghost_snapshot", "*/context_compacted", "*/raw_response_item", "*/todo_list"),
-    )
+    bookkeeping = """turn_context turn.* item.started item.updated world_state *_begin *_end *_delta *_request
+        */task_* */turn_* */item_* */thread_* */agent_reasoning_* *_review_mode */plan_update *error */warning
+        */background_event */token_count */ghost_snapshot */context_compacted */raw_response_item
+        */todo_list"""
     # What a message's own text becomes, or loses as a repeat, is settled by `_turn`.
-    left_out = tuple(
-        "content message summary replacement_history command parsed_cmd formatted_output".split()
-    )
+    left_out = "content message summary replacement_history command parsed_cmd formatted_output".split()
 
     def recognises(self, fields: Fields) -> bool:
-        return (as_word(fields.get("type")) in _LINE_TYPES and "payload" in fields) or _is_bare_header(fields)
+        return bool(_header_in(fields)) or (fields.get("type") in _LINE_TYPES and "payload" in fields)
 
     def kind_of(self, line: Fields) -> str:
         item = line.get("item") if line.get("type") == "item.completed" else None
@@ -213,85 +200,63 @@ class CodexReader(SessionReader[_Rollout]):
         header = _header_in(line)
         # A fork repeats its parent's header at once; a header after messages starts another log.
         if not self.logs or (header and self.logs[-1].entries):
-            self.log_for(_rollout_of(header, record.origin))
+            session = as_name(pick(header, "id", "thread_id", "session_id"))
+            named = _Rollout(record.origin, session, header.get("cwd"), pick(header, "git.branch"))
+            named.started, named.forked_from = header.get("timestamp"), as_name(header.get("forked_from_id"))
+            named.is_subagent = pick(header, "source.subagent") is not None
+            self.log_for(named)
         rollout = self.logs[-1]
         kind = self.kind_of(line)
         run = as_fields(pick(line, "payload.item")) if kind == "event_msg/item_completed" else {}
         if kind == "event_msg/thread_rolled_back":
-            rollout.roll_back(pick(line, "payload.num_turns"))
+            prompts = [key for key, entry in rollout.entries.items() if entry and entry[0].role == "user"]
+            if isinstance(turns := pick(line, "payload.num_turns"), int) and turns > 0 and prompts:
+                rollout.rewind(prompts[-turns:][0])
         elif run.get("type") == "CommandExecution" and run.get("source") not in _NOT_THE_MODELS:
-            rollout.add_run(*record.decode_line(_run(run)))
+            rollout.add_run(*record.decode_line(_step(run, "exec_command", {"cmd": _command_of(run)})))
         elif not header:
-            if (items := _items(line, rollout)) is None:
+            if (items := _items(kind, line, rollout)) is None:
                 return False
             for message in record.decode_line(*items):
                 rollout.add(message)
         return True
 
 
-def _rollout_of(header: Fields, origin: Origin) -> _Rollout:
-    return _Rollout(
-        origin,
-        id=as_name(pick(header, "id", "thread_id", "session_id")),
-        folder=header.get("cwd"),
-        branch=pick(header, "git.branch"),
-        started=header.get("timestamp"),
-        forked_from=as_name(header.get("forked_from_id")),
-        is_subagent=pick(header, "source.subagent") is not None,
-    )
-
-
 def _header_in(line: Fields) -> Fields:
     if as_word(line.get("type")) == "session_meta":
-        return as_fields(pick(line, "payload.meta")) or as_fields(line.get("payload"))
-    return line if _is_bare_header(line) else {}
-
-
-def _is_bare_header(line: Fields) -> bool:
+        return as_fields(pick(line, "payload.meta", "payload"))
     is_old_header = {"id", "timestamp"} <= line.keys() <= {"id", "timestamp", "instructions", "git", "cwd"}
-    return is_old_header or line.get("type") == "thread.started"
+    return line if is_old_header or line.get("type") == "thread.started" else {}
 
 
-def _items(line: Fields, rollout: _Rollout) -> Iterable[Fields] | None:
+def _items(kind: str, line: Fields, rollout: _Rollout) -> Iterable[Fields] | None:
     """One line as items of the Responses API, or None if it is of no kind that is read."""
-    kind = as_word(line.get("type"))
     payload = as_fields(line.get("payload"))
-    if kind == "compacted":
-        return [{"role": "system", "content": as_text(payload.get("message"))}]
-    if kind == "event_msg":
-        return _event(payload, rollout)
-    if kind == "item.completed":
+    text = as_text(pick(payload, "message", "text"))
+    if kind in ("event_msg/user_message", "event_msg/agent_message"):
+        images = as_list(payload.get("images")) + as_list(payload.get("local_images"))
+        role = "user" if "user" in kind else "assistant"
+        return _turn("event", role, [text, *(placeholder("image") for _ in images)], rollout)
+    if kind == "event_msg/agent_reasoning":
+        return _thoughts("event", [text], rollout)
+    if kind in ("compacted", "event_msg/turn_aborted"):
+        return [{"role": "system", "content": text if kind == "compacted" else "The turn was interrupted."}]
+    if kind.startswith("item.completed"):
         return _exec_item(as_fields(line.get("item")))
-    item = payload if kind == "response_item" else line
+    item = payload if kind.startswith("response_item") else line
     return _response_item(item, rollout) if is_message(item) else None
 
 
-def _event(event: Fields, rollout: _Rollout) -> Iterable[Fields] | None:
-    kind = as_word(event.get("type"))
-    if role := _EVENT_ROLES.get(kind):
-        images = as_list(event.get("images")) + as_list(event.get("local_images"))
-        texts = [as_text(event.get("message")), *(placeholder("image") for _ in images)]
-        return _turn("event", role, texts, rollout)
-    if kind == "agent_reasoning":
-        return _thought("event", as_text(event.get("text")), rollout)
-    if kind == "turn_aborted":
-        return [{"role": "system", "content": "The turn was interrupted."}]
-    return None
-
-
-def _response_item(item: Fields, rollout: _Rollout) -> Iterator[Fields]:
-    kind = as_word(item.get("type"))
-    role = as_word(item.get("role"))
-    if role in ("user", "assistant"):
+def _response_item(item: Fields, rollout: _Rollout) -> Iterable[Fields]:
+    if (role := as_word(item.get("role"))) in ("user", "assistant"):
         texts = [text for piece in split_content(item.get("content")) for text in piece.texts]
-        yield from _turn("item", role, texts, rollout)
-    elif kind == "reasoning":
-        for part in as_list(item.get("summary")) or as_list(item.get("content")):
-            yield from _thought("item", as_text(pick(part, "text") or part), rollout)
-    elif (wrapped := as_fields(unwrap_json(item.get("output")))).keys() == {"content", "success"}:
-        yield {**item, "output": wrapped["content"], "is_error": wrapped["success"] is False}
-    else:
-        yield item
+        return _turn("item", role, texts, rollout)
+    if item.get("type") == "reasoning":
+        parts = as_list(item.get("summary")) or as_list(item.get("content"))
+        return _thoughts("item", [as_text(pick(part, "text") or part) for part in parts], rollout)
+    if (wrapped := as_fields(unwrap_json(item.get("output")))).keys() == {"content", "success"}:
+        return [{**item, "output": wrapped["content"], "is_error": wrapped["success"] is False}]
+    return [item]
 
 
 def _turn(channel: str, role: str, texts: list[str], rollout: _Rollout) -> Iterator[Fields]:
@@ -308,46 +273,32 @@ def _turn(channel: str, role: str, texts: list[str], rollout: _Rollout) -> Itera
         yield {"role": role, "content": text}
 
 
-def _thought(channel: str, text: str, rollout: _Rollout) -> Iterator[Fields]:
-    if not rollout.is_repeat(channel, "reasoning", text):
-        yield {"role": "assistant", "reasoning": text}
+def _thoughts(channel: str, texts: list[str], rollout: _Rollout) -> Iterator[Fields]:
+    new = (text for text in texts if not rollout.is_repeat(channel, "reasoning", text))
+    return ({"role": "assistant", "reasoning": text} for text in new)
 
 
-def _run(item: Fields) -> Fields:
-    """A command that has run, as the model would have called it. The log has the shell's own arguments."""
-    words = [as_text(word) for word in as_list(item.get("command")) or [item.get("command")]]
-    is_for_shell = len(words) == 1 or words[-2].lower() in ("-c", "-lc", "-command", "/c")
-    output = pick(item, "aggregated_output") or as_text(item.get("stdout")) + as_text(item.get("stderr"))
-    return _step(item, "exec_command", {"cmd": words[-1] if is_for_shell else shlex.join(words)}, output)
-
-
-def _step(item: Fields, tool: object, arguments: object, output: object) -> Fields:
-    """A call with its result inside it."""
-    failed = bool(item.get("exit_code")) or item.get("status") in ("failed", "declined")
-    result = {"output": output or pick(item, "result", "error") or "", "is_error": failed}
-    return {
-        "role": "assistant",
-        "tool_calls": [{"id": item.get("id"), "name": tool, "args": arguments, **result}],
-    }
-
-
-def _exec_item(item: Fields) -> Iterator[Fields]:
+def _exec_item(item: Fields) -> list[Fields] | None:
     kind = as_word(pick(item, "type", "item_type"))
     if kind in ("agent_message", "assistant_message", "reasoning"):
-        yield {"role": "assistant", "reasoning" if kind == "reasoning" else "content": item.get("text")}
-    elif kind in ("command_execution", "file_change", "mcp_tool_call", "web_search"):
-        arguments = item.get("arguments") or {
-            key: item[key] for key in ("command", "changes", "query") if key in item
-        }
-        yield {
-            "type": "function_call",
-            "call_id": item.get("id"),
-            "name": item.get("tool") or kind,
-            "arguments": arguments,
-        }
-        yield {
-            "type": "function_call_output",
-            "call_id": item.get("id"),
-            "output": pick(item, "aggregated_output", "result", "error"),
-            "is_error": bool(item.get("exit_code")) or item.get("status") in ("failed", "declined"),
-        }
+        return [{"role": "assistant", "reasoning" if kind == "reasoning" else "content": item.get("text")}]
+    if kind in ("command_execution", "file_change", "mcp_tool_call", "web_search"):
+        own = {key: item[key] for key in ("command", "changes", "query") if key in item}
+        return [_step(item, item.get("tool") or kind, item.get("arguments") or own)]
+    return None
+
+
+def _command_of(run: Fields) -> str:
+    """A command that has run, as the model would have written it. The log has the shell's own arguments."""
+    words = [as_text(word) for word in as_list(run.get("command")) or [run.get("command")]]
+    is_for_shell = len(words) == 1 or words[-2].lower() in ("-c", "-lc", "-command", "/c")
+    return words[-1] if is_for_shell else shlex.join(words)
+
+
+def _step(item: Fields, tool: object, arguments: object) -> Fields:
+    """A call with its result inside it."""
+    printed = as_text(item.get("stdout")) + as_text(item.get("stderr"))
+    output = item.get("aggregated_output") or printed or pick(item, "result", "error") or ""
+    failed = bool(item.get("exit_code")) or item.get("status") in ("failed", "declined")
+    call = {"id": item.get("id"), "name": tool, "args": arguments, "output": output, "is_error": failed}
+    return {"role": "assistant", "tool_calls": [call]}

@@ -96,13 +96,14 @@ _LAYOUTS = tuple(_EXCLUDED_PARTS)
 
 Columns = dict[str, int]
 """The position of each part, such as `{"speaker": 0, "text": 1}`."""
+Cells = Sequence[object]
 
 
 class AmbiguousColumnsError(InputError):
     """The row is a header, but it does not settle which column to read."""
 
 
-def find_columns(headings: Sequence[object], named: Mapping[str, str]) -> Columns | None:
+def find_columns(headings: Cells, named: Mapping[str, str]) -> Columns | None:
     """The position of each part, or None when this row is not the header of a table of messages."""
     keys = [_key(heading) for heading in headings]
     if not all(_key(heading) in keys for heading in named.values()):
@@ -122,12 +123,10 @@ def find_columns(headings: Sequence[object], named: Mapping[str, str]) -> Column
                 if len(names := [str(headings[position]).strip() for position in ties.get(part, ())]) > 1:
                     cause = f"the {part} could be in column {' or '.join(names)}"
                     raise AmbiguousColumnsError(f"{cause}; say which, like --columns {part}={names[0]}")
+            # It may also be the speaker's column, and names the owner only on a user's row.
+            columns |= {"user_id": keys.index("userid")} if "userid" in keys else {}
             return {part: at for part, at in columns.items() if part not in _EXCLUDED_PARTS[layout]}
     return None
-
-
-def position_of(name: str, headings: Sequence[object]) -> int | None:
-    return next((position for position, heading in enumerate(headings) if _key(heading) == _key(name)), None)
 
 
 def _key(heading: object) -> str:

@@ -27,12 +27,9 @@ class CopilotCliReader(SessionReader[_Log]):
     """Each line is an event, with its details under `data`."""
 
     name = "copilot-cli"
-    bookkeeping = (
-        *("session.*", "hook.*", "subagent.*", "skill.*", "permission.*", "command.*", "model.*", "result"),
-        *("*_delta", "*.requested", "*.completed"),
-        *("assistant.turn_*", "assistant.intent", "assistant.reasoning"),
-        *("tool.execution_partial_result", "tool.execution_progress", "tool.user_requested"),
-    )
+    bookkeeping = """session.* hook.* subagent.* skill.* permission.* command.* model.* result *_delta
+        *.requested *.completed assistant.turn_* assistant.intent assistant.reasoning
+        tool.execution_partial_result tool.execution_progress tool.user_requested"""
     left_out = ("transformed_content", "detailed_content", "intention_summary", "tool_telemetry", "arguments")
 
     def recognises(self, fields: Fields) -> bool:
@@ -55,8 +52,7 @@ class CopilotCliReader(SessionReader[_Log]):
         if kind == "user.message" and item["role"] == "user" and not log.has_prompts:
             log.has_prompts = True
             log.entries |= {key: [] for key in log.hook_entries}
-        key = object()
-        log.entries[key] = messages
+        log.entries[key := object()] = messages
         if kind == "hook.start":
             log.hook_entries.append(key)
         return True

@@ -12,7 +12,7 @@ class CursorReader(SessionReader[Log]):
     """A line holds a role and a message, and no results. Cursor names the file after its session."""
 
     name = "cursor"
-    bookkeeping = ("turn_ended",)
+    bookkeeping = "turn_ended"
 
     def recognises(self, fields: Fields) -> bool:
         return fields.keys() == {"role", "message"} and bool(as_list(pick(fields, "message.content")))

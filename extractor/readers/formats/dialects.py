@@ -113,7 +113,7 @@ class VapiReader(Dialect):
     """A Vapi call, from its API or from the webhook's end-of-call report."""
 
     name = "vapi"
-    left_out = tuple("messages artifact transcript summary analysis assistant assistant_overrides".split())
+    left_out = "messages artifact transcript summary analysis assistant assistant_overrides".split()
 
     def recognises(self, fields: Fields) -> bool:
         report = as_fields(fields.get("message")) or fields

@@ -12,7 +12,7 @@ class GeminiCliReader(SessionReader[Log]):
 
     name = "gemini-cli"
     takes_messages = True
-    bookkeeping = ("$patch",)
+    bookkeeping = "$patch"
     left_out = ("content", "result_display", "description", "subject", "summary")
 
     def recognises(self, fields: Fields) -> bool:
@@ -24,41 +24,31 @@ class GeminiCliReader(SessionReader[Log]):
     def take(self, record: JsonRecord) -> bool:
         line = record.fields
         is_header = self.recognises(line)
-        header = line if is_header else {}
-        is_subagent = header.get("kind") == "subagent"
-        log = self.log_for(Log(record.origin, as_name(header.get("sessionId")), is_subagent=is_subagent))
+        session = as_name(line["sessionId"]) if is_header else None
+        log = self.log_for(Log(record.origin, session, is_subagent=line.get("kind") == "subagent"))
         if is_header or "$set" in line:
             # Once the agent has spoken, a snapshot is only the model's shortened history.
             if not any(message.role == "assistant" for message in log.messages()):
                 for item in objects(pick(line, "messages", "$set.messages")):
                     if not self._take_message(item, log, record):
-                        self.account_for(item, record)
+                        record.doubts.extend(self.report_unread(item, record.origin))
         elif (rewound := as_name(line.get("$rewindTo"))) in log.entries:
-            while log.entries.popitem()[0] != rewound:
-                pass
+            log.rewind(rewound)
         else:
             return self._take_message(line, log, record)
         return True
 
     def _take_message(self, line: Fields, log: Log, record: JsonRecord) -> bool:
-        role = stated_role(line)
-        if role is None:
+        if (role := stated_role(line)) is None:
             return False
-        content = line.get("content")
-        if role == "user":
-            content = line.get("displayContent") or content  # without the text of files named with @
+        # What is displayed of a prompt lacks the text of the files named with @.
+        content = (role == "user" and line.get("displayContent")) or line.get("content")
         calls = objects(line.get("toolCalls"))
         thoughts = (as_text(pick(one, "description", "subject")) for one in objects(line.get("thoughts")))
-        said = {
-            "role": role,
-            "content": content,
-            "reasoning": "\n".join(thoughts),
-            "tool_calls": [{key: call.get(key) for key in ("id", "name", "args")} for call in calls],
-            "id": line.get("id"),
-            "at": line.get("timestamp"),
-        }
+        asked = [{key: call.get(key) for key in ("id", "name", "args")} for call in calls]
+        said = {"role": role, "content": content, "reasoning": "\n".join(thoughts), "tool_calls": asked}
+        decoded = record.decode([{**said, "id": line.get("id"), "at": line.get("timestamp")}])
         # Newer versions log each result again, in a user turn.
-        decoded = record.decode([said])
         messages = [m for m in decoded if m.role != "tool" or m.tool_call_id not in log.call_ids]
         results = [self._result(call, record) for call in calls if pick(call, "result", "resultDisplay")]
         log.call_ids.update(result.tool_call_id for result in results)

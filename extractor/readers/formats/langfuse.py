@@ -2,7 +2,7 @@
 
 from extractor.readers.formats import JsonRecord
 from extractor.readers.formats.otel import exchange_in
-from extractor.readers.formats.spans import SPAN_KINDS, Span, observed_span
+from extractor.readers.formats.spans import KINDS, Span
 from extractor.readers.formats.traces import TraceReader
 from extractor.readers.values import (
     Fields,
@@ -28,32 +28,21 @@ class LangfuseReader(TraceReader):
 
     def recognises(self, fields: Fields) -> bool:
         fields = snake_keys(fields)
-        if "trace" in fields and "observations" in fields:
-            return True
-        return _is_observation(fields) or _is_score(fields) or _is_trace(snake_keys(_trace_in(fields)))
+        trace = snake_keys(as_fields(fields.get("trace")) or fields)
+        is_download = {"trace", "observations"} <= fields.keys()
+        return is_download or _is_trace(trace) or _is_observation(fields) or _is_score(fields)
 
     def add(self, record: JsonRecord) -> None:
         fields = snake_keys(record.fields)
         if _is_observation(fields):
-            self._add_observation(record, fields, None)
-        elif _is_score(fields):
-            self._add_score(record, fields, None)
-        else:
-            self._add_trace_record(record, fields)
-
-    def _add_trace_record(self, record: JsonRecord, fields: Fields) -> None:
-        trace = snake_keys(_trace_in(fields))
+            return self._add_observation(record, fields, None)
+        if _is_score(fields):
+            return self._add_score(record, fields, None)
+        trace = snake_keys(as_fields(fields.get("trace")) or fields)
         trace_id = as_name(trace.get("id")) or self.unique_id()
-        root = Span(
-            record.origin,
-            f"trace {trace_id}",
-            kind="root",
-            started=record.dates.parse(trace.get("timestamp")),
-            thread=as_name(trace.get("session_id")),
-            user=as_name(trace.get("user_id")),
-            inputs=trace.get("input"),
-            outputs=trace.get("output"),
-        )
+        root = Span.of(record, trace, f"trace {trace_id}", "root", None)
+        root.thread, root.user = as_name(trace.get("session_id")), as_name(trace.get("user_id"))
+        root.inputs, root.outputs = trace.get("input"), trace.get("output")
         self.spans.add(trace_id, root)
         # A download lists them twice, and only the outer list has their inputs and outputs.
         for observation in objects(fields.get("observations")) or objects(trace.get("observations")):
@@ -63,7 +52,7 @@ class LangfuseReader(TraceReader):
 
     def _add_observation(self, record: JsonRecord, fields: Fields, trace: str | None) -> None:
         parent = as_name(fields.get("parent_observation_id"))
-        kind = SPAN_KINDS.get(as_word(fields.get("type")), "other")
+        kind = KINDS.get(as_word(fields.get("type")), "other")
         attributes = as_fields(unwrap_json(pick(unwrap_json(fields.get("metadata")), "attributes")))
         if kind == "other" and attributes.get("gen_ai.tool.name"):
             kind = "tool"
@@ -71,10 +60,9 @@ class LangfuseReader(TraceReader):
             kind = "root"
         sent, produced = exchange_in(attributes) if kind == "model" else (None, None)
         failed = as_word(fields.get("level")) == "error"
-        span = observed_span(record, fields, as_name(fields.get("id")) or self.unique_id(), kind, parent)
-        span.name = as_name(attributes.get("gen_ai.tool.name") or fields.get("name"))
-        span.thread = as_name(fields.get("session_id"))
-        span.user = as_name(fields.get("user_id"))
+        span = Span.of(record, fields, as_name(fields.get("id")) or self.unique_id(), kind, parent)
+        span.name = as_name(attributes.get("gen_ai.tool.name")) or span.name
+        span.thread, span.user = as_name(fields.get("session_id")), as_name(fields.get("user_id"))
         span.error = (as_text(fields.get("status_message")) or "error") if failed else None
         span.call_id = as_name(attributes.get("gen_ai.tool.call.id"))
         if kind != "other":
@@ -93,10 +81,6 @@ class LangfuseReader(TraceReader):
             self.spans.add(trace, Span(record.origin, f"trace {trace}", scores=[score]))
         elif session := as_name(fields.get("session_id")):
             self.thread_scores.add(session, score)
-
-
-def _trace_in(fields: Fields) -> Fields:
-    return as_fields(fields.get("trace")) or fields
 
 
 def _is_trace(fields: Fields) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from extractor.readers.formats import JsonRecord, Spool
-from extractor.readers.formats.spans import SPAN_KINDS, Score, Span, observed_span
+from extractor.readers.formats.spans import KINDS, Score, Span
 from extractor.readers.formats.traces import TraceReader
 from extractor.readers.options import ReadOptions
 from extractor.readers.values import (
@@ -31,19 +31,12 @@ class LangSmithReader(TraceReader):
         self._trace_of_run = Spool[str]()
 
     def recognises(self, fields: Fields) -> bool:
-        if "run_type" in fields or "dotted_order" in fields:
-            return True
-        is_patch = "trace_id" in fields and "outputs" in fields and "id" in fields
-        return is_patch or _is_feedback(fields)
+        is_patch = {"trace_id", "outputs", "id"} <= fields.keys()
+        return "run_type" in fields or "dotted_order" in fields or is_patch or _is_feedback(fields)
 
     def add(self, record: JsonRecord) -> None:
-        if _is_feedback(record.fields):
-            self._add_feedback(record)
-        else:
-            self._add_run(record, record.fields, parent=None)
-
-    def _add_feedback(self, record: JsonRecord) -> None:
-        fields = record.fields
+        if not _is_feedback(fields := record.fields):
+            return self._add_run(record, fields, parent=None)
         run = as_name(fields["run_id"]) or ""
         trace = as_name(fields.get("trace_id")) or self._trace_of_run.last(run) or run
         score = (as_text(fields["key"]), as_number(pick(fields, "score", "value")))
@@ -58,12 +51,12 @@ class LangSmithReader(TraceReader):
         trace = trace or parent or run_id
         self._trace_of_run.add(run_id, trace)
         run_type = as_word(run.get("run_type"))
-        kind = SPAN_KINDS.get(run_type)
+        kind = KINDS.get(run_type)
         if run_type and not kind:  # A patch has no type, and leaves the kind to the run's other record.
             kind = "other" if parent else "root"
         extra = unwrap_json(run.get("extra"))
         metadata = as_fields(pick(extra, "metadata") or pick(run, "metadata", "custom_metadata"))
-        span = observed_span(record, run, run_id, kind, parent)
+        span = Span.of(record, run, run_id, kind, parent)
         # The run's own `session_id` is its project, not a conversation.
         thread = pick(metadata, "thread_id", "session_id", "conversation_id") or run.get("thread_id")
         span.thread, span.user = as_name(thread), as_name(metadata.get("user_id"))

@@ -35,7 +35,7 @@ class OpenClawReader(SessionReader[_Log]):
     """It also reads the Pi agent that OpenClaw is built on. Each line names the line before it."""
 
     name = "openclaw"
-    bookkeeping = ("custom", "label", "session_info", "*_change")
+    bookkeeping = "custom label session_info *_change"
     left_out = ("details",)
 
     def recognises(self, fields: Fields) -> bool:

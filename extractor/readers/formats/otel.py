@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from datetime import datetime
+from itertools import islice
 from typing import Any
 
 from extractor.readers.formats import UNNAMED, JsonRecord
@@ -39,6 +39,7 @@ _THREAD_KEYS = (
 )
 _USER_KEYS = ("user.id", "enduser.id", "langfuse.user.id", "traceloop.association.properties.user_id")
 _STATUS_ERROR = 2
+_TOOL_NAME_KEYS = ("gen_ai.tool.name", "tool.name", "ai.toolCall.name")
 _TOOL_MARKS = ("gen_ai.tool.name", "gcp.vertex.agent.tool_call_args")
 _CALL_ID_KEYS = ("gen_ai.tool.call.id", "tool_call.id", "ai.toolCall.id", "tool.id")
 _TOOL_INPUT_KEYS = (
@@ -64,6 +65,7 @@ _MESSAGE_EVENT = re.compile(r"gen_ai\.(system|user|assistant|tool)\.message")
 # OpenInference repeats the name of a list in each of its members.
 _REPEATED_NAMES = frozenset({"message", "tool_call", "message_content"})
 _MAX_KEY_PARTS = 12
+_INDEX = re.compile("[0-9]{1,7}")
 
 
 class OtelReader(TraceReader):
@@ -72,50 +74,38 @@ class OtelReader(TraceReader):
     name = "otel"
 
     def recognises(self, fields: Fields) -> bool:
-        fields = snake_keys(fields)
-        if _own_id(fields, "span_id") or ("attributes" in fields and _own_id(fields, "trace_id")):
-            return not fields.keys().isdisjoint(
-                ("attributes", "span_attributes", "name", "operation_name", "body")
-            )
-        if _event_name(fields).startswith("gen_ai."):
-            return True
-        return any(self.recognises(member) for key in _CONTAINERS for member in objects(fields.get(key))[:3])
+        return any(map(_is_span_or_event, islice(_unpacked(fields), 3)))
 
     def add(self, record: JsonRecord) -> None:
         for fields in _unpacked(record.fields):
             read = self._log_record if "body" in fields or _event_name(fields) else self._span
-            self.spans.add(
-                _own_id(fields, "trace_id") or f"{UNNAMED}{record.origin.file}", read(record, fields)
-            )
+            trace = _own_id(fields, "trace_id") or f"{UNNAMED}{record.origin.file}"
+            self.spans.add(trace, read(record, fields))
 
     def _log_record(self, record: JsonRecord, fields: Fields) -> Span:
-        span = Span(record.origin, _own_id(fields, "span_id") or "")
         attributes = decode_attributes(fields.get("attributes"))
+        span = Span(record.origin, _own_id(fields, "span_id") or "")
+        span.thread = as_name(pick(attributes, *_THREAD_KEYS))
         _add_event(span, _event_name(fields), attributes, decode_value(fields.get("body")))
         if span.sent or span.produced:
-            span.kind = "model"
             at = pick(fields, "time_unix_nano", "timestamp", "observed_time_unix_nano")
-            span.started = _time(record, at)
-        span.thread = as_name(pick(attributes, *_THREAD_KEYS))
+            span.kind, span.started = "model", record.dates.parse(at)
         return span
 
     def _span(self, record: JsonRecord, fields: Fields) -> Span:
         attributes = decode_attributes(pick(fields, "attributes", "span_attributes", "tags"))
         parent = pick(fields, "parent_span_id", "parent_id", "parent_span_context.spanId")
         parent = parent or next((link.get("spanID") for link in objects(fields.get("references"))), None)
-        tool = pick(attributes, "gen_ai.tool.name", "tool.name", "ai.toolCall.name")
-        span = Span(
-            record.origin,
-            _own_id(fields, "span_id") or as_name(fields.get("id")) or self.unique_id(),
-            parent=as_name(parent),
-            name=as_name(tool or fields.get("name")),
-            started=_time(record, pick(fields, "start_time_unix_nano", "start_time", "timestamp")),
-            ended=_time(record, pick(fields, "end_time_unix_nano", "end_time")),
-            thread=as_name(pick(attributes, *_THREAD_KEYS)),
-            user=as_name(pick(attributes, *_USER_KEYS)),
-            error=_error(fields, attributes),
-            call_id=as_name(pick(attributes, *_CALL_ID_KEYS)),
-        )
+        span_id = _own_id(fields, "span_id") or as_name(fields.get("id")) or self.unique_id()
+        span = Span.of(record, fields, span_id, None, parent)
+        span.name = as_name(pick(attributes, *_TOOL_NAME_KEYS)) or span.name
+        span.thread = as_name(pick(attributes, *_THREAD_KEYS))
+        span.user = as_name(pick(attributes, *_USER_KEYS))
+        span.call_id = as_name(pick(attributes, *_CALL_ID_KEYS))
+        code = pick(fields, "status.code", "status.status_code", "status_code")
+        if code == _STATUS_ERROR or as_word(code).endswith("error") or attributes.get("error.type"):
+            cause = pick(fields, "status.message", "status.description") or attributes.get("error.type")
+            span.error = as_text(cause) or "error"
         # Logfire keeps the events in an attribute, and Jaeger calls them logs.
         events = objects(pick(fields, "events", "span_events", "logs"))
         for event in events + objects(unwrap_json(attributes.get("events"))):
@@ -124,6 +114,12 @@ class OtelReader(TraceReader):
             _add_event(span, as_text(name), details)
         _add_exchange(span, attributes)
         return span
+
+
+def _is_span_or_event(fields: Fields) -> bool:
+    if _own_id(fields, "span_id") or ("attributes" in fields and _own_id(fields, "trace_id")):
+        return bool(fields.keys() & {"attributes", "span_attributes", "name", "operation_name", "body"})
+    return _event_name(fields).startswith("gen_ai.")
 
 
 def _unpacked(container: Fields) -> Iterator[Fields]:
@@ -190,25 +186,9 @@ def _event_message(role: str, fields: Fields) -> Fields:
     return {"role": role, "content": content, "tool_calls": fields.get("tool_calls"), "tool_call_id": call_id}
 
 
-def _time(record: JsonRecord, value: object) -> datetime | None:
-    match value:
-        case [int(seconds), int(nanoseconds)]:  # the JavaScript SDK
-            value = seconds * 10**9 + nanoseconds
-    return record.dates.parse(value)
-
-
-def _error(fields: Fields, attributes: Fields) -> str | None:
-    code = pick(fields, "status.code", "status.status_code", "status_code")
-    if code == _STATUS_ERROR or as_word(code).endswith("error") or attributes.get("error.type"):
-        cause = pick(fields, "status.message", "status.description")
-        return as_text(cause or attributes.get("error.type")) or "error"
-    return None
-
-
 def decode_attributes(attributes: object) -> dict[str, Any]:
     """OTLP's and Jaeger's lists of keys and values, or an SDK's plain object."""
-    attributes = unwrap_json(attributes)
-    if not isinstance(attributes, list):
+    if not isinstance(attributes := unwrap_json(attributes), list):
         return dict(as_fields(attributes))
     return {as_text(entry.get("key")): decode_value(entry.get("value")) for entry in objects(attributes)}
 
@@ -232,8 +212,7 @@ def exchange_in(attributes: Fields) -> tuple[list[Any], list[Any]]:
     for inputs, outputs in _INDEXED:
         sent = sent or _indexed(attributes, inputs, "user")
         produced = produced or _indexed(attributes, outputs, "assistant")
-    text = attributes.get("ai.response.text")
-    calls = attributes.get("ai.response.toolCalls")
+    text, calls = attributes.get("ai.response.text"), attributes.get("ai.response.toolCalls")
     if not produced and (text or calls):
         produced = [{"role": "assistant", "content": text, "tool_calls": calls}]
     if sent and pick(sent[0], "role") != "system":
@@ -246,7 +225,11 @@ def _indexed(attributes: Fields, prefix: str, role: str) -> list[Any]:
     tree: dict[str, Any] = {}
     for key, value in attributes.items():
         parts = [part for part in key.removeprefix(prefix).split(".") if part not in _REPEATED_NAMES]
-        if not key.startswith(prefix) or not 1 < len(parts) <= _MAX_KEY_PARTS or not _is_index(parts[0]):
+        if (
+            not key.startswith(prefix)
+            or not 1 < len(parts) <= _MAX_KEY_PARTS
+            or not _INDEX.fullmatch(parts[0])
+        ):
             continue
         node = tree
         for part in parts[:-1]:
@@ -265,14 +248,10 @@ def _indexed(attributes: Fields, prefix: str, role: str) -> list[Any]:
     return messages
 
 
-def _is_index(part: str) -> bool:
-    return part.isascii() and part.isdigit() and len(part) < 8
-
-
 def _with_lists(node: object) -> Any:
     """Turn each `{"0": a, "1": b}` in the tree into `[a, b]`."""
     if not isinstance(node, dict):
         return node
-    if all(map(_is_index, node)):
+    if all(map(_INDEX.fullmatch, node)):
         return [_with_lists(node[key]) for key in sorted(node, key=int)]
     return {key: _with_lists(value) for key, value in node.items()}

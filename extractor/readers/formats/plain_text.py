@@ -9,8 +9,9 @@ from itertools import pairwise
 from typing import TextIO
 
 from extractor.errors import InputError, TooLargeError
-from extractor.readers.accounting import Item, Origin, UnknownFormatError, reported
+from extractor.readers.accounting import Item, Origin, UnknownFormatError
 from extractor.readers.conversation import assemble
+from extractor.readers.formats import JsonRecord
 from extractor.readers.formats.text_calls import with_text_calls
 from extractor.readers.formats.whatsapp import as_plain_lines
 from extractor.readers.options import MAX_MESSAGES, MAX_RECORD_CHARACTERS, ReadOptions, check_count, too_large
@@ -93,50 +94,43 @@ def read_plain_text(name: str, text: TextIO, options: ReadOptions) -> Iterator[I
     if not any(_candidate_labels(lines, options.agents)):
         raise UnknownFormatError("no line starts with a speaker; write turns like `Customer: text`")
     headings = (n for n, line in enumerate(lines) if len(line) < 120 and _NEW_CONVERSATION.fullmatch(line))
-    chats = [
-        (Origin(name, start + 1), lines[start:end]) for start, end in pairwise([0, *headings, len(lines)])
-    ]
+    chats = {start + 1: lines[start:end] for start, end in pairwise([0, *headings, len(lines)])}
     dates = Dates(options.date_order)
-    dates.learn(label.stamp for _, chat in chats for label in _candidate_labels(chat, options.agents))
-    for origin, chat in chats:
-        yield from reported(origin, _conversation, origin, chat, options, dates)
+    dates.learn(label.stamp for chat in chats.values() for label in _candidate_labels(chat, options.agents))
+
+    def conversation(record: JsonRecord) -> Iterator[Item]:
+        if messages := read_turns(record.fields["lines"], options.agents, record):
+            yield assemble(with_text_calls(messages), id=None)
+
+    for line, chat in chats.items():
+        yield from JsonRecord({"lines": chat}, Origin(name, line), dates).read_by(conversation)
 
 
-def _conversation(origin: Origin, lines: list[str], options: ReadOptions, dates: Dates) -> Iterator[Item]:
-    messages, warning = read_turns(lines, options.agents, dates, origin.line or 1)
-    if warning:
-        yield origin.warning(warning)
-    if messages:
-        yield assemble(with_text_calls(messages), id=None)
-
-
-def read_turns(
-    lines: list[str], agents: Sequence[str], dates: Dates, first_line: int = 1
-) -> tuple[list[Message], str | None]:
-    """The turns of one conversation, and any doubt about their roles."""
+def read_turns(lines: list[str], agents: Sequence[str], record: JsonRecord) -> list[Message]:
+    """The turns of one conversation. Any doubt about their roles is noted on `record`."""
     lines = _with_react_turns(lines)
-    labels = speaker_labels(lines, agents)
-    if not labels:
-        return [], None
-    casting = cast_speakers({label.key: label.role for label in labels}, agents)
+    if not (labels := speaker_labels(lines, agents)):
+        return []
+    roles, warning = cast_speakers({label.key: label.role for label in labels}, agents)
+    record.doubt(warning)
     stamps = (found[1] for line in lines[: labels[0].line] if (found := _DATE_LINE.match(line.strip())))
-    latest = next(filter(None, map(dates.parse, stamps)), None)
+    latest = next(filter(None, map(record.dates.parse, stamps)), None)
     messages = []
     for label, end in zip(labels, [*(label.line for label in labels[1:]), len(lines)], strict=True):
         try:
-            latest = _time_of(label.stamp, latest, dates)
+            latest = _time_of(label.stamp, latest, record.dates)
         except InputError as error:
-            raise InputError(f"line {first_line + label.line}: {error}") from error
+            raise InputError(f"line {(record.origin.line or 1) + label.line}: {error}") from error
         body = [lines[label.line][label.text_start :], *lines[label.line + 1 : end]]
         while body and (not body[-1].strip() or _RULE.fullmatch(body[-1])):
             body.pop()
         text = "\n".join(line.rstrip() for line in body).strip()
-        role = casting.roles[label.key]
+        role = roles[label.key]
         # A printed log shows a turn that only called a tool as Python's None.
         text = "" if role == "assistant" and text == "None" else text
         name = None if role_named(label.name) else label.name
         messages.append(Message(role=role, content=text, name=name, at=latest))
-    return messages, casting.warning
+    return messages
 
 
 def _with_react_turns(lines: list[str]) -> list[str]:
@@ -145,9 +139,7 @@ def _with_react_turns(lines: list[str]) -> list[str]:
     if not {"Thought", "Action", "Observation"} <= kinds:
         return lines
     starts = ("Thought", "Final Answer:")
-    return [
-        f"Assistant: {line}" if line.startswith(starts) else _REACT_STEP.sub(r"\1:", line) for line in lines
-    ]
+    return [f"Assistant: {one}" if one.startswith(starts) else _REACT_STEP.sub(r"\1:", one) for one in lines]
 
 
 def _time_of(stamp: str | None, latest: datetime | None, dates: Dates) -> datetime | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from itertools import chain, count, takewhile
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 from extractor.readers.accounting import Doubt, Found, Item, Origin, holds_speech, reported, unknown_kind
 from extractor.readers.content import shell_output
@@ -58,26 +58,15 @@ class Log:
     call_ids: set[str | None] = field(default_factory=set)
 
     def messages(self) -> Iterable[Message]:
-        return (message for entry in self.entries.values() for message in entry)
+        return chain.from_iterable(self.entries.values())
 
-    def as_session(self) -> "Session":
-        messages = join_steps(list(self.messages()))
-        started = Dates().parse(self.started)
-        transcript = assemble(
-            messages, id=self.id, fallback_time=started, folder=self.folder, branch=self.branch
-        )
-        return Session(self.origin, transcript, self.forked_from)
+    def rewind(self, key: object) -> None:
+        """Drop this entry and all after it."""
+        while self.entries.popitem()[0] != key:
+            pass
 
 
 _Log = TypeVar("_Log", bound=Log)
-
-
-class Session(NamedTuple):
-    """A log that has been read. `forked_from` is the id of its original, if the log names one."""
-
-    origin: Origin
-    transcript: Transcript
-    forked_from: str | None
 
 
 class SessionReader(JsonReader, Generic[_Log]):
@@ -87,7 +76,7 @@ class SessionReader(JsonReader, Generic[_Log]):
     any of them may be a fork of another.
     """
 
-    bookkeeping: ClassVar[tuple[str, ...]] = ()
+    bookkeeping: ClassVar[str]
     """Patterns for the kinds of line that are no part of the conversation, or that repeat a part of it."""
 
     def __init__(self, options: ReadOptions) -> None:
@@ -109,39 +98,37 @@ class SessionReader(JsonReader, Generic[_Log]):
             self.logs.append(named)
         return self.logs[-1]
 
-    def sessions(self) -> list[Session]:
+    def sessions(self) -> Iterator[tuple[_Log, Transcript]]:
         """What the file has said so far. Beside a main session, a subagent's work is a tool's result."""
-        logs = [log for log in self.logs if not log.is_subagent] or self.logs
-        return [session for log in logs if (session := log.as_session()).transcript.messages]
+        check_count(self.held)
+        for log in [log for log in self.logs if not log.is_subagent] or self.logs:
+            if messages := join_steps(list(log.messages())):
+                at = Dates().parse(log.started)
+                yield log, assemble(messages, log.id, fallback_time=at, folder=log.folder, branch=log.branch)
 
     def add(self, record: JsonRecord) -> None:
         sessions = len(self.logs)
         if not self.take(record):
-            self.account_for(record.fields, record)
+            record.doubts.extend(self.report_unread(record.fields, record.origin))
         elif record.read:
             record.account_for(record.fields, record.read, *self.left_out)
         self.held = (self.held if len(self.logs) == sessions else 0) + len(record.read)
 
-    def account_for(self, unread: Fields, record: JsonRecord) -> None:
-        record.doubts.extend(self.report_unknown(record.origin, self.kind_of(unread), holds_speech(unread)))
+    def report_unread(self, line: Fields, origin: Origin) -> Iterator[Doubt]:
+        return self.report_unknown(origin, self.kind_of(line), holds_speech(line))
 
     def report_unknown(self, origin: Origin, kind: str, holds_speech: bool) -> Iterator[Doubt]:
         """Warn of a line that was not read, unless it is bookkeeping or holds no text or call."""
-        if holds_speech and not any(fnmatchcase(kind, pattern) for pattern in self.bookkeeping):
+        if holds_speech and not any(fnmatchcase(kind, pattern) for pattern in self.bookkeeping.split()):
             yield Doubt(origin, unknown_kind("log entry", kind))
 
     def end_file(self, name: str) -> Iterator[Item]:
-        yield from reported(Origin(name), self._keep_sessions)
+        yield from reported(Origin(name), self._forks.add, self.sessions())
         self.logs = []
         self.held = 0
 
     def finish(self) -> Iterator[Item]:
         return self._forks.without_shared_history()
-
-    def _keep_sessions(self) -> None:
-        check_count(self.held)
-        for session in self.sessions():
-            self._forks.add(session)
 
 
 def typed_text(prompt: str) -> str:
@@ -185,21 +172,20 @@ class Forks:
     """Keeps sessions on disk, then gives each one without the start that it shares with an older one."""
 
     def __init__(self) -> None:
-        self._sessions = Spool[Session]()
+        self._sessions = Spool[Found]()
         self._first_said_in = Spool[str]()
         self._parents: dict[str | None, str | None] = {}
         self._ages: list[tuple[list[float], int, str]] = []
         """For each session, the times of its prompts, its length and its identity."""
 
-    def add(self, session: Session) -> None:
-        messages = session.transcript.messages
-        identity = session.transcript.identity
-        self._sessions.add(str(len(self._ages)), session)
-        prompt_times = [m.at.timestamp() for m in messages if m.role == "user" and m.at]
-        self._ages.append((prompt_times, len(messages), identity))
-        if session.forked_from:
-            self._parents[identity] = session.forked_from
-            self._parents.setdefault(session.forked_from, None)
+    def add(self, sessions: Iterable[tuple[Log, Transcript]]) -> None:
+        for log, transcript in sessions:
+            self._sessions.add(str(len(self._ages)), Found(log.origin, transcript))
+            prompt_times = [m.at.timestamp() for m in transcript.messages if m.role == "user" and m.at]
+            self._ages.append((prompt_times, len(transcript.messages), transcript.identity))
+            if log.forked_from:
+                self._parents[transcript.identity] = log.forked_from
+                self._parents.setdefault(log.forked_from, None)
 
     def without_shared_history(self) -> Iterator[Item]:
         # Originals go first. The order holds as sessions grow, so a message stays with the same session.
@@ -207,7 +193,7 @@ class Forks:
         ranks = sorted(zip(generations, self._ages, map(str, count()), strict=False))
         keys = [key for *_, key in ranks] if len(ranks) > 1 else []
         starts = {key: self._own_start(one.transcript) for key in keys for one in self._sessions.each(key)}
-        for key, (origin, transcript, _) in self._sessions.groups():
+        for key, (origin, transcript) in self._sessions.groups():
             start, original = starts.get(key, (0, None))
             if start:
                 metadata = {**transcript.metadata, "forked_from": original}

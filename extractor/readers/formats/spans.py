@@ -3,23 +3,22 @@
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Literal
 
 from extractor.readers.accounting import Origin
-from extractor.readers.content import decode_arguments, has_failed, plain_text
+from extractor.readers.content import decode_arguments, decode_result
 from extractor.readers.formats import JsonRecord
 from extractor.readers.messages import is_message
-from extractor.readers.values import Fields, as_fields, as_name, pick, unwrap_json, updated
+from extractor.readers.values import Fields, as_fields, as_name, as_text, pick, unwrap_json, updated
 from extractor.records import Message, ToolCall
-from extractor.records.base import digest
+from extractor.records.base import EPOCH, digest
 
 SpanKind = Literal["model", "tool", "root", "other"]
 """A `root` span is the application's own run, whose input and output are what the user said and saw."""
 Score = tuple[str, object]
 """A score's name and its value."""
-
-LONG_AGO = datetime.min.replace(tzinfo=UTC)
+KINDS: dict[str, SpanKind] = {"llm": "model", "chat_model": "model", "generation": "model", "tool": "tool"}
 
 
 @dataclass
@@ -43,6 +42,14 @@ class Span:
     """With `produced`, the messages that were logged one by one, as events."""
     produced: list[object] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, record: JsonRecord, fields: Fields, id: str, kind: SpanKind | None, parent: object) -> "Span":
+        """A span with what every product writes alike."""
+        started = record.dates.parse(pick(fields, "start_time_unix_nano", "start_time", "timestamp"))
+        ended = record.dates.parse(pick(fields, "end_time_unix_nano", "end_time"))
+        name = as_text(as_name(fields.get("name"))).removeprefix("execute_tool ") or None
+        return cls(record.origin, id, kind, as_name(parent), name, started, ended)
 
 
 def merge_spans(records: Iterable[Span]) -> dict[str, Span]:
@@ -71,6 +78,10 @@ def signature(message: Message) -> Hashable:
     return message.role, message.tool_call_id or hash("".join(message.content.split()))
 
 
+def is_answer(messages: Sequence[Message]) -> bool:
+    return bool(messages) and all(m.role == "assistant" and not m.tool_calls for m in messages)
+
+
 class History:
     """The messages of a series of model calls, each kept once."""
 
@@ -81,14 +92,14 @@ class History:
 
     def is_continued_by(self, sent: Sequence[Message]) -> bool:
         """Whether a call belongs here, and is not a judge or a router with a prompt of its own."""
-        turns = _turns(sent)
+        turns = [message for message in sent if message.role != "system"]
         call_ids = {call.id for message in self.messages for call in message.tool_calls} - {None}
         if any(message.tool_call_id in call_ids for message in turns):
             return True
         known = set(self._signatures)
         if any(message.role != "user" and signature(message) in known for message in turns):
             return True
-        if _system_text(sent) != _system_text(self.system):
+        if [m.content for m in sent if m.role == "system"] != [message.content for message in self.system]:
             return False
         return bool(self.system) or not turns or signature(turns[0]) in known
 
@@ -98,10 +109,12 @@ class History:
         With `is_new_turn`, a lone "yes" is taken as said again, not as the history's earlier "yes".
         """
         self.system = self.system or [message for message in sent if message.role == "system"]
-        turns = _turns(sent)
+        turns = [message for message in sent if message.role != "system"]
         signatures = [signature(message) for message in turns]
         known, matched = self._align(signatures)
-        if is_new_turn and known < len(self.messages) and self._is_only_new_prompts(turns):
+        is_resent = turns and turns[-1].id and any(message.id == turns[-1].id for message in self.messages)
+        has_only_prompts = not is_resent and all(message.role == "user" for message in turns)
+        if is_new_turn and known < len(self.messages) and has_only_prompts:
             # Leading user messages may be context that is sent with every turn.
             known = len(self.messages)
             matched = min(matched, max(len(turns) - 1, 0))
@@ -111,16 +124,12 @@ class History:
         # Parallel calls may come back with each result after its own call, between messages already known.
         present = set(self._signatures)
         results = [m for m in turns[:matched] if m.tool_call_id and signature(m) not in present]
-        if matched and new and self._is_reworded_answer(new[0], known):
+        # Applications trim or decorate an answer before they put it in the history.
+        if matched and new and known < len(self.messages) and is_answer([new[0], self.messages[-1]]):
             new = new[1:]
         added = [*results, *new, *produced]
         self.messages += added
         self._signatures += map(signature, added)
-
-    def _is_only_new_prompts(self, turns: Sequence[Message]) -> bool:
-        if any(message.role != "user" for message in turns):
-            return False
-        return not (turns and turns[-1].id and any(message.id == turns[-1].id for message in self.messages))
 
     def _align(self, signatures: Sequence[Hashable]) -> tuple[int, int]:
         """Where the last message that both have ends: in the history, and then in `signatures`."""
@@ -144,23 +153,8 @@ class History:
         if [signature(message) for message in produced[: len(repeated)]] == repeated:
             return produced[len(repeated) :]
         if all(message.role == "assistant" for message in self.messages[known:]):
-            del self.messages[known:]
-            del self._signatures[known:]
+            del self.messages[known:], self._signatures[known:]
         return produced
-
-    def _is_reworded_answer(self, message: Message, known: int) -> bool:
-        """Applications trim or decorate an answer before they put it in the history."""
-        if known == len(self.messages):
-            return False
-        return all(m.role == "assistant" and not m.tool_calls for m in (message, self.messages[-1]))
-
-
-def _turns(messages: Sequence[Message]) -> list[Message]:
-    return [message for message in messages if message.role != "system"]
-
-
-def _system_text(messages: Sequence[Message]) -> list[str]:
-    return [message.content for message in messages if message.role == "system"]
 
 
 def with_tool_spans(messages: Sequence[Message], tools: Sequence[Span]) -> tuple[list[Message], list[Span]]:
@@ -180,17 +174,14 @@ def _with_calls(messages: Sequence[Message], tools: Sequence[Span]) -> Iterator[
     """No model output names a call, so each span becomes one, before the first reply that came after it."""
     waiting = deque(messages)
     for tool in tools:
-        while waiting and not (waiting[0].role == "assistant" and _came_before(tool, waiting[0])):
+        started = tool.started or EPOCH
+        while waiting and (waiting[0].role != "assistant" or (waiting[0].at and waiting[0].at <= started)):
             yield waiting.popleft()
-        call = ToolCall(name=_name(tool), arguments=_arguments(tool), id=tool.call_id)
+        call = ToolCall(name=tool.name or "tool", arguments=_arguments(tool), id=tool.call_id)
         yield Message(role="assistant", tool_calls=[call], at=tool.started)
         if (result := _result(call, tool)).content:
             yield result
     yield from waiting
-
-
-def _came_before(tool: Span, reply: Message) -> bool:
-    return not (tool.started and reply.at) or tool.started < reply.at
 
 
 def _spans_of(calls: Sequence[ToolCall], tools: Sequence[Span]) -> dict[int, Span]:
@@ -205,7 +196,7 @@ def _spans_of(calls: Sequence[ToolCall], tools: Sequence[Span]) -> dict[int, Spa
     for needs_same_arguments in (True, False):
         for position, call in enumerate(calls):
             for index, (tool, arguments) in enumerate([] if position in spans else waiting):
-                is_same_tool = _name(tool) == call.name and not (tool.call_id and call.id)
+                is_same_tool = (tool.name or "tool") == call.name and not (tool.call_id and call.id)
                 if is_same_tool and (arguments == call.arguments or not needs_same_arguments):
                     spans[position] = waiting.pop(index)[0]
                     break
@@ -229,10 +220,6 @@ def _with_results(messages: Sequence[Message], spans: dict[int, Span]) -> Iterat
             position += 1
 
 
-def _name(tool: Span) -> str:
-    return (tool.name or "tool").removeprefix("execute_tool ")
-
-
 def _arguments(tool: Span) -> dict[str, object]:
     arguments = decode_arguments(tool.inputs)
     if arguments.keys() == {"input"}:
@@ -248,24 +235,5 @@ def _result(call: ToolCall, tool: Span) -> Message:
         output = output["output"]
     if is_message(output):
         output = pick(output, "kwargs.content", "content")
-    text = tool.error or plain_text(output)
-    failed = bool(tool.error) or has_failed({}, text)
-    return Message(
-        role="tool", content=text, tool_call_id=call.id, name=call.name, is_error=failed, at=tool.ended
-    )
-
-
-def observed_span(
-    record: JsonRecord, fields: Fields, span_id: str, kind: SpanKind | None, parent: str | None
-) -> Span:
-    """What a run of LangSmith and an observation of Langfuse write alike."""
-    started, ended = (record.dates.parse(fields.get(key)) for key in ("start_time", "end_time"))
-    return Span(record.origin, span_id, kind, parent, as_name(fields.get("name")), started, ended)
-
-
-SPAN_KINDS: dict[str, SpanKind] = {
-    "llm": "model",
-    "chat_model": "model",
-    "generation": "model",
-    "tool": "tool",
-}
+    result = decode_result({"content": tool.error or output, "id": call.id, "is_error": bool(tool.error)})
+    return updated(result, name=call.name, at=tool.ended)

@@ -18,7 +18,7 @@ from extractor.readers.conversation import (
 )
 from extractor.readers.formats import UNNAMED, JsonRecord, Spool
 from extractor.readers.formats.chat import last_branch
-from extractor.readers.formats.columns import Columns, position_of
+from extractor.readers.formats.columns import Cells, Columns
 from extractor.readers.formats.plain_text import read_turns
 from extractor.readers.formats.text_calls import with_text_calls
 from extractor.readers.options import MAX_MESSAGES, ReadOptions
@@ -31,10 +31,10 @@ from extractor.readers.speakers import (
     role_within,
 )
 from extractor.readers.times import Dates, is_time_alone
-from extractor.readers.values import Fields, as_flag, as_name, as_word, objects, pick, unwrap_json
+from extractor.readers.values import as_flag, as_name, as_word, objects, pick, unwrap_json
 from extractor.records import Message, Role
 
-_ID_PARTS = ("conversation", "id", "reply_to", "speaker", "user", "scope", "order")
+_ID_PARTS = ("conversation", "id", "reply_to", "speaker", "user", "user_id", "scope", "order")
 _FORMATTED_NUMBER = re.compile(r"\d+\.0+|\d{1,3}(?:[, \xa0\u202f]\d{3})+(?:\.0+)?")
 _ROUNDED_NUMBER = re.compile(r"\d[.,]\d{1,10}E\+\d\d")
 _NO_VALUE = frozenset({"null", "none", "nan", "n/a", "#n/a", "-", "\\n"})
@@ -47,8 +47,6 @@ class Row:
     origin: Origin
     cells: dict[str, object]
     at: datetime | None = None
-    user_id: str | None = None
-    """The conversation's owner if a user wrote this row; an agent's row may hold the agent's id."""
 
     def name(self, part: str) -> str | None:
         return as_name(self.cells.get(part))
@@ -140,27 +138,21 @@ class Table:
         self._named_above: object = None
         self._run = 0
         """How many rows in a row have had that cell for their conversation."""
-        self._headings: Sequence[object] = ()
-        self._user_id_position: int | None = None
 
-    def add(
-        self, origin: Origin, columns: Columns, headings: Sequence[object], values: Sequence[object]
-    ) -> Iterator[Item]:
+    def add(self, origin: Origin, columns: Columns, headings: Cells, values: Cells) -> Iterator[Item]:
         named = values[columns["conversation"]] if "conversation" in columns else None
         self._run = self._run + 1 if named == self._named_above else 1
         self._named_above = named
         if self._run > MAX_MESSAGES + 1 and "text" in columns and (named or "reply_to" not in columns):
             return  # The rows so far are enough to refuse this conversation.
-        id_above = self._id_above
-        self._id_above = None  # It stays so if this row is refused.
+        id_above, self._id_above = self._id_above, None  # It stays None if this row is refused.
         row = Row(origin, {part: clean_cell(part, values[position]) for part, position in columns.items()})
-        if headings != self._headings:
-            yield from self._take_headings(origin, columns, headings, values)
-        if len(values) > len(columns):
-            causes = unread_fields(_unused(columns, headings, values), ())
-            yield from (Doubt(origin, cause) for cause in causes)
-        if self._user_id_position is not None:
-            row.user_id = as_name(clean_cell("user", values[self._user_id_position]))
+        unused = {str(name or ""): values[n] for n, name in enumerate(headings) if n not in columns.values()}
+        if unused:
+            known = {"user": "user" in columns or "user_id" in columns, "scope": "scope" in columns}
+            owners = unread_owners(unused, "add --columns {part}={name}", **known)
+            yield from (Doubt(origin, cause, is_urgent=True) for cause in owners)
+            yield from (Doubt(origin, cause) for cause in unread_fields(unused, ()))
         self._dates.learn([row.cells.get("date"), row.cells.get("time")])
         if row.cells.get("text") and not (row.speaker or row.is_private or self._stated_role(row)):
             raise InputError("the row does not say who is speaking; fill that in")
@@ -178,7 +170,7 @@ class Table:
             yield Doubt(origin, "rows without a conversation id were given the id above them")
         elif key is None and "text" not in columns:
             key = row.name("id") or f"{UNNAMED}{origin.line} {origin.item}"
-        elif key is None and self._is_spreadsheet and any(map(str.strip, _unused(columns, headings, values))):
+        elif key is None and self._is_spreadsheet and any(map(str.strip, unused)):
             cause = "the table was read as one conversation; if a column tells them apart, "
             yield Doubt(origin, cause + "name it with --columns conversation=HEADING")
         self._id_above = key
@@ -193,17 +185,6 @@ class Table:
             self._keep(self._first_in_thread(row.name("id") or ""), row)
         for key, row in self._rows.groups():
             yield from reported(row.origin, self._conversation, key)
-
-    def _take_headings(
-        self, origin: Origin, columns: Columns, headings: Sequence[object], values: Sequence[object]
-    ) -> Iterator[Item]:
-        """Find the `user_id` column, which may also be the speaker's, and warn of others like it."""
-        self._headings = headings
-        self._user_id_position = position_of("user_id", headings)
-        has_user = "user" in columns or self._user_id_position is not None
-        unused = _unused(columns, headings, values)
-        for warning in unread_owners(unused, "add --columns {part}={name}", has_user, "scope" in columns):
-            yield Doubt(origin, warning, is_urgent=True)
 
     def _keep(self, key: str, row: Row) -> None:
         self._rows.add(key, row)
@@ -233,31 +214,23 @@ class Table:
                 yield row.origin.problem(str(error))
                 return
         rows = in_order(rows)
-        casting = self._cast(rows, key)
+        roles, guess = self._cast(rows, key)
+        record = JsonRecord({}, rows[0].origin, self._dates)
+        record.doubt(guess)
         items: list[object] = []
-        warning = casting.warning
         user_id = None
         for row in rows:
-            role = self._stated_role(row) or casting.roles.get(row.speaker)
-            if role == "user" and not (casting.warning or role_named(row.user_id or "")):
-                user_id = user_id or row.user_id
-            if "messages" in row.cells:
-                listed, cell_warning = self._listed_in(row.cells["messages"])
-                warning = warning or cell_warning
-                items += listed
-            else:
-                items += _row_items(row, role)
-        if warning:
-            yield Doubt(rows[0].origin, warning)
+            role = self._stated_role(row) or roles.get(row.speaker)
+            if role == "user" and not (guess or role_named(row.name("user_id") or "")):
+                user_id = user_id or row.name("user_id")
+            items += self._listed_in(row, record) if "messages" in row.cells else _row_items(row, role)
         last = {part: value for row in rows for part, value in row.cells.items() if value not in (None, "")}
         is_resolved = as_flag(last.get("outcome"))
         # Two replies to one message are a retry in a model's chat. At a help desk, both were sent.
         if all("reply_to" in row.cells and row.speaker in get_args(Role) for row in rows):
             items = last_branch(items, {})
-        record = JsonRecord({}, rows[0].origin, self._dates)
-        decoded = with_text_calls(record.decode(items, self._agents))
+        messages = without_blanks(with_text_calls(record.decode(items, self._agents)))
         yield from record.doubts
-        messages = without_blanks(decoded)
         yield assemble(
             messages if any(row.is_private for row in rows) else with_system_as_agent(messages),
             id=None if key.startswith(UNNAMED) else key,
@@ -277,49 +250,36 @@ class Table:
                 stated[row.speaker] = stated[row.speaker] or "assistant"
         if "public" in rows[0].cells:  # A help desk's requester writes first, however many tickets they have.
             return cast_speakers(stated, self._agents)
-        return cast_speakers(stated, self._agents, lambda speaker: self._is_regular(speaker, key))
+        seen_in = self._appearances.each
+        return cast_speakers(stated, self._agents, lambda one: any(k != key for k in seen_in(one)))
 
     def _stated_role(self, row: Row) -> Role | None:
-        cells = row.cells
-        speaker = row.name("speaker")
-        role = row.name("role")
+        cells, speaker, role = row.cells, row.name("speaker"), row.name("role")
         if "text" not in cells:
             return "user"
         if is_named_agent(self._agents, speaker, role):
             return "assistant"
         if found := role_within(role or ""):
             return found
-        if (from_user := as_flag(cells.get("from_user"))) is not None:
-            return "user" if from_user else "assistant"
-        if (from_agent := as_flag(cells.get("from_agent"))) is not None:
-            return "assistant" if from_agent else "user"
+        for part in ("from_user", "from_agent"):
+            if (flag := as_flag(cells.get(part))) is not None:
+                return "user" if flag == (part == "from_user") else "assistant"
         return role_within(speaker or "")
 
-    def _is_regular(self, speaker: str, key: str) -> bool:
-        """Whether the speaker is in other conversations too, as an agent would be."""
-        return any(other != key for other in self._appearances.each(speaker))
-
-    def _listed_in(self, cell: object) -> tuple[Sequence[object], str | None]:
-        """The messages of a cell that holds a whole conversation, and any doubt about their roles."""
-        listed = unwrap_json(cell)
-        if isinstance(listed, list):
-            return listed, None
-        turns, warning = read_turns(plain_text(cell).split("\n"), self._agents, self._dates)
-        if not turns:
-            raise InputError(
-                "the cell holds neither a JSON list of messages nor lines like `Name: text`; "
-                "if the table has a row for each message, name its columns with --columns"
-            )
-        return turns, warning
-
-
-def _unused(columns: Columns, headings: Sequence[object], values: Sequence[object]) -> Fields:
-    return {str(name or ""): values[n] for n, name in enumerate(headings) if n not in columns.values()}
+    def _listed_in(self, row: Row, record: JsonRecord) -> Sequence[object]:
+        """The messages of a row that holds a whole conversation."""
+        if isinstance(listed := unwrap_json(cell := row.cells["messages"]), list):
+            return listed
+        if turns := read_turns(plain_text(cell).split("\n"), self._agents, record):
+            return turns
+        raise InputError(
+            "the cell holds neither a JSON list of messages nor lines like `Name: text`; "
+            "if the table has a row for each message, name its columns with --columns"
+        )
 
 
 def _row_items(row: Row, role: Role | None) -> Iterator[object]:
-    cells = row.cells
-    if "text" not in cells:
+    if "text" not in (cells := row.cells):
         yield Message(role="user", content=plain_text(cells.get("prompt")), at=row.at)
         yield Message(role="assistant", content=plain_text(cells.get("reply")), at=row.at)
         return

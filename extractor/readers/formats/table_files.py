@@ -4,7 +4,7 @@ import csv
 import re
 import warnings
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import lru_cache
 from itertools import count, islice
@@ -13,7 +13,7 @@ from typing import TextIO
 from extractor.errors import InputError, TooLargeError, needs_extra
 from extractor.readers.accounting import Item, Origin, UnknownFormatError, reported
 from extractor.readers.formats import JsonReader, JsonRecord
-from extractor.readers.formats.columns import AmbiguousColumnsError, Columns, find_columns
+from extractor.readers.formats.columns import AmbiguousColumnsError, Cells, Columns, find_columns
 from extractor.readers.formats.plain_text import ends_in_speech
 from extractor.readers.formats.table import Table
 from extractor.readers.json_stream import JsonValue
@@ -29,8 +29,9 @@ _ESSENTIAL_PARTS = ("conversation", "text", "speaker", "role", "prompt", "messag
 _DELIMITERS = ",;\t|"
 _MAX_SHEET_ROWS = 1_048_576
 _BATCH_ROWS = 100
+_CARRIAGE_RETURN = re.compile("_x000D_|\r(?=\n)")
 
-NumberedRow = tuple[Origin, Sequence[object]]
+NumberedRow = tuple[Origin, Cells]
 
 
 class NoHeaderError(InputError):
@@ -38,7 +39,7 @@ class NoHeaderError(InputError):
 
 
 def read_grid(rows: Iterator[NumberedRow | ReadProblem], options: ReadOptions) -> Iterator[Item]:
-    widest: Sequence[object] = ()
+    widest: Cells = ()
     for header in (list(row[1]) for row in islice(rows, HEADER_SEARCH_ROWS) if isinstance(row, tuple)):
         if count_filled(header) > 1 and (columns := find_columns(header, options.columns)):
             break
@@ -55,11 +56,11 @@ def read_grid(rows: Iterator[NumberedRow | ReadProblem], options: ReadOptions) -
     yield from table.conversations()
 
 
-def count_filled(cells: Sequence[object]) -> int:
+def count_filled(cells: Cells) -> int:
     return sum(cell is not None and bool(str(cell).strip()) for cell in cells)
 
 
-def _add_row(table: Table, row: NumberedRow, header: Sequence[object], columns: Columns) -> Iterator[Item]:
+def _add_row(table: Table, row: NumberedRow, header: Cells, columns: Columns) -> Iterator[Item]:
     origin, cells = row
     needed = max(position for part, position in columns.items() if part in _ESSENTIAL_PARTS)
     if count_filled(cells[len(header) :]) or len(cells) <= needed:
@@ -72,14 +73,12 @@ def _add_row(table: Table, row: NumberedRow, header: Sequence[object], columns: 
     yield from table.add(origin, columns, header, padded)
 
 
-def unknown_columns(headings: Sequence[object] | None, options: ReadOptions) -> InputError:
+def unknown_columns(headings: Cells | None, options: ReadOptions) -> InputError:
     names = [text for cell in headings or () if SHORT_HEADING.fullmatch(text := str(cell or "").strip())]
     found = f" (its headings are {', '.join(filter(None, names[:20]))})" if any(names) else ""
     if options.columns:
         wanted = ", ".join(options.columns.values())
-        return NoHeaderError(
-            f"no header row has a speaker, a text and the --columns headings {wanted}{found}"
-        )
+        return NoHeaderError(f"no header row has a speaker, a text and the headings {wanted}{found}")
     return UnknownFormatError(
         f"the table has no usual heading for the speaker and the text{found}; "
         "name them, like --columns conversation=Case,speaker=From,text=Body"
@@ -184,7 +183,7 @@ def read_workbook(source: Source, options: ReadOptions) -> Iterator[Item]:
         raise refusals[0] if refusals else unknown_columns(None, options)
 
 
-def _sheet_rows(source: Source, title: str, rows: Iterator[Sequence[object]]) -> Iterator[NumberedRow]:
+def _sheet_rows(source: Source, title: str, rows: Iterator[Cells]) -> Iterator[NumberedRow]:
     name = f"{source.name}[{title}]"
     width = 0
     for start in range(1, _MAX_SHEET_ROWS + 1, _BATCH_ROWS):
@@ -196,13 +195,10 @@ def _sheet_rows(source: Source, title: str, rows: Iterator[Sequence[object]]) ->
             source.count_expansion(text_size + max(width, len(cells)) if cells else 0)
             if count_filled(cells):
                 width = max(width, len(cells))  # A row stops at its last filled cell.
-                yield Origin(name, number), [*map(_cell_value, cells), *[None] * (width - len(cells))]
+                values = [_CARRIAGE_RETURN.sub("", cell) if isinstance(cell, str) else cell for cell in cells]
+                yield Origin(name, number), [*values, *[None] * (width - len(cells))]
         if not batch:
             return
-
-
-def _cell_value(cell: object) -> object:
-    return cell.replace("_x000D_", "").replace("\r\n", "\n") if isinstance(cell, str) else cell
 
 
 @contextmanager
@@ -215,6 +211,12 @@ def _workbook_errors() -> Iterator[None]:
         raise InputError(f"the workbook is damaged ({type(error).__name__}); save it again") from error
 
 
+def _with_text(fields: Fields) -> Fields:
+    """A message that only calls a tool may leave its content out."""
+    is_bare_call = "tool_calls" in fields and fields.keys().isdisjoint(CONTENT_KEYS)
+    return {**fields, "content": None} if is_bare_call else fields
+
+
 class JsonRowReader(JsonReader):
     """Flat JSON objects that name their conversation, as a database or a data frame exports them."""
 
@@ -222,7 +224,7 @@ class JsonRowReader(JsonReader):
 
     def __init__(self, options: ReadOptions) -> None:
         super().__init__(options)
-        self._table: Table | None = None
+        self._table = Table(options, spreadsheet=False)
         self._columns = lru_cache(maxsize=256)(lambda headings: find_columns(headings, options.columns))
 
     def recognises(self, fields: Fields) -> bool:
@@ -243,21 +245,13 @@ class JsonRowReader(JsonReader):
         return all(isinstance(text, str) for text in texts)
 
     def add(self, record: JsonRecord) -> Iterator[Item]:
-        self._table = self._table or Table(self.options, spreadsheet=False)
         fields = _with_text(record.fields)
         columns = self._columns(tuple(fields)) or {}
         return self._table.add(record.origin, columns, list(fields), list(fields.values()))
 
     def end_file(self, name: str) -> Iterator[Item]:
-        if self._table:
-            yield from self._table.conversations()
-        self._table = None
-
-
-def _with_text(fields: Fields) -> Fields:
-    """A message that only calls a tool may leave its content out."""
-    has_text = any(key in fields for key in CONTENT_KEYS)
-    return {**fields, "content": None} if "tool_calls" in fields and not has_text else fields
+        yield from self._table.conversations()
+        self._table = Table(self.options, spreadsheet=False)
 
 
 def parquet_rows(source: Source) -> Iterator[JsonValue]:

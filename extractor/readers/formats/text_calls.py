@@ -56,12 +56,8 @@ _CLINE_TYPED = re.compile(
     r"<(task|feedback|answer|user_message)>(.*?)(?:</\1>|\Z)",
     re.DOTALL,
 )
-# Cline speaks to the user through tools. Each is listed with the argument that holds its words.
-_CLINE_REPLIES = {
-    "attempt_completion": "result",
-    "ask_followup_question": "question",
-    "plan_mode_respond": "response",
-}
+# Cline speaks to the user through tools.
+_CLINE_REPLIES = ("attempt_completion", "ask_followup_question", "plan_mode_respond")
 _CURSOR_TYPED = re.compile(
     r"(?:\A|(?<=>\n))\s?<user_query>((?:(?!<user_query>).)*)</user_query>\s*\Z", re.DOTALL
 )
@@ -144,8 +140,8 @@ def _with_replies(messages: list[Message]) -> Iterator[Message]:
     for message in messages:
         call = message.tool_calls[0] if len(message.tool_calls) == 1 else None
         if call and call.name in _CLINE_REPLIES:
-            words = f"{message.content}\n{as_text(call.arguments.get(_CLINE_REPLIES[call.name]))}".strip()
-            yield updated(message, content=words, tool_calls=[])
+            words = as_text(pick(call.arguments, "result", "question", "response"))
+            yield updated(message, content=f"{message.content}\n{words}".strip(), tool_calls=[])
         elif not (is_reply and message.role == "tool"):
             yield message
         is_reply = bool(call and call.name in _CLINE_REPLIES)
@@ -187,10 +183,7 @@ def _turns_in(item: object) -> Iterator[Fields]:
 
 
 def _is_shell_output(turn: Fields) -> bool:
-    text = pick(turn, *CONTENT_KEYS)
-    if stated_role(turn) != "user" or not isinstance(text, str | list):
-        return False
-    text = plain_text(text)
+    text = plain_text(pick(turn, *CONTENT_KEYS)) if stated_role(turn) == "user" else ""
     return bool(_RETURN_CODE.match(text) or _SHELL_PROMPT.search(text[-500:]))
 
 

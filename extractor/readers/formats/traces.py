@@ -1,7 +1,6 @@
 """What LangSmith, Langfuse and OpenTelemetry share: each trace becomes one turn of its thread."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import count
 
@@ -10,12 +9,12 @@ from extractor.readers.conversation import assemble, is_blank, outcome_of_scores
 from extractor.readers.formats import UNNAMED, JsonReader, Spool
 from extractor.readers.formats.chat import request_messages, response_messages
 from extractor.readers.formats.spans import (
-    LONG_AGO,
     History,
     Score,
     Span,
     SpanKind,
     ancestors,
+    is_answer,
     merge_spans,
     with_tool_spans,
 )
@@ -25,12 +24,16 @@ from extractor.readers.options import ReadOptions
 from extractor.readers.times import Dates
 from extractor.readers.values import as_fields, as_text, objects, pick, unwrap_json, updated
 from extractor.records import Message, Role
+from extractor.records.base import EPOCH
 
 SIDE_CALL = "a model call with a prompt of its own, such as a judge, a router or another agent, was left out"
 _UNPLACED_TOOL = "a tool span matches no call in the model's messages, and was left out"
 _UNREAD_CALL = "a model call's input or output is in no known shape, and was left out"
 _RESPONSE_ENVELOPE = frozenset({"generations", "choices", "candidates", "output", "content", "usage"})
 _MAX_OPEN_CHAINS = 20
+
+_Exchange = tuple[list[Message], list[Message]]
+"""What was sent, and what was produced."""
 
 
 class TraceReader(JsonReader):
@@ -41,8 +44,9 @@ class TraceReader(JsonReader):
         self.spans = Spool[Span]()
         """The spans by the id of their trace."""
         self.thread_scores = Spool[Score]()
-        self._turns = Spool[Turn]()
-        self._threads = Spool[tuple[float, str, Origin]]()
+        self._turns = Spool[tuple[list[Message], list[Message], str | None, list[Score]]]()
+        """For each trace, the history that it started from, what it added, its user and its scores."""
+        self._threads = Spool[tuple[datetime, str, Origin]]()
         """For each thread, the start time, id and origin of its traces."""
         self._numbers = count()
 
@@ -65,26 +69,30 @@ class TraceReader(JsonReader):
 
     def _add_trace(self, trace: str, empty: list[Origin]) -> Iterable[Item]:
         spans = merge_spans(self.spans.all(trace))
-        turn = read_turn(spans)
-        if turn.sent or turn.produced:
-            outermost = sorted(spans.values(), key=lambda one: (one.kind != "root", one.started or LONG_AGO))
+        ordered = sorted(spans.values(), key=lambda span: span.started or EPOCH)
+        doubts: list[Doubt] = []
+        sent, produced = _read_turn(ordered, spans, doubts)
+        if sent or produced:
+            outermost = sorted(ordered, key=lambda span: span.kind != "root")
             thread = next((span.thread for span in outermost if span.thread), trace)
-            self._turns.add(trace, turn)
-            self._threads.add(thread, (turn.started.timestamp() if turn.started else 0, trace, turn.origin))
-        elif any(span.kind for span in spans.values()):
-            empty.append(turn.origin)
+            started = next((span.started for span in ordered if span.started), EPOCH)
+            user = next((span.user for span in ordered if span.user), None)
+            self._turns.add(trace, (sent, produced, user, [one for span in ordered for one in span.scores]))
+            self._threads.add(thread, (started, trace, ordered[0].origin))
+        elif any(span.kind for span in ordered):
+            empty.append(ordered[0].origin)
             return ()
-        return turn.doubts
+        return doubts
 
     def _conversation(self, thread: str) -> Iterator[Item]:
         history = History()
         user = None
         scores: list[Score] = []
         for _, trace, _ in sorted(self._threads.all(thread), key=lambda entry: entry[0]):
-            for turn in self._turns.each(trace):
-                history.add(turn.sent, turn.produced, is_new_turn=True)
-                user = user or turn.user
-                scores = turn.scores  # Only the last turn's scores say how the conversation ended.
+            # Only the last turn's scores say how the conversation ended.
+            ((sent, produced, own_user, scores),) = self._turns.each(trace)
+            history.add(sent, produced, is_new_turn=True)
+            user = user or own_user
         scores = [*scores, *self.thread_scores.each(thread)]
         yield assemble(
             decode_messages(with_text_calls([*history.system, *history.messages])),
@@ -95,83 +103,54 @@ class TraceReader(JsonReader):
         )
 
 
-@dataclass
-class Turn:
-    """One trace: the history that it started from, and what it added."""
-
-    origin: Origin
-    started: datetime | None
-    user: str | None
-    scores: list[Score]
-    sent: list[Message]
-    produced: list[Message]
-    doubts: list[Doubt]
-
-
-@dataclass
-class _Chain:
+class _Chain(History):
     """Model calls that continue one another."""
 
-    first_call: Span
-    sent: list[Message]
-    history: History = field(default_factory=History)
+    def __init__(self, first_call: Span, sent: list[Message]) -> None:
+        super().__init__()
+        self.first_call = first_call
+        self.sent = sent
 
 
-def read_turn(spans: dict[str, Span]) -> Turn:
+def _read_turn(ordered: list[Span], spans: dict[str, Span], doubts: list[Doubt]) -> _Exchange:
     """Take the messages from a graph's final state, else the main model calls, else the root span."""
-    ordered = sorted(spans.values(), key=lambda span: span.started or LONG_AGO)
     # A span inside a tool is the tool's work, and not the agent's own.
     own = [span for span in ordered if all(ancestor.kind != "tool" for ancestor in ancestors(span, spans))]
     exchanges = [_application_exchange(root) for root in _of_kind("root", own, ordered)]
     asked, answered = next(filter(any, exchanges), ([], []))
-    doubts: list[Doubt] = []
     calls = _innermost(_of_kind("model", own, ordered), spans)
     chains = _chains(calls, doubts)
     chain = _main_chain(chains, asked)
-    system = chain.history.system if chain else []
+    system = chain.system if chain else []
     if any(message.role == "user" for message in answered):
         # A graph's final state is the conversation itself, across all of its agents.
         messages = answered if answered[0].role == "system" else [*system, *answered]
         sent_count = _after_last_prompt(messages)
     elif chain:
-        unsent = [] if _last_prompt(chain.history.messages) else [m for m in asked if m.role == "user"]
-        messages = [*system, *unsent, *_as_typed(chain.history.messages, asked)]
+        unsent = [] if _last_prompt(chain.messages) else [m for m in asked if m.role == "user"]
+        messages = [*system, *unsent, *_as_typed(chain.messages, asked)]
         sent_count = len(system) + len(unsent) + sum(message.role != "system" for message in chain.sent)
         doubts += [Doubt(other.first_call.origin, SIDE_CALL) for other in chains if other is not chain]
     else:
-        messages = [*asked, *answered] if len(answered) > 1 or not _is_answer(answered) else asked
+        messages = [*asked, *answered] if len(answered) > 1 or not is_answer(answered) else asked
         sent_count = len(asked)
-    answer = next((said for _, said in exchanges if _is_answer(said)), [])
+    answer = next((said for _, said in exchanges if is_answer(said)), [])
     if messages or answer:
         start = min(sent_count, _after_last_prompt(messages))
         completed, unplaced = with_tool_spans(messages[start:], _called_tools(own, calls, spans))
         messages = [*messages[:start], *completed]
         messages += _missing_answer(completed, answer, has_model_calls=chain is not None)
         doubts += [Doubt(tool.origin, _UNPLACED_TOOL) for tool in unplaced]
-    return Turn(
-        origin=ordered[0].origin,
-        started=next((span.started for span in ordered if span.started), None),
-        user=next((span.user for span in ordered if span.user), None),
-        scores=[score for span in ordered for score in span.scores],
-        sent=messages[:sent_count],
-        produced=messages[sent_count:],
-        doubts=doubts,
-    )
+    return messages[:sent_count], messages[sent_count:]
 
 
 def _after_last_prompt(messages: Sequence[Message]) -> int:
     return max((number for number, message in enumerate(messages, 1) if message.role == "user"), default=0)
 
 
-def _is_answer(messages: Sequence[Message]) -> bool:
-    return bool(messages) and all(m.role == "assistant" and not m.tool_calls for m in messages)
-
-
-def _missing_answer(
-    turn: Sequence[Message], answer: list[Message], *, has_model_calls: bool
-) -> list[Message]:
+def _missing_answer(turn: list[Message], answer: list[Message], *, has_model_calls: bool) -> list[Message]:
     """The application's own answer, where the turn ends without one."""
-    if not answer or (turn and _is_answer(turn[-1:]) and turn[-1].content):
+    if not answer or (turn and is_answer(turn[-1:]) and turn[-1].content):
         return []
     # An application may return a tool's result, or an earlier reply, as it is.
     is_repeated = has_model_calls and any(m.content.strip() == answer[-1].content.strip() for m in turn)
@@ -201,13 +180,13 @@ def _recorded_items(span: Span) -> tuple[list[object], list[object]]:
     return request_messages(span.inputs) or span.sent, response_messages(span.outputs) or span.produced
 
 
-def _application_exchange(root: Span) -> tuple[list[Message], list[Message]]:
+def _application_exchange(root: Span) -> _Exchange:
     """What the application was asked and what it answered, each only if it has the shape of messages."""
     asked, answered = (items if all(map(is_message, items)) else [] for items in _recorded_items(root))
     return _decode(asked, root.started), _decode(answered, root.ended or root.started)
 
 
-def _model_exchange(call: Span, doubts: list[Doubt]) -> tuple[list[Message], list[Message]]:
+def _model_exchange(call: Span, doubts: list[Doubt]) -> _Exchange:
     sent, produced = _recorded_items(call)
     output = unwrap_json(call.outputs)
     if not produced and output and _RESPONSE_ENVELOPE.isdisjoint(as_fields(output)):
@@ -264,20 +243,17 @@ def _chains(calls: Sequence[Span], doubts: list[Doubt]) -> list[_Chain]:
                 doubts.append(Doubt(call.origin, _UNREAD_CALL))
             continue
         recent = chains[-_MAX_OPEN_CHAINS:][::-1]
-        chain = next((chain for chain in recent if chain.history.is_continued_by(sent)), None)
+        chain = next((chain for chain in recent if chain.is_continued_by(sent)), None)
         inputs = unwrap_json(call.inputs)
         # An agent that keeps its own history may log nothing as a call's input, or only the newest message.
         if chain is None and (not sent or "content" in as_fields(inputs)):
             step = (call.name, call.parent)
-            chain = next(
-                (one for one in recent if (one.first_call.name, one.first_call.parent) == step), None
-            )
+            chain = next((c for c in recent if (c.first_call.name, c.first_call.parent) == step), None)
         if chain is None:
-            chain = _Chain(call, sent)
-            chains.append(chain)
+            chains.append(chain := _Chain(call, sent))
         elif inputs == {"content": "role"}:  # The Claude Agent SDK logs this for every later call.
             sent = []
-        chain.history.add(sent, produced)
+        chain.add(sent, produced)
     return chains
 
 
@@ -286,8 +262,8 @@ def _main_chain(chains: Sequence[_Chain], asked: Sequence[Message]) -> _Chain | 
     question = _last_prompt(asked)
 
     def rank(chain: _Chain) -> tuple[bool, int]:
-        prompts = (message.content for message in chain.history.messages if message.role == "user")
-        return bool(question) and any(question in prompt for prompt in prompts), len(chain.history.messages)
+        prompts = (message.content for message in chain.messages if message.role == "user")
+        return bool(question) and any(question in prompt for prompt in prompts), len(chain.messages)
 
     # Guardrails and routers run before the answer, and judges quote it. So among equals, take the last
     # chain that quotes no other.
@@ -299,7 +275,7 @@ def _main_chain(chains: Sequence[_Chain], asked: Sequence[Message]) -> _Chain | 
 
 def _quotes(chain: _Chain, other: _Chain) -> bool:
     """Whether `chain` was given `other`'s answer to judge or to title."""
-    answer = other.history.messages[-1].content if other.history.messages else ""
+    answer = other.messages[-1].content if other.messages else ""
     return chain is not other and len(answer) > 20 and any(answer in m.content for m in chain.sent)
 
 
@@ -309,12 +285,8 @@ def _last_prompt(messages: Sequence[Message]) -> str:
 
 def _as_typed(messages: list[Message], asked: Sequence[Message]) -> list[Message]:
     """Where a template wrapped the application's input, the person typed only that input."""
-    question = _last_prompt(asked)
-    prompt = _last_prompt(messages)
+    question, prompt = _last_prompt(asked), _last_prompt(messages)
     # A word or two is more likely a parameter, such as a topic or a city, than something said.
     if len(question.split()) < 3 or question not in prompt:
         return messages
-    return [
-        updated(m, content=question) if m.role == "user" and m.content.strip() == prompt else m
-        for m in messages
-    ]
+    return [updated(m, content=question) if _last_prompt([m]) == prompt else m for m in messages]

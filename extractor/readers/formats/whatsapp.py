@@ -1,7 +1,6 @@
 """WhatsApp's exported chats, rewritten as plain `Name: text` lines."""
 
 import re
-import unicodedata
 from collections.abc import Sequence
 
 # WhatsApp writes its stamps and notices in the phone's language.
@@ -48,18 +47,12 @@ def as_plain_lines(lines: Sequence[str]) -> list[str]:
 
 def _stamp(line: str) -> re.Match[str] | None:
     """The date and time that start a line, matched in a copy with plain digits and spaces."""
-    start = "".join(map(_plain_character, line[:60]))
+    start = re.sub(r"\d", lambda digit: str(int(digit[0])), re.sub(r"\s", " ", line[:60]))
     found = next(filter(None, (pattern.match(start.lstrip(_DIRECTION_MARKS)) for pattern in _STAMPS)), None)
     # Program logs start with an ISO date too, and there a line without a speaker is part of a turn.
     if found and re.match(r"\d{4}-", found["date"]) and not _SENDER.match(found.string, found.end()):
         return None
     return found
-
-
-def _plain_character(character: str) -> str:
-    if character.isascii():
-        return character
-    return " " if character.isspace() else str(unicodedata.decimal(character, character))
 
 
 def _turn(line: str, stamp: re.Match[str]) -> str:

@@ -25,7 +25,7 @@ from extractor.readers.values import (
     updated,
 )
 from extractor.records import Message, Role
-from extractor.records.base import storable
+from extractor.records.base import EPOCH, storable
 
 _ROLES: dict[str, Role] = {"end-user": "user", "agent": "assistant", "admin": "assistant"}
 _TICKET_IN_URL = re.compile(r"/tickets/(\d+)")
