@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from extractor.errors import InputError, describe_invalid
 from extractor.readers.options import ReadProblem
-from extractor.readers.values import Fields, as_text, pick, snake_case, unwrap_json
+from extractor.readers.values import Fields, as_text, pick, snake_case, snake_keys, unwrap_json
 from extractor.records import Message, Transcript
 from extractor.records.base import MAX_NESTING
 
@@ -180,8 +180,8 @@ class _Comparison:
         if not isinstance(tool, str) or tool in self._texts:
             return None
         # A tool's definition has parameters too, but they are a JSON schema.
-        keys = (str(key) for key in fields if pick(fields[key], "properties", "type") is None)
-        return next((key for key in keys if _ARGUMENTS.fullmatch(snake_case(key))), None)
+        keys = (key for key, value in snake_keys(fields).items() if not pick(value, "properties", "type"))
+        return next((key for key in keys if _ARGUMENTS.fullmatch(key) and key not in self._known), None)
 
     def _is_unread_data(self, members: Collection[object]) -> bool:
         is_flat = bool(members) and not any(isinstance(member, dict | list) for member in members)

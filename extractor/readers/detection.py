@@ -107,6 +107,8 @@ class Readers:
     def _read_text(self, name: str, text: TextIO, head: str) -> Iterator[Item]:
         if not head.strip():
             raise UnknownFormatError("the file is empty; export it again")
+        if not text.encoding.lower().startswith(("utf", "windows-1252")):
+            yield Origin(name).warning(f"it was read as {text.encoding}; if that is wrong, save it as UTF-8")
         wanted = self._options.format
         for added, (_, detect) in self._added.items():
             try:

@@ -35,9 +35,11 @@ class LangfuseReader(TraceReader):
     def add(self, record: JsonRecord) -> None:
         fields = snake_keys(record.fields)
         if _is_observation(fields):
-            return self._add_observation(record, fields, None)
+            self._add_observation(record, fields, None)
+            return
         if _is_score(fields):
-            return self._add_score(record, fields, None)
+            self._add_score(record, fields, None)
+            return
         trace = snake_keys(as_fields(fields.get("trace")) or fields)
         trace_id = as_name(trace.get("id")) or self.unique_id()
         root = Span.of(record, trace, f"trace {trace_id}", "root", None)

@@ -36,7 +36,8 @@ class LangSmithReader(TraceReader):
 
     def add(self, record: JsonRecord) -> None:
         if not _is_feedback(fields := record.fields):
-            return self._add_run(record, fields, parent=None)
+            self._add_run(record, fields, parent=None)
+            return
         run = as_name(fields["run_id"]) or ""
         trace = as_name(fields.get("trace_id")) or self._trace_of_run.last(run) or run
         score = (as_text(fields["key"]), as_number(pick(fields, "score", "value")))
