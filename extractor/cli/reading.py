@@ -4,7 +4,7 @@ import shutil
 import sys
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, cast
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
@@ -41,13 +41,12 @@ def read_options(
     """The four input flags as `ReadOptions`."""
     from extractor.readers import ReadOptions
     from extractor.readers.options import typed_agents, typed_columns
-    from extractor.readers.times import DateOrder
 
     return ReadOptions(
-        format=format.lower() if format else None,
+        format=format or None,
         columns=typed_columns(columns or (), "--columns"),
         agents=typed_agents(agent or ()),
-        date_order=cast(DateOrder, date_order.lower()) if date_order else None,
+        date_order=cast(Any, date_order.lower()) if date_order else None,
     )
 
 
@@ -63,8 +62,7 @@ def read_command(
     """Show the conversations in files as they are understood. No model, no db and no redaction."""
     from extractor.readers import ReadProblem, read
 
-    conversations = 0
-    failures = 0
+    conversations = failures = 0
     for item in read(paths, read_options(format, columns, agent, date_order)):
         if isinstance(item, ReadProblem):
             failures += not item.is_warning

@@ -5,16 +5,17 @@ Errors become reports with their place, so that reading goes on.
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple, TypeVarTuple
 
 from pydantic import ValidationError
 
 from extractor.errors import InputError, describe_invalid
 from extractor.readers.options import ReadProblem
-from extractor.readers.values import Fields, as_text, pick, snake_case, snake_keys, unwrap_json
+from extractor.readers.values import Fields, pick, snake_case, unwrap_json
 from extractor.records import Message, Transcript
 from extractor.records.base import MAX_NESTING
 
@@ -33,7 +34,16 @@ _NO_CALLS = (
 )
 # Under these names one word is text, and an object is a call's arguments or its result.
 _PAYLOAD_KEYS = frozenset("arguments args input output result response observation function_call".split())
-_TOOL_KEYS = ("tool", "tool_name", "toolName", "function", "function_name", "functionName", "action")
+_TOOL_KEYS = (
+    "tool",
+    "tool_name",
+    "toolName",
+    "function",
+    "function_name",
+    "functionName",
+    "action",
+    "method",
+)
 _ARGUMENTS = re.compile(r"(?:\w+_)?(?:arguments|args|kwargs|params|parameters|payload|input|output|result)s?")
 _SPEECH_KEYS = _PAYLOAD_KEYS.union(
     "content contents text message parts body utterance prompt reply answer transcript command".split()
@@ -142,15 +152,14 @@ def unknown_kind(noun: str, kind: str) -> str:
 
 
 class _Comparison:
-    """Compares the values of a source with the messages that were read from it."""
+    """Compares the values of a source with the messages that were read from it, in linear time."""
 
     def __init__(self, messages: Iterable[Message], known: Container[str]) -> None:
-        messages = list(messages)
-        calls = [call for message in messages for call in message.tool_calls]
         self._known = known
-        texts = (text for one in messages for text in (one.content, one.reasoning, one.name) if text)
-        self._texts = dict.fromkeys([*texts, *(call.name for call in calls)])
-        self._arguments = [call.arguments for call in calls]
+        self._texts: dict[str | None, None] = {}  # a set that keeps its order
+        for message in messages:
+            calls = (str(part) for call in message.tool_calls for part in (call.name, call.arguments))
+            self._texts |= dict.fromkeys([message.content, message.reasoning, message.name, *calls])
 
     def unread(self, value: object, *path: str, is_description: bool = False) -> Iterator[tuple[str, ...]]:
         """The paths of what was not read. Within a description, only a call counts."""
@@ -164,39 +173,36 @@ class _Comparison:
         elif isinstance(value, list | tuple):
             for member in value:
                 yield from self.unread(member, *path, is_description=is_description)
-        elif isinstance(value, dict) and value not in self._arguments:
+        elif isinstance(value, dict) and not (_ARGUMENTS.fullmatch(key) and str(value) in self._texts):
             members = {str(name): member for name, member in value.items() if member}
-            if call := self._unread_call(value, is_nested=bool(path)):
+            is_data = key in _PAYLOAD_KEYS and not any(isinstance(m, dict | list) for m in members.values())
+            if call := self._unread_call(value, is_nested=bool(path), is_description=is_description):
                 yield (*path, call)
-            elif key in _PAYLOAD_KEYS and not is_description and self._is_unread_data(members.values()):
+            elif members and is_data and not (is_description or any(map(self._has, members.values()))):
                 yield path
             else:
                 for name, member in members.items():
                     yield from self.unread(member, *path, name, is_description=is_description)
 
-    def _unread_call(self, fields: Fields, *, is_nested: bool) -> str | None:
+    def _unread_call(self, fields: Fields, *, is_nested: bool, is_description: bool) -> str | None:
         """The field with the arguments or the result of a tool that no message calls."""
         tool = pick(fields, *_TOOL_KEYS) or (is_nested and fields.get("name"))
-        if not isinstance(tool, str) or tool in self._texts:
-            return None
-        # A tool's definition has parameters too, but they are a JSON schema.
-        keys = (key for key, value in snake_keys(fields).items() if not pick(value, "properties", "type"))
-        return next((key for key in keys if _ARGUMENTS.fullmatch(key) and key not in self._known), None)
-
-    def _is_unread_data(self, members: Collection[object]) -> bool:
-        is_flat = bool(members) and not any(isinstance(member, dict | list) for member in members)
-        return is_flat and not any(self._has(as_text(member)) for member in members)
+        # A model, and a tool's definition, also have a name and parameters.
+        keys = (key for key in map(snake_case, map(str, fields)) if not (is_description and "param" in key))
+        keys = (key for key in keys if _ARGUMENTS.fullmatch(key) and key not in self._known)
+        return next(keys, None) if isinstance(tool, str) and tool not in self._texts else None
 
     @cached_property
-    def _words(self) -> str:
-        return f" {' '.join(_words_of(' '.join(map(as_text, [*self._texts, *self._arguments]))))} "
+    def _runs(self) -> set[int]:
+        """The hashes of each word that was read, and of each run of three."""
+        words = _words_of(" ".join(filter(None, self._texts)))
+        return set(map(hash, chain(words, zip(words, words[1:], words[2:], strict=False))))
 
-    def _has(self, text: str) -> bool:
+    def _has(self, value: object) -> bool:
         """Readers trim and unwrap text, so it is enough that most runs of three words are there."""
-        words = _words_of(text[:2000])
-        starts = range(0, max(len(words) - 2, 1), len(words) // 8 + 1)
-        found = sum(f" {' '.join(words[n : n + 3])} " in self._words for n in starts)
-        return not words or found * 2 >= len(starts)
+        words = _words_of(str(value)[:2000])
+        runs: Sequence[object] = list(zip(words, words[1:], words[2:], strict=False)) or words
+        return sum(hash(run) in self._runs for run in runs) > len(runs) / 2 or not words
 
 
 def _words_of(text: str) -> list[str]:

@@ -9,7 +9,7 @@ from functools import lru_cache
 from itertools import pairwise
 
 from extractor.errors import InputError
-from extractor.readers.messages import MessageDecoder, decode_messages
+from extractor.readers.messages import MessageDecoder, decode_messages, updated
 from extractor.readers.times import Dates
 from extractor.readers.values import (
     Fields,
@@ -20,7 +20,6 @@ from extractor.readers.values import (
     snake_case,
     snake_keys,
     unwrap_json,
-    updated,
 )
 from extractor.records import Message, Outcome, ToolCall, Transcript
 from extractor.records.base import digest, validated
@@ -136,10 +135,6 @@ def assemble(
     )
 
 
-def filled(**fields: object) -> dict[str, object]:
-    return {key: value for key, value in fields.items() if value not in (None, "", [], {})}
-
-
 def last_time(messages: Sequence[Message]) -> datetime | None:
     return next((message.at for message in reversed(messages) if message.at), None)
 
@@ -160,14 +155,6 @@ def is_blank(message: Message) -> bool:
 
 def without_blanks(messages: Iterable[Message]) -> list[Message]:
     return [message for message in messages if not is_blank(message)]
-
-
-def with_system_as_agent(messages: list[Message]) -> list[Message]:
-    """Dialogue corpora call the agent `system`. Take it so where `user` and `system` strictly alternate."""
-    pairs = set(pairwise(message.role for message in messages))
-    if len(messages) < 4 or pairs != {("user", "system"), ("system", "user")}:
-        return messages
-    return [updated(m, role="assistant") if m.role == "system" else m for m in messages]
 
 
 def _name(key: str, value: object) -> str | None:
@@ -268,3 +255,15 @@ def without_repeated_calls(messages: Sequence[Message]) -> list[Message]:
         elif not is_blank(rest := updated(message, tool_calls=own)):
             kept.append(rest)
     return kept
+
+
+def with_system_as_agent(messages: list[Message]) -> list[Message]:
+    """Dialogue corpora call the agent `system`. Take it so where `user` and `system` strictly alternate."""
+    pairs = set(pairwise(message.role for message in messages))
+    if len(messages) < 4 or pairs != {("user", "system"), ("system", "user")}:
+        return messages
+    return [updated(m, role="assistant") if m.role == "system" else m for m in messages]
+
+
+def filled(**fields: object) -> dict[str, object]:
+    return {key: value for key, value in fields.items() if value not in (None, "", [], {})}

@@ -5,20 +5,12 @@ import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from extractor.errors import InputError
-from extractor.readers.accounting import (
-    Doubt,
-    Item,
-    Origin,
-    UnknownFormatError,
-    holds_speech,
-    reported,
-    unread_fields,
-)
+from extractor.readers.accounting import Doubt, Item, Origin, UnknownFormatError, holds_speech, unread_fields
 from extractor.readers.conversation import decode_record, owner_warnings, unread_owners
-from extractor.readers.formats import JsonReader, JsonRecord
+from extractor.readers.formats import JsonReader, JsonRecord, table_files
 from extractor.readers.formats.chat import ID_KEYS, ChatReader, MessageListReader
 from extractor.readers.formats.chatgpt import ChatGptReader
 from extractor.readers.formats.checkpointer import SQLITE_SIGNATURE
@@ -27,13 +19,7 @@ from extractor.readers.formats.codex import CodexReader
 from extractor.readers.formats.columns import PARTS
 from extractor.readers.formats.copilot_cli import CopilotCliReader
 from extractor.readers.formats.cursor import CursorReader
-from extractor.readers.formats.dialects import (
-    AdkReader,
-    AtifReader,
-    ClaudeAiReader,
-    OpenCodeReader,
-    VapiReader,
-)
+from extractor.readers.formats.dialects import DIALECTS
 from extractor.readers.formats.gemini_cli import GeminiCliReader
 from extractor.readers.formats.intercom import IntercomReader
 from extractor.readers.formats.langfuse import LangfuseReader
@@ -43,16 +29,6 @@ from extractor.readers.formats.otel import OtelReader
 from extractor.readers.formats.plain_text import looks_like_transcript, read_plain_text
 from extractor.readers.formats.sessions import SessionReader
 from extractor.readers.formats.slack import SlackReader
-from extractor.readers.formats.table_files import (
-    JsonRowReader,
-    delimited_rows,
-    find_delimiter,
-    parquet_rows,
-    read_grid,
-    read_workbook,
-    table_headings,
-    unknown_columns,
-)
 from extractor.readers.formats.zendesk import ZendeskReader
 from extractor.readers.json_stream import JsonStream, JsonValue
 from extractor.readers.messages import is_message
@@ -66,10 +42,9 @@ _JSON_START = re.compile(r"(?:[\s\ufeff]+|(?://|```)[^\n]*)*+(?:\{|\[\s*(?:[\[{\
 
 # The readers are asked in this order, from the most distinctive shape to the most general.
 _READERS: tuple[type[JsonReader], ...] = (
-    *(ChatGptReader, ClaudeAiReader, ClaudeCodeReader, CodexReader, GeminiCliReader, CopilotCliReader),
-    *(CursorReader, OpenClawReader, OpenCodeReader),
-    *(AtifReader, AdkReader, VapiReader, LangSmithReader, LangfuseReader, OtelReader),
-    *(IntercomReader, ZendeskReader, SlackReader, ChatReader, JsonRowReader, MessageListReader),
+    *(ChatGptReader, ClaudeCodeReader, CodexReader, GeminiCliReader, CopilotCliReader, CursorReader),
+    *(OpenClawReader, *DIALECTS, LangSmithReader, LangfuseReader, OtelReader, IntercomReader, ZendeskReader),
+    *(SlackReader, ChatReader, table_files.JsonRowReader, MessageListReader),
 )
 _MORE_PAGES = "this is one page of a longer list; save the other pages too, and read them together"
 _MAIL = re.compile(
@@ -98,9 +73,9 @@ class Readers:
         if source.head.startswith(SQLITE_SIGNATURE):
             raise UnknownFormatError("SQLite cannot be read from a pipe or an archive; give its own path")
         if source.is_workbook:
-            yield from read_workbook(source, self._options)
+            yield from table_files.read_workbook(source, self._options)
         elif source.head.startswith(b"PAR1"):
-            yield from self._read_values(source.name, parquet_rows(source))
+            yield from self._read_values(source.name, table_files.parquet_rows(source))
         else:
             yield from self._read_text(source.name, *open_text(source))
 
@@ -130,15 +105,15 @@ class Readers:
             return json_items
         if _MAIL.match(head[:20_000]):
             raise UnknownFormatError("e-mail is not read; export a table with a row for each message")
-        if delimiter := find_delimiter(head, options):
-            return read_grid(delimited_rows(name, text, delimiter), options)
+        if table := table_files.read_delimited(name, text, head, options):
+            return table
         if wanted is None and looks_like_transcript(head, options.agents):
             return read_plain_text(name, text, options)
         lines = [line for line in head.split("\n", 20)[:20] if line.strip()]
         if sum(line.startswith('{"') for line in lines) * 2 >= max(len(lines), 1):
             return json_items  # JSON Lines whose first line is broken
-        if (headings := table_headings(head)) or wanted or options.columns:
-            raise unknown_columns(headings, options)
+        if (headings := table_files.table_headings(head)) or wanted or options.columns:
+            raise table_files.unknown_columns(headings, options)
         raise UnknownFormatError(
             "the format is unknown: it is not JSON, a table with a header, or lines like `Name: text`; "
             "unpack it, save it as xlsx or CSV, or see docs/formats.md"
@@ -147,17 +122,17 @@ class Readers:
     def _read_added(self, name: str, file: str, text: TextIO) -> Iterator[Item]:
         dates = Dates(self._options.date_order)
 
-        def decoded(item: Any) -> Iterator[Item]:
-            if isinstance(item, Transcript | ReadProblem):
-                yield item
-            else:
-                yield decode_record(item, dates)
-                yield from (Doubt(Origin(file), cause, is_urgent=True) for cause in owner_warnings(item))
+        def decoded(record: JsonRecord) -> Iterator[Item]:
+            yield decode_record(record.fields, dates)
+            yield from (Doubt(Origin(file), cause, is_urgent=True) for cause in owner_warnings(record.fields))
 
         read, _ = self._added[name]
         try:
             for number, item in enumerate(read(text, file), 1):
-                yield from reported(Origin(file, item=number), decoded, item)
+                if isinstance(item, Transcript | ReadProblem):
+                    yield item
+                else:
+                    yield from JsonRecord(item, Origin(file, item=number), dates).read_by(decoded)
         except InputError:
             raise
         except Exception as error:

@@ -7,18 +7,8 @@ from datetime import datetime
 from itertools import islice
 
 from extractor.errors import InputError
+from extractor.readers import content
 from extractor.readers.accounting import cause_of
-from extractor.readers.content import (
-    Content,
-    decode_call,
-    decode_result,
-    has_failed,
-    plain_text,
-    reasoning_text,
-    result_in_call,
-    split_content,
-    with_files,
-)
 from extractor.readers.options import MAX_MESSAGES, check_count
 from extractor.readers.speakers import role_named
 from extractor.readers.times import Dates
@@ -32,10 +22,9 @@ from extractor.readers.values import (
     pick,
     snake_keys,
     unwrap_json,
-    updated,
 )
 from extractor.records import Message, Role
-from extractor.records.base import storable
+from extractor.records.base import Model, storable
 
 _MAX_PARALLEL_CALLS = 64
 ROLE_KEYS = ("role", "from", "speaker", "sender", "author", "type")
@@ -64,6 +53,10 @@ _MESSAGE_ROLES: dict[str, Role] = {
 
 _CALL_TAG = re.compile(r"<tool_call>\s*(\{(?:(?!<tool_call>).)*?\})\s*</tool_call>", re.DOTALL)
 _THINK_TAG = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
+
+
+def updated(record: Model, /, **changes: object) -> Model:
+    return record.model_copy(update=changes)
 
 
 def decode_messages(items: Iterable[object]) -> list[Message]:
@@ -115,9 +108,9 @@ class MessageDecoder:
         fields = message_fields(item)
         kind = as_word(fields.get("type"))
         if kind == "reasoning":
-            self.waiting_thoughts.append(reasoning_text(fields))
+            self.waiting_thoughts.append(content.reasoning_text(fields))
         elif kind.endswith(RESULT_ITEMS):
-            self._append(updated(decode_result(snake_keys(fields)), at=self._time(fields)))
+            self._append(updated(content.decode_result(snake_keys(fields)), at=self._time(fields)))
         elif kind.endswith("_call") and "content" not in fields:
             self._add_call_item(fields)
         elif not fields:
@@ -131,13 +124,14 @@ class MessageDecoder:
 
     def _add_call_item(self, fields: Fields) -> None:
         own_arguments = {key: fields[key] for key in ("queries", "code", "operation") if fields.get(key)}
-        call = decode_call({"action": own_arguments, **fields})
-        if self.messages and self.messages[-1].role == "assistant" and not any(self.waiting_thoughts):
+        call = content.decode_call({"action": own_arguments, **fields})
+        is_open = self.messages and len(self.messages[-1].tool_calls) < _MAX_PARALLEL_CALLS
+        if is_open and self.messages[-1].role == "assistant" and not any(self.waiting_thoughts):
             message = self.messages.pop()
         else:
             message = Message(role="assistant", at=self._time(fields))
         self._append(updated(message, tool_calls=[*message.tool_calls, call]))
-        if result := result_in_call(fields):  # a hosted tool
+        if result := content.result_in_call(fields):  # a hosted tool
             self._append(result)
 
     def _add_message(self, fields: Fields) -> None:
@@ -157,7 +151,7 @@ class MessageDecoder:
                     tool_calls=piece.calls,
                     tool_call_id=as_name(pick(fields, "tool_call_id", "toolCallId", "call_id")),
                     name=as_name(pick(fields, "name", "tool_name")),
-                    is_error=role == "tool" and has_failed(fields, piece.text),
+                    is_error=role == "tool" and content.has_failed(fields, piece.text),
                     reasoning=piece.reasoning,
                     id=message_id,
                     at=at,
@@ -184,7 +178,7 @@ class MessageDecoder:
 
     def _append(self, message: Message) -> None:
         if self.waiting_thoughts and message.role == "assistant":
-            thoughts = Content(thoughts=[*self.waiting_thoughts, message.reasoning or ""])
+            thoughts = content.Content(thoughts=[*self.waiting_thoughts, message.reasoning or ""])
             message = updated(message, reasoning=thoughts.reasoning)
             self.waiting_thoughts = []
         self._flush_thoughts()
@@ -209,7 +203,7 @@ class MessageDecoder:
 
     def _flush_thoughts(self) -> None:
         if self.waiting_thoughts:
-            if reasoning := Content(thoughts=self.waiting_thoughts).reasoning:
+            if reasoning := content.Content(thoughts=self.waiting_thoughts).reasoning:
                 self.messages.append(Message(role="assistant", reasoning=reasoning))
             self.waiting_thoughts = []
 
@@ -297,7 +291,7 @@ def _spoken_role(fields: Fields) -> Role | None:
     return None
 
 
-def body_pieces(role: Role, fields: Fields) -> list[Content]:
+def body_pieces(role: Role, fields: Fields) -> list[content.Content]:
     """The message's body, in more than one piece where it goes on after a tool's result."""
     extras = as_fields(fields.get("additional_kwargs"))
     body = _body(role, fields)
@@ -306,13 +300,17 @@ def body_pieces(role: Role, fields: Fields) -> list[Content]:
         body = pick(fields, *CONTENT_KEYS)
         if body is None and role == "user" and not any(key in fields for key in CONTENT_KEYS):
             raise InputError("it has no content; put its text in a field named content")
-    pieces = split_content(body)
+    pieces = content.split_content(body)
     if role == "tool":
-        return pieces if any(piece.results for piece in pieces) else [Content([plain_text(body)])]
+        return (
+            pieces
+            if any(piece.results for piece in pieces)
+            else [content.Content([content.plain_text(body)])]
+        )
     if role == "assistant":
         _add_tagged(pieces[0], fields)
         _add_listed(pieces, fields, extras)
-    if files := with_files("", fields.get("attachments")):
+    if files := content.with_files("", fields.get("attachments")):
         pieces[-1].texts.append(files)
     return pieces
 
@@ -334,7 +332,7 @@ def _body(role: Role, fields: Fields) -> object:
     return body
 
 
-def _add_tagged(opening: Content, fields: Fields) -> None:
+def _add_tagged(opening: content.Content, fields: Fields) -> None:
     """Move the reasoning and the calls that a model wrote as tags out of its text."""
     if opening.texts and (tagged := _THINK_TAG.match(opening.texts[0])):
         opening.thoughts.append(tagged[1].strip())
@@ -342,30 +340,30 @@ def _add_tagged(opening: Content, fields: Fields) -> None:
     if "from" in fields and opening.texts:  # ShareGPT data in the Hermes style
         tagged_calls = [unwrap_json(call) for call in _CALL_TAG.findall(opening.texts[0])]
         if tagged_calls and all(isinstance(call, dict) for call in tagged_calls):
-            opening.calls.extend(map(decode_call, tagged_calls))
+            opening.calls.extend(map(content.decode_call, tagged_calls))
             opening.texts[0] = _CALL_TAG.sub("", opening.texts[0]).strip()
 
 
-def _add_listed(pieces: list[Content], fields: Fields, extras: Fields) -> None:
+def _add_listed(pieces: list[content.Content], fields: Fields, extras: Fields) -> None:
     """Add the reasoning, the refusal and the calls that have fields of their own."""
     for source in (fields, extras):
         thought = pick(source, "reasoning", "reasoning_content", "thinking")
         if thought is not None:
-            pieces[0].thoughts.append(reasoning_text(as_fields(thought) or {"text": thought}))
+            pieces[0].thoughts.append(content.reasoning_text(as_fields(thought) or {"text": thought}))
         if isinstance(refusal := source.get("refusal"), str):
             pieces[-1].texts.append(refusal)
     # LangChain lists a call twice: in `tool_calls`, and in the provider's own block.
     listed = _listed_calls(fields) or _listed_calls(extras)
-    calls = [decode_call(call) for call in listed]
+    calls = [content.decode_call(call) for call in listed]
     keys = {call.id or call.name for call in calls}
     for piece in pieces:
         piece.calls = [call for call in piece.calls if (call.id or call.name) not in keys]
     last = pieces[-1]
     last.calls.extend(calls)
-    if results := [result for call in listed if (result := result_in_call(call))]:
+    if results := [result for call in listed if (result := content.result_in_call(call))]:
         last.results.extend(results)
         if last.text:  # A message that holds its calls' results was written after them.
-            pieces.append(Content(last.texts))
+            pieces.append(content.Content(last.texts))
             last.texts = []
 
 

@@ -12,19 +12,13 @@ from typing import Any
 from extractor.errors import InputError, SetupError
 from extractor.readers.accounting import Item, Origin, UnknownFormatError, with_warnings
 from extractor.readers.detection import Readers
-from extractor.readers.formats import JsonRecord
-from extractor.readers.formats.checkpointer import (
-    SQLITE_SIGNATURE,
-    is_postgres_url,
-    read_postgres,
-    read_sqlite,
-    require_postgres,
-)
+from extractor.readers.formats import JsonRecord, checkpointer
 from extractor.readers.formats.sessions import SessionReader
+from extractor.readers.messages import updated
 from extractor.readers.options import MAX_RECORD_CHARACTERS, ReadOptions, ReadProblem
 from extractor.readers.sources import Source, Unpacker, describe_damage, files_in
 from extractor.readers.times import Dates
-from extractor.readers.values import Fields, as_fields, unwrap_json, updated
+from extractor.readers.values import Fields, as_fields, unwrap_json
 from extractor.records import Transcript
 
 STANDARD_INPUT = "-"
@@ -53,7 +47,7 @@ class Run:
             yield _with_composed_accents(item) if isinstance(item, Transcript) else item
         self._report(self._total_bytes, 1)
         if item is None and (inputs := list(self._inputs)):
-            place = "the input" if len(inputs) > 1 or is_postgres_url(inputs[0]) else inputs[0]
+            place = "the input" if len(inputs) > 1 or "://" in inputs[0] else inputs[0]
             yield ReadProblem(place, "it holds no conversations", is_warning=True)
 
     def _read_input(self, asked: str) -> Iterator[Item]:
@@ -84,14 +78,14 @@ class Run:
         progress = partial(self._report, size)
         unpacker = Unpacker(lambda consumed: progress(consumed / size))
         try:
-            if is_postgres_url(name):
-                yield name, read_postgres(name, progress)
+            if checkpointer.is_postgres_url(name):
+                yield name, checkpointer.read_postgres(name, progress)
             elif name == STANDARD_INPUT:
                 yield from map(self._read_source, unpacker.sources(_PIPE_NAME, sys.stdin.buffer))
             else:
                 with Path(name).open("rb") as stream:
-                    if stream.seekable() and stream.peek().startswith(SQLITE_SIGNATURE):
-                        yield name, read_sqlite(Path(name), progress)
+                    if stream.seekable() and stream.peek().startswith(checkpointer.SQLITE_SIGNATURE):
+                        yield name, checkpointer.read_sqlite(Path(name), progress)
                     else:
                         yield from map(self._read_source, unpacker.sources(name, stream))
         except OSError as error:
@@ -114,8 +108,8 @@ class Run:
 
 def _sizes_of(name: str) -> dict[str, int]:
     """The files that a path stands for, each with its share of the progress."""
-    if is_postgres_url(name):
-        require_postgres()
+    if checkpointer.is_postgres_url(name):
+        checkpointer.require_postgres()
     elif "://" in name:  # The rest of a URL may hold a password.
         raise InputError(f"{name.split(':')[0]}:// cannot be read; give a file's path or a postgresql:// URL")
     elif name != STANDARD_INPUT:

@@ -49,10 +49,6 @@ def role_within(label: str) -> Role | None:
     return found.pop() if len(found) == 1 else None
 
 
-Casting = tuple[dict[str, Role], str | None]
-"""The role of each speaker, and a warning if that is a guess."""
-
-
 def is_named_agent(agents: Sequence[str], *labels: str | None) -> bool:
     return bool(agents) and not {as_word(agent) for agent in agents}.isdisjoint(map(as_word, labels))
 
@@ -61,8 +57,8 @@ def cast_speakers(
     stated: Mapping[str, Role | None],
     agents: Sequence[str],
     is_regular: Callable[[str], bool] = lambda speaker: False,
-) -> Casting:
-    """Give every speaker of one conversation a role. `stated` lists them in order of first appearance.
+) -> tuple[dict[str, Role], str | None]:
+    """The role of each speaker, and a warning if that is a guess. `stated` lists them as they appear.
 
     `is_regular` tells whether a speaker takes part in other conversations too, as agents do.
     """

@@ -13,7 +13,7 @@ DateOrder = Literal["dmy", "mdy"]
 _NUMBER = re.compile(r"\d{1,20}(?:[.,]\d{1,12})?(?:[eE]\+?\d{1,2})?", re.ASCII)
 _DAY_AND_MONTH = re.compile(r"(?<![\d:./-])(\d{1,2})([./-]) ?(\d{1,2})\2 ?(?:\d{4}|\d\d)(?![\d:])", re.ASCII)
 _TIME_ALONE = re.compile(r"\d{1,3}(?::\d\d){1,2}(?:[.,]\d+)?\s*(?:[ap]\.?m\.?)?", re.IGNORECASE)
-_NO_VALUE = frozenset({"", "null", "none", "nan", "nat", "n/a", "na", "#n/a", "-", "\\n", "unknown"})
+NO_VALUE = frozenset({"", "null", "none", "nan", "n/a", "#n/a", "-", "\\n"})
 _ZONES = """UTC+0 GMT+0 Z+0 WET+0 BST+1 CET+1 CEST+2 EET+2 EEST+3 SGT+8 HKT+8 JST+9 KST+9 AEST+10 AEDT+11
     NZST+12 NZDT+13 EST-5 EDT-4 CST-6 CDT-5 MST-7 MDT-6 PST-8 PDT-7"""
 _ZONE_HOURS = {name: int(hours) for name, hours in re.findall(r"([A-Z]+)(\S+)", _ZONES)}
@@ -80,13 +80,12 @@ class Dates:
         try:
             return datetime.fromisoformat(text)
         except ValueError:
-            if text.lower() in _NO_VALUE or is_time_alone(text):
+            if text.lower() in (*NO_VALUE, "nat", "na", "unknown") or is_time_alone(text):
                 return None
         return _parse_spelling(text, day_first=self._day_comes_first(text))
 
     def _day_comes_first(self, text: str) -> bool:
-        found = _DAY_AND_MONTH.search(text)
-        if not found:
+        if not (found := _DAY_AND_MONTH.search(text)):
             return False
         evident = _evident_order(found)
         self._order = self._order or evident

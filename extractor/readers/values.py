@@ -10,7 +10,7 @@ from typing import Any
 
 import orjson
 
-from extractor.records.base import Model, storable
+from extractor.records.base import storable
 
 Fields = Mapping[str, Any]
 
@@ -90,14 +90,6 @@ def as_text(value: object) -> str:
     return orjson.dumps(storable(value)).decode()
 
 
-def loads(text: str | bytes) -> Any:
-    try:
-        return orjson.loads(text)
-    except orjson.JSONDecodeError:
-        # orjson refuses what other writers emit: NaN, lone surrogates and raw control characters.
-        return json.loads(text, strict=False)
-
-
 def unwrap_json(value: object) -> Any:
     """Decode JSON that was stored in a string, perhaps more than once. Other text is returned as it is."""
     decoded = value
@@ -105,14 +97,10 @@ def unwrap_json(value: object) -> Any:
         if not isinstance(decoded, str) or decoded.lstrip()[:1] not in ("{", "[", '"'):
             break
         try:
-            decoded = loads(decoded)
+            decoded = json.loads(decoded, strict=False)  # orjson refuses NaN and raw control characters.
         except (ValueError, RecursionError):
             break
     return decoded
-
-
-def updated(record: Model, /, **changes: object) -> Model:
-    return record.model_copy(update=changes)
 
 
 def snake_keys(fields: Fields) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from extractor.readers.conversation import (
 )
 from extractor.readers.formats import JsonReader, JsonRecord, Spool
 from extractor.readers.formats.text_calls import is_shell_run, with_shell_calls, with_text_calls
-from extractor.readers.messages import is_message, message_fields, speaker_label, stated_role
+from extractor.readers.messages import is_message, message_fields, speaker_label, stated_role, updated
 from extractor.readers.options import ReadOptions, check_count
 from extractor.readers.values import (
     Fields,
@@ -29,7 +29,6 @@ from extractor.readers.values import (
     pick,
     snake_keys,
     unwrap_json,
-    updated,
 )
 from extractor.records import Role, Transcript
 
@@ -135,13 +134,13 @@ def _find_messages(fields: Fields) -> tuple[Fields, str, list[Any] | None]:
     """The object that holds the list of messages, the list's name, and the list."""
     for request in (fields, *(as_fields(fields[key]) for key in _REQUEST_KEYS if key in fields)):
         for key in _LIST_KEYS:
-            items = unwrap_json(request.get(key))
-            if not isinstance(items, list):
+            if not isinstance(items := unwrap_json(request.get(key)), list):
                 continue
             if len(items) == 1 and is_message(next(iter(as_list(items[0])), None)):  # a batch of one
                 items = items[0]
             if key == "conversation" and all(len(as_fields(pair).keys() & _SIDES) == 2 for pair in items):
                 items = [(side, pair[side]) for pair in items for side in _SIDES if side in pair]
+                key = "pairs"  # A pair's other fields are accounted for with the record's.
             if key == "messages" or any(map(is_message, items[:3])):
                 return snake_keys(request), key, items
     return fields, "", None
@@ -161,11 +160,10 @@ def _with_response(items: list[Any] | None, fields: Fields) -> list[Any]:
             raise InputError(f"messages must be a list, not {type(fields['messages']).__name__}")
         texts = (text for key in ("instruction", "input") if isinstance(text := fields.get(key), str))
         items = [("user", prompt)] if (prompt := "\n\n".join(texts).strip()) else []
-    if fields.get("object") == "list":  # OpenAI lists a conversation's items newest first by default.
-        times = [item.get("created_at") for item in objects(items)]
-        if times and isinstance(times[0], int) and isinstance(times[-1], int) and times[0] > times[-1]:
-            items = items[::-1]
-    replies = response_messages({key: fields[key] for key in ("choices",) if key in fields})
+    # OpenAI lists a conversation's items newest first by default.
+    if fields.get("object") == "list" and all(isinstance(pick(item, "created_at"), int) for item in items):
+        items = items[::-1] if items and items[0]["created_at"] > items[-1]["created_at"] else items
+    replies = response_messages({"choices": fields.get("choices")})
     replies = replies or response_messages(pick(fields, *_RESPONSE_KEYS) or as_fields(fields.get("chosen")))
     return _without_repeats(items, replies)
 

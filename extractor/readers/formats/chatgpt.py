@@ -43,6 +43,7 @@ class ChatGptReader(JsonReader):
         if "mapping" in fields or "linear_conversation" in fields:
             nodes = _final_branch(record) if "mapping" in fields else objects(fields["linear_conversation"])
             shown = [one for node in nodes if (one := _message(as_fields(node.get("message")), record))]
+            record.account_for(fields, [], "mapping", "linear_conversation")
             # A rating of an earlier answer says nothing about how the conversation ended.
             is_answered = shown and shown[-1].role == "assistant" and shown[-1].id
             yield assemble(

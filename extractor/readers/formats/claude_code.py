@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from extractor.readers.formats import JsonRecord
 from extractor.readers.formats.sessions import Log, SessionReader, separate_typed
+from extractor.readers.messages import updated
 from extractor.readers.speakers import role_named
-from extractor.readers.values import Fields, as_fields, as_list, as_name, as_text, as_word, pick, updated
+from extractor.readers.values import Fields, as_fields, as_list, as_name, as_text, as_word, pick
 from extractor.records import Message
 
 # A log may open with one of these kinds of line, each known by a field of its own.

@@ -1,5 +1,6 @@
 """Codex's rollout logs, old and new, and the output of `codex exec --json`."""
 
+import json
 import re
 import shlex
 from collections import Counter, deque
@@ -9,19 +10,8 @@ from dataclasses import dataclass, field
 from extractor.readers.content import RAW_ARGUMENTS, placeholder, shell_output, split_content
 from extractor.readers.formats import JsonRecord
 from extractor.readers.formats.sessions import Log, SessionReader, split_prompt, unwrapped
-from extractor.readers.messages import is_message
-from extractor.readers.values import (
-    Fields,
-    as_fields,
-    as_list,
-    as_name,
-    as_text,
-    as_word,
-    loads,
-    pick,
-    unwrap_json,
-    updated,
-)
+from extractor.readers.messages import is_message, updated
+from extractor.readers.values import Fields, as_fields, as_list, as_name, as_text, as_word, pick, unwrap_json
 from extractor.records import Message, ToolCall
 
 _LINE_TYPES = ("session_meta", "response_item", "event_msg", "turn_context", "compacted")
@@ -159,7 +149,7 @@ def _calls_in_script(call: ToolCall) -> list[ToolCall]:
         arguments: dict[str, object] = {}
         position = found.end()
         while (part := _SCRIPT_ARGUMENT.match(script, position)) and not (part[2] == "`" and "${" in part[3]):
-            arguments[part[1]] = loads(part[4]) if part[4] else _unescaped(part[3])
+            arguments[part[1]] = json.loads(part[4]) if part[4] else _unescaped(part[3])
             position = part.end()
         is_spelt_out = found[2] and script.startswith("}", position)
         if found[1] not in ("exec_command", "write_stdin") or not is_spelt_out:

@@ -71,13 +71,9 @@ class CopilotCliReader(SessionReader[_Log]):
             is_requested = as_name(data.get("toolCallId")) in log.call_ids
             return {"role": "assistant", "tool_calls": [] if is_requested else [data]}
         if kind == "tool.execution_complete":
-            result = pick(data.get("result"), "content", "detailedContent")
-            return {
-                "role": "system" if data.get("isUserRequested") else "tool",
-                "content": pick(data, "error.message") or result or pick(data, "error", "output"),
-                "tool_call_id": data.get("toolCallId"),
-                "is_error": data.get("success") is False,
-            }
+            text = pick(data, "error.message", "result.content", "result.detailedContent", "error", "output")
+            marks = {"tool_call_id": data.get("toolCallId"), "is_error": data.get("success") is False}
+            return {"role": "system" if data.get("isUserRequested") else "tool", "content": text, **marks}
         if kind in _NOTICES:
             return {"role": "system", "content": data.get(_NOTICES[kind])}
         return None

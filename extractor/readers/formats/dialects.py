@@ -142,12 +142,12 @@ class OpenCodeReader(Dialect):
         session = as_fields(fields.get("info"))
         undone = pick(session, "revert.messageID") or object()
         kept = takewhile(lambda one: pick(one, "info.id") != undone, objects(fields["messages"]))
-        messages = [item for one in kept for item in self._items(one, "parentID" in session)]
+        messages = [item for one in kept for item in self._items(one, "parentID" in session, record)]
         details = filled(title=session.get("title"), folder=session.get("directory"))
         return {"id": session.get("id"), "messages": messages, "metadata": details}
 
-    def _items(self, message: Fields, is_subagent: bool) -> Iterator[Fields]:
-        info = as_fields(message.get("info"))
+    def _items(self, message: Fields, is_subagent: bool, record: JsonRecord) -> Iterator[Fields]:
+        record.account_for(info := as_fields(message.get("info")), [], "summary", "system", "error")
         at = pick(info, "time.created")
         parts = [part for part in objects(message.get("parts")) if part.get("type") not in _OPENCODE_MARKERS]
         is_note = info.get("summary") is True or (is_subagent and info.get("role") == "user")
@@ -164,3 +164,6 @@ class OpenCodeReader(Dialect):
         state = as_fields(part.get("state"))
         named = {"type": "tool_call", "name": part.get("tool"), "id": part.get("callID")}
         return {**state, **named, "is_error": bool(pick(state, "metadata.exit"))}
+
+
+DIALECTS = (ClaudeAiReader, OpenCodeReader, AtifReader, AdkReader, VapiReader)

@@ -1,8 +1,9 @@
 """Gemini CLI's session logs."""
 
+from extractor.readers.content import decode_result
 from extractor.readers.formats import JsonRecord
 from extractor.readers.formats.sessions import Log, SessionReader, separate_typed
-from extractor.readers.messages import stated_role
+from extractor.readers.messages import stated_role, updated
 from extractor.readers.values import Fields, as_name, as_text, objects, pick
 from extractor.records import Message
 
@@ -58,11 +59,6 @@ class GeminiCliReader(SessionReader[Log]):
 
     def _result(self, call: Fields, record: JsonRecord) -> Message:
         pieces = record.decode([{"role": "tool", "content": pick(call, "result", "resultDisplay")}])
-        return Message(
-            role="tool",
-            content="\n".join(piece.content for piece in pieces),
-            tool_call_id=as_name(call.get("id")),
-            name=as_name(call.get("name")),
-            is_error=call.get("status") in ("error", "cancelled") or any(piece.is_error for piece in pieces),
-            at=record.dates.parse(call.get("timestamp")),
-        )
+        failed = call.get("status") == "cancelled" or any(piece.is_error for piece in pieces)
+        result = decode_result({**call, "result": "\n".join(m.content for m in pieces), "is_error": failed})
+        return updated(result, at=record.dates.parse(call.get("timestamp")))

@@ -16,6 +16,7 @@ _ROLES: dict[str, Role] = {
 }
 # The middle rating says nothing about whether the case was solved.
 _STARS: dict[str, Outcome] = {"1": "failure", "2": "failure", "4": "success", "5": "success"}
+_DETAILS = "conversation_message custom_attributes ticket_attributes ticket_type conversation_rating".split()
 _PART_LISTS = ("conversation_parts", "ticket_parts")
 
 
@@ -39,6 +40,7 @@ class IntercomReader(JsonReader):
             record.doubt("a list of conversations holds only their first messages; fetch each by its id")
         if isinstance(total, int) and total > len(parts):
             yield record.origin.warning(f"only {len(parts)} of this conversation's {total} parts are here")
+        record.account_for(fields, [], *_PART_LISTS, *_DETAILS)
         parts = [{"created_at": fields.get("created_at"), **opening}, *parts]
         contacts = objects(pick(fields, "contacts.contacts", "contacts"))
         rating = as_number(pick(fields, "conversation_rating.rating"))

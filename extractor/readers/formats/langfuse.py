@@ -7,8 +7,8 @@ from extractor.readers.formats.traces import TraceReader
 from extractor.readers.values import (
     Fields,
     as_fields,
+    as_flag,
     as_name,
-    as_number,
     as_text,
     as_word,
     objects,
@@ -73,12 +73,9 @@ class LangfuseReader(TraceReader):
 
     def _add_score(self, record: JsonRecord, fields: Fields, trace: str | None) -> None:
         data_type = as_word(fields.get("data_type"))
-        value = as_number(fields.get("value"))
-        if data_type == "boolean" and value in (0, 1):
-            value = value == 1
-        elif data_type in ("boolean", "categorical"):
-            value = pick(fields, "string_value", "value")
-        score = (as_text(fields.get("name")), value)
+        value = pick(fields, "string_value", "value") if data_type != "numeric" else fields.get("value")
+        flag = as_flag(pick(fields, "value", "string_value")) if data_type == "boolean" else None
+        score = (as_text(fields.get("name")), value if flag is None else flag)
         if trace := trace or as_name(fields.get("trace_id")):
             self.spans.add(trace, Span(record.origin, f"trace {trace}", scores=[score]))
         elif session := as_name(fields.get("session_id")):

@@ -6,17 +6,7 @@ from extractor.readers.formats import JsonRecord, Spool
 from extractor.readers.formats.spans import KINDS, Score, Span
 from extractor.readers.formats.traces import TraceReader
 from extractor.readers.options import ReadOptions
-from extractor.readers.values import (
-    Fields,
-    as_fields,
-    as_name,
-    as_number,
-    as_text,
-    as_word,
-    objects,
-    pick,
-    unwrap_json,
-)
+from extractor.readers.values import Fields, as_fields, as_name, as_text, as_word, objects, pick, unwrap_json
 
 _UUID_LENGTH = 36
 
@@ -40,7 +30,7 @@ class LangSmithReader(TraceReader):
             return
         run = as_name(fields["run_id"]) or ""
         trace = as_name(fields.get("trace_id")) or self._trace_of_run.last(run) or run
-        score = (as_text(fields["key"]), as_number(pick(fields, "score", "value")))
+        score = (as_text(fields["key"]), pick(fields, "score", "value"))
         self.spans.add(trace, Span(record.origin, run, scores=[score]))
 
     def _add_run(self, record: JsonRecord, run: Fields, parent: str | None) -> None:
@@ -78,6 +68,5 @@ def _is_feedback(fields: Fields) -> bool:
 def _scores(run: Fields) -> Iterator[Score]:
     for name, statistics in as_fields(unwrap_json(run.get("feedback_stats"))).items():
         labels = list(as_fields(pick(statistics, "values")))
-        average = as_number(pick(statistics, "avg"))
-        if average is not None or len(labels) == 1:
+        if (average := pick(statistics, "avg")) is not None or len(labels) == 1:
             yield name, labels[0] if average is None else average

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from extractor.readers.conversation import path_to
 from extractor.readers.formats import JsonRecord
 from extractor.readers.formats.sessions import Log, SessionReader, separate_typed
-from extractor.readers.values import Fields, as_fields, as_name, as_word, pick, updated
+from extractor.readers.messages import updated
+from extractor.readers.values import Fields, as_fields, as_name, as_word, pick
 from extractor.records import Message
 
 # The gateway puts events, the sender's details and the time in front of what was typed.

@@ -159,14 +159,11 @@ class Label:
 
     line: int
     name: str
+    key: str
     role: Role | None
     stamp: str | None
     text_start: int
     is_indented: bool
-
-    @property
-    def key(self) -> str:
-        return as_word(self.name)
 
 
 def speaker_labels(lines: Sequence[str], agents: Sequence[str]) -> list[Label]:
@@ -246,7 +243,7 @@ def _candidate_labels(lines: Sequence[str], agents: Sequence[str]) -> Iterator[L
         if role or ":" in found[0] or "：" in found[0]:
             count += 1
             stamp = parts["before"] or parts.get("after")
-            yield Label(number, name, role, stamp, found.end(), is_indented=bool(parts.get("indent")))
+            yield Label(number, name, as_word(name), role, stamp, found.end(), bool(parts.get("indent")))
 
 
 def _role_of(name: str, aside: str | None) -> Role | None:

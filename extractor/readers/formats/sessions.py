@@ -11,9 +11,10 @@ from extractor.readers.accounting import Doubt, Found, Item, Origin, holds_speec
 from extractor.readers.content import shell_output
 from extractor.readers.conversation import assemble, join_steps, path_to
 from extractor.readers.formats import JsonReader, JsonRecord, Spool
+from extractor.readers.messages import updated
 from extractor.readers.options import ReadOptions, check_count
 from extractor.readers.times import Dates
-from extractor.readers.values import Fields, as_text, updated
+from extractor.readers.values import Fields, as_text
 from extractor.records import Message, Transcript
 from extractor.records.base import digest
 

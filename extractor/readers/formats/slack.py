@@ -8,9 +8,10 @@ from extractor.readers.accounting import Doubt, Item, Origin, holds_speech, repo
 from extractor.readers.content import with_files
 from extractor.readers.conversation import assemble
 from extractor.readers.formats import UNNAMED, JsonReader, JsonRecord, Spool
+from extractor.readers.messages import updated
 from extractor.readers.options import ReadOptions
 from extractor.readers.speakers import cast_speakers, is_named_agent
-from extractor.readers.values import Fields, as_fields, as_list, as_name, as_text, objects, pick, updated
+from extractor.readers.values import Fields, as_fields, as_list, as_name, as_text, objects, pick
 from extractor.records import Message, Role
 
 _STAMP = re.compile(r"\d{9,11}\.\d{1,6}")

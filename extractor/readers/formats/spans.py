@@ -9,8 +9,9 @@ from typing import Literal
 from extractor.readers.accounting import Origin
 from extractor.readers.content import decode_arguments, decode_result
 from extractor.readers.formats import JsonRecord
-from extractor.readers.messages import is_message
-from extractor.readers.values import Fields, as_fields, as_name, as_text, pick, unwrap_json, updated
+from extractor.readers.formats.chat import request_messages, response_messages
+from extractor.readers.messages import is_message, updated
+from extractor.readers.values import Fields, as_fields, as_name, as_text, pick, unwrap_json
 from extractor.records import Message, ToolCall
 from extractor.records.base import EPOCH, digest
 
@@ -43,6 +44,15 @@ class Span:
     produced: list[object] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
 
+    def ancestors(self, spans: dict[str, "Span"]) -> list["Span"]:
+        found = {self.id: self}
+        while (parent := next(reversed(found.values())).parent) in spans and parent not in found:
+            found[parent] = spans[parent]
+        return list(found.values())[1:]
+
+    def recorded(self) -> tuple[list[object], list[object]]:
+        return request_messages(self.inputs) or self.sent, response_messages(self.outputs) or self.produced
+
     @classmethod
     def of(cls, record: JsonRecord, fields: Fields, id: str, kind: SpanKind | None, parent: object) -> "Span":
         """A span with what every product writes alike."""
@@ -61,14 +71,6 @@ def merge_spans(records: Iterable[Span]) -> dict[str, Span]:
                 is_listed = name in ("sent", "produced", "scores")
                 setattr(span, name, getattr(span, name) + value if is_listed else value)
     return spans
-
-
-def ancestors(span: Span, spans: dict[str, Span]) -> Iterator[Span]:
-    seen = {span.id}
-    while span.parent in spans and span.parent not in seen:
-        span = spans[span.parent]
-        seen.add(span.id)
-        yield span
 
 
 def signature(message: Message) -> Hashable:

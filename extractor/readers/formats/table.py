@@ -22,22 +22,14 @@ from extractor.readers.formats.columns import Cells, Columns
 from extractor.readers.formats.plain_text import read_turns
 from extractor.readers.formats.text_calls import with_text_calls
 from extractor.readers.options import MAX_MESSAGES, ReadOptions
-from extractor.readers.speakers import (
-    PRIVATE_NOTE,
-    Casting,
-    cast_speakers,
-    is_named_agent,
-    role_named,
-    role_within,
-)
-from extractor.readers.times import Dates, is_time_alone
+from extractor.readers.speakers import PRIVATE_NOTE, cast_speakers, is_named_agent, role_named, role_within
+from extractor.readers.times import NO_VALUE, Dates, is_time_alone
 from extractor.readers.values import as_flag, as_name, as_word, objects, pick, unwrap_json
 from extractor.records import Message, Role
 
 _ID_PARTS = ("conversation", "id", "reply_to", "speaker", "user", "user_id", "scope", "order")
 _FORMATTED_NUMBER = re.compile(r"\d+\.0+|\d{1,3}(?:[, \xa0\u202f]\d{3})+(?:\.0+)?")
 _ROUNDED_NUMBER = re.compile(r"\d[.,]\d{1,10}E\+\d\d")
-_NO_VALUE = frozenset({"null", "none", "nan", "n/a", "#n/a", "-", "\\n"})
 
 
 @dataclass(slots=True)
@@ -66,7 +58,7 @@ def clean_cell(part: str, value: object) -> object:
     if not isinstance(value, str):
         return value
     text = value.strip()
-    if part not in ("text", "prompt", "reply") and text.lower() in _NO_VALUE:
+    if part not in ("text", "prompt", "reply") and text.lower() in NO_VALUE:
         return None
     if part in ("conversation", "reply_to") and _ROUNDED_NUMBER.fullmatch(text):
         raise InputError(f"a spreadsheet has rounded the id to {text}; export that column as text")
@@ -77,8 +69,7 @@ def clean_cell(part: str, value: object) -> object:
 
 def moment_of(row: Row, dates: Dates) -> object:
     """One value from a time column, a date column, or the two together."""
-    day = row.cells.get("date")
-    clock = row.cells.get("time")
+    day, clock = row.cells.get("date"), row.cells.get("time")
     clock = clock.isoformat() if isinstance(clock, time) else clock
     if isinstance(clock, timedelta):  # an offset into a recording
         return day
@@ -240,7 +231,7 @@ class Table:
             outcome=outcome_named(last.get("outcome") if is_resolved is None else is_resolved),
         )
 
-    def _cast(self, rows: list[Row], key: str) -> Casting:
+    def _cast(self, rows: list[Row], key: str) -> tuple[dict[str, Role], str | None]:
         stated: dict[str, Role | None] = {}
         for row in rows:
             if "text" in row.cells and not row.is_private:

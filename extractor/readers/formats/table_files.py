@@ -22,8 +22,8 @@ from extractor.readers.options import MAX_RECORD_CHARACTERS, ReadOptions, ReadPr
 from extractor.readers.sources import Source, on_disk
 from extractor.readers.values import Fields
 
-HEADER_SEARCH_ROWS = 30
-SHORT_HEADING = re.compile(r"[\w .#/()-]{0,40}")
+_HEADER_SEARCH_ROWS = 30
+_SHORT_HEADING = re.compile(r"[\w .#/()-]{0,40}")
 _ESSENTIAL_PARTS = ("conversation", "text", "speaker", "role", "prompt", "messages")
 
 _DELIMITERS = ",;\t|"
@@ -38,12 +38,12 @@ class NoHeaderError(InputError):
     """No row has the headings that --columns names."""
 
 
-def read_grid(rows: Iterator[NumberedRow | ReadProblem], options: ReadOptions) -> Iterator[Item]:
+def _read_grid(rows: Iterator[NumberedRow | ReadProblem], options: ReadOptions) -> Iterator[Item]:
     widest: Cells = ()
-    for header in (list(row[1]) for row in islice(rows, HEADER_SEARCH_ROWS) if isinstance(row, tuple)):
-        if count_filled(header) > 1 and (columns := find_columns(header, options.columns)):
+    for header in (list(row[1]) for row in islice(rows, _HEADER_SEARCH_ROWS) if isinstance(row, tuple)):
+        if _count_filled(header) > 1 and (columns := find_columns(header, options.columns)):
             break
-        widest = max(widest, header, key=count_filled)
+        widest = max(widest, header, key=_count_filled)
     else:
         raise unknown_columns(widest, options)
     table = Table(options)
@@ -56,14 +56,14 @@ def read_grid(rows: Iterator[NumberedRow | ReadProblem], options: ReadOptions) -
     yield from table.conversations()
 
 
-def count_filled(cells: Cells) -> int:
+def _count_filled(cells: Cells) -> int:
     return sum(cell is not None and bool(str(cell).strip()) for cell in cells)
 
 
 def _add_row(table: Table, row: NumberedRow, header: Cells, columns: Columns) -> Iterator[Item]:
     origin, cells = row
     needed = max(position for part, position in columns.items() if part in _ESSENTIAL_PARTS)
-    if count_filled(cells[len(header) :]) or len(cells) <= needed:
+    if _count_filled(cells[len(header) :]) or len(cells) <= needed:
         table.skip_row()
         raise InputError(
             f"the row has {len(cells)} cells and the header has {len(header)}; "
@@ -74,7 +74,7 @@ def _add_row(table: Table, row: NumberedRow, header: Cells, columns: Columns) ->
 
 
 def unknown_columns(headings: Cells | None, options: ReadOptions) -> InputError:
-    names = [text for cell in headings or () if SHORT_HEADING.fullmatch(text := str(cell or "").strip())]
+    names = [text for cell in headings or () if _SHORT_HEADING.fullmatch(text := str(cell or "").strip())]
     found = f" (its headings are {', '.join(filter(None, names[:20]))})" if any(names) else ""
     if options.columns:
         wanted = ", ".join(options.columns.values())
@@ -85,26 +85,26 @@ def unknown_columns(headings: Cells | None, options: ReadOptions) -> InputError:
     )
 
 
-def find_delimiter(head: str, options: ReadOptions) -> str | None:
-    """The delimiter that makes one of the first lines a header that we understand."""
+def read_delimited(name: str, text: TextIO, head: str, options: ReadOptions) -> Iterator[Item] | None:
+    """The conversations of CSV or a relative, or None if its `head` has no header that we understand."""
     lines = _first_lines(head)
     for number, line in enumerate(lines, 1):
         for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
             if _is_header(_split(line, delimiter), options):
                 # "Agent: We have phone, chat, or mail" is a sentence.
                 is_speech = options.format is None and ends_in_speech(lines[:number], options.agents)
-                return None if is_speech else delimiter
+                return None if is_speech else _read_grid(_delimited_rows(name, text, delimiter), options)
     return None
 
 
 def _first_lines(head: str) -> list[str]:
     lines = (line[:20_000] for line in head.split("\n") if line.strip(f" {_DELIMITERS}"))
-    return list(islice(lines, HEADER_SEARCH_ROWS))
+    return list(islice(lines, _HEADER_SEARCH_ROWS))
 
 
 def _is_header(cells: list[str], options: ReadOptions) -> bool:
     try:
-        return count_filled(cells) > 1 and find_columns(cells, options.columns) is not None
+        return _count_filled(cells) > 1 and find_columns(cells, options.columns) is not None
     except AmbiguousColumnsError:
         return True
 
@@ -115,7 +115,7 @@ def table_headings(head: str) -> list[str] | None:
     for number, line in enumerate(lines[:-1]):
         for delimiter in _DELIMITERS:
             cells = _split(line, delimiter)
-            are_short = all(cell.count(" ") < 4 and SHORT_HEADING.fullmatch(cell) for cell in cells)
+            are_short = all(cell.count(" ") < 4 and _SHORT_HEADING.fullmatch(cell) for cell in cells)
             if are_short and len(_split(lines[number + 1], delimiter)) == len(cells) > 1:
                 return cells
     return None
@@ -125,7 +125,7 @@ def _split(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def delimited_rows(name: str, text: TextIO, delimiter: str) -> Iterator[NumberedRow | ReadProblem]:
+def _delimited_rows(name: str, text: TextIO, delimiter: str) -> Iterator[NumberedRow | ReadProblem]:
     taken: list[str] = []
     put_back: deque[str] = deque()  # the lines that a stray quote had swallowed
 
@@ -159,7 +159,7 @@ def delimited_rows(name: str, text: TextIO, delimiter: str) -> Iterator[Numbered
         taken.clear()
         if cells is None:
             yield origin.problem("a quote is not closed, or not doubled inside its cell; correct the row")
-        elif count_filled(cells) and not (len(cells) == 1 and cells[0].startswith("```")):
+        elif _count_filled(cells) and not (len(cells) == 1 and cells[0].startswith("```")):
             width = len(cells) if len(cells) > 1 else width
             yield origin, cells
 
@@ -176,7 +176,7 @@ def read_workbook(source: Source, options: ReadOptions) -> Iterator[Item]:
         for sheet in sheets:
             sheet.reset_dimensions()  # Some writers state a wrong size.
             try:
-                yield from read_grid(_sheet_rows(source, sheet.title, sheet.values), options)
+                yield from _read_grid(_sheet_rows(source, sheet.title, sheet.values), options)
             except (NoHeaderError, UnknownFormatError) as error:
                 refusals.append(error)
     if len(refusals) == len(sheets):
@@ -193,7 +193,7 @@ def _sheet_rows(source: Source, title: str, rows: Iterator[Cells]) -> Iterator[N
             # A workbook stores each text once, so a small file can stand for any amount of it.
             text_size = sum(len(cell) for cell in cells if isinstance(cell, str))
             source.count_expansion(text_size + max(width, len(cells)) if cells else 0)
-            if count_filled(cells):
+            if _count_filled(cells):
                 width = max(width, len(cells))  # A row stops at its last filled cell.
                 values = [_CARRIAGE_RETURN.sub("", cell) if isinstance(cell, str) else cell for cell in cells]
                 yield Origin(name, number), [*values, *[None] * (width - len(cells))]

@@ -9,8 +9,8 @@ from itertools import chain, pairwise
 from typing import Any
 
 from extractor.readers.content import decode_arguments, plain_text
-from extractor.readers.messages import CONTENT_KEYS, decode_messages, message_fields, stated_role
-from extractor.readers.values import Fields, as_fields, as_list, as_text, objects, pick, unwrap_json, updated
+from extractor.readers.messages import CONTENT_KEYS, decode_messages, message_fields, stated_role, updated
+from extractor.readers.values import Fields, as_fields, as_list, as_text, objects, pick, unwrap_json
 from extractor.records import Message, Role, ToolCall
 
 _COMMAND = re.compile(

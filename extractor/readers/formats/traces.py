@@ -7,22 +7,12 @@ from itertools import count
 from extractor.readers.accounting import Doubt, Item, Origin, reported, unread_fields
 from extractor.readers.conversation import assemble, is_blank, outcome_of_scores
 from extractor.readers.formats import UNNAMED, JsonReader, Spool
-from extractor.readers.formats.chat import request_messages, response_messages
-from extractor.readers.formats.spans import (
-    History,
-    Score,
-    Span,
-    SpanKind,
-    ancestors,
-    is_answer,
-    merge_spans,
-    with_tool_spans,
-)
+from extractor.readers.formats.spans import History, Score, Span, is_answer, merge_spans, with_tool_spans
 from extractor.readers.formats.text_calls import with_text_calls
-from extractor.readers.messages import MessageDecoder, decode_messages, is_message, message_fields
+from extractor.readers.messages import MessageDecoder, decode_messages, is_message, message_fields, updated
 from extractor.readers.options import ReadOptions
 from extractor.readers.times import Dates
-from extractor.readers.values import as_fields, as_text, objects, pick, unwrap_json, updated
+from extractor.readers.values import as_fields, as_number, as_text, objects, pick, unwrap_json
 from extractor.records import Message, Role
 from extractor.records.base import EPOCH
 
@@ -93,7 +83,7 @@ class TraceReader(JsonReader):
             ((sent, produced, own_user, scores),) = self._turns.each(trace)
             history.add(sent, produced, is_new_turn=True)
             user = user or own_user
-        scores = [*scores, *self.thread_scores.each(thread)]
+        scores = [(name, as_number(value)) for name, value in (*scores, *self.thread_scores.each(thread))]
         yield assemble(
             decode_messages(with_text_calls([*history.system, *history.messages])),
             id=None if thread.startswith(UNNAMED) else thread,
@@ -115,7 +105,7 @@ class _Chain(History):
 def _read_turn(ordered: list[Span], spans: dict[str, Span], doubts: list[Doubt]) -> _Exchange:
     """Take the messages from a graph's final state, else the main model calls, else the root span."""
     # A span inside a tool is the tool's work, and not the agent's own.
-    own = [span for span in ordered if all(ancestor.kind != "tool" for ancestor in ancestors(span, spans))]
+    own = [span for span in ordered if all(ancestor.kind != "tool" for ancestor in span.ancestors(spans))]
     exchanges = [_application_exchange(root) for root in _of_kind("root", own, ordered)]
     asked, answered = next(filter(any, exchanges), ([], []))
     calls = _innermost(_of_kind("model", own, ordered), spans)
@@ -157,7 +147,7 @@ def _missing_answer(turn: list[Message], answer: list[Message], *, has_model_cal
     return [] if is_repeated else answer
 
 
-def _of_kind(kind: SpanKind, own: Sequence[Span], every: Sequence[Span]) -> list[Span]:
+def _of_kind(kind: str, own: Sequence[Span], every: Sequence[Span]) -> list[Span]:
     """The agent's own spans of this kind. Only where it has none do those inside tools count."""
     return [span for span in own if span.kind == kind] or [span for span in every if span.kind == kind]
 
@@ -165,29 +155,25 @@ def _of_kind(kind: SpanKind, own: Sequence[Span], every: Sequence[Span]) -> list
 def _innermost(calls: Sequence[Span], spans: dict[str, Span]) -> list[Span]:
     """Keep only the inner span where a framework and a provider's SDK have both recorded one call."""
     recorded = (call for call in calls if call.sent or call.produced or (call.inputs and call.outputs))
-    wrappers = {ancestor.id for call in recorded for ancestor in ancestors(call, spans)}
+    wrappers = {ancestor.id for call in recorded for ancestor in call.ancestors(spans)}
     return [call for call in calls if call.id not in wrappers]
 
 
 def _called_tools(own: Sequence[Span], calls: Sequence[Span], spans: dict[str, Span]) -> list[Span]:
     """The tool spans, less one that the agent runs inside and one in which ADK merges parallel results."""
-    enclosing = {ancestor.id for call in calls for ancestor in ancestors(call, spans)}
+    enclosing = {ancestor.id for call in calls for ancestor in call.ancestors(spans)}
     tools = (span for span in own if span.kind == "tool" and span.id not in enclosing)
     return [tool for tool in tools if "(merged" not in (tool.name or "")]
 
 
-def _recorded_items(span: Span) -> tuple[list[object], list[object]]:
-    return request_messages(span.inputs) or span.sent, response_messages(span.outputs) or span.produced
-
-
 def _application_exchange(root: Span) -> _Exchange:
     """What the application was asked and what it answered, each only if it has the shape of messages."""
-    asked, answered = (items if all(map(is_message, items)) else [] for items in _recorded_items(root))
+    asked, answered = (items if all(map(is_message, items)) else [] for items in root.recorded())
     return _decode(asked, root.started), _decode(answered, root.ended or root.started)
 
 
 def _model_exchange(call: Span, doubts: list[Doubt]) -> _Exchange:
-    sent, produced = _recorded_items(call)
+    sent, produced = call.recorded()
     output = unwrap_json(call.outputs)
     if not produced and output and _RESPONSE_ENVELOPE.isdisjoint(as_fields(output)):
         produced = [("assistant", as_text(output))]  # structured output

@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from extractor.readers.accounting import Doubt, Item, Origin, reported
 from extractor.readers.content import html_to_text, text_of, with_files
 from extractor.readers.conversation import assemble, outcome_named
 from extractor.readers.formats import UNNAMED, JsonReader, JsonRecord, Spool
-from extractor.readers.messages import is_message
+from extractor.readers.messages import is_message, updated
 from extractor.readers.options import ReadOptions
 from extractor.readers.speakers import PRIVATE_NOTE, cast_speakers, is_named_agent
 from extractor.readers.times import Dates
@@ -22,7 +21,6 @@ from extractor.readers.values import (
     as_word,
     objects,
     pick,
-    updated,
 )
 from extractor.records import Message, Role
 from extractor.records.base import EPOCH, storable
@@ -32,14 +30,6 @@ _TICKET_IN_URL = re.compile(r"/tickets/(\d+)")
 _AUTOMATION = "-1"  # the author id of triggers and automations
 
 
-class _Part(NamedTuple):
-    """What one record says about a ticket. Until roles are known, a comment's `name` is its author's id."""
-
-    origin: Origin
-    ticket: Fields
-    comments: list[Message]
-
-
 class ZendeskReader(JsonReader):
     """Gathers a ticket's comments, details and people from API pages, exports, audits and ticket events."""
 
@@ -47,7 +37,8 @@ class ZendeskReader(JsonReader):
 
     def __init__(self, options: ReadOptions) -> None:
         super().__init__(options)
-        self._parts = Spool[_Part]()
+        self._parts = Spool[tuple[Origin, Fields, list[Message]]]()
+        """What each record says of a ticket. Until roles are known, a comment's `name` is its author's id."""
         self._people = Spool[tuple[Role, str | None]]()
 
     def recognises(self, fields: Fields) -> bool:
@@ -66,24 +57,23 @@ class ZendeskReader(JsonReader):
         comments = [fields] if _is_comment(fields) else _comments_in(fields) or _comments_in(ticket)
         details = {**ticket, "comments": None} if _is_ticket(ticket) else {}
         if details or comments:
-            part = _Part(record.origin, details, [_comment(comment, record) for comment in comments])
+            part = (record.origin, details, [_comment(comment, record) for comment in comments])
             self._parts.add(_ticket_id(record, details, comments), part)
 
     def finish(self) -> Iterator[Item]:
-        for key, part in self._parts.groups():
-            yield from reported(part.origin, self._conversation, key)
+        for key, (origin, _, _) in self._parts.groups():
+            yield from reported(origin, self._conversation, key, origin)
 
-    def _conversation(self, key: str) -> Iterator[Item]:
+    def _conversation(self, key: str, origin: Origin) -> Iterator[Item]:
         parts = self._parts.all(key)
-        ticket = {name: value for part in parts for name, value in part.ticket.items()}
+        ticket = {name: value for _, details, _ in parts for name, value in details.items()}
         requester = as_name(pick(ticket, "requester_id", "requester.id"))
-        listed = [comment for part in parts for comment in part.comments]
+        listed = [comment for _, _, comments in parts for comment in comments]
         comments = list({comment.id or index: comment for index, comment in enumerate(listed)}.values())
         if all(comment.at for comment in comments):
             comments.sort(key=lambda comment: comment.at or EPOCH)
         if not comments:
-            cause = "tickets without comments were read as their description alone; export the comments too"
-            yield Doubt(parts[0].origin, cause)
+            yield Doubt(origin, "only the description of a ticket was read; export the comments too")
             description = text_of(as_text(ticket.get("description")))
             comments = [Message(role="user", name=requester, content=description)]
         # What the ticket itself shows of each author. Only agents can write private notes.
@@ -93,7 +83,7 @@ class ZendeskReader(JsonReader):
         stated = {one: self._stated_role(one, requester, shown.get(one)) for one in dict.fromkeys(authors)}
         roles, warning = cast_speakers(stated, self.options.agents)
         if warning and not requester:
-            yield Doubt(parts[0].origin, f"{warning}; include=users exports the roles")
+            yield Doubt(origin, f"{warning}; include=users exports the roles")
         yield assemble(
             [self._spoken(comment, roles) for comment in comments if comment.content],
             id=(comments[0].id and f"comment-{comments[0].id}") if key.startswith(UNNAMED) else key,
