@@ -43,7 +43,7 @@ def read_options(
     from extractor.readers.options import typed_agents, typed_columns
 
     return ReadOptions(
-        format=format or None,
+        format=format.lower() if format else None,
         columns=typed_columns(columns or (), "--columns"),
         agents=typed_agents(agent or ()),
         date_order=cast(Any, date_order.lower()) if date_order else None,

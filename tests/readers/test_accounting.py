@@ -68,6 +68,11 @@ def test_speakers_with_only_names_are_guessed_with_a_warning(save):
             "tool_calls.returned",
         ),
         ({**ANSWER, "steps": [{"action": "track", "result": {"late": "yes"}}]}, "field steps.result"),
+        ({**ANSWER, "actions": [{"tool": "refund", "params": {"order": 7}}]}, "field actions.params"),
+        ({**ANSWER, "tools": [{"name": "refund", "args": {}}]}, "field tools.args"),
+        ({**ANSWER, "toolName": "refund", "toolInput": {"order": 7}}, "field tool_input"),
+        ({**ANSWER, "rpc": {"method": "refund", "params": [7]}}, "field rpc.params"),
+        ({**ANSWER, "metadata": {"ran": [{"name": "refund", "arguments": "{}"}]}}, "field metadata.ran"),
     ],
 )
 def test_text_or_a_call_in_an_unknown_part_of_a_message_is_warned_of(save, message, named):
@@ -78,7 +83,7 @@ def test_text_or_a_call_in_an_unknown_part_of_a_message_is_warned_of(save, messa
 
 
 def test_settings_and_counts_beside_a_message_are_not_warned_of(save):
-    tools = [{"type": "function", "function": {"name": "track"}}]
+    tools = [{"type": "function", "function": {"name": "track", "parameters": {"type": "object"}}}]
     answer = {**ANSWER, "tools": tools, "usage": {"output": 3}, "tool_call_count": 0}
     assert roles(read_one(save({"messages": [ASK, answer]}))) == ["user", "assistant"]
 
@@ -127,7 +132,14 @@ def test_the_missing_agent_is_noticed_in_every_kind_of_file(save, text):
         ("gemini_cli.jsonl", [-1]),
         ("openclaw.jsonl", [-1, "message"]),
         ("atif.json", ["steps", 0]),
+        ("atif.json", []),
         ("adk.json", ["events", 0]),
+        ("adk.json", []),
+        ("vapi.json", ["message"]),
+        ("opencode.json", ["messages", 0, "info"]),
+        ("intercom.json", []),
+        ("chatgpt.json", [0]),
+        ("claude_ai.json", [0]),
         ("claude_ai.json", [0, "chat_messages", 0]),
         ("chatgpt.json", [0, "mapping", "thank", "message"]),
     ],
@@ -140,6 +152,18 @@ def test_a_field_that_no_reader_has_heard_of_is_warned_of_in_any_format(save, na
     holder["aside"] = "Ask the depot to call her."
     assert "the field " in (cause := only_problem(save(value)).cause)
     assert "aside holds text" in cause
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"msgs": [ASK, ANSWER], "aside": "Ask the depot to call her."},
+        {"conversations": [chat(1)], "aside": "Ask the depot to call her."},
+        {"conversation": [{"human": "Hi", "assistant": "Hello", "aside": "Ask the depot to call her."}]},
+    ],
+)
+def test_text_around_the_messages_is_warned_of_however_they_are_wrapped(save, record):
+    assert "aside holds text" in only_problem(save(record)).cause
 
 
 def test_a_column_of_text_that_is_not_read_is_warned_of(save):

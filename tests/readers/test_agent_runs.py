@@ -221,9 +221,19 @@ def test_a_result_both_inside_and_after_its_call_counts_once(save):
     assert results(read_one(save(said))) == [("late", False)]
 
 
-def test_a_notice_of_langchains_middleware_is_not_the_agents_reply():
-    (notice,) = decode_messages([{"type": "ai", "content": "Model call limits exceeded: run limit (3/3)"}])
-    assert notice.role == "system"
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Model call limits exceeded: run limit (3/3)",
+        "Model call failed after 3 attempts with TimeoutError: no answer",
+        "'track' tool call limit reached: run limit exceeded (3/2 calls).",
+        "Sorry, need more steps to process this request.",
+    ],
+)
+def test_langchains_notice_of_a_failed_or_capped_run_is_not_the_agents_reply(text):
+    notices = decode_messages([{"type": "ai", "content": text}, {"role": "assistant", "content": text}])
+    assert [notice.role for notice in notices] == ["system", "system"]
+    assert decode_messages([{"role": "user", "content": text}])[0].role == "user"
 
 
 def test_opencode_keeps_failures_and_forgets_what_was_undone(save):

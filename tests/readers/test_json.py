@@ -142,7 +142,7 @@ def test_an_array_that_is_cut_short_is_a_failure(save, missing):
 
 def test_nul_surrogates_and_nan_can_be_stored(save):
     record = {"messages": [{"role": "user", "content": "a\0b\ud800"}], "metadata": {"score": float("nan")}}
-    conversation = read_one(save(record))
+    (conversation,), _ = read_all(save(record))
     assert typed(conversation) == ["a\ufffdb\ufffd"]
     assert json.loads(conversation.model_dump_json())["metadata"] == {"score": "nan"}
 

@@ -131,9 +131,15 @@ def test_an_empty_list_is_not_passed_over_in_silence(save):
     assert "no conversations" in only_problem(save("[]")).cause
 
 
-def test_a_windows_letter_far_into_a_file_is_still_read(save):
+def test_a_first_accent_far_into_a_file_is_read_as_utf_8_or_warned_of(save):
     text = "Customer: " + "la " * 100_000 + "\nAgent: Déjà vu, 5 €.\n"
-    assert turns(read_one(save(text.encode("cp1252"))))[1] == ("assistant", "Déjà vu, 5 €.")
+    assert turns(read_one(save(text)))[1] == ("assistant", "Déjà vu, 5 €.")
+    assert "save the file as UTF-8" in only_problem(save(text.encode("cp1252"))).cause
+
+
+def test_a_word_that_an_earlier_program_garbled_is_warned_of(save):
+    greeting = "Привет".encode("cp1251").decode("cp1252")
+    assert "look garbled" in only_problem(save(f"Customer: {greeting}\nAgent: Hello\n")).cause
 
 
 def test_another_legacy_encoding_is_guessed_with_a_warning(save):

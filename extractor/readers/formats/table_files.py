@@ -78,7 +78,7 @@ def unknown_columns(headings: Cells | None, options: ReadOptions) -> InputError:
     found = f" (its headings are {', '.join(filter(None, names[:20]))})" if any(names) else ""
     if options.columns:
         wanted = ", ".join(options.columns.values())
-        return NoHeaderError(f"no header row has a speaker, a text and the --columns {wanted}{found}")
+        return NoHeaderError(f"no header has a speaker, a text and --columns headings {wanted}{found}")
     return UnknownFormatError(
         f"the table has no usual heading for the speaker and the text{found}; "
         "name them, like --columns conversation=Case,speaker=From,text=Body"
