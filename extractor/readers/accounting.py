@@ -56,8 +56,8 @@ _DESCRIPTIONS = re.compile(
     r"|files|source|author|sender|speaker|from|user|chunks)"
 )
 _SAFE_NAME = re.compile(r"[A-Za-z$][\w.:/$-]{0,59}", re.ASCII)
-# A byte that its file's encoding lacks, or a word of another alphabet that was taken for a Western one.
-_GARBLED = re.compile("\ufffd|[À-ÿ]{5}")
+# A byte that its file's encoding lacks, or UTF-8 or another alphabet that was taken for Windows-1252.
+_GARBLED = re.compile("\ufffd|[ÂÃ][\xa0-¿]|â€|[À-ÿ]{5}")
 _MAX_DEPTH = 8
 _MAX_PLACES = 4
 

@@ -120,13 +120,13 @@ class Readers:
         )
 
     def _read_added(self, name: str, file: str, text: TextIO) -> Iterator[Item]:
+        read, _ = self._added[name]
         dates = Dates(self._options.date_order)
 
         def decoded(record: JsonRecord) -> Iterator[Item]:
             yield decode_record(record.fields, dates)
             yield from (Doubt(Origin(file), cause, is_urgent=True) for cause in owner_warnings(record.fields))
 
-        read, _ = self._added[name]
         try:
             for number, item in enumerate(read(text, file), 1):
                 if isinstance(item, Transcript | ReadProblem):

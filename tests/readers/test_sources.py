@@ -137,9 +137,9 @@ def test_a_first_accent_far_into_a_file_is_read_as_utf_8_or_warned_of(save):
     assert "save the file as UTF-8" in only_problem(save(text.encode("cp1252"))).cause
 
 
-def test_a_word_that_an_earlier_program_garbled_is_warned_of(save):
-    greeting = "Привет".encode("cp1251").decode("cp1252")
-    assert "look garbled" in only_problem(save(f"Customer: {greeting}\nAgent: Hello\n")).cause
+@pytest.mark.parametrize("word", ["Привет".encode("cp1251"), "café".encode()])
+def test_a_word_that_an_earlier_program_garbled_is_warned_of(save, word):
+    assert "look garbled" in only_problem(save(f"Customer: {word.decode('cp1252')}\nAgent: Hello\n")).cause
 
 
 def test_another_legacy_encoding_is_guessed_with_a_warning(save):

@@ -41,7 +41,7 @@ class LangfuseReader(TraceReader):
             self._add_score(record, fields, None)
             return
         trace = snake_keys(as_fields(fields.get("trace")) or fields)
-        trace_id = as_name(trace.get("id")) or self.unique_id()
+        trace_id = as_name(trace.get("id")) or next(self.unique_ids)
         root = Span.of(record, trace, f"trace {trace_id}", "root", None)
         root.thread, root.user = as_name(trace.get("session_id")), as_name(trace.get("user_id"))
         root.inputs, root.outputs = trace.get("input"), trace.get("output")
@@ -61,11 +61,11 @@ class LangfuseReader(TraceReader):
         elif kind == "other" and not parent:
             kind = "root"
         sent, produced = exchange_in(attributes) if kind == "model" else (None, None)
-        failed = as_word(fields.get("level")) == "error"
-        span = Span.of(record, fields, as_name(fields.get("id")) or self.unique_id(), kind, parent)
+        span = Span.of(record, fields, as_name(fields.get("id")) or next(self.unique_ids), kind, parent)
         span.name = as_name(attributes.get("gen_ai.tool.name")) or span.name
         span.thread, span.user = as_name(fields.get("session_id")), as_name(fields.get("user_id"))
-        span.error = (as_text(fields.get("status_message")) or "error") if failed else None
+        if as_word(fields.get("level")) == "error":
+            span.error = as_text(fields.get("status_message")) or "error"
         span.call_id = as_name(attributes.get("gen_ai.tool.call.id"))
         if kind != "other":
             span.inputs, span.outputs = fields.get("input") or sent, fields.get("output") or produced

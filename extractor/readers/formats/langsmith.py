@@ -34,7 +34,7 @@ class LangSmithReader(TraceReader):
         self.spans.add(trace, Span(record.origin, run, scores=[score]))
 
     def _add_run(self, record: JsonRecord, run: Fields, parent: str | None) -> None:
-        run_id = as_name(pick(run, "id", "run_id")) or self.unique_id()
+        run_id = as_name(pick(run, "id", "run_id")) or next(self.unique_ids)
         parent = as_name(run.get("parent_run_id")) or parent
         # A dotted order starts with the root run's time and id.
         root = as_text(run.get("dotted_order")).partition(".")[0][-_UUID_LENGTH:]

@@ -96,7 +96,7 @@ class OtelReader(TraceReader):
         attributes = decode_attributes(pick(fields, "attributes", "span_attributes", "tags"))
         parent = pick(fields, "parent_span_id", "parent_id", "parent_span_context.spanId")
         parent = parent or next((link.get("spanID") for link in objects(fields.get("references"))), None)
-        span_id = _own_id(fields, "span_id") or as_name(fields.get("id")) or self.unique_id()
+        span_id = _own_id(fields, "span_id") or as_name(fields.get("id")) or next(self.unique_ids)
         span = Span.of(record, fields, span_id, None, parent)
         span.name = as_name(pick(attributes, *_TOOL_NAME_KEYS)) or span.name
         span.thread = as_name(pick(attributes, *_THREAD_KEYS))

@@ -38,11 +38,8 @@ class TraceReader(JsonReader):
         """For each trace, the history that it started from, what it added, its user and its scores."""
         self._threads = Spool[tuple[datetime, str, Origin]]()
         """For each thread, the start time, id and origin of its traces."""
-        self._numbers = count()
-
-    def unique_id(self) -> str:
-        """An id for a span that has none."""
-        return f"{UNNAMED}{next(self._numbers)}"
+        self.unique_ids = (f"{UNNAMED}{number}" for number in count())
+        """For the spans that have none."""
 
     def finish(self) -> Iterator[Item]:
         empty: list[Origin] = []
