@@ -76,10 +76,11 @@ class Run:
     def _open(self, name: str, size: int) -> Iterator[tuple[str, Iterable[Item]]]:
         """Each file that this one is or holds, with what reading it yields."""
         progress = partial(self._report, size)
-        unpacker = Unpacker(lambda consumed: progress(consumed / size))
+        has_size = os.path.isfile(name)  # noqa: PTH113 - `Path` raises for a long URL
+        unpacker = Unpacker(lambda consumed: progress(consumed / size if has_size else 0))
         try:
             if checkpointer.is_postgres_url(name):
-                yield name, checkpointer.read_postgres(name, progress)
+                yield "the database", checkpointer.read_postgres(name, progress)  # The URL holds a password.
             elif name == STANDARD_INPUT:
                 yield from map(self._read_source, unpacker.sources(_PIPE_NAME, sys.stdin.buffer))
             else:
