@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Literal, NamedTuple
 
 from extractor.recall.steps import (
@@ -84,6 +84,7 @@ def episode_shaper(episode: StoredEpisode, reached: int = 0, tools: Collection[s
     if to_follow and is_only_steps:
         example["action"] = joined_steps(to_follow.steps)
 
+    @cache
     def shape(form: Form) -> Block:
         steps = to_follow.lines(form.steps, form.length) if to_follow else []
         fields = example if to_follow else _warning_fields(episode, form, prose)

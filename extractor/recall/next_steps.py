@@ -125,7 +125,7 @@ class Precedents:
         if offered is not None:
             self._has_a_say &= np.isin(self._moves["tool"], offered)
 
-        self._ways = ways_past(present.error, read(with_error), offered)
+        self._ways = ways_past(present.error, read(with_error), offered) if present.error else []
         self._steps = self._likely_steps(at_hand) if present.is_agents_turn else []
         self._failures = [] if self._ways else self._likely_failures()
 
@@ -270,26 +270,24 @@ def _heard_so_far(now: Moves, moves: Moves, positions: NDArray[np.intp]) -> NDAr
 
 def _fits(now: Moves, moves: Moves, positions: NDArray[np.intp]) -> NDArray[np.float64]:
     """How like the present the moment before each past move is, as the log of its weight in a vote."""
-    did = np.ascontiguousarray(moves["did"])
-    just_did = np.roll(did, 1, axis=0)
-    just_did[positions == 0] = 0
     # The last move is the empty one that is to come, and it stands in for a move before the first.
     just_did_now = now["did"][-2 if len(now) > 1 else -1]
     just_heard = _likeness(moves["heard"], now["heard"][-1])
-    just_done = _likeness(just_did, just_did_now)
+    alike = _likeness(moves["did"], just_did_now)
+    just_done = alike[np.arange(len(moves)) - 1] * (positions > 0)
     fits = (
         JUST_HEARD * just_heard
         + JUST_DONE * just_done
         + DISTANCE * np.abs(np.log((positions + 1) / len(now)))
-        + CALL_WAS_ANNOUNCED * _likeness(did, just_did_now) * (moves["kind"] == CALL)
+        + CALL_WAS_ANNOUNCED * alike * (moves["kind"] == CALL)
     )
     both_begin = (positions == 0) & (len(now) == 1)
     return np.where(both_begin | (np.maximum(just_heard, just_done) >= LEAST_RESEMBLANCE), fits, -np.inf)
 
 
 def _are_the_same(moves: Moves, alike: NDArray[np.float32]) -> NDArray[np.bool_]:
-    is_long = _word_count(moves["did"]) >= LONG_REPLY
-    bars = np.select([moves["kind"] >= COMMAND, is_long], [SAME_COMMAND, SAME_LONG_REPLY], SAME_WORDS)
+    bars = np.where(_word_count(moves["did"]) >= LONG_REPLY, SAME_LONG_REPLY, SAME_WORDS)
+    bars[moves["kind"] >= COMMAND] = SAME_COMMAND
     is_same = (moves["program"][:, None] == moves["program"]) & (alike >= np.maximum(bars[:, None], bars))
     return np.asarray(is_same | np.eye(len(moves), dtype=bool))
 
@@ -308,4 +306,4 @@ def _likeness_among(sketches: Sketches) -> NDArray[np.float32]:
 
 
 def _word_count(sketches: Sketches) -> NDArray[np.float32]:
-    return np.asarray(np.bitwise_count(sketches).sum(axis=-1), np.float32)
+    return np.asarray(np.bitwise_count(sketches) @ np.ones(sketches.shape[-1], np.float32))

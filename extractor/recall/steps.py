@@ -22,7 +22,7 @@ UNCUT = 10**9
 NEW_WORDS = 0.4
 """A reply with a smaller share of words that the prose lacks only repeats it."""
 
-SLOT = re.compile(r"(?<![^\W_])\[[a-z]{2,}(?: [a-z]+)?\]")
+SLOT = re.compile(r"\[(?<![^\W_]\[)[a-z]{2,}(?: [a-z]+)?\]")
 """What stands for a withheld detail in another user's episode."""
 
 _TOKEN = re.compile(r"\w+(?:[.-]\w+)*")
@@ -128,7 +128,7 @@ class ExampleSteps:
             # Or a change that the user agreed to would read as made unasked.
             has_waited = before and before.tool and _has_turn(self._gaps, before, step)
             if has_waited and _changes_something(step) and not (after and _is_a_preview(step, after)):
-                lines.append(Line("wait", "for the user's answer"))
+                lines.append(Line("wait", "asked the user, and waited for the answer"))
             lines.append(self._written(at, length))
         if lines and (left_out := len(self.steps) - len(kept)):
             lines.append(Line("omitted", count(left_out, "other step")))
@@ -245,12 +245,12 @@ def _is_courtesy(step: Step) -> bool:
 
 def adds_to(step: Step, prose: str, episode: StoredEpisode) -> bool:
     """False for a greeting or a farewell, and for a reply that holds nothing that the prose lacks."""
-    if step.kind != "reply":
-        return True
-    said = SLOT.sub(" ", step.text)
+    if step.kind != "reply" or not prose:
+        return not _is_courtesy(step)
+    said, told = SLOT.sub(" ", step.text), prose.lower()
     specifics = _SPECIFIC.findall(said.lower())
-    has_new_figure = not set(_DIGITS.findall(said)) <= set(_DIGITS.findall(prose))
-    is_new = not prose or has_new_figure or any(specific not in prose.lower() for specific in specifics)
+    is_new = any(specific not in told for specific in specifics)
+    is_new = is_new or bool(specifics and set(_DIGITS.findall(said)) - set(_DIGITS.findall(prose)))
     # The agent will answer in the user's language, so a figure in another does not stand for it.
     is_new = is_new or bool(specifics and not is_english(said) and is_english(prose))
     # A takeaway is the model's own word on what mattered, so other words alone do not earn a place.

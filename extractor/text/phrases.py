@@ -173,10 +173,10 @@ def is_courtesy(text: str) -> bool:
 def _is_courteous(sentence: str) -> bool:
     if GREETING.fullmatch(sentence[:80]):
         return True
-    has_news = any(pattern.search(sentence) for pattern in (REFUSAL, REGRET, COMPLETION, _REQUEST))
     rest = COURTESY.sub("", sentence)
     is_offer = "anything else" in sentence.lower() or "can i help" in sentence.lower()
-    return rest != sentence and not has_news and (is_offer or len(rest.split()) <= 3)
+    news = (pattern.search(sentence) for pattern in (REFUSAL, REGRET, COMPLETION, _REQUEST))
+    return rest != sentence and (is_offer or len(rest.split()) <= 3) and not any(news)
 
 
 def sentences(text: str) -> list[str]:

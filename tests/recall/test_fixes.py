@@ -106,6 +106,23 @@ def test_each_way_is_counted_by_its_very_calls_with_the_times_that_it_failed(mem
     assert heading in found.as_note()
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "support"),
+    [
+        ("pip install numpy==1.26", "pip install scipy==1.11", 1),
+        ("nvm use 18", "nvm use 20", 1),
+        ("sh scripts/login.sh", "sh scripts/clean.sh", 1),
+        ("kill 40123", "kill 51007", 2),
+        ("sh /home/one/login.sh", "sh /srv/two/login.sh", 2),
+    ],
+)
+def test_commands_count_together_only_if_they_are_the_same_but_for_ids(memory, first, second, support):
+    for command in (first, second):
+        memory.extract(shell_run("Ship it.", DEPLOY, command, "make deploy"))
+
+    assert memory.recall(STALE).fixes[0].support == support
+
+
 def test_an_old_fix_stands_until_it_has_lately_only_failed(memory):
     memory.extract(shell_run("Ship it.", DEPLOY, "make login", "make deploy"), ended_at=ago(400))
     for day in range(10):

@@ -247,7 +247,7 @@ def test_a_call_that_waited_for_the_user_stays_and_says_so():
 
     assert steps_shown(hit(takeaway="State the fee before confirming.", steps=steps)) == [
         PREVIEW,
-        "wait: for the user's answer",
+        "wait: asked the user, and waited for the answer",
         CONFIRM,
     ]
 
@@ -264,7 +264,9 @@ def test_a_change_is_shown_to_wait_for_the_user_and_a_preview_is_not(first, seco
         call(8, "refund", **second),
     ]
 
-    assert ("wait: for the user's answer" in steps_shown(hit(takeaway=RULE, steps=steps))) == waits
+    assert (
+        "wait: asked the user, and waited for the answer" in steps_shown(hit(takeaway=RULE, steps=steps))
+    ) == waits
 
 
 def test_the_lookup_that_the_takeaway_names_is_the_one_that_is_kept():
