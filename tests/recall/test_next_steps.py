@@ -96,7 +96,7 @@ MOMENTS = {
     "the last question": (BRAKES + "Is it all the time? / >Yes.", "tighten_cable"),
     "how far it has come": (STILL_LOCKED, "send_mechanic"),
     "what the agent announced": (EXTEND + "Shall I cancel booking? / >Yes.", "cancel_booking"),
-    "the meaning of the request": (">Do you sell lights for a {}?", "check_lighting"),
+    "the meaning of the request": (">Do you sell lamps for a {}?", "check_lighting"),
 }
 BICYCLES = "tandem tricycle racer tourer cruiser roadster".split()
 
