@@ -128,6 +128,31 @@ def test_a_request_that_is_repeated_with_a_new_result_is_kept(make, message_ids,
     assert said(memory) == [message.get("content") or "" for message in history]
 
 
+def run_of(*results, reply="I ran them."):
+    call = {"role": "assistant", "tool_calls": [{"name": "bash", "args": {"command": "pytest"}}]}
+    steps = [message for result in results for message in (call, {"role": "tool", "content": result})]
+    request, answer = chat("Run the tests.", reply)
+    return [request, *steps, answer]
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [run_of("1 failed"), PARCEL[:2], run_of("5 passed", reply="They pass.")],
+        [PARCEL[:2], run_of("ok"), PASSWORD[:2], run_of("ok", "2 failed", reply="Two fail.")],
+        [PARCEL[:2], run_of("ok"), PASSWORD[:2], run_of("ok")],
+        [run_of(*"abcdefghi"), run_of(*"jklmnopqrs")],
+        [run_of("ok"), run_of()],
+    ],
+    ids=["as the first began", "as a later one began", "as an old one went", "as the last ended", "no calls"],
+)
+def test_a_new_turn_that_is_partly_like_an_earlier_one_is_kept_whole_without_ids(make, turns):
+    memory = make()
+    for turn in turns:
+        append(memory, turn)
+    assert said(memory) == [message.get("content", "") for turn in turns for message in turn]
+
+
 def test_the_same_words_under_new_ids_are_new_and_under_the_same_ids_are_not(make):
     memory = make()
     for first in (1, 3, 3):

@@ -7,7 +7,7 @@ Ids decide where they can, and the words elsewhere. In doubt, a message is new.
 
 import bisect
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -107,7 +107,7 @@ def align(
 
 def own_start(messages: Sequence[Message], is_shared: bool, others_ids: Collection[str]) -> int:
     """Where the turn begins that the user has just started. `others_ids` are of other users' messages."""
-    turns = [at for at, message in enumerate(messages) if message.role == "user"]
+    turns = _places(messages, _is_question)
     if not turns:
         # A summary may hold what others said.
         return next((at for at, m in enumerate(messages) if m.role != "system"), len(messages))
@@ -155,7 +155,7 @@ class _TwinSearch:
         return _call_ids(self._stored)
 
     @functools.cached_property
-    def _places(self) -> dict[object, list[int]]:
+    def _by_key(self) -> dict[object, list[int]]:
         places = defaultdict(list)
         for place, message in enumerate(self._stored):
             for key in _search_keys(message):
@@ -167,7 +167,7 @@ class _TwinSearch:
         if cursor and self._is_same(self._stored[cursor - 1], message):
             return cursor - 1
         for key in _search_keys(message):
-            places = self._places.get(key, [])
+            places = self._by_key.get(key, [])
             end = bisect.bisect_left(places, cursor)
             near = places[max(end - LONG_RUN, 0) : end][::-1] + places[end : end + LOOKBACK]
             for place in dict.fromkeys(near + places[:LOOKBACK]):
@@ -187,119 +187,133 @@ def _search_keys(message: Message) -> list[object]:
 
 
 def _count_resent(stored: Sequence[Message], incoming: Sequence[Message], is_same: MessageMatcher) -> int:
-    """How many of the first incoming messages are history."""
+    """How many of the first incoming messages are history. The plainest explanation wins."""
     # A client may have cleared its results, or dropped its calls too.
-    views = (_is_not_system, _is_said_or_called, _is_spoken)
-    return max(_Overlap(stored, incoming, is_same, is_compared).length() for is_compared in views)
+    kinds = (lambda m: m.role != "system", lambda m: m.role in ("user", "assistant"), _is_spoken)
+    views = [
+        _Overlap(stored, incoming, is_same, _places(stored, kind), _places(incoming, kind)) for kind in kinds
+    ]
+    for runs in (_Overlap.runs_to_the_end, _Overlap.runs_with_gaps, _Overlap.runs_that_branch):
+        if count := max((view.length(runs(view)) for view in views if view.old and view.sent), default=0):
+            return count
+    return 0
 
 
+@dataclass(frozen=True)
 class _Overlap:
-    """The start of the incoming messages that repeats stored ones, comparing only some kinds of message."""
+    """The start of the incoming messages that repeats stored ones, comparing only some kinds of message.
 
-    def __init__(
-        self,
-        stored: Sequence[Message],
-        incoming: Sequence[Message],
-        is_same: MessageMatcher,
-        is_compared: Callable[[Message], bool],
-    ) -> None:
-        self._stored = stored
-        self._incoming = incoming
-        self._is_same = is_same
-        self._old = [at for at, message in enumerate(stored) if is_compared(message)]
-        self._sent = [at for at, message in enumerate(incoming) if is_compared(message)]
-        self._questions = [at for at, message in enumerate(incoming) if message.role == "user"]
+    Each `runs_*` yields where such a run can end, the likeliest first, as places in `old` and `sent`.
+    """
 
-    def length(self) -> int:
-        if not self._old or not self._sent:
-            return 0
-        with_cleared_results = 0
-        for old, sent in self._ends():
-            stored_end, end = self._run_on(self._old[old] + 1, self._sent[sent] + 1)
-            is_convincing = sent + 1 >= CONVINCING_RUN or old == sent == len(self._old) - 1
-            is_everything = end == len(self._incoming)
-            if is_everything and not is_convincing:
-                continue
-            was, now = _last_turn(self._stored, stored_end), _last_turn(self._incoming, end)
-            has_new_call = bool(_call_ids(was)) and not _call_ids(now[-len(was) :]) <= _call_ids(was)
-            has_new_result = self._has_new_result(was, now)
-            questions = bisect.bisect_left(self._questions, end)
-            is_long = questions > 1 or end >= LONG_RUN
-            # The overlap's last turn may only have the same words as the stored one, and be another.
-            if questions < len(self._questions):
-                # A further turn follows, and some clients give their history fresh ids each time.
-                is_another = has_new_call and has_new_result
-            else:
-                is_another = has_new_call or (not is_long and ids_differ(was[-1].id, now[-1].id))
-            if is_another:
-                continue
-            if not (is_everything and has_new_result):
-                return end
-            if is_long:
-                with_cleared_results = end
-        return with_cleared_results
+    stored: Sequence[Message]
+    incoming: Sequence[Message]
+    is_same: MessageMatcher
+    old: list[int]
+    """The places of the stored messages that are compared."""
+    sent: list[int]
 
-    def _ends(self) -> Iterator[tuple[int, int]]:
-        """Where a run of the compared messages can end, on each side. The likeliest comes first."""
-        last = len(self._old) - 1
-        # A whole history is the likeliest; after it, the longest overlap.
-        ends = sorted(range(len(self._sent)), key=lambda at: (at != last, -at))
-        for at in ends:
-            if at <= last and all(
-                self._match(last - back, at - back) for back in range(min(at + 1, LONG_RUN))
-            ):
+    def runs_to_the_end(self) -> Iterator[tuple[int, int]]:
+        """A whole history, or else the longest window of it."""
+        last = len(self.old) - 1
+        for at in reversed(range(min(len(self.sent), len(self.old)))):
+            if all(self._match(last - back, at - back) for back in range(min(at + 1, LONG_RUN))):
                 yield last, at
-        yield from ((last, at) for at in ends if self._match(last, at) and self._has_convincing_run(at))
-        # The client has changed a late turn, or sends an old request again.
-        for start in range(len(self._old)):
-            most = min(len(self._old) - start, len(self._sent))
+
+    def runs_with_gaps(self) -> Iterator[tuple[int, int]]:
+        """The client has left out or summarised some messages, but has the last few in their order."""
+        last = len(self.old) - 1
+        for at in reversed(range(CONVINCING_RUN - 1, len(self.sent))):
+            # To find that nothing is new takes more: a new turn may well end as the last one did.
+            is_everything = at == len(self.sent) - 1
+            if not self._match(last, at) or (is_everything and len(_places(self.incoming, _is_question)) < 2):
+                continue
+            place = last
+            for sent in range(at - 1, at - CONVINCING_RUN, -1):
+                earlier = reversed(range(max(place - (1 if is_everything else LOOKBACK), 0), place))
+                place = next((old for old in earlier if self._match(old, sent)), -1)
+            if place >= 0:
+                yield last, at
+
+    def runs_that_branch(self) -> Iterator[tuple[int, int]]:
+        """The client has changed a late turn, or sends an old request again.
+
+        A new turn may well begin as an old one did, so the run must reach a further turn or name a result.
+        """
+        results = Counter(message.tool_call_id for message in self.stored if message.tool_call_id)
+        for start in range(len(self.old)):
+            most = min(len(self.old) - start, len(self.sent))
             run = next((n for n in range(most) if not self._match(start + n, n)), most)
-            if run >= (CONVINCING_RUN if start else CONVINCING_RUN - 1):
+            # From the first stored message on, it is enough that a further turn follows.
+            later = [self.incoming[at] for at in self.sent[1 : run if start else run + 1]]
+            is_named = any(results[message.tool_call_id or ""] == 1 for message in later[: run - 1])
+            if run >= (CONVINCING_RUN if start else CONVINCING_RUN - 1) and (
+                is_named or any(map(_is_question, later))
+            ):
                 yield start + run - 1, run - 1
                 return
 
-    def _match(self, old: int, sent: int) -> bool:
-        return self._is_same(self._stored[self._old[old]], self._incoming[self._sent[sent]])
+    def length(self, runs: Iterator[tuple[int, int]]) -> int:
+        """How many incoming messages the first run covers that is history, and no turn with the same words."""
+        questions = _places(self.incoming, _is_question)
+        with_cleared_results = 0
+        for old, sent in runs:
+            stored_end, end = self._run_on(self.old[old] + 1, self.sent[sent] + 1)
+            is_convincing = sent + 1 >= CONVINCING_RUN or (
+                old == sent == len(self.old) - 1 and end == stored_end
+            )
+            is_everything = end == len(self.incoming)
+            was, now = _last_turn(self.stored, stored_end), _last_turn(self.incoming, end)
+            has_new_call = bool(_call_ids(was)) and not _call_ids(now[-len(was) :]) <= _call_ids(was)
+            has_new_result = self._has_new_result(was, now)
+            turns = bisect.bisect_left(questions, end)
+            if turns < len(questions):
+                # A further turn follows, and some clients give their history fresh ids each time.
+                is_another = has_new_call and has_new_result
+            else:
+                is_another = has_new_call or (turns <= 1 and ids_differ(was[-1].id, now[-1].id))
+            if is_another or (is_everything and not is_convincing):
+                continue
+            if not (is_everything and has_new_result):
+                return end
+            if turns > 1 or end >= LONG_RUN:
+                with_cleared_results = end
+        return with_cleared_results
 
-    def _has_convincing_run(self, end: int) -> bool:
-        """Whether the messages before this one were stored shortly before the last, in the same order."""
-        place = len(self._old) - 1 if end + 1 >= CONVINCING_RUN else -1
-        for sent in range(end - 1, end - CONVINCING_RUN, -1):
-            earlier = reversed(range(max(place - LOOKBACK, 0), place))
-            place = next((old for old in earlier if self._match(old, sent)), -1)
-        return place >= 0
+    def _match(self, old: int, sent: int) -> bool:
+        return self.is_same(self.stored[self.old[old]], self.incoming[self.sent[sent]])
 
     def _run_on(self, stored_end: int, end: int) -> tuple[int, int]:
         """Past the messages that follow alike on both sides. A result may have been cleared."""
-        while stored_end < len(self._stored) and end < len(self._incoming):
-            old, raw = self._stored[stored_end], self._incoming[end]
+        while stored_end < len(self.stored) and end < len(self.incoming):
+            old, raw = self.stored[stored_end], self.incoming[end]
             is_result = old.role == raw.role == "tool" and not ids_differ(old.tool_call_id, raw.tool_call_id)
-            if not (is_result or self._is_same(old, raw)):
+            if not (is_result or self.is_same(old, raw)):
                 break
             stored_end, end = stored_end + 1, end + 1
         return stored_end, end
 
     def _has_new_result(self, was: Sequence[Message], now: Sequence[Message]) -> bool:
         old, sent = ([message for message in turn if message.role == "tool"] for turn in (was, now))
-        return bool(old) and not all(any(self._is_same.has_same_words(a, b) for a in old) for b in sent)
+        return bool(old) and not all(any(self.is_same.has_same_words(a, b) for a in old) for b in sent)
+
+
+def _places(messages: Sequence[Message], is_wanted: Callable[[Message], bool]) -> list[int]:
+    return [at for at, message in enumerate(messages) if is_wanted(message)]
 
 
 def _last_turn(messages: Sequence[Message], end: int) -> Sequence[Message]:
     latest = messages[max(end - LONG_RUN, 0) : end]
-    return latest[max((at for at, message in enumerate(latest) if message.role == "user"), default=0) :]
+    return latest[max(_places(latest, _is_question), default=0) :]
 
 
 def _call_ids(messages: Sequence[Message]) -> set[str]:
     return {name for m in messages for name in (m.tool_call_id, *(call.id for call in m.tool_calls)) if name}
 
 
-def _is_not_system(message: Message) -> bool:
-    return message.role != "system"
-
-
-def _is_said_or_called(message: Message) -> bool:
-    return message.role in ("user", "assistant")
+def _is_question(message: Message) -> bool:
+    return message.role == "user"
 
 
 def _is_spoken(message: Message) -> bool:
-    return _is_said_or_called(message) and bool(message.content)
+    return message.role in ("user", "assistant") and bool(message.content)

@@ -47,13 +47,12 @@ class Committer:
         self,
         catalog: Catalog,
         index: RecallIndex,
-        revise_lessons: Callable[[Transaction, Sequence[str]], None] | None = None,
-        followers: object = None,
+        revise_lessons: Callable[[Transaction, Sequence[str]], None],
     ) -> None:
         """`revise_lessons` gets the ids of changed and removed episodes, inside their transaction."""
         self._catalog = catalog
         self._index = index
-        self._revise_lessons = revise_lessons or _follow(followers)
+        self._revise_lessons = revise_lessons
 
     def commit(
         self,
@@ -156,12 +155,6 @@ class Committer:
                 return transaction.transcripts.get(key)
         except DamagedError:
             return None  # It is reported to whoever reads it. Without it, other users are only shown less.
-
-
-def _follow(followers):  # type: ignore[no-untyped-def]
-    from types import SimpleNamespace
-
-    return lambda t, ids: followers[0](t, Change(changed=[SimpleNamespace(id=one) for one in ids]))
 
 
 def _is_kept_out(transaction: Transaction, new: Conversation) -> bool:

@@ -55,7 +55,7 @@ class Eraser:
 
     catalog: Catalog
     committer: Committer
-    lessons_lost_without: Callable[[Transaction, Sequence[str]], list[Lesson]] = lambda *_: []
+    lessons_lost_without: Callable[[Transaction, Sequence[str]], list[Lesson]]
 
     def forget(self, chosen: Selection) -> Removed:
         with self._new_request() as request:
