@@ -16,7 +16,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pydantic import ValidationError
 from sqlalchemy import ColumnElement, Connection, Engine, Table, bindparam, delete, func, select
@@ -89,23 +89,26 @@ class Lease(ABC):
         """Give the lock up, if it is held, and free what the attempt used."""
 
 
+class _Engines(NamedTuple):
+    """Each has its own pool, so that the store is never kept waiting by the transactions that need it."""
+
+    catalog: Engine
+    store: Engine
+
+
 class Database(ABC):
     """A folder or a Postgres db. It is opened, and created or migrated, on first use."""
 
     is_postgres: bool
 
     def __init__(self) -> None:
-        self._engine: Engine | None = None
+        self._engines: _Engines | None = None
         self._opening = ForkSafeLock()
         self._lock_queues: dict[str, ForkSafeLock] = {}
 
     @property
     def engine(self) -> Engine:
-        with self._opening:
-            if self._engine is None:
-                with self.reporting_failures(), self._in_use():
-                    self._engine = self._open()
-            return self._engine
+        return self._open().catalog
 
     @functools.cached_property
     def mask_key(self) -> bytes:
@@ -132,11 +135,16 @@ class Database(ABC):
         """Exclude other threads and processes. With `seconds=0` it gives None if the lock is taken."""
         return self._lock(self.engine, name, seconds)
 
+    def open_store(self) -> "BaseStore":
+        from extractor.storage.own_store import OwnStore
+
+        with self.lock("setup", SETUP_SECONDS):
+            return OwnStore(self._borrow_store)
+
     def close(self) -> None:
-        with self._opening:
-            if self._engine is not None:
-                self._engine.dispose()
-                self._engine = None
+        """Close the connections. The next use opens new ones."""
+        for engine in self._engines or ():
+            engine.dispose()
 
     @contextmanager
     def reporting_failures(self) -> Iterator[None]:
@@ -169,16 +177,15 @@ class Database(ABC):
     def vacuum(self) -> None:
         """Rid the disk of deleted text, as far as this backend lets us."""
 
-    @abstractmethod
-    def open_store(self) -> "BaseStore":
-        """The db's own LangGraph store. The same object serves after `close` and after a fork."""
-
     def peek_into_store(self, prefix: str, keys: Sequence[str]) -> dict[str, Any] | None:
         """The values in the db's own store, if they can be had without opening it, which loads LangChain."""
         return None
 
     @abstractmethod
-    def _create_engine(self) -> Engine: ...
+    def _create_engine(self, purpose: Literal["catalog", "store"]) -> Engine: ...
+
+    @abstractmethod
+    def _store_on(self, connection: Connection) -> "BaseStore": ...
 
     @abstractmethod
     def _transaction(self, engine: Engine) -> AbstractContextManager[Connection]: ...
@@ -194,16 +201,29 @@ class Database(ABC):
         """Surrounds every use of a connection."""
         return nullcontext()
 
-    def _open(self) -> Engine:
-        engine = self._create_engine()
-        try:
-            # Also held for the first connection: two switches to WAL at once can collide.
-            with self._lock(engine, "setup", SETUP_SECONDS):
-                migrations.upgrade(engine, str(self))
-        except BaseException:
-            engine.dispose()
-            raise
-        return engine
+    def _open(self) -> _Engines:
+        with self._opening:
+            if self._engines is None:
+                engine = self._create_engine("catalog")
+                try:
+                    # Also held for the first connection: two switches to WAL at once can collide.
+                    with self._in_use(), self._lock(engine, "setup", SETUP_SECONDS):
+                        migrations.upgrade(engine, str(self))
+                except BaseException:
+                    engine.dispose()
+                    raise
+                self._engines = _Engines(engine, self._create_engine("store"))
+            return self._engines
+
+    @contextmanager
+    def _borrow_store(self) -> Iterator["BaseStore"]:
+        engine = self._open().store
+        with self._in_use(), engine.connect() as connection:
+            try:
+                yield self._store_on(connection)
+            except BaseException:
+                connection.invalidate()  # It may stay broken, as SQLite's does after a failed commit.
+                raise
 
     @contextmanager
     def _lock(self, engine: Engine, name: str, seconds: float) -> Iterator[Lease | None]:

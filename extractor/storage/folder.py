@@ -1,5 +1,6 @@
 """A db in a folder: two SQLite files, and lock files."""
 
+import functools
 import os
 import sqlite3
 import time
@@ -16,11 +17,11 @@ from sqlalchemy.exc import OperationalError
 from extractor.errors import SetupError, StorageError
 from extractor.forking import ForkSafeLock
 from extractor.storage import database
-from extractor.storage.database import BUSY_SECONDS, SETUP_SECONDS, Database, Lease
+from extractor.storage.database import BUSY_SECONDS, Database, Lease
 from extractor.storage.sqlite import gate, rewrite, tune
 
 if TYPE_CHECKING:
-    from extractor.storage.folder_store import FolderStore
+    from langgraph.store.base import BaseStore
 
 OLDEST_SQLITE = (3, 35)
 
@@ -39,9 +40,6 @@ class FolderDatabase(Database):
         self.folder = Path(location).expanduser().absolute()
         # SQLite's busy handler sleeps in steps; threads queue far better on a lock.
         self._writing = ForkSafeLock()
-        self._pulses: dict[str, _Pulse] = {}
-        self._store: FolderStore | None = None
-        self._store_engine = _engine_for(self.folder / "store.sqlite")
         gate.watch(self)
 
     def __str__(self) -> str:
@@ -58,39 +56,27 @@ class FolderDatabase(Database):
             with self.reporting_failures(), gate.passing():
                 rewrite(path)
 
-    def open_store(self) -> "FolderStore":
-        from extractor.storage.folder_store import FolderStore
-
-        with self.lock("setup", SETUP_SECONDS), gate.passing():
-            self._store = self._store or FolderStore(self.folder / "store.sqlite")
-        return self._store
-
     def peek_into_store(self, prefix: str, keys: Sequence[str]) -> dict[str, Any] | None:
-        if self._store or not (self.folder / "store.sqlite").exists():
+        engine = self._open().store
+        if not (self.folder / "store.sqlite").exists():
             return None
         try:
-            with gate.passing(), self._store_engine.connect() as connection:
+            with gate.passing(), engine.connect() as connection:
                 rows = connection.exec_driver_sql(_STORED_VALUES, (prefix, orjson.dumps(keys).decode()))
                 return {key: orjson.loads(value) for key, value in rows}
         except OperationalError:
             return None  # It is not set up yet, or has another layout. The store itself knows what to do.
 
-    def disconnect(self) -> None:
-        """Close the connections. The next use opens new ones."""
-        if engine := self._engine:
-            engine.dispose()
-        self._store_engine.dispose()
-        if self._store:
-            self._store.disconnect()
-
-    def close(self) -> None:
-        super().close()
-        self.disconnect()
-
     def _in_use(self) -> AbstractContextManager[None]:
         return gate.passing()
 
-    def _create_engine(self) -> Engine:
+    def _store_on(self, connection: Connection) -> "BaseStore":
+        from langgraph.store.sqlite import SqliteStore
+
+        driver: Any = connection.connection.driver_connection
+        return SqliteStore(driver)
+
+    def _create_engine(self, purpose: str) -> Engine:
         if sqlite3.sqlite_version_info < OLDEST_SQLITE:
             raise SetupError(
                 f"A db folder needs SQLite 3.35 or later, and this Python has {sqlite3.sqlite_version}. "
@@ -101,7 +87,10 @@ class FolderDatabase(Database):
             _keep_out_of_git(self.folder)
         except OSError as error:
             raise SetupError(f"Cannot use {self.folder} as the db folder: {error.strerror}.") from error
-        return _engine_for(self.folder / "catalog.sqlite")
+        url = URL.create("sqlite", database=str(self.folder / f"{purpose}.sqlite"))
+        engine = create_engine(url, max_overflow=-1, hide_parameters=True)
+        event.listen(engine, "connect", lambda connection, _: tune(connection))
+        return engine
 
     @contextmanager
     def _transaction(self, engine: Engine) -> Iterator[Connection]:
@@ -115,8 +104,7 @@ class FolderDatabase(Database):
             self._writing.release()
 
     def _lease(self, engine: Engine, name: str) -> Lease:
-        pulse = self._pulses.setdefault(name, _Pulse(self.folder / f"{name}.pulse"))
-        return _FileLease(self.folder / f"{name}.lock", pulse)
+        return _FileLease(self.folder / f"{name}.lock")
 
 
 def _keep_out_of_git(folder: Path) -> None:
@@ -130,66 +118,48 @@ def _keep_out_of_git(folder: Path) -> None:
         file.write(b"*\n" if is_ours else b"\n".join([b"", *_IGNORED, b""]))
 
 
-def _engine_for(path: Path) -> Engine:
-    """An engine for one SQLite file. It connects on first use."""
-    engine = create_engine(URL.create("sqlite", database=str(path)), max_overflow=-1, hide_parameters=True)
-    event.listen(engine, "connect", lambda connection, _: tune(connection))
-    return engine
+class _FileLease(Lease):
+    """A file lock, whose holder keeps touching a second file.
 
-
-class _Pulse:
-    """A file that a lock's holder touches. Others time its silence by their own clocks."""
+    A frozen process keeps its lock, so others take it over by replacing the lock's file.
+    """
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._last_beat = 0
-        self._noticed_at = time.monotonic()
-
-    def beat(self) -> None:
-        self._path.touch()
-
-    def has_stopped(self) -> bool:
-        beat = self._path.stat().st_mtime_ns if self._path.exists() else -1
-        if beat != self._last_beat:
-            self._last_beat = beat
-            self._noticed_at = time.monotonic()
-        return time.monotonic() - self._noticed_at > database.LEASE_SECONDS
-
-
-class _FileLease(Lease):
-    """A file lock. A frozen process keeps its lock, so others take it over by replacing the file."""
-
-    def __init__(self, path: Path, pulse: _Pulse) -> None:
         super().__init__()
         self._path = path
-        self._pulse = pulse
+        self._pulse = path.with_suffix(".pulse")
         self._lock = FileLock(path)
         self._inode = 0
 
     def _take(self) -> bool:
         try:
             self._lock.acquire(blocking=False)
-            self._pulse.beat()
+            self._pulse.touch()
             self._inode = self._path.stat().st_ino
         except Timeout:
             # Windows cannot remove an open file, so there the wait runs into its time limit.
             with suppress(OSError):
-                if self._pulse.has_stopped():
+                beat = self._pulse.stat().st_mtime_ns
+                if time.monotonic() - _first_seen(self._pulse, beat) > database.LEASE_SECONDS:
                     self._path.unlink()
-                    self._pulse.beat()
+                    self._pulse.touch()
             return False
         except OSError as error:
             raise StorageError(f"Cannot lock {self._path}: {error.strerror}.") from error
         return True
 
     def _renew(self) -> bool:
-        try:
-            if self._path.stat().st_ino != self._inode:
-                return False
-            self._pulse.beat()
-        except OSError:
-            return False
-        return True
+        with suppress(OSError):
+            if self._path.stat().st_ino == self._inode:
+                self._pulse.touch()
+                return True
+        return False
 
     def _drop(self) -> None:
         self._lock.release()
+
+
+@functools.lru_cache(maxsize=256)
+def _first_seen(pulse: Path, beat: int) -> float:
+    """A holder's silence is timed by the waiter's own clock, since the wall clock can jump."""
+    return time.monotonic()

@@ -13,12 +13,11 @@ from sqlalchemy.exc import DBAPIError
 from extractor.errors import SetupError, needs_extra
 from extractor.forking import leave_to_parent, renew_after_fork
 from extractor.storage import database
-from extractor.storage.database import BUSY_SECONDS, SETUP_SECONDS, Database, Lease
+from extractor.storage.database import BUSY_SECONDS, Database, Lease
 
 if TYPE_CHECKING:
     import psycopg
-
-    from extractor.storage.postgres_store import PooledStore
+    from langgraph.store.base import BaseStore
 
 CONNECT_SECONDS = 10
 IDLE_TRANSACTION_SECONDS = 15
@@ -59,7 +58,6 @@ class PostgresDatabase(Database):
         self.conninfo = f"postgresql://{_login(user, password)}{parts['place']}{parts['query']}"
         # An `@` that is left over belongs to a password.
         self._name = f"postgresql://{_login(user, password and '***')}{parts['place'].rpartition('@')[2]}"
-        self._store: PooledStore | None = None
         renew_after_fork(self)
 
     def __str__(self) -> str:
@@ -74,25 +72,19 @@ class PostgresDatabase(Database):
     def vacuum(self) -> None:
         """Old row versions last until the server's own vacuum."""
 
-    def open_store(self) -> "PooledStore":
-        with needs_extra("postgres", "A Postgres db"):
-            from extractor.storage.postgres_store import PooledStore
-
-        with self.lock("setup", SETUP_SECONDS):
-            self._store = self._store or PooledStore(self.conninfo, _prepare_session)
-        return self._store
-
-    def close(self) -> None:
-        super().close()
-        if self._store:
-            self._store.disconnect()
-
     def after_fork(self) -> None:
-        if self._engine is not None:
-            leave_to_parent(self._engine.pool)
-            self._engine.dispose(close=False)
+        for engine in self._engines or ():
+            leave_to_parent(engine.pool)
+            engine.dispose(close=False)
 
-    def _create_engine(self) -> Engine:
+    def _store_on(self, connection: Connection) -> "BaseStore":
+        with needs_extra("postgres", "A Postgres db"):
+            from langgraph.store.postgres import PostgresStore
+
+        driver: Any = connection.execution_options(isolation_level="AUTOCOMMIT").connection.driver_connection
+        return PostgresStore(driver)
+
+    def _create_engine(self, purpose: str) -> Engine:
         with needs_extra("postgres", "A Postgres db"):
             import psycopg
 
@@ -107,14 +99,9 @@ class PostgresDatabase(Database):
             _prepare_session(connection)
             return connection
 
-        return create_engine(
-            "postgresql+psycopg://",
-            creator=connect,
-            pool_size=8,
-            max_overflow=8,
-            pool_pre_ping=True,
-            hide_parameters=True,
-        )
+        size = 8 if purpose == "catalog" else 2
+        pool = {"pool_size": size, "max_overflow": size, "pool_pre_ping": True}
+        return create_engine("postgresql+psycopg://", creator=connect, hide_parameters=True, **pool)
 
     def _password(self) -> str | None:
         import psycopg

@@ -8,10 +8,9 @@ import weakref
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
 
 from extractor.errors import StorageError
-from extractor.storage.database import BUSY_SECONDS
+from extractor.storage.database import BUSY_SECONDS, Database
 
 VACUUM_SECONDS = 60
 FORK_WAIT_SECONDS = 35
@@ -64,7 +63,7 @@ class ForkGate:
     """
 
     def __init__(self) -> None:
-        self._owners: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._owners: weakref.WeakSet[Database] = weakref.WeakSet()
         self._changed = threading.Condition()
         self._depth = _Depth()
         self._users = 0
@@ -72,8 +71,7 @@ class ForkGate:
         self._was_quiet = True
         self._is_safe = True
 
-    def watch(self, owner: object) -> None:
-        """Have its `disconnect` called before each fork."""
+    def watch(self, owner: Database) -> None:
         with self._changed:
             self._owners.add(owner)
 
@@ -102,7 +100,7 @@ class ForkGate:
             self._forks += 1
             self._was_quiet = self._changed.wait_for(lambda: not self._users, FORK_WAIT_SECONDS)
             for owner in list(self._owners) if self._was_quiet else ():
-                owner.disconnect()
+                owner.close()
 
     def after_fork_in_parent(self) -> None:
         with self._changed:

@@ -234,7 +234,7 @@ class LangGraphStore:
     def values(self, collection: str, scope: str, record_ids: Sequence[str]) -> list[dict[str, Any]]:
         """Those of the records that the store holds, in the order asked."""
         place = namespace(collection, scope)
-        if self._opened is None:
+        if self._owner == "own":
             self.check_owner()
             with self._reporting_failures():
                 found = self._database.peek_into_store(".".join(place), record_ids)

@@ -254,7 +254,7 @@ class _Overlap:
                 return
 
     def length(self, runs: Iterator[tuple[int, int]]) -> int:
-        """How many incoming messages the first run covers that is history, and no turn with the same words."""
+        """How many incoming messages the first run covers that is history, and no mere repeat."""
         questions = _places(self.incoming, _is_question)
         with_cleared_results = 0
         for old, sent in runs:
