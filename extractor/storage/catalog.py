@@ -5,12 +5,10 @@ with catalog.write() as transaction:
     transaction.rows(SessionRows).end(digest, expires_at)
 """
 
-import atexit
 import itertools
 import logging
 import os
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -94,19 +92,15 @@ class Catalog:
 
     def __init__(self, database: Database, users_store: "BaseStore | None" = None) -> None:
         self.database = database
-        self.store = LangGraphStore(database, users_store)
-        self.store.inspect = self._refill_emptied_store
+        self.store = LangGraphStore(database, users_store, self._refill_emptied_store)
         self.on_first_use: list[Callable[[], None]] = []
         """Each is called once, before the first transaction, to finish what a crash left undone."""
-        _catalogs.add(self)
+        self.location = str(database)
+        """The db's folder, or its URL without the password."""
+        weakref.finalize(self, database.disconnect)
 
     def __str__(self) -> str:
-        return str(self.database)
-
-    @property
-    def location(self) -> str:
-        """The db's folder, or its URL without the password."""
-        return str(self.database)
+        return self.location
 
     @contextmanager
     def read(self) -> Iterator[Transaction]:
@@ -249,12 +243,9 @@ class Catalog:
 
     def _queue_again(self, addresses: Sequence[Address]) -> None:
         """Put these records into the outbox as they are now."""
-        ids = defaultdict(list)
-        for collection, scope, record_id in addresses:
-            ids[collection, scope].append(record_id)
         with self.write(publish=False) as transaction:
-            for (collection, scope), some in ids.items():
-                transaction.collection(collection).republish(scope, some)
+            for (collection, scope), group in itertools.groupby(sorted(addresses), lambda one: one[:2]):
+                transaction.collection(collection).republish(scope, [one.record_id for one in group])
 
     def _refill_emptied_store(self, is_volatile: bool) -> None:
         """A lasting store that is empty may have been emptied on purpose, so that one only gets a warning."""
@@ -272,12 +263,3 @@ class Catalog:
                 "`memory.republish()` or `episodes republish` puts them back.",
                 self,
             )
-
-
-_catalogs: weakref.WeakSet[Catalog] = weakref.WeakSet()
-
-
-@atexit.register
-def _close_all() -> None:
-    for catalog in list(_catalogs):
-        catalog.close()

@@ -141,10 +141,15 @@ class Database(ABC):
         with self.lock("setup", SETUP_SECONDS):
             return OwnStore(self._borrow_store)
 
-    def close(self) -> None:
+    def disconnect(self) -> None:
         """Close the connections. The next use opens new ones."""
         for engine in self._engines or ():
             engine.dispose()
+
+    def close(self) -> None:
+        with self._opening:
+            self.disconnect()
+            self._engines = None
 
     @contextmanager
     def reporting_failures(self) -> Iterator[None]:

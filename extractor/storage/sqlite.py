@@ -100,7 +100,7 @@ class ForkGate:
             self._forks += 1
             self._was_quiet = self._changed.wait_for(lambda: not self._users, FORK_WAIT_SECONDS)
             for owner in list(self._owners) if self._was_quiet else ():
-                owner.close()
+                owner.disconnect()
 
     def after_fork_in_parent(self) -> None:
         with self._changed:

@@ -4,10 +4,11 @@ A store has no transactions. So each change is written to the outbox together wi
 published afterwards.
 """
 
+import asyncio
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -71,14 +72,10 @@ class OutboxRows(Rows):
         # An older row would overwrite this one on its retry, and keep a forgotten record's text on disk.
         ids = [record_id for _, record_id in values]
         self._connection.execute(_SUPERSEDED, {"ids": ids, "collection": collection})
-        rows = []
-        for (scope, record_id), value in values.items():
-            address = Address(collection, scope, record_id)
-            rows.append(
-                address._asdict() | {"value": None if value is None else orjson.dumps(value).decode()}
-            )
-            self.added.add(address)
+        changes = {Address(collection, *place): value for place, value in values.items()}
+        rows = [at._asdict() | {"value": new and orjson.dumps(new).decode()} for at, new in changes.items()]
         self._connection.execute(_ADD, rows)
+        self.added.update(changes)
 
     def due(self, after: int, limit: int) -> list[Change]:
         return [
@@ -140,33 +137,28 @@ def namespace(collection: str, scope: str) -> tuple[str, str]:
 
 def refuse_on_its_loop(store: "BaseStore | None") -> None:
     """An async store answers through its event loop, so a call that blocks that loop would wait for ever."""
-    if (loop := getattr(store, "_loop", None)) is None:
-        return
-    import asyncio
-
-    try:
-        running = asyncio.get_running_loop()
-    except RuntimeError:
-        return
-    if running is loop:
-        raise SetupError(
-            f"This call would block the event loop that your {type(store).__name__} runs on. Await its async "
-            "twin, such as `memory.arecall(...)`, or run it with `asyncio.to_thread`."
-        )
+    with suppress(RuntimeError):  # No loop runs in this thread.
+        if asyncio.get_running_loop() is getattr(store, "_loop", None):
+            raise SetupError(
+                f"This call would block the event loop that your {type(store).__name__} runs on. Await its "
+                "async twin, such as `memory.arecall(...)`, or run it with `asyncio.to_thread`."
+            )
 
 
 class LangGraphStore:
     """Where active records are published. A db remembers whose store that is, which we call its owner."""
 
-    def __init__(self, database: Database, users_store: "BaseStore | None" = None) -> None:
+    def __init__(
+        self, database: Database, users_store: "BaseStore | None", inspect: Callable[[bool], None]
+    ) -> None:
+        """`inspect` is called before a user's store is first used, with whether it forgets at a restart."""
+        self._inspect = inspect
         self._database = database
         self._opened = users_store
         self._owner = "own" if users_store is None else "user"
         self._is_owner_checked = False
         self._is_inspected = users_store is None
         self._is_runtimes = False
-        self.inspect: Callable[[bool], None] | None = None
-        """Called before a user's store is first used, with whether that store forgets at a restart."""
 
     def hand_over(self, runtimes_store: "BaseStore") -> None:
         """Use the store that a deployment gives its graphs, which is not known until a graph runs."""
@@ -186,12 +178,12 @@ class LangGraphStore:
     def prepare(self) -> None:
         """Check the owner, and refill a user's store that has lost its items."""
         self.check_owner()
-        if not self._is_inspected and self.inspect:
+        if not self._is_inspected:
             from langgraph.store.memory import InMemoryStore
 
             self._is_inspected = True
             try:
-                self.inspect(self._is_runtimes or isinstance(self._opened, InMemoryStore))
+                self._inspect(self._is_runtimes or isinstance(self._opened, InMemoryStore))
             except StorageError:
                 self._is_inspected = False
                 raise
@@ -227,9 +219,8 @@ class LangGraphStore:
             store.delete(place, "check")
         if found is None:
             raise StorageError("The LangGraph store took a record and did not give it back.")
-        return (
-            f"{'The db' if self._owner == 'own' else 'Your code'}'s LangGraph store keeps what it is given."
-        )
+        whose = "The db" if self._owner == "own" else "Your code"
+        return f"{whose}'s LangGraph store keeps what it is given."
 
     def values(self, collection: str, scope: str, record_ids: Sequence[str]) -> list[dict[str, Any]]:
         """Those of the records that the store holds, in the order asked."""

@@ -36,11 +36,15 @@ def opening(memory, name="1"):
         (LAMP, KETTLE),
         (LAMP, LAMP[:2]),
         (
+            chat("Contact form: my order 4417 is late.", "The courier lost it, so I have sent another."),
+            chat("Contact form: my order 9082 is late.", "It waits at the depot until Friday at noon."),
+        ),
+        (
             chat("荷物がまだ届きません。", "再送しました。"),
             chat("パスワードを忘れました。", "再設定しました。"),
         ),
     ],
-    ids=["other words", "one greeting and policy", "only its greeting", "Japanese"],
+    ids=["other words", "one greeting and policy", "only its greeting", "one form", "Japanese"],
 )
 def test_an_unrelated_conversation_is_refused_and_nothing_is_lost(make, first, second):
     memory = make()

@@ -3,11 +3,11 @@
 import itertools
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import get_args
 
-from extractor.errors import DamagedError, InputError, OtherUserError
+from extractor.errors import InputError, OtherUserError
 from extractor.pipeline.accept.reconcile import own_start
 from extractor.pipeline.accept.revisions import Reviser, Revision, as_said
 from extractor.pipeline.commit.committer import Committer
@@ -65,8 +65,6 @@ class Accepted:
 
     conversation: Conversation
     transcript: Transcript
-    replaced: Conversation | None = None
-    """What stood under its id, if that said something else."""
     row: Conversation | None = None
     """The conversation as the caller has just written it, which spares the commit a read."""
 
@@ -78,12 +76,6 @@ class Replacement:
     conversation: Conversation
     is_unrelated: bool
     """False for an edited or a grown version of it."""
-
-
-@dataclass(frozen=True)
-class _Plan:
-    known: Conversation | None
-    revision: Revision
 
 
 class Acceptor:
@@ -101,11 +93,10 @@ class Acceptor:
         """
         said = as_said(identified(raw))
         while True:
-            plan = self._plan(said, terms)
-            if isinstance(plan, Report):
-                return plan
-            seen, revision = plan.known, plan.revision
-            clean = revision.transcript
+            revision = self._revise(said, terms)
+            if isinstance(revision, Report):
+                return revision
+            seen, clean = revision.known, revision.transcript
             if seen and seen.user is None and clean.user:
                 # First, so that no moment has a user's conversation with episodes that everybody sees whole.
                 self._hand_over(seen, clean.user)
@@ -133,66 +124,54 @@ class Acceptor:
         self, raw: Transcript, is_done: IsDone | None, same_id: SameId | None = None
     ) -> Transcript | Report:
         """What `accept` would store, report or raise, without writing."""
-        plan = self._plan_replacing(as_said(identified(raw)), same_id)
+        revision = self._replacing(as_said(identified(raw)), same_id)
         with self._catalog.read() as transaction:
-            report = _nothing_to_do(transaction, plan.known, plan.revision, Terms(is_done=is_done))
-        return report or plan.revision.transcript
+            report = _nothing_to_do(transaction, revision.known, revision, Terms(is_done=is_done))
+        return report or revision.transcript
 
     def would_replace(self, raw: Transcript) -> Replacement | None:
         """What stands under this transcript's id, unless that is nothing, or says the very same."""
         said = as_said(identified(raw))
-        plan = self._plan_replacing(said, "keep_both")
-        if plan.known:
-            is_same = plan.known.content_hash == plan.revision.content_hash
-            return None if is_same else Replacement(plan.known, is_unrelated=False)
-        holder = self._get(said)
-        return Replacement(holder, is_unrelated=True) if holder else None
+        revision = self._replacing(said, "keep_both")
+        holder = revision.known or self._get(said)
+        if holder is None or (revision.known and holder.content_hash == revision.content_hash):
+            return None
+        return Replacement(holder, is_unrelated=revision.known is None)
 
     def id_for(self, thread_id: str, scope: str, user: str | None) -> str:
         """Where a live thread's turns go: its id is its first user's, and each further user has a part."""
         with self._catalog.read() as transaction:
             return _own_id(thread_id, user, _sides(transaction, thread_id, scope))
 
-    def _plan(self, said: Transcript, terms: Terms) -> _Plan | Report:
+    def _revise(self, said: Transcript, terms: Terms) -> Revision | Report:
         if terms.live:
-            return self._plan_live(said, terms.live)
+            return self._following(said, terms.live)
         if not terms.append:
-            return self._plan_replacing(said, terms.same_id)
+            return self._replacing(said, terms.same_id)
         known = self._get(said)
-        return _Plan(known, self._reviser.appending(known, _with_owner(said, known), None, is_current=False))
+        return self._reviser.appending(known, _with_owner(said, known), None, is_current=False)
 
-    def _plan_replacing(self, said: Transcript, same_id: SameId | None) -> _Plan:
+    def _replacing(self, said: Transcript, same_id: SameId | None) -> Revision:
         """What was kept beside an unrelated conversation has `~2` or so after its id, and is found there."""
-        known = self._get(said)
-        plan = self._as_version_of(known, said)
-        for number in itertools.count(2):
-            if plan:
-                return plan
-            beside = said.model_copy(update={"id": f"{said.id}~{number}"})
-            other = self._get(beside)
-            if other is None and same_id != "keep_both":
+        for number in itertools.count(1):
+            beside = said if number == 1 else said.model_copy(update={"id": f"{said.id}~{number}"})
+            known = self._get(beside)
+            if known is None and number > 1 and same_id != "keep_both":
                 break
-            plan = self._as_version_of(other, beside)
+            if not (known and (known.recipe == TASK or _has_other_user(said, known))):
+                revision = self._reviser.replacing(known, _with_owner(beside, known))
+                if not revision.starts_anew:
+                    return revision
+        known = self._get(said)
         said = _with_owner(said, known)
         if same_id == "refuse":
             raise InputError(
                 f"An unrelated conversation in scope {said.scope} has the id {said.id}, so this is left out. "
                 "Pass --same-id keep_both or --same-id replace (same_id= in code), or use another scope."
             )
-        return _Plan(known, replace(self._reviser.replacing(None, said), starts_anew=True))
+        return self._reviser.fresh(known, said, starts_anew=True)
 
-    def _as_version_of(self, known: Conversation | None, said: Transcript) -> _Plan | None:
-        if known and (known.recipe == TASK or _has_other_user(said, known)):
-            return None
-        said = _with_owner(said, known)
-        try:
-            revision = self._reviser.replacing(known, said)
-        except DamagedError:
-            # Nothing of it can be read, so nothing is lost.
-            revision = self._reviser.replacing(None, said)
-        return None if revision.starts_anew else _Plan(known, revision)
-
-    def _plan_live(self, said: Transcript, live: LiveHistory) -> _Plan | Report:
+    def _following(self, said: Transcript, live: LiveHistory) -> Revision | Report:
         """Take from an agent's history only what is this user's, since several may share its thread."""
         thread_id, scope = said.identity, said.scope or DEFAULT_SCOPE
         with self._catalog.read() as transaction:
@@ -214,11 +193,9 @@ class Acceptor:
             log.info("A turn of conversation %s was not recorded. %s", own_id, _NOT_THEIRS)
             return transcript_report(said, "unchanged", _NOT_THEIRS)
         if live.starts_over and live.is_current:
-            return _Plan(known, replace(self._reviser.replacing(None, said), starts_anew=True))
+            return self._reviser.fresh(known, said, starts_anew=True)
         # Without users, no turn is somebody else's.
-        return _Plan(
-            known, self._reviser.appending(known, said, own_from if said.user else 0, live.is_current)
-        )
+        return self._reviser.appending(known, said, own_from if said.user else 0, live.is_current)
 
     def _hand_over(self, visit: Conversation, user: str) -> None:
         """A visitor has signed in. Their sub-agents' tasks go first, so that a crash cannot miss them."""
@@ -251,7 +228,7 @@ class Acceptor:
             transaction.transcripts.put_fingerprints(key, self._reviser.mask_key_id, fingerprints)
         if terms.enqueue:
             terms.enqueue(transaction, conversation)
-        return Accepted(conversation, clean, None if is_same else known, row=conversation)
+        return Accepted(conversation, clean, row=conversation)
 
     def _get(self, said: Transcript) -> Conversation | None:
         with self._catalog.read() as transaction:
@@ -310,11 +287,9 @@ def _nothing_to_do(
     """The report for a transcript that a tombstone keeps out, or that has been extracted just as it is."""
     clean = revision.transcript
     if known is None and not terms.restore_forgotten:
+        whose = (key_of(clean), clean.scope or DEFAULT_SCOPE, clean.user)
         text = None if terms.append else revision.content_hash
-        scope = clean.scope or DEFAULT_SCOPE
-        why = transaction.tombstones.forbid(
-            key_of(clean), scope, clean.user, clean.ended_at, content_hash=text
-        )
+        why = transaction.tombstones.forbid(*whose, clean.ended_at, content_hash=text)
         return transcript_report(clean, "skipped", _WHY_KEPT_OUT[why]) if why else None
     if not known or known.status not in ("stored", "skipped") or known.content_hash != revision.content_hash:
         return None

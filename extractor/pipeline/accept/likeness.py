@@ -33,10 +33,6 @@ _TELLING_CHARACTERS = 8
 
 _PIECE_BYTES = 6
 _CHARACTERS_COMPARED = 20_000
-_SURVIVING = 0.6
-"""A version of a conversation keeps this share of what its user said."""
-_NEARLY_ALL = 0.8
-"""Or this share of all that was said, as when its only question was reworded."""
 
 
 class MessageMatcher:
@@ -95,12 +91,11 @@ def are_alike(one: Any, other: Any) -> bool:
 def is_version_of(stored: Sequence[Message], new: Sequence[Message]) -> bool:
     """Whether `new` is the stored conversation, edited or grown. Both are redacted.
 
-    The user's turns decide, since an agent greets everybody alike and its tools give everybody the same data.
+    An agent greets everybody alike, and users may fill in one form, so neither side's words decide alone.
     """
-    return (
-        _surviving(stored, new, {"user"}) >= _SURVIVING
-        or _surviving(stored, new, {"user", "assistant"}) >= _NEARLY_ALL
-    )
+    asked, spoken = (_surviving(stored, new, roles) for roles in ({"user"}, {"user", "assistant"}))
+    # It has grown or was answered again; a question was reworded; or both, a little.
+    return asked >= 0.95 or spoken >= 0.8 or (asked >= 0.6 and spoken >= 0.5)
 
 
 def _surviving(stored: Sequence[Message], new: Sequence[Message], roles: set[str]) -> float:

@@ -10,7 +10,7 @@ from typing import Any
 import orjson
 from cachetools import TTLCache
 
-from extractor.errors import InputError, TooLargeError
+from extractor.errors import DamagedError, InputError, TooLargeError
 from extractor.forking import ForkSafeLock
 from extractor.pipeline.accept.likeness import (
     MessageMatcher,
@@ -46,6 +46,8 @@ class Revision:
     redactor: Redactor
     """It knows the placeholders given out so far."""
     characters: int
+    known: Conversation | None = None
+    """The conversation that it revises, as that was read."""
     kept: int = 0
     """How many of the messages are stored already, just as they are here."""
     sealed: list[str] = field(default_factory=list)
@@ -67,14 +69,22 @@ class Reviser:
     def mask_key_id(self) -> str:
         return hashlib.blake2s(digest_size=4, key=self._catalog.database.mask_key).hexdigest()
 
+    def fresh(self, known: Conversation | None, said: Transcript, *, starts_anew: bool = False) -> Revision:
+        """`said` alone, whatever is stored."""
+        redactor = self._redactor(conversation_key(said.scope or "", said.identity), None)
+        return replace(_whole(redacted(said, redactor), redactor), known=known, starts_anew=starts_anew)
+
     def replacing(self, known: Conversation | None, said: Transcript) -> Revision:
         """`said` takes the stored transcript's place. If the two say the same, the hash stays as it is."""
-        revision = self._fresh(said)
+        revision = self.fresh(known, said)
         if known is None or known.content_hash == revision.content_hash:
             return revision
-        with self._catalog.read() as transaction:
-            stored = transaction.transcripts.get(known.key)
-            episodes = [] if stored else transaction.episodes.of_conversation(known.key)
+        try:
+            with self._catalog.read() as transaction:
+                stored = transaction.transcripts.get(known.key)
+                episodes = [] if stored else transaction.episodes.of_conversation(known.key)
+        except DamagedError:
+            return revision  # Nothing of it can be read, so nothing is lost.
         if stored and _says_the_same(stored, known.redaction_version, said, revision.transcript):
             return replace(revision, content_hash=known.content_hash)
         turns = [Message(role="user", content=turn) for episode in episodes for turn in episode.user_turns]
@@ -89,7 +99,7 @@ class Reviser:
         If that history `is_current`, it outranks the stored one, so an edit or a regeneration is followed.
         """
         if known is None:
-            return self._fresh(said)
+            return self.fresh(None, said)
         with self._lock:
             # Taken out, since its redactor must not serve two threads at once.
             at_hand = self._live.pop(_stamp(known), None)
@@ -108,17 +118,14 @@ class Reviser:
         new = said.model_copy(update={"messages": alignment.new_messages(own_from or 0)})
         revision = _extended(before, new)
         is_appended = revision.transcript.messages[: len(stored.messages)] == stored.messages
-        return replace(revision, sealed=known.sealed, kept=len(stored.messages) if is_appended else 0)
+        kept = len(stored.messages) if is_appended else 0
+        return replace(revision, known=known, sealed=known.sealed, kept=kept)
 
     def keep_at_hand(self, conversation: Conversation, revision: Revision) -> None:
         """Call it once `revision` is stored as `conversation`."""
         if _weight(revision) <= LIVE_BYTES:
             with self._lock:
                 self._live[_stamp(conversation)] = replace(revision, starts_anew=False)
-
-    def _fresh(self, said: Transcript) -> Revision:
-        redactor = self._redactor(conversation_key(said.scope or "", said.identity), None)
-        return _whole(redacted(said, redactor), redactor)
 
     def _resumed(self, known: Conversation) -> Revision | None:
         """The stored transcript, with a redactor that goes on where the last one stopped."""
@@ -151,12 +158,11 @@ class Reviser:
 
     def _after_pruning(self, known: Conversation, said: Transcript) -> Revision:
         """What came from the pruned turns is sealed, unless the client has sent those turns again."""
-        revision = self._fresh(said)
-        messages = revision.transcript.messages
+        revision = self.fresh(known, said)
         with self._catalog.read() as transaction:
             episodes = transaction.episodes.of_conversation(known.key)
             preferences = transaction.preferences.of_conversations([known.key])
-        sealed = [episode.id for episode in episodes if not _is_retold(episode, messages)]
+        sealed = [episode.id for episode in episodes if not _is_retold(episode, revision.transcript.messages)]
         starts_anew = len(sealed) == len(episodes)
         return replace(revision, sealed=sealed + [each.id for each in preferences], starts_anew=starts_anew)
 
