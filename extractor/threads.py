@@ -41,9 +41,7 @@ class DaemonPool:
             self._is_closed = False
             self._calls.append((future, call))
             if len(self._calls) > self._idle and self._threads < self._size:
-                threading.Thread(
-                    target=self._serve, name=f"episodes-{self._threads + 1}", daemon=True
-                ).start()
+                threading.Thread(target=self._serve, name="episodes-pool", daemon=True).start()
                 self._threads += 1
             self._changed.notify()
         return future

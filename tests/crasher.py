@@ -10,6 +10,7 @@ from extractor.pipeline.accept.acceptor import Acceptor
 from extractor.storage.episodes import EpisodeRows
 from extractor.storage.store import LangGraphStore
 from extractor.storage.transcripts import TranscriptRows
+from tests.recall.cases import WordCounts
 from tests.samples import PARCEL
 
 STEPS = {
@@ -32,7 +33,7 @@ if __name__ == "__main__":
         os.kill(os.getpid(), signal.SIGKILL)
 
     setattr(owner, name, die)
-    memory = EpisodeManager("verbatim", db=sys.argv[1])
+    memory = EpisodeManager("verbatim", db=sys.argv[1], embeddings=WordCounts(32))
     if not memory.status().pending:
         memory.submit(PARCEL, conversation_id="c1")
     memory.drain()

@@ -23,15 +23,8 @@ class Takeaway(Record):
         """The takeaway of an episode as its viewer may see it, or None if it has none."""
         if not episode.takeaway:
             return None
-        return cls(
-            text=episode.takeaway,
-            purpose=episode.purpose,
-            episode_id=episode.id,
-            conversation_id=episode.conversation_id,
-            occurred_at=episode.occurred_at,
-            outcome=episode.outcome,
-            score=episode.score,
-        )
+        copied = {name: getattr(episode, name) for name in cls.model_fields.keys() - {"text", "episode_id"}}
+        return cls(text=episode.takeaway, episode_id=episode.id, **copied)
 
 
 class Precedent(Record):

@@ -16,7 +16,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import ValidationError
 from sqlalchemy import ColumnElement, Connection, Engine, Table, bindparam, delete, func, select
@@ -41,6 +41,8 @@ LEASE_SECONDS = 10.0
 RENEWALS_PER_LEASE = 5
 PAGE = 500
 """How many rows a long listing reads in one transaction."""
+
+Purpose = Literal["catalog", "store"]
 
 log = logging.getLogger(__name__)
 
@@ -89,26 +91,20 @@ class Lease(ABC):
         """Give the lock up, if it is held, and free what the attempt used."""
 
 
-class _Engines(NamedTuple):
-    """Each has its own pool, so that the store is never kept waiting by the transactions that need it."""
-
-    catalog: Engine
-    store: Engine
-
-
 class Database(ABC):
     """A folder or a Postgres db. It is opened, and created or migrated, on first use."""
 
     is_postgres: bool
 
     def __init__(self) -> None:
-        self._engines: _Engines | None = None
+        self._engines: dict[Purpose, Engine] = {}
+        """Each has its own pool, so that the store never waits for the transactions that need it."""
         self._opening = ForkSafeLock()
         self._lock_queues: dict[str, ForkSafeLock] = {}
 
     @property
     def engine(self) -> Engine:
-        return self._open().catalog
+        return self._open()["catalog"]
 
     @functools.cached_property
     def mask_key(self) -> bytes:
@@ -143,13 +139,13 @@ class Database(ABC):
 
     def disconnect(self) -> None:
         """Close the connections. The next use opens new ones."""
-        for engine in self._engines or ():
+        for engine in self._engines.values():
             engine.dispose()
 
     def close(self) -> None:
         with self._opening:
             self.disconnect()
-            self._engines = None
+            self._engines = {}
 
     @contextmanager
     def reporting_failures(self) -> Iterator[None]:
@@ -187,7 +183,7 @@ class Database(ABC):
         return None
 
     @abstractmethod
-    def _create_engine(self, purpose: Literal["catalog", "store"]) -> Engine: ...
+    def _create_engine(self, purpose: Purpose) -> Engine: ...
 
     @abstractmethod
     def _store_on(self, connection: Connection) -> "BaseStore": ...
@@ -206,9 +202,9 @@ class Database(ABC):
         """Surrounds every use of a connection."""
         return nullcontext()
 
-    def _open(self) -> _Engines:
+    def _open(self) -> dict[Purpose, Engine]:
         with self._opening:
-            if self._engines is None:
+            if not self._engines:
                 engine = self._create_engine("catalog")
                 try:
                     # Also held for the first connection: two switches to WAL at once can collide.
@@ -217,12 +213,12 @@ class Database(ABC):
                 except BaseException:
                     engine.dispose()
                     raise
-                self._engines = _Engines(engine, self._create_engine("store"))
+                self._engines = {"catalog": engine, "store": self._create_engine("store")}
             return self._engines
 
     @contextmanager
     def _borrow_store(self) -> Iterator["BaseStore"]:
-        engine = self._open().store
+        engine = self._open()["store"]
         with self._in_use(), engine.connect() as connection:
             try:
                 yield self._store_on(connection)

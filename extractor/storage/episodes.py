@@ -5,7 +5,7 @@ from typing import NamedTuple, get_args
 
 from sqlalchemy import ColumnElement, Select, bindparam, delete, insert, select, tuple_, update
 
-from extractor.errors import InputError, NotFoundError
+from extractor.errors import NotFoundError
 from extractor.records import EpisodeState, Filters, StoredEpisode
 from extractor.records.conversation import conversation_key
 from extractor.records.filters import labels
@@ -71,8 +71,6 @@ class EpisodeRows(PublishedRows):
         return in_order([StoredEpisode.model_validate_json(record) for record in records])
 
     def listing(self, filters: Filters, limit: int | None, offset: int = 0) -> list[StoredEpisode]:
-        if (limit or 0) < 0 or offset < 0:
-            raise InputError("limit and offset cannot be negative.")
         return self._read(_newest_first(filters).limit(limit).offset(offset))
 
     def page(self, filters: Filters, after: StoredEpisode | None) -> list[StoredEpisode]:

@@ -57,7 +57,7 @@ class FolderDatabase(Database):
                 rewrite(path)
 
     def peek_into_store(self, prefix: str, keys: Sequence[str]) -> dict[str, Any] | None:
-        engine = self._open().store
+        engine = self._open()["store"]
         if not (self.folder / "store.sqlite").exists():
             return None
         try:

@@ -73,7 +73,7 @@ class PostgresDatabase(Database):
         """Old row versions last until the server's own vacuum."""
 
     def after_fork(self) -> None:
-        for engine in self._engines or ():
+        for engine in self._engines.values():
             leave_to_parent(engine.pool)
             engine.dispose(close=False)
 

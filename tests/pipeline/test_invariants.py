@@ -5,6 +5,7 @@ import json
 import re
 from dataclasses import dataclass, field
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -18,10 +19,10 @@ from hypothesis.stateful import (
 )
 from sqlalchemy import select
 
-from extractor import InputError
+from extractor import ConversationTracker, InputError, StorageError
 from extractor.storage.index import STATES, VERDICTS, entries, key
 from tests.recall.cases import WordCounts
-from tests.samples import chat, on_disk, tool_use
+from tests.samples import chat, on_disk, tool_use, wait_for
 
 CHATS = st.sampled_from(["a", "b", "c"])
 USERS = st.sampled_from(["ann", "bo"])
@@ -121,6 +122,22 @@ class Operations(RuleBasedStateMachine):
             sender.submit(history + turn, conversation_id=name, scope=self.scope, append=True)
             known.transcript = known.transcript + turn
         self.append(name, 0)
+
+    @rule(name=CHATS)
+    def wait_out_an_outage(self, name):
+        """The turn is written when the db is back, without another turn."""
+        known = self.expected.get(name)
+        if not (known and known.transcript):
+            return
+        known.words.append(word := new_word())
+        known.transcript = known.transcript + chat(f"Is {word} there?", "Yes, it is.")
+        whose = {"conversation_id": name, "scope": self.scope, "user": f"{self.scope}-{known.user}"}
+        with ConversationTracker(self.memory, worker=False, timeout=60) as tracker:
+            with mock.patch.object(
+                self.memory.components.catalog, "write", side_effect=StorageError("Down.")
+            ):
+                tracker.after_turn(known.transcript, **whose)
+            wait_for(lambda: word in self.memory.transcript(name, scope=self.scope).model_dump_json())
 
     @precondition(lambda self: self.expected)
     @rule()
@@ -272,7 +289,8 @@ class Operations(RuleBasedStateMachine):
         assert records(self.exported(self.elsewhere)) == records(here)
 
 
-def test_any_sequence_of_operations_keeps_the_invariants(db, make, tmp_path):
+def test_any_sequence_of_operations_keeps_the_invariants(db, make, tmp_path, monkeypatch):
+    monkeypatch.setattr("extractor.agents.recording.RETRY_SECONDS", (0.02, 0.02))
     memory = make("verbatim", db=db, embeddings=WordCounts(64))
     other_process = make("verbatim", db=db, embeddings=WordCounts(64))
     elsewhere = make("verbatim", db=tmp_path / "elsewhere", embeddings=WordCounts(64))

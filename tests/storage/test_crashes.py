@@ -10,6 +10,7 @@ import pytest
 from extractor.jobs.attempt import MAX_CRASHES
 from tests.crasher import STEPS
 from tests.provider import MODEL
+from tests.recall.cases import WordCounts
 from tests.samples import PARCEL, PASSWORD, ROOT, records, start, wait_for, write_lines
 
 
@@ -28,7 +29,7 @@ def crash(db, step):
 @pytest.mark.parametrize("step", STEPS)
 def test_the_next_run_converges_after_a_kill_at_any_step(db, make, step):
     crash(db, step)
-    memory = make("verbatim", db=db)
+    memory = make("verbatim", db=db, embeddings=WordCounts(32))
     if step == "while accepting":  # It never returned, so the caller knows to send it again.
         assert memory.status().pending == 0
         memory.submit(PARCEL, conversation_id="c1")
@@ -43,7 +44,7 @@ def test_the_next_run_converges_after_a_kill_at_any_step(db, make, step):
 def test_a_conversation_that_keeps_killing_the_worker_ends_as_failed(make, tmp_path):
     for _ in range(MAX_CRASHES):
         crash(tmp_path / "db", "during the model call")
-    memory = make("verbatim")
+    memory = make("verbatim", embeddings=WordCounts(32))
     memory.submit(PASSWORD)
 
     done = memory.drain()

@@ -40,19 +40,14 @@ class Change:
     """The changed episodes as they were, by id."""
 
 
+@dataclass(frozen=True)
 class Committer:
     """The one way that episodes change."""
 
-    def __init__(
-        self,
-        catalog: Catalog,
-        index: RecallIndex,
-        revise_lessons: Callable[[Transaction, Sequence[str]], None],
-    ) -> None:
-        """`revise_lessons` gets the ids of changed and removed episodes, inside their transaction."""
-        self._catalog = catalog
-        self._index = index
-        self._revise_lessons = revise_lessons
+    catalog: Catalog
+    index: RecallIndex
+    revise_lessons: Callable[[Transaction, Sequence[str]], None]
+    """It gets the ids of changed and removed episodes, inside their transaction."""
 
     def commit(
         self,
@@ -79,16 +74,15 @@ class Committer:
             if after is None or after.conversation is None:
                 return None
             conversation = after.conversation
-            episodes = in_order([_owned(episode, conversation) for episode in after.episodes])
-            episodes = with_shared_copies(
-                episodes, before.episodes, lambda: transcript or self._transcript(key)
-            )
+            # A conversation may get its user late, as when a visitor signs in.
+            owner = {"user": conversation.user}
+            owned = in_order([one if one.user else one.model_copy(update=owner) for one in after.episodes])
+            episodes = with_shared_copies(owned, before.episodes, lambda: transcript or self._transcript(key))
             change = _difference(before.episodes, episodes)
             written = [*change.added, *change.changed]
-            entries = self._index.prepare(
-                [e for e in written if self._index.needs_embedding(change.before.get(e.id), e)]
-            )
-            with self._catalog.write(publish=publish) as transaction:
+            reworded = [e for e in written if self.index.needs_embedding(change.before.get(e.id), e)]
+            entries = self.index.prepare(reworded)
+            with self.catalog.write(publish=publish) as transaction:
                 if transaction.conversations.lock(key) != before.conversation:
                     continue
                 shown = transaction.uses.unrated_in(key)
@@ -138,20 +132,20 @@ class Committer:
         transaction.episodes.add(change.added)
         embedded = {entry.episode.id for entry in entries}
         reworded = [episode.id for episode in change.changed if episode.id in embedded]
-        self._index.remove(transaction, [*change.removed, *reworded])
-        self._index.update(transaction, [episode for episode in change.changed if episode.id not in embedded])
-        self._index.add(transaction, entries)
+        self.index.remove(transaction, [*change.removed, *reworded])
+        self.index.update(transaction, [episode for episode in change.changed if episode.id not in embedded])
+        self.index.add(transaction, entries)
         count_terms(transaction, [*change.added, *change.changed], change.before)
         if touched := [*change.removed, *(episode.id for episode in change.changed)]:
-            self._revise_lessons(transaction, touched)
+            self.revise_lessons(transaction, touched)
 
     def _read(self, key: str) -> Stored:
-        with self._catalog.read() as transaction:
+        with self.catalog.read() as transaction:
             return Stored(transaction.conversations.get(key), transaction.episodes.of_conversation(key))
 
     def _transcript(self, key: str) -> Transcript | None:
         try:
-            with self._catalog.read() as transaction:
+            with self.catalog.read() as transaction:
                 return transaction.transcripts.get(key)
         except DamagedError:
             return None  # It is reported to whoever reads it. Without it, other users are only shown less.
@@ -175,13 +169,6 @@ def _verdict_of(conversation: Conversation, episodes: Sequence[StoredEpisode]) -
 def _score(transaction: Transaction, episode: StoredEpisode, explicit: bool) -> float:
     good, bad, _ = transaction.uses.tally(episode.id, explicit=explicit)
     return (good - bad) / (good + bad + PRIOR_USES)
-
-
-def _owned(episode: StoredEpisode, conversation: Conversation) -> StoredEpisode:
-    """A conversation may get its user late, as when a visitor signs in."""
-    if episode.user is None and conversation.user is not None:
-        return episode.model_copy(update={"user": conversation.user})
-    return episode
 
 
 def _difference(before: Sequence[StoredEpisode], after: Sequence[StoredEpisode]) -> Change:
