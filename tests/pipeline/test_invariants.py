@@ -290,7 +290,7 @@ class Operations(RuleBasedStateMachine):
 
 
 def test_any_sequence_of_operations_keeps_the_invariants(db, make, tmp_path, monkeypatch):
-    monkeypatch.setattr("extractor.agents.recording.RETRY_SECONDS", (0.02, 0.02))
+    monkeypatch.setattr("extractor.agents.recording.RETRY_SECONDS", 0.02)
     memory = make("verbatim", db=db, embeddings=WordCounts(64))
     other_process = make("verbatim", db=db, embeddings=WordCounts(64))
     elsewhere = make("verbatim", db=tmp_path / "elsewhere", embeddings=WordCounts(64))
