@@ -42,9 +42,10 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(orjson.dumps(parts, option=orjson.OPT_SORT_KEYS)).hexdigest()[:32]
 
 
-def _storable_text(value: object) -> object:
-    # Postgres refuses NUL, and UTF-8 cannot encode a lone surrogate.
-    return _UNSTORABLE.sub("\ufffd", value) if isinstance(value, str) else value
+def _storable_text(value: Any) -> object:
+    # Postgres refuses NUL, and UTF-8 cannot encode a lone surrogate. Plain ASCII is spared the search.
+    is_sound = not isinstance(value, str) or (value.isascii() and "\0" not in value)
+    return value if is_sound else _UNSTORABLE.sub("\ufffd", value)
 
 
 def storable(value: object, depth: int = 0) -> Any:

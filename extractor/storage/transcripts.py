@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from pydantic import ValidationError
-from sqlalchemy import Connection, Table, bindparam, desc, exists, func, literal, select, union_all
+from sqlalchemy import Connection, Table, Text, bindparam, desc, exists, func, literal, select, union_all
 
 from extractor.errors import DamagedError
 from extractor.records import Transcript
@@ -15,7 +15,7 @@ from extractor.storage.database import Rows
 from extractor.storage.learning import task_entries
 from extractor.storage.tables import appendices, conversations, fingerprints, transcripts
 
-_KEY = bindparam("key")
+_KEY = bindparam("key", type_=Text)
 # One statement, so that it cannot see a transcript together with the appendices of another version.
 _PARTS = union_all(
     select(literal(0).label("position"), transcripts.c.record).where(transcripts.c.key == _KEY),

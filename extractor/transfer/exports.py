@@ -323,13 +323,13 @@ class Importer:
 def _upgraded(kind: str, fields: Fields) -> Fields:
     """An older format's record, as the migrations would have left it."""
     # Imported late, since they load Alembic.
-    from extractor.storage.migrations.versions.v0009_shared_copies import with_holds
+    from extractor.storage.migrations.versions.v0009_shared_copies import upgraded_episode
     from extractor.storage.migrations.versions.v0011_retention import with_rewrite
     from extractor.storage.migrations.versions.v0013_changing_rules import upgraded_lesson
 
     with suppress(KeyError, TypeError, AttributeError):  # It is malformed, and validation will say where.
         if kind == "conversation":
-            episodes = [with_holds(episode) for episode in fields["episodes"]]
+            episodes = [upgraded_episode(episode) for episode in fields["episodes"]]
             return fields | {"conversation": with_rewrite(fields["conversation"]), "episodes": episodes}
         if kind == "lesson":
             return fields | {"lesson": upgraded_lesson(fields["lesson"])}

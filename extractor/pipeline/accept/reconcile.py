@@ -90,6 +90,7 @@ def align(
     boundary = start + _count_resent(stored[stored_start:], incoming[start:], is_same)
 
     search = _TwinSearch(stored, is_same)
+    known_calls = _call_ids(stored)
     new = []
     twins = {}
     cursor = len(stored)
@@ -100,7 +101,9 @@ def align(
             place = search.find(message, cursor)
         if place is not None:
             twins[at] = cursor = place
-        elif at >= boundary or not search.is_shortened(message):
+        elif at >= boundary or message.role == "system" or _is_spoken(message):
+            new.append(at)
+        elif _call_ids([message]) - known_calls:  # Under a known id, the client has only cleared it.
             new.append(at)
     return Alignment(stored, incoming, new[::-1], dict(reversed(twins.items())))
 
@@ -151,10 +154,6 @@ class _TwinSearch:
         self._is_same = is_same
 
     @functools.cached_property
-    def _call_ids(self) -> set[str]:
-        return _call_ids(self._stored)
-
-    @functools.cached_property
     def _by_key(self) -> dict[object, list[int]]:
         places = defaultdict(list)
         for place, message in enumerate(self._stored):
@@ -174,10 +173,6 @@ class _TwinSearch:
                 if self._is_same.has_same_words(self._stored[place], message):
                     return place
         return None
-
-    def is_shortened(self, message: Message) -> bool:
-        """An old call or result that looks new has been cleared by the client, unless its id is new too."""
-        return message.role != "system" and not _is_spoken(message) and _call_ids([message]) <= self._call_ids
 
 
 def _search_keys(message: Message) -> list[object]:

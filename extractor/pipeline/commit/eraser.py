@@ -93,8 +93,7 @@ class Eraser:
             if not transaction.erasures.requests():
                 return
         try:
-            with self._new_request():
-                pass
+            self.prune(None, None)  # It removes nothing itself, and like any request finishes the others.
         except ExtractorError as error:
             log.error("An earlier forget or prune is not finished yet: %s", error)
 
