@@ -90,7 +90,7 @@ def align(
     boundary = start + _count_resent(stored[stored_start:], incoming[start:], is_same)
 
     search = _TwinSearch(stored, is_same)
-    known_calls = _call_ids(stored)
+    calls = _call_ids(stored)
     new = []
     twins = {}
     cursor = len(stored)
@@ -99,11 +99,11 @@ def align(
         place = by_id.get(at)
         if place is None and (at < boundary or message.role == "system"):
             place = search.find(message, cursor)
+        # An old call or result that has no twin was cleared by the client, unless its id is new too.
+        is_cleared = message.role != "system" and not _is_spoken(message) and _call_ids([message]) <= calls
         if place is not None:
             twins[at] = cursor = place
-        elif at >= boundary or message.role == "system" or _is_spoken(message):
-            new.append(at)
-        elif _call_ids([message]) - known_calls:  # Under a known id, the client has only cleared it.
+        elif at >= boundary or not is_cleared:
             new.append(at)
     return Alignment(stored, incoming, new[::-1], dict(reversed(twins.items())))
 
