@@ -11,7 +11,16 @@ from numpy.typing import NDArray
 
 from extractor.forking import ForkSafeLock
 from extractor.recall.embedding import EmbeddingSpace, Vectors
-from extractor.recall.ranking import SAMPLE, Ranker, Rows, ScopeStatistics, as_rows, terms_of, vectors_of
+from extractor.recall.ranking import (
+    SAMPLE,
+    TERM,
+    Ranker,
+    Rows,
+    ScopeStatistics,
+    as_rows,
+    terms_of,
+    vectors_of,
+)
 from extractor.storage.catalog import Transaction
 from extractor.storage.index import RowFilter
 from extractor.storage.index_search import ROW, ScopeRows, ScopeState
@@ -49,6 +58,7 @@ def _union(rows: Rows, others: Rows) -> Rows:
 SEGMENT_ROWS = 131_072
 CHUNK = 4096
 STRIDE = 17
+SIGN_BITS = 256
 SLOPE = 2.8
 
 # A scan passes over a term that this many rows hold, if it weighs less than this much of a cosine.
@@ -82,9 +92,12 @@ class Segment:
         return admitted
 
     def newest(self, chosen: RowFilter, count: int, term: int | None) -> Rows:
-        admitted = self.admitted(chosen)
-        places = np.flatnonzero(admitted) if term is None else self._holders[self._lists_of([term])[0]]
-        places = places[admitted[places]]
+        places = (
+            np.arange(len(self.rows))
+            if term is None
+            else self._holders[self._lists_of(np.array([term], TERM))[0]]
+        )
+        places = places[self.admitted(chosen)[places]] if len(places) else places
         return self.rows[places[_highest(self._columns["occurred"][places], count)]]
 
     def scan(self, ranker: Ranker) -> tuple[Scores, Scores]:
@@ -109,7 +122,9 @@ class Segment:
         places = np.flatnonzero(admitted & (estimates >= floor))
         places = places if len(places) >= length else np.flatnonzero(admitted)
         places = places[_highest(estimates[places], length)]
-        cosines = vectors_of(self.rows["vector"][places], self._dimensions) @ ranker.direction
+        stored = np.frombuffer(b"".join(self.rows["vector"][places]), np.int8).astype(np.float32)
+        stored = stored.reshape(-1, self._dimensions)
+        cosines = stored @ ranker.direction / np.sqrt(np.vecdot(stored, stored)).clip(1)
         merits = words[places] + ranker.cosine_weight * cosines
         best = _highest(merits, count)
         return self.rows[places[best]], merits[best]
@@ -139,8 +154,9 @@ class Segment:
             differing += np.bitwise_count(np.bitwise_xor(column, signs, out=scratch))
         # A straight line stands in for the cosine of that angle.
         estimates = differing.astype(np.float32)
-        estimates -= len(offset) / 2
-        estimates *= -SLOPE * np.linalg.norm(offset) / len(offset)
+        bits = min(len(offset), SIGN_BITS)
+        estimates -= bits / 2
+        estimates *= -SLOPE * np.linalg.norm(offset) / bits
         estimates *= self._radii
         estimates += self._leans
         return estimates
@@ -153,7 +169,7 @@ class Segment:
         self._keys, counts = np.unique(keys, return_counts=True)
         self._list_starts = np.append(0, counts.cumsum())
 
-    def _lists_of(self, keys: Sequence[int] | NDArray[np.int32]) -> list[slice]:
+    def _lists_of(self, keys: NDArray[np.int32]) -> list[slice]:
         """Where in `_holders` each term's rows are."""
         starts, ends = (self._list_starts[self._keys.searchsorted(keys, side)] for side in ("left", "right"))
         return list(map(slice, starts.tolist(), ends.tolist()))
@@ -165,9 +181,8 @@ def _highest(values: NDArray[Any], count: int) -> Places:
 
 
 def _signs(offsets: Vectors) -> NDArray[np.uint64]:
-    rows, dimensions = offsets.shape
-    signs = np.zeros((rows, dimensions + -dimensions % 64), bool)
-    np.greater(offsets, 0, out=signs[:, :dimensions])
+    signs = np.zeros((len(offsets), SIGN_BITS), bool)
+    signs[:, : offsets.shape[1]] = offsets[:, :SIGN_BITS] > 0
     return np.packbits(signs, axis=1).view(np.uint64)
 
 

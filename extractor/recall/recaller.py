@@ -132,7 +132,9 @@ class _Findings:
         self.neighbours = dict(zip(near["episode_id"], scores, strict=True))
         with_error = view.newest(chosen, CASES_WITH_AN_ERROR, error) if view and error else near[:0]
         self.with_error = [match.id for match in newest_first(with_error)]
-        self.trails = search.transaction.rows(SearchRows).trails([*near["seq"], *with_error["seq"]])
+        self.trails = search.transaction.rows(SearchRows).trails(
+            near["seq"].tolist() + with_error["seq"].tolist()
+        )
 
 
 class Recaller:

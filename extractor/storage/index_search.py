@@ -117,7 +117,7 @@ class SearchRows(Rows):
 
     def trails(self, seqs: Sequence[int]) -> dict[str, bytes]:
         # Binding fifty numbers would take SQLAlchemy longer than reading their rows takes the db.
-        listed = ",".join(f"{seq:d}" for seq in seqs)
+        listed = ",".join(map(str, seqs))
         query = f"SELECT episode_id, trail FROM episode_index WHERE seq IN ({listed})"
         return dict(self._connection.exec_driver_sql(query).all()) if listed else {}
 
