@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -14,7 +14,6 @@ from extractor.errors import InputError
 from extractor.text.strings import printable, shorten
 
 if TYPE_CHECKING:
-    from extractor.manager import EpisodeManager
     from extractor.recall.result import Recall
 
 
@@ -59,8 +58,9 @@ def recall(
         if not text.strip():
             raise InputError("Standard input is empty. Pipe the situation or the error into it.")
     where = filters.where(since, until, outcomes, tags, metadata)
+    memory = call.memory()
     ask = functools.partial(
-        call.memory().recall,
+        memory.recall,
         k=k,
         any_outcome=any_outcome,
         proven_only=proven_only,
@@ -68,12 +68,21 @@ def recall(
         explain=explain,
         **where,
     )
-    if conversations is None:
-        found = ask(text, scope=call.scope, user=user)
+
+    def tell(found: "Recall", name: str | None = None) -> None:
+        """A conversation has a `name`, and is shown only what holds for its next turn."""
         if call.as_json:
-            print_json(found.as_dict())
-        else:
-            _print_recall(call.memory(), found, found.as_prompt(), explain)
+            print_json(({"id": name} if name else {}) | found.as_dict())
+            return
+        if name:
+            say(f"\n{name}")
+        hits = [*found.episodes, *found.warnings]
+        _print_recall(found, found.as_note() if name else found.as_prompt(), explain)
+        if found.sharing != "whole" and any(memory.get(hit.id).user != hit.user for hit in hits):
+            notice("Other users' details are left out; --user says who the prompt is for.")
+
+    if conversations is None:
+        tell(ask(text, scope=call.scope, user=user))
         return
     from extractor.readers import ReadProblem, read
     from extractor.readers.accounting import NO_AGENT_TURN
@@ -85,23 +94,13 @@ def recall(
             if NO_AGENT_TURN not in item.cause:  # Here, that is a conversation that has just begun.
                 notice(str(item))
             continue
-        found = ask(
-            item.messages,
-            scope=item.scope or call.scope,
-            user=item.user or user,
-            conversation_id=item.identity,
-            record=False,
-        )
-        if call.as_json:
-            print_json({"id": item.identity, **found.as_dict()})
-        else:
-            say(f"\n{item.identity}")
-            _print_recall(call.memory(), found, found.as_note(), explain)
+        whose: dict[str, Any] = {"scope": item.scope or call.scope, "user": item.user or user}
+        tell(ask(item.messages, conversation_id=item.identity, record=False, **whose), item.identity)
     if has_failed:
         raise typer.Exit(1)
 
 
-def _print_recall(memory: "EpisodeManager", found: "Recall", block: str, is_explained: bool) -> None:
+def _print_recall(found: "Recall", block: str, is_explained: bool) -> None:
     hits = [*found.episodes, *found.warnings]
     _print_rows(
         ("ID", "SCORE", "OUTCOME", "SITUATION", "WHY"),
@@ -109,8 +108,6 @@ def _print_recall(memory: "EpisodeManager", found: "Recall", block: str, is_expl
     )
     if block:
         say(f"\n{block}" if hits else block)
-        if found.sharing != "whole" and any(memory.get(hit.id).user != hit.user for hit in hits):
-            notice("Other users' details are left out; --user says who the prompt is for.")
     elif not found:
         hint = "" if is_explained else " --explain says what came nearest."
         notice(f"Nothing similar is remembered.{hint}")

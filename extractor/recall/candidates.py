@@ -23,7 +23,8 @@ from extractor.recall.ranking import (
 )
 from extractor.storage.catalog import Transaction
 from extractor.storage.index import RowFilter
-from extractor.storage.index_search import ROW, ScopeRows, ScopeState
+from extractor.storage.index_scope import ROW, ScopeRows
+from extractor.storage.index_search import ScopeState
 
 RANKED_IN_FULL = 1000
 """Up to this many episodes are all ranked, so that the two kinds of db give the same answers."""
@@ -33,6 +34,8 @@ SHORTLISTED = 4
 Places = NDArray[np.intp]
 Scores = NDArray[np.float32]
 Mask = NDArray[np.bool_]
+Scan = tuple[Scores, Scores]
+"""For every row: the merit of its words, and an estimate of its whole merit."""
 
 
 def find_candidates(
@@ -68,7 +71,7 @@ NEGLIGIBLE = 0.01
 
 
 class Segment:
-    """A run of rows, with a bit for each dimension and a list of holders for each term. It never changes."""
+    """A run of rows, with sign bits for each vector and a list of holders for each term. It never changes."""
 
     def __init__(self, rows: Rows, dimensions: int) -> None:
         self.rows = rows
@@ -87,21 +90,16 @@ class Segment:
 
     def admitted(self, chosen: RowFilter) -> Mask:
         admitted: Mask = self.alive & chosen.applied_to(self._columns)
-        for label in chosen.labels:
+        for label in np.frombuffer(b"".join(chosen.labels), "<i8"):
             admitted &= np.bincount(self._label_rows[self._labels == label], minlength=len(admitted)) > 0
         return admitted
 
     def newest(self, chosen: RowFilter, count: int, term: int | None) -> Rows:
-        places = (
-            np.arange(len(self.rows))
-            if term is None
-            else self._holders[self._lists_of(np.array([term], TERM))[0]]
-        )
+        places = np.arange(len(self.rows)) if term is None else self._holders[self._lists_of([term])[0]]
         places = places[self.admitted(chosen)[places]] if len(places) else places
         return self.rows[places[_highest(self._columns["occurred"][places], count)]]
 
-    def scan(self, ranker: Ranker) -> tuple[Scores, Scores]:
-        """For every row: the merit of its words, and an estimate of its whole merit."""
+    def scan(self, ranker: Ranker) -> Scan:
         words = np.zeros(len(self.rows), np.float32)
         for part, weight in zip(self._lists_of(ranker.keys), ranker.term_weights, strict=True):
             if part.stop - part.start <= LONG_LIST or weight >= NEGLIGIBLE * ranker.cosine_weight:
@@ -110,9 +108,7 @@ class Segment:
         estimates *= ranker.cosine_weight
         return words, np.add(estimates, words, out=estimates)
 
-    def best(
-        self, ranker: Ranker, scan: tuple[Scores, Scores], admitted: Mask, count: int
-    ) -> tuple[Rows, Scores]:
+    def best(self, ranker: Ranker, scan: Scan, admitted: Mask, count: int) -> tuple[Rows, Scores]:
         """The admitted rows with the highest merits, and those merits."""
         words, estimates = scan
         length = SHORTLISTED * count
@@ -169,8 +165,9 @@ class Segment:
         self._keys, counts = np.unique(keys, return_counts=True)
         self._list_starts = np.append(0, counts.cumsum())
 
-    def _lists_of(self, keys: NDArray[np.int32]) -> list[slice]:
+    def _lists_of(self, terms: Sequence[int] | NDArray[np.int32]) -> list[slice]:
         """Where in `_holders` each term's rows are."""
+        keys = np.asarray(terms, TERM)  # With a wider type, numpy would first convert every key.
         starts, ends = (self._list_starts[self._keys.searchsorted(keys, side)] for side in ("left", "right"))
         return list(map(slice, starts.tolist(), ends.tolist()))
 
@@ -192,7 +189,7 @@ class FolderView:
 
     segments: Sequence[Segment]
     statistics: ScopeStatistics
-    _scans: list[tuple[Scores, Scores]] = field(default_factory=list)
+    _scans: list[Scan] = field(default_factory=list)
 
     def best(self, ranker: Ranker, chosen: RowFilter, count: int) -> Rows:
         """Admitted rows, among them the best `count`."""

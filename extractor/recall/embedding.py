@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 Vectors = NDArray[np.float32]
+Choice: TypeAlias = "Embeddings | str"
 Model = Callable[[list[str]], Iterable[Any]]
 """Gives a vector for each text."""
 
@@ -54,7 +55,7 @@ def unit(vectors: NDArray[np.generic]) -> Vectors:
 class Embedder:
     """Turns texts into unit vectors, with a named model or a LangChain `Embeddings` object."""
 
-    def __init__(self, embeddings: "Embeddings | str") -> None:
+    def __init__(self, embeddings: Choice) -> None:
         if not isinstance(embeddings, str) and not hasattr(embeddings, "embed_documents"):
             raise InputError("embeddings must be a model's name or a LangChain Embeddings object.")
         self.name = _name_of(embeddings)
@@ -121,7 +122,7 @@ class Embedder:
             )
 
 
-def embedder_for(embeddings: "Embeddings | str") -> Embedder:
+def embedder_for(embeddings: Choice = DEFAULT_MODEL) -> Embedder:
     """A named model has one in each process."""
     return _named(_name_of(embeddings)) if isinstance(embeddings, str) else Embedder(embeddings)
 
@@ -129,7 +130,7 @@ def embedder_for(embeddings: "Embeddings | str") -> Embedder:
 _named = cache(Embedder)
 
 
-def _name_of(embeddings: "Embeddings | str") -> str:
+def _name_of(embeddings: Choice) -> str:
     if isinstance(embeddings, str):
         # Another process may start in another folder.
         return str(Path(embeddings).absolute()) if embeddings.startswith(".") else embeddings
@@ -149,12 +150,10 @@ def load(name: str) -> Model:
     try:
         with _loading:
             return _open(name)
-    except SetupError:
-        raise
     except Exception as error:  # The hub, fastembed and onnxruntime share no base class.
         raise SetupError(
             f"Cannot load the embedding model {name} ({type(error).__name__}: {first_line(error)}). "
-            "Check the name, and that the model hub can be reached for the first download."
+            "Check that it is an ONNX export, and that the model hub can be reached for the first download."
         ) from error
 
 
@@ -163,7 +162,7 @@ def _open(name: str) -> Model:
     # onnxruntime would report usage from a thread, which a forked child then waits for in vain at its exit.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     if Path(name).is_dir():
-        return _OnnxModel(name, Path(name))
+        return _OnnxModel(Path(name))
     from huggingface_hub.constants import HF_HUB_CACHE
 
     # fastembed's own default is the temp folder, which a reboot empties.
@@ -175,7 +174,7 @@ def _open(name: str) -> Model:
         if name.lower() in (known["model"].lower() for known in TextEmbedding.list_supported_models()):
             model = TextEmbedding(name, cache_dir=cache_dir, threads=1)
             return lambda texts: model.embed(texts, batch_size=1)
-    return _OnnxModel(name, _download(repo, revision or "main", cache_dir))
+    return _OnnxModel(_download(repo, revision or "main", cache_dir))
 
 
 def _download(repo: str, revision: str, cache_dir: str) -> Path:
@@ -199,15 +198,12 @@ def _weights_in(folder: Path) -> Path | None:
 class _OnnxModel:
     """A sentence encoder. It takes one text at a time, since a quantized vector varies with its batch."""
 
-    def __init__(self, name: str, folder: Path) -> None:
+    def __init__(self, folder: Path) -> None:
         import onnxruntime  # type: ignore[import-untyped]
         from tokenizers import Tokenizer
 
         if (weights := _weights_in(folder)) is None:
-            raise SetupError(
-                f"The embedding model {name} has no ONNX weights (looked for {', '.join(WEIGHTS)}). "
-                "Name an ONNX export of it, or pass it as a LangChain Embeddings object."
-            )
+            raise FileNotFoundError(f"it has no ONNX weights, such as {WEIGHTS[1]}")
         self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
         self._tokenizer.no_padding()
         self._tokenizer.enable_truncation(MAX_TOKENS)
@@ -248,8 +244,6 @@ PAIRS = (
     ("The phone battery drains in two hours", "My mobile will not hold its charge"),
     ("I deleted a folder by mistake", "Is there a way to restore lost files?"),
 )
-
-NEAR_COPY = 0.9
 
 
 class EmbeddingSpace(Record):
@@ -302,11 +296,6 @@ class EmbeddingSpace(Record):
     def cosine_at(self, share: float) -> float:
         """The cosine that lies this share of the way from unrelated to identical."""
         return self.unrelated + share * (1 - self.unrelated)
-
-    @property
-    def similar_above(self) -> float:
-        """The cosine of paraphrases."""
-        return min(self.unrelated + self.gap, self.cosine_at(NEAR_COPY))
 
     def code(self, vector: Vectors) -> str:
         """A bit for each dimension. Some models keep all vectors on one side, so the centre is the zero."""

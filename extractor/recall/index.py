@@ -5,26 +5,24 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from extractor.errors import SetupError
 from extractor.recall.candidates import CachedScope, ScopeView
-from extractor.recall.embedding import DEFAULT_MODEL, Embedder, EmbeddingSpace, Vectors, embedder_for, unit
+from extractor.recall.embedding import Choice, Embedder, EmbeddingSpace, Vectors, embedder_for, unit
 from extractor.recall.query import Query
-from extractor.recall.ranking import TERM, Ranker, as_rows
+from extractor.recall.ranking import NEAR_COPY, TERM, Ranker, as_rows
 from extractor.recall.trails import error_keys, stored_trail
 from extractor.recall.words import Boilerplate, advice_words, excerpt, terms
 from extractor.recent import Recent
 from extractor.records import Filters, StoredEpisode
 from extractor.storage.catalog import Catalog, Transaction
 from extractor.storage.index import OUTDATED, SPACE_SETTING, IndexRows, LessonIndexRows, filter_columns, key
-from extractor.storage.index_search import ScopeRows, ScopeState, SearchRows
+from extractor.storage.index_scope import ScopeRows
+from extractor.storage.index_search import ScopeState, SearchRows
 from extractor.text.strings import strings_in
-
-if TYPE_CHECKING:
-    from langchain_core.embeddings import Embeddings
 
 SITUATION_WORDS = 40
 EMBEDDED_WORDS = 32
@@ -45,10 +43,9 @@ SWEEP = 5000
 Progress = Callable[[int, int], None]
 
 _CONDITION = re.compile(r"(.{8,}?)(?:,\s|[，、،])")
-_NO_BOILERPLATE = Boilerplate()
 
 
-def embedded_texts(episode: StoredEpisode, boilerplate: Boilerplate = _NO_BOILERPLATE) -> list[str]:
+def embedded_texts(episode: StoredEpisode, boilerplate: Boilerplate) -> list[str]:
     """The situation with the user's own first words, and the condition that the takeaway opens with.
 
     An episode's vector is the mean of theirs. In one text, the product that the user named drowns out the
@@ -118,7 +115,7 @@ class Search(NamedTuple):
 class RecallIndex:
     """A db's index of episodes and lessons. Threads may share it, and it sees what other processes write."""
 
-    def __init__(self, catalog: Catalog, embeddings: "Embeddings | str | None") -> None:
+    def __init__(self, catalog: Catalog, embeddings: "Choice | None") -> None:
         """None takes the model that the db remembers. Does no I/O."""
         self._catalog = catalog
         self._chosen = None if embeddings is None else embedder_for(embeddings)
@@ -133,7 +130,7 @@ class RecallIndex:
 
     @staticmethod
     def needs_embedding(before: StoredEpisode | None, after: StoredEpisode) -> bool:
-        return before is None or embedded_texts(before) != embedded_texts(after)
+        return before is None or embedded_texts(before, Boilerplate()) != embedded_texts(after, Boilerplate())
 
     def prepare(self, episodes: Sequence[StoredEpisode]) -> list[Entry]:
         """Embed: one entry for each episode. It is slow, so it runs before the transaction."""
@@ -226,13 +223,14 @@ class RecallIndex:
         with self._catalog.read() as transaction:
             lessons = transaction.rows(SearchRows).unembedded_lessons(scope, user)
         space = self._settled_space()
-        conditions = list(dict.fromkeys(lesson.applies_when for lesson in lessons))
-        vectors = dict(zip(conditions, self.embed(conditions, space), strict=True))
+        vectors = self.embed([lesson.applies_when for lesson in lessons], space)
         with self._catalog.write() as transaction:
             rows = transaction.rows(LessonIndexRows).guard()
-            for lesson in lessons if rows.space_number() == space.number else ():
+            if rows.space_number() != space.number:
+                return
+            for lesson, vector in zip(lessons, vectors, strict=True):
                 columns = _term_columns(lesson.applies_when, [lesson.do, lesson.avoid])
-                rows.fill_in(lesson, columns | _vector_columns(vectors[lesson.applies_when], space))
+                rows.fill_in(lesson, columns | _vector_columns(vector, space))
 
     # Reading
 
@@ -262,7 +260,7 @@ class RecallIndex:
         texts = [turn.text for turn in query.turns]
         may_embed_lessons = bool(texts)
         while True:
-            turns = space.checked(self._embedder(space).embed_cached(texts)) if space and texts else None
+            turns = self.embed(texts, space) if space and texts else None
             with self._catalog.read() as transaction:
                 transaction.begin_snapshot()
                 state = transaction.rows(SearchRows).state(scope, user)
@@ -284,16 +282,16 @@ class RecallIndex:
 
     def are_similar(self, query: Query, text: str) -> bool:
         """Whether a short text says the same as one of the query's turns."""
-        space = self._last_space or self._settled_space()
-        vectors = self._embedder(space).embed_cached([text, *(turn.text for turn in query.turns)])
-        return bool((vectors[1:] @ vectors[0] >= space.similar_above).any())
+        vectors = self.embed([text, *(turn.text for turn in query.turns)], self._last_space)
+        return bool((vectors[1:] @ vectors[0] >= self.similar_above).any())
 
     def embed(self, texts: Sequence[str], space: EmbeddingSpace | None = None) -> Vectors:
         """Unit vectors, comparable with `vectors`."""
         space = space or self._settled_space()
         if not texts:
             return np.empty((0, space.dimensions), np.float32)
-        return space.checked(self._embedder(space).embed([excerpt(t, LONGEST_TEXT_WORDS) for t in texts]))
+        texts = [excerpt(text, LONGEST_TEXT_WORDS) for text in texts]
+        return space.checked(self._embedder(space).embed_cached(texts))
 
     def vectors(self, episode_ids: Sequence[str]) -> dict[str, Vectors]:
         """The stored unit vectors of those episodes that exist. Loads no model."""
@@ -304,14 +302,15 @@ class RecallIndex:
     @property
     def similar_above(self) -> float:
         """The cosine above which two situations are the same kind of case, for this db's model."""
-        return self._settled_space().similar_above
+        space = self._settled_space()
+        return min(space.unrelated + space.gap, space.cosine_at(NEAR_COPY))
 
     # The embedding model
 
     def describe_model(self) -> str:
         """Try the model on one text, without making it the db's."""
         space = self._stored_space()
-        embedder = self._embedder(space) if space else self._chosen or embedder_for(DEFAULT_MODEL)
+        embedder = self._embedder(space) if space else self._chosen or embedder_for()
         vectors = embedder.embed(["My parcel is late."])
         return f"{embedder.name} gives {(space.checked(vectors) if space else vectors).shape[1]} dimensions."
 
@@ -332,7 +331,7 @@ class RecallIndex:
         """The db's model. A db that has none yet gets this process's."""
         if space := self._stored_space():
             return space
-        first = EmbeddingSpace.measure(self._chosen or embedder_for(DEFAULT_MODEL))
+        first = EmbeddingSpace.measure(self._chosen or embedder_for())
         return EmbeddingSpace.model_validate(self._catalog.settle(SPACE_SETTING, first.model_dump()))
 
     def _fits(self, space: EmbeddingSpace) -> bool:
@@ -355,7 +354,7 @@ class RecallIndex:
     # Moving to another model. The new rows are written beside the old ones, and one setting makes the switch.
     # Other writers remove an episode's rows from every space, so a new row that exists is up to date.
 
-    def reindex(self, embeddings: "Embeddings | str | None", on_progress: Progress | None = None) -> int:
+    def reindex(self, embeddings: "Choice | None", on_progress: Progress | None = None) -> int:
         """Embed every episode again, then switch. None keeps the model. Returns the number of episodes."""
         embedder = embedder_for(embeddings) if embeddings is not None else self._chosen
         embedder = embedder or self._embedder(self._settled_space())
@@ -379,16 +378,14 @@ class RecallIndex:
     def _add_missing(self, space: EmbeddingSpace, embedder: Embedder, report: Progress) -> None:
         with self._catalog.read() as transaction:
             total = transaction.episodes.count(Filters(scope=None))
-        after, done = "", 0
+        ids, done = [""], 0
         while True:
             with self._catalog.read() as transaction:
-                ids = transaction.rows(IndexRows).episodes_after(after, REINDEX_BATCH, lacking=space.number)
-                episodes = transaction.episodes.by_ids(ids)
-            if not episodes:
-                return
+                ids = transaction.rows(IndexRows).episodes_after(ids[-1], REINDEX_BATCH, lacking=space.number)
+                if not (episodes := transaction.episodes.by_ids(ids)):
+                    return
             self._rewrite(episodes, space, embedder)
-            after, done = ids[-1], done + len(ids)
-            report(min(done, total), total)
+            report(min(done := done + len(ids), total), total)
 
     def _switch(self, space: EmbeddingSpace, embedder: Embedder) -> int:
         with self._catalog.write() as transaction:

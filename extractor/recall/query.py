@@ -1,6 +1,6 @@
 """A live conversation as one weighted query: which turns and words are about its current topic."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
@@ -76,7 +76,9 @@ def recent_messages(given: str | Iterable[Any]) -> dict[int, Message]:
         skipped = max(len(items) - LAST_MESSAGES, 0)
         numbered = _decoded(items[skipped:], skipped)
         missing = max(USER_TURNS - sum(message.role == "user" for _, message in numbered), 0)
-        numbered[:0] = reversed(list(islice(_user_turns_before(skipped, items), missing)))
+        earlier = (at for at in reversed(range(skipped)) if _may_be_the_users(items[at]))
+        turns = (pair for at in earlier for pair in _decoded([items[at]], at) if pair[1].role == "user")
+        numbered[:0] = reversed(list(islice(turns, missing)))
     return {number: message for number, raw in numbered if (message := without_injected(raw))}
 
 
@@ -84,13 +86,6 @@ def _decoded(items: object, skipped: int) -> list[tuple[int, Message]]:
     decoder = MessageDecoder(Dates())
     decoder.number = skipped
     return list(enumerate(decoder.decode(items), skipped + 1))
-
-
-def _user_turns_before(end: int, items: Sequence[Any]) -> Iterator[tuple[int, Message]]:
-    """Newest first."""
-    for at in range(end - 1, -1, -1):
-        if _may_be_the_users(items[at]):
-            yield from (pair for pair in _decoded([items[at]], at) if pair[1].role == "user")
 
 
 def _may_be_the_users(item: Any) -> bool:

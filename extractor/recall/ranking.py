@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from extractor.recall.embedding import NEAR_COPY, EmbeddingSpace, Vectors, unit
+from extractor.recall.embedding import EmbeddingSpace, Vectors, unit
 from extractor.recall.query import Query
 from extractor.records import utc_now
 from extractor.records.base import microseconds
-from extractor.storage.index import VERDICTS
-from extractor.storage.index_search import ROW, Found
+from extractor.storage.index import VERDICTS, is_among
+from extractor.storage.index_scope import ROW, Found
 
 TERM = np.dtype("<i4")
 DAY = 86_400_000_000
@@ -21,7 +21,6 @@ DAY = 86_400_000_000
 EXAMPLES = [place for place, (_, purpose) in enumerate(VERDICTS) if purpose == "example"]
 WARNINGS = [place for place in range(len(VERDICTS)) if place not in EXAMPLES]
 UNCONFIRMED = VERDICTS.index(("unknown", "example"))
-_IS_EXAMPLE = np.array([place in EXAMPLES for place in range(len(VERDICTS))])
 
 SAMPLE = 2000
 """A scope's statistics come from this many of its episodes, the same ones on both backends."""
@@ -46,6 +45,7 @@ HALF_TOLERANCE_DAYS = 20
 OVERTAKING_ROUNDS = 4
 LATEST = (0.05, 2000)
 """The best of this share of the rows, and at most of so many, are ranked too, or old ones would hide them."""
+NEAR_COPY = 0.9
 COPY_TOLERANCE = 0.1
 RARE = 0.02
 """A case never stands in for one that shares a word this rare with the query, unless it has the word too."""
@@ -188,19 +188,16 @@ class Ranker:
         # Closeness that the whole scope has proves little.
         usual = np.minimum(self.space.closeness(self._turns @ self.scope.mean), MAX_USUAL_CLOSENESS)
         # Follow-ups resemble an episode's opening less than an opening does.
-        bars = _between(BAR, crowding) + crowding * (
-            usual - LENGTH_EVIDENCE * math.log(min(self.query.length, 12))
-        )
+        allowance = LENGTH_EVIDENCE * math.log(min(self.query.length, 12))
+        bars = np.interp(crowding, (0, 1), BAR) + crowding * (usual - allowance)
         bars[self._turn_weights < FADED * self._turn_weights.max()] = np.inf
         shared = held @ self._importance
-        evidence = _between(WORDS_EVIDENCE, crowding) / math.sqrt(self._importance @ self._importance)
+        evidence = np.interp(crowding, (0, 1), WORDS_EVIDENCE) / math.sqrt(
+            self._importance @ self._importance
+        )
         resembles = (self.space.closeness(cosines) - bars).max(axis=1) + evidence * shared >= 0
         has_every_word = shared >= 0.95 * self._importance.sum()
         return np.asarray(resembles | has_every_word | (held @ self._is_telling))
-
-
-def _between(pair: tuple[float, float], share: float) -> float:
-    return pair[0] + share * (pair[1] - pair[0])
 
 
 class Match(NamedTuple):
@@ -229,7 +226,7 @@ class Ranking:
         self._ranker = ranker
         self._fit = fit = ranker.fit(rows, ranker.scope.crowding)
         self._rows = rows
-        self._is_example = _IS_EXAMPLE[rows["outcome"]]
+        self._is_example = is_among(rows["outcome"], EXAMPLES)
         # A date in the future must not lead for ever.
         self._times = np.minimum(rows["occurred"], microseconds(utc_now()))
         self._lacks_rare = (~fit.held[:, ranker.is_rare]).astype(np.float32)
@@ -240,9 +237,8 @@ class Ranking:
         self._lift = self._overtake(fit.scores + self._preference)
 
         columns = (rows["episode_id"], self._is_example, rows["user"], rows["advice"], fit.scores)
-        self.candidates = list(
-            map(Match, *(c.tolist() for c in (*columns, fit.is_relevant)), range(len(rows)))
-        )
+        listed = [column.tolist() for column in (*columns, fit.is_relevant)]
+        self.candidates = list(map(Match, *listed, range(len(rows))))
         order = self._sorted(fit.scores + self._preference + self._lift + 2 * fit.is_relevant, self._is_close)
         self.matches = [self.candidates[row] for row in order.tolist()]
         """The relevant ones, and then those that are close enough to give a takeaway."""
@@ -264,7 +260,7 @@ class Ranking:
     def neighbours(self) -> tuple[Rows, list[float]]:
         """The best cases, copies and near misses included. One that overtook another has that one's score."""
         lifted = np.minimum(self._fit.scores + self._lift, 1)
-        best = self._first_of_each_purpose(lifted, self._is_close)
+        best = self._neighbours(lifted, self._is_close)
         return self._rows[best], lifted[best].tolist()
 
     def why(self, match: Match) -> str:
@@ -281,18 +277,16 @@ class Ranking:
         order = np.lexsort((self._rows["draw"], -self._times, -values))
         return order[among[order]]
 
-    def _first_of_each_purpose(
-        self, values: NDArray[np.float64], among: NDArray[np.bool_]
-    ) -> NDArray[np.intp]:
+    def _neighbours(self, values: NDArray[np.float64], among: NDArray[np.bool_]) -> NDArray[np.intp]:
         order = self._sorted(values, among)
-        examples, others = NEIGHBOURS
         is_example = self._is_example[order]
-        return order[np.where(is_example, is_example.cumsum() <= examples, (~is_example).cumsum() <= others)]
+        most = np.where(is_example, *NEIGHBOURS)
+        return order.compress(np.where(is_example, is_example.cumsum(), (~is_example).cumsum()) <= most)
 
     def _overtake(self, standing: NDArray[np.float64]) -> NDArray[np.float64]:
         """For each row, the lift that puts it just ahead of the older cases that it overtakes."""
         fit = self._fit
-        first = self._first_of_each_purpose(standing, fit.is_relevant)
+        first = self._neighbours(standing, fit.is_relevant)
         days = (self._times // DAY).astype(np.float32)
         # Pairs of one kind, of which the second has not been rated down. Unless it is newer, its share is 0.
         is_pair = fit.vectors[first] @ fit.vectors.T >= self._ranker.space.cosine_at(SAME_KIND)

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 
@@ -107,10 +107,8 @@ class _Findings:
             chosen = chosen.narrowed("user", own)
         count = CANDIDATES + 2 * question.k
         examples, warnings = (neighbours + question.k for neighbours in NEIGHBOURS)
-        quotas = [
-            (chosen.narrowed("outcome", EXAMPLES), examples),
-            (chosen.narrowed("outcome", WARNINGS), warnings),
-        ]
+        needed = ((EXAMPLES, examples), (WARNINGS, warnings))
+        quotas = [(chosen.narrowed("outcome", outcomes), least) for outcomes, least in needed]
         if self.sharing == "strict" or question.query is None:
             # So many of the others may have nothing to show that the user's own would lie behind them.
             quotas.append((chosen.narrowed("user", own), warnings))
@@ -166,7 +164,7 @@ class Recaller:
             if question.record and conversation_id:
                 self._on_shown(list(scores), question.scope, conversation_id, question.user)
             if span.is_recording():
-                others = [record.id for record in (*found.lessons, *found.preferences)]
+                others = [one.id for one in found.lessons] + [one.id for one in found.preferences]
                 note_records(span, [*scores, *others], scores)
                 span.set_attribute("episodes.prompt.tokens", estimate_tokens(found.as_prompt()))
             return found
@@ -204,9 +202,7 @@ class Recaller:
             at_hand=chosen.shown_whole,
         )
         # Until they are read, all are taken to be fit to show. Each one that is not makes room for another.
-        while not cache.load(
-            [*chosen.shown_whole, *precedents.episode_ids], [m.id for m in chosen.takeaways]
-        ):
+        while not cache.load([*chosen.shown_whole, *precedents.episode_ids], chosen.takeaways):
             chosen = choose()
 
         def hits(matches: Sequence[Match]) -> list[Hit]:
@@ -229,7 +225,7 @@ class Recaller:
             _tools=question.tools,
         )
         if question.explain:
-            return replace(found, misses=self._misses(question, findings, chosen, found))
+            found.misses.extend(self._misses(question, findings, chosen, found))
         return found
 
     def _lessons(
@@ -246,12 +242,9 @@ class Recaller:
         with self._catalog.read() as transaction:
             cited = [] if question.query is None else recalled
             found = transaction.rows(SearchRows).lessons(question.scope, fitting, cited)
-        merits = {
-            one.id: (one.pinned, cites, scores.get(one.id, 0), one.recorded_at, one.id)
-            for one, cites in found
-        }
+        found.sort(key=lambda pair: (pair[0].pinned, pair[1], scores.get(pair[0].id, 0), pair[0].recorded_at))
         states = ("verified",) if findings.state.approved_only else ("verified", "hypothesis")
-        best = sorted((one for one, _ in found if one.state in states), key=lambda one: merits[one.id])[::-1]
+        best = [lesson for lesson, _ in reversed(found) if lesson.state in states]
         del best[sum(lesson.pinned for lesson in best) + LESSONS_READ :]
         copies = self._sharer.show(question.user, (), best, findings.sharing, said).lessons
         shown = [lesson for lesson in copies if lesson]

@@ -135,9 +135,10 @@ class Recall:
         return replace(self, **parts)
 
     def _by_importance(self, with_note: bool = True) -> list[Recalled]:
+        note: list[Recalled] = [*self.fixes, *self.cautions, *self.next_steps] if with_note else []
         return [
             *(lesson for lesson in self.lessons if lesson.pinned),
-            *([*self.fixes, *self.cautions, *self.next_steps] if with_note else []),
+            *note,
             *self.episodes[:1],
             *self.warnings[:1],
             *self.preferences,

@@ -45,9 +45,9 @@ class EpisodeCache:
     _records: dict[str, Hit | None] = field(default_factory=dict)
     _refusals: int = 0
 
-    def load(self, whole: Iterable[str], brief: Iterable[str] = ()) -> bool:
+    def load(self, whole: Iterable[str], brief: Iterable[Match] = ()) -> bool:
         """Read those that are new, all at once. True if all of them can be shown."""
-        wanted = [*((name, False) for name in whole), *((name, True) for name in brief)]
+        wanted = [*((name, False) for name in whole), *((match.id, True) for match in brief)]
         new = [one for one in dict.fromkeys(wanted) if one not in self.copies]
         if unread := list(dict.fromkeys(name for name, _ in new if name not in self._records)):
             # From the store, so that one which was deleted there is not shown. It may lag behind the index.

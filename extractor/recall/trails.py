@@ -95,7 +95,7 @@ class Attempt(NamedTuple):
     worked: bool
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Trail:
     """One past case, as read from the index."""
 

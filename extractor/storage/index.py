@@ -25,7 +25,6 @@ from sqlalchemy import (
     delete,
     exists,
     func,
-    literal_column,
     select,
     text,
 )
@@ -124,8 +123,6 @@ removals = Table(
     sqlite_autoincrement=True,
 )
 
-# With a literal, since SQLite uses a partial index only for a condition that repeats its own.
-IS_LESSON = entries.c.outcome >= literal_column(str(LESSON))
 _SPACE_NUMBER = select(settings.c.value["number"].as_integer()).where(settings.c.name == SPACE_SETTING)
 SPACE_NUMBER = _SPACE_NUMBER.scalar_subquery()
 
@@ -149,17 +146,14 @@ def filter_columns(episode: StoredEpisode) -> dict[str, Any]:
         "state": STATES.index(episode.state),
         "approved": episode.approved,
         "occurred": microseconds(episode.occurred_at),
-        "labels": b"".join(map(packed_label, _label_keys(episode))),
+        "labels": b"".join(_labels(episode)),
         "rating": episode.rating,
     }
 
 
-def packed_label(label: int) -> bytes:
-    return label.to_bytes(8, "little", signed=True)
-
-
-def _label_keys(labelled: StoredEpisode | Filters) -> list[int]:
-    return sorted(map(key, labels(labelled.tags, labelled.metadata)))
+def _labels(labelled: StoredEpisode | Filters) -> list[bytes]:
+    keys = sorted(map(key, labels(labelled.tags, labelled.metadata)))
+    return [one.to_bytes(8, "little", signed=True) for one in keys]
 
 
 def is_among(column: Any, values: Iterable[int]) -> Any:
@@ -171,7 +165,7 @@ class RowFilter(NamedTuple):
 
     tests: tuple[tuple[str, Callable[[Any, Any], Any], Any], ...] = ()
     """Each is a column's name, a comparison and a value."""
-    labels: Sequence[int] = ()
+    labels: Sequence[bytes] = ()
 
     @classmethod
     def of(cls, filters: Filters) -> "RowFilter":
@@ -186,16 +180,15 @@ class RowFilter(NamedTuple):
             ("occurred", operator.ge, filters.since and microseconds(filters.since)),
             ("occurred", operator.lt, filters.until and microseconds(filters.until)),
         )
-        return cls(tuple(test for test in tests if test[2] is not None), _label_keys(filters))
+        return cls(tuple(test for test in tests if test[2] is not None), _labels(filters))
 
     def narrowed(self, column: str, value: object, test: Callable[[Any, Any], Any] = is_among) -> "RowFilter":
         return RowFilter((*self.tests, (column, test, value)), self.labels)
 
     def applied_to(self, columns: Any) -> Any:
         """Whether each row passes the tests. The caller sees to the labels."""
-        return functools.reduce(
-            operator.and_, (test(columns[name], value) for name, test, value in self.tests)
-        )
+        results = (test(columns[name], value) for name, test, value in self.tests)
+        return functools.reduce(operator.and_, results)
 
 
 class IndexRows(Rows):
@@ -231,11 +224,11 @@ class IndexRows(Rows):
         self._delete(entries.c.episode_id.in_(ids) & (entries.c.space == space))
         self.insert(rows)
 
-    def episodes_after(self, after: str, limit: int, lacking: int | None = None) -> Sequence[str]:
+    def episodes_after(self, after: str, limit: int, lacking: int | None = None) -> list[str]:
         """The next ids in their order: of all episodes, or of those that lack a row in a space."""
         ids = select(episodes.c.id).where(episodes.c.id > after).order_by(episodes.c.id).limit(limit)
         has_row = exists().where(entries.c.episode_id == episodes.c.id, entries.c.space == lacking)
-        return self._connection.scalars(ids if lacking is None else ids.where(~has_row)).all()
+        return list(self._connection.scalars(ids if lacking is None else ids.where(~has_row)))
 
     def remove_other_spaces(self, keep: int, limit: int) -> int:
         # Two ranges, because the index on `space` cannot serve `!=`.
@@ -318,4 +311,5 @@ class LessonIndexRows(IndexRows):
             self._change(dict(row), columns)
 
     def unembed(self) -> None:
-        self._connection.execute(entries.update().where(IS_LESSON).values(space=UNEMBEDDED, code=None))
+        lessons = entries.update().where(entries.c.outcome >= LESSON)
+        self._connection.execute(lessons.values(space=UNEMBEDDED, code=None))
