@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from extractor.llm.meter import estimate_tokens
 from extractor.privacy.redact import Redaction, Redactor
@@ -45,8 +45,7 @@ CANDIDATES = 120
 CASES_WITH_AN_ERROR = 30
 
 LESSONS = 2
-LESSONS_READ = 6
-"""More than are recalled, since some may not be shown to this user."""
+LESSONS_READ = 6  # Some may not be shown to this user.
 PREFERENCES = 4
 MISSES = 10
 
@@ -245,10 +244,11 @@ class Recaller:
         found.sort(key=lambda pair: (pair[0].pinned, pair[1], scores.get(pair[0].id, 0), pair[0].recorded_at))
         states = ("verified",) if findings.state.approved_only else ("verified", "hypothesis")
         best = [lesson for lesson, _ in reversed(found) if lesson.state in states]
-        del best[sum(lesson.pinned for lesson in best) + LESSONS_READ :]
-        copies = self._sharer.show(question.user, (), best, findings.sharing, said).lessons
-        shown = [lesson for lesson in copies if lesson]
-        return shown[: sum(lesson.pinned for lesson in shown) + LESSONS]
+        pinned = sum(lesson.pinned for lesson in best)
+        # One at a time, since a copy of another user's lesson takes work.
+        show = partial(self._sharer.show, question.user, sharing=findings.sharing, said=said)
+        copies = (show(lessons=[lesson]).lessons[0] for lesson in best[: pinned + LESSONS_READ])
+        return list(islice(filter(None, copies), pinned + LESSONS))
 
     def _preferences(self, question: Question, query: Query) -> list[Preference]:
         """Those that hold everywhere, and those whose context the user's request names or resembles."""
