@@ -154,4 +154,4 @@ def test_an_upgrade_that_breaks_off_goes_on_and_gives_old_records_their_fixes_an
     (fix,) = memory.recall(asked, scope="café.example", user="u1").fixes
     assert fix.steps[0].tool == "unlock_and_refund"
     assert memory.recall("A parcel is late").lessons
-    assert len(done) == make(db=folder).count(scope=None) + 1
+    assert done[5] == done[4]  # It did not start over.
