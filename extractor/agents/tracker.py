@@ -211,8 +211,8 @@ class ConversationTracker:
         if recorder.arm().held_out:
             return state
         who = recorder.who
-        whose = {"scope": who.scope, "user": who.user, "conversation_id": recorder.conversation_id()}
-        recall = functools.partial(self._memory.recall, tools=tools, **whose | self._recall_options)
+        whose = Whose(conversation_id=recorder.conversation_id(), scope=who.scope, user=who.user)
+        recall = functools.partial(self._memory.recall, tools=tools, **self._recall_options | whose)
         advisor = Advisor(self._memory, who, recall, history, tools or (), self._max_tokens, self._format)
         return advisor.after(state)
 
@@ -263,7 +263,7 @@ def _names_of(tools: Iterable[Any] | None) -> list[str] | None:
 def _names_in(tool: Any) -> list[str]:
     if isinstance(tool, str):
         return [tool]
-    read = tool.get if isinstance(tool, Mapping) else lambda key: getattr(tool, key, None)
+    read: Any = tool.get if isinstance(tool, Mapping) else lambda key: getattr(tool, key, None)
     # Gemini declares several functions in one tool. OpenAI and Bedrock wrap each.
     if declared := read("function_declarations") or read("functionDeclarations"):
         return [name for one in declared for name in _names_in(one)]

@@ -4,7 +4,7 @@ from sqlalchemy import Boolean, Column, Float, Integer, Table, Text, select, upd
 
 from extractor.records.base import Record
 from extractor.storage.database import Rows
-from extractor.storage.tables import Dependent, conversations, metadata
+from extractor.storage.tables import conversations, metadata
 
 # A row exists only beside its conversation's, which says whose it is and when it was.
 arms = Table(
@@ -14,7 +14,6 @@ arms = Table(
     Column("held_out", Boolean, nullable=False),
     Column("holdout", Float, nullable=False),
     Column("tokens", Integer, nullable=False),
-    info={"dependent": Dependent(conversation="conversation_key", exported_as="arm")},
 )
 
 
