@@ -211,8 +211,8 @@ class ConversationTracker:
         if recorder.arm().held_out:
             return state
         who = recorder.who
-        whose = Whose(conversation_id=recorder.conversation_id(), scope=who.scope, user=who.user)
-        recall = functools.partial(self._memory.recall, tools=tools, **self._recall_options | whose)
+        options = dict(self._recall_options, tools=tools, conversation_id=recorder.conversation_id())
+        recall = functools.partial(self._memory.recall, scope=who.scope, user=who.user, **options)
         advisor = Advisor(self._memory, who, recall, history, tools or (), self._max_tokens, self._format)
         return advisor.after(state)
 

@@ -15,6 +15,7 @@ from extractor.agents.hooks.workspace import repository_of
 from extractor.cli.invocation import EMBEDDING, RECIPE, SCOPE, Invocation, command
 from extractor.cli.output import notice, print_json, say
 from extractor.errors import InputError
+from extractor.files import replace_file
 from extractor.settings import period
 
 _After = Annotated[str, typer.Option(help="How long a session must be quiet before a model reads it.")]
@@ -74,7 +75,7 @@ def install_hooks(
     before = settings.load(path, chosen)
     changed = settings.with_hooks(before, chosen, words) if write else settings.without_hooks(before)
     if changed != before:
-        settings.save(path, changed)
+        replace_file(path, f"{settings.as_text(changed)}\n".encode())  # A running agent may be reading it.
     is_in_git = settings.keep_out_of_git(path, write)
     if call.as_json:
         print_json({"file": str(path), "changed": changed != before})

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shlex
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -108,21 +107,6 @@ def load(path: Path, agent: CodingAgent) -> Settings:
     if not isinstance(hooks, dict) or not all(isinstance(hooks.get(name, []), list) for name in agent.events):
         raise SetupError(f"{path} does not have the shape of {agent.name}'s settings. {remedy}")
     return dict(settings)
-
-
-def save(path: Path, settings: Settings) -> None:
-    """Replace the file in one step, since a running agent reads it whenever it changes."""
-    target = path.resolve()
-    draft = target.with_name(f"{target.name}.new")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft.touch()
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.write_text(as_text(settings) + "\n", encoding="utf-8")
-        draft.replace(target)
-    except OSError as error:
-        raise SetupError(f"{path} cannot be written: {error.strerror}.") from error
 
 
 def keep_out_of_git(path: Path, is_kept_out: bool) -> bool:
