@@ -182,6 +182,8 @@ class EpisodeMiddleware(AgentMiddleware[_State, Any]):
         """The conversation of a finished run. None if a guard ended it before the model saw its input."""
         run = state.get("episode_run")  # A run that was resumed after an interrupt has none.
         whose = self._runs.get(run) if run else self._whose(state, runtime)
+        if whose is None and run:
+            log.warning("A turn was not recorded, since it never reached the model, or its setup failed.")
         if whose and state["messages"] and not _thread_of(runtime):
             reply = (whose["scope"], whose["user"], state["messages"][-1].id)
             self._replies.put(reply, whose["conversation_id"])

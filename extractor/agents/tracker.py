@@ -104,7 +104,7 @@ class ConversationTracker:
         filters = to_filters(where, Where)
         where |= {"outcome": filters.outcomes, "tags": filters.tags}  # Each may have been an iterator.
         self._memory = memory
-        self._recall_options: dict[str, Any] = {"k": k, "proven_only": proven_only, "record": False, **where}
+        self._options: dict[str, Any] = {"k": k, "proven_only": proven_only, "record": False, **where}
         self._max_tokens = max_tokens
         self._format = checked(format)
         self._metadata = filters.metadata
@@ -211,8 +211,8 @@ class ConversationTracker:
         if recorder.arm().held_out:
             return state
         who = recorder.who
-        options = dict(self._recall_options, tools=tools, conversation_id=recorder.conversation_id())
-        recall = functools.partial(self._memory.recall, scope=who.scope, user=who.user, **options)
+        own: dict[str, Any] = {"tools": tools, "conversation_id": recorder.conversation_id()}
+        recall = functools.partial(self._memory.recall, scope=who.scope, user=who.user, **own | self._options)
         advisor = Advisor(self._memory, who, recall, history, tools or (), self._max_tokens, self._format)
         return advisor.after(state)
 

@@ -138,7 +138,7 @@ def test_what_a_guard_redacts_or_blocks_is_not_stored(make, attach, tmp_path, is
     assert not on_disk(tmp_path, "PAT-881")
 
 
-def test_input_that_a_guard_answers_by_itself_is_not_stored(make, attach):
+def test_input_that_a_guard_answers_by_itself_is_not_stored(make, attach, caplog):
     @before_model(can_jump_to=["end"])
     def refuse(state, runtime):
         return {"messages": [AIMessage("I cannot help with that.")], "jump_to": "end"}
@@ -149,6 +149,7 @@ def test_input_that_a_guard_answers_by_itself_is_not_stored(make, attach):
     middleware.close()
 
     assert memory.status().pending == 0
+    assert "never reached the model" in caplog.text
 
 
 @pytest.mark.parametrize(
