@@ -17,14 +17,10 @@ The store holds the same vectors, and searches by the last user message alone. A
 top ten of a folder's full scan that recall also returns.
 """
 
-import os
-
-# One thread for every system. It must be set before numpy is imported.
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-
 import argparse
 import itertools
 import json
+import os
 import resource
 import sqlite3
 import subprocess

@@ -133,7 +133,9 @@ class Segment:
         chunks = []
         for start in range(0, len(stored), CHUNK):
             offsets = vectors_of(stored[start : start + CHUNK], self._dimensions) - self._centre
-            chunks.append((_signs(offsets), np.sqrt(np.vecdot(offsets, offsets)), offsets @ self._centre))
+            chunks.append(
+                (_signs(offsets), np.linalg.norm(offsets, axis=1), np.vecdot(offsets, self._centre))
+            )
         codes, self._radii, self._leans = map(np.concatenate, zip(*chunks, strict=True))
         self._codes = np.ascontiguousarray(codes.T)
 

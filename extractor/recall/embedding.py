@@ -52,6 +52,11 @@ def unit(vectors: NDArray[np.generic]) -> Vectors:
     return scaled
 
 
+def dot_products(some: Vectors, others: Vectors) -> Vectors:
+    """Of each with each. A plain product would wake BLAS's threads, which on a busy machine takes 10 ms."""
+    return (others @ some[:, :, None])[:, :, 0]
+
+
 class Embedder:
     """Turns texts into unit vectors, with a named model or a LangChain `Embeddings` object."""
 

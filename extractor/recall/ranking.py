@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from extractor.recall.embedding import EmbeddingSpace, Vectors, unit
+from extractor.recall.embedding import EmbeddingSpace, Vectors, dot_products, unit
 from extractor.recall.query import Query
 from extractor.records import utc_now
 from extractor.records.base import microseconds
@@ -176,7 +176,7 @@ class Ranker:
         floor = float(self._turn_weights.sum()) * self.space.unrelated / self.space.gap
         perfect = self.cosine_weight + float(self.term_weights.sum()) * 1.25
         scores = (merits.astype(np.float64) - floor) / max(perfect - floor, 1e-6)
-        cosines = vectors @ self._turns.T
+        cosines = dot_products(self._turns, vectors).T
         held = strengths > 0
         # Rounded, so that equal episodes tie whatever the order of the additions.
         scores = scores.clip(0, 1).round(5)
@@ -289,7 +289,7 @@ class Ranking:
         first = self._neighbours(standing, fit.is_relevant)
         days = (self._times // DAY).astype(np.float32)
         # Pairs of one kind, of which the second has not been rated down. Unless it is newer, its share is 0.
-        is_pair = fit.vectors[first] @ fit.vectors.T >= self._ranker.space.cosine_at(SAME_KIND)
+        is_pair = dot_products(fit.vectors[first], fit.vectors) >= self._ranker.space.cosine_at(SAME_KIND)
         is_pair &= self._rows["rating"] >= 0
         is_pair &= (1 - self._lacks_rare[first]) @ self._lacks_rare.T == 0
         share = TOLERANCE * (1 - np.exp2(np.minimum(days[first, None] - days, 0) / HALF_TOLERANCE_DAYS))

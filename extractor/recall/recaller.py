@@ -241,7 +241,7 @@ class Recaller:
         with self._catalog.read() as transaction:
             cited = [] if question.query is None else recalled
             found = transaction.rows(SearchRows).lessons(question.scope, fitting, cited)
-        found.sort(key=lambda pair: (pair[0].pinned, pair[1], scores.get(pair[0].id, 0), pair[0].recorded_at))
+        found.sort(key=lambda pair: (pair[0].pinned, pair[1], scores.get(pair[0].id, 0), pair[0].id))
         states = ("verified",) if findings.state.approved_only else ("verified", "hypothesis")
         best = [lesson for lesson, _ in reversed(found) if lesson.state in states]
         pinned = sum(lesson.pinned for lesson in best)

@@ -45,13 +45,13 @@ _STATE = select(
     .scalar_subquery(),
     select(func.coalesce(func.max(removals.c.seq), 0)).scalar_subquery(),
 )
-_RECORDS = select(lessons.c.record).order_by(lessons.c.id)
+_RECORDS = select(lessons.c.record)
 _UNEMBEDDED_LESSONS = _RECORDS.where(lessons.c.id.in_(select(_row.episode_id).where(*_UNEMBEDDED)))
 _PINNED = select(_row.episode_id).where(_SCOPES_LESSONS, _row.outcome == PINNED_LESSON)
 _CITING = select(evidence.c.lesson_id).where(evidence.c.episode_id.in_(bindparam("cited", expanding=True)))
-_LESSONS = _RECORDS.add_columns(lessons.c.id.in_(_CITING)).where(
-    lessons.c.id.in_(bindparam("ids", expanding=True)) | lessons.c.id.in_(union_all(_PINNED, _CITING))
-)
+_NAMED = select(_row.episode_id).where(_row.episode_id.in_(bindparam("ids", expanding=True)))
+_WANTED = lessons.c.id.in_(union_all(_NAMED, _PINNED, _CITING))
+_LESSONS = _RECORDS.add_columns(lessons.c.id.in_(_CITING)).where(_WANTED)
 
 
 class ScopeState(NamedTuple):
