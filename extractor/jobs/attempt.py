@@ -57,6 +57,7 @@ class Job:
     enrolment: Enrolment | None = None
     """Its requests are answered from batches."""
     meter: Meter = field(default_factory=Meter)
+    is_enrolled: bool = field(default=False, init=False)
     waits_for: Outgoing | PausedError | None = field(default=None, init=False)
     """What an enrolled one needs next: a request that a batch has to carry, or money."""
     trouble: Trouble | None = field(default=None, init=False)
@@ -97,6 +98,7 @@ class Attempts:
         """Note the conversation as it is now. Whatever follows changes it only while it is still so."""
         with self.catalog.read() as transaction:
             seen = job.accepted.conversation if job.accepted else transaction.conversations.get(job.key)
+            job.is_enrolled = bool(job.enrolment or transaction.rows(EnrolmentRows).get(job.key))
             job.trouble = current_trouble(transaction)
         if seen and job.is_queued and (seen.status != "pending" or seen.due_at > utc_now()):
             seen = None
@@ -128,7 +130,7 @@ class Attempts:
     def _make(self, job: Job, seen: Conversation) -> Report | None:
         if job.enrolment and job.enrolment.content_hash != seen.content_hash:
             return job.report("skipped", OVERTAKEN)
-        if not job.enrolment and self._stays_in_batches(job):
+        if job.is_enrolled and not job.enrolment and self._stays_in_batches(job):
             return job.report("pending", IN_BATCHES)
         job.meter.check()
         try:
@@ -218,9 +220,6 @@ class Attempts:
         A worker leaves it unless its transcript has changed. A caller also takes it over when nothing has
         been paid for yet, or when it was enrolled with another recipe.
         """
-        with self.catalog.read() as transaction:
-            if not transaction.rows(EnrolmentRows).get(job.key):
-                return False
         recipe = self.pipeline.configuration.recipe.id
         with self.catalog.write() as transaction:
             current = transaction.conversations.lock(job.key)

@@ -11,7 +11,6 @@ from extractor.errors import DamagedError, InputError, SetupError
 from extractor.jobs.attempt import Attempts, Job
 from extractor.jobs.batches import Batches, collect_ended, has_any_in_batches
 from extractor.jobs.budget import Budget, budget_of, spent_today
-from extractor.jobs.check import check_setup
 from extractor.jobs.queue import JobQueue
 from extractor.jobs.run import OnReport, Run
 from extractor.jobs.status import ask_to_try_now, current_trouble, is_showing, showing
@@ -29,10 +28,9 @@ from extractor.pipeline.accept.acceptor import (
 )
 from extractor.pipeline.commit.eraser import Eraser
 from extractor.pipeline.run import Pipeline
-from extractor.recall.index import RecallIndex
 from extractor.records import Filters, Report, Transcript, utc_now
 from extractor.records.conversation import Conversation, LiveHistory, SameId
-from extractor.records.report import Checkup, MemoryStatus, Preview, Summary
+from extractor.records.report import MemoryStatus, Preview, Summary
 from extractor.sharing.sharer import DEFAULT_SHARING
 from extractor.storage.batches import BatchRows, EnrolmentRows
 from extractor.storage.catalog import Catalog
@@ -71,13 +69,7 @@ class Jobs:
     """Chooses the jobs for a `Run`. The manager's methods of the same names say what each one promises."""
 
     def __init__(
-        self,
-        pipeline: Pipeline,
-        acceptor: Acceptor,
-        eraser: Eraser,
-        lessons: Lessons,
-        index: RecallIndex = None,  # type: ignore[assignment]
-        concurrency: int = 1,
+        self, pipeline: Pipeline, acceptor: Acceptor, eraser: Eraser, lessons: Lessons, concurrency: int
     ) -> None:
         self.concurrency = concurrency
         self._pipeline = pipeline
@@ -87,7 +79,6 @@ class Jobs:
         self._acceptor = acceptor
         self._eraser = eraser
         self._lessons = lessons
-        self._index = index
         self._attempts = Attempts(pipeline)
         self._queue = _queue_for(self._catalog)
         self.budget = self._model.ledger = Budget(self._catalog)
@@ -203,9 +194,6 @@ class Jobs:
     def workers(self) -> int:
         """How many workers serve the queue, in any process."""
         return self._queue.workers()
-
-    def check(self) -> Checkup:
-        return check_setup(self._pipeline, self._index)
 
     def status(self, scope: str | None) -> MemoryStatus:
         extracting = is_showing(self._catalog, "extracting")

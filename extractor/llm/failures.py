@@ -11,10 +11,6 @@ class AccountError(MendableError):
     """The key was refused, the money is gone, or the account has no such model."""
 
 
-class EmbedderError(MendableError):
-    """The embedding model does not work, so nothing that a language model writes could be stored."""
-
-
 class TemperatureError(SetupError):
     """The model takes no temperature."""
 

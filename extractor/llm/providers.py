@@ -152,8 +152,10 @@ def load(name: str) -> "BaseChatModel":
     except Exception as error:  # Each provider raises its own type for a missing key.
         raise SetupError(f"Cannot load the model {name}: {_load_failure(error, name)}") from error
     # Only a loaded model has the profile that says which settings it takes.
-    settings = _settings(chat)
-    return chat.model_copy(update={key: settings[key] for key in settings if key in type(chat).model_fields})
+    for setting, value in _settings(chat).items():
+        if setting in type(chat).model_fields:
+            setattr(chat, setting, value)
+    return chat
 
 
 def invoke(
@@ -163,7 +165,11 @@ def invoke(
     from langchain_core.messages import AIMessage
 
     options = dict(options)
-    chat = _for_one_call(chat, output_limit)
+    # An earlier Gemini client is closed for good when any copy of its chat model is collected.
+    if not (hasattr(chat, "__del__") and hasattr(chat, "max_output_tokens")):
+        chat = _for_one_call(chat, output_limit)
+    elif output_limit:
+        options["max_output_tokens"] = output_limit
     choice = options.pop("tool_choice", None)
     bound = _with_tools(chat, tools, choice) if (tools := options.pop("tools", None)) else chat
     try:
@@ -239,7 +245,7 @@ def _settings(chat: "BaseChatModel") -> dict[str, Any]:
     """Temperature 0, low reasoning effort and no stored copy at the provider, where the model takes them."""
     known = _langchain_profile(chat)
     name = name_of(chat)
-    settings: dict[str, Any] = {}
+    settings: dict[str, Any] = {"cache": False}
     # A model of OpenAI or Anthropic that LangChain does not know is new, and new ones refuse a temperature.
     takes_temperature = known.get("temperature", not re.match(r"(openai|azure):(gpt-|o)|anthropic:", name))
     reasons = provider_of(name) in ("openai", "azure") and known.get("reasoning_output")

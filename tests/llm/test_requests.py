@@ -12,6 +12,7 @@ from langchain_anthropic import ChatAnthropic
 from langchain_core.caches import InMemoryCache
 from langchain_core.globals import set_llm_cache
 from langchain_core.language_models import FakeListChatModel
+from langchain_google_genai import ChatGoogleGenerativeAI
 from langchain_ollama import ChatOllama
 from langchain_openai import ChatOpenAI
 from pydantic import BaseModel, HttpUrl, create_model
@@ -107,6 +108,13 @@ def test_a_bedrock_model_gets_the_tool_choice_that_it_has(make, serve, name, cho
     (request,) = server.requests
     assert request["toolConfig"].get("toolChoice") == choice
     assert request["inferenceConfig"]["maxTokens"] == 4_000
+
+
+def test_a_gemini_client_that_is_closed_with_any_copy_of_its_model_stays_open(make, serve, monkeypatch):
+    server = serve("google_genai")
+    monkeypatch.setattr(ChatGoogleGenerativeAI, "__del__", lambda chat: chat.client.close(), raising=False)
+    assert make("google_genai:gemini-2.5-flash", concurrency=1).extract_many(records(2)).stored == 2
+    assert server.requests[1]["generationConfig"]["maxOutputTokens"] == 4_000
 
 
 def test_an_anthropic_client_without_an_http_client_field_is_not_given_one(monkeypatch):
