@@ -55,7 +55,7 @@ def check_setup(pipeline: Pipeline, index: RecallIndex) -> Checkup:
         parts=parts,
         episodes=episodes,
         form=next(iter(model.accepted_forms.values()), None),
-        tokens_per_minute=model.tokens_per_minute,
+        tokens_per_minute=model.pacer.token_limit,
         largest_request=model.largest_request if has_answered else None,
         output_limit=model.output_room if has_answered else None,
         usage=meter.usage,

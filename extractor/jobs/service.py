@@ -16,7 +16,7 @@ from extractor.jobs.run import OnReport, Run
 from extractor.jobs.status import ask_to_try_now, current_trouble, is_showing, showing
 from extractor.jobs.worker import Worker
 from extractor.learning.lessons import Lessons
-from extractor.llm.batch import BATCH_SHARE, check_batches
+from extractor.llm.batch import BATCH_SHARE, has_batches
 from extractor.llm.meter import Meter, most_it_could_cost
 from extractor.pipeline.accept.acceptor import (
     Accepted,
@@ -121,9 +121,7 @@ class Jobs:
 
     def estimate(self, items: Items, batch: bool, on_report: OnReport | None, same_id: SameId) -> Summary:
         """What `extract_many` would send and cost. Those that it would extract count as pending."""
-        if batch:
-            check_batches(self._model.name)
-        run = Run(self._attempts, 0, on_report)
+        run = self._new_run(RunOptions(max_cost=None, batch=batch, wait=True, on_report=on_report))
         run.work(item if isinstance(item, Report) else self._estimate(item, batch, same_id) for item in items)
         return run.summary
 
@@ -232,9 +230,9 @@ class Jobs:
 
     def _new_run(self, options: RunOptions) -> Run:
         """Raises before anything is accepted, if these options cannot work."""
-        if options["batch"]:
-            check_batches(self._model.name)
-        elif not options["wait"]:
+        if options["batch"] and not has_batches(self._model.name):
+            raise SetupError(f"Batches are for models on Groq, unlike {self._model.name}. Leave out --batch.")
+        if not (options["batch"] or options["wait"]):
             raise InputError("Only a batch can be left running: add --batch, or batch=True in code.")
         if options["max_cost"] is not None:
             most_it_could_cost(self._model.name, 0, 0)

@@ -201,7 +201,7 @@ class Worker:
         request = last_request_to_try(self._catalog)
         if request != self._seen_request:
             self._seen_request = request
-            self._attempts.model.stop_waiting()
+            self._attempts.model.pacer.release()
             self._try_now.set()
 
     def _do_chores(self) -> None:

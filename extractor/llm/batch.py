@@ -11,7 +11,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from extractor.errors import SetupError
 from extractor.llm import failures
 from extractor.llm.diagnosis import Refusal, diagnose, interpret, refusal_in
 from extractor.llm.failures import AccountError, UnavailableError
@@ -149,11 +148,6 @@ class Result:
 
 def has_batches(model_name: str) -> bool:
     return provider_of(model_name) == "groq"
-
-
-def check_batches(model_name: str) -> None:
-    if not has_batches(model_name):
-        raise SetupError(f"Batches are for models on Groq, and {model_name} is not one. Leave out --batch.")
 
 
 class BatchApi:

@@ -8,10 +8,7 @@ import logging
 import math
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
-
-from pydantic import BaseModel
 
 from extractor.errors import SetupError
 from extractor.forking import ForkSafeLock, leave_to_parent, renew_after_fork
@@ -36,19 +33,6 @@ SMALLEST_ROOM = 200
 _MAY_BE_BILLED = (failures.DeadlineError, failures.UnusableReplyError, failures.SchemaMissError)
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Request:
-    """Instructions and a text, such as a numbered conversation, to be answered in the shape of `answer`."""
-
-    system: str
-    text: str
-    answer: type[BaseModel]
-    note: str = ""
-    """The last thing that the model reads, such as what was wrong with its previous reply."""
-    room: int | None = None
-    """The output allowance in tokens. None takes the model's usual one."""
 
 
 class Model:
@@ -77,23 +61,18 @@ class Model:
         """A running average of the provider's count of input tokens, divided by our estimate."""
         self._chat = self.given
         self._loading = ForkSafeLock()
-        self._pacer = Pacer(rpm, tpm)
+        self.pacer = Pacer(rpm, tpm)
         renew_after_fork(self)
 
     def after_fork(self) -> None:
         """A child must not share its parent's connections, nor wait for its calls."""
         leave_to_parent(self._chat)
         self._chat = self.given
-        self._pacer = Pacer(*self._given_limits)
+        self.pacer = Pacer(*self._given_limits)
 
     @property
     def is_unpriced(self) -> bool:
         return price(self.name, 0, 0) is None
-
-    @property
-    def tokens_per_minute(self) -> int | None:
-        """The limit that the user gave or the provider reported, whichever is lower."""
-        return self._pacer.token_limit
 
     @property
     def output_room(self) -> int:
@@ -109,7 +88,7 @@ class Model:
     def largest_request(self) -> int:
         """In tokens, input and output together. It shrinks once a per-minute limit is known."""
         context, _ = providers.token_limits(self._chat)
-        limits = (context, self._pacer.token_limit, self._stated_request_limit)
+        limits = (context, self.pacer.token_limit, self._stated_request_limit)
         return min([self.profile.largest_request, *(int(limit * 0.9) for limit in limits if limit)])
 
     @property
@@ -129,15 +108,6 @@ class Model:
     def check(self) -> None:
         if self._chat is None:
             providers.check(self.name)
-
-    def stop_waiting(self) -> None:
-        """Let the calls that wait out a refusal go now."""
-        self._pacer.release()
-
-    def ask(self, request: Request, meter: Meter) -> dict[str, Any]:
-        from extractor.llm import ask
-
-        return ask.ask(self, ask.Request(**vars(request)), meter)
 
     def answer(self, question: Question, meter: Meter) -> dict[str, Any]:
         """Try each form in turn until the provider accepts one, and remember which that is.
@@ -213,7 +183,7 @@ class Model:
                 if refusals == RATE_LIMIT_TRIES:
                     raise
                 wait = error.wait * random.uniform(1.0, 1.2)
-                self._pacer.hold(wait, error.requests_per_minute)
+                self.pacer.hold(wait, error.requests_per_minute)
                 meter.announce_wait(error, wait)
             except failures.UnavailableError as error:
                 outages += 1
@@ -251,12 +221,12 @@ class Model:
     ) -> tuple["AIMessage", Usage]:
         call = functools.partial(providers.invoke, chat, prompt.messages, prompt.options, limit)
         expected = prompt.tokens * self._tokens_per_estimate
-        ticket = self._pacer.admit(int(expected) + room, expected + self._typical_output, meter)
+        ticket = self.pacer.admit(int(expected) + room, expected + self._typical_output, meter)
         responses: list[Any] = []
         headers: Mapping[str, str] = {}
         used = 0
         try:
-            if expected + room > (self.tokens_per_minute or math.inf):
+            if expected + room > (self.pacer.token_limit or math.inf):
                 raise failures.RequestTooLargeError(f"The request is over {self.name}'s per-minute limit.")
             reply = call_within(self.profile.deadline, call, responses)
             usage = self._usage(reply, prompt.tokens)
@@ -266,11 +236,11 @@ class Model:
             failure = interpret(error, self.name, prompt.text)
             if isinstance(failure, SetupError) and not isinstance(failure, failures.TemperatureError):
                 # The run needs a moment to stop, and the calls in line would all be refused meanwhile.
-                self._pacer.begin_again(STOPPING_SECONDS)
+                self.pacer.begin_again(STOPPING_SECONDS)
             # The cause is not chained, or a traceback would print the provider's echo of the transcript.
             raise failure from None
         finally:
-            self._pacer.settle(ticket, used, responses[-1].headers if responses else headers)
+            self.pacer.settle(ticket, used, responses[-1].headers if responses else headers)
         return reply, usage
 
     def _usage(self, reply: "AIMessage", estimated: int) -> Usage:

@@ -63,6 +63,7 @@ class Pacer:
 
     @property
     def token_limit(self) -> int | None:
+        """Tokens a minute: what the user gave or the provider reported, whichever is lower."""
         return min(filter(None, (self._given_limit, self._reported_limit)), default=None)
 
     def admit(self, needed: int, expected: float, meter: Meter) -> Ticket:

@@ -11,7 +11,7 @@ from extractor.errors import SetupError
 Node = dict[str, Any]
 
 _KEPT = frozenset(
-    "type enum description properties required items prefixItems anyOf pattern minLength maxLength "
+    "type enum description properties required items anyOf pattern minLength maxLength "
     "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf minItems maxItems".split()
 )
 _KEPT_FORMATS = frozenset("date-time date time duration email hostname ipv4 ipv6 uuid".split())
@@ -20,7 +20,7 @@ _NULL = {"type": "null"}
 
 
 class _NotStrictError(Exception):
-    """The schema has what strict decoding cannot express: free keys, recursion, or a choice of objects."""
+    """Strict decoding cannot express it: free keys, a tuple, recursion, or a choice of objects."""
 
 
 def list_answer(name: str, array: Node, *, source: Node | None = None) -> type[BaseModel]:
@@ -89,21 +89,14 @@ def _branch_for(value: Any, node: Any) -> Node:
 
 
 def _strict(node: Any) -> Node:
-    if not isinstance(node, dict):
+    if not isinstance(node, dict) or "allOf" in node or "prefixItems" in node:
         raise _NotStrictError
-    if "allOf" in node:
-        only, *others = node["allOf"]
-        if others or not isinstance(only, dict):
-            raise _NotStrictError
-        return _strict(only | _without(node, "allOf"))
     result = _supported(_with_one_type(node))
     if "anyOf" in result:
         return _choice([_strict(branch) for branch in result["anyOf"]], result)
     if "type" not in result:
         raise _NotStrictError
-    if "prefixItems" in result:
-        result["prefixItems"] = [_strict(item) for item in result["prefixItems"]]
-    elif result["type"] == "array":
+    if result["type"] == "array":
         result["items"] = _strict(result.get("items"))
     if result["type"] == "object":
         if not result.get("properties"):

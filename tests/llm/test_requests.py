@@ -276,7 +276,7 @@ def test_an_ordinary_field_is_decoded_strictly(kind, value):
     jsonschema.validate({"observation": "Late.", "detail": value}, strict)
 
 
-@pytest.mark.parametrize("kind", [Refund | Swap, Tree, dict[str, int], list])
+@pytest.mark.parametrize("kind", [Refund | Swap, Tree, dict[str, int], list, tuple[int, str]])
 def test_what_strict_decoding_cannot_express_is_not_forced_into_it(kind):
     assert strict_schema(inlined(case_with(kind).model_json_schema())) is None
 
