@@ -261,7 +261,7 @@ class CachedScope:
         self._stored = partial(ScopeRows, scope=name)
         self._space = space
         self._segments: Sequence[Segment] = []
-        self._last_row = self._last_removal = -1
+        self._last_removal = self._last_row = -1
         self._statistics = ScopeStatistics(as_rows([]), space)
         self._sample_stamp: object = None
         self._lock = ForkSafeLock()
@@ -272,8 +272,7 @@ class CachedScope:
             stored = transaction.rows(self._stored)
             return PostgresView(stored, self._current_statistics(stored))
         with self._lock:
-            is_newer = state.last_row > self._last_row or state.last_removal > self._last_removal
-            if is_newer and state.last_removal >= self._last_removal:
+            if (state.last_removal, state.last_row) > (self._last_removal, self._last_row):
                 stored = transaction.rows(self._stored)
                 self._segments = self._with_new_rows(stored, self._without_removed(stored))
                 self._current_statistics(stored)
@@ -282,8 +281,8 @@ class CachedScope:
 
     def _current_statistics(self, stored: ScopeRows) -> ScopeStatistics:
         if (stamp := stored.sample_stamp(SAMPLE)) != self._sample_stamp:
-            statistics = ScopeStatistics(as_rows(stored.sample(SAMPLE)), self._space)
-            self._statistics, self._sample_stamp = statistics, stamp
+            self._statistics = ScopeStatistics(as_rows(stored.sample(SAMPLE)), self._space)
+            self._sample_stamp = stamp
         return self._statistics
 
     def _without_removed(self, stored: ScopeRows) -> list[Segment]:

@@ -42,6 +42,7 @@ TURN_CHARACTERS = 4000
 
 # How many rows are ranked beyond those that get a place. Copies, withheld ones and near misses need the room.
 CANDIDATES = 120
+OWN_CASES = 10
 CASES_WITH_AN_ERROR = 30
 
 LESSONS = 2
@@ -105,12 +106,11 @@ class _Findings:
         if self.sharing == "none":
             chosen = chosen.narrowed("user", own)
         count = CANDIDATES + 2 * question.k
-        examples, warnings = (neighbours + question.k for neighbours in NEIGHBOURS)
-        needed = ((EXAMPLES, examples), (WARNINGS, warnings))
-        quotas = [(chosen.narrowed("outcome", outcomes), least) for outcomes, least in needed]
+        needed = zip((EXAMPLES, WARNINGS), NEIGHBOURS, strict=True)
+        quotas = [(chosen.narrowed("outcome", outcomes), least + question.k) for outcomes, least in needed]
         if self.sharing == "strict" or question.query is None:
             # So many of the others may have nothing to show that the user's own would lie behind them.
-            quotas.append((chosen.narrowed("user", own), warnings))
+            quotas.append((chosen.narrowed("user", own), OWN_CASES + question.k))
         if view and question.query is None:
             self.matches = newest_first(find_candidates(view.newest, chosen, count, quotas))
         elif view and ranker:
@@ -238,12 +238,12 @@ class Recaller:
             return []
         scores = findings.lessons
         fitting = sorted(scores, key=lambda name: -scores[name])[:LESSONS_READ]
+        cited = [] if question.query is None else recalled
         with self._catalog.read() as transaction:
-            cited = [] if question.query is None else recalled
             found = transaction.rows(SearchRows).lessons(question.scope, fitting, cited)
-        found.sort(key=lambda pair: (pair[0].pinned, pair[1], scores.get(pair[0].id, 0), pair[0].id))
+        merits = {one.id: (one.pinned, cites, scores.get(one.id, 0), one.recorded_at) for one, cites in found}
         states = ("verified",) if findings.state.approved_only else ("verified", "hypothesis")
-        best = [lesson for lesson, _ in reversed(found) if lesson.state in states]
+        best = sorted((one for one, _ in found if one.state in states), key=lambda one: merits[one.id])[::-1]
         pinned = sum(lesson.pinned for lesson in best)
         # One at a time, since a copy of another user's lesson takes work.
         show = partial(self._sharer.show, question.user, sharing=findings.sharing, said=said)
@@ -279,8 +279,7 @@ class Recaller:
                 reasons[episode.id] = _why_not_admitted(episode, question, findings)
         reasons |= chosen.passed_over
         reasons |= {match.id: _NO_TOKENS for match in (*chosen.examples, *chosen.warnings, *chosen.takeaways)}
-        shown = found.shown()
-        for name in _scores(shown):
+        for name in _scores(found.shown()):
             del reasons[name]
         nearest = sorted(filter(scores.__contains__, reasons), key=lambda name: -scores[name])
         # A crowd of copies would otherwise hide every other reason.

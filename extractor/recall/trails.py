@@ -254,15 +254,10 @@ def _attempt(steps: Sequence[Step], at: int, sequel: list[int], is_proven: bool)
 
     def verdict(calls: list[int], *, worked: bool) -> Attempt:
         places = _places_of(steps)
-        told = [
-            Call(
-                places[one],
-                tool_hash(steps[one].tool),
-                _news(steps[one], failed),
-                _is_risky(steps[one], failed),
-            )
-            for one in calls[-MOST_CALLS:]
-        ]
+        told = []
+        for one in calls[-MOST_CALLS:]:
+            step = steps[one]
+            told.append(Call(places[one], tool_hash(step.tool), _news(step, failed), _is_risky(step, failed)))
         return Attempt(error, places[at], told, worked)
 
     def mending(calls: list[int]) -> list[int]:
@@ -345,14 +340,12 @@ def _bears_on(step: Step, failed: Step) -> bool:
     return any(len(word) > 3 and word in call for word in named)
 
 
-def _runs_git(step: Step) -> bool:
-    return "git " in (command_of(step) or "")
+def _runs_git(*steps: Step) -> bool:
+    return all("git " in (command_of(step) or "") for step in steps)
 
 
 def _is_risky(step: Step, failed: Step) -> bool:
-    is_related = (
-        (_runs_git(step) and _runs_git(failed)) or _is_a_retry(step, failed) or _bears_on(step, failed)
-    )
+    is_related = _runs_git(step, failed) or _is_a_retry(step, failed) or _bears_on(step, failed)
     return shell.puts_work_away(command_of(step) or "") and not is_related
 
 

@@ -123,8 +123,8 @@ removals = Table(
     sqlite_autoincrement=True,
 )
 
-_SPACE_NUMBER = select(settings.c.value["number"].as_integer()).where(settings.c.name == SPACE_SETTING)
-SPACE_NUMBER = _SPACE_NUMBER.scalar_subquery()
+_NUMBER = settings.c.value["number"].as_integer()
+SPACE_NUMBER = select(_NUMBER).where(settings.c.name == SPACE_SETTING).scalar_subquery()
 
 _CHANGE_LOCK = int.from_bytes(b"ep:index")
 
@@ -195,8 +195,7 @@ class IndexRows(Rows):
     """Changes to the index. A `space` is the number of an embedding model."""
 
     def space_number(self) -> int | None:
-        number: int | None = self._connection.scalar(_SPACE_NUMBER)
-        return number
+        return self._connection.scalar(select(SPACE_NUMBER))
 
     def guard(self, *, alone: bool = False) -> Self:
         """Call it before each change to an episode's row. `alone` excludes all others until the commit."""

@@ -20,7 +20,7 @@ _row = entries.c
 _IN_SCOPE = _row.scope == bindparam("scope_key")
 # With a literal, since SQLite uses a partial index only for a condition that repeats its own.
 _SCOPES_LESSONS = (_row.outcome >= literal_column(str(LESSON))) & _IN_SCOPE
-_UNEMBEDDED = (
+_UNEMBEDDED = select(_row.episode_id).where(
     _SCOPES_LESSONS,
     _row.outcome.in_([literal(LESSON), literal(PINNED_LESSON)]),
     _row.space == UNEMBEDDED,
@@ -38,20 +38,19 @@ _STATE = select(
     _setting(SHARING),
     exists().where(IS_DUE),
     exists().where(_SCOPES_LESSONS),
-    exists().where(*_UNEMBEDDED),
+    _UNEMBEDDED.exists(),
     exists().where(preferences.c.scope == bindparam("scope"), preferences.c.user == bindparam("user")),
     select(func.coalesce(func.max(_row.seq), 0))
     .where(_row.space == SPACE_NUMBER, _IN_SCOPE)
     .scalar_subquery(),
     select(func.coalesce(func.max(removals.c.seq), 0)).scalar_subquery(),
 )
-_RECORDS = select(lessons.c.record)
-_UNEMBEDDED_LESSONS = _RECORDS.where(lessons.c.id.in_(select(_row.episode_id).where(*_UNEMBEDDED)))
+_UNEMBEDDED_LESSONS = select(lessons.c.record).where(lessons.c.id.in_(_UNEMBEDDED))
 _PINNED = select(_row.episode_id).where(_SCOPES_LESSONS, _row.outcome == PINNED_LESSON)
 _CITING = select(evidence.c.lesson_id).where(evidence.c.episode_id.in_(bindparam("cited", expanding=True)))
 _NAMED = select(_row.episode_id).where(_row.episode_id.in_(bindparam("ids", expanding=True)))
 _WANTED = lessons.c.id.in_(union_all(_NAMED, _PINNED, _CITING))
-_LESSONS = _RECORDS.add_columns(lessons.c.id.in_(_CITING)).where(_WANTED)
+_LESSONS = select(lessons.c.record, lessons.c.id.in_(_CITING)).where(_WANTED)
 
 
 class ScopeState(NamedTuple):

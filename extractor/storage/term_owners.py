@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Collection, Iterable, Sequence
 
-from sqlalchemy import BigInteger, Column, Index, Table, Text, delete, select
+from sqlalchemy import BigInteger, Column, Index, Table, Text, select
 
 from extractor.records import StoredEpisode
 from extractor.records.base import digest
@@ -59,7 +59,7 @@ class TermOwnerRows(Rows):
 
     def remove(self, episode_ids: Sequence[str]) -> None:
         if episode_ids:
-            self._connection.execute(delete(term_owners).where(term_owners.c.episode_id.in_(episode_ids)))
+            self._remove(term_owners, term_owners.c.episode_id.in_(episode_ids))
 
     def users(self, scope: str, terms: Collection[str]) -> dict[str, int]:
         """How many users have each term that any has. Above EXACT_UP_TO it is off by about a quarter."""
