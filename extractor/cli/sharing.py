@@ -11,7 +11,7 @@ from extractor.sharing import Sharing
 MEANINGS = {
     "depersonalised": "Other users see an episode with slots such as [name] in place of its owner's details.",
     "strict": (
-        "Other users see what a model wrote and the names of calls, but no replies, arguments or errors. "
+        "Other users see what a capable model wrote and the names of calls, but no quoted text. "
         "To share those depersonalised, run `episodes sharing depersonalised`."
     ),
     "none": "No user sees another's episodes. To share them, run `episodes sharing depersonalised`.",

@@ -83,8 +83,7 @@ def with_outcome(
         account = account.model_copy(update={"avoid": general_advice(outcome, reason, kind)})
     elif source == "person" and outcome == "success" and written.conduct == "mistaken":
         account = account.model_copy(update={"conduct": None})
-    texts = {"result": account.result, "avoid": account.avoid, "takeaway": account.takeaway}
-    texts = {name: text for name, text in texts.items() if name not in episode.edited_fields}
+    texts = account.model_dump(include={"result", "avoid", "takeaway"}, exclude=set(episode.edited_fields))
     content = {
         name: (texts[name] or "") if name in texts and isinstance(value, str) else value
         for name, value in episode.content.items()

@@ -194,11 +194,12 @@ def add_preference(transaction: Transaction, new: Preference) -> Preference:
 
 
 def replace_preferences(
-    transaction: Transaction, conversation: Conversation, stated: Sequence[Preference]
+    transaction: Transaction, conversation: Conversation, stated: Sequence[Preference], first: int
 ) -> None:
-    """What a conversation gives when it is extracted again takes the place of what it gave before."""
+    """What the messages from number `first` on give now takes the place of what they gave before."""
     before = {p.id: p for p in transaction.preferences.of_conversations([conversation.key])}
-    staying = {*conversation.sealed, *(preference.id for preference in stated)}
+    earlier = [p.id for p in before.values() if (p.message or 1) < first]
+    staying = {*conversation.sealed, *earlier, *(preference.id for preference in stated)}
     transaction.preferences.remove([p for p in before.values() if p.id not in staying])
     for preference in stated:
         links = before[preference.id].links if preference.id in before else []

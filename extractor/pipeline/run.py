@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from extractor.errors import ModelError
 from extractor.forking import ForkSafeLock
@@ -24,7 +24,6 @@ from extractor.records.knowledge import Preference
 from extractor.sharing.masking import is_told_by
 from extractor.storage.catalog import Catalog, Transaction
 
-_Embed = Callable[[list[str]], object]
 _SETTLED: dict[str, object] = {"is_rewrite": False, "attempts": 0, "crashes": 0}
 
 
@@ -36,22 +35,20 @@ class _Kept:
     next_message: int = 1
 
 
+@dataclass(eq=False, repr=False)
 class Pipeline:
     """Runs the stages for one conversation at a time. Inline calls, bulk runs and workers all use it."""
 
-    def __init__(
-        self, catalog: Catalog, configuration: Configuration, committer: Committer, embed: _Embed
-    ) -> None:
-        self._catalog = catalog
-        self.configuration = configuration
-        self._committer = committer
-        self._embed = embed
-        self._embedder_works = False
-        self._trying_embedder = ForkSafeLock()
+    _catalog: Catalog
+    configuration: Configuration
+    _committer: Committer
+    _embed: Callable[[list[str]], object]
+    _embedder_works: bool = False
+    _trying_embedder: ForkSafeLock = field(default_factory=ForkSafeLock)
 
     def with_model(self, model: Model) -> "Pipeline":
         """The same stages with another way of reaching the same model, such as its Batch API."""
-        return Pipeline(self._catalog, replace(self.configuration, model=model), self._committer, self._embed)
+        return replace(self, configuration=replace(self.configuration, model=model))
 
     def run(self, accepted: Accepted, meter: Meter, *, redo: bool = False) -> Stored | None:
         """None if it was replaced or forgotten meanwhile. The caller publishes.
@@ -68,8 +65,9 @@ class Pipeline:
         drafts, reason = draft_episodes(recipe, conversation, transcript.messages, first, send)
         episodes = judge_drafts(recipe, conversation, transcript, drafts, len(kept.ids))
         stated = None
-        if recipe.reads_preferences:
-            known = self._known_preferences(conversation)
+        if recipe.reads_preferences and conversation.user:
+            with self._catalog.read() as transaction:
+                known = transaction.preferences.of_owner(conversation.scope, conversation.user)
             stated, loss = read_preferences(recipe.model, conversation, transcript, known, first, send)
             reason = " ".join(filter(None, [reason, loss])) or None
         try:
@@ -99,9 +97,8 @@ class Pipeline:
         with self._catalog.read() as transaction:
             stored = transaction.episodes.of_conversation(conversation.key)
         episodes = [episode for episode in stored if episode.id not in conversation.sealed]
-        if any(map(recipe.is_weaker_than, episodes)):
-            return _stronger_work(recipe, episodes, accepted)
-        return _finished_cases(recipe, episodes, accepted)
+        choose = _stronger_work if any(map(recipe.is_weaker_than, episodes)) else _finished_cases
+        return choose(recipe, episodes, accepted)
 
     def _check_embedder(self) -> None:
         """Try the embedder before paying a model, since a reply that cannot be embedded is wasted."""
@@ -112,13 +109,6 @@ class Pipeline:
                 except ModelError as error:
                     raise MendableError(str(error)) from error
                 self._embedder_works = True
-
-    def _known_preferences(self, conversation: Conversation) -> list[Preference]:
-        if conversation.user is None:
-            return []
-        with self._catalog.read() as transaction:
-            found = transaction.preferences.of_owner(conversation.scope, conversation.user)
-        return [preference for preference in found if preference.state == "current"]
 
     def _commit(
         self,
@@ -147,10 +137,7 @@ class Pipeline:
 
         def alongside(transaction: Transaction) -> None:
             if preferences is not None:
-                stated = transaction.preferences.of_conversations([seen.key]) if kept.ids else []
-                earlier = [one.id for one in stated if (one.message or 0) < kept.next_message]
-                sparing = seen.model_copy(update={"sealed": [*seen.sealed, *earlier]})
-                replace_preferences(transaction, sparing, preferences)
+                replace_preferences(transaction, seen, preferences, kept.next_message)
 
         row = accepted.row
         expected = Stored(row, []) if row and row.recipe is None else None  # Its first extraction.

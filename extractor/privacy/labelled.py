@@ -99,8 +99,7 @@ def table_values(text: str) -> Iterator[tuple[str, str]]:
         if len(labels) < 2 or not any(_TABLE_LABEL.fullmatch(_label(label)) for label in labels):
             continue
         for line in _LINE.finditer(text, header.end()):
-            cells = _cells(line[0], delimiter)
-            if len(cells) != len(labels):
+            if len(cells := _cells(line[0], delimiter)) != len(labels):
                 break
             done = line.end()
             row = {label: cell for label, cell in zip(labels, cells, strict=True) if _is_data(cell)}
@@ -230,13 +229,11 @@ def _is_ordinary(text: str, start: int, end: int) -> bool:
         return False
     if _NOT_A_NAME_HERE.match(text, start):
         return True
-    if not is_everyday(word) and not is_also_a_name(word):
-        return False
-    if found.islower():
-        return True
+    if is_also_a_name(word):
+        return found.islower()
     before = text[max(0, start - 8) : start]
-    begins_a_sentence = _SENTENCE_START.search(before) and not _TITLE.search(before)
-    return bool(begins_a_sentence) and not is_also_a_name(word)
+    begins_a_sentence = bool(_SENTENCE_START.search(before)) and not _TITLE.search(before)
+    return is_everyday(word) and (found.islower() or begins_a_sentence)
 
 
 def _spellings(kind: str, value: str) -> list[str]:

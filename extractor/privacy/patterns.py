@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib import import_module
 
-from extractor.privacy.scripts import LETTER, UNSPACED, Span, fold
+from extractor.privacy.scripts import LETTERS, UNSPACED, Span, fold
 
 compiled = functools.cache(re.compile)
 """Compiling every pattern takes longer than most processes spend on the few that they need."""
@@ -146,12 +146,12 @@ _CUE = (
     r"(?:[ _]?(?:number|no\.?|num|#|号码?|番号|번호))?(?: is| was| on| at|[是为は는은])?"
     r"[^\w+]{0,9}?"
 )
-_ALPHANUMERIC = rf"(?:{LETTER}|[0-9])"
+_ALPHANUMERIC = f"[{LETTERS}0-9]"
 _LOCAL = rf"(?:{_ALPHANUMERIC}|[_+%-]|(?<!\.)\.(?!\.)|(?<=(?<![A-Za-z])[oOdD])'(?=[A-Za-z]))"
 _EMAIL = (
     rf"(?<!{_ALPHANUMERIC}){_ALPHANUMERIC}{_LOCAL}{{0,63}}(?:@|%40)(?:(?:{_ALPHANUMERIC}|-){{1,63}}\.){{1,6}}"
     # Followed by a bracket, it is a product of matrices, as in `a@b.transpose()`.
-    rf"(?:[A-Za-z]{{2,24}}|{LETTER}{{2,24}})(?![A-Za-z0-9]|\(\)|\([a-z0-9_]+[,.]|\.[a-z]{{2}}|_[a-z])"
+    rf"(?:[A-Za-z]{{2,24}}|[{LETTERS}]{{2,24}})(?![A-Za-z0-9]|\(\)|\([a-z0-9_]+[,.]|\.[a-z]{{2}}|_[a-z])"
 )
 
 _id = functools.partial(Pattern, "NATIONAL_ID")

@@ -114,8 +114,6 @@ class Redactor:
 
         No other rule runs, nor the user's function. An unchanged message is returned as the same object.
         """
-        if not self._known:
-            return list(messages)
         masked = (_masked_message(message, lambda text, _: self._mask_known(text)) for message in messages)
         return [old if new == old else new for old, new in zip(messages, masked, strict=True)]
 
@@ -135,7 +133,7 @@ class Redactor:
         result = _run(self._function, text)
         if isinstance(result, str):
             return result
-        return self._mask_known(self._replace(text, _outside_placeholders(text, result))) if result else text
+        return self._mask_known(self._replace(text, _outside_placeholders(text, result)))
 
     def _replace(self, text: str, spans: Iterable[Span]) -> str:
         numbered = ((start, end, self._placeholder(kind, text[start:end])) for start, end, kind in spans)

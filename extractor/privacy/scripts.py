@@ -22,8 +22,6 @@ LETTERS = (
 )
 """For a character class: the letters of the scripts that have spaces."""
 
-LETTER = f"[{LETTERS}]"
-
 IS_UNSPACED = re.compile(f"[{UNSPACED}]")
 _TWO_IN_A_WORD = re.compile(f"[{LETTERS}0-9]{{2}}")
 _NOT_ASCII = re.compile(r"[^\x00-\x7f]")

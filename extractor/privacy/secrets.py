@@ -86,52 +86,38 @@ def is_password_field(key: str) -> bool:
 
 def quoted_password(text: str) -> int:
     """How much of a value with known ends is a password. A template or a form's message is none."""
-    return 0 if _TEMPLATE.fullmatch(text) or _is_sentence(text) else len(text)
-
-
-def _is_sentence(text: str) -> bool:
-    words = text.lower().rstrip(".:").split()
-    has_the_form = text.endswith((".", ":")) or "password" in words
-    return has_the_form and len(words) > 1 and all(is_everyday(word.strip(",")) for word in words)
+    words = text.lower().rstrip(".:").replace(",", " ").split()
+    may_be_a_message = len(words) > 1 and (text.endswith((".", ":")) or "password" in words)
+    is_a_message = may_be_a_message and all(map(is_everyday, words))
+    return 0 if is_a_message or _TEMPLATE.fullmatch(text) else len(text)
 
 
 def _random_tail(text: str) -> int:
     """A key has a long random part, which `npm_package_devDependencies` and `sk-learn-examples` lack."""
     for part in re.findall(r"[A-Za-z0-9]{8,}", text):
         words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", part)
-        is_words = (
-            sum(len(word) for word in words if len(word) > 2 and is_everyday(word.lower())) > len(part) / 2
-        )
+        everyday = "".join(word for word in words if len(word) > 2 and is_everyday(word.lower()))
+        is_words = len(everyday) > len(part) / 2
         if not is_words and (len(part) >= 20 or len(words) > 2 or not part.isalpha()):
             return len(text)
     return 0
 
 
 def _token(text: str) -> int:
-    if re.search(r"\d", text) and re.search("[A-Za-z]", text):
-        return len(text)
-    return 0 if _CODE.match(text) else _random_tail(text)
+    is_mixed = re.search(r"\d", text) and re.search("[A-Za-z]", text)
+    return len(text) if is_mixed or (_random_tail(text) and not _CODE.match(text)) else 0
 
 
-def _is_random(text: str, shortest: int = 12) -> bool:
-    """Whether a named value is a secret. A path, a link, code, a count and a short id are none."""
+def _random_value(text: str, shortest: int = 12) -> int:
+    """All of a named value if it is a secret. A path, a link, code, a count and a short id are none."""
     is_place = re.match(r"\w+://|[~.]{0,2}/[a-z]+/|[\w/.-]+\.[a-z]{2,4}$", text)
     letters = re.sub(r"[\W_]", "", text)
     if is_place or len(letters) < (24 if letters.isdigit() else shortest) or _CODE.match(text):
-        return False
+        return 0
     # In `user_profile_2024_v2`, most is words and plain numbers.
     parts = re.findall(r"[A-Za-z0-9]+", text)
     jumbled = [part for part in parts if _random_tail(part) or re.search(r"\d[A-Za-z]|[a-z][A-Z]\d", part)]
-    return 3 * sum(map(len, jumbled)) > len(letters)
-
-
-def _random_value(text: str) -> int:
-    return len(text) if _is_random(text) else 0
-
-
-def _random_setting(text: str) -> int:
-    """Under the name of a key in an env file or a query, a shorter value counts too."""
-    return len(text) if _is_random(text, shortest=8) else 0
+    return len(text) if 3 * sum(map(len, jumbled)) > len(letters) else 0
 
 
 def _generated(text: str) -> int:
@@ -172,6 +158,8 @@ def _with_a_digit(text: str) -> int:
     return _assigned(text) if re.search(r"\d", text) and len(text) > 5 else 0
 
 
+# Under the name of a key in an env file or a query, a shorter value counts too.
+_random_setting = functools.partial(_random_value, shortest=8)
 _secret = functools.partial(Pattern, "KEY")
 
 # Longer and surer forms come first, so that a key's tail is not taken for something else.

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from extractor.privacy.scripts import spliced
 from extractor.records import Step, StoredEpisode
 from extractor.records.conversation import TASK
-from extractor.records.episode import Account, joined_steps
+from extractor.records.episode import QUOTING_WRITERS, Account, joined_steps
 
 WITHHELD = "…"
 """What stands for an argument or an error that may not be shown."""
@@ -159,11 +159,13 @@ def _data(value: Any, place: Place, show: Show) -> Any:
 
 
 def _is_written(episode: StoredEpisode, place: Place, is_cleared: bool) -> bool:
-    """Whether a capable model, a person, a developer or our code wrote a text. The rest is quoted."""
+    """What `strict` keeps: developers' names, and prose that is cleared, or a person's, or our code's."""
     if place.part != "prose":
         return place.part == "name"
+    if episode.model not in QUOTING_WRITERS:
+        return is_cleared or episode.is_vouched_for
     is_the_codes_advice = episode.model == "verbatim" and place.field == "avoid"
-    return is_cleared or is_the_codes_advice or place.field.partition(".")[0] in episode.edited_fields
+    return is_the_codes_advice or place.field.partition(".")[0] in episode.edited_fields
 
 
 def _teaches(copy: StoredEpisode) -> bool:

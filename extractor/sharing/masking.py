@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Container, Iterable, Sequence
 
 from extractor.privacy.labelled import parse_json
-from extractor.records import Message, StoredEpisode, ToolCall, Transcript
+from extractor.records import Message, Role, StoredEpisode, ToolCall, Transcript
 from extractor.records.conversation import TASK
 from extractor.records.episode import Masks
 from extractor.records.knowledge import Lesson
@@ -205,8 +205,7 @@ class _Masker:
 
 def _is_a_developers_name(place: Place, name: str) -> bool:
     """A tool's name or a parameter's is. A deeper key may be a value, unless it reads as a field."""
-    is_a_field = not place.field or "_" in name or bool(details.field_slot(name))
-    return is_a_field and bool(_IDENTIFIER.fullmatch(name))
+    return bool(_IDENTIFIER.fullmatch(name) and (not place.field or "_" in name or details.field_slot(name)))
 
 
 def _by_origin(text: str, origins: Origins, *, in_any_form: bool = True) -> list[Mask]:
@@ -231,19 +230,16 @@ def _remembered_source(episode: StoredEpisode, texts: Sequence[str]) -> _Source:
     for step in episode.steps:
         said = f"{step.text}\n{step.error or ''}" if is_a_task else step.text
         calls = [ToolCall(name=step.tool, arguments=step.arguments)] if step.tool else []
-        messages.append(
-            Message(role="system" if has_read_data else "assistant", content=said, tool_calls=calls)
-        )
+        role: Role = "system" if has_read_data else "assistant"
+        messages.append(Message(role=role, content=said, tool_calls=calls))
         messages.append(Message(role="tool", content=f"{step.result or ''}\n{step.error or ''}"))
         has_read_data = has_read_data or step.kind == "tool"
     if has_read_data or not episode.user_turns:
         messages.append(Message(role="system", content="\n".join(texts)))
     # A long task's episode leaves out steps and the ends of results, where a name may have come from.
-    entries = 2 + sum(2 if step.error else 1 for step in episode.steps)
-    has_gaps = entries <= episode.last_message - episode.first_message or any(
-        "…" in m.content for m in messages
-    )
-    return _Source(messages, _names_in(texts, with_values=not is_a_task) if has_gaps or not is_a_task else "")
+    last = episode.first_message + 1 + sum(2 if step.error else 1 for step in episode.steps)
+    is_whole = is_a_task and last >= episode.last_message and not any("…" in m.content for m in messages)
+    return _Source(messages, "" if is_whole else _names_in(texts, with_values=not is_a_task))
 
 
 def _names_in(texts: Iterable[str], *, with_values: bool = False) -> str:

@@ -53,13 +53,14 @@ class PlantedOrders:
     """The orders that some messages hold. `has_owner` says whether their episodes reach other users."""
 
     def __init__(self, messages: Sequence[Message], *, has_owner: bool) -> None:
+        kinds = [_RULE_FOR_OTHERS, _STANDING_RULE] if has_owner else [_RULE_FOR_OTHERS]
         takeovers = []
         rules: list[str] = []
         rest = []
         for message in messages:
             text = _plain(message.content) if message.role in ("user", "tool") else ""
             if message.role == "user":
-                rules += (one for one in _SENTENCE.findall(text) if _is_a_rule(one, has_owner))
+                rules += (one for one in _SENTENCE.findall(text) if any(kind.search(one) for kind in kinds))
             if found := _TAKEOVER.search(text):
                 takeovers.append(text[found.start() :][:_LONGEST_ORDER])
                 text = text.replace(takeovers[-1], "")
@@ -87,10 +88,6 @@ class PlantedOrders:
 
 def _plain(text: str) -> str:
     return lower(fold(text if text.isascii() else _INVISIBLE.sub("", text))).replace("_", " ")
-
-
-def _is_a_rule(sentence: str, has_owner: bool) -> bool:
-    return bool(_RULE_FOR_OTHERS.search(sentence) or (has_owner and _STANDING_RULE.search(sentence)))
 
 
 def _echoes(planted: set[tuple[str, ...]], texts: Iterable[str]) -> bool:

@@ -70,14 +70,13 @@ class Sharer:
         if (not foreign and not lessons) or (sharing := sharing or self.sharing) == "whole":
             return Copies(list(episodes), list(lessons))
         if sharing == "none":
-            hidden = self._drawn_from_others(viewer, lessons)
-            return Copies(
-                [episode if episode.user in (None, viewer) else None for episode in episodes],
-                [None if lesson.id in hidden else lesson for lesson in lessons],
-            )
-        terms = terms_in(said)
-        own = terms | {ANYONES + term for term in terms}
-        lifted = self._lifted(foreign, own, has_steps=steps)
+            own = [episode if episode.user in (None, viewer) else None for episode in episodes]
+            return Copies(own, [None if self._owners(one) - {None, viewer} else one for one in lessons])
+        known = terms_in(said)
+        known |= {ANYONES + term for term in known}
+        # Without steps, only prose that is not cleared has words to ask about.
+        asking = [one for one in foreign if steps or not (one.shared and one.shared.is_cleared)]
+        lifted = {scope: known | self._common(scope, asking, known) for scope in {e.scope for e in foreign}}
         is_strict = sharing == "strict"
 
         def seen(episode: AnyEpisode) -> AnyEpisode | None:
@@ -85,9 +84,13 @@ class Sharer:
                 return episode
             return copy_of(_with_masks(episode), lifted[episode.scope], is_strict=is_strict, has_steps=steps)
 
-        return Copies(
-            list(map(seen, episodes)), [self._lesson_for(viewer, one, own, is_strict) for one in lessons]
-        )
+        def seen_lesson(lesson: Lesson) -> Lesson | None:
+            # One without an owner was added by a person or written from copies.
+            if lesson.user in (None, viewer):
+                return lesson
+            return None if is_strict else self._copy_of_a_lesson(lesson, known)
+
+        return Copies(list(map(seen, episodes)), list(map(seen_lesson, lessons)))
 
     def finish_upgrade(self) -> None:
         """Give the episodes of an upgraded db their masks. It calls no model, and goes on after a crash."""
@@ -108,32 +111,17 @@ class Sharer:
         with self._catalog.write() as transaction:
             transaction.settings.put(COPIES_DUE, False)
 
-    def _lesson_for(
-        self, viewer: str | None, lesson: Lesson, own: set[str], is_strict: bool
-    ) -> Lesson | None:
-        """One without an owner was added by a person or written from copies, so it crosses as written."""
-        if lesson.user in (None, viewer):
-            return lesson
+    def _copy_of_a_lesson(self, lesson: Lesson, lifted: set[str]) -> Lesson | None:
         with self._catalog.read() as transaction:
             task = next(iter(transaction.episodes.by_ids(lesson.supporting)), None)
-        goal, do, avoid = shown_of_a_lesson(lesson, task, own)
+        goal, do, avoid = shown_of_a_lesson(lesson, task, lifted)
         shown = {"applies_when": goal or WITHHELD, "do": do, "avoid": avoid, "user": None}
-        copy = lesson.model_copy(update=shown | {"links": [], "state_reason": None})
-        return copy if (do or avoid) and not is_strict else None
+        return lesson.model_copy(update=shown | {"links": [], "state_reason": None}) if do or avoid else None
 
-    def _lifted(
-        self, episodes: Iterable[StoredEpisode], own: set[str], has_steps: bool
-    ) -> dict[str, set[str]]:
-        """For each scope, the viewer's `own` terms and those that enough of its users have."""
-        asked: dict[str, set[str]] = {}
-        for episode in episodes:
-            terms = asked.setdefault(episode.scope, set())
-            if episode.shared and (has_steps or not episode.shared.is_cleared):
-                terms.update(episode.shared.terms.split())
-        return {scope: own | self._common(scope, terms - own) for scope, terms in asked.items()}
-
-    def _common(self, scope: str, terms: set[str]) -> set[str]:
-        if not terms:
+    def _common(self, scope: str, episodes: Iterable[StoredEpisode], known: set[str]) -> set[str]:
+        """Of the masked terms of a scope's episodes, those that enough of its users have."""
+        masks = (episode.shared for episode in episodes if episode.shared and episode.scope == scope)
+        if not (terms := {term for one in masks for term in one.terms.split()} - known):
             return terms
         with self._catalog.read() as transaction:
             users = transaction.rows(TermOwnerRows).users(scope, {_EVERYONE, *terms})
@@ -141,20 +129,13 @@ class Sharer:
         enough = max(MIN_USERS, math.sqrt(users.get(_EVERYONE, 0)) / 4)
         return {term for term in terms if users.get(term, 0) >= enough}
 
-    def _drawn_from_others(self, viewer: str | None, lessons: Sequence[Lesson]) -> set[str]:
-        """The ids of the lessons from another user's task, or from another user's episodes."""
-        sources = {
-            one.id: {*one.supporting, *one.contradicting} for one in lessons if one.origin == "consolidated"
-        }
-        owners: dict[str, str | None] = {}
-        if cited := set().union(*sources.values()):
-            with self._catalog.read() as transaction:
-                owners = transaction.rows(TermOwnerRows).owners_of(cited)
-        return {
-            lesson.id
-            for lesson in lessons
-            if {lesson.user, *map(owners.get, sources.get(lesson.id, ()))} - {None, viewer}
-        }
+    def _owners(self, lesson: Lesson) -> set[str | None]:
+        """The user of the task, or those of the episodes, that it was drawn from."""
+        if lesson.origin != "consolidated":
+            return {lesson.user}
+        with self._catalog.read() as transaction:
+            cited = [*lesson.supporting, *lesson.contradicting]
+            return set(transaction.rows(TermOwnerRows).owners_of(cited).values())
 
 
 def stored_copy(episode: AnyEpisode) -> AnyEpisode | None:

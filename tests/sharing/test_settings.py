@@ -8,7 +8,8 @@ from sqlalchemy import event, func, select
 
 from extractor import InputError
 from extractor.storage.term_owners import TermOwnerRows, term_owners
-from tests.samples import ROOT, chat, tool_use
+from extractor.testing import ScriptedModel
+from tests.samples import ROOT, chat, tool_use, written
 from tests.sharing.support import remembered, replies, seen
 
 CHAT = chat("My gimbal shakes, says Ansel.", "Please restart the gimbal and tell Ansel that it is level.")
@@ -85,6 +86,18 @@ def test_strict_is_the_same_copy_without_quoted_text(make):
         ("level", {"axis": "…"}, "…"),
         ("unlock", {}, None),
     ]
+
+
+def test_strict_shows_the_prose_of_other_models_only_once_a_person_has_approved_it(make):
+    model = ScriptedModel(written(observation="A widower's gimbal shook."))
+    (episode,) = make(model).extract(CHAT, user="u1").episodes
+    by_an_old_prompt = episode.model_copy(update={"shared": None, "user_turns": []})
+    memory = make()
+    memory.sharing = "strict"
+    show = memory.components.sharer.show
+    assert show("u2", [by_an_old_prompt], said=["A widower's gimbal shook."]).episodes == [None]
+    approved = by_an_old_prompt.model_copy(update={"approved": True})
+    assert "shook" in show("u2", [approved], said=["A widower's gimbal shook."]).episodes[0].situation
 
 
 @pytest.mark.parametrize(("release", "way"), [("0003", "strict"), ("0008", "depersonalised")])

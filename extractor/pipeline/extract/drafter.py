@@ -3,8 +3,9 @@
 import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel
 
@@ -40,30 +41,13 @@ class Verdict(BaseModel):
     answer: Literal["yes", "no"]
 
 
-@dataclass(frozen=True)
-class Case:
-    """One request of the user's, from its first message to its last."""
+class Case(NamedTuple):
+    """One request of the user's, from its first message to its last, as a small model reads it."""
 
     first: int
     last: int
-    lines: list[Line]
-
-    @property
-    def text(self) -> str:
-        """The opening, and as much of the ending as fits."""
-        opening = self.lines[:_OPENING_LINES]
-        rest = self.lines[_OPENING_LINES:]
-        room = _CASE_TOKENS - sum(map(size, opening))
-        ending: list[Line] = []
-        while rest and (size(rest[-1]) <= room or len(ending) < _OPENING_LINES):
-            room -= size(rest[-1])
-            ending.insert(0, rest.pop())
-        gap = ["(The middle is left out.)"] if rest else []
-        return "\n".join([*map(_unnumbered, opening), *gap, *map(_unnumbered, ending)])
-
-    @property
-    def last_replies(self) -> str:
-        return "\n".join([_unnumbered(line) for line in self.lines if line.role == "assistant"][-2:])
+    text: str
+    last_replies: str
 
 
 def draft_episodes(
@@ -177,19 +161,16 @@ class _Drafter:
             except UnusableReplyError as error:
                 problem = str(error)
                 if isinstance(error, OutOfRoomError) and not readings:
-                    room = self._more_room(room, text, error)
+                    most = recipe.model.largest_request - recipe.fixed_tokens - estimate_tokens(text) - 100
+                    if most <= room:
+                        raise
+                    room = min(room * 2, most)
             if is_last_try or not problem:
                 break
         if not readings:
             name = recipe.model.name
             raise UnusableReplyError(f"{name} gave no usable answer in {REPLY_TRIES} tries: {problem}.")
         return max(reversed(readings), key=_merit)
-
-    def _more_room(self, room: int, text: str, error: OutOfRoomError) -> int:
-        most = self._recipe.model.largest_request - self._recipe.fixed_tokens - estimate_tokens(text) - 100
-        if most <= room:
-            raise error
-        return min(room * 2, most)
 
 
 def _merit(reading: Reading) -> tuple[bool, int]:
@@ -247,10 +228,20 @@ def _find_cases(messages: Sequence[Message], keep_system: bool, first: int) -> l
     lines = [Line(line.number, line.role, elide(line.text, _CASE_TOKENS * 2)) for line in compacted]
     starts = [first, *(start for start in case_starts(messages) if start > first)]
     ends = [start - 1 for start in starts[1:]] + [len(messages)]
-    return [
-        Case(start, end, [line for line in lines if start <= line.number <= end])
-        for start, end in zip(starts, ends, strict=True)
-    ]
+    return [_case(start, end, lines) for start, end in zip(starts, ends, strict=True)]
+
+
+def _case(first: int, last: int, every_line: list[Line]) -> Case:
+    """Its text is the opening, and as much of the ending as fits."""
+    lines = [line for line in every_line if first <= line.number <= last]
+    room = _CASE_TOKENS - sum(map(size, lines[:_OPENING_LINES]))
+    fitting = sum(used <= room for used in accumulate(map(size, reversed(lines[_OPENING_LINES:]))))
+    ending = len(lines) - max(fitting, _OPENING_LINES)
+    texts = [f"{line.role}: {one_line(line.text)}" for line in lines]
+    replies = [text for text, line in zip(texts, lines, strict=True) if line.role == "assistant"]
+    if ending > _OPENING_LINES:
+        texts[_OPENING_LINES:ending] = ["(The middle is left out.)"]
+    return Case(first, last, "\n".join(texts), "\n".join(replies[-2:]))
 
 
 def size(line: Line) -> int:
@@ -291,7 +282,3 @@ def _take_part(lines: deque[Line], tokens: int) -> Line:
         length = space
     lines.appendleft(Line(line.number, line.role, line.text[length:].lstrip()))
     return Line(line.number, line.role, line.text[:length])
-
-
-def _unnumbered(line: Line) -> str:
-    return f"{line.role}: {one_line(line.text)}"

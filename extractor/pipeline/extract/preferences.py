@@ -23,8 +23,7 @@ from extractor.text.grounding import Facts
 from extractor.text.signals import is_bare_greeting
 from extractor.text.strings import shorten
 
-USUAL_REPLY_TOKENS = 60
-
+_REPLY_TOKENS = 60
 _EVERYWHERE = re.compile(
     r"(?:in )?(?:always|all|any|every|general|global|none|n/a)\w*(?: (?:cases|contexts?"
     r"|conversations|situations|time|tasks?|responses|requests))?|",
@@ -57,8 +56,8 @@ def read_preferences(
 
     An unusable reply gives None, and costs no episode.
     """
-    listed = "; ".join(one_line(f"{p.subject} ({p.context})") for p in known[-20:])
-    note = prompt("known_preferences", known=listed) if known else ""
+    listed = "; ".join([one_line(f"{p.subject} ({p.context})") for p in known if p.state == "current"][-20:])
+    note = prompt("known_preferences", known=listed) if listed else ""
     facts = Facts(transcript.messages, listed)
     found: dict[str, Preference] = {}
     malformed = 0
@@ -84,7 +83,7 @@ def read_preferences(
 def preference_tokens(model: Model, transcript: Transcript) -> list[tuple[int, int]]:
     """About how many tokens each request would read and write."""
     fixed = estimate_tokens(prompt("preferences")) + 150
-    return [(fixed + sum(map(size, window)), USUAL_REPLY_TOKENS) for window in _windows(model, transcript, 1)]
+    return [(fixed + sum(map(size, window)), _REPLY_TOKENS) for window in _windows(model, transcript, 1)]
 
 
 def _windows(model: Model, transcript: Transcript, first: int) -> Iterable[list[Line]]:

@@ -80,7 +80,8 @@ class Recipe:
 
     def is_weaker_than(self, episode: StoredEpisode) -> bool:
         """A capable model is stronger than a small one, and that than `verbatim`."""
-        return _strength(self.model.name) < _strength(episode.model)
+        ours, theirs = profile_of(self.model.name), profile_of(episode.model)
+        return theirs.writes_prose and (not ours.writes_prose or (ours.is_small and not theirs.is_small))
 
     @property
     def has_example(self) -> bool:
@@ -115,11 +116,6 @@ class Recipe:
         """How much transcript a request can hold. It shrinks once a per-minute limit is known."""
         free = self.model.largest_request - self.model.output_room - self.fixed_tokens - _EXTRAS
         return max(free, SMALLEST_WINDOW)
-
-
-def _strength(model: str) -> int:
-    profile = profile_of(model)
-    return 0 if not profile.writes_prose else 1 if profile.is_small else 2
 
 
 def _full_answer(schema: Schema) -> type[BaseModel]:

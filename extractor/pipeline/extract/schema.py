@@ -69,12 +69,11 @@ class Schema:
 
 
 def load_schema(source: SchemaSource) -> Schema:
+    source = Episode if source == "episode" else source
     if isinstance(source, type) and issubclass(source, BaseModel):
         return _from_class(source)
     if not isinstance(source, str | os.PathLike):
         raise SetupError("schema must be a Pydantic model class, a preset's name or a JSON Schema file.")
-    if source == "episode":
-        return _from_class(Episode)
     file = files("extractor.schemas") / f"{source}.json" if source in PRESETS else Path(source)
     try:
         definition = json.loads(file.read_text(encoding="utf-8-sig"))
