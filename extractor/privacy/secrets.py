@@ -29,7 +29,7 @@ _SECRET_NAME = (
 _NEEDS_NAME = "(?i)key|secret|token|pass|pwd|credential|auth|login|cookie|salt|sig|sess"
 # Under these names, any value is one.
 _SURELY_SECRET = (
-    r"SECRET(?:_(?!NAME|ID|FILE|PATH|DIR|UR[LI]|ARN|TYPE)[A-Z]+)*|TOKEN|(?:API|SECRET|ACCESS)_?KEY"
+    r"SECRET(?:_(?!NAME|ID|FILE|PATH|DIR|UR[LI]|ARN|TYPE)[A-Z]+){0,5}|TOKEN|(?:API|SECRET|ACCESS)_?KEY"
 )
 # An assignment, or Kubernetes' way: `name: X`, and then `value: Y`.
 _SIGN = r"""["'\]*]{0,2}(?:,?\s{1,40}["']?[vV]alue["']?)?[ \t]{0,4}(?:=>|:=|[:=](?![=:]))\*{0,2}[ \t]{0,4}"""
@@ -95,7 +95,7 @@ def quoted_password(text: str) -> int:
 def _random_tail(text: str) -> int:
     """A key has a long random part, which `npm_package_devDependencies` and `sk-learn-examples` lack."""
     for part in re.findall(r"[A-Za-z0-9]{8,}", text):
-        words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", part)
+        words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", part)
         everyday = "".join(word for word in words if len(word) > 2 and is_everyday(word.lower()))
         is_words = len(everyday) > len(part) / 2
         if not is_words and (len(part) >= 20 or len(words) > 2 or not part.isalpha()):

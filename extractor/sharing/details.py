@@ -95,7 +95,7 @@ _NAMED_ID = re.compile(
 _OWN_MONEY = re.compile(r"(?i)\b(?:balance|owe|refund\w*|total|paid|charged|difference)\b[^.$€£]{0,25}$")
 _LIMIT = re.compile(r"(?i)\b(?:up to|over|under|above|below|than|at most|at least|limit \w+) $")
 # Its words have capitals, but for short ones as in "Ada van der Berg".
-_WHOLE_NAME = re.compile(rf"{_NAME}\.?(?:(?: \S{{1,3}}){{0,2}}[ ']{_NAME})*")
+_WHOLE_NAME = re.compile(rf"{_NAME}\.?(?:(?: \S{{1,3}}){{0,2}}[ ']{_NAME}){{0,5}}")
 
 
 def placeholders(text: str) -> list[Span]:
