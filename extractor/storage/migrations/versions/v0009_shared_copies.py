@@ -31,9 +31,6 @@ def upgraded_episode(record: dict[str, Any]) -> dict[str, Any]:
     return holds | record
 
 
-with_holds = upgraded_episode
-
-
 def upgrade() -> None:
     connection = op.get_bind()
     episodes = sa.table("episode_records", *map(sa.column, ("id", "user", "state", "record")))
