@@ -1,23 +1,22 @@
 """Commands that change or remove what is stored."""
 
 import sys
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import Annotated, Any, cast
 
 import typer
+from pydantic import BaseModel
 
 from extractor.cli import filters
 from extractor.cli.invocation import REDACTION, RETENTION, SCOPE, Invocation, command
 from extractor.cli.output import notice, print_json, say
 from extractor.cli.views import print_episode, print_episodes
 from extractor.errors import InputError
+from extractor.learning.edits import corrected_steps, keyed_steps, new_placeholders
+from extractor.pipeline.commit.eraser import selection
+from extractor.records import Outcome, Step, StoredEpisode
+from extractor.records.knowledge import Lesson, Retired
+from extractor.records.report import Removed
 from extractor.text.strings import count, shorten
-
-if TYPE_CHECKING:
-    from pydantic import BaseModel
-
-    from extractor.records import Outcome, Step, StoredEpisode
-    from extractor.records.knowledge import Lesson, Retired
-    from extractor.records.report import Removed
 
 PREVIEWED = 20
 
@@ -137,8 +136,6 @@ def edit(
     ] = None,
 ) -> None:
     """Correct an episode. The change survives reprocessing."""
-    from extractor.learning.edits import new_placeholders
-
     if not (fields or outcome or tags or corrected or dropped) and avoid is None and takeaway is None:
         raise InputError("Say what to change: --set, --outcome, --takeaway, --avoid, --tag or a step.")
     memory = call.memory()
@@ -196,8 +193,6 @@ def forget(
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
 ) -> None:
     """Erase a conversation, a user or a scope for good. A later import does not bring it back."""
-    from extractor.pipeline.commit.eraser import selection
-
     # A scope from the environment finds a conversation, but never narrows a user or is erased itself.
     scope = call.settings.scope if conversation else call.flags.get("scope")
     memory = call.memory()
@@ -229,11 +224,11 @@ def _is_lesson(name: str) -> bool:
     return name.startswith("l-")
 
 
-def _print(call: Invocation, value: "BaseModel | dict[str, Any]", text: str) -> None:
+def _print(call: Invocation, value: BaseModel | dict[str, Any], text: str) -> None:
     print_json(value) if call.as_json else say(text)
 
 
-def _print_changed(call: Invocation, verb: str, record: "StoredEpisode | Lesson") -> None:
+def _print_changed(call: Invocation, verb: str, record: StoredEpisode | Lesson) -> None:
     is_still_out = verb in ("Approved", "Restored") and record.state_reason
     but = (
         f", but it is {record.state} and stays out of recall. {record.state_reason}" if is_still_out else "."
@@ -241,9 +236,7 @@ def _print_changed(call: Invocation, verb: str, record: "StoredEpisode | Lesson"
     _print(call, record, f"{verb} {record.id}{but}")
 
 
-def _steps(episode: "StoredEpisode", texts: dict[str, str], dropped: list[int]) -> "list[Step] | None":
-    from extractor.learning.edits import corrected_steps, keyed_steps
-
+def _steps(episode: StoredEpisode, texts: dict[str, str], dropped: list[int]) -> list[Step] | None:
     changes = texts | {str(number): "" for number in dropped}
     keys = {str(number): key for number, key in enumerate(keyed_steps(episode.steps), 1)}
     if unknown := changes.keys() - keys.keys():
@@ -251,7 +244,7 @@ def _steps(episode: "StoredEpisode", texts: dict[str, str], dropped: list[int]) 
     return corrected_steps(episode.steps, {keys[number]: text for number, text in changes.items()})
 
 
-def _print_retired(call: Invocation, verb: str, found: "Retired") -> None:
+def _print_retired(call: Invocation, verb: str, found: Retired) -> None:
     if call.as_json:
         records = {"lessons": found.lessons, "unsupported": found.unsupported}
         ids = {name: [one.id for one in lessons] for name, lessons in records.items()}
@@ -269,10 +262,10 @@ def _print_retired(call: Invocation, verb: str, found: "Retired") -> None:
     say(f"{verb} {count(len(found), 'episode')} and {count(len(found.lessons), 'lesson')}.{undo}")
 
 
-def _in_brief(lesson: "Lesson") -> str:
+def _in_brief(lesson: Lesson) -> str:
     return shorten(" / ".join(filter(None, lesson.text.splitlines())), 200)
 
 
-def _print_removed(call: Invocation, removed: "Removed") -> None:
+def _print_removed(call: Invocation, removed: Removed) -> None:
     counts = [count(number, name.removesuffix("s")) for name, number in removed]
     _print(call, removed, f"Removed {', '.join(counts)}.")

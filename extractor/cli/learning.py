@@ -10,6 +10,8 @@ from extractor.cli.invocation import MODEL, REDACTION, SCOPE, Invocation, comman
 from extractor.cli.output import Progress, notice, print_json, print_table, say
 from extractor.cli.views import print_lessons
 from extractor.errors import InputError
+from extractor.learning.consolidate import MIN_SUPPORT
+from extractor.learning.playbook import MAX_TOKENS, write_section, write_skill
 from extractor.text.strings import count
 
 Past = Annotated[bool, typer.Option("--all", help="Also those that no longer hold.")]
@@ -18,7 +20,7 @@ Past = Annotated[bool, typer.Option("--all", help="Also those that no longer hol
 @command(SCOPE, MODEL)
 def consolidate(
     call: Invocation,
-    min_support: Annotated[int, typer.Option(help="How many people a lesson needs.")] = 3,
+    min_support: Annotated[int, typer.Option(help="How many people a lesson needs.")] = MIN_SUPPORT,
     all_scopes: filters.AllScopes = False,
 ) -> None:
     """Write a lesson for each group of similar episodes, and find contradictions among them."""
@@ -85,15 +87,13 @@ def add_lesson(
 @command(SCOPE)
 def playbook(
     call: Invocation,
-    max_tokens: Annotated[int, typer.Option(min=0, help="The most that it may take.")] = 4500,
+    max_tokens: Annotated[int, typer.Option(min=0, help="The most that it may take.")] = MAX_TOKENS,
     into: Annotated[
         Path | None, typer.Option(help="Update its marked section of this file, such as AGENTS.md.")
     ] = None,
     skill: Annotated[Path | None, typer.Option(help="Write it as an Agent Skill in this folder.")] = None,
 ) -> None:
     """Print a scope's know-how as Markdown, in the form that any user may see. It needs no model."""
-    from extractor.learning.playbook import write_section, write_skill
-
     memory = call.memory()
     db = call.settings.db
     if (into or skill) and not (call.settings.app or "://" in db or Path(db).expanduser().exists()):

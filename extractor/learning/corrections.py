@@ -144,7 +144,8 @@ class Corrections:
                 return episode
             reason = f"It was rated as unhelpful {bad} times out of {good + bad}."
             retired = _retired(episode, hold="kept_failing", state_reason=reason)
-            return self._apply(transaction, [episode_id], lambda _: retired)[0]
+            self.committer.apply(transaction, Change(changed=[retired], before={episode_id: episode}))
+            return retired
 
     # Many at once
 
@@ -189,7 +190,7 @@ class Corrections:
         if not (isinstance(name, str) and name.startswith("r-")):
             raise InputError("restore takes what `retire` returned, or its id, which begins with r-.")
         held = self.retirement(name)
-        episodes = self._apply_in_pages(held, lambda e: _restored(e) if e.retirement == name else e)
+        episodes = self._set_states(held, lambda e: _restored(e) if e.retirement == name else e)
         with self.catalog.write() as transaction:
             lessons = [
                 lifecycle.restored(transaction, lesson)
@@ -215,24 +216,20 @@ class Corrections:
                 for lesson in transaction.lessons.by_ids([one.id for one in lessons], lock=True)
                 if _can_be_withdrawn(lesson)
             ]
-        episodes = self._apply_in_pages(episodes, lambda e: _retired(e, state_reason=reason, retirement=name))
+        episodes = self._set_states(episodes, lambda e: _retired(e, state_reason=reason, retirement=name))
         return Retired(name, episodes, lessons, unsupported)
 
-    def _apply_in_pages(self, episodes: Sequence[StoredEpisode], change: _Changer) -> list[StoredEpisode]:
-        """Short transactions let other writers in between. Gives the episodes that changed, newest first."""
-        changed = []
+    def _set_states(self, episodes: Sequence[StoredEpisode], change: _Changer) -> list[StoredEpisode]:
+        """Gives those that changed, newest first. Short transactions let other writers in between."""
+        done = []
         for start in range(0, len(episodes), PER_TRANSACTION):
             ids = [episode.id for episode in episodes[start : start + PER_TRANSACTION]]
             with self.catalog.write() as transaction:
-                changed += self._apply(transaction, ids, change)
-        return sorted(changed, key=lambda episode: (episode.occurred_at, episode.id), reverse=True)
-
-    def _apply(self, transaction: Transaction, ids: Sequence[str], change: _Changer) -> list[StoredEpisode]:
-        """Change episodes' states, which needs no embedding, and give those that did change."""
-        before = {episode.id: episode for episode in transaction.episodes.by_ids(ids, lock=True)}
-        changed = [after for episode in before.values() if (after := change(episode)) != episode]
-        self.committer.apply(transaction, Change(changed=changed, before=before))
-        return changed
+                before = {episode.id: episode for episode in transaction.episodes.by_ids(ids, lock=True)}
+                changed = [after for episode in before.values() if (after := change(episode)) != episode]
+                self.committer.apply(transaction, Change(changed=changed, before=before))
+            done += changed
+        return sorted(done, key=lambda episode: (episode.occurred_at, episode.id), reverse=True)
 
     def _change(self, episode_id: str, change: _Changer) -> StoredEpisode:
         known = self._get(episode_id)

@@ -65,7 +65,7 @@ class Lessons:
         if not (about and found):
             return found
         # The topic is redacted, since the embedding model may be a remote service.
-        about = Redactor(self._redaction).text(about)
+        about = Redactor(self._redaction).text(str(about))
         topic, *vectors = self._index.embed([about, *(lesson.text for lesson in found)])
         beginnings = tuple(keywords(about))
         enough = self._index.similar_above
@@ -115,28 +115,26 @@ class Lessons:
             raise InputError("A lesson needs applies_when, a source, and something to do or to avoid.")
         texts = Redactor(self._redaction).value(storable(texts))
         earlier = [replaces.id if isinstance(replaces, Lesson) else str(replaces)] if replaces else []
+        fields = texts | {"scope": scope, "origin": "added", "replaces": earlier, "recorded_at": utc_now()}
         lesson = validated(
-            Lesson,
-            id=f"l-{digest(storable(scope), texts, *storable(earlier))[:14]}",
-            scope=scope,
-            origin="added",
-            replaces=earlier,
-            recorded_at=utc_now(),
-            **texts,
+            Lesson, id=f"l-{digest(storable(scope), texts, *storable(earlier))[:14]}", **fields
         )
         with self._catalog.write() as transaction:
             if known := transaction.lessons.find(lesson.id, lock=True):
                 return _verified(transaction, known, pin=True) if pinned and known.is_current else known
             for lesson_id in lesson.replaces:
-                _check_replaceable(transaction, transaction.lessons.get(lesson_id, lock=True), scope)
+                old = transaction.lessons.get(lesson_id, lock=True)
+                if old.scope != scope:
+                    raise NotFoundError(f"There is no lesson {old.id} in scope {scope}, only in {old.scope}.")
+                if old.state == "proposed" or lifecycle.successor_of(transaction, old):
+                    raise _refusal(transaction, old, "replaced")
             transaction.lessons.add(FiledLesson(lesson=lesson))
             return _verified(transaction, lesson, pin=pinned) if pinned or earlier else lesson
 
     def verify(self, lesson_id: str) -> Lesson:
         """Vouch for a lesson. It is no longer called a hypothesis, and a proposal replaces the older one.
 
-        Raises:
-            InputError: It is withdrawn or superseded.
+        Raises `InputError` if it is withdrawn or superseded.
         """
         with self._catalog.write() as transaction:
             return _verified(transaction, _standing(transaction, lesson_id, "verified"), pin=False)
@@ -144,8 +142,7 @@ class Lessons:
     def unverify(self, lesson_id: str) -> Lesson:
         """Undo `verify` and `pin`. If it took another's place, it is a proposal again and that one serves.
 
-        Raises:
-            InputError: It is withdrawn or superseded.
+        Raises `InputError` if it is withdrawn or superseded.
         """
         with self._catalog.write() as transaction:
             lesson = _standing(transaction, lesson_id, "unverified")
@@ -157,8 +154,7 @@ class Lessons:
     def pin(self, lesson_id: str) -> Lesson:
         """Verify a lesson, and put it in every block of its scope, whatever the conversation is about.
 
-        Raises:
-            InputError: It is withdrawn or superseded.
+        Raises `InputError` if it is withdrawn or superseded.
         """
         with self._catalog.write() as transaction:
             return _verified(transaction, _standing(transaction, lesson_id, "pinned"), pin=True)
@@ -171,11 +167,7 @@ class Lessons:
     def withdraw(self, lesson_id: str, *, reason: str | None = None) -> Lesson:
         """Take a lesson out of recall. Any that is later written like it waits for a person.
 
-        Args:
-            reason: Kept as its `state_reason`.
-
-        Raises:
-            InputError: It is superseded.
+        `reason` is kept as its `state_reason`. Raises `InputError` if it is superseded.
         """
         reason = Redactor(self._redaction).value(storable(reason or "A person withdrew it."))
         with self._catalog.write() as transaction:
@@ -189,8 +181,7 @@ class Lessons:
     def restore(self, lesson_id: str) -> Lesson:
         """Undo `withdraw`. One that has lost its support meanwhile stays out until it has that back.
 
-        Raises:
-            InputError: Its text was erased, or another lesson serves in its place.
+        Raises `InputError` if its text was erased, or another lesson serves in its place.
         """
         with self._catalog.write() as transaction:
             lesson = transaction.lessons.get(lesson_id, lock=True)
@@ -213,12 +204,8 @@ class Lessons:
     def dismiss(self, contradiction: Contradiction | str, *, undo: bool = False) -> None:
         """Say that both sides of a contradiction hold. It leaves review, and is not raised again.
 
-        Args:
-            contradiction: One from `contradictions`, or its id.
-            undo: Put it back into review.
-
-        Raises:
-            NotFoundError: There is no such contradiction.
+        It takes one from `contradictions`, or its id, and `undo` puts that back into review. Raises
+        `NotFoundError` if there is no such one.
         """
         name = contradiction.id if isinstance(contradiction, Contradiction) else contradiction
         with self._catalog.write() as transaction:
@@ -232,13 +219,6 @@ def _standing(transaction: Transaction, lesson_id: str, verb: str) -> Lesson:
     if lesson.state in ("withdrawn", "superseded"):
         raise _refusal(transaction, lesson, verb)
     return lesson
-
-
-def _check_replaceable(transaction: Transaction, earlier: Lesson, scope: str) -> None:
-    if earlier.scope != scope:
-        raise NotFoundError(f"There is no lesson {earlier.id} in scope {scope}. It is in {earlier.scope}.")
-    if earlier.state == "proposed" or lifecycle.successor_of(transaction, earlier):
-        raise _refusal(transaction, earlier, "replaced")
 
 
 def _refusal(transaction: Transaction, lesson: Lesson, verb: str) -> InputError:

@@ -97,9 +97,7 @@ def lost_without(transaction: Transaction, episode_ids: Sequence[str], *, kept: 
             return counted(lesson, left).cases_for < lesson.min_support
         return lesson.origin == "task" or not _revised(lesson, sources, left).is_current
 
-    return [
-        lesson for lesson in transaction.lessons.citing(episode_ids) if lesson.is_current and is_lost(lesson)
-    ]
+    return [one for one in transaction.lessons.citing(episode_ids) if one.is_current and is_lost(one)]
 
 
 def _revised(lesson: Lesson, sources: dict[str, str], present: Sequence[StoredEpisode]) -> Lesson:
@@ -181,15 +179,11 @@ def like_rejected(catalog: Catalog, index: RecallIndex, lesson: Lesson) -> list[
 
     def meaning(one: Lesson) -> dict[str, Any]:
         advice, situation = index.embed([one.do or one.avoid, one.applies_when])
-        if one.origin == "task":
-            return {"advice": advice}
+        found = {"advice": advice} | ({} if one.origin == "task" else {"situation": situation})
         # Its cases are the same however it is worded.
-        cases = list(index.vectors(one.supporting).values())
-        return {
-            "advice": advice,
-            "situation": situation,
-            "cases": np.mean(cases, axis=0) if cases else 0 * advice,
-        }
+        if one.origin == "consolidated" and (cases := index.vectors(one.supporting)):
+            found["cases"] = np.mean(list(cases.values()), axis=0)
+        return found
 
     try:
         own, *others = map(meaning, [lesson, *rejected])

@@ -25,11 +25,7 @@ class Preferences:
     ) -> builtins.list[Preference]:
         """Return a user's preferences, oldest first.
 
-        Args:
-            include_past: Add the superseded ones.
-
-        Raises:
-            InputError: `user` is None.
+        `include_past` adds the superseded ones. Raises `InputError` if `user` is None.
         """
         with self._catalog.read() as transaction:
             found = transaction.preferences.of_owner(scope, _as_id(user))
@@ -66,8 +62,7 @@ class Preferences:
     def delete(self, preference_id: str) -> None:
         """Delete a preference. One that it superseded does not return.
 
-        Raises:
-            NotFoundError: There is no such preference.
+        Raises `NotFoundError` if there is no such preference.
         """
         with self._catalog.write() as transaction:
             if not (found := transaction.preferences.find(preference_id)):

@@ -52,17 +52,10 @@ class TaskRecorder:
     ) -> "Task":
         """Start a task. If this id has entries already, that task goes on where it stopped."""
         now = utc_now()
+        fields = {"status": "skipped", "reason": "The task has not finished.", "recipe": TASK}
         times = {"occurred_at": now, "submitted_at": now, "due_at": now}
-        conversation = validated(
-            Conversation,
-            id=task_id or f"task-{uuid.uuid4().hex[:12]}",
-            scope=scope,
-            user=user,
-            status="skipped",
-            reason="The task has not finished.",
-            recipe=TASK,
-            **times,
-        )
+        task_id = task_id or f"task-{uuid.uuid4().hex[:12]}"
+        conversation = validated(Conversation, id=task_id, scope=scope, user=user, **fields, **times)
         self.catalog.store.check_owner()
         with self.catalog.read() as transaction:
             earlier = transaction.tasks.entries(conversation.key)

@@ -1,7 +1,6 @@
 """What is learnt beyond single episodes: lessons, their evidence, contradictions and preferences."""
 
 from collections.abc import Collection, Sequence
-from itertools import groupby
 from typing import Generic, NamedTuple, TypeVar
 
 from pydantic import Field
@@ -140,9 +139,8 @@ class _RecordRows(PublishedRows, Generic[Kept]):
     def _publish(self, record: Kept) -> None:
         fields = record.model_dump(mode="json")
         item = {"kind": self._model.__name__, "content": {name: fields.pop(name) for name in self._content}}
-        self._outbox.add(
-            self._collection, {(record.scope, record.id): item | fields if record.is_current else None}
-        )
+        value = item | fields if record.is_current else None
+        self._outbox.add(self._collection, {(record.scope, record.id): value})
 
 
 class LessonRows(_RecordRows[Lesson]):
@@ -154,9 +152,7 @@ class LessonRows(_RecordRows[Lesson]):
     def add(self, filed: FiledLesson) -> None:
         """It replaces a lesson with the same id."""
         lesson = filed.lesson
-        self._store(
-            lesson, state=lesson.state, group_hash=filed.group_hash, conversation_key=filed.conversation_key
-        )
+        self._store(lesson, state=lesson.state, **filed.model_dump(exclude={"lesson", "evidence"}))
         if rows := [{"episode_id": name, "words": words} for name, words in filed.evidence.items()]:
             self._connection.execute(evidence.insert().values(lesson_id=lesson.id), rows)
 
@@ -169,9 +165,7 @@ class LessonRows(_RecordRows[Lesson]):
         row = update(lessons).where(lessons.c.id == lesson.id).values(values)
         self._connection.execute(row.values(group_hash=None) if is_gone else row)
         if lesson.is_erased:
-            self._connection.execute(
-                update(evidence).where(evidence.c.lesson_id == lesson.id).values(words="")
-            )
+            self._connection.execute(update(evidence).filter_by(lesson_id=lesson.id).values(words=""))
         self._publish(lesson)
         return lesson
 
@@ -206,9 +200,8 @@ class LessonRows(_RecordRows[Lesson]):
         return any(self._connection.scalar(query.limit(1)) for query in queries)
 
     def page(self, scope: str | None, after: FiledLesson | None) -> list[FiledLesson]:
-        query = select(lessons).where(lessons.c.id > (after.lesson.id if after else ""))
-        if scope:
-            query = query.where(lessons.c.scope == scope)
+        within = [lessons.c.scope == scope] if scope else []
+        query = select(lessons).where(lessons.c.id > (after.lesson.id if after else ""), *within)
         return [
             FiledLesson(
                 lesson=Lesson.model_validate_json(row.record),
@@ -241,9 +234,7 @@ class CaseRows(Rows):
 
     def people(self, filters: Filters) -> dict[str, str]:
         """For each episode's id, oldest first, its user or else its conversation."""
-        query = select(episodes.c.id, episodes.c.user, episodes.c.conversation_key).where(
-            *conditions(filters)
-        )
+        query = select(episodes.c["id", "user", "conversation_key"]).where(*conditions(filters))
         rows = self._connection.execute(query.order_by(episodes.c.occurred_at, episodes.c.id))
         return {name: user or conversation for name, user, conversation in rows}
 
@@ -276,9 +267,8 @@ class ContradictionRows(Rows):
         self._database.serialise(self._connection, conversation_key(new.scope, "contradictions"))
         known = next(filter(new.is_like, self.in_scope(new.scope)), new)
         newer = new.newer | (known.newer - new.older)
-        self.put(
-            known._replace(older=(new.older | known.older) - newer, newer=newer, group_hash=new.group_hash)
-        )
+        older = (new.older | known.older) - newer
+        self.put(known._replace(older=older, newer=newer, group_hash=new.group_hash))
         return known is new or not new.older <= known.older
 
     def put(self, found: FiledContradiction) -> None:
@@ -299,16 +289,12 @@ class ContradictionRows(Rows):
         return self._find(contradictions.c.scope == scope)
 
     def _find(self, where: ColumnElement[bool]) -> list[FiledContradiction]:
-        rows = self._connection.execute(select(contradictions).where(where).order_by(contradictions.c.id))
-        found = []
-        for _, group in groupby(rows, key=lambda row: row.id):
-            first, *_ = sides = list(group)
-            older = {row.episode_id for row in sides if row.is_older}
-            newer = {row.episode_id for row in sides} - older
-            found.append(
-                FiledContradiction(first.id, first.scope, older, newer, first.group_hash, first.dismissed)
-            )
-        return found
+        found: dict[str, FiledContradiction] = {}
+        for row in self._connection.execute(select(contradictions).where(where)):
+            empty = FiledContradiction(row.id, row.scope, set(), set(), row.group_hash, row.dismissed)
+            filed = found.setdefault(row.id, empty)
+            (filed.older if row.is_older else filed.newer).add(row.episode_id)
+        return [found[name] for name in sorted(found)]
 
 
 class PreferenceRows(_RecordRows[Preference]):
@@ -336,9 +322,7 @@ class PreferenceRows(_RecordRows[Preference]):
 
 def source_key(preference: Preference) -> str | None:
     """The conversation in which it was stated, unless it was added by hand."""
-    if preference.conversation_id is None:
-        return None
-    return conversation_key(preference.scope, preference.conversation_id)
+    return preference.conversation_id and conversation_key(preference.scope, preference.conversation_id)
 
 
 def _has(record: ColumnElement[str], name: str, value: str) -> ColumnElement[bool]:
