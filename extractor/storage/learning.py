@@ -234,7 +234,7 @@ class CaseRows(Rows):
 
     def people(self, filters: Filters) -> dict[str, str]:
         """For each episode's id, oldest first, its user or else its conversation."""
-        query = select(episodes.c["id", "user", "conversation_key"]).where(*conditions(filters))
+        query = select(*episodes.c["id", "user", "conversation_key"]).where(*conditions(filters))
         rows = self._connection.execute(query.order_by(episodes.c.occurred_at, episodes.c.id))
         return {name: user or conversation for name, user, conversation in rows}
 
