@@ -14,7 +14,7 @@ from extractor.pipeline.judge import edited_fields_of
 from extractor.pipeline.replacement import is_same_step, with_steps
 from extractor.privacy.redact import PLACEHOLDER, Redactor
 from extractor.records import EpisodeState, Outcome, Step, StoredEpisode
-from extractor.records.base import JsonObject, Record, Text, digest, storable, validated
+from extractor.records.base import JsonObject, Record, Text, digest, storable
 from extractor.sharing import added_passages
 from extractor.text.strings import strings_in
 
@@ -35,10 +35,6 @@ class Correction(Record):
     approved: bool | None = None
     tags: list[Text] | None = None
     metadata: JsonObject | None = None
-
-
-def Edit(*values: object) -> Correction:
-    return validated(Correction, **dict(zip(Correction.model_fields, values, strict=True)))
 
 
 def check_unchanged(seen: StoredEpisode, current: StoredEpisode) -> None:

@@ -97,10 +97,6 @@ class _Note:
         return as_markdown(replace(self.block, attributes=cases | self.block.attributes))
 
 
-def playbook(catalog: Catalog, sharer: Sharer, scope: str, max_tokens: int) -> str:
-    return playbook_of(catalog, RecallIndex(catalog, None), sharer, scope, max_tokens)
-
-
 def playbook_of(catalog: Catalog, index: RecallIndex, sharer: Sharer, scope: str, max_tokens: int) -> str:
     """Implements the manager's `playbook`."""
     notes = _ranked(_notes(catalog, sharer, scope), index)

@@ -13,8 +13,10 @@ from extractor.text.words import keywords
 
 OTHER = "Other"
 SMALLEST_TOPIC = 3
-SAME_TOPIC = 0.08
+SAME_TOPIC = 0.06
 """Two groups join if their texts are on average this much more alike than any two texts."""
+CHANCE = 0.15
+"""How alike two unrelated texts can be. The mean of many pairs strays less."""
 LONGEST_NAME = 3
 FEW_TEXTS = 5
 """The mean of so few vectors is their own subject, and not what all of a scope's texts share."""
@@ -67,11 +69,14 @@ def _groups(likeness: Matrix) -> list[list[int]]:
     if not is_pair.any():
         return groups
     between = np.where(is_pair, likeness - likeness[is_pair].mean(dtype=float), -np.inf)
-    while between.max() >= SAME_TOPIC:
-        one, other = divmod(int(between.argmax()), len(groups))
-        sizes = [len(groups[one]), len(groups[other])]
-        between[one] = between[:, one] = np.average(between[[one, other]], axis=0, weights=sizes)
+    sizes = np.ones(len(groups))
+    while (scores := between - CHANCE / np.sqrt(np.outer(sizes, sizes))).max() >= SAME_TOPIC:
+        one, other = divmod(int(scores.argmax()), len(groups))
+        between[one] = between[:, one] = np.average(
+            between[[one, other]], axis=0, weights=sizes[[one, other]]
+        )
         between[other] = between[:, other] = -np.inf
+        sizes[one] += sizes[other]
         groups[one], groups[other] = groups[one] + groups[other], []
     return groups
 
