@@ -10,7 +10,6 @@ from pydantic import BeforeValidator
 
 from extractor.errors import ConflictError, InputError
 from extractor.pipeline.extract.schema import Schema
-from extractor.pipeline.judge import edited_fields_of
 from extractor.pipeline.replacement import is_same_step, with_steps
 from extractor.privacy.redact import PLACEHOLDER, Redactor
 from extractor.records import EpisodeState, Outcome, Step, StoredEpisode
@@ -72,7 +71,7 @@ def rewritten(
     changes = {
         "content": _valid_content(episode, fields, schema) if fields else episode.content,
         "edited": True,
-        "edited_fields": list(dict.fromkeys([*edited_fields_of(episode), *names])),
+        "edited_fields": list(dict.fromkeys([*episode.edited_fields, *names])),
         "overruled": episode.overruled and episode.overruled.model_copy(update=replaced),
     }
     after = episode.model_copy(update=changes | advice | labels)

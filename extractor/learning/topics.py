@@ -19,7 +19,7 @@ CHANCE = 0.15
 """How alike two unrelated texts can be. The mean of many pairs strays less."""
 LONGEST_NAME = 3
 FEW_TEXTS = 5
-"""The mean of so few vectors is their own subject, and not what all of a scope's texts share."""
+"""The mean of so few texts is their own subject, and not what all of a scope's texts share."""
 
 Matrix = NDArray[np.float32]
 Stems = tuple[int, ...]
@@ -66,11 +66,10 @@ def _groups(likeness: Matrix) -> list[list[int]]:
     """Average linkage: the two groups that are most alike join, until none are alike enough."""
     groups = [[at] for at in range(len(likeness))]
     is_pair = ~np.eye(len(groups), dtype=bool)
-    if not is_pair.any():
-        return groups
-    between = np.where(is_pair, likeness - likeness[is_pair].mean(dtype=float), -np.inf)
+    usual = likeness[is_pair].sum(dtype=float) / (len(groups) + FEW_TEXTS) / max(len(groups) - 1, 1)
+    between = np.where(is_pair, likeness - usual, -np.inf)
     sizes = np.ones(len(groups))
-    while (scores := between - CHANCE / np.sqrt(np.outer(sizes, sizes))).max() >= SAME_TOPIC:
+    while (scores := between - CHANCE / np.sqrt(np.outer(sizes, sizes))).max(initial=0) >= SAME_TOPIC:
         one, other = divmod(int(scores.argmax()), len(groups))
         between[one] = between[:, one] = np.average(
             between[[one, other]], axis=0, weights=sizes[[one, other]]

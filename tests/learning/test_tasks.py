@@ -113,14 +113,14 @@ def test_tasks_are_redacted_shared_and_forgotten_like_conversations(memory, tmp_
 
 def test_another_user_gets_a_tasks_codes_and_limits_but_not_its_goals_details(make):
     memory = make(MODEL)
-    advice = "Set retry_window to 45 seconds on the X200 after error E-417"
+    advice = "Set Retry Window to 45 seconds on the Nimbus X200 after error E-417"
     with memory.task("Repair the router of Odile Marchetti", user="u1") as task:
         task.mistake(task.step("Restart it"), "Restarted Odile Marchetti's router twice", lesson=advice)
         task.finish("It works again")
     block = memory.recall("Repair the router", user="u2").as_prompt()
     assert advice in block
     assert "Marchetti" not in block + memory.playbook()
-    assert "- Set retry" in memory.playbook()
+    assert f"- {advice}" in memory.playbook()
     memory.sharing = "strict"
     assert memory.recall("Repair the router", user="u2").lessons == []
 
