@@ -46,6 +46,7 @@ SIMILAR = 0.3
 # What an agent cannot guess: numbers, codes, names, and whatever is quoted as code.
 _EXACT = re.compile(r"\w*[\d_]\w*|(?<=[\w,] )[A-Z]\w+|`[^`]+`")
 _SKILL_NAME = re.compile(r"[a-z0-9]+(?:-[a-z0-9]+)*")
+_EMPTY = "No lessons, fixes or shared takeaways yet. A model writes takeaways: see `episodes reprocess`."
 _GENERATED = "<!-- Written by `episodes playbook`, which replaces this file. -->"
 
 
@@ -207,7 +208,7 @@ def _markdown(scope: str, notes: Sequence[_Note], total: int) -> str:
     sections: dict[str, list[_Note]] = {}
     for note in sorted(notes, key=lambda one: (min(one.rank, _Rank.MISTAKE), one.overlap, -one.demand)):
         sections.setdefault(_HEADINGS.get(note.rank, note.topic), []).append(note)
-    opening = prompt("playbook") if total else "Nothing has been learnt yet."
+    opening = prompt("playbook") if total else _EMPTY
     opening += f" {prompt('frame_slots')}" if any(note.block.has_slots for note in notes) else ""
     parts = [f"# Playbook: {_plain(scope)}", opening]
     demand = {topic: sum(note.demand for note in some) for topic, some in sections.items()}

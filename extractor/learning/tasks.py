@@ -151,10 +151,10 @@ class Task:
                 raise InputError(f"The first argument of mistake() must be a step of task {self.id}.")
             conversation = self._conversation
             entry = self._entry("mistake", what, lesson)
-            lesson_id = f"l-{_task_digest(conversation, self.id, entry.id.rpartition('#')[2])[:14]}"
+            lesson_id = f"l-{_record_id(conversation, self.id, entry.id.rpartition('#')[2])[:14]}"
             link = Link(source=lesson_id, kind="corrects", target=step.id)
             entry = entry.model_copy(update={"links": [link]})
-            source = _episode_id(conversation, self.id)
+            source = _record_id(conversation, self.id)
             learnt = Lesson(
                 id=lesson_id,
                 scope=conversation.scope,
@@ -189,9 +189,7 @@ class Task:
     def subtask(self, goal: str, *, plan: str | None = None) -> "Task":
         """Start and return a task that counts as one step of this one, and gets an episode of its own.
 
-        Args:
-            goal: What it is to achieve.
-            plan: How. It becomes the episode's `thoughts`.
+        `goal` is what it is to achieve, and `plan`, which becomes the episode's `thoughts`, is how.
         """
         with self._lock:
             step = self.step(f"Subtask: {goal}")
@@ -200,12 +198,7 @@ class Task:
             return Task(self._recorder, child_id, self._conversation, self._redactor, opening)
 
     def finish(self, result: str, *, outcome: Outcome = "success") -> StoredEpisode:
-        """End the task, and return the episode that is stored for it.
-
-        Args:
-            result: How it ended, in words.
-            outcome: `success`, `partial`, `failure` or `unknown`.
-        """
+        """End the task, and return its episode. `result` says in words how it ended."""
         with self._lock:
             links = [("summarises", f"{self.id}#plan")]
             # The entry is saved first, so that it is not lost if embedding the episode fails.
@@ -279,14 +272,10 @@ def _finished(stored: Stored, written: StoredEpisode) -> Stored | None:
 # The episode, which code writes from the entries
 
 
-def _task_digest(conversation: Conversation, *names: str) -> str:
+def _record_id(conversation: Conversation, *names: str) -> str:
     """A task that goes on after its log was pruned has a new version, so it overwrites nothing."""
     version = [conversation.version] if conversation.version > 1 else []
-    return digest(conversation.key, *names, *version)
-
-
-def _episode_id(conversation: Conversation, task: str) -> str:
-    return _task_digest(conversation, task)[:16]
+    return digest(conversation.key, *names, *version)[:16]
 
 
 def _checkpoint_text(entries: Sequence[TaskEntry]) -> str:
@@ -317,7 +306,7 @@ def _task_episode(conversation: Conversation, task: str, everything: Sequence[Ta
     shown = {everything[step.message - 1].id for step in steps}
     links: list[Link] = [link for e in entries if e.kind != "step" or e.id in shown for link in e.links]
     return StoredEpisode(
-        id=_episode_id(conversation, task),
+        id=_record_id(conversation, task),
         conversation_id=conversation.id,
         scope=conversation.scope,
         user=conversation.user,

@@ -128,7 +128,7 @@ def test_it_holds_only_what_recall_would_show_a_stranger(learn, make):
     memory.approved_only = True
     assert [note.partition(" (")[0] for note in notes(memory.playbook())] == [WARRANTY[0]]
     memory.sharing = "none"
-    assert memory.playbook() == "# Playbook: default\n\nNothing has been learnt yet.\n"
+    assert memory.playbook().startswith("# Playbook: default\n\nNo lessons, fixes or shared takeaways yet.")
 
 
 @pytest.mark.parametrize("own", [b"", b"# Ours\n", b"\xef\xbb\xbf# Caf\xe9\r\n\r\nNo newline"])
