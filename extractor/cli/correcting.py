@@ -21,13 +21,11 @@ from extractor.text.strings import count, shorten
 PREVIEWED = 20
 
 EpisodeId = Annotated[str, typer.Argument(metavar="ID", help="An episode.")]
+Ids = Annotated[list[str], typer.Argument(metavar="ID...", help="From `list`, `lessons` or `review`.")]
 
 
 @command()
-def approve(
-    call: Invocation,
-    ids: Annotated[list[str], typer.Argument(metavar="ID...", help="Episodes, lessons or contradictions.")],
-) -> None:
+def approve(call: Invocation, ids: Ids) -> None:
     """Approve episodes, which also clears a flag; verify lessons; or keep both sides of a contradiction."""
     memory = call.memory()
     for name in ids:
@@ -75,25 +73,17 @@ def retire(
     for name in ids or ():
         if name.startswith("c-"):
             _print_retired(call, verb, corrections.retire_older(name, reason, dry_run))
+        elif dry_run:
+            _print_changed(call, verb, memory.lessons.get(name) if _is_lesson(name) else memory.get(name))
         elif _is_lesson(name):
-            lessons = memory.lessons
-            _print_changed(
-                call, verb, lessons.get(name) if dry_run else lessons.withdraw(name, reason=reason)
-            )
+            _print_changed(call, verb, memory.lessons.withdraw(name, reason=reason))
         else:
-            _print_changed(
-                call, verb, memory.get(name) if dry_run else corrections.retire_episode(name, reason)
-            )
+            _print_changed(call, verb, corrections.retire_episode(name, reason))
 
 
 @command()
-def restore(
-    call: Invocation,
-    ids: Annotated[
-        list[str], typer.Argument(metavar="ID...", help="Episodes, lessons, or the id that `retire` printed.")
-    ],
-) -> None:
-    """Put what was retired back as it was. Doing it twice changes nothing more."""
+def restore(call: Invocation, ids: Ids) -> None:
+    """Put retired episodes or lessons back as they were, also by the id that `retire` printed."""
     memory = call.memory()
     for name in ids:
         if name.startswith("r-"):
@@ -107,7 +97,7 @@ def restore(
 @command()
 def pin(
     call: Invocation,
-    ids: Annotated[list[str], typer.Argument(metavar="ID...", help="Lessons.")],
+    ids: Ids,
     undo: Annotated[bool, typer.Option("--undo", help="Recall them only where they are relevant.")] = False,
 ) -> None:
     """Verify lessons, and put them in every block of their scope."""
@@ -121,21 +111,15 @@ def pin(
 def edit(
     call: Invocation,
     name: EpisodeId,
-    fields: Annotated[
-        list[str] | None, typer.Option("--set", help="field=text, such as result='Refunded.'")
-    ] = None,
+    fields: Annotated[list[str] | None, typer.Option("--set", help="field=text, as in result=Paid")] = None,
     outcome: Annotated[str | None, typer.Option(help=filters.OUTCOMES_HELP)] = None,
     takeaway: Annotated[str | None, typer.Option(help="The step or rule that decided the case.")] = None,
     avoid: Annotated[str | None, typer.Option(help="What went wrong and what to do instead.")] = None,
     tags: Annotated[list[str] | None, typer.Option("--tag", help="Replace the tags.")] = None,
-    corrected: Annotated[
-        list[str] | None, typer.Option("--step", help="number=text, with the step's number in `show`.")
-    ] = None,
-    dropped: Annotated[
-        list[int] | None, typer.Option("--drop-step", help="A step's number in `show`.")
-    ] = None,
+    corrected: Annotated[list[str] | None, typer.Option("--step", help="number=text")] = None,
+    dropped: Annotated[list[int] | None, typer.Option("--drop-step", help="A step's number.")] = None,
 ) -> None:
-    """Correct an episode. The change survives reprocessing."""
+    """Correct an episode. The change survives reprocessing. Steps have the numbers that `show` gives."""
     if not (fields or outcome or tags or corrected or dropped) and avoid is None and takeaway is None:
         raise InputError("Say what to change: --set, --outcome, --takeaway, --avoid, --tag or a step.")
     memory = call.memory()

@@ -34,10 +34,8 @@ def consolidate(
         print_json(done)
     else:
         print_lessons(done.written, memory)
-        say(
-            f"{count(done.groups, 'group')}: {len(done.written)} written, {done.unchanged} "
-            f"unchanged, {len(done.failures)} failed."
-        )
+        tally = f"{len(done.written)} written, {done.unchanged} unchanged, {len(done.failures)} failed"
+        say(f"{count(done.groups, 'group')}: {tally}.")
         if done.contradictions:
             say(f"{count(done.contradictions, 'contradiction')} found: see `episodes review`.")
     if done.failures:

@@ -55,9 +55,8 @@ class Lessons:
     ) -> builtins.list[Lesson]:
         """Return the lessons that are recalled, newest first.
 
-        Args:
-            about: Keep those that share a word with this topic, or its meaning, best first.
-            include_past: Add those that are not recalled: proposed, superseded and withdrawn ones.
+        `about` keeps those that share a word with a topic, or its meaning, best first. `include_past` adds
+        the proposed, superseded and withdrawn ones.
         """
         with self._catalog.read() as transaction:
             found = transaction.lessons.in_scope(scope or DEFAULT_SCOPE, include_past=include_past)

@@ -120,10 +120,7 @@ class Task:
     def step(self, action: str, *, outcome: str | None = None, routine: bool = False) -> TaskEntry:
         """Record a step, and return its entry, which `mistake` takes.
 
-        Args:
-            action: What was done.
-            outcome: What came of it, in words.
-            routine: The episode folds a run of such steps into one.
+        `action` is what was done, and `outcome` what came of it. The episode folds a run of `routine` steps.
         """
         with self._lock:
             links = [("caused_by", f"{self.id}#plan")]
