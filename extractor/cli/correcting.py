@@ -182,10 +182,9 @@ def forget(
     memory = call.memory()
     if not yes:
         found = memory.components.eraser.preview(selection(conversation, user, scope))
-        lessons = found.lessons
-        for lesson in lessons[:PREVIEWED]:
+        for lesson in found.lessons[:PREVIEWED]:
             notice(f"This also erases the {lesson.state} lesson {lesson.id}: {_in_brief(lesson)}")
-        also = f" and {count(len(lessons), 'lesson')}" if lessons else ""
+        also = f" and {count(len(found.lessons), 'lesson')}" if found.lessons else ""
         question = f"Erase {count(found.conversations, 'conversation')}{also} for good?"
         if not sys.stdin.isatty():
             raise InputError(f"{question} Add --yes to confirm.")

@@ -64,17 +64,16 @@ def shared_words(lesson: Lesson, episodes: Sequence[StoredEpisode]) -> dict[str,
 
 def revise_lessons_citing(transaction: Transaction, episode_ids: Sequence[str]) -> None:
     """Keep lessons true to the episodes that a commit changes or removes."""
-    lessons = transaction.lessons
-    for lesson in lessons.citing(episode_ids, lock=True):
-        sources = lessons.evidence_of(lesson.id)
+    for lesson in transaction.lessons.citing(episode_ids, lock=True):
+        sources = transaction.lessons.evidence_of(lesson.id)
         present = transaction.episodes.by_ids(list(sources))
         gone = sources.keys() - {episode.id for episode in present}
-        lessons.drop_evidence(lesson.id, gone)
+        transaction.lessons.drop_evidence(lesson.id, gone)
         if lesson.origin == "task":
             if gone:
-                lessons.remove([lesson])
+                transaction.lessons.remove([lesson])
         elif (revised := _revised(lesson, sources, present)) != lesson:
-            lessons.change(revised)
+            transaction.lessons.change(revised)
 
 
 def recount_all(transaction: Transaction) -> None:
