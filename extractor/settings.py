@@ -10,12 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic import PositiveInt, ValidationError
-from pydantic_settings import (
-    BaseSettings,
-    PydanticBaseSettingsSource,
-    SettingsConfigDict,
-    TomlConfigSettingsSource,
-)
+from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from extractor.errors import InputError, SetupError, describe_invalid
 
@@ -50,21 +45,11 @@ class Settings(BaseSettings):
     keep_transcripts: str | None = None
     keep_episodes: str | None = None
 
-    @classmethod
-    def settings_customise_sources(
-        cls,
-        settings_cls: type[BaseSettings],
-        init_settings: PydanticBaseSettingsSource,
-        env_settings: PydanticBaseSettingsSource,
-        dotenv_settings: PydanticBaseSettingsSource,
-        file_secret_settings: PydanticBaseSettingsSource,
-    ) -> tuple[PydanticBaseSettingsSource, ...]:
-        return init_settings, env_settings, TomlConfigSettingsSource(settings_cls, FILE)
-
 
 def load_settings(flags: dict[str, Any]) -> Settings:
     try:
-        return Settings(**flags)
+        in_file = tomllib.loads(FILE.read_text(encoding="utf-8-sig")) if FILE.is_file() else {}
+        return Settings(**in_file | Settings(**flags).model_dump(exclude_unset=True))
     except ValidationError as error:
         raise SetupError(
             f"A setting in the flags, EPISODES_* or {FILE} is wrong. {describe_invalid(error)}."

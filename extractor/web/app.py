@@ -18,7 +18,7 @@ from extractor.jobs.worker import Worker
 from extractor.manager import EpisodeManager
 from extractor.web import api, monitoring
 from extractor.web.guard import MAX_BODY_BYTES, Guard, answer_failures
-from extractor.web.pages import episode, episodes, lessons, overview, sign_in, uploads
+from extractor.web.pages import episode, episodes, lessons, overview, sign_in, trying, uploads
 from extractor.web.rendering import Commands
 from extractor.web.tokens import MAKE_ONE, Tokens
 
@@ -131,7 +131,7 @@ def create_app(
     answer_failures(app)
     app.include_router(api.router)
     app.include_router(monitoring.router)
-    for page in (overview, episodes, episode, lessons, uploads, sign_in):
+    for page in (overview, episodes, episode, lessons, uploads, trying, sign_in):
         app.include_router(page.router, include_in_schema=False)
     app.mount("/static", StaticFiles(packages=[("extractor.web", "static")]))
     return app

@@ -1,47 +1,37 @@
-"""One episode beside its transcript, the form that edits it, and what else a person can do to it."""
+"""One episode beside its transcript, and what a person can do to it."""
 
-import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, cast
 
 from fastapi import APIRouter, Query, Response
 
 from extractor.errors import InputError, NotFoundError
-from extractor.learning.edits import corrected_steps, keyed_steps, new_placeholders, step_text
+from extractor.learning.edits import new_placeholders
 from extractor.manager import EpisodeManager
 from extractor.pipeline.commit.eraser import selection
 from extractor.recall.result import Recall
 from extractor.records import Message, Outcome, StoredEpisode, Transcript
-from extractor.records.base import Name, Text, digest
+from extractor.records.base import Name, Text
 from extractor.records.episode import Hit
 from extractor.records.knowledge import TaskEntry, TaskLog
 from extractor.storage.arms import ArmRows
-from extractor.web.pages.frame import Fields, Frame, Framed, fingerprint, go, local, with_plain_newlines
-from extractor.web.rendering import as_text, link, prose
+from extractor.web.pages.editing import Draft, blank_draft, posted_draft, update_arguments
+from extractor.web.pages.frame import Fields, Frame, Framed, fingerprint, go, local
+from extractor.web.rendering import link
 
 WINDOW = 200
 LEAD_IN = 3
 
 
 @dataclass(frozen=True)
-class Line:
-    """One message, or one entry of a task's log."""
-
-    number: int
-    item: Message | TaskEntry
-    is_inside: bool
-    """Whether it is part of this episode, and not just of its conversation."""
-    quote: str = ""
-    """How the message begins, if the episode cites it."""
-
-
-@dataclass(frozen=True)
 class Excerpt:
-    """A window of lines, out of `total`."""
+    """A window of a transcript's messages or of a task's entries, by their numbers, out of `total`."""
 
     is_task: bool
-    lines: list[Line]
+    lines: dict[int, Message | TaskEntry]
+    quotes: dict[int, str]
+    """How each message that the episode cites begins."""
     total: int
     earlier: int | None
     later: int | None
@@ -49,116 +39,20 @@ class Excerpt:
 
 
 def excerpt(source: Transcript | TaskLog, episode: StoredEpisode, start: int | None) -> Excerpt:
-    items = source.entries if isinstance(source, TaskLog) else source.messages
+    every: Sequence[Message | TaskEntry] = source.entries if isinstance(source, TaskLog) else source.messages
     wanted = start or (1 if episode.last_message <= WINDOW else episode.first_message - LEAD_IN)
-    first = 1 if len(items) <= WINDOW else max(1, min(wanted, len(items)))
-    quotes = {quote.message: quote.text for quote in episode.evidence}
-    lines = []
-    for number in range(first, min(first + WINDOW, len(items) + 1)):
-        item = items[number - 1]
-        quote = quotes.get(number, "")
-        # The transcript may have been replaced since, and then the number points at other words.
-        is_quoted = isinstance(item, Message) and item.content.strip().startswith(quote)
-        is_inside = episode.first_message <= number <= episode.last_message
-        lines.append(Line(number, item, is_inside, quote if is_quoted else ""))
-    return Excerpt(
-        isinstance(source, TaskLog),
-        lines,
-        len(items),
-        max(1, first - WINDOW) if first > 1 else None,
-        first + WINDOW if first + WINDOW <= len(items) else None,
-    )
-
-
-_ADVICE = ("takeaway", "avoid")
-
-
-@dataclass(frozen=True)
-class Draft:
-    """The form for one episode. Its fields are named `takeaway`, `content.result`, `step.<key>` and so on."""
-
-    stored: dict[str, str]
-    changed: dict[str, str]
-    """The fields that this person has changed."""
-    conflicts: list[str]
-    """The changed fields that somebody else has changed too."""
-
-    @property
-    def texts(self) -> dict[str, str]:
-        return self.stored | self.changed
-
-    @property
-    def steps(self) -> list[str]:
-        return [name for name in self.stored if name.startswith("step.")]
-
-    @property
-    def lost_steps(self) -> list[str]:
-        """What this person wrote for steps that somebody else has since changed or dropped."""
-        return [
-            self.changed[name]
-            for name in self.conflicts
-            if name.startswith("step.") and name not in self.stored
-        ]
-
-    def base(self, name: str) -> str:
-        """A hash of the stored text. The form sends it back as `was.<name>`, to tell who changed it."""
-        return _hash(self.stored.get(name, ""))
-
-
-def blank_draft(episode: StoredEpisode) -> Draft:
-    return Draft(_stored_texts(episode), {}, [])
-
-
-def posted_draft(episode: StoredEpisode, fields: Mapping[str, str]) -> Draft:
-    stored = _stored_texts(episode)
-    changed = {}
-    conflicts = []
-    for name in fields:
-        if name not in stored and f"was.{name}" not in fields:
-            continue
-        text = "" if f"drop.{name}" in fields else fields[name]
-        base = fields.get(f"was.{name}")
-        if _hash(text) == base or text == stored.get(name, ""):
-            continue
-        changed[name] = text
-        if base != _hash(stored.get(name, "")):
-            conflicts.append(name)
-    return Draft(stored, changed, conflicts)
-
-
-def update_arguments(episode: StoredEpisode, changed: Mapping[str, str]) -> dict[str, Any]:
-    """The changed fields, as `memory.update` takes them."""
-    content = {
-        name: _value(name, old, changed[f"content.{name}"])
-        for name, old in episode.content.items()
-        if f"content.{name}" in changed
+    first = 1 if len(every) <= WINDOW else max(1, min(wanted, len(every)))
+    lines = dict(enumerate(every[first - 1 :][:WINDOW], first))
+    # The transcript may have been replaced since, and then a number points at other words.
+    quotes = {
+        quote.message: quote.text
+        for quote in episode.evidence
+        if isinstance(item := lines.get(quote.message), Message)
+        and item.content.strip().startswith(quote.text)
     }
-    steps = {name.removeprefix("step."): text for name, text in changed.items() if name.startswith("step.")}
-    tags = [tag.strip() for tag in changed["tags"].split(",") if tag.strip()] if "tags" in changed else None
-    advice = {name: changed.get(name) for name in _ADVICE}
-    return {"content": content, "steps": corrected_steps(episode.steps, steps), "tags": tags, **advice}
-
-
-def _stored_texts(episode: StoredEpisode) -> dict[str, str]:
-    """Each field's text, by its name in the form. A value that is not text is edited as JSON."""
-    texts = {
-        name if name in _ADVICE else f"content.{name}": as_text(value)
-        for name, value in prose(episode).items()
-    }
-    texts |= {f"step.{key}": step_text(step) for key, step in keyed_steps(episode.steps).items()}
-    texts["tags"] = ", ".join(episode.tags)
-    return {name: with_plain_newlines(text) for name, text in texts.items()}
-
-
-def _value(name: str, old: object, text: str) -> object:
-    try:
-        return text if isinstance(old, str) else json.loads(text)
-    except (ValueError, RecursionError):
-        raise InputError(f'The field {name} must be JSON, such as "text", 3, ["a", "b"] or null.') from None
-
-
-def _hash(text: str) -> str:
-    return digest(text)[:12]
+    earlier = max(1, first - WINDOW) if first > 1 else None
+    later = first + WINDOW if first + WINDOW <= len(every) else None
+    return Excerpt(isinstance(source, TaskLog), lines, quotes, len(every), earlier, later)
 
 
 USES_SHOWN = 20

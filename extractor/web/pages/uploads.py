@@ -1,25 +1,22 @@
-"""Add a file, and Try it. Their text is not redacted yet, so the server keeps none between two requests."""
+"""Add a file. Its text is not redacted yet, so the server keeps none of it between two requests."""
 
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Form, Response, UploadFile
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from extractor.errors import InputError, TooLargeError
-from extractor.llm.meter import estimate_tokens
 from extractor.readers import ReadOptions, ReadProblem, read
 from extractor.readers.options import BUILT_IN, typed_agents, typed_columns
-from extractor.recall.result import MAX_TOKENS
 from extractor.records import Report, Transcript
-from extractor.records.base import Name, Text, validated
+from extractor.records.base import Text
 from extractor.web.guard import MAX_BODY_BYTES
-from extractor.web.pages.frame import Fields, Frame, Framed
+from extractor.web.pages.frame import Frame, Framed
 from extractor.web.rendering import link
 
 # A small archive can unpack to far more than a request should hold in memory.
@@ -169,70 +166,5 @@ def _show_addition(frame: Frame, form: Addition, status: int = 200, **values: An
         most_bytes=MAX_BODY_BYTES,
         model=components.model.name,
         has_worker=bool(components.jobs.workers()),
-        **values,
-    )
-
-
-class Trial(BaseModel):
-    """The form, once it has been checked."""
-
-    situation: Text
-    user: Name | None = None
-    k: int = Field(2, ge=1, le=10)
-    max_tokens: int = Field(MAX_TOKENS, ge=0, le=100_000)
-    as_one_message: bool = False
-
-
-@router.get("/try")
-def ask_for_situation(frame: Framed) -> Response:
-    return _show_trial(frame, {})
-
-
-@router.post("/try")
-def answer(frame: Framed, fields: Fields) -> Response:
-    """A POST, so that a pasted conversation stays out of the browser's history and any proxy's log."""
-    given = {name: text.strip() for name, text in fields.items() if text.strip()}
-    if "situation" not in given:
-        return _show_trial(frame, fields, 422, problem="Describe a situation, or paste a conversation.")
-    try:
-        return _recall(frame, fields, validated(Trial, **given))
-    except InputError as error:
-        return _show_trial(frame, fields, 422, problem=str(error))
-
-
-def _recall(frame: Frame, fields: Mapping[str, str], trial: Trial) -> Response:
-    paste = (
-        Upload() if trial.as_one_message else read_upload("paste", trial.situation.encode(), ReadOptions())
-    )
-    messages = next((found.messages for found in paste.conversations if found.messages), None)
-    found = frame.caller.memory.recall(
-        messages or trial.situation, scope=frame.scope, user=trial.user, k=trial.k, record=False, explain=True
-    )
-    # The cards name episodes by their whole records, which the operator may see. The block has the copies.
-    ids = [hit.id for hit in (*found.episodes, *found.warnings)] + [miss.episode_id for miss in found.misses]
-    with frame.caller.read() as db:
-        records = {episode.id: episode for episode in db.episodes.by_ids(ids)}
-    prompt = found.as_prompt(max_tokens=trial.max_tokens)
-    return _show_trial(
-        frame,
-        fields,
-        trial=trial,
-        paste=paste,
-        messages=messages,
-        found=found,
-        left_out=found.left_out(max_tokens=trial.max_tokens),
-        records=records,
-        prompt=prompt,
-        tokens=estimate_tokens(prompt),
-    )
-
-
-def _show_trial(frame: Frame, typed: Mapping[str, str], status: int = 200, **values: Any) -> Response:
-    return frame.show(
-        "try.html",
-        status,
-        scope=frame.scope,
-        address=link("try", scope=frame.scope),
-        typed={"situation": "", "user": "", "k": 2, "max_tokens": MAX_TOKENS, **typed},
         **values,
     )
