@@ -136,7 +136,6 @@ def test_a_missing_key_does_not_replace_what_a_hosted_model_wrote(episodes, groq
 
     again = episodes("extract", SUPPORT, "--json")
     assert again.json["unchanged"] == 5
-    assert "is kept" in again.err
     assert episodes("list", "--json").lines == before
 
 

@@ -86,7 +86,8 @@ def test_the_overview_opens_on_a_scope_with_data_and_retries_its_failures(db, ma
 def test_the_chart_takes_the_finest_period_that_fits_and_accounts_for_every_episode(
     memory, connect, stray, period, is_shown
 ):
-    usual = [bare_episode(n, occurred_at=datetime(2026, 3, 2, 23, 59, tzinfo=UTC)) for n in range(13)]
+    late = datetime(2026, 3, 2, 23, 59, tzinfo=UTC)
+    usual = [bare_episode(n, outcome="success", occurred_at=late) for n in range(13)]
     other = bare_episode(13, outcome="failure", occurred_at=datetime.combine(stray, time.min, UTC))
     insert_bare(memory, [*usual, other])
     page = words_on(connect(memory).get("/"))
