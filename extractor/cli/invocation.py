@@ -88,10 +88,12 @@ class Invocation:
             db = self._cleanup.enter_context(tempfile.TemporaryDirectory())
         return self._cleanup.enter_context(EpisodeManager(db=db, **self.manager_options))
 
-    def fall_back_to_local(self) -> None:
-        if not (self.settings.model or self.settings.app or os.environ.get("GROQ_API_KEY")):
-            notice("GROQ_API_KEY is not set, so this uses the small local model (--model local).")
-            self.settings.model = "local"
+    def fall_back_to_local(self) -> bool:
+        if self.settings.model or self.settings.app or os.environ.get("GROQ_API_KEY"):
+            return False
+        notice("GROQ_API_KEY is not set, so this uses the small local model (--model local).")
+        self.settings.model = "local"
+        return True
 
     def _app(self, name: str) -> "EpisodeManager":
         if clash := sorted(self.flags.keys() & {*RECIPE, *REDACTION} - {"concurrency"}):
