@@ -32,8 +32,9 @@ def copy_to_postgres(folder, url):
             for row in rows:
                 row.pop("seq", None)  # Postgres numbers the rows itself, which keeps its sequence in step.
                 if name == "episode_index":
-                    # SQLite leaves these two columns empty.
-                    row["code"] = space.code(unit(np.frombuffer(row["vector"], np.int8)))
+                    # SQLite leaves these two columns empty. A lesson may have no vector yet.
+                    vector = np.frombuffer(row["vector"], np.int8)
+                    row["code"] = space.code(unit(vector)) if vector.size else None
                     row["term_list"] = np.frombuffer(row["terms"], "<i4").tolist()
             if rows:
                 new.execute(Table(name, MetaData(), autoload_with=new).insert(), rows)

@@ -233,7 +233,7 @@ class _Overlap:
     def runs_that_branch(self) -> Iterator[tuple[int, int]]:
         """The client has changed a late turn, or sends an old request again.
 
-        A new turn may well begin as an old one did, so the run must reach a further turn or name a result.
+        A new turn may well begin as an old one did, so a run must be long, reach a turn or name a result.
         """
         results = Counter(message.tool_call_id for message in self.stored if message.tool_call_id)
         for start in range(len(self.old)):
@@ -242,9 +242,8 @@ class _Overlap:
             # From the first stored message on, it is enough that a further turn follows.
             later = [self.incoming[at] for at in self.sent[1 : run if start else run + 1]]
             is_named = any(results[message.tool_call_id or ""] == 1 for message in later[: run - 1])
-            if run >= (CONVINCING_RUN if start else CONVINCING_RUN - 1) and (
-                is_named or any(map(_is_question, later))
-            ):
+            is_telling = run >= LONG_RUN or is_named or any(map(_is_question, later))
+            if is_telling and run >= (CONVINCING_RUN if start else CONVINCING_RUN - 1):
                 yield start + run - 1, run - 1
                 return
 
