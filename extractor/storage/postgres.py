@@ -153,6 +153,4 @@ def _prepare_session(connection: "psycopg.Connection[Any]") -> None:
 
 
 def _login(user: str, password: str) -> str:
-    if password:
-        return f"{user}:{password}@"
-    return f"{user}@" if user else ""
+    return f"{user}:{password}@" if password else user and f"{user}@"

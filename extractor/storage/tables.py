@@ -1,6 +1,5 @@
 """The catalog's tables. A change here needs a migration; a test compares the two."""
 
-from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from sqlalchemy import (
@@ -37,16 +36,6 @@ class UtcTime(TypeDecorator[datetime]):
 
     def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
         return value.replace(tzinfo=UTC) if value else None
-
-
-@dataclass(frozen=True)
-class Dependent:
-    """No longer read: see `dependents.py`."""
-
-    conversation: str | None = None
-    episode: str | None = None
-    scope: str | None = None
-    exported_as: str | None = None
 
 
 settings = Table(
