@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from langchain.tools import ToolRuntime
@@ -19,6 +20,7 @@ from extractor.records import DEFAULT_SCOPE
 log = logging.getLogger(__name__)
 
 
+@dataclass(eq=False)
 class EpisodeExampleSelector(BaseExampleSelector):
     """Selects episodes to follow, never failures.
 
@@ -26,20 +28,12 @@ class EpisodeExampleSelector(BaseExampleSelector):
     `takeaway`, `outcome` and `date`. The query is the variable `input_key`, else all the variables.
     """
 
-    def __init__(
-        self,
-        memory: EpisodeManager,
-        *,
-        scope: str = DEFAULT_SCOPE,
-        user: str | None = None,
-        k: int = 2,
-        input_key: str | None = None,
-    ) -> None:
-        self._memory = memory
-        self._scope = scope
-        self._user = user
-        self._k = k
-        self._input_key = input_key
+    memory: EpisodeManager
+    _: KW_ONLY
+    scope: str = DEFAULT_SCOPE
+    user: str | None = None
+    k: int = 2
+    input_key: str | None = None
 
     def add_example(self, example: dict[str, str]) -> None:
         """Remember an `input` and its `output` as a successful conversation.
@@ -51,7 +45,7 @@ class EpisodeExampleSelector(BaseExampleSelector):
         if not {"input", "output"} <= example.keys():
             raise InputError("An example needs `input` and `output`.")
         turns = [("user", example["input"]), ("assistant", example["output"])]
-        report = self._memory.extract(turns, scope=self._scope, user=self._user, outcome="success")
+        report = self.memory.extract(turns, scope=self.scope, user=self.user, outcome="success")
         if report.status in ("failed", "pending"):
             raise ModelError(f"The example is {report.status}: {report.reason}")
 
@@ -61,10 +55,10 @@ class EpisodeExampleSelector(BaseExampleSelector):
         Raises:
             InputError: There is no variable named `input_key`.
         """
-        if self._input_key and self._input_key not in input_variables:
-            raise InputError(f"The template has no variable {self._input_key!r}.")
-        query = input_variables.get(self._input_key or "", " ".join(map(str, input_variables.values())))
-        found = self._memory.recall(query, scope=self._scope, user=self._user, k=self._k)
+        if self.input_key and self.input_key not in input_variables:
+            raise InputError(f"The template has no variable {self.input_key!r}.")
+        query = input_variables.get(self.input_key or "", " ".join(map(str, input_variables.values())))
+        found = self.memory.recall(query, scope=self.scope, user=self.user, k=self.k)
         # FewShotPromptTemplate formats twice, so a brace would become a variable.
         brackets = str.maketrans("{}", "()")
         examples = map(example_texts, found.episodes)

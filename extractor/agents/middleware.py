@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from datetime import timedelta
 from typing import Annotated, Any, NotRequired
 
 from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest, ModelResponse
@@ -28,6 +29,8 @@ from extractor.agents.history import TAIL
 from extractor.agents.tracker import REMEMBERED, ConversationTracker, Whose
 from extractor.errors import SetupError
 from extractor.manager import EpisodeManager
+from extractor.recall.render import Format
+from extractor.recall.result import MAX_TOKENS
 from extractor.recent import Recent
 from extractor.records import DEFAULT_SCOPE
 from extractor.text.injected import MARKERS
@@ -58,10 +61,8 @@ class EpisodeMiddleware(AgentMiddleware[_State, Any]):
         scope: A value, or a function of the runtime.
         user: A value, or a function of the runtime.
         use_runtime_store: Publish episodes to the store that the graph is given, as by a deployment.
-        options: Any argument of `ConversationTracker`, such as `k`, `holdout` or a filter.
 
-    Raises:
-        InputError: An option is out of range, or a filter cannot be used.
+    The other arguments, such as `holdout` and the filters, and the errors are those of `ConversationTracker`.
     """
 
     state_schema = _State
@@ -72,6 +73,12 @@ class EpisodeMiddleware(AgentMiddleware[_State, Any]):
         *,
         scope: str | Callable[[Runtime[Any]], str] = DEFAULT_SCOPE,
         user: str | Callable[[Runtime[Any]], str | None] | None = None,
+        k: int = 2,
+        max_tokens: int = MAX_TOKENS,
+        format: Format = "text",
+        after: timedelta | float = timedelta(minutes=10),
+        worker: bool = True,
+        timeout: float = 5.0,
         use_runtime_store: bool = False,
         **options: Any,
     ) -> None:
@@ -80,7 +87,8 @@ class EpisodeMiddleware(AgentMiddleware[_State, Any]):
         self._scope = scope
         self._user = user
         self._uses_runtime_store = use_runtime_store
-        self._tracker = ConversationTracker(memory, **options)
+        options |= {"after": after, "worker": worker, "timeout": timeout}
+        self._tracker = ConversationTracker(memory, k=k, max_tokens=max_tokens, format=format, **options)
         self._has_reported_loss = False
         self._last_calls: Recent[_CallObserver] = Recent(REMEMBERED)
         """The latest model call of each conversation."""

@@ -14,7 +14,6 @@ Kind = Literal["start", "compaction", "prompt", "failure", "stop", "end"]
 
 _KINDS: dict[str, Kind] = {
     "SessionStart": "start",
-    "PostCompact": "compaction",
     "UserPromptSubmit": "prompt",
     "BeforeAgent": "prompt",
     "PostToolUseFailure": "failure",

@@ -24,7 +24,6 @@ _OUR_COMMAND = re.compile(r"""\b(?:episodes(?:\.exe)?["']?|-m extractor) hook\b"
 class CodingAgent:
     """Where an agent keeps a project's hooks, and what it calls its events."""
 
-    name: str
     file: str
     events: dict[str, str | None]
     """Each event's name, with the tool that its hook is limited to, if any."""
@@ -44,20 +43,17 @@ class CodingAgent:
 
 AGENTS = {
     "claude": CodingAgent(
-        "Claude Code",
         ".claude/settings.local.json",
         dict.fromkeys(["SessionStart", "UserPromptSubmit", "PostToolUseFailure", "Stop", "SessionEnd"]),
         "Start a new session to use them.",
     ),
     "codex": CodingAgent(
-        "Codex",
         ".codex/hooks.json",
         dict.fromkeys(["SessionStart", "UserPromptSubmit", "Stop", "SessionEnd"]) | {"PostToolUse": "Bash"},
         "Codex runs them once you have trusted them with /hooks.",
         reads_main_checkout=True,
     ),
     "gemini": CodingAgent(
-        "Gemini CLI",
         ".gemini/settings.json",
         dict.fromkeys(["SessionStart", "BeforeAgent", "AfterAgent", "SessionEnd"])
         | {"AfterTool": "run_shell_command"},
@@ -105,7 +101,7 @@ def load(path: Path, agent: CodingAgent) -> Settings:
         raise SetupError(f"{path} cannot be read as plain JSON ({error}). {remedy}") from None
     hooks = settings.get("hooks", {}) if isinstance(settings, dict) else None
     if not isinstance(hooks, dict) or not all(isinstance(hooks.get(name, []), list) for name in agent.events):
-        raise SetupError(f"{path} does not have the shape of {agent.name}'s settings. {remedy}")
+        raise SetupError(f"{path} does not have the shape of the agent's settings. {remedy}")
     return dict(settings)
 
 
