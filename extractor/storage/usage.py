@@ -25,11 +25,12 @@ class UsageRows(Rows):
         return number
 
     def settle(self, reservation: int, used: Usage) -> None:
+        self.lock()
         change = update(usage).values(at=utc_now(), **used.model_dump()) if used.calls else delete(usage)
         self._connection.execute(change.where(usage.c.seq == reservation))
 
     def lock(self) -> None:
-        """Begin with this to compare spending with the budget and then add to it."""
+        """Begin with this to compare spending with the budget, so that nothing changes between the sums."""
         self._database.serialise(self._connection, _LOCK)
 
     def cost_since(self, start: datetime | None, reserved_since: datetime) -> float:
