@@ -217,11 +217,10 @@ def _joined(parts: Sequence[Rows]) -> Rows:
 
 SCAN_ROWS = 20_000
 """Up to this many admitted rows are scanned. HNSW filters afterwards, and would miss a small tenant."""
-MOST_CODES = 1000
-"""The most that `hnsw.ef_search` allows."""
+MOST_CODES = 1000  # The most that `hnsw.ef_search` allows.
 SEARCHED_TERMS = 8
-SEARCHED_RARITY = 4.0
-"""About one episode in fifty. A commoner word is slow to look up, and the nearest codes have it too."""
+SEARCHED_HOLDERS = 1000
+"""The rarest terms are looked up, as long as about so many rows hold them. The codes find the others."""
 
 
 @dataclass
@@ -235,11 +234,13 @@ class PostgresView:
         code = ranker.space.code(ranker.direction)
         is_small = self.statistics.size <= RANKED_IN_FULL
         limit = RANKED_IN_FULL + 1 if is_small else min(SHORTLISTED * count, MOST_CODES)
-        is_large = self.statistics.estimated_episodes > SCAN_ROWS and self.stored.has_more(chosen, SCAN_ROWS)
+        is_large = self.statistics.admitted(chosen) > SCAN_ROWS
         found = self.stored.nearest(code, chosen, limit, by_graph=True) if is_large else []
         rows = as_rows(found if len(found) == limit else self.stored.nearest(code, chosen, limit))
-        rare = [at for at in ranker.heaviest_first if ranker.rarity[at] >= SEARCHED_RARITY]
-        weights = {int(ranker.keys[at]): float(ranker.term_weights[at]) for at in rare[:SEARCHED_TERMS]}
+        holders = self.statistics.holders(ranker.keys) * self.statistics.estimated_episodes / SAMPLE
+        rarest = holders.argsort(kind="stable")[:SEARCHED_TERMS]
+        rarest = rarest[holders[rarest].cumsum() <= SEARCHED_HOLDERS]
+        weights = dict(zip(ranker.keys[rarest].tolist(), ranker.term_weights[rarest].tolist(), strict=True))
         if weights and len(rows) == limit:
             return _union(rows, as_rows(self.stored.holding_terms(weights, chosen, count)))
         return rows

@@ -11,7 +11,7 @@ from extractor.recall.embedding import EmbeddingSpace, Vectors, dot_products, un
 from extractor.recall.query import Query
 from extractor.records import utc_now
 from extractor.records.base import microseconds
-from extractor.storage.index import VERDICTS, is_among
+from extractor.storage.index import VERDICTS, RowFilter, is_among
 from extractor.storage.index_scope import ROW, Found
 
 TERM = np.dtype("<i4")
@@ -100,6 +100,7 @@ class ScopeStatistics:
         # The lowest draws of a larger scope lie closer together.
         drawn = float(sample["draw"].max(initial=-(2**63))) / 2**64 + 0.5
         self.estimated_episodes = self.size if self.size < SAMPLE else int(SAMPLE / drawn)
+        self._sample = {name: sample[name].copy() for name in ROW if name not in ("vector", "terms")}
         latest = int(self.size * min(LATEST[0], LATEST[1] / max(self.estimated_episodes, 1)))
         self.latest_after = int(np.sort(sample["occurred"])[-latest - 1]) if self.size else 0
         self.mean = vectors_of(sample["vector"], space.dimensions).sum(axis=0) / max(self.size, 1)
@@ -109,11 +110,16 @@ class ScopeStatistics:
         self.rare_above = math.log(1 / (RARE + 1 / (self.size + RARITY_PRIOR)))
         self.crowding = min(max((1.1 - alike) / 0.7, 0.0), 1.0) * _crowding(self.size)
 
-    def rarity(self, keys: NDArray[np.int32]) -> NDArray[np.float32]:
-        holders = self._terms.searchsorted(keys, "right") - self._terms.searchsorted(keys, "left")
-        # The prior keeps a word from looking common just because the scope is small.
-        rarity = np.log((self.size + RARITY_PRIOR) / (holders + 0.5))
-        return np.minimum(rarity, MAX_RARITY).astype(np.float32)
+    def admitted(self, chosen: RowFilter) -> float:
+        """About how many episodes a filter admits."""
+        labels = self._sample["labels"][chosen.applied_to(self._sample)].tolist()
+        for label in chosen.labels:
+            labels = [own for own in labels if label in own]
+        return len(labels) * self.estimated_episodes / max(self.size, 1)
+
+    def holders(self, keys: NDArray[np.int32]) -> NDArray[np.intp]:
+        """How many of the sample have each term."""
+        return self._terms.searchsorted(keys, "right") - self._terms.searchsorted(keys, "left")
 
 
 def _crowding(size: int) -> float:
@@ -146,15 +152,15 @@ class Ranker:
         self._turns = turns
         self.scope = scope
         self.keys = np.array([term.key for term, _ in query.terms], np.int32)
-        self.rarity = scope.rarity(self.keys)
+        # The prior keeps a word from looking common just because the scope is small.
+        rarity = np.log((scope.size + RARITY_PRIOR) / (scope.holders(self.keys) + 0.5))
+        rarity = rarity.clip(max=MAX_RARITY).astype(np.float32)
         focus = np.array([weight for _, weight in query.terms], np.float32)
         is_code = np.array([term.is_code for term, _ in query.terms], bool)
-        self._importance = focus * self.rarity
-        self._is_telling = (focus >= 0.3) & is_code & (self.rarity >= TELLING_RARITY)
-        self.is_rare = self._is_telling | ((focus >= 0.3) & (self.rarity >= scope.rare_above))
-        self.term_weights = np.where(is_code, CODE_WEIGHT, 1).astype(np.float32) * self._importance
-        self.term_weights *= WORDS_WEIGHT
-        self.heaviest_first = (-self.term_weights).argsort(kind="stable")
+        self._importance = focus * rarity
+        self._is_telling = (focus >= 0.3) & is_code & (rarity >= TELLING_RARITY)
+        self.is_rare = self._is_telling | ((focus >= 0.3) & (rarity >= scope.rare_above))
+        self.term_weights = WORDS_WEIGHT * np.where(is_code, CODE_WEIGHT * self._importance, self._importance)
 
         self._turn_weights = np.array([turn.weight for turn in query.turns], np.float32)
         summed = self._turn_weights @ turns
@@ -267,7 +273,8 @@ class Ranking:
         query, cosines = self._ranker.query, self._fit.cosines[match.row]
         closest = int(cosines.argmax())
         why = f"Closest to message {query.turns[closest].number} (similarity {cosines[closest]:.2f})"
-        shared = [term for term in self._ranker.heaviest_first if self._fit.held[match.row, term]]
+        heaviest_first = (-self._ranker.term_weights).argsort(kind="stable")
+        shared = heaviest_first[self._fit.held[match.row, heaviest_first]]
         words = ", ".join(query.terms[term][0].word for term in shared[:4])
         why += f"; shares the words: {words}." if words else "; no words in common."
         return f"{why} It goes ahead of an older case of its kind." if self._lift[match.row] else why

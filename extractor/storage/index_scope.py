@@ -56,10 +56,6 @@ class ScopeRows(Rows):
 
     # Only for Postgres: pgvector finds the nearest codes, and a GIN index the rare words.
 
-    def has_more(self, chosen: RowFilter, count: int) -> bool:
-        beyond = self._admitted(chosen).with_only_columns(_row.seq).offset(count).limit(1)
-        return self._connection.scalar(beyond) is not None
-
     def nearest(self, code: str, chosen: RowFilter, limit: int, *, by_graph: bool = False) -> Found:
         distance = _row.code.op("<~>", return_type=Float)(cast(literal(code), BIT(CODE_BITS)))
         if by_graph:
