@@ -195,7 +195,7 @@ class IndexRows(Rows):
     """Changes to the index. A `space` is the number of an embedding model."""
 
     def space_number(self) -> int | None:
-        return self._connection.scalar(select(SPACE_NUMBER))
+        return self._connection.execute(select(SPACE_NUMBER)).scalar()
 
     def guard(self, *, alone: bool = False) -> Self:
         """Call it before each change to an episode's row. `alone` excludes all others until the commit."""
