@@ -9,16 +9,7 @@ from typing import NamedTuple
 from extractor.evaluation.results import Evaluation, TurnResult
 from extractor.text.strings import count
 
-_NAMES = {
-    "none": "No examples",
-    "random": "Random episodes",
-    "reply": "Replies",
-    "call": "Tool calls",
-    "recalled": "Recalled episodes",
-    "offered": "Some were suggested",
-    "first_right": "The first was right",
-    "any_right": "One of them was right",
-}
+_NAMES = {"none": "No examples", "random": "Random episodes", "recalled": "Recalled episodes"}
 
 Row = tuple[str, ...]
 

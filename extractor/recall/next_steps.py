@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from extractor.recall.embedding import unit
+from extractor.recall.embedding import dot_products, unit
 from extractor.recall.fixes import LEAST_PEOPLE, SOURCES_TRIED, precedent, ways_past
 from extractor.recall.trails import (
     CALL,
@@ -39,7 +39,7 @@ CALL_WAS_ANNOUNCED = 3.5
 
 SAME_REQUEST = 2.5
 """By `ALL_HEARD` and `CASE_SCORE`, a case that fits this much worse than the second best has no say."""
-LEAST_RESEMBLANCE = 0.3
+LEAST_RESEMBLANCE = 0.2
 """Unless what was just heard or just done is this alike, a past moment is no such moment at all."""
 DOUBT = 2.0
 """A moment that fits within this much of the best may as well be the best."""
@@ -302,7 +302,7 @@ def _likeness_among(sketches: Sketches) -> NDArray[np.float32]:
     """Of each with each. A word counts for less the more of them have it."""
     words = np.unpackbits(np.ascontiguousarray(sketches).view(np.uint8), axis=1).astype(np.float32)
     words = unit(words * np.log((len(words) + RARITY_PRIOR) / (words.sum(axis=0) + 0.5)))
-    return words @ words.T
+    return dot_products(words, words)
 
 
 def _word_count(sketches: Sketches) -> NDArray[np.float32]:

@@ -285,7 +285,7 @@ def _without_repeats(steps: Sequence[Step]) -> list[Step]:
 
 
 def _by_importance(steps: Sequence[Step], reached: int, takeaway: str) -> list[int]:
-    """Places of steps. Of those already passed, only errors, recoveries and changes are of any use."""
+    """Places of steps. Of those long passed, only errors, recoveries and changes are of any use."""
     with_calls = {step.message for step in steps if step.kind == "tool"}
     deeds = [at for at, step in enumerate(steps) if step.kind != "reply" or step.message not in with_calls]
     # Of the calls that failed in one way, the last stands for all: it is the one that a recovery follows.
@@ -309,7 +309,8 @@ def _by_importance(steps: Sequence[Step], reached: int, takeaway: str) -> list[i
         *changes[:3],
         *(at for pair in recoveries[2:] for at in pair if at in coming),
         *sorted(coming, key=lambda at: (at not in weighty, steps[at].kind == "reply")),
-        *(range(len(steps)) if len(steps) <= SHORT_EPISODE else ()),
+        # Where the conversation stands is a guess, so the step before may be still to come.
+        *(range(len(steps)) if len(steps) <= SHORT_EPISODE else passed[:1]),
     ]
 
 

@@ -277,6 +277,7 @@ def test_an_example_begins_where_the_conversation_is(memory):
     block = memory.recall(broken("mirror")[:5]).as_prompt()
 
     assert "refund(order=48213)" in block
+    assert ASK_PHOTO in block
     assert ASK_ORDER not in block
 
 
