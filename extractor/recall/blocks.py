@@ -96,7 +96,8 @@ def episode_shaper(episode: StoredEpisode, reached: int = 0, tools: Collection[s
             spare.add("action")
         lines = []
         for name, text in fields.items():
-            if text and (_is_edited(episode, name) or name in ("what_was_done", "reply")):
+            is_edited = _is_edited(episode, "steps" if name == "reply" else name)
+            if text and (is_edited or name == "what_was_done"):
                 lines.append(Line(name, _one_line(usable(text))))
             elif text and name not in spare:
                 lines.append(Line(name, shorten(usable(text), form.length)))

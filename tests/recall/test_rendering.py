@@ -329,6 +329,16 @@ def test_a_limit_does_not_quote_a_refusal_that_only_repeats_its_takeaway():
     assert steps_shown(hit(outcome="failure", conduct="sound", takeaway=RULE, steps=steps)) == []
 
 
+def test_a_limits_reply_gives_way_before_its_takeaway():
+    steps = [reply(2, f"I cannot change it within 24 hours. {'That is the rule. ' * 30}")]
+    refusal = hit(outcome="failure", conduct="sound", takeaway=RULE, steps=steps)
+
+    assert [line[2:].partition(":")[0] for line in lines(refusal, max_tokens=150)[1:]] == [
+        "takeaway",
+        "situation",
+    ]
+
+
 def test_a_figure_that_is_only_part_of_one_in_the_prose_is_new():
     said = "It takes 5 days."
 
