@@ -61,7 +61,7 @@ def _union(rows: Rows, others: Rows) -> Rows:
 SEGMENT_ROWS = 131_072
 CHUNK = 4096
 STRIDE = 17
-SIGN_BITS = 256
+SIGN_BITS = 384
 SLOPE = 2.8
 
 # A scan passes over a term that this many rows hold, if it weighs less than this much of a cosine.
