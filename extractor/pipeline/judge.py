@@ -118,10 +118,6 @@ def general_advice(outcome: Outcome, reason: str | None, kind: Kind | None) -> s
     return f"{cause[0].upper()}{cause[1:].rstrip('.')}. {_INSTEAD.get(kind, _INSTEAD[None])}"
 
 
-def edited_fields_of(episode: StoredEpisode) -> list[str]:
-    return episode.edited_fields
-
-
 def _episode(
     recipe: Recipe, conversation: Conversation, transcript: Transcript, draft: Draft, position: int
 ) -> StoredEpisode:

@@ -6,13 +6,12 @@ Every other text crosses by origin: a word that reached the agent from the user 
 
 import functools
 import re
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from extractor.privacy.labelled import parse_json
 from extractor.records import Message, Role, StoredEpisode, ToolCall, Transcript
 from extractor.records.conversation import TASK
 from extractor.records.episode import Masks
-from extractor.records.knowledge import Lesson
 from extractor.sharing import details
 from extractor.sharing.copies import Mask, Place, masked, packed, shown_texts, text_key, unpacked
 from extractor.sharing.orders import PlantedOrders
@@ -61,12 +60,11 @@ def is_told_by(episode: StoredEpisode, messages: Sequence[Message]) -> bool:
     return len(messages) >= episode.last_message and all(opening in said for opening in openings)
 
 
-def shown_of_a_lesson(lesson: Lesson, task: StoredEpisode | None, lifted: Container[str]) -> list[str]:
-    """What others see of the three texts of a lesson that was recorded in a user's task."""
-    texts = [lesson.applies_when, lesson.do, lesson.avoid]
+def lesson_masks(texts: Sequence[str], task: StoredEpisode | None) -> list[list[Mask]]:
+    """For the goal of a user's task, and for the other texts of a lesson that was recorded in it."""
     # Until the task has finished, its results are not at hand.
     source = _remembered_source(task, texts) if task else _Source([], f"{texts[0]}\n{_names_in(texts)}")
-    return [masked(text, sorted(_by_origin(text, source.origins)), lifted) or "" for text in texts]
+    return [sorted(_by_origin(text, source.origins)) for text in texts]
 
 
 class _Source:

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Generic, Literal, NamedTuple, cast, get_args
 
 from extractor.errors import DamagedError, InputError
+from extractor.recent import Recent
 from extractor.records import Filters, StoredEpisode, Transcript
 from extractor.records.conversation import conversation_key
 from extractor.records.knowledge import Lesson
-from extractor.sharing.copies import WITHHELD, AnyEpisode, copy_of
-from extractor.sharing.masking import ANYONES, shown_of_a_lesson, with_shared_copies
+from extractor.sharing.copies import WITHHELD, AnyEpisode, Mask, copy_of, masked
+from extractor.sharing.masking import ANYONES, lesson_masks, with_shared_copies
 from extractor.sharing.words import terms_in
 from extractor.storage.catalog import Catalog, Transaction
 from extractor.storage.term_owners import COPIES_DUE, SHARING, TermOwnerRows
@@ -38,6 +39,7 @@ class Sharer:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
+        self._lesson_masks: Recent[list[list[Mask]]] = Recent(1000)
 
     @property
     def sharing(self) -> Sharing:
@@ -112,9 +114,14 @@ class Sharer:
             transaction.settings.put(COPIES_DUE, False)
 
     def _copy_of_a_lesson(self, lesson: Lesson, lifted: set[str]) -> Lesson | None:
-        with self._catalog.read() as transaction:
-            task = next(iter(transaction.episodes.by_ids(lesson.supporting)), None)
-        goal, do, avoid = shown_of_a_lesson(lesson, task, lifted)
+        texts = (lesson.applies_when, lesson.do, lesson.avoid)
+        if (masks := self._lesson_masks.get((lesson.id, texts))) is None:
+            with self._catalog.read() as transaction:
+                task = next(iter(transaction.episodes.by_ids(lesson.supporting)), None)
+            masks = lesson_masks(texts, task)
+            if task:
+                self._lesson_masks.put((lesson.id, texts), masks)
+        goal, do, avoid = (masked(text, one, lifted) or "" for text, one in zip(texts, masks, strict=True))
         shown = {"applies_when": goal or WITHHELD, "do": do, "avoid": avoid, "user": None}
         return lesson.model_copy(update=shown | {"links": [], "state_reason": None}) if do or avoid else None
 

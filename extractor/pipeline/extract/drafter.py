@@ -170,12 +170,7 @@ class _Drafter:
         if not readings:
             name = recipe.model.name
             raise UnusableReplyError(f"{name} gave no usable answer in {REPLY_TRIES} tries: {problem}.")
-        return max(reversed(readings), key=_merit)
-
-
-def _merit(reading: Reading) -> tuple[bool, int]:
-    drafts, _ = reading
-    return bool(drafts), sum(draft.flaw is None for draft in drafts)
+        return max(reversed(readings), key=lambda one: (bool(one[0]), sum(not d.flaw for d in one[0])))
 
 
 def _verbatim_draft(messages: Sequence[Message], first: int) -> Draft:
