@@ -13,12 +13,14 @@ def commands(data):
         "throughput": ["-m", "benchmarks.throughput", *postgres],
         "batch_memory": ["-m", "benchmarks.batch_memory"],
         "turn_cost": ["-m", "benchmarks.turn_cost"],
+        "hook_wait": ["-m", "benchmarks.hook_wait"],
         "recall_speed": ["-m", "benchmarks.recall_speed"],
         "read_memory": ["benchmarks/read_memory.py"],
         "http_posts": ["benchmarks/http_load.py", "posts"],
         "http_pages": ["benchmarks/http_load.py", "pages"],
     }
     labelled = {
+        "know_how": ["-m", "benchmarks.know_how", data],
         "tokens": ["-m", "benchmarks.tokens", data],
         "cost": ["-m", "benchmarks.cost", data],
         "privacy": ["-m", "benchmarks.privacy", data],

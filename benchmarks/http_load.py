@@ -36,7 +36,7 @@ from extractor.storage import tables
 from extractor.storage.episodes import EPISODES, _row
 
 PATIENCE_SECONDS = 600
-REPEATS = 5
+REPEATS = 9
 WORDS = (
     "my parcel order refund late charged twice address courier depot invoice password account label return "
     "damaged replacement voucher tracking delivery the was and please today sent checked customer asked for"
@@ -210,8 +210,9 @@ def measure_pages(db: str, count: int) -> None:
         "search, one retired match": {"search": "zeppelin"},
         "search, a word that is only a JSON key": {"search": "error"},
     }
-    paths = {"overview": "/", "review queue": "/review", "one episode": f"/episodes/{old.id}"}
-    paths |= {name: f"/episodes?{urlencode(query)}" for name, query in lists.items()}
+    paths = {name: f"/episodes?{urlencode(query)}" for name, query in lists.items()}
+    paths |= {"overview": "/", "review queue": "/review", "one episode": f"/episodes/{old.id}"}
+    medians = {}
     print(f"{count:,} episodes of {len(old.model_dump_json()):,} bytes; the median of {REPEATS} requests")
     with closing(Server(db, "--no-worker")) as server, closing(server.connect()) as connection:
         for name, path in paths.items():
@@ -225,7 +226,9 @@ def measure_pages(db: str, count: int) -> None:
                 if response.status != 200:
                     sys.exit(f"{path} got {response.status}.")
             listed = f"{rows:5} rows" if name in lists else ""
-            print(f"{name:40}{statistics.median(times) * 1000:7.0f} ms{listed}")
+            medians[name] = statistics.median(times)
+            ratio = medians[name] / medians["first page"]
+            print(f"{name:40}{medians[name] * 1000:7.0f} ms{ratio:6.1f} x the first page{listed}")
 
 
 def main() -> None:

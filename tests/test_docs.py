@@ -93,3 +93,9 @@ def test_the_public_names():
         "SetupError StorageError StoredEpisode Summary TooLargeError ToolCall Transcript create_search_tool"
     )
     assert all(getattr(extractor, name).__name__ == name for name in extractor.__all__)
+
+
+def test_the_architecture_names_files_that_exist():
+    names = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text(encoding="utf-8"))
+    assert len(names) > 20
+    assert [name for name in names if not any((ROOT / "extractor").rglob(name))] == []
