@@ -30,7 +30,7 @@ from sqlalchemy import insert
 
 from extractor import EpisodeManager
 from extractor.records import Quote, Step, StoredEpisode, utc_now
-from extractor.records.conversation import Conversation
+from extractor.records.conversation import PROMPT_VERSION, Conversation
 from extractor.records.filters import Cursor
 from extractor.storage import tables
 from extractor.storage.episodes import EPISODES, _row
@@ -193,7 +193,11 @@ def fill(db: str, count: int) -> StoredEpisode:
 def conversation_row(episode: StoredEpisode) -> dict[str, object]:
     times = dict.fromkeys(("occurred_at", "submitted_at", "due_at"), episode.occurred_at)
     known = Conversation(id=episode.conversation_id, scope=episode.scope, status="stored", **times)
-    return known.model_dump(exclude={"id"}) | {"key": known.key, "conversation_id": known.id}
+    return known.model_dump(exclude={"id"}) | {
+        "key": known.key,
+        "conversation_id": known.id,
+        "prompt_version": PROMPT_VERSION,
+    }
 
 
 def measure_pages(db: str, count: int) -> None:
