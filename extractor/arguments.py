@@ -156,9 +156,7 @@ def to_cutoffs(
     if transcripts is None and episodes is None:
         raise InputError("Say how long to keep transcripts, episodes or both.")
     now = utc_now()
-    transcripts_before = None if transcripts is None else now - transcripts
-    episodes_before = None if episodes is None else now - episodes
-    return transcripts_before, episodes_before
+    return None if transcripts is None else now - transcripts, None if episodes is None else now - episodes
 
 
 def to_ids(**ids: object) -> dict[str, str | None]:

@@ -50,7 +50,6 @@ if TYPE_CHECKING:
     from langchain_core.language_models import BaseChatModel
     from langgraph.store.base import BaseStore
 
-
 log = logging.getLogger(__name__)
 
 

@@ -12,10 +12,7 @@ from extractor.errors import InputError
 Class = TypeVar("Class", bound=type)
 
 _KINDS: dict[object, tuple[str, Callable[[Any], bool]]] = {
-    int: (
-        "a whole number from 0 up",
-        lambda value: isinstance(value, numbers.Integral) and 0 <= int(value) < 2**62,
-    ),
+    int: ("a whole number from 0 up", lambda n: isinstance(n, numbers.Integral) and 0 <= int(n) < 2**62),
     float: ("a number from 0 up", lambda value: isinstance(value, numbers.Real) and float(value) >= 0),
     # Ids may be integers, UUIDs and the like. The usual slip is a whole record in place of its id.
     str: ("a text or an id", lambda value: not isinstance(value, Iterable) or isinstance(value, str)),
@@ -27,11 +24,7 @@ _KINDS: dict[object, tuple[str, Callable[[Any], bool]]] = {
 def checked(cls: Class) -> Class:
     """Make each public method raise `InputError` for a wrong `int`, `float`, `bool` or `str` argument."""
     for name, member in list(vars(cls).items()):
-        if (
-            inspect.isfunction(member)
-            and not name.startswith("_")
-            and not inspect.iscoroutinefunction(member)
-        ):
+        if inspect.isfunction(member) and name[0] != "_" and not inspect.iscoroutinefunction(member):
             setattr(cls, name, _checked(member))
     return cls
 

@@ -95,7 +95,7 @@ def _signature(function):
     signature = inspect.signature(function)
     kept = [p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"]
     text = str(signature.replace(parameters=kept, return_annotation=signature.empty))
-    return re.sub(r"<class '.*?(\w+)'>", r"\1", text).replace("datetime.", "")
+    return re.sub(r"<class '.*?(\w+)'>", r"\1", text).replace("datetime.", "").replace("Ellipsis", "...")
 
 
 def _docstring(thing):

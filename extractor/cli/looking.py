@@ -113,11 +113,8 @@ def review(
         print_json({**records, "approved_only": memory.approved_only})
         return
     if flagged:
-        print_table(
-            ["FLAGGED", "WHY", "SITUATION"],
-            [(e.id, e.state_reason, e.situation) for e in flagged],
-            wrap_from=1,
-        )
+        rows = [(episode.id, episode.state_reason, episode.situation) for episode in flagged]
+        print_table(["FLAGGED", "WHY", "SITUATION"], rows, wrap_from=1)
         say()
     views.print_lessons(lessons, memory)
     for contradiction in contradictions:

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
     from extractor.records.report import Report, Summary
 
+_OUTPUT_ERRORS = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EBADF)
+
 
 @contextmanager
 def guarded_output() -> Iterator[None]:
@@ -33,13 +35,7 @@ def guarded_output() -> Iterator[None]:
         finally:
             sys.stdout.flush()
     except OSError as error:
-        if error.filename or error.errno not in (
-            errno.EPIPE,
-            errno.ENOSPC,
-            errno.EDQUOT,
-            errno.EFBIG,
-            errno.EBADF,
-        ):
+        if error.filename or error.errno not in _OUTPUT_ERRORS:
             raise
         # The interpreter would try to flush again on its way out.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

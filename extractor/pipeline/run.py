@@ -105,7 +105,7 @@ class Pipeline:
         with self._trying_embedder:
             if not self._embedder_works:
                 try:
-                    self._embed(["Is anyone there?"])
+                    self._embed([f"Is anyone there at {utc_now()}?"])  # A new text, which no cache answers.
                 except ModelError as error:
                     raise MendableError(str(error)) from error
                 self._embedder_works = True

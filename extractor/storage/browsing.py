@@ -7,7 +7,7 @@ from datetime import UTC, date, datetime, time, timedelta
 from typing import Any, get_args
 
 import orjson
-from sqlalchemy import ColumnElement, Text, and_, bindparam, false, func, or_, select, tuple_, union
+from sqlalchemy import ColumnElement, Select, Text, and_, bindparam, false, func, or_, select, tuple_, union
 
 from extractor.errors import InputError
 from extractor.records import Episode, EpisodeState, Filters, Outcome, Quote, Step, StoredEpisode, utc_now
@@ -68,8 +68,7 @@ class BrowsingRows(Rows):
     def by_usefulness(self, scope: str, *, best: bool, limit: int) -> list[StoredEpisode]:
         score = episodes.c.usefulness
         query = select(episodes.c.record).where(episodes.c.scope == scope, score > 0 if best else score < 0)
-        records = self._connection.scalars(query.order_by(score.desc() if best else score).limit(limit))
-        return [StoredEpisode.model_validate_json(record) for record in records]
+        return self._read(query.order_by(score.desc() if best else score).limit(limit))
 
     def awaiting_review(self, scope: str, *, approved_only: bool) -> Awaiting:
         def counted(*where: ColumnElement[bool]) -> int:
@@ -121,10 +120,8 @@ class BrowsingRows(Rows):
     def shown_in(self, conversation_key: str) -> list[StoredEpisode]:
         """The episodes that reached a conversation's prompts, in the order in which they did."""
         query = select(episodes.c.record).join(uses, uses.c.episode_id == episodes.c.id)
-        query = query.where(uses.c.conversation_key == conversation_key).order_by(
-            uses.c.shown_at, episodes.c.id
-        )
-        return [StoredEpisode.model_validate_json(record) for record in self._connection.scalars(query)]
+        query = query.where(uses.c.conversation_key == conversation_key)
+        return self._read(query.order_by(uses.c.shown_at, episodes.c.id))
 
     def batch(self, filters: Filters, phrase: str | None, last: StoredEpisode | None) -> list[StoredEpisode]:
         """The next of a listing, for `Catalog.stream`."""
@@ -141,6 +138,9 @@ class BrowsingRows(Rows):
         for record in self._scan(self._candidates(filters, [phrase]), cursor, PAGE):
             if pattern.search(_text(record, _TEXTS)):
                 yield StoredEpisode.model_validate_json(record)
+
+    def _read(self, query: Select[str]) -> list[StoredEpisode]:
+        return [StoredEpisode.model_validate_json(record) for record in self._connection.scalars(query)]
 
     def _matches(self, filters: Filters, search: str, cursor: Cursor | None, size: int) -> Iterator[str]:
         terms = [term.lower() for term in _search_terms(search)]
@@ -161,10 +161,8 @@ class BrowsingRows(Rows):
         if filters.scope and filters.conversation_id:
             # The key implies the scope, and without the scope SQLite takes the key's index.
             key = conversation_key(filters.scope, filters.conversation_id)
-            return [
-                episodes.c.conversation_key == key,
-                *conditions(filters.model_copy(update={"scope": None})),
-            ]
+            others = conditions(filters.model_copy(update={"scope": None}))
+            return [episodes.c.conversation_key == key, *others]
         return conditions(filters)
 
     def _may_contain(self, word: str) -> ColumnElement[bool]:

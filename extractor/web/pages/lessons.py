@@ -96,9 +96,8 @@ def review(frame: Framed, at: Annotated[int, Query(ge=0)] = 0, card: str = "", o
     """Focus the card whose id is `card` or, once that has left the queue, the one at position `at`."""
     scope = frame.scope
     memory = frame.caller.memory
-    cards: list[Contradiction | StoredEpisode | Lesson] = [
-        *memory.lessons.contradictions(scope=scope)[:QUEUE_SIZE]
-    ]
+    cards: list[Contradiction | StoredEpisode | Lesson] = []
+    cards += memory.lessons.contradictions(scope=scope)[:QUEUE_SIZE]
     cards += memory.list(scope=scope, state="flagged", limit=QUEUE_SIZE)
     with frame.caller.read() as db:
         unverified = db.browsing.lessons_to_review(scope)[:QUEUE_SIZE]

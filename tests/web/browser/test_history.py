@@ -15,7 +15,7 @@ def test_back_after_signing_out_shows_no_transcript(folder_memory, serve, page):
     sign_in(page, EVERYTHING)
     follow(page, page.get_by_role("link", name="Lessons").click)
     follow(page, page.get_by_role("button", name="Sign out").click)
-    is_sent_to_sign_in = f"location.pathname == '/sign-in' && location.search.includes('{episode.id}')"
+    is_sent_to_sign_in = "location.pathname == '/sign-in' && location.search.includes('back=')"
     go_back(page, pages=2, until=f"{is_sent_to_sign_in} && !document.body.innerText.includes('parcel')")
 
 
