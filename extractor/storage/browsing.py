@@ -100,6 +100,9 @@ class BrowsingRows(Rows):
 
     def count_matches(self, filters: Filters, search: str, most: int) -> int:
         """A search has to read the records, so the count stops at `most`."""
+        if not search:
+            some = select(episodes.c.scope).where(*self._narrowed(filters)).limit(most).subquery()
+            return self._connection.execute(select(func.count()).select_from(some)).scalar_one()
         return sum(1 for _ in itertools.islice(self._matches(filters, search, None, most), most))
 
     def page(self, filters: Filters, search: str, cursor: Cursor | None, limit: int) -> Page:
