@@ -148,10 +148,8 @@ def _show_conversation(call: Invocation, memory: "EpisodeManager", name: str) ->
             f"There is no episode, lesson, conversation or task {name} in scope {scope}."
         ) from None
     source = memory.transcript(name, scope=scope)
-    episodes = sorted(
-        memory.list(scope=scope, conversation_id=name), key=lambda episode: episode.first_message
-    )
     with memory.components.catalog.read() as transaction:
+        episodes = transaction.episodes.of_conversation(conversation.key)
         shown = transaction.browsing.shown_in(conversation.key)
         arm = transaction.rows(ArmRows).get(conversation.key)
     if call.as_json:

@@ -24,13 +24,14 @@ from extractor.recall.ranking import (
 )
 from extractor.recall.result import Recall
 from extractor.recall.selection import EpisodeCache, Reason, Selection, select
+from extractor.recall.steps import without_missing_tools
 from extractor.recall.trails import Present
 from extractor.records import Filters, Message, StoredEpisode
 from extractor.records.episode import Hit
 from extractor.records.knowledge import ALWAYS, Lesson, Preference
 from extractor.records.moments import Miss
 from extractor.sharing import DEFAULT_SHARING, Sharer, Sharing
-from extractor.storage.catalog import Catalog
+from extractor.storage.catalog import Catalog, Transaction
 from extractor.storage.index import LESSON, RowFilter, key
 from extractor.storage.index_search import APPROVED_ONLY, SearchRows
 from extractor.telemetry import memory_span, note_records
@@ -47,6 +48,7 @@ CASES_WITH_AN_ERROR = 30
 
 LESSONS = 2
 LESSONS_READ = 6  # Some may not be shown to this user.
+CASES_CHECKED = 5
 PREFERENCES = 4
 MISSES = 10
 
@@ -241,6 +243,7 @@ class Recaller:
         cited = [] if question.query is None else recalled
         with self._catalog.read() as transaction:
             found = transaction.rows(SearchRows).lessons(question.scope, fitting, cited)
+            found = [pair for pair in found if _can_be_followed(pair[0], question.tools, transaction)]
         merits = {one.id: (one.pinned, cites, scores.get(one.id, 0), one.recorded_at) for one, cites in found}
         states = ("verified",) if findings.state.approved_only else ("verified", "hypothesis")
         best = sorted((one for one, _ in found if one.state in states), key=lambda one: merits[one.id])[::-1]
@@ -294,6 +297,13 @@ def _scores(found: Recall) -> dict[str, float]:
     """Of the episodes that it tells of, by their ids."""
     scores = {hit.id: hit.score or 0.0 for hit in (*found.episodes, *found.warnings)}
     return scores | {takeaway.episode_id: takeaway.score or 0.0 for takeaway in found.takeaways}
+
+
+def _can_be_followed(lesson: Lesson, tools: Collection[str] | None, transaction: Transaction) -> bool:
+    """Not a hypothesis that names a tool which its cases called and the agent lacks."""
+    is_checked = tools is not None and lesson.state == "hypothesis"
+    cases = transaction.episodes.by_ids(lesson.supporting[:CASES_CHECKED]) if is_checked else []
+    return all(without_missing_tools(lesson.do, case.steps, tools) == lesson.do for case in cases)
 
 
 def _met_by_the_viewer(messages: Sequence[Message]) -> list[str]:

@@ -84,9 +84,7 @@ class BrowsingRows(Rows):
     def lessons_to_review(self, scope: str) -> list[Lesson]:
         """Those that no person has verified yet, newest first."""
         found = self._connection.scalars(select(lessons.c.record).where(*_unverified(scope)))
-        return sorted(
-            map(Lesson.model_validate_json, found), key=lambda lesson: lesson.recorded_at, reverse=True
-        )
+        return sorted(map(Lesson.model_validate_json, found), key=lambda one: one.recorded_at, reverse=True)
 
     def conversations_with(self, status: str, scope: str, offset: int, limit: int) -> list[Conversation]:
         """Those with a reason come first, so that a setback is not lost among thousands that just wait."""

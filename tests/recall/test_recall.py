@@ -318,3 +318,22 @@ def test_a_recall_is_a_span_with_ids_scores_and_tokens_and_no_text(make, monkeyp
     }
     assert (span.name, failed.attributes["error.type"]) == ("search_memory", "InputError")
     assert "parcel" not in failed.to_json()
+
+
+def test_an_unverified_lesson_that_needs_a_missing_tool_is_left_out(make):
+    memory = make("verbatim")
+    for user in ("ann", "bob", "cem"):
+        case = [PARCEL[0], *tool_use("reship_parcel", "ok"), PARCEL[1]]
+        memory.extract(case, conversation_id=user, user=user, outcome="success")
+    writer = make(
+        ScriptedModel({"applies_when": "A parcel is late", "do": "Call reship_parcel", "avoid": ""})
+    )
+    (lesson,) = writer.lessons.consolidate().written
+
+    def lessons(tools):
+        return [found.id for found in memory.recall("My parcel is late", tools=tools).lessons]
+
+    assert lessons(None) == lessons(["reship_parcel"]) == [lesson.id]
+    assert lessons(["send_replacement"]) == []
+    memory.lessons.verify(lesson.id)
+    assert lessons(["send_replacement"]) == [lesson.id]
