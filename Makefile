@@ -7,8 +7,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.local
 	$(BIN)/python examples/demo.py
 
+# Three processes even on two cores, since many tests wait for a server or a child.
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	$(BIN)/pytest -q -n 3 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import json
 import logging
 import os
@@ -111,3 +112,8 @@ def episodes(monkeypatch, capfd, tmp_path):
 def no_backoff(monkeypatch):
     monkeypatch.setattr(Meter, "sleep", lambda meter, seconds: meter.check())
     monkeypatch.setattr(model, "STOPPING_SECONDS", 0.2)
+
+
+def pytest_collection_finish():
+    """What the imports made stays for good, and searching it for garbage would slow every test."""
+    gc.freeze()
