@@ -49,7 +49,7 @@ def retire(
     ] = None,
     reason: Annotated[str | None, typer.Option(help="Such as: the refund rule changed on 1 March.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would be retired.")] = False,
-    user: Annotated[str | None, typer.Option(help="Only this user's.", rich_help_panel="Filters")] = None,
+    user: filters.User = None,
     since: filters.Since = None,
     until: filters.Until = None,
     outcomes: filters.Outcomes = None,

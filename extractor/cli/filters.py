@@ -20,6 +20,7 @@ _PANEL = "Filters"
 Since = Annotated[
     str | None, typer.Option(help="From this time on: yesterday, 7d or 2026-03-01.", rich_help_panel=_PANEL)
 ]
+User = Annotated[str | None, typer.Option(help="Only this user's.", rich_help_panel=_PANEL)]
 Until = Annotated[str | None, typer.Option(help="Before this time.", rich_help_panel=_PANEL)]
 Outcomes = Annotated[list[str] | None, typer.Option("--outcome", help=OUTCOMES_HELP, rich_help_panel=_PANEL)]
 Tags = Annotated[list[str] | None, typer.Option("--tag", help="Must have this tag.", rich_help_panel=_PANEL)]

@@ -27,7 +27,7 @@ def list_episodes(
     limit: Annotated[
         int | None, typer.Option(min=0, help="At most this many. Default: 50, or all with --json.")
     ] = None,
-    user: Annotated[str | None, typer.Option(help="Only this user's.", rich_help_panel="Filters")] = None,
+    user: filters.User = None,
     state: Annotated[
         str | None, typer.Option(help="active, flagged or retired.", rich_help_panel="Filters")
     ] = None,

@@ -7,7 +7,7 @@ from datetime import UTC, date, datetime, time, timedelta
 from typing import Any, get_args
 
 import orjson
-from sqlalchemy import ColumnElement, Select, Text, and_, bindparam, false, func, or_, select, tuple_, union
+from sqlalchemy import ColumnElement, Text, and_, bindparam, false, func, or_, select, tuple_, union
 
 from extractor.errors import InputError
 from extractor.records import Episode, EpisodeState, Filters, Outcome, Quote, Step, StoredEpisode, utc_now
@@ -15,7 +15,7 @@ from extractor.records.conversation import Conversation, conversation_key
 from extractor.records.filters import Awaiting, Cursor, Page, phrase_pattern
 from extractor.records.knowledge import Lesson
 from extractor.storage.database import PAGE, Rows
-from extractor.storage.episodes import conditions
+from extractor.storage.episodes import conditions, read_episodes
 from extractor.storage.learning import lessons
 from extractor.storage.tables import conversations, episodes, uses
 from extractor.text.strings import strings_in
@@ -29,7 +29,7 @@ _SEARCHED_IN_STEPS = ("text", "tool", "arguments", "result", "error")
 _KEYS = sorted({name for model in (StoredEpisode, Episode, Step, Quote) for name in model.model_fields})
 _MOST_KEYS_REMOVED = 4
 
-# Each count is a range of the outcome index, which is ten times faster than grouping by day.
+# Each count is a range of the outcome index, which is faster than grouping by day.
 _WITHIN = select(func.count()).where(
     episodes.c.scope == bindparam("scope"),
     or_(*(episodes.c.state == state for state in get_args(EpisodeState))),
@@ -68,7 +68,7 @@ class BrowsingRows(Rows):
     def by_usefulness(self, scope: str, *, best: bool, limit: int) -> list[StoredEpisode]:
         score = episodes.c.usefulness
         query = select(episodes.c.record).where(episodes.c.scope == scope, score > 0 if best else score < 0)
-        return self._read(query.order_by(score.desc() if best else score).limit(limit))
+        return read_episodes(self._connection, query.order_by(score.desc() if best else score).limit(limit))
 
     def awaiting_review(self, scope: str, *, approved_only: bool) -> Awaiting:
         def counted(*where: ColumnElement[bool]) -> int:
@@ -122,7 +122,7 @@ class BrowsingRows(Rows):
         """The episodes that reached a conversation's prompts, in the order in which they did."""
         query = select(episodes.c.record).join(uses, uses.c.episode_id == episodes.c.id)
         query = query.where(uses.c.conversation_key == conversation_key)
-        return self._read(query.order_by(uses.c.shown_at, episodes.c.id))
+        return read_episodes(self._connection, query.order_by(uses.c.shown_at, episodes.c.id))
 
     def batch(self, filters: Filters, phrase: str | None, last: StoredEpisode | None) -> list[StoredEpisode]:
         """The next of a listing, for `Catalog.stream`."""
@@ -139,9 +139,6 @@ class BrowsingRows(Rows):
         for record in self._scan(self._candidates(filters, [phrase]), cursor, PAGE):
             if pattern.search(_text(record, _TEXTS)):
                 yield StoredEpisode.model_validate_json(record)
-
-    def _read(self, query: Select[str]) -> list[StoredEpisode]:
-        return [StoredEpisode.model_validate_json(record) for record in self._connection.scalars(query)]
 
     def _matches(self, filters: Filters, search: str, cursor: Cursor | None, size: int) -> Iterator[str]:
         terms = [term.lower() for term in _search_terms(search)]

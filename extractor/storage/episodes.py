@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, get_args
 
-from sqlalchemy import ColumnElement, Select, bindparam, delete, insert, select, tuple_, update
+from sqlalchemy import ColumnElement, Connection, Select, bindparam, delete, insert, select, tuple_, update
 
 from extractor.errors import NotFoundError
 from extractor.records import EpisodeState, Filters, StoredEpisode
@@ -59,7 +59,7 @@ class EpisodeRows(PublishedRows):
     def by_ids(self, ids: Sequence[str], *, lock: bool = False) -> list[StoredEpisode]:
         """In the order of their ids, so that two transactions lock them in the same order."""
         query = select(episodes.c.record).where(episodes.c.id.in_(ids)).order_by(episodes.c.id)
-        return self._read(query.with_for_update() if lock else query) if ids else []
+        return read_episodes(self._connection, query.with_for_update() if lock else query) if ids else []
 
     def owners(self, keys: Sequence[str]) -> list[Owner]:
         """The episodes of these conversations."""
@@ -71,13 +71,13 @@ class EpisodeRows(PublishedRows):
         return in_order([StoredEpisode.model_validate_json(record) for record in records])
 
     def listing(self, filters: Filters, limit: int | None, offset: int = 0) -> list[StoredEpisode]:
-        return self._read(_newest_first(filters).limit(limit).offset(offset))
+        return read_episodes(self._connection, _newest_first(filters).limit(limit).offset(offset))
 
     def page(self, filters: Filters, after: StoredEpisode | None) -> list[StoredEpisode]:
         query = _newest_first(filters).limit(PAGE)
         if after:
             query = query.where(tuple_(episodes.c.occurred_at, episodes.c.id) < (after.occurred_at, after.id))
-        return self._read(query)
+        return read_episodes(self._connection, query)
 
     def scopes(self) -> list[str]:
         return list(self._connection.scalars(select(episodes.c.scope).distinct()))
@@ -96,15 +96,16 @@ class EpisodeRows(PublishedRows):
         )
         return right, right + wrong
 
-    def _read(self, query: Select[str]) -> list[StoredEpisode]:
-        return [StoredEpisode.model_validate_json(record) for record in self._connection.scalars(query)]
-
     def _publish(self, current: Sequence[StoredEpisode]) -> None:
         """The store holds active episodes only, so code that reads it directly meets no flagged one."""
         values = {
             (e.scope, e.id): e.model_dump(mode="json") if e.state == "active" else None for e in current
         }
         self._outbox.add(EPISODES, values)
+
+
+def read_episodes(connection: Connection, query: Select[str]) -> list[StoredEpisode]:
+    return [StoredEpisode.model_validate_json(record) for record in connection.scalars(query)]
 
 
 def in_order(found: Sequence[StoredEpisode]) -> list[StoredEpisode]:
