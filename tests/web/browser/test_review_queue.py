@@ -62,17 +62,19 @@ def test_back_returns_to_the_card_that_was_opened(inventive, cards, serve, page,
     assert approved(inventive) == [cards[5].id]
 
 
-def test_a_key_acts_once_and_only_on_a_card_in_view_and_can_be_undone(inventive, cards, serve, page):
+def test_a_key_does_nothing_to_a_card_that_is_out_of_view_or_leaving_it(inventive, cards, serve, page):
     page.goto(f"{serve(inventive)}/review")
     page.evaluate("scrollTo(0, 900)")
     press(page, "a")
     expect(page.get_by_role("status")).to_contain_text("Nothing was done")
     page.evaluate("scrollTo(0, 0)")
+    # Nothing may follow on this page: Chromium goes on animating the scroll, even after a reload.
     press(page, "PageDown", "a")
     assert approved(inventive) == []
 
-    page.reload()
-    page.evaluate("scrollTo(0, 0)")
+
+def test_a_key_acts_once_and_can_be_undone(inventive, cards, serve, page):
+    page.goto(f"{serve(inventive)}/review")
     # The second press comes when it is most dangerous: just as the next card has taken the first one's place.
     page.evaluate("""new MutationObserver((_, observer) => {
         observer.disconnect();
