@@ -1,7 +1,7 @@
 """Memory for LangChain's few-shot templates, and as a tool for agents that prefer to ask."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from langchain_core.example_selectors import BaseExampleSelector
 from langchain_core.tools import BaseTool, StructuredTool
 
 from extractor.agents.guidance import episode_ids, sources_of
+from extractor.agents.recording import Participant, Recorder
 from extractor.errors import ExtractorError, InputError, ModelError
 from extractor.manager import EpisodeManager
 from extractor.prompt_files import prompt
@@ -76,7 +77,7 @@ def create_search_tool(
     """Return a tool with which an agent searches the memory itself.
 
     `scope` and `user` take a value or a function of the tool's runtime; the model cannot choose them.
-    If memory fails, the tool says so and the agent goes on.
+    If memory fails, the tool says so and the agent goes on. A conversation that is held out finds nothing.
     """
 
     def search_episodes(situation: str, runtime: ToolRuntime[Any, Any] = None) -> str:  # type: ignore[assignment]
@@ -84,6 +85,8 @@ def create_search_tool(
         for_user = user(runtime) if callable(user) else user
         thread = runtime.config.get("configurable", {}).get("thread_id") if runtime else None
         try:
+            if runtime and _is_held_out(memory, runtime.state, thread, in_scope or "", for_user):
+                return prompt("search_empty")
             found = memory.recall(
                 situation, scope=in_scope or "", user=for_user, k=k, conversation_id=thread, record=False
             )
@@ -98,3 +101,10 @@ def create_search_tool(
         return found.as_prompt(max_tokens=max_tokens) or prompt("search_empty")
 
     return StructuredTool.from_function(search_episodes, description=prompt("search_tool"))
+
+
+def _is_held_out(memory: EpisodeManager, state: Any, thread: object, scope: str, user: str | None) -> bool:
+    """By the stored arm, or by the middleware's share while the conversation is still being recorded."""
+    run = state if isinstance(state, Mapping) else {}
+    who = Participant(str(thread or run.get("episode_run")), scope, user and str(user), None)
+    return Recorder(memory, who, {}, run.get("episode_holdout", 0.0)).arm().held_out

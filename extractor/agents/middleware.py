@@ -49,6 +49,7 @@ log = logging.getLogger(__name__)
 
 class _State(AgentState[Any]):
     episode_run: NotRequired[Annotated[str, UntrackedValue, PrivateStateAttr]]
+    episode_holdout: NotRequired[Annotated[float, UntrackedValue, PrivateStateAttr]]
     episode_starts_over: NotRequired[Annotated[bool, UntrackedValue, PrivateStateAttr]]
 
 
@@ -86,6 +87,7 @@ class EpisodeMiddleware(AgentMiddleware[_State, Any]):
         self._memory = memory
         self._scope = scope
         self._user = user
+        self._holdout = options.get("holdout", 0.0)
         self._uses_runtime_store = use_runtime_store
         options |= {"after": after, "worker": worker, "timeout": timeout}
         self._tracker = ConversationTracker(memory, k=k, max_tokens=max_tokens, format=format, **options)
@@ -101,6 +103,7 @@ class EpisodeMiddleware(AgentMiddleware[_State, Any]):
         """Nothing is recorded yet, since a guard may still redact or block the input."""
         return {
             "episode_run": f"run-{uuid.uuid4().hex}",
+            "episode_holdout": self._holdout,
             "episode_starts_over": _has_edited_first_message(state["messages"], runtime),
         }
 

@@ -296,3 +296,16 @@ def test_an_agent_can_search_with_a_tool_but_not_choose_the_scope(make):
     assert list(search.tool_call_schema.model_fields) == ["situation"]
     assert "\nExample (" in state["messages"][2].text
     assert "No similar" in create_search_tool(memory).invoke({"situation": LATE})
+
+
+@pytest.mark.parametrize("thread", ["t", None])
+@pytest.mark.parametrize(("holdout", "answer"), [(0, "Example ("), (1, "No similar")])
+def test_the_search_tool_gives_nothing_to_a_conversation_that_is_held_out(
+    make, attach, thread, holdout, answer
+):
+    memory = make()
+    memory.extract(PARCEL)
+    model, tools = ScriptedModel({"situation": LATE}, DONE), [create_search_tool(memory)]
+    saver = {} if thread else {"checkpointer": None}
+    agent = agent_with(model, attach(memory, holdout=holdout), tools=tools, **saver)
+    assert answer in ask(agent, "Help", thread)["messages"][2].text
