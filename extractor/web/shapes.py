@@ -137,6 +137,8 @@ class RecallRequest(Narrowing):
     proven_only: bool = Field(False, description="Leave out examples whose outcome is unknown.")
     any_outcome: bool = Field(False, description="Rank all outcomes together in `episodes`.")
     metadata: JsonObject = Field({}, description="All of these entries.")
+    from_user: Name | None = Field(None, description="Only that user's episodes.")
+    tools: list[Name] | None = Field(None, description="Those that the agent has. No other is suggested.")
     max_tokens: int = Field(MAX_TOKENS, ge=0, le=100_000, description="The budget for `prompt`.")
     format: Format = Field("text", description="The form of `prompt`.")
 

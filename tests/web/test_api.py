@@ -261,3 +261,7 @@ def test_recall_gives_next_steps_and_fixes_without_another_users_details(make, c
     assert failing.json()["fixes"][0]["steps"][0]["tool"] == "file_report"
     assert opening.json()["episodes"]
     assert "ZX447" not in opening.text + failing.text + mended.text
+
+    asked = {"query": reshipped("AB1234")[:5], "user": "bob"}
+    assert client.post("/v1/recall", json=asked | {"tools": ["refund"]}).json()["next_steps"] == []
+    assert client.post("/v1/recall", json=asked | {"from_user": "nobody"}).json()["episodes"] == []
