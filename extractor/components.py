@@ -60,7 +60,7 @@ class Components:
 
         self.recaller = Recaller(catalog, index, self.sharer, redaction, self.corrections.record_shown)
         self.adopter = Adopter(catalog, committer, configuration, redaction)
-        self.importer = Importer(catalog, committer)
+        self.importer = Importer(catalog, committer, acceptor)
 
     def redacted(self, transcript: Transcript) -> Transcript:
         """The transcript as it would be stored."""

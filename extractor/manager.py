@@ -480,7 +480,7 @@ class EpisodeManager:
     @property
     def store(self) -> "BaseStore":
         """The LangGraph store that holds the active episodes."""
-        return self.components.catalog.store.open()
+        return self.components.catalog.open_store()
 
     @property
     def chat_model(self) -> "BaseChatModel":
@@ -606,8 +606,10 @@ class EpisodeManager:
     def import_from(self, path: str | os.PathLike[str]) -> Imported:
         """Add an export's records, and return the counts. What the db has, or has forgotten, is skipped.
 
+        `problems` names what was left out: a damaged line, an id that is taken, or a file's missing end.
+
         Raises:
-            InputError: The file is not an export, or was cut short.
+            InputError: The file is not an export.
             SetupError: It comes from a newer release, or has another schema.
         """
         return self.components.importer.import_file(path)

@@ -16,6 +16,7 @@ from extractor.pipeline.commit.eraser import selection
 from extractor.records import Outcome, Step, StoredEpisode
 from extractor.records.knowledge import Lesson, Retired
 from extractor.records.report import Removed
+from extractor.settings import period
 from extractor.text.strings import count, shorten
 
 PREVIEWED = 20
@@ -196,8 +197,8 @@ def forget(
 @command(RETENTION)
 def prune(call: Invocation) -> None:
     """Drop transcripts or conversations past their retention period, in every scope."""
-    transcripts = filters.period(call.settings.keep_transcripts)
-    episodes = filters.period(call.settings.keep_episodes)
+    transcripts = period(call.settings.keep_transcripts)
+    episodes = period(call.settings.keep_episodes)
     if transcripts is None and episodes is None:
         raise InputError("Give --keep-transcripts, --keep-episodes or both, such as 90d.")
     _print_removed(call, call.memory().prune(keep_transcripts=transcripts, keep_episodes=episodes))

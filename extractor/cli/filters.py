@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 import typer
 
 from extractor.errors import InputError
-from extractor.settings import period as period
+from extractor.settings import period
 
 if TYPE_CHECKING:
     from extractor.arguments import Where

@@ -5,13 +5,14 @@ from typing import Annotated
 
 import typer
 
-from extractor.cli import extracting, filters, reading
+from extractor.cli import extracting, reading
 from extractor.cli.invocation import RECIPE, REDACTION, RETENTION, SCOPE, Invocation, command
 from extractor.cli.output import Progress, notice, print_json, print_table, say
 from extractor.cli.sharing import MEANINGS
 from extractor.errors import InputError
 from extractor.records import Report, Transcript
 from extractor.records.report import MemoryStatus, Summary
+from extractor.settings import period
 from extractor.text.strings import count, dollars
 
 
@@ -33,7 +34,7 @@ def submit(
     from extractor.arguments import to_transcripts
     from extractor.pipeline.accept.acceptor import transcript_report
 
-    wait = filters.period(after)
+    wait = period(after)
     summary = Summary()
     progress = Progress("Submitting")
     items = extracting.read_with_progress(
@@ -72,8 +73,8 @@ def worker(
     memory = call.memory(create=True)
     running = memory.worker(
         consolidate=consolidate,
-        keep_transcripts=filters.period(call.settings.keep_transcripts),
-        keep_episodes=filters.period(call.settings.keep_episodes),
+        keep_transcripts=period(call.settings.keep_transcripts),
+        keep_episodes=period(call.settings.keep_episodes),
     )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if until_idle or drain:

@@ -171,7 +171,7 @@ class Recaller:
             return found
 
     def _recall(self, question: Question) -> Recall:
-        self._catalog.store.prepare()
+        self._catalog.prepare_store()
         messages = recent_messages(() if question.query is None else question.query)
         redactor = Redactor(self._redaction)
         boilerplate = self._index.boilerplate(question.scope)

@@ -17,7 +17,6 @@ from sqlalchemy import Connection
 
 from extractor.errors import StorageError
 from extractor.records import Filters, StoredEpisode
-from extractor.records.knowledge import Preference
 from extractor.storage.browsing import BrowsingRows
 from extractor.storage.conversations import ConversationRows
 from extractor.storage.database import BUSY_SECONDS, PAGE, Database, Lease, SettingRows
@@ -25,7 +24,7 @@ from extractor.storage.dependents import DependentRows
 from extractor.storage.episodes import EPISODES, EpisodeRows
 from extractor.storage.erasures import ErasureRows, TombstoneRows
 from extractor.storage.folder import FolderDatabase
-from extractor.storage.learning import LESSONS, PREFERENCES, FiledLesson, LessonRows, PreferenceRows
+from extractor.storage.learning import LESSONS, PREFERENCES, LessonRows, PreferenceRows
 from extractor.storage.postgres import PostgresDatabase
 from extractor.storage.store import Address, Change, LangGraphStore, OutboxRows, PublishedRows
 from extractor.storage.transcripts import TaskRows, TranscriptRows
@@ -92,7 +91,7 @@ class Catalog:
 
     def __init__(self, database: Database, users_store: "BaseStore | None" = None) -> None:
         self.database = database
-        self.store = LangGraphStore(database, users_store, self._refill_emptied_store)
+        self.store = LangGraphStore(database, users_store)
         self.on_first_use: list[Callable[[], None]] = []
         """Each is called once, before the first transaction, to finish what a crash left undone."""
         self.location = str(database)
@@ -153,9 +152,28 @@ class Catalog:
                 task = self.on_first_use.pop()
             except IndexError:
                 return  # Another thread took the last one.
-            task()
+            try:
+                task()
+            except StorageError:
+                self.on_first_use.append(task)  # An outage passes, and the next use must finish the work.
+                raise
 
     # Publishing
+
+    def open_store(self) -> "BaseStore":
+        self.prepare_store()
+        return self.store.open()
+
+    def prepare_store(self) -> None:
+        """Check the store's owner, and refill a user's store that has lost its items."""
+        self.store.check_owner()
+        if not self.store.is_inspected:
+            self.store.is_inspected = True
+            try:
+                self._refill_emptied_store()
+            except StorageError:
+                self.store.is_inspected = False
+                raise
 
     def publish(self, *, wait: bool = True, awaited: Collection[str] = ()) -> None:
         """Carry the outbox's rows to the store. One process does so at a time.
@@ -167,7 +185,7 @@ class Catalog:
         with self.read() as transaction:
             has_work = transaction.outbox.has_due()
         while has_work:
-            self.store.open()
+            self.open_store()
             with self.database.lock("publish", BUSY_SECONDS if wait else 0) as lease:
                 if lease is None:
                     break
@@ -189,18 +207,15 @@ class Catalog:
     def republish(self) -> int:
         """Fill a store that has lost its items. Returns how many records it then holds."""
         episodes: Iterator[StoredEpisode] = self.stream(lambda t, after: t.episodes.page(_ACTIVE, after))
-        filed: Iterator[FiledLesson] = self.stream(lambda t, after: t.lessons.page(None, after))
-        preferences: Iterator[Preference] = self.stream(lambda t, after: t.preferences.page(None, after))
+        lessons: Iterator[Address] = self.stream(lambda t, after: t.lessons.page(None, after))
+        preferences: Iterator[Address] = self.stream(lambda t, after: t.preferences.page(None, after))
         addresses = itertools.chain(
-            (Address(EPISODES, e.scope, e.id) for e in episodes),
-            (Address(LESSONS, f.lesson.scope, f.lesson.id) for f in filed if f.lesson.is_current),
-            (Address(PREFERENCES, p.scope, p.id) for p in preferences if p.state == "current"),
+            (Address(EPISODES, e.scope, e.id) for e in episodes), lessons, preferences
         )
         count = 0
         while page := list(itertools.islice(addresses, PAGE)):
-            self._queue_again(page)
+            count += self._queue_again(page)
             self.publish(awaited={address.record_id for address in page})
-            count += len(page)
         return count
 
     def _publish_due(self, lease: Lease) -> Refusals:
@@ -241,13 +256,16 @@ class Catalog:
             return {changes[0].address: error}
         return {}
 
-    def _queue_again(self, addresses: Sequence[Address]) -> None:
-        """Put these records into the outbox as they are now."""
+    def _queue_again(self, addresses: Sequence[Address]) -> int:
+        """Put these records into the outbox as they are now. Returns how many the store is to hold."""
+        groups = itertools.groupby(sorted(addresses), lambda one: one[:2])
         with self.write(publish=False) as transaction:
-            for (collection, scope), group in itertools.groupby(sorted(addresses), lambda one: one[:2]):
+            return sum(
                 transaction.collection(collection).republish(scope, [one.record_id for one in group])
+                for (collection, scope), group in groups
+            )
 
-    def _refill_emptied_store(self, is_volatile: bool) -> None:
+    def _refill_emptied_store(self) -> None:
         """A lasting store that is empty may have been emptied on purpose, so that one only gets a warning."""
         with self.read() as transaction:
             sample = transaction.episodes.listing(_ACTIVE, SAMPLE)
@@ -255,7 +273,7 @@ class Catalog:
         expected = [episode for episode in sample if episode.id in published]
         if not expected or any(self.store.values(EPISODES, e.scope, [e.id]) for e in expected):
             return
-        if is_volatile:
+        if self.store.forgets_at_restart:
             log.info("The store was empty, and has %d records again.", self.republish())
         else:
             log.warning(

@@ -47,9 +47,10 @@ class EpisodeRows(PublishedRows):
         chosen = delete(episodes).where(episodes.c.id.in_(ids)).returning(episodes.c.scope, episodes.c.id)
         self._outbox.add(EPISODES, {(row.scope, row.id): None for row in self._connection.execute(chosen)})
 
-    def republish(self, scope: str, ids: Sequence[str]) -> None:
+    def republish(self, scope: str, ids: Sequence[str]) -> int:
         self._outbox.add(EPISODES, {(scope, episode_id): None for episode_id in ids})
-        self._publish(self.by_ids(ids, lock=True))
+        self._publish(found := self.by_ids(ids, lock=True))
+        return sum(episode.state == "active" for episode in found)
 
     def get(self, episode_id: str, *, lock: bool = False) -> StoredEpisode:
         if found := self.by_ids([episode_id], lock=lock):

@@ -13,7 +13,7 @@ from extractor.records.knowledge import Lesson, Preference
 from extractor.storage.database import PAGE, Rows
 from extractor.storage.episodes import conditions
 from extractor.storage.index import LessonIndexRows
-from extractor.storage.store import PublishedRows
+from extractor.storage.store import Address, PublishedRows
 from extractor.storage.tables import episodes, metadata
 
 LESSONS = "lessons"
@@ -111,19 +111,28 @@ class _RecordRows(PublishedRows, Generic[Kept]):
     def of_conversations(self, keys: Sequence[str]) -> list[Kept]:
         return self._find(self._table.c.conversation_key.in_(keys))
 
+    def page(self, scope: str | None, after: Address | None) -> list[Address]:
+        """Only where they are, so that a damaged record does not hide the others."""
+        ids, scopes = self._table.c["id", "scope"]
+        query = select(scopes, ids).where(ids > (after.record_id if after else ""))
+        query = (query.where(scopes == scope) if scope else query).order_by(ids).limit(PAGE)
+        return [Address(self._collection, *row) for row in self._connection.execute(query)]
+
     def remove(self, gone: Sequence[Kept]) -> int:
         for record in gone:
             self._delete(record.id)
             self._outbox.add(self._collection, {(record.scope, record.id): None})
         return len(gone)
 
-    def republish(self, scope: str, ids: Sequence[str]) -> None:
+    def republish(self, scope: str, ids: Sequence[str]) -> int:
         self._outbox.add(self._collection, {(scope, name): None for name in ids})
-        for record in self.by_ids(ids, lock=True):
+        found = self.by_ids(ids, lock=True)
+        for record in found:
             self._publish(record)
+        return sum(record.is_current for record in found)
 
-    def _find(self, *where: ColumnElement[bool], lock: bool = False, limit: int | None = None) -> list[Kept]:
-        query = select(self._table.c.record).where(*where).order_by(self._table.c.id).limit(limit)
+    def _find(self, *where: ColumnElement[bool], lock: bool = False) -> list[Kept]:
+        query = select(self._table.c.record).where(*where).order_by(self._table.c.id)
         records = self._connection.scalars(query.with_for_update() if lock else query)
         return [self._model.model_validate_json(record) for record in records]
 
@@ -199,18 +208,12 @@ class LessonRows(_RecordRows[Lesson]):
         queries = (select(t.c.id).where(t.c.group_hash == group_hash) for t in (lessons, contradictions))
         return any(self._connection.scalar(query.limit(1)) for query in queries)
 
-    def page(self, scope: str | None, after: FiledLesson | None) -> list[FiledLesson]:
-        within = [lessons.c.scope == scope] if scope else []
-        query = select(lessons).where(lessons.c.id > (after.lesson.id if after else ""), *within)
-        return [
-            FiledLesson(
-                lesson=Lesson.model_validate_json(row.record),
-                group_hash=row.group_hash,
-                conversation_key=row.conversation_key,
-                evidence=self.evidence_of(row.id),
-            )
-            for row in self._connection.execute(query.order_by(lessons.c.id).limit(PAGE)).all()
-        ]
+    def filed(self, lesson_id: str) -> FiledLesson | None:
+        if not (row := self._connection.execute(select(lessons).filter_by(id=lesson_id)).first()):
+            return None
+        beside = {"group_hash": row.group_hash, "conversation_key": row.conversation_key}
+        lesson = Lesson.model_validate_json(row.record)
+        return FiledLesson(lesson=lesson, evidence=self.evidence_of(lesson_id), **beside)
 
     def evidence_of(self, lesson_id: str) -> dict[str, str]:
         query = select(evidence).where(evidence.c.lesson_id == lesson_id).order_by(evidence.c.episode_id)
@@ -314,10 +317,6 @@ class PreferenceRows(_RecordRows[Preference]):
         given = ((preferences.c.scope, scope), (preferences.c.user, user))
         found = self._find(*(column == value for column, value in given if value is not None))
         return sorted(found, key=lambda preference: (preference.stated_at, preference.message or 0))
-
-    def page(self, scope: str | None, after: Preference | None) -> list[Preference]:
-        within = [preferences.c.scope == scope] if scope else []
-        return self._find(preferences.c.id > (after.id if after else ""), *within, limit=PAGE)
 
 
 def source_key(preference: Preference) -> str | None:

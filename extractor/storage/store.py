@@ -7,7 +7,7 @@ published afterwards.
 import asyncio
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -125,8 +125,8 @@ class PublishedRows(Rows, ABC):
         self._outbox = outbox
 
     @abstractmethod
-    def republish(self, scope: str, ids: Sequence[str]) -> None:
-        """Have the store hold these records as they are now, or not at all if they are gone."""
+    def republish(self, scope: str, ids: Sequence[str]) -> int:
+        """Have the store hold those of these records that are current, and return their number."""
 
 
 def namespace(collection: str, scope: str) -> tuple[str, str]:
@@ -148,45 +148,35 @@ def refuse_on_its_loop(store: "BaseStore | None") -> None:
 class LangGraphStore:
     """Where active records are published. A db remembers whose store that is, which we call its owner."""
 
-    def __init__(
-        self, database: Database, users_store: "BaseStore | None", inspect: Callable[[bool], None]
-    ) -> None:
-        """`inspect` is called before a user's store is first used, with whether it forgets at a restart."""
-        self._inspect = inspect
+    def __init__(self, database: Database, users_store: "BaseStore | None") -> None:
         self._database = database
         self._opened = users_store
         self._owner = "own" if users_store is None else "user"
         self._is_owner_checked = False
-        self._is_inspected = users_store is None
         self._is_runtimes = False
+        self.is_inspected = users_store is None
+        """False until the catalog has looked whether a user's store still has its items."""
+
+    @property
+    def forgets_at_restart(self) -> bool:
+        from langgraph.store.memory import InMemoryStore
+
+        return self._is_runtimes or isinstance(self._opened, InMemoryStore)
 
     def hand_over(self, runtimes_store: "BaseStore") -> None:
         """Use the store that a deployment gives its graphs, which is not known until a graph runs."""
         if not self._is_runtimes:
             self._owner = "user"
-            self._is_owner_checked = self._is_inspected = False
+            self._is_owner_checked = self.is_inspected = False
             self._is_runtimes = True
         self._opened = runtimes_store
 
     def open(self) -> "BaseStore":
-        self.prepare()
+        self.check_owner()
         if self._opened is None:
             with self._reporting_failures():
                 self._opened = self._database.open_store()
         return self._opened
-
-    def prepare(self) -> None:
-        """Check the owner, and refill a user's store that has lost its items."""
-        self.check_owner()
-        if not self._is_inspected:
-            from langgraph.store.memory import InMemoryStore
-
-            self._is_inspected = True
-            try:
-                self._inspect(self._is_runtimes or isinstance(self._opened, InMemoryStore))
-            except StorageError:
-                self._is_inspected = False
-                raise
 
     def check_owner(self) -> None:
         """Refuse a db whose episodes live in another store than this process has, or than it can reach."""

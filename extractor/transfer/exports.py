@@ -6,6 +6,7 @@ that it refers to. Vectors are left out, and computed again.
 
 import codecs
 import gzip
+import itertools
 import logging
 import os
 import stat
@@ -23,6 +24,7 @@ from pydantic import BaseModel, ValidationError
 
 from extractor.errors import DamagedError, InputError, SetupError, describe_invalid
 from extractor.learning.lifecycle import revise_lessons_citing
+from extractor.pipeline.accept.acceptor import Acceptor
 from extractor.pipeline.commit.committer import Committer, Stored
 from extractor.pipeline.configuration import SCHEMA_SETTING
 from extractor.pipeline.replacement import add_preference
@@ -35,7 +37,8 @@ from extractor.sharing import Sharing
 from extractor.storage.catalog import Catalog
 from extractor.storage.dependents import EXPORTED, row_model
 from extractor.storage.index_search import APPROVED_ONLY
-from extractor.storage.learning import FiledLesson, source_key
+from extractor.storage.learning import LESSONS, FiledLesson, source_key
+from extractor.storage.store import Address
 from extractor.storage.term_owners import SHARING
 
 FORMAT = 3
@@ -124,17 +127,26 @@ def _sections(
 ) -> Iterator[tuple[str, Iterable[Fields]]]:
     """The lines in their order, in named groups, so that damage in one costs no other."""
     conversations: Iterator[Conversation] = catalog.stream(lambda t, last: t.conversations.page(scope, last))
-    lessons: Iterator[FiledLesson] = catalog.stream(lambda t, last: t.lessons.page(scope, last))
-    preferences: Iterator[Preference] = catalog.stream(lambda t, last: t.preferences.page(scope, last))
+    lessons: Iterator[Address] = catalog.stream(lambda t, last: t.lessons.page(scope, last))
+    preferences: Iterator[Address] = catalog.stream(lambda t, last: t.preferences.page(scope, last))
     # First, so that even an export that was cut short brings back nothing that was forgotten.
     yield "list of tombstones", _rows(catalog, "tombstone", scope)
     for one in conversations:
         yield f"conversation {one.id} in scope {one.scope}", _conversation(catalog, one.key, on_problem)
     for kind in sorted(EXPORTED.keys() - {"tombstone"}):
         yield f"list of {kind}s", _rows(catalog, kind, scope)
-    yield "list of lessons", ({"type": "lesson", **one.model_dump(mode="json")} for one in lessons)
-    lines = ({"type": "preference", "preference": one.model_dump(mode="json")} for one in preferences)
-    yield "list of preferences", lines
+    for at in itertools.chain(lessons, preferences):
+        yield f"record {at.record_id} among the {at.collection} of scope {at.scope}", _learnt(catalog, at)
+
+
+def _learnt(catalog: Catalog, at: Address) -> Iterator[Fields]:
+    with catalog.read() as transaction:
+        lesson = transaction.lessons.filed(at.record_id) if at.collection == LESSONS else None
+        preference = None if lesson else transaction.preferences.find(at.record_id)
+    if lesson:
+        yield {"type": "lesson", **lesson.model_dump(mode="json")}
+    elif preference:
+        yield {"type": "preference", "preference": preference.model_dump(mode="json")}
 
 
 def _conversation(catalog: Catalog, key: str, on_problem: Callable[[str], None]) -> Iterator[Fields]:
@@ -170,6 +182,7 @@ class Importer:
 
     catalog: Catalog
     committer: Committer
+    acceptor: Acceptor
 
     def import_file(
         self, path: str | os.PathLike[str], on_line: Callable[[], None] = lambda: None
@@ -265,16 +278,32 @@ class Importer:
             conversation = conversation.model_copy(update={"occurred_at": conversation.submitted_at})
 
         def decide(stored: Stored) -> Stored | None:
-            return None if stored.conversation else Stored(conversation, line.episodes)
+            if not (known := stored.conversation):
+                return Stored(conversation, line.episodes)
+            if self._is_unrelated(known, line):
+                raise InputError(
+                    f"an unrelated conversation in scope {known.scope} has the id {known.id}, so this one "
+                    "is left out. Import into a new db to keep it"
+                )
+            return None
 
         return bool(
             self.committer.commit(conversation.key, decide, publish=False, transcript=line.transcript)
         )
 
+    def _is_unrelated(self, known: Conversation, line: _ConversationLine) -> bool:
+        """Whether it is another conversation than the stored one, and not an earlier or a later version."""
+        if known.user and line.conversation.user and known.user != line.conversation.user:
+            return True
+        differs = known.content_hash != line.conversation.content_hash
+        replaced = self.acceptor.would_replace(line.transcript) if differs and line.transcript else None
+        return bool(replaced and replaced.is_unrelated)
+
     def _import_task(self, task: TaskLog) -> bool:
         key = conversation_key(task.scope, task.id)
         with self.catalog.write() as transaction:
-            if not task.entries or not transaction.conversations.lock(key) or transaction.tasks.entries(key):
+            known = transaction.conversations.lock(key)
+            if not (task.entries and known and known.recipe == TASK) or transaction.tasks.entries(key):
                 return False
             transaction.tasks.append(key, task.entries)
         return True

@@ -11,7 +11,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from extractor import ConversationTracker, EpisodeManager, ModelError
+from extractor import ConversationTracker, EpisodeManager, ModelError, StorageError
+from extractor.records.conversation import conversation_key
 from extractor.storage import migrations
 from extractor.storage.dependents import EXPORTED
 from extractor.testing import ScriptedModel
@@ -212,6 +213,30 @@ def test_a_date_in_the_future_that_a_release_stored_does_not_escape_retention(ma
 
     memory.prune(keep_episodes=timedelta(days=365))
     assert memory.count(scope=None) == 0
+
+
+def test_an_upgrade_that_meets_an_outage_is_finished_at_the_next_use(make, tmp_path, monkeypatch):
+    def refuse():
+        raise StorageError("The disk is full.")
+
+    shutil.copytree(FOLDER / "0008", tmp_path / "db")
+    memory = make("verbatim")
+    with monkeypatch.context() as outage:
+        outage.setattr(memory.components.catalog.database, "write", refuse)
+        with pytest.raises(StorageError):
+            memory.count()
+
+    assert {episode.shared is None for episode in memory.list(scope=None) if episode.user} == {False}
+
+
+def test_a_released_part_of_a_thread_is_still_found_with_its_thread(make, tmp_path):
+    shutil.copytree(FOLDER / "0008", tmp_path / "db")
+    with closing(sqlite3.connect(tmp_path / "db/catalog.sqlite")) as db, db:
+        db.execute("UPDATE episode_conversations SET conversation_id = 'é~part-1' WHERE status = 'failed'")
+
+    with make("verbatim").components.catalog.read() as transaction:
+        thread = transaction.conversations.of_thread(conversation_key("default", "é"))
+    assert [part.id for part in thread] == ["é~part-1"]
 
 
 def test_the_current_format_has_its_db():

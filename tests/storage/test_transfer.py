@@ -127,6 +127,7 @@ def test_a_damaged_record_is_reported_and_the_rest_is_exported(
 def test_a_damaged_lesson_is_reported_and_a_damaged_episode_can_be_forgotten(make, tmp_path, caplog):
     memory = make()
     fill(memory)
+    (damaged,) = (lesson for lesson in memory.lessons.list() if lesson.do == "Resend it")
     with closing(sqlite3.connect(tmp_path / "db/catalog.sqlite")) as connection, connection:
         connection.execute("UPDATE episode_lessons SET record = '{oops' WHERE record LIKE '%handbook%'")
         connection.execute("UPDATE episode_records SET record = '{oops' WHERE conversation_id = 'refused'")
@@ -134,10 +135,30 @@ def test_a_damaged_lesson_is_reported_and_a_damaged_episode_can_be_forgotten(mak
     assert memory.forget(conversation_id="refused", scope="other").episodes == 1
     memory.export_to(tmp_path / "backup.jsonl")
 
-    assert "The list of lessons is damaged" in caplog.text
+    assert f"{damaged.id} among the lessons of scope default is damaged" in caplog.text
     other = make(db=tmp_path / "other")
     assert other.import_from(tmp_path / "backup.jsonl").problems == []
     assert len(other.preferences.list("u1")) == 1
+    assert [lesson.do for lesson in other.lessons.list()] == ["Test first"]
+
+
+@pytest.mark.parametrize(
+    ("messages", "user", "is_reported"),
+    [(PASSWORD, "ann", True), (PARCEL[:2], "bob", True), (PARCEL[:2], "ann", False), (PARCEL, None, False)],
+    ids=["another chat", "another user", "an earlier version", "before a sign-in"],
+)
+def test_an_import_reports_a_conversation_whose_id_is_taken(make, tmp_path, messages, user, is_reported):
+    source, target = make(db=tmp_path / "source"), make()
+    source.extract(messages, conversation_id="1", user=user)
+    kept = target.extract(PARCEL, conversation_id="1", user="ann").episodes
+    source.export_to(tmp_path / "export.jsonl")
+
+    problems = target.import_from(tmp_path / "export.jsonl").problems
+
+    assert ["unrelated conversation in scope default has the id 1" in one for one in problems] == (
+        [True] if is_reported else []
+    )
+    assert target.list() == kept
 
 
 def test_a_conversation_that_is_sent_again_mends_its_damaged_transcript(make, tmp_path):

@@ -1,12 +1,12 @@
 """Threads, deleted cases, rewrites, the fingerprints of masked values, and no dates in the future."""
 
+import hashlib
 from datetime import UTC, datetime
 from typing import Any
 
+import orjson
 import sqlalchemy as sa
 from alembic import op
-
-from extractor.records.conversation import thread_key
 
 revision = "0011"
 down_revision = "0010"
@@ -42,7 +42,8 @@ def upgrade() -> None:
     update("thread_key = key")
     parts = sa.text(f"SELECT key, scope, conversation_id FROM {table} WHERE conversation_id LIKE '%~part-%'")
     for key, scope, name in op.get_bind().execute(parts).all():
-        update("thread_key = :thread WHERE key = :key", thread=thread_key(scope, name), key=key)
+        thread = hashlib.sha256(orjson.dumps([scope, name.partition("~part-")[0]])).hexdigest()[:32]
+        update("thread_key = :thread WHERE key = :key", thread=thread, key=key)
 
     op.create_index("episode_conversations_thread", table, ["thread_key"])
     op.drop_index("episode_conversations_status")
