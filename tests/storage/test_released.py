@@ -239,6 +239,25 @@ def test_a_released_part_of_a_thread_is_still_found_with_its_thread(make, tmp_pa
     assert [part.id for part in thread] == ["é~part-1"]
 
 
+def test_what_a_release_left_in_a_batch_is_held_until_it_is_asked_for(db, make, tmp_path):
+    folder = shutil.copytree(FOLDER / "0008", tmp_path / "db")
+    with closing(sqlite3.connect(folder / "catalog.sqlite")) as old, old:
+        old.execute(
+            "INSERT INTO episode_enrolments (key, content_hash, recipe, enrolled_at, rounds, is_cancelled, "
+            "exchanges) SELECT key, content_hash, 'earlier', submitted_at, 1, 0, '[]' "
+            "FROM episode_conversations WHERE conversation_id = 'pending'"
+        )
+    if "://" in db:
+        copy_to_postgres(folder, db)
+    memory = make("verbatim", db=db)
+
+    memory.drain()
+    assert (memory.status().capped, memory.status().in_batches) == (1, 0)
+    memory.retry(capped=True)
+    memory.drain()
+    assert memory.conversation("pending").status == "stored"
+
+
 def test_the_current_format_has_its_db():
     assert migrations.revisions()[-1] in RELEASED
 
