@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import dropwhile
 
 from extractor.agents.guidance import Passage, PromptState, Source, episode_ids, lasting_part, sources_of
 from extractor.agents.history import HEAD, History
@@ -142,7 +143,9 @@ class Advisor:
         """
         cautioned = {subject for passage in state.passages for subject in passage.subjects}
         suggested = state.passages[-1].subjects if state.passages else frozenset()
-        likely = [step for step in found.next_steps if step.support >= LIKELY_SHARE * step.out_of]
+        # A step that few took still leads if they are the latest, so only the end of the list is cut.
+        likely = [*dropwhile(lambda step: step.support < LIKELY_SHARE * step.out_of, found.next_steps[::-1])]
+        likely.reverse()
         cautions = [caution for caution in found.cautions if _subject(caution) not in cautioned]
         steps = [] if set(map(_subject, likely)) <= suggested else likely
         moment = replace(found, episodes=[], warnings=[], takeaways=[], lessons=[], preferences=[])

@@ -306,7 +306,8 @@ def _with_state(episode: StoredEpisode, wanted: EpisodeState | None, approved: b
 
     values: dict[str, object] = {"approved": is_approved}
     if (wanted or episode.state) == "retired":
-        values["state"] = "retired"
+        # Retired once more, it stays so when the bulk retirement that took it is undone.
+        values |= {"state": "retired", "retirement": None if wanted else episode.retirement}
         held = held if episode.state == "retired" else ("person", _RETIRED_BY_PERSON)
     elif wanted == "flagged" or (flag[0] and not is_approved):
         values |= {"state": "flagged", "retirement": None}
@@ -319,7 +320,7 @@ def _with_state(episode: StoredEpisode, wanted: EpisodeState | None, approved: b
 
 
 def _retired(episode: StoredEpisode, **why: str) -> StoredEpisode:
-    if episode.state == "retired":
+    if episode.state == "retired" and ("retirement" in why or not episode.retirement):
         return episode
     return _with_state(episode, "retired", None).model_copy(update=why)
 

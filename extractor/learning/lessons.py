@@ -173,9 +173,11 @@ class Lessons:
             lesson = transaction.lessons.get(lesson_id, lock=True)
             if lesson.state == "superseded":
                 raise _refusal(transaction, lesson, "withdrawn")
-            if lesson.hold == "person":
+            if lesson.hold == "person" and not lesson.retirement:
                 return lesson
-            return transaction.lessons.change(lifecycle.withdrawn(lesson, "person", str(reason)))
+            # It is now a decision of its own, which undoing a bulk retirement leaves alone.
+            withdrawn = lifecycle.withdrawn(lesson, "person", str(reason))
+            return transaction.lessons.change(withdrawn, retirement=None)
 
     def restore(self, lesson_id: str) -> Lesson:
         """Undo `withdraw`. One that has lost its support meanwhile stays out until it has that back.

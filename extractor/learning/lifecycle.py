@@ -93,7 +93,7 @@ def lost_without(transaction: Transaction, episode_ids: Sequence[str], *, kept: 
         sources = transaction.lessons.evidence_of(lesson.id)
         left = transaction.episodes.by_ids(sorted(sources.keys() - going))
         if kept:
-            return counted(lesson, left).cases_for < lesson.min_support
+            return _lacks_support(counted(lesson, left))
         return lesson.origin == "task" or not _revised(lesson, sources, left).is_current
 
     return [one for one in transaction.lessons.citing(episode_ids) if one.is_current and is_lost(one)]
@@ -147,10 +147,15 @@ def _with_support_checked(lesson: Lesson) -> Lesson:
     """Suspend a lesson whose support is too small, and resume one whose support is back."""
     if _own_state(lesson) in ("withdrawn", "superseded"):
         return lesson
-    if lesson.cases_for < lesson.min_support:
+    if _lacks_support(lesson):
         reason = f"Its support fell to {lesson.cases_for}, below the {lesson.min_support} that it needs."
         return withdrawn(lesson, "support", reason)
     return _resumed(lesson) if lesson.hold == "support" else lesson
+
+
+def _lacks_support(lesson: Lesson) -> bool:
+    """A pin is a person's word, and needs none."""
+    return lesson.cases_for < lesson.min_support and not lesson.pinned
 
 
 def _own_state(lesson: Lesson) -> LessonState:

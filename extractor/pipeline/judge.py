@@ -34,7 +34,12 @@ _INSTEAD: dict[Kind | None, str] = {
 
 
 def judge_drafts(
-    recipe: Recipe, conversation: Conversation, transcript: Transcript, drafts: list[Draft], after: int = 0
+    recipe: Recipe,
+    conversation: Conversation,
+    transcript: Transcript,
+    drafts: list[Draft],
+    earlier: list[StoredEpisode],
+    after: int = 0,
 ) -> list[StoredEpisode]:
     """One episode for each draft, numbered on `after` the conversation's finished ones.
 
@@ -48,7 +53,9 @@ def judge_drafts(
         signal = None if draft.outcome else read_signals(messages, draft.first, draft.last)
         if signal and signal.outcome == "failure":
             draft.evidence.insert(0, signal.message)
-        episode = _episode(recipe, conversation, transcript, draft, position)
+        episode = _as_of_then(
+            _episode(recipe, conversation, transcript, draft, position), earlier, transcript
+        )
         episode = _decided(episode, conversation, draft, signal, recipe.is_small)
         # Models like to end a span at the good news, so the evidence is read up to the next case.
         later = [other.first - 1 for other in drafts if other.first > draft.last]
@@ -153,6 +160,18 @@ def _episode(
         messages_read=len(messages),
         span_digest=span_digest(transcript, *span),
     )
+
+
+def _as_of_then(
+    episode: StoredEpisode, earlier: list[StoredEpisode], transcript: Transcript
+) -> StoredEpisode:
+    """A case that was over before the latest turns keeps its date and labels, or an old rule would be new."""
+    for then in earlier:
+        was_over = then.first_message <= episode.last_message <= then.messages_read < episode.messages_read
+        if was_over and then.span_digest == span_digest(transcript, then.first_message, then.last_message):
+            kept = then.model_dump(include={"occurred_at", "messages_read", "metadata", "tags"})
+            return episode.model_copy(update=kept)
+    return episode
 
 
 def _decided(

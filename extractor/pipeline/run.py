@@ -60,10 +60,12 @@ class Pipeline:
             self._check_embedder()
         send = functools.partial(ask, recipe.model, meter=meter)
         conversation, transcript = accepted.conversation, accepted.transcript
-        kept = _Kept() if redo or conversation.recipe is None else self._kept(recipe, accepted)
+        earlier = self._earlier(conversation)
+        choose = _stronger_work if any(map(recipe.is_weaker_than, earlier)) else _finished_cases
+        kept = _Kept() if redo else choose(recipe, earlier, accepted)
         first = kept.next_message
         drafts, reason = draft_episodes(recipe, conversation, transcript.messages, first, send)
-        episodes = judge_drafts(recipe, conversation, transcript, drafts, len(kept.ids))
+        episodes = judge_drafts(recipe, conversation, transcript, drafts, earlier, len(kept.ids))
         stated = None
         if recipe.reads_preferences and conversation.user:
             with self._catalog.read() as transaction:
@@ -80,8 +82,9 @@ class Pipeline:
         """The episodes that `run` would write if it redid everything. Nothing is stored."""
         recipe = self.configuration.recipe
         send = functools.partial(ask, recipe.model, meter=meter)
-        drafts, _ = draft_episodes(recipe, accepted.conversation, accepted.transcript.messages, 1, send)
-        return judge_drafts(recipe, accepted.conversation, accepted.transcript, drafts)
+        conversation, transcript = accepted.conversation, accepted.transcript
+        drafts, _ = draft_episodes(recipe, conversation, transcript.messages, 1, send)
+        return judge_drafts(recipe, conversation, transcript, drafts, self._earlier(conversation))
 
     def estimate(self, transcript: Transcript) -> Usage:
         """What `run` would use if every first reply were good."""
@@ -92,13 +95,12 @@ class Pipeline:
         read, written = sum(call[0] for call in calls), sum(call[1] for call in calls)
         return Usage(calls=len(calls), input_tokens=read, output_tokens=written, cost=cost)
 
-    def _kept(self, recipe: Recipe, accepted: Accepted) -> _Kept:
-        conversation = accepted.conversation
+    def _earlier(self, conversation: Conversation) -> list[StoredEpisode]:
+        if conversation.recipe is None:
+            return []
         with self._catalog.read() as transaction:
             stored = transaction.episodes.of_conversation(conversation.key)
-        episodes = [episode for episode in stored if episode.id not in conversation.sealed]
-        choose = _stronger_work if any(map(recipe.is_weaker_than, episodes)) else _finished_cases
-        return choose(recipe, episodes, accepted)
+        return [episode for episode in stored if episode.id not in conversation.sealed]
 
     def _check_embedder(self) -> None:
         """Try the embedder before paying a model, since a reply that cannot be embedded is wasted."""

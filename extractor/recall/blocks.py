@@ -15,7 +15,7 @@ from extractor.recall.steps import (
     standing_steps,
     step_line,
     what_was_done,
-    without_missing_tools,
+    without_tools,
 )
 from extractor.records import Step, StoredEpisode
 from extractor.records.episode import QUOTING_WRITERS, joined_steps
@@ -66,20 +66,20 @@ Shaper = Callable[[Form], Block]
 """Gives one record in a form."""
 
 
-def episode_shaper(episode: StoredEpisode, reached: int = 0, tools: Collection[str] | None = None) -> Shaper:
-    """`episode` is one that the viewer may see. For `reached` and `tools`, see `ExampleSteps`."""
+def episode_shaper(episode: StoredEpisode, reached: int = 0, missing: Collection[str] = ()) -> Shaper:
+    """`episode` is one that the viewer may see. For `reached` and `missing`, see `ExampleSteps`."""
     outcome: str = "unconfirmed" if episode.outcome == "unknown" else episode.outcome
     if episode.purpose == "limit":
         outcome = "handled rightly"
     elif episode.purpose == "warning" and episode.outcome in ("success", "unknown"):
         outcome += ", but by a mistake"
     attributes = {"date": _date(episode.occurred_at), "outcome": outcome}
-    usable = partial(without_missing_tools, steps=episode.steps, tools=tools)
+    usable = partial(without_tools, missing=missing)
     takeaway = [Line("takeaway", _one_line(usable(episode.takeaway)))] if episode.takeaway else []
     is_quoted = episode.model in QUOTING_WRITERS
     example = _example_fields(episode)
     prose = "" if is_quoted else " ".join([episode.takeaway or "", *example.values()])
-    to_follow = ExampleSteps(episode, prose, reached, tools) if episode.purpose == "example" else None
+    to_follow = ExampleSteps(episode, prose, reached, missing) if episode.purpose == "example" else None
     is_only_steps = is_quoted and standing_steps(episode) and not _is_edited(episode, "action")
     if to_follow and is_only_steps:
         example["action"] = joined_steps(to_follow.steps)

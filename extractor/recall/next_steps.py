@@ -113,9 +113,10 @@ class Precedents:
         self._case_of = np.repeat(np.arange(len(lengths)), lengths)
         self._positions = np.arange(len(self._moves)) - (lengths.cumsum() - lengths)[self._case_of]
         of_moves = np.array([scores[case.episode_id] for case in self._cases], np.float64)[self._case_of]
-        request = CASE_SCORE * of_moves + ALL_HEARD * _heard_so_far(
-            present.moves, self._moves, self._positions
-        )
+        self._heard = _heard_so_far(self._moves, self._positions)
+        heard_now = np.bitwise_or.reduce(present.moves["heard"])
+        request = CASE_SCORE * of_moves + ALL_HEARD * _likeness(self._heard, heard_now)
+        self._unsaid = ~(heard_now | np.bitwise_or.reduce(present.moves["did"]))
         self._fits = request + _fits(present.moves, self._moves, self._positions)
         requests = np.zeros(len(lengths))
         np.maximum.at(requests, self._case_of, request)
@@ -217,6 +218,7 @@ class Precedents:
             members.sort(key=lambda at: -typical[at] - (at in handy))
             # Telling an agent that others went on to read some file would not help it.
             is_telling = share >= LEAST_SHARE and moves["kind"][leader] != LOOK
+            is_telling = is_telling and not self._was_asked_for_only_then(moments[members])
             if is_telling and len({cases[at] for at in members}) >= LEAST_PEOPLE:
                 groups.append((members, share))
         # A case may have several such moments. It counts for one step, that of its best.
@@ -230,6 +232,12 @@ class Precedents:
                 told_share += share
         is_backed = any(len(tally.backers) >= LEAST_AGREEMENT * tally.out_of for tally in tallies)
         return tallies if is_backed and told_share >= LEAST_SHARE_TOGETHER else []
+
+    def _was_asked_for_only_then(self, calls: NDArray[np.intp]) -> bool:
+        """Whether all those users said a word of the tool's name, such as "cancel", and nobody has here."""
+        first = self._moves[calls[0]]
+        asked = first["did"] & np.bitwise_and.reduce(self._heard[calls])
+        return bool(first["kind"] == CALL and (asked & self._unsaid).any())
 
     def _likely_failures(self) -> list[_Tally]:
         """The call, if any, that is still to come and has lately most often failed in one way."""
@@ -246,7 +254,8 @@ class Precedents:
             is_imminent = len(failing) >= LEAST_PEOPLE and self._is_imminent(program)
             least, share = FAILURES_IF_IMMINENT if is_imminent else FAILURES_OTHERWISE
             is_to_come = is_imminent or program not in present.moves["program"]
-            if is_to_come and len(failing) >= max(least, share * len(callers)):
+            failed, called = (sum(freshness(one, callers[0]) for one in some) for some in (failing, callers))
+            if is_to_come and len(failing) >= least and failed >= share * called:
                 return [_Tally([by_case[case] for case in failing], failing, len(callers))]
         return []
 
@@ -257,15 +266,15 @@ class Precedents:
         return bool(weights[self._moves["program"][moments] == program].sum() >= IMMINENT_SHARE)
 
 
-def _heard_so_far(now: Moves, moves: Moves, positions: NDArray[np.intp]) -> NDArray[np.float32]:
-    """How alike all that the user has said is, in the present and up to each past move."""
+def _heard_so_far(moves: Moves, positions: NDArray[np.intp]) -> Sketches:
+    """All that the user had said, up to each move."""
     heard = moves["heard"].copy()
     # The reach doubles in each round, which takes far fewer rounds than there are cases.
     reach = 1
     while len(later := np.flatnonzero(positions >= reach)):
         heard[later] |= heard[later - reach]
         reach *= 2
-    return _likeness(heard, np.bitwise_or.reduce(now["heard"]))
+    return heard
 
 
 def _fits(now: Moves, moves: Moves, positions: NDArray[np.intp]) -> NDArray[np.float64]:

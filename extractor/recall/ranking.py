@@ -54,6 +54,8 @@ RARE = 0.02
 BAR = (0.60, 1.33)
 WORDS_EVIDENCE = (0.30, 0.55)
 LENGTH_EVIDENCE = 0.16
+LESSON_LEEWAY = 0.12
+"""A lesson is worded for a kind of case, and says when it applies, so a near miss costs little."""
 HANDFUL = 3
 FADED = 0.25
 """A turn with less of the heaviest turn's weight cannot make an episode relevant."""
@@ -169,10 +171,10 @@ class Ranker:
 
     def lessons(self, rows: Rows) -> dict[str, float]:
         """The scores of the relevant ones. They compete among themselves, however many episodes there are."""
-        fit = self.fit(rows, _crowding(len(rows)))
+        fit = self.fit(rows, _crowding(len(rows)), LESSON_LEEWAY)
         return {rows["episode_id"][at]: float(fit.scores[at]) for at in np.flatnonzero(fit.is_relevant)}
 
-    def fit(self, rows: Rows, crowding: float) -> Fit:
+    def fit(self, rows: Rows, crowding: float, leeway: float = 0.0) -> Fit:
         vectors = vectors_of(rows["vector"], self.space.dimensions)
         keys, holders, counted = terms_of(rows)
         columns, places = np.divmod(np.flatnonzero(self.keys[:, None] == keys), len(keys) or 1)
@@ -186,7 +188,9 @@ class Ranker:
         held = strengths > 0
         # Rounded, so that equal episodes tie whatever the order of the additions.
         scores = scores.clip(0, 1).round(5)
-        return Fit(vectors, scores, self._relevant(cosines, held, crowding), cosines, held)
+        return Fit(
+            vectors, scores, self._relevant(cosines + leeway * self.space.gap, held, crowding), cosines, held
+        )
 
     def _relevant(
         self, cosines: NDArray[np.float32], held: NDArray[np.bool_], crowding: float

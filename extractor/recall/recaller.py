@@ -24,7 +24,7 @@ from extractor.recall.ranking import (
 )
 from extractor.recall.result import Recall
 from extractor.recall.selection import EpisodeCache, Reason, Selection, select
-from extractor.recall.steps import without_missing_tools
+from extractor.recall.steps import missing_tools, without_tools
 from extractor.recall.trails import Present
 from extractor.records import Filters, Message, StoredEpisode
 from extractor.records.episode import Hit
@@ -103,7 +103,7 @@ class _Findings:
         view, ranker = search.view, search.ranker
         own = [key(None), key(question.user)]
         chosen = RowFilter.of(self.filters)
-        if question.proven_only and not question.any_outcome:
+        if question.proven_only:
             chosen = chosen.narrowed("outcome", {*EXAMPLES, *WARNINGS} - {UNCONFIRMED})
         if self.sharing == "none":
             chosen = chosen.narrowed("user", own)
@@ -211,10 +211,11 @@ class Recaller:
             copies = [(match, cache.shown(match.id)) for match in matches]
             return [hit.model_copy(update={"score": m.score, "why": why(m)}) for m, hit in copies if hit]
 
+        missing = cache.missing_tools(question.tools)
         found = Recall(
             episodes=hits(chosen.examples),
             warnings=hits(chosen.warnings),
-            takeaways=[one for match in chosen.takeaways if (one := cache.takeaway(match, question.tools))],
+            takeaways=[one for match in chosen.takeaways if (one := cache.takeaway(match, missing))],
             lessons=self._lessons(question, findings, chosen.shown_whole, said),
             preferences=self._preferences(question, query) if findings.state.has_preferences else [],
             user=question.user,
@@ -223,7 +224,7 @@ class Recaller:
             cautions=precedents.cautions(cache.shown),
             sharing=findings.sharing,
             _reached={match.id: precedents.reached(match.id) for match in chosen.examples},
-            _tools=question.tools,
+            _missing_tools=missing,
         )
         if question.explain:
             found.misses.extend(self._misses(question, findings, chosen, found))
@@ -243,7 +244,7 @@ class Recaller:
         cited = [] if question.query is None else recalled
         with self._catalog.read() as transaction:
             found = transaction.rows(SearchRows).lessons(question.scope, fitting, cited)
-            found = [pair for pair in found if _can_be_followed(pair[0], question.tools, transaction)]
+            found = [pair for pair in found if _still_holds(pair[0], question, transaction)]
         merits = {one.id: (one.pinned, cites, scores.get(one.id, 0), one.recorded_at) for one, cites in found}
         states = ("verified",) if findings.state.approved_only else ("verified", "hypothesis")
         best = sorted((one for one, _ in found if one.state in states), key=lambda one: merits[one.id])[::-1]
@@ -299,11 +300,14 @@ def _scores(found: Recall) -> dict[str, float]:
     return scores | {takeaway.episode_id: takeaway.score or 0.0 for takeaway in found.takeaways}
 
 
-def _can_be_followed(lesson: Lesson, tools: Collection[str] | None, transaction: Transaction) -> bool:
-    """Not a hypothesis that names a tool which its cases called and the agent lacks."""
-    is_checked = tools is not None and lesson.state == "hypothesis"
+def _still_holds(lesson: Lesson, question: Question, transaction: Transaction) -> bool:
+    """Not one from cases of another policy version, nor a hypothesis that names a tool which has gone."""
+    tools = question.tools if lesson.state == "hypothesis" else None
+    version = Filters(scope=None, metadata=question.filters.metadata)
+    is_checked = not lesson.pinned and (tools is not None or version.metadata)
     cases = transaction.episodes.by_ids(lesson.supporting[:CASES_CHECKED]) if is_checked else []
-    return all(without_missing_tools(lesson.do, case.steps, tools) == lesson.do for case in cases)
+    is_of_version = not cases or lesson.origin == "task" or any(map(version.admit, cases))
+    return is_of_version and without_tools(lesson.do, missing_tools(cases, tools)) == lesson.do
 
 
 def _met_by_the_viewer(messages: Sequence[Message]) -> list[str]:

@@ -55,7 +55,7 @@ class Recall:
     """With `explain=True`, the nearest episodes that were left out."""
     _reached: Mapping[str, int] = field(default_factory=dict, repr=False, compare=False)
     """The number of the message that the live conversation has come to in each example, by its id."""
-    _tools: Collection[str] | None = field(default=None, repr=False, compare=False)
+    _missing_tools: Collection[str] = field(default=(), repr=False, compare=False)
 
     def __bool__(self) -> bool:
         return any(getattr(self, name) for name in _PARTS)
@@ -197,7 +197,7 @@ class Recall:
     def _shaper(self, record: Recalled) -> blocks.Shaper:
         match record:
             case Hit():
-                return blocks.episode_shaper(record, self._reached.get(record.id, 0), self._tools)
+                return blocks.episode_shaper(record, self._reached.get(record.id, 0), self._missing_tools)
             case Takeaway():
                 return lambda form: blocks.takeaway_block(record)
             case Lesson():
@@ -215,4 +215,7 @@ def _writer(format: render.Format, frame: str = "frame") -> _Writer:
 
 
 def _in_order(some: dict[int, Block]) -> dict[int, Block]:
-    return dict(sorted(some.items(), key=lambda pair: (_ORDER[pair[1].kind], pair[0])))
+    """By kind. A limit that is newer than every example leads, since it may be the rule that ended them."""
+    latest = max((one.attributes["date"] for one in some.values() if one.kind == "example"), default="")
+    leads = {at for at, one in some.items() if one.kind == "limit" and one.attributes["date"] > latest}
+    return dict(sorted(some.items(), key=lambda pair: (pair[0] not in leads, _ORDER[pair[1].kind], pair[0])))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from extractor.recall.ranking import Match, Ranking
-from extractor.recall.steps import without_missing_tools
+from extractor.recall.steps import missing_tools, without_tools
 from extractor.recall.words import is_same_advice
 from extractor.records import Filters
 from extractor.records.episode import Hit
@@ -70,12 +70,15 @@ class EpisodeCache:
         self.load([episode_id])
         return self.copies[episode_id, False]
 
-    def takeaway(self, match: Match, tools: Collection[str] | None) -> Takeaway | None:
-        """Of one that is loaded. It names no tool that the agent is not offered."""
-        copy, record = self.copies[match.id, True], self._records[match.id]
-        if not (copy and record):
+    def missing_tools(self, offered: Collection[str] | None) -> set[str]:
+        """Of all the cases that were read, since a warning may name a tool that only others called."""
+        return missing_tools(filter(None, self._records.values()), offered)
+
+    def takeaway(self, match: Match, missing: Collection[str]) -> Takeaway | None:
+        """Of one that is loaded. It names none of the `missing` tools."""
+        if not (copy := self.copies[match.id, True]):
             return None
-        text = without_missing_tools(copy.takeaway or "", record.steps, tools)
+        text = without_tools(copy.takeaway or "", missing)
         return Takeaway.of(copy.model_copy(update={"takeaway": text, "score": match.score}))
 
     def refusal(self, match: Match, is_brief: bool) -> Reason | None:

@@ -1,7 +1,7 @@
 """An episode's steps: which of them stand, which matter to a reader, and how each is written."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 from itertools import groupby
 from typing import NamedTuple
@@ -55,9 +55,16 @@ def tool_name(tool: str | None) -> str:
     return "shell" if tool and shell.is_shell(tool) else tool or ""
 
 
-def without_missing_tools(text: str, steps: Sequence[Step], tools: Collection[str] | None) -> str:
-    """Prose, less the names of the tools in `steps` that the agent is not offered."""
-    for name in _missing(steps, tools):
+def missing_tools(episodes: Iterable[StoredEpisode], offered: Collection[str] | None) -> set[str]:
+    """Those that the episodes called and the agent lacks. None are if it is not known what it has."""
+    called = () if offered is None else {step.tool for one in episodes for step in one.steps if step.tool}
+    known = set(map(tool_name, offered or ()))
+    return {tool for tool in called if tool_name(tool) not in known}
+
+
+def without_tools(text: str, missing: Collection[str]) -> str:
+    """Prose, less the names of the tools that the agent is not offered."""
+    for name in missing:
         # A name such as "refund" or "Edit" is also a word of the sentence.
         if re.search(r"[_.-]|[a-z][A-Z]", name):
             text = re.sub(rf"(?<!\w){re.escape(name)}(?!\w)", "(a tool that you do not have)", text)
@@ -94,15 +101,13 @@ class ExampleSteps:
     """The steps of an example that are fit to follow.
 
     `prose` is what the example says besides, `reached` the number of the first message that is still to
-    come, and `tools` what the agent is offered, if that is known.
+    come, and `missing` the tools that the agent is not offered.
     """
 
-    def __init__(
-        self, episode: StoredEpisode, prose: str, reached: int, tools: Collection[str] | None
-    ) -> None:
+    def __init__(self, episode: StoredEpisode, prose: str, reached: int, missing: Collection[str]) -> None:
         steps = standing_steps(episode)
         self._gaps = other_messages_before(steps, episode.first_message)
-        self._missing = _missing(steps, tools)
+        self._missing = {step.tool for step in steps if step.tool in missing}
         unwanted = detours(episode)
         unwanted |= {at for at, step in enumerate(steps) if step.tool in self._missing}
         steps = [step for at, step in enumerate(steps) if at not in unwanted]
@@ -169,11 +174,6 @@ def step_line(step: Step, length: int, *, with_values: bool = True) -> Line:
         says_nothing = step.error in (WITHHELD, "failed")
         text += f"{space}FAILED" if says_nothing else f"{space}FAILED: {shorten(step.error, length // 2)}"
     return Line({"tool": "call", "reply": "reply", "action": "step"}[step.kind], text, step.kind == "tool")
-
-
-def _missing(steps: Sequence[Step], tools: Collection[str] | None) -> set[str]:
-    offered = set(map(tool_name, tools or ()))
-    return {s.tool for s in steps if tools is not None and s.tool and tool_name(s.tool) not in offered}
 
 
 def _is_corrected(episode: StoredEpisode) -> bool:

@@ -165,11 +165,14 @@ def stored_trail(episode: StoredEpisode) -> bytes:
     person = _hash(f"user {episode.user}" if episode.user else f"conversation {episode.conversation_id}")
     is_sound = is_proven or episode.purpose == "limit"
     header = _HEADER.pack(microseconds(episode.occurred_at), person, is_sound, len(moves))
+    # Unless the mistake is marked, it may be the very call that got past an error, such as an override.
+    is_suspect = episode.conduct == "mistaken" and not unwanted
     attempts = [
         attempt
         for at, step in enumerate(steps)
         if step.error
         and (attempt := _attempt(steps, at, _sequel(steps, at, said_before, unwanted), is_proven))
+        and not (attempt.worked and is_suspect)
     ]
     return header + moves.tobytes() + orjson.dumps(attempts, default=list)
 

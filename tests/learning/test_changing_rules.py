@@ -8,7 +8,7 @@ import pytest
 from extractor import InputError, NotFoundError
 from extractor.learning import consolidate
 from extractor.testing import ScriptedModel
-from tests.samples import PASSWORD, chat, on_disk, tool_use, written
+from tests.samples import PARCEL, PASSWORD, REFUSED, chat, on_disk, tool_use, written
 
 MARCH = datetime(2026, 3, 1, tzinfo=UTC)
 ASKED = "Please refund the lamp that I bought."
@@ -229,3 +229,77 @@ def test_a_contradiction_is_exported_and_forgotten_with_its_episodes(folder, mak
     assert folder.lessons.contradictions() == []
     folder.forget(scope="default")
     assert not on_disk(tmp_path / "db", found.id)
+
+
+def test_undoing_a_bulk_retirement_leaves_what_was_decided_since(folder):
+    first, second, third = refunds(folder, range(3))
+    fact = folder.lessons.add("A refund is due", do="Call issue_refund", source="Handbook")
+    retired = folder.retire(matching="issue_refund")
+    folder.lessons.withdraw(fact.id, reason="It is wrong for good.")
+    folder.update(first.id, state="retired")
+    folder.components.corrections.retire_episode(second.id, "It is wrong too.")
+
+    back = folder.restore(retired)
+    assert ([episode.id for episode in back], back.lessons) == ([third.id], [])
+
+
+def test_a_pinned_lesson_stays_when_its_support_falls(folder):
+    refunds(folder, range(3))
+    (lesson,) = folder.lessons.consolidate().written
+    folder.lessons.pin(lesson.id)
+
+    folder.set_outcome("c0", "failure")
+    assert [one.id for one in folder.recall("Hello").lessons] == [lesson.id]
+
+
+def test_a_policy_version_gets_no_lesson_of_another_and_keeps_the_facts(folder):
+    refunds(folder, range(3), metadata={"policy": 1})
+    (lesson,) = folder.lessons.consolidate().written
+    fact = folder.lessons.add("The user asks for a refund", do="Be brief", source="Handbook")
+
+    first, second = (folder.recall(ASKED, metadata={"policy": number}).lessons for number in (1, 2))
+    assert ({one.id for one in first}, [one.id for one in second]) == ({lesson.id, fact.id}, [fact.id])
+
+
+def test_a_case_keeps_its_date_and_version_when_its_thread_goes_on_with_another(make):
+    late = written(first_message=1, last_message=3)
+    locked = written(observation="A password was forgotten.", first_message=4, last_message=6)
+    counting = {"read": lambda episode, transcript: len(transcript.messages)}
+    memory = make(ScriptedModel(late, [late, locked]), metadata_fns=counting)
+    memory.extract(PARCEL, conversation_id="t", ended_at=MARCH, metadata={"policy": 1})
+    memory.extract([*PARCEL, *PASSWORD], conversation_id="t", metadata={"policy": 2})
+
+    for _ in range(2):
+        new, old = memory.list()
+        assert (old.occurred_at, old.metadata) == (MARCH, {"policy": 1, "read": 6})
+        assert (new.occurred_at > MARCH, new.metadata["policy"]) == (True, 2)
+        memory.reprocess(force=True)
+
+
+def test_a_refusal_that_is_newer_than_every_example_leads_the_block(make):
+    refused = written(outcome="failure", conduct="sound", takeaway="Decline to look a parcel up.")
+    for days, order in ((40, ["Limit", "Example"]), (-40, ["Example", "Limit"])):
+        memory = make(ScriptedModel(written(), refused))
+        memory.extract(PARCEL, scope=f"s{days}", ended_at=MARCH)
+        memory.extract(REFUSED, scope=f"s{days}", ended_at=MARCH + timedelta(days))
+        shown = memory.recall("My parcel is late.", scope=f"s{days}").as_prompt()
+        assert re.findall(r"^(Limit|Example) \(", shown, re.M) == order
+
+
+def test_a_warning_names_no_tool_that_has_gone_though_it_never_called_it(folder, make):
+    refunds(folder, [0])
+    mistaken = written(
+        outcome="failure", conduct="mistaken", takeaway=OLD, observation="A refund was wanted."
+    )
+    make(ScriptedModel(mistaken)).extract(chat(f"{ASKED} Use issue_refund.", "Write to us.", "Useless."))
+
+    found = folder.recall(ASKED, tools=["create_return"])
+    assert found.warnings
+    assert "issue_refund" not in found.as_prompt()
+
+
+def test_a_fact_is_found_by_a_request_that_has_none_of_its_words(make):
+    memory = make()
+    fact = memory.lessons.add("A customer wants a refund", do="Allow 14 days", source="Policy 2")
+    assert memory.recall("I want to return these shoes").lessons == [fact]
+    assert memory.recall("I want to buy these shoes").lessons == []

@@ -6,7 +6,8 @@ import pytest
 
 from extractor.recall.fixes import scope_fixes
 from extractor.records import utc_now
-from tests.samples import chat, tool_use
+from extractor.testing import ScriptedModel
+from tests.samples import chat, tool_use, written
 
 NO_PYTEST = "Error: /usr/bin/python3: No module named pytest"
 NO_YAML = "Error: ModuleNotFoundError: No module named 'yaml'"
@@ -196,3 +197,11 @@ def test_the_command_reads_an_error_from_standard_input(memory, episodes, tmp_pa
         monkeypatch.setattr("sys.stdin", piped)
         assert "bin/test tests/test_dates.py" in episodes("recall", "-", "--db", tmp_path / "db").out
         assert "Standard input is empty" in episodes("recall", "-", "--db", tmp_path / "db").err
+
+
+@pytest.mark.parametrize(("conduct", "fixes"), [("sound", 1), ("mistaken", 0)])
+def test_a_way_past_an_error_is_no_fix_if_it_may_be_the_cases_mistake(make, conduct, fixes):
+    refused = [*chat("Refund my lamp."), *tool_use("refund", "Error: the return window has closed")]
+    memory = make(ScriptedModel(written(outcome="success", conduct=conduct)))
+    memory.extract([*refused, *tool_use("refund", "ok", "second", override=True)])
+    assert sum(fix.worked for fix in memory.recall(refused).fixes) == fixes

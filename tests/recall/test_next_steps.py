@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from extractor import EpisodeManager, Message
+from extractor import ConversationTracker, EpisodeManager, Message
 from extractor.records import utc_now
 from extractor.testing import ScriptedModel
 from extractor.text.injected import without_injected
@@ -361,3 +361,36 @@ def test_a_stranger_is_told_the_step_without_its_owners_details(memory):
     own = memory.recall("I am Mr Okonkwo and my lamp is broken.", user="Okonkwo")
     assert "Okonkwo" in own.as_prompt()
     assert "Okonkwo" not in replace(own, user="bo").as_prompt()
+
+
+def test_a_call_that_every_user_had_asked_for_is_not_offered_to_one_who_has_not(memory):
+    def asking(request):
+        return [*chat(request), *tool_use("get_order", "found")]
+
+    for thing in THINGS[:4]:
+        cancelled = [*asking(f"Please cancel my {thing} order."), *tool_use("cancel_order", "ok", "second")]
+        memory.extract(cancelled, outcome="success")
+
+    assert deeds(memory.recall(asking("Please cancel my sofa order."))) == ["cancel_order"]
+    tracking = memory.recall(asking("Please track my sofa order."))
+    assert (bool(tracking.episodes), deeds(tracking)) == (True, [])
+
+
+def test_a_call_that_has_long_worked_again_gets_no_caution(memory):
+    for at, thing in enumerate(THINGS[:10]):
+        result, days = ("Error: the bank is unreachable", 300 - at) if at < 5 else ("ok", 7 * at)
+        memory.extract(one_call(thing, "refund", result), outcome="success", ended_at=ago(days))
+
+    asked = chat("Please refund my sofa.")
+    assert memory.recall(asked).cautions == []
+    assert memory.recall(asked, until=ago(100)).cautions
+
+
+def test_a_running_agent_is_told_the_new_step_though_few_have_taken_it(memory):
+    for at, thing in enumerate(THINGS[:10]):
+        tool, days = ("pay_back", 55 - at) if at < 8 else ("give_credit", 10 - at)
+        memory.extract(one_call(thing, tool), outcome="success", ended_at=ago(days))
+
+    with ConversationTracker(memory, worker=False, timeout=60) as tracker:
+        note = tracker.before_model(chat("Please refund my sofa."), conversation_id="now").notes[0]
+    assert "- call (2 of 10): give_credit" in note
