@@ -4,6 +4,8 @@ import logging
 import os
 import signal
 import sys
+import threading
+import time
 import uuid
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -12,6 +14,7 @@ import pytest
 from hypothesis import settings
 from sqlalchemy import make_url
 
+from extractor.jobs import worker
 from extractor.llm import model
 from extractor.llm.meter import Meter
 from tests.provider import Provider
@@ -29,6 +32,14 @@ def no_outside_settings(monkeypatch):
             monkeypatch.delenv(name)
     monkeypatch.setenv("EPISODES_HOOK_IDLE", "0")
     monkeypatch.setenv("EPISODES_MASK_KEY", "test")
+
+
+@pytest.fixture(autouse=True)
+def within_one_day():
+    """Budgets and printed dates change at midnight, so no test starts just before it."""
+    for offset in (0, time.localtime().tm_gmtoff):
+        if (left := -(time.time() + offset) % 86_400) < 60:
+            time.sleep(left + 1)
 
 
 @pytest.fixture
@@ -112,6 +123,14 @@ def episodes(monkeypatch, capfd, tmp_path):
 def no_backoff(monkeypatch):
     monkeypatch.setattr(Meter, "sleep", lambda meter, seconds: meter.check())
     monkeypatch.setattr(model, "STOPPING_SECONDS", 0.2)
+
+
+@pytest.fixture
+def is_waiting(monkeypatch):
+    """Set once a halted or paused worker has put back all its jobs, and shows that it waits."""
+    event, note_halt = threading.Event(), worker.note_halt
+    monkeypatch.setattr(worker, "note_halt", lambda *given: (note_halt(*given), event.set()))
+    return event
 
 
 def pytest_collection_finish():

@@ -77,7 +77,8 @@ def where(
     start = moment(since)
     end = moment(until)
     if start and start == end:
-        end = start + timedelta(days=1)  # "From yesterday until yesterday" means that day.
+        # "From yesterday until yesterday" means that day, which may have 23 hours or 25.
+        end = (start.replace(tzinfo=None) + timedelta(days=1)).astimezone()
     values = {key: as_value(value) for key, value in pairs(metadata, "--metadata").items()}
     return cast(
         "Where", {"since": start, "until": end, "outcome": outcomes, "tags": tags, "metadata": values}

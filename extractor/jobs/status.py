@@ -30,7 +30,7 @@ def showing(catalog: Catalog, activity: Activity) -> Iterator[None]:
     with ExitStack() as held:
         # It may be taken only by someone who is looking. If the db has failed, the work itself reports that.
         with suppress(StorageError):
-            held.enter_context(catalog.database.lock(activity, _GLANCE_SECONDS))
+            held.enter_context(catalog.database.lock(activity, 10 * _GLANCE_SECONDS))
         yield
 
 

@@ -24,7 +24,8 @@ SHARED_MARGIN = 5.0
 # How long the others wait for the first reply, which tells whether the key works and what the limits are.
 FIRST_REPLY_SECONDS = 5.0
 
-_responses: contextvars.ContextVar[list[Any]] = contextvars.ContextVar("responses")
+_call: contextvars.ContextVar[tuple[list[Any], threading.Event]] = contextvars.ContextVar("call")
+"""The responses of the call under way, and whether its time is up."""
 
 
 @dataclass(eq=False)
@@ -155,21 +156,30 @@ def call_within(seconds: float | None, call: Callable[[], Result], responses: li
     """
     # A fresh context keeps the call out of a host graph's callbacks and stream.
     context = contextvars.Context()
-    context.run(_responses.set, responses)
+    is_late = threading.Event()
+    context.run(_call.set, (responses, is_late))
     if seconds is None:
         return context.run(call)
     with DaemonPool(1) as pool:
         outcome = pool.submit(lambda: context.run(call))
     if wait([outcome], seconds).done:
         return outcome.result()
-    for response in responses:
-        # This ends the thread that reads the reply. Closing the socket in mid-read would be unsafe.
-        with suppress(KeyError, OSError):
-            connection = response.extensions["network_stream"].get_extra_info("socket")
-            socket.socket.shutdown(connection, socket.SHUT_RDWR)
+    is_late.set()
+    _hang_up(responses)
     raise DeadlineError(f"The model did not finish its reply in {seconds:g} seconds.")
 
 
 def note_response(response: Any) -> None:
     """A response hook for the HTTP clients that we make."""
-    _responses.get([]).append(response)
+    responses, is_late = _call.get(([], threading.Event()))
+    responses.append(response)
+    if is_late.is_set():
+        _hang_up(responses)
+
+
+def _hang_up(responses: list[Any]) -> None:
+    """This ends the thread that reads the reply. Closing the socket in mid-read would be unsafe."""
+    for response in responses:
+        with suppress(KeyError, OSError):
+            connection = response.extensions["network_stream"].get_extra_info("socket")
+            socket.socket.shutdown(connection, socket.SHUT_RDWR)

@@ -11,6 +11,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from extractor.agents.hooks.events import parse
 from extractor.agents.hooks.sessions import Sessions
@@ -83,13 +84,14 @@ def test_one_helper_learns_a_fix_and_gives_it_to_the_next_session_of_that_reposi
 
     # The db is deleted, and its helper must not go on answering from the files that it has open.
     memory.close()
-    shutil.rmtree(repo.parent / "db")
+    shutil.rmtree((repo.parent / "db").rename(repo.parent / "deleted"))
     wait_for(lambda: not hooks.helper())
 
 
 def test_a_turn_survives_the_helpers_death_and_the_next_one_leaves_when_idle(hooks, make, repo):
-    hooks.send(STOP, "monday", "--no-extract", log=claude_log("monday"))
-    hooks.kill()
+    with FileLock(repo.parent / "db/hooks/storing.lock"):  # So that it dies before it has stored the turn.
+        hooks.send(STOP, "monday", "--no-extract", log=claude_log("monday"))
+        hooks.kill()
     assert list(hooks.folder.glob("*.turn"))
 
     hooks.send({"hook_event_name": "SessionStart"}, "tuesday", "--no-extract", EPISODES_HOOK_IDLE="0.1")

@@ -124,7 +124,7 @@ def test_reprocess_previews_and_retry_requeues(episodes, groq):
     assert {line["model"] for line in episodes("list", "--json").lines} == {"verbatim"}
 
     groq.script = lambda *_: "No JSON today."
-    assert episodes("reprocess", "--until", "2026-03-03", "--json").json["failed"] == 1
+    assert episodes("reprocess", "--until", "2026-03-03T00:00Z", "--json").json["failed"] == 1
     assert "late-parcel" in episodes("status").out
     assert episodes("retry", "--json").json == {"requeued": 1}
 
@@ -166,7 +166,8 @@ def test_an_episode_is_corrected_reviewed_and_forgotten_and_the_rest_is_exported
 
 def test_past_work_is_found_by_day_by_topic_and_by_task(episodes, make):
     memory = make(db=".episodes")
-    memory.extract(PARCEL, conversation_id="earlier", ended_at=datetime.now().astimezone() - timedelta(1))
+    noon = datetime.now().astimezone().replace(hour=12)
+    memory.extract(PARCEL, conversation_id="earlier", ended_at=noon - timedelta(1))
     with memory.task("Refactor the auth module", task_id="auth-1", scope="eng") as task:
         task.mistake(task.step("Run the tests"), "Broke the fixtures", lesson="Update fixtures first")
 

@@ -281,7 +281,8 @@ def test_a_bulk_run_accounts_for_every_conversation(memory):
     assert memory.count(scope="acme") == 1
 
 
-def test_a_bulk_run_reads_only_a_little_ahead_and_runs_concurrently(make):
+def test_a_bulk_run_reads_only_a_little_ahead_and_runs_concurrently(make, monkeypatch):
+    monkeypatch.setattr("extractor.llm.pacing.FIRST_REPLY_SECONDS", 600)
     together = threading.Barrier(4, timeout=60)
     read = []
 

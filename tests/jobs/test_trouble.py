@@ -32,7 +32,7 @@ def test_the_cause_and_the_next_try_show_at_once_and_retry_tries_now(db, make, g
         status = watcher.status()
         (row,) = status.delayed
         assert f"HTTP {refused[0]}" in row.reason
-        assert row.due_at > status.trouble.since - timedelta(seconds=0.4)
+        assert row.due_at >= status.trouble.next_try_at
         assert status.trouble.cause == row.reason
 
         groq.script = None
@@ -42,14 +42,14 @@ def test_the_cause_and_the_next_try_show_at_once_and_retry_tries_now(db, make, g
 
 
 @pytest.mark.parametrize(("refused", "kind"), [(REFUSED_KEY, "halted"), (DAILY, "daily_limit")])
-def test_retry_in_another_process_ends_a_halt_or_a_pause(db, make, groq, refused, kind):
+def test_retry_in_another_process_ends_a_halt_or_a_pause(db, make, groq, refused, kind, is_waiting):
     groq.script = lambda *_: refused
     memory = make(MODEL, db=db)
     watcher = make(db=db)
     memory.submit(PARCEL)
     memory.submit(PASSWORD)
     with memory.worker() as worker:
-        wait_for(lambda: (trouble := watcher.status().trouble) and trouble.next_try_at)
+        assert is_waiting.wait(120)
         status = watcher.status()
         assert status.trouble.kind == kind
         assert status.trouble.next_try_at > utc_now()

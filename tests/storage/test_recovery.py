@@ -164,11 +164,11 @@ def test_a_frozen_publisher_loses_its_lock_and_brings_nothing_back_when_it_wakes
 
 
 def test_a_frozen_transaction_does_not_hold_up_forget_on_postgres(postgres_url, quick, in_child, monkeypatch):
-    monkeypatch.setattr(postgres, "IDLE_TRANSACTION_SECONDS", 2)
     memory = quick(db=postgres_url)
     memory.extract(PARCEL, conversation_id="c1")
 
     def child():
+        monkeypatch.setattr(postgres, "IDLE_TRANSACTION_SECONDS", 2)
         key = memory.conversation("c1").key
         with memory.components.catalog.write() as transaction:
             transaction.conversations.lock(key)
@@ -192,10 +192,10 @@ def test_another_worker_takes_over_from_a_frozen_one_in_a_folder(quick, in_child
 
 
 def test_a_living_holder_keeps_its_lock_and_a_waiter_gives_up_in_time(db, quick, monkeypatch):
-    monkeypatch.setattr(database, "LEASE_SECONDS", 2.0)
+    monkeypatch.setattr(database, "LEASE_SECONDS", 5.0)
     holder, waiter = (quick(db=db).components.catalog.database for _ in range(2))
     with holder.lock("publish") as lease:
-        with pytest.raises(StorageError, match=r"publish lock .* busy for 3 s"), waiter.lock("publish", 3):
+        with pytest.raises(StorageError, match=r"publish lock .* busy for 6 s"), waiter.lock("publish", 6):
             pass
         assert lease.is_held()
 

@@ -23,13 +23,14 @@ TROUBLES = {
 
 
 @pytest.mark.parametrize("trouble", TROUBLES)
-def test_trouble_shows_with_its_next_try_and_trying_now_ends_it(db, make, groq, connect, trouble):
+def test_trouble_shows_with_its_next_try_and_trying_now_ends_it(db, make, groq, connect, trouble, is_waiting):
     refused, cause = TROUBLES[trouble]
     groq.script = lambda *_: refused
     memory = make(MODEL, db=db)
     memory.submit(PARCEL, conversation_id="held-up")
     with Background(memory.worker()) as background:
         client = connect(memory, worker=background)
+        assert trouble not in ("401", "daily") or is_waiting.wait(120)
         wait_for(lambda: (noted := memory.status().trouble) and noted.next_try_at and memory.status().workers)
         overview = words_on(client.get("/"))
         assert cause in overview

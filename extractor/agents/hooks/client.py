@@ -107,9 +107,11 @@ def _ask_helper(setup: Setup, event: Event, workspace: Workspace) -> str | None:
     if not idle or not hasattr(socket, "AF_UNIX") or not workspace.make_private():
         return None
     request = json.dumps({"setup": setup, "idle": idle, "event": event._asdict()}).encode()
-    deadline = time.monotonic() + CONNECT_SECONDS
+    deadline = 0.0
     has_started_one = False
     while not (reply := _exchange(workspace.socket, request)):
+        # From the first refusal, which an outdated helper may be slow to give.
+        deadline = deadline or time.monotonic() + CONNECT_SECONDS
         if has_started_one or time.monotonic() > deadline:
             return None
         try:
