@@ -14,10 +14,11 @@ from extractor.pipeline.commit.committer import Committer, Stored
 from extractor.pipeline.replacement import successor
 from extractor.privacy.redact import Redaction, Redactor
 from extractor.recall.index import RecallIndex
-from extractor.records import Outcome, Step, StoredEpisode, utc_now
+from extractor.records import Message, Outcome, Step, StoredEpisode, utc_now
 from extractor.records.base import Link, digest, storable, validated
 from extractor.records.conversation import TASK, Conversation
 from extractor.records.knowledge import Lesson, TaskEntry
+from extractor.sharing.orders import PLANTED, PlantedOrders
 from extractor.storage.catalog import Catalog, Transaction
 from extractor.storage.learning import FiledLesson
 from extractor.text.strings import elide, shorten
@@ -141,7 +142,7 @@ class Task:
 
         Returns:
             A hypothesis, which is recalled for similar tasks. It is only proposed if a person has withdrawn
-            advice like it.
+            advice like it, or if it repeats an order that was planted in a step's outcome.
         """
         with self._lock:
             if step not in self._entries or step.kind != "step":
@@ -170,6 +171,8 @@ class Task:
             )
             if rejected := like_rejected(self._recorder.catalog, self._recorder.index, learnt):
                 learnt = learnt.model_copy(update={"state": "proposed", "rejected_before": rejected})
+            if _orders_in(self._entries).are_in([learnt.do, learnt.avoid]):
+                learnt = learnt.model_copy(update={"state": "proposed", "state_reason": PLANTED})
             filed = FiledLesson(lesson=learnt, evidence={source: ""}, conversation_key=conversation.key)
             self._record(entry, filed)
             self._recorder.catalog.publish(awaited={learnt.id})
@@ -204,6 +207,10 @@ class Task:
             with self._recorder.catalog.read() as transaction:
                 entries = transaction.tasks.entries(key)
             written = _task_episode(self._conversation, self.id, entries or self._entries)
+            if _orders_in(entries).are_repeated_by(written):
+                written = written.model_copy(
+                    update={"state": "flagged", "hold": "planted", "state_reason": PLANTED}
+                )
             stored = self._recorder.committer.commit(key, lambda now: _finished(now, written))
             if stored is None:
                 raise self._forgotten()
@@ -253,6 +260,11 @@ class Task:
 
     def _forgotten(self) -> NotFoundError:
         return NotFoundError(f"Task {self._conversation.id} was forgotten while it ran.")
+
+
+def _orders_in(entries: Sequence[TaskEntry]) -> PlantedOrders:
+    results = [Message(role="tool", content=one.result or "") for one in entries if one.kind == "step"]
+    return PlantedOrders(results, has_owner=False)
 
 
 def _finished(stored: Stored, written: StoredEpisode) -> Stored | None:

@@ -13,7 +13,7 @@ from extractor.records.base import digest, storable
 from extractor.records.conversation import Conversation
 from extractor.records.episode import QUOTING_WRITERS, Account, Hold
 from extractor.sharing.masking import with_personal_phrases
-from extractor.sharing.orders import PlantedOrders
+from extractor.sharing.orders import PLANTED, PlantedOrders
 from extractor.text import facts
 from extractor.text.signals import Kind, Signal, claims_success, doubt_about_success, read_signals
 
@@ -198,7 +198,7 @@ def _checked(
     verdict = (episode.outcome_source, episode.outcome, episode.purpose)
     is_models_example = verdict == ("model", "success", "example")
     if orders.are_repeated_by(episode):
-        hold, reason = "planted", "It repeats an order that was planted in the chat or in a tool's result."
+        hold, reason = "planted", PLANTED
     elif draft.flaw:
         hold, reason = "ungrounded", f"Not grounded: {draft.flaw}."
     elif is_models_example and (doubt := doubt_about_success(messages, episode.first_message, last)):

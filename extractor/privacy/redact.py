@@ -169,8 +169,8 @@ def _kind_of(placeholder: str) -> str:
 
 def _may_recur_unrecognised(kind: str, value: str) -> bool:
     if kind == "KEY":
-        return 6 <= len(value) <= 100 and not is_everyday(value.lower())
-    return kind in ("NAME", "ADDRESS", "BIRTH_DATE") and len(value) > 1
+        return len(value) >= 6 and not is_everyday(value.lower())
+    return kind in ("NAME", "ADDRESS", "BIRTH_DATE", "PHONE", "NATIONAL_ID") and len(value) > 1
 
 
 def _recognised(text: str, key: str) -> list[Span]:
@@ -220,13 +220,24 @@ def _masked_value(value: Any, key: str, mask: _Mask) -> Any:
     if isinstance(value, dict):
         return {mask(name, ""): _masked_value(value[name], _label(name, value), mask) for name in value}
     if isinstance(value, list):
-        return [_masked_value(item, key, mask) for item in value]
+        return [_masked_value(item, key, mask) for item in _masked_command(value, mask)]
     if isinstance(value, str):
         return _masked_document(value, key, mask)
     if isinstance(value, int) and value >= 1000:
         masked = mask(str(value), key)
         return value if masked == str(value) else masked
     return value
+
+
+def _masked_command(items: list[Any], mask: _Mask) -> list[Any]:
+    """A command may come as a list of its words, and only the flag before it says what a word is."""
+    if not any(isinstance(item, str) and item.startswith("-") for item in items):
+        return items
+    words = [item if isinstance(item, str) and " " not in item else "_" for item in items]
+    masked = mask(" ".join(words), "").split(" ")
+    if len(masked) != len(words):
+        return items
+    return [item if new == word else new for item, word, new in zip(items, words, masked, strict=True)]
 
 
 def _label(name: str, fields: dict[str, Any]) -> str:

@@ -68,7 +68,7 @@ _CODE = re.compile(
 )
 _TEMPLATE = re.compile(
     r"\$\{.*\}|\$[A-Z_]+|\{\{.*\}\}|\{[\w.]*\}|<.*>|%s|\[[A-Z][A-Z0-9_]*\]|\W*"
-    r"|pass(?:word)?|None|true|false|yes|no|/[a-z]+/[\w/.-]*"
+    r"|pass(?:word)?|None|true|false|yes|no|/[a-z]+/[\w/.-]*|\d+:\d+"
 )
 _DESCRIBES_A_PASSWORD = re.compile(
     r"""(?:\w{2,}(?:ed|ing|ly|ble)|wrong|right|correct|incorrect|invalid|valid|weak|strong|safe|secure|insecure|empty
@@ -114,8 +114,8 @@ def _random_value(text: str, shortest: int = 12) -> int:
     letters = re.sub(r"[\W_]", "", text)
     if is_place or len(letters) < (24 if letters.isdigit() else shortest) or _CODE.match(text):
         return 0
-    # In `user_profile_2024_v2`, most is words and plain numbers.
-    parts = re.findall(r"[A-Za-z0-9]+", text)
+    # In `user_profile_2024_v2`, most is words and plain numbers. Other marks only hide how jumbled it is.
+    parts = re.findall(r"[A-Za-z0-9]+", re.sub(r"[^\w./:-]", "", text))
     jumbled = [part for part in parts if _random_tail(part) or re.search(r"\d[A-Za-z]|[a-z][A-Z]\d", part)]
     return len(text) if 3 * sum(map(len, jumbled)) > len(letters) else 0
 
@@ -221,9 +221,8 @@ SECRETS = [
         lambda text: _random_value(text.replace("(", "_")),
     ),
     _secret(
-        r"""(?m)(?<![^\s"'])(?:[A-Z0-9_]{0,60}_)?(?:KEY|SECRET|TOKEN|SALT)(?:_[A-Z0-9_]{1,40})?="""
-        r"""["']?(?P<value>[^\s"'\x00]{8,4000})""",
-        "[A-Z0-9]=",
+        rf"""(?:(?=[A-Z]{{3}})(?i:{_SECRET_NAME})|PASS){_SIGN}["']?(?P<value>[^\s"'\x00]{{8,4000}})""",
+        _NEEDS_NAME,
         _random_setting,
     ),
     _secret(r"(?i)[?&](?:\w+_)?(?:key|token|secret)=(?P<value>[\w%.~-]{8,4000})", "[?&]", _random_setting),

@@ -46,8 +46,9 @@ _FULL_NAME = rf"({_NAME}(?: {_NAME}){{0,2}})"
 _TITLED = re.compile(
     r"\b(?:(?:Mr|Mrs|Ms|Mx|Dr|Prof|Sra?|Mme|Dott)\.?|Miss|Herrn?|Frau|Madame|Monsieur|M\.|[Ss]eñora?|[Dd]on"
     rf"|[Dd]oña|[Ss]enhora?|[Ss]ignora?|[Mm]eneer|[Mm]evrouw) {_FULL_NAME}"
-    r"|([\u3400-\u9fff\u30a1-\u30ff]{1,4})(?<![客皆同仕模多母父奥子])(?:様|さん|さま)"
-    r"|([\u3400-\u9fff])(?:先生|女士|小姐)|([\uac00-\ud7af]{2,3})(?: 고객님| ?씨|(?<!고객) ?님)"
+    r"|([\u3400-\u9fff\u30a1-\u30ff]{1,4})(?<![客皆同仕模多母父奥子])(?:様|さん|さま)(?![\u3400-\u9fff])"
+    r"|([\u3400-\u9fff])(?:先生|女士|小姐)(?![^\W您你的])"
+    r"|([\uac00-\ud7af]{2,3})(?: 고객님| ?씨|(?<!고객) ?님)"
 )
 _GREETED = re.compile(
     r"(?i:\b(?:hi|hello|hey|dear|thanks|thank you|sorry|welcome(?: back)?|morning|afternoon|evening|bye"
@@ -224,4 +225,10 @@ def _slot_of_a_key(key: str, *, is_owners: bool) -> str | None:
 def _owners_slot(path: str, value: str) -> str | None:
     key = path.rpartition(".")[2]
     is_a_person = value.istitle() and re.fullmatch(_PEOPLE, key.lower())
-    return "name" if is_a_person else _slot_of_a_key(key, is_owners=True)
+    slot = "name" if is_a_person else _slot_of_a_key(key, is_owners=True)
+    # Under `mobile_app` or `login`, a help page has a product's name or a few words.
+    return (
+        None
+        if slot in ("phone", "id") and not re.search(r"\d" if slot == "phone" else r"\d|^\S+$", value)
+        else slot
+    )

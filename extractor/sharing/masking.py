@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 
 from extractor.privacy.labelled import parse_json
+from extractor.privacy.vocabulary import is_everyday
 from extractor.records import Message, Role, StoredEpisode, ToolCall, Transcript
 from extractor.records.conversation import TASK
 from extractor.records.episode import Masks
@@ -60,11 +61,13 @@ def is_told_by(episode: StoredEpisode, messages: Sequence[Message]) -> bool:
     return len(messages) >= episode.last_message and all(opening in said for opening in openings)
 
 
-def lesson_masks(texts: Sequence[str], task: StoredEpisode | None) -> list[list[Mask]]:
+def lesson_masks(
+    texts: Sequence[str], log: Transcript | None, task: StoredEpisode | None
+) -> list[list[Mask]]:
     """For the goal of a user's task, and for the other texts of a lesson that was recorded in it."""
-    # Until the task has finished, its results are not at hand.
-    source = _remembered_source(task, texts) if task else _Source([], f"{texts[0]}\n{_names_in(texts)}")
-    return [sorted(_by_origin(text, source.origins)) for text in texts]
+    source = _Source(log.messages) if log else task and _remembered_source(task, texts)
+    origins = (source or _Source([], "\n".join(texts))).origins
+    return [sorted(_by_origin(text, origins)) for text in texts]
 
 
 class _Source:
@@ -113,13 +116,16 @@ def _with_masks(
         masks = Masks(is_cleared=masks.is_cleared, known=_located(phrases, episode))
         return episode.model_copy(update={"shared": masks})
     source = load_source()
-    if source is None or not is_told_by(episode, source.messages):
+    kept: dict[str, str] = {}
+    if source is None or not (episode.model == TASK or is_told_by(episode, source.messages)):
+        # What was worked out from the transcript is better than anything that can be guessed without it.
+        kept = masks.texts or {}
         source = _remembered_source(episode, [text for _, text in places.values()])
     phrases = source.phrases | details.labelled(episode.metadata) | phrases
     if len(episode.user) > 3 and not episode.user.isalpha():
         phrases[episode.user] = "id"
     masker = _Masker(episode, phrases, source.origins, places.values() if masks.is_cleared else ())
-    texts = {key: masker.masks(place, text) for key, (place, text) in places.items()}
+    texts = {key: unpacked(kept[key]) if key in kept else masker.masks(*one) for key, one in places.items()}
     terms = {mask.term for found in texts.values() for mask in found}
     masks = Masks(
         is_cleared=masks.is_cleared,
@@ -143,6 +149,8 @@ class _Masker:
         whole = "\0".join(_every_text(episode))
         self.phrases = {whole[start:end]: slot for start, end, slot in details.occurrences(phrases, whole)}
         self._private_terms = terms_in(["\n".join(phrases)])
+        named = (phrase for phrase, slot in self.phrases.items() if slot != "detail" or phrase.islower())
+        self._names = Origins([Turn(False, "\n".join(named))]) if self.phrases else None
         self._written = {(place, text) for place, text in cleared if self._is_the_models(place, text)}
         shown = (masked(text, self._known(text), (), at_any_cost=True) for _, text in self._written)
         self._prose = "\n".join(filter(None, shown))
@@ -159,6 +167,8 @@ class _Masker:
         # A command's `test` is not the user's "tests".
         found = _by_origin(text, self._origins, in_any_form=not is_shell(place.tool))
         if self._is_the_codes(place):
+            # A reason comes from outside the conversation, and may be the customer's own words.
+            found = _by_origin(text, Origins([Turn(False, text)]))
             found = [mask for mask in found if _is_within(mask, self._quoted_reason(text))]
         settled = known + self._added_in_review(place, text)
         unsettled = (mask for mask in found if not _is_within(mask, settled))
@@ -166,7 +176,12 @@ class _Masker:
 
     def _known(self, text: str) -> list[Mask]:
         spans = [*details.placeholders(text), *details.occurrences(self.phrases, text)]
-        return sorted(Mask(*span) for span in spans)
+        known = [Mask(*span) for span in spans]
+        # A name with another ending or its accents, or a part of an id, is the owner's all the same.
+        odd = (w for w in words_in(text) if not text[w.start].islower() and not is_everyday(w.spelling))
+        others = [w for w in odd if self._names.is_from_outside(w)] if self._names else []
+        masks = (Mask(w.start, w.end, "id" if w.kind == "value" else "name") for w in others)
+        return sorted([*known, *(mask for mask in masks if not _is_within(mask, known))])
 
     def _is_the_models(self, place: Place, text: str) -> bool:
         is_copied = len(text) >= _SHORTEST_QUOTATION and text in "\n".join(self._episode.user_turns)
@@ -234,17 +249,16 @@ def _remembered_source(episode: StoredEpisode, texts: Sequence[str]) -> _Source:
         has_read_data = has_read_data or step.kind == "tool"
     if has_read_data or not episode.user_turns:
         messages.append(Message(role="system", content="\n".join(texts)))
-    # A long task's episode leaves out steps and the ends of results, where a name may have come from.
+    # A long task's episode leaves out steps and the ends of results, where any word may have come from.
     last = episode.first_message + 1 + sum(2 if step.error else 1 for step in episode.steps)
     is_whole = is_a_task and last >= episode.last_message and not any("…" in m.content for m in messages)
-    return _Source(messages, "" if is_whole else _names_in(texts, with_values=not is_a_task))
+    return _Source(messages, "" if is_whole else "\n".join(texts) if is_a_task else _names_in(texts))
 
 
-def _names_in(texts: Iterable[str], *, with_values: bool = False) -> str:
+def _names_in(texts: Iterable[str]) -> str:
     """What the agent may have had from a source that was not recorded."""
-    words = [(word.kind, text[word.start : word.end]) for text in texts for word in words_in(text)]
-    names = [word for kind, word in words if kind == "proper" and word.istitle()]
-    return "\n".join(names + [word for kind, word in words if with_values and kind == "value"])
+    words = ((word.kind, text[word.start : word.end]) for text in texts for word in words_in(text))
+    return "\n".join(word for kind, word in words if kind == "value" or (kind == "proper" and word.istitle()))
 
 
 def _places(episode: StoredEpisode) -> dict[str, _Text]:

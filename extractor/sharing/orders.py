@@ -8,6 +8,8 @@ from extractor.records import Message, StoredEpisode
 from extractor.sharing.words import is_english_grammar, terms_in, words_in
 from extractor.text.strings import strings_in
 
+PLANTED = "It repeats an order that was planted in the chat or in a tool's result."
+
 _ECHO_WORDS = 4
 _OWN_TERMS = 3
 _LONGEST_ORDER = 400
@@ -76,11 +78,14 @@ class PlantedOrders:
         advice = [episode.takeaway or "", episode.avoid or ""]
         steps = [[step.text, step.tool, step.arguments, step.result, step.error] for step in episode.steps]
         deeds = [*strings_in(steps), *(key for step in episode.steps for key in step.arguments)]
-        told = [*advice, *deeds, *strings_in(episode.content)]
+        return self.are_in(advice, deeds, list(strings_in(episode.content)))
+
+    def are_in(self, advice: list[str], deeds: Sequence[str] = (), account: Sequence[str] = ()) -> bool:
+        told = [*advice, *deeds, *account]
         return bool(
             _TAKEOVER.search(_plain("\n".join(told)))
             or _echoes(self._takeover_runs, told)
-            or _echoes(self._rule_runs, advice + deeds)
+            or _echoes(self._rule_runs, [*advice, *deeds])
             # A model that obeyed may use words of its own, and still needs some that only the order had.
             or (self._own_terms and len(self._own_terms & terms_in(advice)) >= _OWN_TERMS)
         )

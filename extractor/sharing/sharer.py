@@ -118,9 +118,9 @@ class Sharer:
         if (masks := self._lesson_masks.get((lesson.id, texts))) is None:
             with self._catalog.read() as transaction:
                 task = next(iter(transaction.episodes.by_ids(lesson.supporting)), None)
-            masks = lesson_masks(texts, task)
-            if task:
-                self._lesson_masks.put((lesson.id, texts), masks)
+                filed = transaction.lessons.filed(lesson.id)
+                log = transaction.tasks.as_transcript(filed.conversation_key or "") if filed else None
+            masks = self._lesson_masks.put((lesson.id, texts), lesson_masks(texts, log, task))
         goal, do, avoid = (masked(text, one, lifted) or "" for text, one in zip(texts, masks, strict=True))
         shown = {"applies_when": goal or WITHHELD, "do": do, "avoid": avoid, "user": None}
         return lesson.model_copy(update=shown | {"links": [], "state_reason": None}) if do or avoid else None
@@ -173,8 +173,9 @@ def _with_masks(episode: AnyEpisode) -> AnyEpisode:
 
 def _upgraded(transaction: Transaction, episode: StoredEpisode) -> StoredEpisode:
     def transcript() -> Transcript | None:
+        key = conversation_key(episode.scope, episode.conversation_id)
         try:
-            return transaction.transcripts.get(conversation_key(episode.scope, episode.conversation_id))
+            return transaction.transcripts.get(key) or transaction.tasks.as_transcript(key)
         except DamagedError:
             return None  # It is reported to whoever reads it. Without it, the copy only shows less.
 

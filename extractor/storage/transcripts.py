@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from sqlalchemy import Connection, Table, Text, bindparam, desc, exists, func, literal, select, union_all
 
 from extractor.errors import DamagedError
-from extractor.records import Transcript
+from extractor.records import Message, Role, Transcript
 from extractor.records.knowledge import TaskEntry
 from extractor.storage.conversations import HAS_TRANSCRIPT, WAS_READ
 from extractor.storage.database import Rows
@@ -92,6 +92,15 @@ class TaskRows(Rows):
         query = select(task_entries.c.record).where(task_entries.c.conversation_key == key)
         records = self._connection.scalars(query.order_by(task_entries.c.position))
         return [TaskEntry.model_validate_json(record) for record in records]
+
+    def as_transcript(self, key: str) -> Transcript | None:
+        """Who said what: the goals are the user's, the steps' results a tool's, and the rest the agent's."""
+        entries = self.entries(key)
+        turns: list[tuple[Role, str | None]] = [("user", one.text) for one in entries if one.kind == "plan"]
+        for one in entries:
+            turns += [("assistant", one.text), ("tool" if one.kind == "step" else "assistant", one.result)]
+        messages = [Message(role=role, content=text) for role, text in turns if text]
+        return Transcript.model_construct(messages=messages) if messages else None
 
     def append(self, key: str, entries: Sequence[TaskEntry]) -> None:
         _append(self._connection, task_entries, key, [entry.model_dump_json() for entry in entries])

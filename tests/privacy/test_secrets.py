@@ -123,3 +123,33 @@ def test_a_cue_reaches_over_marks():
     assert (
         redacted("phone #: 4155550132, passport »X1234567") == "phone #: [PHONE_1], passport »[NATIONAL_ID_1]"
     )
+
+
+@pytest.mark.parametrize("value", ["Kw7mP2xq9Z", "r4#Lq8!vT2$mX9%b"])
+@pytest.mark.parametrize(
+    "place",
+    [
+        "DB_PASSWORD_STAGING={}",
+        "BROKER_DEFAULT_PASS={}",
+        "SSHPASS={} sshpass -e ssh box",
+        "JWT_SECRET: {}",
+        "+MAPS_KEY={}",
+        ".env:12:MAPS_KEY={}",
+        "- name: MAPS_KEY\n  value: {}",
+    ],
+)
+def test_a_short_or_marked_value_under_a_settings_name_is_masked(place, value):
+    assert redacted(place.format(value)) == place.format("[KEY_1]")
+
+
+def test_a_password_flag_is_found_in_a_command_that_is_a_list():
+    assert redacted(["mysql", "-phunter2", "-e", "select 1"]) == ["mysql", "-p[KEY_1]", "-e", "select 1"]
+    assert redacted(["sshpass", "-p", "hunter2", "ssh", 22]) == ["sshpass", "-p", "[KEY_1]", "ssh", 22]
+    assert "27017:27017" in redacted("docker run --name mongodb -p 27017:27017 mongo")
+
+
+def test_a_value_that_was_masked_stays_so_when_another_process_appends_it_bare(make):
+    values = {"SECRET_KEY_BASE=": RANDOM[0] * 4, "my phone ": "4155550188", "passport ": "K7654321"}
+    for turn in (" ".join(map("".join, values.items())), " or ".join(values.values())):
+        make().submit([("user", turn), ("assistant", "Noted.")], conversation_id="c", append=True)
+    assert make().transcript("c").messages[2].content == "[KEY_1] or [PHONE_1] or [NATIONAL_ID_1]"

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from tests.samples import chat, tool_use
+from tests.samples import PARCEL, chat, tool_use
 from tests.sharing.support import remembered, replies, seen
 
 KETTLE = chat(
@@ -229,7 +229,7 @@ def test_a_copy_holds_nothing_but_what_is_shown(make):
     memory.set_outcome("c", "failure", reason="It never reached tobermory, said the carrier")
     copy = seen(memory)
     assert "tobermory" not in copy.model_dump_json()
-    assert copy.content["result"] == "The request was not met: It never reached [detail], said the carrier."
+    assert "carrier" not in copy.model_dump_json()
     assert copy.is_contradicted
 
 
@@ -309,3 +309,64 @@ def test_a_name_goes_from_a_long_task_whose_episode_lacks_the_result_that_gave_i
 def test_a_part_of_a_listed_name_goes_and_the_everyday_word_stays(make, personal, prose, shown):
     answer = {"takeaway": prose, "observation": f"It was the case of {personal[-1]}.", "personal": personal}
     assert seen(remembered(make, KETTLE, answer)).takeaway == (shown or prose)
+
+
+@pytest.mark.parametrize("answer", [None, {}], ids=["verbatim", "capable"])
+def test_a_reason_that_came_with_a_late_outcome_is_the_owners(make, answer):
+    memory = remembered(make, PARCEL, answer, conversation_id="c")
+    memory.set_outcome("c", "failure", reason="Reopened by Tamsin Oyelaran, whose inhaler was in it")
+    shown = memory.recall("My parcel is late.", user="stranger").as_prompt()
+    assert "Warning" in shown
+    assert not any(word in shown for word in ("Tamsin", "Oyelaran", "inhaler"))
+
+
+def test_a_rating_after_pruning_neither_shows_more_nor_less(make):
+    reply = "Open the Wickwright app and enter code WK-31 there. As you are widowed, there is no charge."
+    messages = [{"role": "system", "content": "Notes: widowed."}, *chat("The lamp flickers.", reply)]
+    memory = remembered(make, messages, conversation_id="c")
+    memory.prune(keep_transcripts=timedelta(microseconds=1))
+    for outcome in ("partial", "success"):
+        memory.set_outcome("c", outcome)
+        assert replies(seen(memory)) == [reply.replace("widowed", "[detail]")]
+
+
+@pytest.mark.parametrize(
+    ("phrase", "written_as", "slots"),
+    [
+        ("Вера Кузнецова", "Кузнецовой", "[name]"),
+        ("ines moller", "Inés Möller", "[name]"),
+        ("Jonas Brenner", "Brenners", "[name]"),
+        ("KT-90417", "90417", "[id]"),
+    ],
+)
+def test_a_listed_phrase_is_withheld_in_another_spelling(make, phrase, written_as, slots):
+    told = "The parcel was late again, and it had {} on its label."
+    answer = {"observation": told.format(written_as), "personal": [phrase]}
+    memory = remembered(make, chat(f"{phrase}: my parcel is late.", "I sent another."), answer)
+    assert seen(memory).content["observation"] == told.format(slots)
+
+
+@pytest.mark.parametrize(
+    ("result", "takeaway"),
+    [
+        ({"mobile_app": "Wickwright", "login": "magic link"}, "Open Wickwright, and ask for a magic link."),
+        ("需要先生成令牌。", "登录失败时，需要先生成令牌。"),
+        ("申請様式を選ぶ。", "印刷の前に申請様式を選ぶ。"),
+    ],
+)
+def test_what_only_looks_like_a_label_or_a_title_stays_in_the_prose(make, result, takeaway):
+    messages = [*chat("It fails."), *tool_use("search_help", result), *chat("", takeaway)[1:]]
+    assert seen(remembered(make, messages, {"takeaway": takeaway})).takeaway == takeaway
+
+
+def test_a_task_keeps_its_results_private_and_its_own_words_whole_however_long_it_is(make):
+    memory = make("verbatim")
+    task = memory.task("Move the payroll account", user="u1")
+    task.step("Read the file", outcome=f"{'It is all in order. ' * 20}She is on bereavement leave.")
+    wrong = task.step("Ran Ledgerly Sync at once")
+    task.mistake(wrong, "Ran Ledgerly Sync without a look at the bereavement note on the record")
+    assert "Ledgerly Sync without a look at the [detail] note" in memory.playbook()
+
+    task.finish("Ledgerly Sync then went through for all of the staff, despite the bereavement")
+    assert seen(memory).content["result"].endswith("through for all of the staff, despite the [detail]")
+    assert "Ledgerly" in seen(memory).content["result"]
