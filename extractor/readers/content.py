@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from html.parser import HTMLParser
 from typing import NamedTuple
 
+from extractor.readers.options import check_count
 from extractor.readers.values import (
     Fields,
     as_fields,
@@ -89,6 +90,7 @@ def split_content(value: object) -> list[Content]:
     """A message's content, in more than one piece where it goes on after a tool's result."""
     if isinstance(value, str):
         return [Content([value])]
+    check_count(len(as_list(value)))
     pieces = [Content()]
     for block in value if isinstance(value, list | tuple) else [value]:
         kind, fields = _classify(block)

@@ -30,8 +30,8 @@ _WRAPPER_DEPTH = 3
 # One OTLP resource may hold all the spans of a file.
 _WRAPPERS_OF_WRAPPERS = frozenset({"resourceSpans", "scopeSpans", "batches", "instrumentationLibrarySpans"})
 _USUAL_WRAPPERS = frozenset({"conversations", "data", "runs", "spans", "traces", "tickets", "results"})
-# A ticket's comments do not name their ticket, so they stay with it.
-_NEVER_WRAPPERS = frozenset({"comments"})
+# A ticket's comments and a conversation's turns do not say whose they are, so they stay with their record.
+_NEVER_WRAPPERS = frozenset({"comments", "conversation"})
 _FIRST_ITEM = re.compile(r"\[\s*(?=[{\[])")
 _CUT_SHORT = "the JSON stops before its end; export it again"
 
@@ -240,7 +240,7 @@ class JsonStream:
             if self._is_one_value_a_line() or not any(f'"{key}"' in start for key in _USUAL_WRAPPERS):
                 raise
         else:
-            if self._is_record(value) or not self._wraps_records(value, _WRAPPER_DEPTH):
+            if not self._wraps_records(value, _WRAPPER_DEPTH) or self._is_record(value):
                 self._cursor.advance(size)
                 yield JsonValue(value, origin)
                 return

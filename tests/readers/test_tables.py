@@ -245,3 +245,12 @@ def test_a_conversation_over_the_limit_is_refused_alone(save, monkeypatch):
     conversations, (problem,) = read_all(save(HEADER + "1,customer,a\n" * 100 + "2,customer,b\n"))
     assert [conversation.id for conversation in conversations] == ["2"]
     assert "split it" in problem.cause
+
+
+@pytest.mark.parametrize("heading", ["user", "end_user"])
+@pytest.mark.parametrize(
+    "table",
+    ["role,text,{}\nuser,Where is it?,ann\nassistant,Here.,\n", "question,answer,{}\nWhere?,Here.,ann\n"],
+)
+def test_a_user_column_that_is_not_needed_for_the_turns_names_the_owner(save, table, heading):
+    assert read_one(save(table.format(heading))).user == "ann"

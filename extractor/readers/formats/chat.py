@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 from extractor.errors import InputError
@@ -80,7 +81,9 @@ class ChatReader(JsonReader):
         native = {**fields, **named, "metadata": unwrap_json(fields.get("metadata")), "messages": items}
         transcript = conversation_in(native, record, self.options.agents)
         yield from (Doubt(record.origin, cause, is_urgent=True) for cause in owner_warnings(native))
-        record.account_for(record.fields, record.read, key, "metadata", *_ALTERNATIVES)
+        # A name that is passed over is so at every depth, and another list of that name may lie deeper.
+        rest, read = ({**fields, key: None}, []) if key in fields else (record.fields, [key])
+        record.account_for(rest, record.read, *read, "metadata", *_ALTERNATIVES)
         if items and "speaker" in as_fields(items[0]):
             transcript = updated(transcript, messages=with_system_as_agent(transcript.messages))
         yield transcript
@@ -246,6 +249,10 @@ def last_branch(items: list[Any], conversation: Fields) -> list[Any]:
     leaves = [stated] if stated in nodes else (key for key in reversed(nodes) if key not in inner)
     # A stray message that has lost its parent does not end the chat.
     root = Counter(parent for parent in parents.values() if parent not in nodes).most_common(1)[0][0]
+    # One that has replies has only lost the link to what came before it.
+    for before, key in pairwise(nodes):
+        if key in inner and parents[key] not in nodes and parents[key] != root:
+            parents[key] = before
     paths = (path_to(leaf, parents) for leaf in leaves)
     branch = dict.fromkeys(next((path for path in paths if parents[path[0]] == root), []))
     # The results of parallel calls are siblings without being alternatives.

@@ -54,7 +54,10 @@ _HEADINGS = {
         "in_response_to_tweet_id in_reply_to in_reply_to_id reply_to reply_to_id in_reply_to_status_id",
         "parent_id parent_message_id reply_to_message_id in_response_to parent",
     ),
-    "user": ("customer_id requester_id end_user_id client_id visitor_id",),
+    "user": (
+        "customer_id requester_id end_user_id client_id visitor_id",
+        "user user_uuid end_user safety_identifier",
+    ),
     "scope": ("scope",),
     "outcome": ("outcome", "resolved"),
     "reasoning": ("reasoning reasoning_content",),
@@ -124,7 +127,8 @@ def find_columns(headings: Cells, named: Mapping[str, str]) -> Columns | None:
                     cause = f"the {part} could be in column {' or '.join(names)}"
                     raise AmbiguousColumnsError(f"{cause}; say which, like --columns {part}={names[0]}")
             # It may also be the speaker's column, and names the owner only on a user's row.
-            columns |= {"user_id": keys.index("userid")} if "userid" in keys else {}
+            owner = "user" if "userid" not in keys and layout == "text" and "role" in columns else "userid"
+            columns |= {"user_id": keys.index(owner)} if owner in keys else {}
             return {part: at for part, at in columns.items() if part not in _EXCLUDED_PARTS[layout]}
     return None
 

@@ -18,10 +18,10 @@ from extractor.readers.values import Fields, as_text
 from extractor.records import Message, Transcript
 from extractor.records.base import digest
 
-# Programs add these tags to what a person typed.
+# Programs add these tags to what a person typed. One that is never closed is the person's own.
 _ADDED_CONTEXT = re.compile(
     r"<(system[-_]reminder|ide_\w+|local-command-\w+|bash-\w+|task-notification|teammate-message|[\w-]+-hook"
-    r"|(?:hook|session)_context|state_snapshot)\b[^<>]*>.*?(?:</\1>|\Z)",
+    r"|(?:hook|session)_context|state_snapshot)\b[^<>]*>.*?(?:(</\1>)|\Z)",
     re.DOTALL,
 )
 # A whole prompt in a tag of a program's style is a notice. People write tags too, such as `<bug_report>`.
@@ -105,7 +105,8 @@ class SessionReader(JsonReader, Generic[_Log]):
         for log in [log for log in self.logs if not log.is_subagent] or self.logs:
             if messages := join_steps(list(log.messages())):
                 at = Dates().parse(log.started)
-                yield log, assemble(messages, log.id, fallback_time=at, folder=log.folder, branch=log.branch)
+                about: Fields = {"folder": log.folder, "branch": log.branch, "forked_from": log.forked_from}
+                yield log, assemble(messages, log.id, fallback_time=at, **about)
 
     def add(self, record: JsonRecord) -> None:
         sessions = len(self.logs)
@@ -139,8 +140,8 @@ def typed_text(prompt: str) -> str:
 
 def split_prompt(prompt: str, *, is_typed: bool = True) -> tuple[str, str]:
     """What a person typed, and what the program added. `is_typed` is false where the log says nobody did."""
-    added = "\n".join(found[0] for found in _ADDED_CONTEXT.finditer(prompt))
-    typed = _ADDED_CONTEXT.sub("", prompt).strip()
+    added = "\n".join(found[0] for found in _ADDED_CONTEXT.finditer(prompt) if found[2])
+    typed = _ADDED_CONTEXT.sub(lambda found: "" if found[2] else found[0], prompt).strip()
     if typed.startswith("<command-") and (command := dict(_COMMAND.findall(typed))):
         typed = f"{command.get('name', '')} {command.get('args', '')}".strip()
         is_typed &= command.get("name") not in _SETTINGS_COMMANDS

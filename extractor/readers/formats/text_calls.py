@@ -144,6 +144,8 @@ def _with_replies(messages: list[Message]) -> Iterator[Message]:
             yield updated(message, content=f"{message.content}\n{words}".strip(), tool_calls=[])
         elif not (is_reply and message.role == "tool"):
             yield message
+        elif typed := _CLINE_TYPED.match(message.content[message.content.find("<") :]):
+            yield Message(role="user", content=typed[2].strip(), at=message.at)
         is_reply = bool(call and call.name in _CLINE_REPLIES)
 
 
