@@ -64,7 +64,8 @@ class Pipeline:
         choose = _stronger_work if any(map(recipe.is_weaker_than, earlier)) else _finished_cases
         kept = _Kept() if redo else choose(recipe, earlier, accepted)
         first = kept.next_message
-        drafts, reason = draft_episodes(recipe, conversation, transcript.messages, first, send)
+        start = first if recipe.writes_prose and not recipe.is_small else _past_deleted(accepted, first)
+        drafts, reason = draft_episodes(recipe, conversation, transcript.messages, start, send)
         episodes = judge_drafts(recipe, conversation, transcript, drafts, earlier, len(kept.ids))
         stated = None
         if recipe.reads_preferences and conversation.user:
@@ -155,6 +156,14 @@ def queued_for_rewriting(conversation: Conversation, episodes: list[StoredEpisod
         return conversation
     queued = {"status": "pending", "is_rewrite": True, "reason": None, "due_at": utc_now(), "attempts": 0}
     return conversation.model_copy(update=queued)
+
+
+def _past_deleted(accepted: Accepted, start: int) -> int:
+    """Code may not tell a new case from a deleted one before it, and the two would then stay out together."""
+    for first, last in sorted(accepted.conversation.deleted_spans):
+        if not any(message.role == "user" for message in accepted.transcript.messages[start - 1 : first - 1]):
+            start = max(start, last + 1)
+    return start
 
 
 def _finished_cases(recipe: Recipe, episodes: list[StoredEpisode], accepted: Accepted) -> _Kept:

@@ -441,3 +441,18 @@ def test_a_password_is_never_written_into_the_settings(episodes):
     assert done.code == 2
     assert "PGPASSWORD" in done.err
     assert "hunter2" not in done.out + done.err
+
+
+@pytest.mark.parametrize("how", ["off", "forgotten"])
+def test_a_fork_does_not_bring_back_a_session_that_was_off_or_forgotten(fire, make, monkeypatch, repo, how):
+    memory = make(db=repo / ".episodes")
+    with monkeypatch.context() as run:
+        run.setenv("EPISODES_HOOK_OFF", "1" if how == "off" else "")
+        fire(STOP, "first", log=claude_log("first"))
+    if how == "forgotten":
+        memory.forget(conversation_id="first", scope=str(repo))
+
+    for original, fork in (("first", "second"), ("second", "third")):
+        log = [line | {"forkedFrom": {"sessionId": original}} for line in claude_log(fork)]
+        assert "off or forgotten" in fire(STOP, fork, log=log).err
+    assert memory.count(scope=None) == 0

@@ -334,3 +334,13 @@ def test_outcomes_are_observed_and_only_feedback_rates_or_retires(make):
     assert (shown.state, shown.rating, shown.usefulness) == ("active", 0, -0.75)
     rated = memory.feedback(episode.id, False)
     assert (rated.state, rated.rating) == ("active", pytest.approx(-1 / 3))
+
+
+def test_a_case_after_a_deleted_one_is_learnt_though_code_cannot_tell_them_apart(make):
+    memory = make("verbatim")
+    memory.delete(remember(memory, chat("When do you open?", "At nine."), conversation_id="c").id)
+    memory.submit(
+        chat("My router drops the wifi.", "Turn band steering off."), conversation_id="c", append=True
+    )
+    memory.drain()
+    assert [episode.user_turns for episode in memory.list()] == [["My router drops the wifi."]]

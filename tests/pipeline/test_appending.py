@@ -414,3 +414,16 @@ def test_a_user_whom_the_first_release_overlooked_is_named_without_a_call(make):
     assert done.calls == 0
     assert [episode.user for episode in memory.list()] == ["ann"]
     assert memory.forget(user="ann").episodes == 1
+
+
+@pytest.mark.parametrize("has_call", [True, False], ids=["a-call", "only-text"])
+def test_a_turn_that_is_repeated_with_new_ids_is_kept_when_another_follows(make, has_call):
+    def turn(name, text):
+        asked, reply = chat(text, "Done.")
+        messages = [asked, *(tool_use("run", "1 failed", name) if has_call else []), reply]
+        return [message | {"id": f"{name}{at}"} for at, message in enumerate(messages)]
+
+    memory = make()
+    append(memory, [*turn("a", "Build it."), *turn("b", "Try again.")])
+    append(memory, [*turn("c", "Try again."), *turn("d", "Now fix it.")])
+    assert said(memory).count("Try again.") == 2

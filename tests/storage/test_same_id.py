@@ -132,3 +132,15 @@ def test_the_commands_refuse_by_default(episodes, tmp_path, command):
     assert refused.code == 1
     assert "--same-id keep_both" in refused.err
     assert episodes(*command, april, "--same-id", "keep_both").code == 0
+
+
+def test_a_bots_fixed_replies_do_not_make_two_conversations_one(make):
+    def call(request):
+        welcome = "Welcome. I am the shop's assistant, and can help you with orders, returns and your bills."
+        return chat("", welcome, request, "I have opened a case, and a colleague will write to you today.")[
+            1:
+        ]
+
+    memory = make("verbatim")
+    memory.extract_many(export(call("The kettle leaks.")))
+    assert memory.extract_many(export(call("Stop the newsletter."))).failed == 1

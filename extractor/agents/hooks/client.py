@@ -44,7 +44,8 @@ def run(flags: Mapping[str, str]) -> None:
             setup = _setup({**flags, **given}, event, repository)
             with Workspace(setup).faults_logged():
                 if context := _respond(setup, event._replace(scope=given["scope"] or str(repository))):
-                    print(answer(event, context), flush=True)
+                    # Unbuffered, or a full output would fail again at exit, with a status that blocks.
+                    os.write(1, f"{answer(event, context)}\n".encode())
 
 
 def _setup(given: Mapping[str, str | None], event: Event, repository: Path) -> Setup:

@@ -25,6 +25,7 @@ from extractor.readers.reading import GrowingLog
 from extractor.recall.result import Recall
 from extractor.recent import Recent
 from extractor.records import Message, ToolCall, Transcript
+from extractor.records.conversation import conversation_key
 from extractor.settings import app_manager, period
 from extractor.threads import DaemonPool
 
@@ -175,11 +176,27 @@ class Sessions:
         for problem in (item for item in items if isinstance(item, ReadProblem) and not item.is_warning):
             log.warning("%s", problem)
         transcripts = [item for item in items if isinstance(item, Transcript) and item.messages]
+        if any(self._is_ruled_out(one.metadata.get("forked_from"), event) for one in transcripts):
+            self._workspace.off_marker(event).touch()
+            log.warning(
+                "Session %s is not recorded: it goes on from one that was off or forgotten.", event.session
+            )
+            return
         for transcript in transcripts:
             if len(transcripts) == 1 or transcript.id == event.session:
                 messages = _with_last_reply(transcript.messages, event)
                 transcript = transcript.model_copy(update={"id": event.session, "messages": messages})
             self._submit(transcript, event, stored)
+
+    def _is_ruled_out(self, original: str | None, event: Event) -> bool:
+        """A fork's log repeats the turns of its original."""
+        if not original:
+            return False
+        with self._memory.components.catalog.read() as transaction:
+            why = transaction.tombstones.forbid(
+                conversation_key(event.scope, original), event.scope, None, None
+            )
+        return why == "forgotten" or self._workspace.off_marker(event._replace(session=original)).exists()
 
     def _submit(self, transcript: Transcript, event: Event, stored: dict[str, list[Message]]) -> None:
         """Append the new messages, so that a turn does not redact the whole session again."""
@@ -189,7 +206,9 @@ class Sessions:
         if start == len(messages) or (event.kind == "end" and not self._has_new_input(transcript, event)):
             return
         # Each message gets its place as its id, so a turn that says the same again is not taken for a resend.
-        new = [m.model_copy(update={"id": str(at)}) for at, m in enumerate(messages[start:], start)]
+        # The last stored one goes along, to show where the new ones begin.
+        sent = [*earlier[:start][-1:], *messages[start:]]
+        new = [m.model_copy(update={"id": str(at)}) for at, m in enumerate(sent, max(start - 1, 0))]
         report = self._memory.submit(
             transcript.model_copy(update={"id": name, "scope": event.scope, "messages": new}),
             after=self._after,

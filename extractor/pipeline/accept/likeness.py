@@ -95,7 +95,7 @@ def is_version_of(stored: Sequence[Message], new: Sequence[Message]) -> bool:
     """
     asked, spoken = (_surviving(stored, new, roles) for roles in ({"user"}, {"user", "assistant"}))
     # It has grown or was answered again; a question was reworded; or both, a little.
-    return asked >= 0.95 or spoken >= 0.8 or (asked >= 0.6 and spoken >= 0.5)
+    return asked >= 0.95 or (asked >= 0.3 and spoken >= 0.8) or (asked >= 0.6 and spoken >= 0.5)
 
 
 def _surviving(stored: Sequence[Message], new: Sequence[Message], roles: set[str]) -> float:

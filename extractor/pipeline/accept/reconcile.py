@@ -260,12 +260,17 @@ class _Overlap:
             was, now = _last_turn(self.stored, stored_end), _last_turn(self.incoming, end)
             has_new_call = bool(_call_ids(was)) and not _call_ids(now[-len(was) :]) <= _call_ids(was)
             has_new_result = self._has_new_result(was, now)
+            has_new_id = ids_differ(was[-1].id, now[-1].id)
             turns = bisect.bisect_left(questions, end)
             if turns < len(questions):
-                # A further turn follows, and some clients give their history fresh ids each time.
-                is_another = has_new_call and has_new_result
+                # A further turn follows, and some clients give their history fresh ids each time. They
+                # keep the ids of calls, though, and mostly send more than the last turn.
+                is_lone = turns <= 1 and (
+                    has_new_call if _call_ids(was) else has_new_id and stored_end > len(was)
+                )
+                is_another = is_lone or (has_new_call and has_new_result)
             else:
-                is_another = has_new_call or (turns <= 1 and ids_differ(was[-1].id, now[-1].id))
+                is_another = has_new_call or (turns <= 1 and has_new_id)
             if is_another or (is_everything and not is_convincing):
                 continue
             if not (is_everything and has_new_result):

@@ -21,6 +21,7 @@ from extractor.pipeline.accept.likeness import (
 )
 from extractor.pipeline.accept.reconcile import Alignment, align
 from extractor.privacy.redact import Redaction, Redactor
+from extractor.readers.options import MAX_MESSAGES
 from extractor.records import Message, StoredEpisode, Transcript
 from extractor.records.base import digest
 from extractor.records.conversation import REDACTION_VERSION, Conversation, conversation_key
@@ -29,7 +30,6 @@ from extractor.text import facts
 from extractor.text.injected import without_injected
 
 MAX_CHARACTERS = 20_000_000
-MAX_MESSAGES = 100_000
 LIVE_SECONDS = 15 * 60
 LIVE_BYTES = 64_000_000
 _BYTES_PER_MESSAGE = 1000
