@@ -70,7 +70,7 @@ class EpisodeManager:
         keep_system: Send system messages to the model too.
         metadata_fns: Each is called with an episode and its transcript, and fills that metadata key.
         preferences: Also find users' preferences, with a second call for each conversation.
-        concurrency: Calls at once in batches and workers: 16, or 1 for a local model.
+        concurrency: Calls at once in batches and workers: 16, or fewer for a model on this machine.
         rpm: Requests a minute, for a provider that does not report its limits.
         tpm: Tokens a minute, likewise.
     """
@@ -238,7 +238,11 @@ class EpisodeManager:
     def drain(self, *, due_only: bool = False) -> Summary:
         """Extract everything that is pending, now, and return the counts and the cost.
 
-        `due_only` leaves the conversations that are still waiting out `after`.
+        It leaves what a cost cap or a batch holds, and with `due_only` what is still waiting out `after`.
+
+        Raises:
+            PausedError: A daily limit or the budget is reached.
+            SetupError: As for `extract`.
         """
         return self.components.jobs.drain(due_only=due_only)
 
@@ -506,8 +510,8 @@ class EpisodeManager:
     ) -> StoredEpisode:
         """Change the given fields and return the episode. What a person decided survives reprocessing.
 
-        `steps` replaces all steps. `state="active"` restores a retired episode as it was, with its flag.
-        `based_on` is the episode as you read it.
+        `steps` replaces all steps, and `metadata` is merged. `state="active"` restores a retired episode as
+        it was, with its flag. `based_on` is the episode as you read it.
 
         Raises:
             NotFoundError: There is no such episode.
@@ -573,15 +577,18 @@ class EpisodeManager:
     ) -> Removed:
         """Erase a conversation, a user or a scope for good, and return how much was removed.
 
-        `scope` narrows the other two; `user` alone spans all scopes.
+        A conversation is looked for in `scope`, or else in "default". `user` spans all scopes without one.
 
         Raises:
-            InputError: Nothing is named, or an argument is None or empty, which would widen what is erased.
+            InputError: Nothing is named, both a conversation and a user are, or an argument is None or empty.
         """
         chosen = selection(**arguments.to_given_ids(conversation_id=conversation_id, user=user, scope=scope))
         if not (chosen.key or chosen.user):
             log.warning("Forgetting the whole scope %s, since no user or conversation was named.", scope)
-        return self.components.eraser.forget(chosen)
+        removed = self.components.eraser.forget(chosen)
+        if chosen.key and not removed.conversations:
+            log.warning("Scope %s has no conversation %s. Is it in another?", chosen.scope, conversation_id)
+        return removed
 
     def prune(
         self, *, keep_transcripts: timedelta | None = None, keep_episodes: timedelta | None = None

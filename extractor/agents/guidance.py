@@ -20,7 +20,7 @@ class Guidance:
     """What memory adds to one model call. It extends the last call's, so the prompt cache stays valid."""
 
     system: str = ""
-    """The block for the end of the system prompt. It is the same on every call of a conversation."""
+    """The block for the end of the system prompt. It comes by the third user turn, and then stays."""
     notes: Mapping[int, str] = field(default_factory=dict)
     """What came later, by the index of the message that it follows."""
 

@@ -177,7 +177,7 @@ def forget(
     user: Annotated[str | None, typer.Option(help="A user: in every scope, unless --scope is given.")] = None,
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask.")] = False,
 ) -> None:
-    """Erase a conversation, a user or a scope for good. A later import does not bring it back."""
+    """Erase a conversation, a user or a scope for good. A later import here does not bring it back."""
     # A scope from the environment finds a conversation, but never narrows a user or is erased itself.
     scope = call.settings.scope if conversation else call.flags.get("scope")
     memory = call.memory()

@@ -10,6 +10,7 @@ import typer
 from extractor.cli import filters, reading
 from extractor.cli.invocation import RECIPE, REDACTION, SCOPE, Invocation, command
 from extractor.cli.output import Progress, notice, print_json, print_table, say
+from extractor.errors import InputError
 from extractor.records import StoredEpisode, Transcript
 from extractor.records.conversation import SameId
 from extractor.records.report import MemoryStatus, Preview, Summary
@@ -97,6 +98,8 @@ def reprocess(
     """Extract stored transcripts again after a change of model, prompt or schema."""
     from extractor.arguments import Listing, to_filters
 
+    if preview and (batch or max_cost is not None):
+        raise InputError("--preview calls the model directly, so leave out --batch and --max-cost.")
     memory = call.memory()
     scope = {"scope": None if all_scopes else call.scope}
     where = cast("Listing", {**filters.where(since, until, outcomes, tags, metadata), **scope})

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from extractor.cli.output import notice
-from extractor.errors import SetupError
+from extractor.errors import InputError, SetupError
 from extractor.settings import app_manager, load_settings
 
 if TYPE_CHECKING:
@@ -48,7 +48,9 @@ RECIPE = {
     "preferences": _setting(
         bool, "--preferences", "Also find users' preferences, with a second call.", _MODEL
     ),
-    "concurrency": _setting(int, "--concurrency", "Calls at once. Default: 16, or 1 for local.", _MODEL),
+    "concurrency": _setting(
+        int, "--concurrency", "Calls at once. Default: 16; less for local models.", _MODEL
+    ),
     **EMBEDDING,
 }
 RETENTION = {
@@ -75,8 +77,8 @@ class Invocation:
     def manager_options(self) -> dict[str, Any]:
         return self.settings.model_dump(include={*RECIPE, *REDACTION})
 
-    def memory(self, *, create: bool = False) -> "EpisodeManager":
-        """Without `create`, a folder that does not exist reads as empty and is not made."""
+    def memory(self, *, create: bool = False, must_exist: bool = False) -> "EpisodeManager":
+        """Without `create`, a folder that does not exist is not made. It reads as empty, or is refused."""
         from extractor.manager import EpisodeManager
 
         settings = self.settings
@@ -84,6 +86,8 @@ class Invocation:
             return self._cleanup.enter_context(self._app(settings.app))
         db = settings.db
         if not create and "://" not in db and not Path(db).expanduser().exists():
+            if must_exist:
+                raise InputError(f"There is no memory at {db}, so nothing was done. Check --db.")
             notice(f"There is no memory at {db} yet.")
             db = self._cleanup.enter_context(tempfile.TemporaryDirectory())
         return self._cleanup.enter_context(EpisodeManager(db=db, **self.manager_options))

@@ -33,7 +33,8 @@ def export(
     from extractor.transfer.exports import export_file
 
     problems: list[str] = []
-    records = export_file(call.memory().components.catalog, path, call.flags.get("scope"), problems.append)
+    catalog = call.memory(must_exist=True).components.catalog  # An empty export could replace a backup.
+    records = export_file(catalog, path, call.flags.get("scope"), problems.append)
     for problem in problems:
         notice(problem)
     if call.as_json and path != "-":
@@ -57,16 +58,17 @@ def import_(
 
 @command()
 def reindex(
-    call: Invocation, embeddings: Annotated[str, typer.Argument(help="The new embedding model's name.")]
+    call: Invocation,
+    embeddings: Annotated[str | None, typer.Argument(help="A new embedding model's name.")] = None,
 ) -> None:
-    """Change the embedding model. Recall keeps working until the switch."""
+    """Embed every episode again, or change the embedding model. Recall keeps working until the switch."""
     memory = call.memory()
     with Progress("Embedding") as progress:
         episodes = memory.components.index.reindex(embeddings, progress.update)
     if call.as_json:
         print_json({"episodes": episodes})
     else:
-        say(f"Indexed {count(episodes, 'episode')} with {embeddings}.")
+        say(f"Indexed {count(episodes, 'episode')} with {embeddings or 'the same model'}.")
 
 
 @command(SCOPE, _SCHEMA, EMBEDDING, REDACTION)

@@ -112,7 +112,7 @@ def retry(
         bool, typer.Option("--capped", help="Also hand to the workers what a --max-cost left pending.")
     ] = False,
 ) -> None:
-    """Try failed and delayed conversations now, in every scope unless --scope is given."""
+    """Try failed and delayed conversations now, in every scope unless one is set."""
     requeued = call.memory().retry(scope=call.settings.scope, capped=capped)
     if call.as_json:
         print_json({"requeued": requeued})
@@ -144,7 +144,7 @@ def budget(
 
 @command(SCOPE)
 def status(call: Invocation) -> None:
-    """Show the counts, the queue, failures, tokens and cost, of every scope unless --scope is given."""
+    """Show the counts, the queue, failures, tokens and cost, of every scope unless one is set."""
     found = call.memory().status(scope=call.settings.scope)
     if found.pending > found.in_batches + found.capped and not found.workers:
         notice("No worker is alive, so pending conversations wait. Start one with `episodes worker`.")

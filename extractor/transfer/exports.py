@@ -245,6 +245,10 @@ class Importer:
         if version == 1:
             # Release 0.1 had only strict sharing, and an import must not show more than it did.
             settings[SHARING] = "strict"
+        with self.catalog.read() as transaction:
+            if transaction.conversations.page(None, None):
+                # A db that is in use must not come to show more, nor to stop at another's budget.
+                settings = {k: v for k, v in settings.items() if k != "daily_budget" and v != "whole"}
         for name, value in settings.items():
             settled = self.catalog.settle(name, value)
             if name == SCHEMA_SETTING and settled["shape"] != value["shape"]:

@@ -227,3 +227,18 @@ def test_other_files_are_refused(make, tmp_path):
         make().import_from(tmp_path / "newer.jsonl")
     with pytest.raises(InputError, match="episodes extract"):
         make().import_from(SUPPORT)
+
+
+def test_an_import_neither_opens_up_nor_caps_a_db_that_is_in_use(make, tmp_path):
+    source, target = make(db=tmp_path / "source"), make()
+    source.sharing, source.daily_budget = "whole", 1
+    source.export_to(tmp_path / "export.jsonl")
+    target.extract(PARCEL, user="ann")
+    target.import_from(tmp_path / "export.jsonl")
+    assert (target.sharing, target.daily_budget) == ("depersonalised", None)
+
+
+def test_a_mistyped_db_does_not_replace_a_backup(episodes, tmp_path):
+    (tmp_path / "backup.jsonl").write_text("yesterday's")
+    assert episodes("export", "backup.jsonl", "--db", "mistyped").code == 2
+    assert (tmp_path / "backup.jsonl").read_text() == "yesterday's"
