@@ -67,7 +67,8 @@ def cli_page():
     lines = [
         "# Command line",
         "",
-        f"{NOTICE} Every command takes `--db` and `--json`; see also [settings](settings.md).",
+        f"{NOTICE} Every command takes `--db`, and all but `hook` take `--json`. "
+        "See also [settings](settings.md).",
     ]
     rows_above = set()
     for name, command in commands.items():
@@ -152,7 +153,7 @@ def api_page():
     lines = [
         "# Python API",
         "",
-        f"{NOTICE} Names come from `extractor` unless a module is given; anything else is private.",
+        f"{NOTICE} Names come from `extractor` unless a module is given; what no page shows is private.",
     ]
     for title, cls in CLASSES.items():
         lines += _class_section(title, cls)

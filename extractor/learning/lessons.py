@@ -53,7 +53,7 @@ class Lessons:
     def list(
         self, about: str | None = None, *, scope: str = DEFAULT_SCOPE, include_past: bool = False
     ) -> builtins.list[Lesson]:
-        """Return the lessons that are recalled, newest first.
+        """Return the hypotheses and the verified lessons, newest first.
 
         `about` keeps those that share a word with a topic, or its meaning, best first. `include_past` adds
         the proposed, superseded and withdrawn ones.
@@ -91,7 +91,7 @@ class Lessons:
         pinned: bool = False,
         replaces: Lesson | str | None = None,
     ) -> Lesson:
-        """Add a fact in the form of a lesson. Adding it again does not undo a withdrawal.
+        """Add a fact in the form of a lesson. The same texts and source again do not undo a withdrawal.
 
         Args:
             applies_when: The situation, by which recall finds it.
@@ -164,7 +164,7 @@ class Lessons:
             return transaction.lessons.change(transaction.lessons.get(lesson_id, lock=True), pinned=False)
 
     def withdraw(self, lesson_id: str, *, reason: str | None = None) -> Lesson:
-        """Take a lesson out of recall. Any that is later written like it waits for a person.
+        """Take a lesson out of recall. A like one from `consolidate` or a task waits for a person.
 
         `reason` is kept as its `state_reason`. Raises `InputError` if it is superseded.
         """

@@ -80,7 +80,7 @@ def set_outcome(caller: Admitted, id: Id, report: shapes.OutcomeReport) -> shape
 
 @router.post("/recall", dependencies=NO_QUERY)
 def recall(caller: Admitted, asked: shapes.RecallRequest) -> shapes.Recalled:
-    """What bears on a situation, and the prompt block. Only the details of `user` are in it."""
+    """What bears on a situation, and the prompt block. Other users' episodes appear as sharing allows."""
     options = asked.model_dump(exclude={"query", "scope", "max_tokens", "format"})
     scope = caller.scope(asked.scope)
     found = caller.memory.recall(_query(asked.query), scope=scope, record=caller.can_write, **options)

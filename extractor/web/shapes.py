@@ -146,7 +146,7 @@ class RecallRequest(Narrowing):
 class Recalled(BaseModel):
     """Each list is best first."""
 
-    prompt: str = Field(description="Append it to the system prompt. It holds no other user's details.")
+    prompt: str = Field(description="Append it to the system prompt. It follows the db's sharing.")
     episodes: list[Hit]
     warnings: list[Hit]
     takeaways: list[Takeaway] = Field(description="Further cases, a line each.")
