@@ -2,24 +2,32 @@
 
 import os
 import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from extractor.errors import InputError
 
 
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a draft, which takes the file's place once it is whole. It goes through a link."""
+    target = path.resolve()
+    with tempfile.TemporaryDirectory(".partial", f".{target.name}.", target.parent) as folder:
+        yield (draft := Path(folder, target.name))
+        with draft.open("ab") as written:
+            os.fsync(written)
+        draft.replace(target)
+
+
 def replace_file(path: Path, data: bytes) -> None:
     """Whole or not at all, with its permissions, and through a link: CLAUDE.md is often one to AGENTS.md."""
-    target = path.resolve()
-    draft = target.with_name(f".{target.name}.{os.getpid()}")
     try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft.touch()
-        try:
-            if target.exists():
-                shutil.copymode(target, draft)
+        path.resolve().parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as draft:
             draft.write_bytes(data)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+            if path.exists():
+                shutil.copymode(path, draft)
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error.strerror}.") from error

@@ -16,7 +16,6 @@ from extractor.pipeline.commit.eraser import selection
 from extractor.records import Outcome, Step, StoredEpisode
 from extractor.records.knowledge import Lesson, Retired
 from extractor.records.report import Removed
-from extractor.settings import period
 from extractor.text.strings import count, shorten
 
 PREVIEWED = 20
@@ -38,7 +37,7 @@ def approve(call: Invocation, ids: Ids) -> None:
             _print_changed(call, "Approved", record)
 
 
-@command(SCOPE, REDACTION)
+@command(filters.FILTERS, SCOPE, REDACTION)
 def retire(
     call: Invocation,
     ids: Annotated[
@@ -51,23 +50,18 @@ def retire(
     reason: Annotated[str | None, typer.Option(help="Such as: the refund rule changed on 1 March.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would be retired.")] = False,
     user: filters.User = None,
-    since: filters.Since = None,
-    until: filters.Until = None,
-    outcomes: filters.Outcomes = None,
-    tags: filters.Tags = None,
-    metadata: filters.Metadata = None,
     all_scopes: filters.AllScopes = False,
 ) -> None:
     """Take episodes or lessons out of recall, reversibly: by id, or all that teach an old rule."""
     if bool(ids) == (matching is not None):
         raise InputError("Say what to retire: either ids, or --matching with a phrase or a tool's name.")
-    if ids and any((user, since, until, outcomes, tags, metadata, all_scopes)):
+    if ids and (user or all_scopes or any(map(call.flags.get, filters.FILTERS))):
         raise InputError("Filters go with --matching, and not with ids.")
     memory = call.memory()
     corrections = memory.components.corrections
     verb = "Would retire" if dry_run else "Retired"
     if matching is not None:
-        where = filters.where(since, until, outcomes, tags, metadata)
+        where = filters.where(call.flags)
         scope = None if all_scopes else call.scope
         found = memory.retire(matching, reason=reason, dry_run=dry_run, scope=scope, user=user, **where)
         _print_retired(call, verb, found)
@@ -197,11 +191,9 @@ def forget(
 @command(RETENTION)
 def prune(call: Invocation) -> None:
     """Drop transcripts or conversations past their retention period, in every scope."""
-    transcripts = period(call.settings.keep_transcripts)
-    episodes = period(call.settings.keep_episodes)
-    if transcripts is None and episodes is None:
+    if set(call.retention.values()) == {None}:
         raise InputError("Give --keep-transcripts, --keep-episodes or both, such as 90d.")
-    _print_removed(call, call.memory().prune(keep_transcripts=transcripts, keep_episodes=episodes))
+    _print_removed(call, call.memory().prune(**call.retention))
 
 
 def _is_lesson(name: str) -> bool:

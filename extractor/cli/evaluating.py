@@ -10,14 +10,7 @@ from extractor.cli import filters
 from extractor.cli.extracting import MaxCost
 from extractor.cli.invocation import RECIPE, REDACTION, SCOPE, Invocation, command
 from extractor.cli.output import Progress, notice, print_json, print_table, say
-from extractor.cli.reading import (
-    AgentOption,
-    ColumnsOption,
-    DateOrderOption,
-    FormatOption,
-    Paths,
-    read_options,
-)
+from extractor.cli.reading import READING, Paths, read_options
 from extractor.errors import InputError, SetupError
 from extractor.text.strings import count, dollars
 
@@ -35,7 +28,7 @@ def _option(text: str, panel: str, *flags: str) -> Any:
     return typer.Option(*flags, help=text, rich_help_panel=panel)
 
 
-@command(RECIPE, REDACTION)
+@command(READING, RECIPE, REDACTION)
 def evaluate(
     call: Invocation,
     paths: Paths,
@@ -68,10 +61,6 @@ def evaluate(
     report: Annotated[Path | None, typer.Option(help="The HTML report. Default: in --work.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only estimate the cost.")] = False,
     max_cost: MaxCost = None,
-    format: FormatOption = None,
-    columns: ColumnsOption = None,
-    agent: AgentOption = None,
-    date_order: DateOrderOption = None,
 ) -> None:
     """Measure whether memory would help on your logs. It leaves --db alone, and resumes when run again."""
     given = dict(locals())
@@ -85,7 +74,7 @@ def evaluate(
     mode = _choose_mode(call, no_model)
     given |= {"mode": mode, "turns": _DEFAULT_TURNS[mode] if turns is None else turns}
     settings = validated(Settings, **{name: given[name] for name in Settings.model_fields})
-    items = list(read(paths, read_options(format, columns, agent, date_order)))
+    items = list(read(paths, read_options(call.flags)))
     problems = [item for item in items if isinstance(item, ReadProblem)]
     for problem in problems:
         notice(str(problem))
@@ -121,13 +110,13 @@ def evaluate(
         raise typer.Exit(1)
 
 
-@command(SCOPE)
-def impact(call: Invocation, since: filters.Since = None, until: filters.Until = None) -> None:
+@command(filters.PERIOD, SCOPE)
+def impact(call: Invocation) -> None:
     """Compare the conversations that had memory with those that a holdout kept from it."""
     from extractor.arguments import Where, to_filters
     from extractor.evaluation.impact import measure_impact
 
-    period = to_filters(filters.where(since, until, None, None, None), Where, scope=call.scope)
+    period = to_filters(filters.where(call.flags), Where, scope=call.scope)
     found = measure_impact(call.memory().components.catalog, period)
     if call.as_json:
         print_json(found.model_dump(mode="json") | {"verdict": found.verdict})

@@ -35,7 +35,7 @@ SameIdOption = Annotated[
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Estimate tokens and cost; call nothing.")]
 
 
-@command(SCOPE, RECIPE, REDACTION)
+@command(reading.READING, SCOPE, RECIPE, REDACTION)
 def extract(
     call: Invocation,
     paths: reading.Paths,
@@ -45,14 +45,10 @@ def extract(
     no_wait: NoWait = False,
     restore: Restore = False,
     same_id: SameIdOption = "refuse",
-    format: reading.FormatOption = None,
-    columns: reading.ColumnsOption = None,
-    agent: reading.AgentOption = None,
-    date_order: reading.DateOrderOption = None,
 ) -> None:
     """Extract episodes from chat logs now. Run it again to resume; what is done costs nothing."""
     progress = Progress("Estimating" if dry_run else "Extracting")
-    items = read_with_progress(paths, reading.read_options(format, columns, agent, date_order), progress)
+    items = read_with_progress(paths, reading.read_options(call.flags), progress)
     if not (dry_run or batch):
         call.fall_back_to_local()
     memory = call.memory(create=not dry_run)
@@ -78,7 +74,7 @@ def extract(
     finish(call, summary, pending_is_fine=dry_run or no_wait)
 
 
-@command(SCOPE, RECIPE)
+@command(filters.FILTERS, SCOPE, RECIPE)
 def reprocess(
     call: Invocation,
     force: Annotated[bool, typer.Option("--force", help="Also those that this recipe wrote.")] = False,
@@ -88,11 +84,6 @@ def reprocess(
     max_cost: MaxCost = None,
     batch: Batch = False,
     no_wait: NoWait = False,
-    since: filters.Since = None,
-    until: filters.Until = None,
-    outcomes: filters.Outcomes = None,
-    tags: filters.Tags = None,
-    metadata: filters.Metadata = None,
     all_scopes: filters.AllScopes = False,
 ) -> None:
     """Extract stored transcripts again after a change of model, prompt or schema."""
@@ -102,7 +93,7 @@ def reprocess(
         raise InputError("--preview calls the model directly, so leave out --batch and --max-cost.")
     memory = call.memory()
     scope = {"scope": None if all_scopes else call.scope}
-    where = cast("Listing", {**filters.where(since, until, outcomes, tags, metadata), **scope})
+    where = cast("Listing", {**filters.where(call.flags), **scope})
     chosen = to_filters(where, Listing)
     if not (total := memory.components.jobs.count_stale(chosen, force)):
         hint = "" if force else " --force takes current ones too."

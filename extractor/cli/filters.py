@@ -17,16 +17,23 @@ OUTCOMES_HELP = "success, partial, failure or unknown."
 
 _PANEL = "Filters"
 
-Since = Annotated[
-    str | None, typer.Option(help="From this time on: yesterday, 7d or 2026-03-01.", rich_help_panel=_PANEL)
-]
+
+def _filter(kind: Any, flag: str, text: str) -> Any:
+    return Annotated[kind | None, typer.Option(flag, help=text, rich_help_panel=_PANEL)]
+
+
+PERIOD = {
+    "since": _filter(str, "--since", "From this time on: yesterday, 7d or 2026-03-01."),
+    "until": _filter(str, "--until", "Before this time."),
+}
+FILTERS = PERIOD | {
+    "outcome": _filter(list[str], "--outcome", OUTCOMES_HELP),
+    "tags": _filter(list[str], "--tag", "Must have this tag."),
+    "metadata": _filter(list[str], "--metadata", "Must have this key=value."),
+}
+"""A group of options for `command`, which `where` reads."""
+
 User = Annotated[str | None, typer.Option(help="Only this user's.", rich_help_panel=_PANEL)]
-Until = Annotated[str | None, typer.Option(help="Before this time.", rich_help_panel=_PANEL)]
-Outcomes = Annotated[list[str] | None, typer.Option("--outcome", help=OUTCOMES_HELP, rich_help_panel=_PANEL)]
-Tags = Annotated[list[str] | None, typer.Option("--tag", help="Must have this tag.", rich_help_panel=_PANEL)]
-Metadata = Annotated[
-    list[str] | None, typer.Option("--metadata", help="Must have this key=value.", rich_help_panel=_PANEL)
-]
 AllScopes = Annotated[
     bool, typer.Option("--all-scopes", help="Every scope, not just one.", rich_help_panel=_PANEL)
 ]
@@ -67,19 +74,11 @@ def as_value(text: str) -> Any:
         return text
 
 
-def where(
-    since: str | None,
-    until: str | None,
-    outcomes: list[str] | None,
-    tags: list[str] | None,
-    metadata: list[str] | None,
-) -> "Where":
-    start = moment(since)
-    end = moment(until)
+def where(flags: dict[str, Any]) -> "Where":
+    start, end = moment(flags.get("since")), moment(flags.get("until"))
     if start and start == end:
         # "From yesterday until yesterday" means that day, which may have 23 hours or 25.
         end = (start.replace(tzinfo=None) + timedelta(days=1)).astimezone()
-    values = {key: as_value(value) for key, value in pairs(metadata, "--metadata").items()}
-    return cast(
-        "Where", {"since": start, "until": end, "outcome": outcomes, "tags": tags, "metadata": values}
-    )
+    values = {key: as_value(value) for key, value in pairs(flags.get("metadata"), "--metadata").items()}
+    labels = {name: flags.get(name) for name in ("outcome", "tags")}
+    return cast("Where", {"since": start, "until": end, "metadata": values, **labels})

@@ -13,7 +13,7 @@ import typer
 
 from extractor.cli.output import notice
 from extractor.errors import InputError, SetupError
-from extractor.settings import app_manager, load_settings
+from extractor.settings import Settings, app_manager, load_settings, period
 
 if TYPE_CHECKING:
     from extractor.manager import EpisodeManager
@@ -67,7 +67,7 @@ class Invocation:
         self.flags = flags
         self.as_json = as_json
         self._cleanup = cleanup
-        self.settings = load_settings(flags)
+        self.settings = load_settings({name: flags[name] for name in flags.keys() & Settings.model_fields})
 
     @property
     def scope(self) -> str:
@@ -76,6 +76,10 @@ class Invocation:
     @property
     def manager_options(self) -> dict[str, Any]:
         return self.settings.model_dump(include={*RECIPE, *REDACTION})
+
+    @property
+    def retention(self) -> dict[str, Any]:
+        return {name: period(getattr(self.settings, name)) for name in RETENTION}
 
     def memory(self, *, create: bool = False, must_exist: bool = False) -> "EpisodeManager":
         """Without `create`, a folder that does not exist is not made. It reads as empty, or is refused."""

@@ -9,7 +9,6 @@ from extractor.cli import filters
 from extractor.cli.invocation import MODEL, REDACTION, SCOPE, Invocation, command
 from extractor.cli.output import Progress, notice, print_json, print_table, say
 from extractor.cli.views import print_lessons
-from extractor.errors import InputError
 from extractor.learning.consolidate import MIN_SUPPORT
 from extractor.learning.playbook import MAX_TOKENS, write_section, write_skill
 from extractor.text.strings import count
@@ -92,10 +91,7 @@ def playbook(
     skill: Annotated[Path | None, typer.Option(help="Write it as an Agent Skill in this folder.")] = None,
 ) -> None:
     """Print a scope's know-how as Markdown, in the form that any user may see. It needs no model."""
-    memory = call.memory()
-    db = call.settings.db
-    if (into or skill) and not (call.settings.app or "://" in db or Path(db).expanduser().exists()):
-        raise InputError("No file was written, since that would empty its playbook. Check --db.")
+    memory = call.memory(must_exist=bool(into or skill))  # An empty playbook could replace a good one.
     text = memory.playbook(scope=call.scope, max_tokens=max_tokens)
     changed = {}
     if skill:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 TABLE_ROWS = 50
 
 
-@command(SCOPE)
+@command(filters.FILTERS, SCOPE)
 def list_episodes(
     call: Invocation,
     limit: Annotated[
@@ -34,17 +34,12 @@ def list_episodes(
     matching: Annotated[
         str | None, typer.Option(help="Has this phrase, or calls this tool.", rich_help_panel="Filters")
     ] = None,
-    since: filters.Since = None,
-    until: filters.Until = None,
-    outcomes: filters.Outcomes = None,
-    tags: filters.Tags = None,
-    metadata: filters.Metadata = None,
     all_scopes: filters.AllScopes = False,
 ) -> None:
     """List episodes, newest first."""
     memory = call.memory()
     scope = None if all_scopes else call.scope
-    where = filters.where(since, until, outcomes, tags, metadata)
+    where = filters.where(call.flags)
     chosen = to_filters(where, Where, scope=scope, user=user, states=(state,) if state else ())
     newest_first = memory.components.catalog.stream(
         lambda transaction, last: transaction.browsing.batch(chosen, matching, last)

@@ -16,7 +16,7 @@ from extractor.settings import period
 from extractor.text.strings import count, dollars
 
 
-@command(SCOPE, REDACTION)
+@command(reading.READING, SCOPE, REDACTION)
 def submit(
     call: Invocation,
     paths: reading.Paths,
@@ -25,10 +25,6 @@ def submit(
     ] = None,
     restore: extracting.Restore = False,
     same_id: extracting.SameIdOption = "refuse",
-    format: reading.FormatOption = None,
-    columns: reading.ColumnsOption = None,
-    agent: reading.AgentOption = None,
-    date_order: reading.DateOrderOption = None,
 ) -> None:
     """Store conversations durably for a worker. No model is loaded."""
     from extractor.arguments import to_transcripts
@@ -37,9 +33,7 @@ def submit(
     wait = period(after)
     summary = Summary()
     progress = Progress("Submitting")
-    items = extracting.read_with_progress(
-        paths, reading.read_options(format, columns, agent, date_order), progress
-    )
+    items = extracting.read_with_progress(paths, reading.read_options(call.flags), progress)
     memory = call.memory(create=True)
 
     def submit_one(transcript: Transcript) -> Report:
@@ -71,11 +65,7 @@ def worker(
 ) -> None:
     """Extract what is submitted. SIGTERM or Ctrl-C finishes or returns the jobs in hand."""
     memory = call.memory(create=True)
-    running = memory.worker(
-        consolidate=consolidate,
-        keep_transcripts=period(call.settings.keep_transcripts),
-        keep_episodes=period(call.settings.keep_episodes),
-    )
+    running = memory.worker(consolidate=consolidate, **call.retention)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if until_idle or drain:
         memory.components.model.check()

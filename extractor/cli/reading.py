@@ -2,9 +2,9 @@
 
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -33,20 +33,25 @@ FormatOption = Annotated[str | None, _input_option("--format", help=_FORMAT)]
 ColumnsOption = Annotated[list[str] | None, _input_option("--columns", help=_COLUMNS)]
 AgentOption = Annotated[list[str] | None, _input_option("--agent", help=_AGENT)]
 DateOrderOption = Annotated[str | None, _input_option("--date-order", help=_DATE_ORDER)]
+READING = {
+    "format": FormatOption,
+    "columns": ColumnsOption,
+    "agent": AgentOption,
+    "date_order": DateOrderOption,
+}
 
 
-def read_options(
-    format: str | None, columns: Sequence[str] | None, agent: Sequence[str] | None, date_order: str | None
-) -> "ReadOptions":
+def read_options(flags: Mapping[str, Any]) -> "ReadOptions":
     """The four input flags as `ReadOptions`."""
     from extractor.readers import ReadOptions
     from extractor.readers.options import typed_agents, typed_columns
 
+    format, columns, agent, date_order = map(flags.get, READING)
     return ReadOptions(
         format=format.lower() if format else None,
         columns=typed_columns(columns or (), "--columns"),
         agents=typed_agents(agent or ()),
-        date_order=cast(Any, date_order.lower()) if date_order else None,
+        date_order=date_order.lower() if date_order else None,
     )
 
 
@@ -62,8 +67,9 @@ def read_command(
     """Show the conversations in files as they are understood. No model, no db and no redaction."""
     from extractor.readers import ReadProblem, read
 
+    flags = {"format": format, "columns": columns, "agent": agent, "date_order": date_order}
     conversations = failures = 0
-    for item in read(paths, read_options(format, columns, agent, date_order)):
+    for item in read(paths, read_options(flags)):
         if isinstance(item, ReadProblem):
             failures += not item.is_warning
             typer.echo(str(item), err=True)

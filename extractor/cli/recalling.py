@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from extractor.recall.result import Recall
 
 
-@command(SCOPE, EMBEDDING)
+@command(filters.FILTERS, SCOPE, EMBEDDING)
 def recall(
     call: Invocation,
     text: Annotated[
@@ -44,11 +44,6 @@ def recall(
     from_user: Annotated[
         str | None, typer.Option(help="Only this user's episodes.", rich_help_panel="Filters")
     ] = None,
-    since: filters.Since = None,
-    until: filters.Until = None,
-    outcomes: filters.Outcomes = None,
-    tags: filters.Tags = None,
-    metadata: filters.Metadata = None,
 ) -> None:
     """Find past episodes like a situation, and print the block for the prompt."""
     if (text is not None) + (conversations is not None) + recent != 1:
@@ -57,7 +52,7 @@ def recall(
         text = sys.stdin.buffer.read().decode(errors="replace")
         if not text.strip():
             raise InputError("Standard input is empty. Pipe the situation or the error into it.")
-    where = filters.where(since, until, outcomes, tags, metadata)
+    where = filters.where(call.flags)
     memory = call.memory()
     ask = functools.partial(
         memory.recall,

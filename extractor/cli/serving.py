@@ -13,7 +13,6 @@ import typer
 from extractor.cli.invocation import RECIPE, REDACTION, RETENTION, SCOPE, Invocation, command
 from extractor.cli.output import notice, print_json, say
 from extractor.errors import SetupError, needs_extra
-from extractor.settings import period
 
 if TYPE_CHECKING:
     from extractor.manager import EpisodeManager
@@ -46,8 +45,7 @@ def serve(
         from extractor.web.tokens import Tokens
 
     tokens = Tokens(secrets or _tokens_from_environment())
-    transcripts = period(call.settings.keep_transcripts)
-    episodes = period(call.settings.keep_episodes)
+    retention = call.retention
     if no_worker and call.flags.keys() & RETENTION.keys():
         raise SetupError("The worker does the pruning. Leave out --no-worker, or use `episodes prune`.")
     with listen(host, port, tokens) as listener:
@@ -58,7 +56,7 @@ def serve(
                 memory.components.model.check()
             except SetupError as error:
                 raise SetupError(f"{error} To serve without extracting, add --no-worker.") from error
-            worker = memory.worker(keep_transcripts=transcripts, keep_episodes=episodes)
+            worker = memory.worker(**retention)
         # A db that cannot be opened is reported now, not by the first request.
         memory.components.catalog.open_store()
         signal.signal(signal.SIGTERM, signal.default_int_handler)

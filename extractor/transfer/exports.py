@@ -11,7 +11,6 @@ import logging
 import os
 import stat
 import sys
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ import orjson
 from pydantic import BaseModel, ValidationError
 
 from extractor.errors import DamagedError, InputError, SetupError, describe_invalid
+from extractor.files import replacing
 from extractor.learning.lifecycle import revise_lessons_citing
 from extractor.pipeline.accept.acceptor import Acceptor
 from extractor.pipeline.commit.committer import Committer, Stored
@@ -109,15 +109,10 @@ def _private_file(path: str | os.PathLike[str]) -> Iterator[IO[bytes] | Buffered
             with target.open("wb") as pipe:
                 yield pipe
             return
-        real = target.resolve()
-        with tempfile.TemporaryDirectory(".partial", f".{real.name}.", real.parent) as folder:
-            partial = Path(folder, real.name)
+        with replacing(target) as partial:
             partial.touch(0o600)
             with gzip.open(partial, "wb") if target.suffix == ".gz" else partial.open("wb") as file:
                 yield file
-            with partial.open("ab") as written:
-                os.fsync(written)
-            partial.replace(real)
     except OSError as error:
         raise InputError(f"Cannot write {target}: {error.strerror}.") from error
 

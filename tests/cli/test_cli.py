@@ -248,3 +248,10 @@ def test_a_listing_survives_a_console_with_a_legacy_code_page(make, tmp_path, mo
         out, _ = listing.communicate()
     assert listing.returncode == 0
     assert "My parcel is late ?" in out
+
+
+def test_slips_that_would_do_nothing_or_overspend_are_named(episodes, make):
+    make("verbatim", db=".episodes").extract(PARCEL, conversation_id="c", scope="shop")
+    assert "Is it in another?" in episodes("forget", "--conversation", "c", "--yes").err
+    assert "leave out --batch and --max-cost" in episodes("reprocess", "--preview", 1, "--max-cost", 1).err
+    assert episodes("reindex", "--json").json == {"episodes": 1}

@@ -41,10 +41,13 @@ def test_a_failure_exits_with_1_and_a_warning_with_0(save, ending, exit_code):
 
 
 def test_flags_become_options():
-    options = read_options("CSV", ["Text=Body, plain, speaker=From", "time=At"], ["Lee, Sam", "Bot"], "DMY")
+    columns = ["Text=Body, plain, speaker=From", "time=At"]
+    options = read_options(
+        {"format": "CSV", "columns": columns, "agent": ["Lee, Sam", "Bot"], "date_order": "DMY"}
+    )
     assert options.columns == {"text": "Body, plain", "speaker": "From", "time": "At"}
     assert options.format == "csv"
     assert options.date_order == "dmy"
     assert options.agents == ("Lee, Sam", "Lee", "Sam", "Bot")
     with pytest.raises(InputError, match="part=heading"):
-        read_options(None, ["Body"], None, None)
+        read_options({"columns": ["Body"]})
