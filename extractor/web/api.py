@@ -1,7 +1,6 @@
 """The HTTP API, for applications in other languages."""
 
 from typing import Annotated, Any
-from urllib.parse import quote, urlencode
 
 from fastapi import APIRouter, Depends, Path, Query, Request, Response
 from fastapi.security import HTTPBearer
@@ -16,6 +15,7 @@ from extractor.records.filters import Cursor
 from extractor.records.report import Removed
 from extractor.web import shapes
 from extractor.web.caller import Admitted, Caller
+from extractor.web.rendering import link
 
 # The guard checks the token. This only puts the scheme into the OpenAPI document.
 BEARER = Depends(
@@ -56,9 +56,7 @@ def submit_conversation(
         transcript, scope=caller.scope(transcript.scope), after=options.after, append=options.append
     )
     name = report.conversation_id
-    response.headers["Location"] = (
-        f"/v1/conversations/{quote(name, safe='')}?{urlencode({'scope': report.scope})}"
-    )
+    response.headers["Location"] = link("v1", "conversations", name, scope=report.scope)
     return shapes.Accepted.model_validate(vars(report) | {"id": name, "warnings": owner_warnings(fields)})
 
 

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import urlsplit
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
@@ -24,7 +24,7 @@ from extractor.records.base import storable
 from extractor.storage.sessions import SessionRows
 from extractor.text.strings import shorten
 from extractor.web.caller import Caller
-from extractor.web.rendering import render
+from extractor.web.rendering import link, render
 from extractor.web.tokens import COOKIE, Session, Token, Tokens
 
 MAX_BODY_BYTES = 10_000_000
@@ -201,7 +201,7 @@ def _ask_for_token(request: Request) -> Response:
         _, _, rest = request.headers.get("referer", "").partition("://")
         path, _, query = f"/{rest.partition('/')[2]}".partition("?")
     back = f"{path}?{query}" if query else path
-    return RedirectResponse(f"/sign-in?{urlencode({'back': back})}", 303)
+    return RedirectResponse(link("sign-in", back=back), 303)
 
 
 def _names_loopback(host: str) -> bool:

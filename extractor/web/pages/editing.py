@@ -47,11 +47,7 @@ class Draft:
         return _hash(self.stored.get(name, ""))
 
 
-def blank_draft(episode: StoredEpisode) -> Draft:
-    return Draft(_stored_texts(episode), {}, [])
-
-
-def posted_draft(episode: StoredEpisode, fields: Mapping[str, str]) -> Draft:
+def draft_of(episode: StoredEpisode, fields: Mapping[str, str]) -> Draft:
     stored = _stored_texts(episode)
     changed = {}
     conflicts = []

@@ -16,7 +16,7 @@ from extractor.records.base import Name, Text
 from extractor.records.episode import Hit
 from extractor.records.knowledge import TaskEntry, TaskLog
 from extractor.storage.arms import ArmRows
-from extractor.web.pages.editing import Draft, blank_draft, posted_draft, update_arguments
+from extractor.web.pages.editing import Draft, draft_of, update_arguments
 from extractor.web.pages.frame import Fields, Frame, Framed, fingerprint, go, local
 from extractor.web.rendering import link
 
@@ -78,7 +78,7 @@ def episode(
 ) -> Response:
     """`back` is the list or the queue that it was opened from, with its filters and place."""
     found = frame.caller.episode(id)
-    draft = blank_draft(found) if edit and frame.caller.can_write else None
+    draft = draft_of(found, {}) if edit and frame.caller.can_write else None
     return _show(frame, found, back, start=start, draft=draft)
 
 
@@ -123,7 +123,7 @@ def correct_outcome(frame: Framed, id: Name, fields: Fields) -> Response:
 @router.post("/edit")
 def edit(frame: Framed, id: Name, fields: Fields) -> Response:
     found = frame.caller.episode(id)
-    draft = posted_draft(found, fields)
+    draft = draft_of(found, fields)
     if draft.conflicts:
         return _show(frame, found, fields.get("back"), 409, draft=draft, problem=_CONFLICT)
     try:

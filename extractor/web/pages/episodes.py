@@ -60,7 +60,7 @@ def episodes(frame: Framed) -> Response:
     typed = _typed(frame.request.query_params)
     total = frame.caller.memory.count(scope=frame.scope)
     kept = {name: text for name, text in typed.items() if name != "cursor"}
-    show = functools.partial(frame.show, scope=frame.scope, typed=typed, kept=kept, total=total)
+    show = functools.partial(frame.show, "episodes.html", typed=typed, kept=kept, total=total)
     try:
         chosen = validated(FilterForm, **typed)
         filters = chosen.filters(frame.scope)
@@ -72,9 +72,8 @@ def episodes(frame: Framed) -> Response:
             else:
                 matches = db.browsing.count_matches(filters, chosen.search, MOST_COUNTED + 1)
     except InputError as error:
-        return show("episodes.html", 422, page=None, problem=str(error))
+        return show(422, page=None, problem=str(error))
     return show(
-        "episodes.html",
         page=page,
         matches=f"More than {MOST_COUNTED:,}" if matches > MOST_COUNTED else f"{matches:,}",
         has_reversed_days=chosen.has_reversed_days,
@@ -104,10 +103,10 @@ def _retire(frame: Frame, fields: Mapping[str, str], *, is_confirmed: bool) -> R
     reason = fields.get("reason", "")
     address = link("retire", scope=frame.scope, **typed)
     show = functools.partial(
-        frame.show, scope=frame.scope, address=address, typed=typed, reason=reason, size=PAGE_SIZE
+        frame.show, "retire.html", address=address, typed=typed, reason=reason, size=PAGE_SIZE
     )
     if "search" not in typed:
-        return show("retire.html")
+        return show()
     try:
         chosen = validated(FilterForm, **typed)
         phrase = chosen.search.strip('"“”')
@@ -120,12 +119,12 @@ def _retire(frame: Frame, fields: Mapping[str, str], *, is_confirmed: bool) -> R
         found = retire(dry_run=True)
         seen = digest([episode.id for episode in found], [lesson.id for lesson in found.lessons])
         if not is_confirmed:
-            return show("retire.html", found=found, seen=seen)
+            return show(found=found, seen=seen)
         if fields.get("seen") != seen:
-            return show("retire.html", 409, found=found, seen=seen, problem=_CHANGED)
+            return show(409, found=found, seen=seen, problem=_CHANGED)
         return go(link("episodes", scope=frame.scope, state="retired"), "retired", retire(dry_run=False).id)
     except InputError as error:
-        return show("retire.html", 422, problem=str(error))
+        return show(422, problem=str(error))
 
 
 def _typed(fields: Mapping[str, str]) -> dict[str, str]:

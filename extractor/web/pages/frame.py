@@ -182,12 +182,13 @@ class Frame:
         status: int = 200,
         /,
         *,
-        scope: str,
+        scope: str | None = None,
         address: str | None = None,
         problem: str | None = None,
         **values: object,
     ) -> HTMLResponse:
         """A screen that answers a POST gives its `address`, which a reload or Back then asks for."""
+        scope = scope or self.scope  # A record's screen gives the record's own.
         state = self.request.app.state
         is_limited = self.caller.limit is not None
         halt = state.background.halt_cause()

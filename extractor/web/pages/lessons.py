@@ -35,7 +35,7 @@ def lessons(frame: Framed, state: Tab = "current", at: Annotated[int, Query(ge=0
     tabs: dict[str, list[Lesson]] = {"current": [], "proposed": [], "withdrawn": [], "superseded": []}
     for found in frame.caller.memory.lessons.list(scope=frame.scope, include_past=True):
         tabs["current" if found.is_current else found.state].append(found)
-    return frame.show("lessons.html", scope=frame.scope, tabs=tabs, state=state, at=at, size=LESSONS_PER_PAGE)
+    return frame.show("lessons.html", tabs=tabs, state=state, at=at, size=LESSONS_PER_PAGE)
 
 
 @router.get("/lessons/{id}")
@@ -108,7 +108,6 @@ def review(frame: Framed, at: Annotated[int, Query(ge=0)] = 0, card: str = "", o
     places = {found.id: place for place, found in enumerate(cards)}
     return frame.show(
         "review.html",
-        scope=scope,
         cards=cards,
         seen={found.id: fingerprint(found) for found in cards if isinstance(found, StoredEpisode)},
         earlier=earlier,

@@ -38,7 +38,6 @@ def overview(frame: Framed) -> Response:
         best, worst = (db.browsing.by_usefulness(scope, best=best, limit=RANKED) for best in (True, False))
     return frame.show(
         "overview.html",
-        scope=scope,
         status=status,
         delayed=with_next_tries(status.delayed[:SETBACKS_SHOWN], status),
         failures=with_next_tries(status.failures[:SETBACKS_SHOWN], status),
@@ -84,7 +83,6 @@ def queue(frame: Framed, tab: Tab | None = None, at: Annotated[int, Query(ge=0, 
         conversations = db.browsing.conversations_with(chosen, frame.scope, at, QUEUE_ROWS)
     return frame.show(
         "queue.html",
-        scope=frame.scope,
         status=status,
         counts=counts,
         tab=chosen,

@@ -73,11 +73,5 @@ def _recall(frame: Frame, fields: Mapping[str, str], trial: Trial) -> Response:
 
 
 def _show_trial(frame: Frame, typed: Mapping[str, str], status: int = 200, **values: Any) -> Response:
-    return frame.show(
-        "try.html",
-        status,
-        scope=frame.scope,
-        address=link("try", scope=frame.scope),
-        typed={"situation": "", "user": "", "k": 2, "max_tokens": MAX_TOKENS, **typed},
-        **values,
-    )
+    form = {"situation": "", "user": "", "k": 2, "max_tokens": MAX_TOKENS, **typed}
+    return frame.show("try.html", status, address=link("try", scope=frame.scope), typed=form, **values)

@@ -158,7 +158,6 @@ def _show_addition(frame: Frame, form: Addition, status: int = 200, **values: An
     return frame.show(
         "add.html",
         status,
-        scope=frame.scope,
         address=link("add", scope=frame.scope),
         form=form,
         formats=sorted(BUILT_IN),
