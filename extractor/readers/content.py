@@ -14,6 +14,7 @@ from extractor.readers.values import (
     as_name,
     as_text,
     as_word,
+    json_fields,
     objects,
     pick,
     snake_keys,
@@ -266,7 +267,7 @@ def shell_output(text: str) -> ShellOutput:
     if text.rstrip().endswith("</hook_context>"):  # Gemini CLI appends what a hook said.
         text = text.rpartition("<hook_context>")[0].rstrip()
     text = fenced[1] if (fenced := _UNTRUSTED.fullmatch(text)) else text
-    report = as_fields(unwrap_json(text)) if text.startswith("{") else {}
+    report = json_fields(text) if text.startswith("{") else {}
     code = pick({**report, **as_fields(report.get("metadata"))}, "exit_code")
     session = as_name(report.get("session_id")) if "wall_time_seconds" in report else None
     if isinstance(report.get("output"), str) and (isinstance(code, int) or session):

@@ -11,16 +11,7 @@ from itertools import pairwise
 from extractor.errors import InputError
 from extractor.readers.messages import MessageDecoder, decode_messages, updated
 from extractor.readers.times import Dates
-from extractor.readers.values import (
-    Fields,
-    as_fields,
-    as_name,
-    objects,
-    pick,
-    snake_case,
-    snake_keys,
-    unwrap_json,
-)
+from extractor.readers.values import Fields, as_name, json_fields, objects, pick, snake_case, snake_keys
 from extractor.records import Message, Outcome, ToolCall, Transcript
 from extractor.records.base import digest, validated
 from extractor.text.strings import printable
@@ -170,10 +161,8 @@ def stated_user(record: Fields) -> object:
     fields = snake_keys(record)
     if (user := pick(fields, *USER_FIELDS)) is not None:
         return user
-    if "model" in fields and (
-        user := pick(unwrap_json(fields.get("metadata")), "user_id")
-    ):  # Anthropic's API
-        return user
+    if "model" in fields and (user := pick(json_fields(fields.get("metadata")), "user_id")):
+        return user  # Anthropic's API
     asked = (message for message in objects(fields.get("messages")) if message.get("role") == "user")
     users = {as_name(pick(message, "user_id", "userId")) for message in asked} - {None}
     return users.pop() if len(users) == 1 else None
@@ -182,7 +171,7 @@ def stated_user(record: Fields) -> object:
 def owner_warnings(record: Fields) -> list[str]:
     """A warning for each field that seems to name an owner or a tenant while the record has none."""
     fields = snake_keys(record)
-    metadata = as_fields(unwrap_json(fields.get("metadata")))
+    metadata = json_fields(fields.get("metadata"))
     beside = {**{f"metadata.{key}": value for key, value in metadata.items()}, **record}
     known = {"user": stated_user(record) is not None, "scope": bool(fields.get("scope"))}
     return list(unread_owners(beside, "put it in a field named {part}", **known))

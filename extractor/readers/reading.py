@@ -18,7 +18,7 @@ from extractor.readers.messages import updated
 from extractor.readers.options import MAX_RECORD_CHARACTERS, ReadOptions, ReadProblem
 from extractor.readers.sources import Source, Unpacker, describe_damage, files_in
 from extractor.readers.times import Dates
-from extractor.readers.values import Fields, as_fields, unwrap_json
+from extractor.readers.values import Fields, json_fields
 from extractor.records import Transcript
 
 STANDARD_INPUT = "-"
@@ -95,9 +95,9 @@ class Run:
         self._finished_bytes += size
 
     def _read_source(self, source: Source | ReadProblem) -> tuple[str, Iterable[Item]]:
-        return (
-            ("", [source]) if isinstance(source, ReadProblem) else (source.name, self._readers.read(source))
-        )
+        if isinstance(source, ReadProblem):
+            return "", [source]
+        return source.name, self._readers.read(source)
 
     def _report(self, size: int, fraction: float) -> None:
         """Report that this fraction of the current file has been read, at most 10,000 times in all."""
@@ -132,9 +132,8 @@ def _with_composed_accents(transcript: Transcript) -> Transcript:
         return {key: unicodedata.normalize("NFC", text) for key, text in texts}
 
     messages = [updated(m, **changes) if (changes := composed(vars(m))) else m for m in transcript.messages]
-    return updated(
-        transcript, messages=messages, metadata={**transcript.metadata, **composed(transcript.metadata)}
-    )
+    metadata = {**transcript.metadata, **composed(transcript.metadata)}
+    return updated(transcript, messages=messages, metadata=metadata)
 
 
 class GrowingLog:
@@ -162,7 +161,7 @@ class GrowingLog:
                 self._start_over()
                 stream.seek(0)
             while line := stream.readline(MAX_RECORD_CHARACTERS):
-                fields = as_fields(unwrap_json(line.decode(errors="replace")))
+                fields = json_fields(line.decode(errors="replace"))
                 if not fields and not line.endswith(b"\n") and len(line) < MAX_RECORD_CHARACTERS:
                     break  # It is still being written.
                 self._offset += len(line)

@@ -103,6 +103,11 @@ def unwrap_json(value: object) -> Any:
     return decoded
 
 
+def json_fields(value: object) -> Fields:
+    """The fields of an object that may be stored as JSON in a string."""
+    return as_fields(unwrap_json(value))
+
+
 def snake_keys(fields: Fields) -> dict[str, Any]:
     """The same fields, with `toolCallId`, `Tool Call ID` and `TOOL_CALL_ID` all spelled `tool_call_id`."""
     return {snake_case(str(key)): value for key, value in fields.items()}

@@ -11,7 +11,7 @@ from extractor.readers.content import RAW_ARGUMENTS, placeholder, shell_output, 
 from extractor.readers.formats import JsonRecord
 from extractor.readers.formats.sessions import Log, SessionReader, split_prompt, unwrapped
 from extractor.readers.messages import is_message, updated
-from extractor.readers.values import Fields, as_fields, as_list, as_name, as_text, as_word, pick, unwrap_json
+from extractor.readers.values import Fields, as_fields, as_list, as_name, as_text, as_word, json_fields, pick
 from extractor.records import Message, ToolCall
 
 _LINE_TYPES = ("session_meta", "response_item", "event_msg", "turn_context", "compacted")
@@ -244,7 +244,7 @@ def _response_item(item: Fields, rollout: _Rollout) -> Iterable[Fields]:
     if item.get("type") == "reasoning":
         parts = as_list(item.get("summary")) or as_list(item.get("content"))
         return _thoughts("item", [as_text(pick(part, "text") or part) for part in parts], rollout)
-    if (wrapped := as_fields(unwrap_json(item.get("output")))).keys() == {"content", "success"}:
+    if (wrapped := json_fields(item.get("output"))).keys() == {"content", "success"}:
         return [{**item, "output": wrapped["content"], "is_error": wrapped["success"] is False}]
     return [item]
 

@@ -11,10 +11,10 @@ from extractor.readers.values import (
     as_name,
     as_text,
     as_word,
+    json_fields,
     objects,
     pick,
     snake_keys,
-    unwrap_json,
 )
 
 _OBSERVATIONS = "generation tool span event agent chain retriever evaluator embedding guardrail".split()
@@ -55,7 +55,7 @@ class LangfuseReader(TraceReader):
     def _add_observation(self, record: JsonRecord, fields: Fields, trace: str | None) -> None:
         parent = as_name(fields.get("parent_observation_id"))
         kind = KINDS.get(as_word(fields.get("type")), "other")
-        attributes = as_fields(unwrap_json(pick(unwrap_json(fields.get("metadata")), "attributes")))
+        attributes = json_fields(json_fields(fields.get("metadata")).get("attributes"))
         if kind == "other" and attributes.get("gen_ai.tool.name"):
             kind = "tool"
         elif kind == "other" and not parent:

@@ -6,7 +6,7 @@ from extractor.readers.formats import JsonRecord, Spool
 from extractor.readers.formats.spans import KINDS, Score, Span
 from extractor.readers.formats.traces import TraceReader
 from extractor.readers.options import ReadOptions
-from extractor.readers.values import Fields, as_fields, as_name, as_text, as_word, objects, pick, unwrap_json
+from extractor.readers.values import Fields, as_fields, as_name, as_text, as_word, json_fields, objects, pick
 
 _UUID_LENGTH = 36
 
@@ -45,7 +45,7 @@ class LangSmithReader(TraceReader):
         kind = KINDS.get(run_type)
         if run_type and not kind:  # A patch has no type, and leaves the kind to the run's other record.
             kind = "other" if parent else "root"
-        extra = unwrap_json(run.get("extra"))
+        extra = json_fields(run.get("extra"))
         metadata = as_fields(pick(extra, "metadata") or pick(run, "metadata", "custom_metadata"))
         span = Span.of(record, run, run_id, kind, parent)
         # The run's own `session_id` is its project, not a conversation.
@@ -66,7 +66,7 @@ def _is_feedback(fields: Fields) -> bool:
 
 
 def _scores(run: Fields) -> Iterator[Score]:
-    for name, statistics in as_fields(unwrap_json(run.get("feedback_stats"))).items():
+    for name, statistics in json_fields(run.get("feedback_stats")).items():
         labels = list(as_fields(pick(statistics, "values")))
         if (average := pick(statistics, "avg")) is not None or len(labels) == 1:
             yield name, labels[0] if average is None else average

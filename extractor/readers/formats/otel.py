@@ -16,6 +16,7 @@ from extractor.readers.values import (
     as_name,
     as_text,
     as_word,
+    json_fields,
     objects,
     pick,
     snake_keys,
@@ -163,8 +164,7 @@ def _event_name(fields: Fields) -> str:
 
 def _add_event(span: Span, name: str, attributes: Fields, body: object = None) -> None:
     """Add the score or the messages that one event holds."""
-    content = unwrap_json(attributes.get("gen_ai.event.content"))
-    fields = {**attributes, **as_fields(content), **as_fields(unwrap_json(body))}
+    fields = {**attributes, **json_fields(attributes.get("gen_ai.event.content")), **json_fields(body)}
     if name == "gen_ai.evaluation.result":
         value = pick(attributes, "gen_ai.evaluation.score.label", "gen_ai.evaluation.score.value")
         span.scores.append((as_text(attributes.get("gen_ai.evaluation.name")), value))
@@ -225,11 +225,7 @@ def _indexed(attributes: Fields, prefix: str, role: str) -> list[Any]:
     tree: dict[str, Any] = {}
     for key, value in attributes.items():
         parts = [part for part in key.removeprefix(prefix).split(".") if part not in _REPEATED_NAMES]
-        if (
-            not key.startswith(prefix)
-            or not 1 < len(parts) <= _MAX_KEY_PARTS
-            or not _INDEX.fullmatch(parts[0])
-        ):
+        if not (key.startswith(prefix) and 1 < len(parts) <= _MAX_KEY_PARTS and _INDEX.fullmatch(parts[0])):
             continue
         node = tree
         for part in parts[:-1]:

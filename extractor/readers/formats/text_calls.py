@@ -10,7 +10,7 @@ from typing import Any
 
 from extractor.readers.content import decode_arguments, plain_text
 from extractor.readers.messages import CONTENT_KEYS, decode_messages, message_fields, stated_role, updated
-from extractor.readers.values import Fields, as_fields, as_list, as_text, objects, pick, unwrap_json
+from extractor.readers.values import Fields, as_fields, as_list, as_text, json_fields, objects, pick
 from extractor.records import Message, Role, ToolCall
 
 _COMMAND = re.compile(
@@ -114,7 +114,7 @@ def _with_written_calls(message: Message) -> Message:
         calls = [call for found in notation.finditer(message.content) for call in _calls_in(found)]
         if calls:
             # Terminus says everything in one JSON object.
-            fields = as_fields(unwrap_json(message.content))
+            fields = json_fields(message.content)
             thoughts = (as_text(fields.get(key)) for key in ("analysis", "plan"))
             said = "\n".join([notation.sub("", message.content), *thoughts]).strip()
             return updated(message, content=said, tool_calls=calls)
@@ -127,7 +127,7 @@ def _calls_in(found: re.Match[str]) -> list[ToolCall]:
         pattern = _ARGUMENTS.get(found[0][0])
         named = dict(pattern.findall(text)) if pattern else {"command": text} if found[0][0] == "`" else {}
         return [ToolCall(name=name.strip(), arguments=named or decode_arguments(text.strip()))]
-    fields = as_fields(unwrap_json(text))
+    fields = json_fields(text)
     if commands := objects(fields.get("commands")):
         return [ToolCall(name="bash_command", arguments=dict(command)) for command in commands]
     name = pick(fields, "name", "action", "tool")
