@@ -31,7 +31,7 @@ from extractor.readers.formats.sessions import SessionReader
 from extractor.readers.formats.slack import SlackReader
 from extractor.readers.formats.zendesk import ZendeskReader
 from extractor.readers.json_stream import JsonStream, JsonValue
-from extractor.readers.messages import is_message
+from extractor.readers.messages import is_message, message_fields
 from extractor.readers.options import MAX_MESSAGES, ReadOptions, ReadProblem, added_readers, format_named
 from extractor.readers.sources import Source, open_text
 from extractor.readers.times import Dates
@@ -229,8 +229,8 @@ class Readers:
 def _as_record(value: object) -> Fields:
     if not isinstance(value, list):
         return as_fields(value)
-    if len(value) == 2 and isinstance(value[0], str):
-        return {"role": value[0], "content": value[1]} if is_message(value) else {}
+    if is_message(value):  # a (role, text) pair
+        return message_fields(value)
     return {"messages": value} if value and is_message(value[0]) else {}
 
 

@@ -302,11 +302,8 @@ def body_pieces(role: Role, fields: Fields) -> list[content.Content]:
             raise InputError("it has no content; put its text in a field named content")
     pieces = content.split_content(body)
     if role == "tool":
-        return (
-            pieces
-            if any(piece.results for piece in pieces)
-            else [content.Content([content.plain_text(body)])]
-        )
+        has_results = any(piece.results for piece in pieces)
+        return pieces if has_results else [content.Content([content.plain_text(body)])]
     if role == "assistant":
         _add_tagged(pieces[0], fields)
         _add_listed(pieces, fields, extras)

@@ -189,14 +189,13 @@ def _messages(record: JsonRecord, *, is_typed: bool) -> list[Message] | None:
         role = "system"
     content = message.get("content") or as_list(message.get("parts")) or ""
     item = {"role": role or message.get("role"), "content": content, "id": fields.get("uuid")}
-    is_typed &= pick(fields, "attachment.origin.kind", "origin.kind") in (None, "human") and not _is_added(
-        fields
-    )
-    return separate_typed(record.decode_line(item), is_typed=is_typed)
+    return separate_typed(record.decode_line(item), is_typed=is_typed and not _is_added(fields))
 
 
 def _is_added(line: Fields) -> bool:
     """Whether the program wrote this user line."""
+    if pick(line, "attachment.origin.kind", "origin.kind") not in (None, "human"):
+        return True
     if "parts" in as_fields(line.get("message")):  # Qwen Code
         is_typed_kind = line.get("subtype") in (None, "mid_turn_user_message")
         return not is_typed_kind or line.get("provenance") not in (None, "real_user")
