@@ -350,15 +350,14 @@ class Importer:
 
 def _upgraded(kind: str, fields: Fields) -> Fields:
     """An older format's record, as the migrations would have left it."""
-    # Imported late, since they load Alembic.
-    from extractor.storage.migrations.versions.v0009_shared_copies import upgraded_episode
-    from extractor.storage.migrations.versions.v0011_retention import with_rewrite
-    from extractor.storage.migrations.versions.v0013_changing_rules import upgraded_lesson
+    # Imported late, since it loads Alembic.
+    from extractor.storage.migrations.versions import v0009_release_three as migration
 
     with suppress(KeyError, TypeError, AttributeError):  # It is malformed, and validation will say where.
         if kind == "conversation":
-            episodes = [upgraded_episode(episode) for episode in fields["episodes"]]
-            return fields | {"conversation": with_rewrite(fields["conversation"]), "episodes": episodes}
+            episodes = [migration.upgraded_episode(episode) for episode in fields["episodes"]]
+            conversation = migration.with_rewrite(fields["conversation"])
+            return fields | {"conversation": conversation, "episodes": episodes}
         if kind == "lesson":
-            return fields | {"lesson": upgraded_lesson(fields["lesson"])}
+            return fields | {"lesson": migration.upgraded_lesson(fields["lesson"])}
     return fields

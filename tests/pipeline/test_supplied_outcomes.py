@@ -5,7 +5,7 @@ import pytest
 from extractor import NotFoundError
 from extractor.pipeline.judge import needs_rewriting, with_outcome
 from extractor.records import StoredEpisode
-from extractor.storage.migrations.versions.v0009_shared_copies import upgraded_episode
+from extractor.storage.migrations.versions.v0009_release_three import upgraded_episode
 from extractor.testing import ScriptedModel
 from tests.samples import PARCEL, REFUSED, written
 
