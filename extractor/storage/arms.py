@@ -1,6 +1,6 @@
 """Which conversations of a running agent were given memory, and which were held out to compare them with."""
 
-from sqlalchemy import Boolean, Column, Float, Integer, Table, Text, select, update
+from sqlalchemy import Boolean, Column, Float, Integer, Table, Text, select
 
 from extractor.records.base import Record
 from extractor.storage.database import Rows
@@ -42,5 +42,4 @@ class ArmRows(Rows):
             return
         row = self._database.insert(arms).values(conversation_key=key, **arm.model_dump())
         self._connection.execute(row.on_conflict_do_nothing())
-        smaller = update(arms).where(arms.c.conversation_key == key, arms.c.tokens < arm.tokens)
-        self._connection.execute(smaller.values(tokens=arm.tokens))
+        self._update(arms, arms.c.conversation_key == key, arms.c.tokens < arm.tokens, tokens=arm.tokens)

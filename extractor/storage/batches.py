@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy import Column, select, update
+from sqlalchemy import Column, select
 
 from extractor.records.batches import Enrolment, Exchange, ProviderBatch
-from extractor.storage.database import PAGE, Rows
+from extractor.storage.database import PAGE, Rows, where_given
 from extractor.storage.tables import UtcTime, conversations, metadata
 
 batches = sa.Table(
@@ -46,17 +46,15 @@ class BatchRows(Rows):
     """The batches. A row lasts as long as the provider may have the batch or one of its files."""
 
     def all(self) -> list[ProviderBatch]:
-        found = map(ProviderBatch.model_validate_json, self._connection.scalars(select(batches.c.record)))
-        return sorted(found, key=lambda batch: batch.sent_at)
+        return sorted(self._records(ProviderBatch, select(batches.c.record)), key=lambda batch: batch.sent_at)
 
     def put(self, batch: ProviderBatch) -> None:
         self._put(batches, [{"tag": batch.tag, "state": batch.state, "record": batch.model_dump_json()}])
 
     def mark_collected(self, batch: ProviderBatch) -> bool:
         """False if another process has done so."""
-        row = update(batches).where(batches.c.tag == batch.tag, batches.c.state != "collected")
-        collected = row.values(state="collected", record=batch.model_dump_json())
-        return self._connection.execute(collected).rowcount > 0
+        uncollected = (batches.c.tag == batch.tag, batches.c.state != "collected")
+        return self._update(batches, *uncollected, state="collected", record=batch.model_dump_json()) > 0
 
     def remove(self, tag: str) -> None:
         self._remove(batches, batches.c.tag == tag)
@@ -73,8 +71,7 @@ class EnrolmentRows(Rows):
         """Returns the earlier enrolment. Progress is kept for the same transcript and recipe."""
         known = self.get(new.key)
         if known and (known.content_hash, known.recipe) == (new.content_hash, new.recipe):
-            again = update(enrolments).where(_column.key == new.key)
-            self._connection.execute(again.values(new.model_dump(include=_TERMS)))
+            self._update(enrolments, _column.key == new.key, **new.model_dump(include=_TERMS))
         else:
             self._put(enrolments, [new.model_dump() | {"exchanges": _dumped(new.exchanges)}])
         return known
@@ -90,13 +87,13 @@ class EnrolmentRows(Rows):
         self.change(seen, batch=None, exchanges=dumped, rounds=len(exchanges), is_cancelled=is_cancelled)
 
     def change(self, seen: Enrolment, /, **values: object) -> bool:
-        return self._connection.execute(update(enrolments).where(*_is_as(seen)).values(values)).rowcount > 0
+        return self._update(enrolments, *_is_as(seen), **values) > 0
 
     def share_out(self, recipe: str, dollars: float) -> None:
         """Divide what is left of a run's cost cap among the conversations that are still on their way."""
         unfunded = [_column.recipe == recipe, _column.allowance == 0, ~_column.is_capped]
         if count := self._count(enrolments, *unfunded):
-            self._connection.execute(update(enrolments).where(*unfunded).values(allowance=dollars / count))
+            self._update(enrolments, *unfunded, allowance=dollars / count)
 
     def remove_if_same(self, seen: Enrolment) -> bool:
         return self._remove(enrolments, *_is_as(seen)) > 0
@@ -113,7 +110,7 @@ class EnrolmentRows(Rows):
             _column.batch.is_(None),
             ~_column.is_capped,
             _column.key > (after.key if after else ""),
-            *([] if recipe is None else [_column.recipe == recipe]),
+            *where_given(enrolments, recipe=recipe),
             *([] if has_begun is None else [(_column.rounds > 0) == has_begun]),
         )
         return [_enrolment(row) for row in self._connection.execute(query.order_by(_column.key).limit(PAGE))]

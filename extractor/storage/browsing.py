@@ -14,8 +14,9 @@ from extractor.records import Episode, EpisodeState, Filters, Outcome, Quote, St
 from extractor.records.conversation import Conversation, conversation_key
 from extractor.records.filters import Awaiting, Cursor, Page, phrase_pattern
 from extractor.records.knowledge import Lesson
+from extractor.storage.conversations import to_conversation
 from extractor.storage.database import PAGE, Rows
-from extractor.storage.episodes import conditions, read_episodes
+from extractor.storage.episodes import conditions
 from extractor.storage.learning import lessons
 from extractor.storage.tables import conversations, episodes, uses
 from extractor.text.strings import strings_in
@@ -68,33 +69,27 @@ class BrowsingRows(Rows):
     def by_usefulness(self, scope: str, *, best: bool, limit: int) -> list[StoredEpisode]:
         score = episodes.c.usefulness
         query = select(episodes.c.record).where(episodes.c.scope == scope, score > 0 if best else score < 0)
-        return read_episodes(self._connection, query.order_by(score.desc() if best else score).limit(limit))
+        return self._records(StoredEpisode, query.order_by(score.desc() if best else score).limit(limit))
 
     def awaiting_review(self, scope: str, *, approved_only: bool) -> Awaiting:
-        def counted(*where: ColumnElement[bool]) -> int:
-            return self._connection.scalar(select(func.count()).where(*where)) or 0
-
         blocked = Filters(scope=scope, states=("active",), approved=False)
         return Awaiting(
-            flagged=counted(*conditions(Filters(scope=scope, states=("flagged",)))),
-            lessons=counted(*_unverified(scope)),
-            unapproved=counted(*conditions(blocked)) if approved_only else 0,
+            flagged=self._count(episodes, *conditions(Filters(scope=scope, states=("flagged",)))),
+            lessons=self._count(lessons, *_unverified(scope)),
+            unapproved=self._count(episodes, *conditions(blocked)) if approved_only else 0,
         )
 
     def lessons_to_review(self, scope: str) -> list[Lesson]:
         """Those that no person has verified yet, newest first."""
-        found = self._connection.scalars(select(lessons.c.record).where(*_unverified(scope)))
-        return sorted(map(Lesson.model_validate_json, found), key=lambda one: one.recorded_at, reverse=True)
+        found = self._records(Lesson, select(lessons.c.record).where(*_unverified(scope)))
+        return sorted(found, key=lambda one: one.recorded_at, reverse=True)
 
     def conversations_with(self, status: str, scope: str, offset: int, limit: int) -> list[Conversation]:
         """Those with a reason come first, so that a setback is not lost among thousands that just wait."""
         column = conversations.c
-        fields = [column[name] for name in Conversation.model_fields if name != "id"]
-        query = select(column.conversation_id.label("id"), *fields)
-        query = query.where(column.scope == scope, column.status == status)
+        query = select(conversations).where(column.scope == scope, column.status == status)
         query = query.order_by(column.reason.is_(None), column.submitted_at.desc(), column.key)
-        rows = self._connection.execute(query.offset(offset).limit(limit))
-        return [Conversation(**row._asdict()) for row in rows]
+        return [to_conversation(row) for row in self._connection.execute(query.offset(offset).limit(limit))]
 
     def count_matches(self, filters: Filters, search: str, most: int) -> int:
         """A search has to read the records, so the count stops at `most`."""
@@ -122,7 +117,7 @@ class BrowsingRows(Rows):
         """The episodes that reached a conversation's prompts, in the order in which they did."""
         query = select(episodes.c.record).join(uses, uses.c.episode_id == episodes.c.id)
         query = query.where(uses.c.conversation_key == conversation_key)
-        return read_episodes(self._connection, query.order_by(uses.c.shown_at, episodes.c.id))
+        return self._records(StoredEpisode, query.order_by(uses.c.shown_at, episodes.c.id))
 
     def batch(self, filters: Filters, phrase: str | None, last: StoredEpisode | None) -> list[StoredEpisode]:
         """The next of a listing, for `Catalog.stream`."""

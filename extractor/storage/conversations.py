@@ -9,8 +9,8 @@ from sqlalchemy import ColumnElement, Row, bindparam, exists, func, insert, or_,
 from extractor.errors import NotFoundError
 from extractor.records import Filters
 from extractor.records.conversation import PART, PROMPT_VERSION, Conversation, conversation_key, thread_key
-from extractor.storage.database import PAGE, Rows
-from extractor.storage.episodes import conditions
+from extractor.storage.database import PAGE, Rows, where_given
+from extractor.storage.episodes import conditions, in_period
 from extractor.storage.tables import conversations, episodes, transcripts
 
 Conditions = list[ColumnElement[bool]]
@@ -125,18 +125,11 @@ def in_scope(scope: str | None) -> Conditions:
 
 
 def _stale(filters: Filters, recipe: str | None) -> Conditions:
-    where = [WAS_READ, HAS_TRANSCRIPT, *in_scope(filters.scope)]
-    if filters.user:
-        where.append(_column.user == filters.user)
-    if filters.conversation_id:
-        where.append(_column.conversation_id == filters.conversation_id)
+    where = [WAS_READ, HAS_TRANSCRIPT, *in_scope(filters.scope), *in_period(conversations, filters)]
+    where += where_given(conversations, user=filters.user, conversation_id=filters.conversation_id)
     if recipe:
         is_older = _column.prompt_version < PROMPT_VERSION
         where.append(or_(_column.status == "failed", _column.recipe.is_distinct_from(recipe), is_older))
-    if filters.since:
-        where.append(_column.occurred_at >= filters.since)
-    if filters.until:
-        where.append(_column.occurred_at < filters.until)
     # Only when an episode filter is given, or a conversation without episodes would never be chosen.
     own = filters.model_dump(include={"outcomes", "states", "approved", "tags", "metadata"})
     if wanted := conditions(Filters(scope=None, **own)):

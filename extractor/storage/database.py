@@ -19,13 +19,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import ValidationError
-from sqlalchemy import ColumnElement, Connection, Engine, Table, bindparam, delete, func, select
+from sqlalchemy import ColumnElement, Connection, Engine, Select, Table, bindparam, delete, func, select
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 
 from extractor.errors import DamagedError, StorageError, describe_invalid
 from extractor.forking import ForkSafeLock
+from extractor.records.base import Model
 from extractor.storage import migrations
 from extractor.storage.tables import settings
 from extractor.text.strings import first_line
@@ -264,6 +265,11 @@ def _account_key() -> bytes:
         return key
 
 
+def where_given(table: Table, **values: object) -> list[ColumnElement[bool]]:
+    """That each of these columns has its value. None stands for any."""
+    return [table.c[name] == value for name, value in values.items() if value is not None]
+
+
 class Rows:
     """One table, within one transaction."""
 
@@ -273,6 +279,12 @@ class Rows:
 
     def _count(self, table: Table, *where: ColumnElement[bool]) -> int:
         return self._connection.scalar(select(func.count()).select_from(table).where(*where)) or 0
+
+    def _records(self, model: type[Model], query: Select[str], /, **parameters: object) -> list[Model]:
+        return [model.model_validate_json(record) for record in self._connection.scalars(query, parameters)]
+
+    def _update(self, table: Table, *where: ColumnElement[bool], **values: object) -> int:
+        return self._connection.execute(table.update().where(*where).values(values)).rowcount
 
     def _remove(self, table: Table, *where: ColumnElement[bool]) -> int:
         return self._connection.execute(delete(table).where(*where)).rowcount

@@ -52,8 +52,7 @@ class DependentRows(Rows):
         return self._remove(uses, uses.c.shown_at < before, ~is_stored)
 
     def hand_over_uses(self, key: str, user: str) -> None:
-        ownerless = uses.update().where(uses.c.conversation_key == key, uses.c.user.is_(None))
-        self._connection.execute(ownerless.values(user=user))
+        self._update(uses, uses.c.conversation_key == key, uses.c.user.is_(None), user=user)
 
     def page(self, kind: str, scope: str | None, after: RowValues | None) -> list[RowValues]:
         table = EXPORTED[kind]
@@ -93,7 +92,5 @@ def _in_scope(table: Table, scope: str | None) -> list[ColumnElement[bool]]:
     if not scope or table is tombstones:
         return []
     if table is arms:
-        return [
-            arms.c.conversation_key.in_(select(conversations.c.key).where(conversations.c.scope == scope))
-        ]
+        return [arms.c.conversation_key.in_(select(conversations.c.key).filter_by(scope=scope))]
     return [usage.c.scope_digest == digest(scope) if table is usage else table.c.scope == scope]

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple, get_args
 
-from sqlalchemy import ColumnElement, Connection, Select, bindparam, delete, insert, select, tuple_, update
+from sqlalchemy import ColumnElement, Select, Table, bindparam, delete, insert, select, tuple_, update
 
 from extractor.errors import NotFoundError
 from extractor.records import EpisodeState, Filters, StoredEpisode
 from extractor.records.conversation import conversation_key
 from extractor.records.filters import labels
-from extractor.storage.database import PAGE
+from extractor.storage.database import PAGE, where_given
 from extractor.storage.store import PublishedRows
 from extractor.storage.tables import episodes
 
@@ -60,7 +60,7 @@ class EpisodeRows(PublishedRows):
     def by_ids(self, ids: Sequence[str], *, lock: bool = False) -> list[StoredEpisode]:
         """In the order of their ids, so that two transactions lock them in the same order."""
         query = select(episodes.c.record).where(episodes.c.id.in_(ids)).order_by(episodes.c.id)
-        return read_episodes(self._connection, query.with_for_update() if lock else query) if ids else []
+        return self._records(StoredEpisode, query.with_for_update() if lock else query) if ids else []
 
     def owners(self, keys: Sequence[str]) -> list[Owner]:
         """The episodes of these conversations."""
@@ -68,17 +68,16 @@ class EpisodeRows(PublishedRows):
         return [Owner(*row) for row in self._connection.execute(query)]
 
     def of_conversation(self, key: str) -> list[StoredEpisode]:
-        records = self._connection.scalars(_OF_CONVERSATION, {"key": key})
-        return in_order([StoredEpisode.model_validate_json(record) for record in records])
+        return in_order(self._records(StoredEpisode, _OF_CONVERSATION, key=key))
 
     def listing(self, filters: Filters, limit: int | None, offset: int = 0) -> list[StoredEpisode]:
-        return read_episodes(self._connection, _newest_first(filters).limit(limit).offset(offset))
+        return self._records(StoredEpisode, _newest_first(filters).limit(limit).offset(offset))
 
     def page(self, filters: Filters, after: StoredEpisode | None) -> list[StoredEpisode]:
         query = _newest_first(filters).limit(PAGE)
         if after:
             query = query.where(tuple_(episodes.c.occurred_at, episodes.c.id) < (after.occurred_at, after.id))
-        return read_episodes(self._connection, query)
+        return self._records(StoredEpisode, query)
 
     def scopes(self) -> list[str]:
         return list(self._connection.scalars(select(episodes.c.scope).distinct()))
@@ -105,10 +104,6 @@ class EpisodeRows(PublishedRows):
         self._outbox.add(EPISODES, values)
 
 
-def read_episodes(connection: Connection, query: Select[str]) -> list[StoredEpisode]:
-    return [StoredEpisode.model_validate_json(record) for record in connection.scalars(query)]
-
-
 def in_order(found: Sequence[StoredEpisode]) -> list[StoredEpisode]:
     """As they come in their conversation."""
     return sorted(found, key=lambda episode: (episode.first_message, episode.id))
@@ -120,25 +115,22 @@ def _newest_first(filters: Filters) -> Select[str]:
 
 def conditions(filters: Filters) -> list[ColumnElement[bool]]:
     column = episodes.c
-    equal = {
-        column.scope: filters.scope,
-        column.user: filters.user,
-        column.approved: filters.approved,
-        column.conversation_id: filters.conversation_id,
-    }
-    found = [name == value for name, value in equal.items() if value is not None]
+    equal = filters.model_dump(include={"scope", "user", "approved", "conversation_id"})
+    found = where_given(episodes, **equal) + in_period(episodes, filters)
     found += [column.labels.contains(label) for label in labels(filters.tags, filters.metadata)]
     if filters.outcomes:
         found.append(column.outcome.in_(filters.outcomes))
     if filters.states:
         found.append(column.state.in_(filters.states))
-    if filters.since:
-        found.append(column.occurred_at >= filters.since)
-    if filters.until:
-        found.append(column.occurred_at < filters.until)
     if filters.exclude_conversation:
         found.append(column.conversation_id != filters.exclude_conversation)
     return found
+
+
+def in_period(table: Table, filters: Filters) -> list[ColumnElement[bool]]:
+    since = [table.c.occurred_at >= filters.since] if filters.since else []
+    until = [table.c.occurred_at < filters.until] if filters.until else []
+    return since + until
 
 
 def _row(episode: StoredEpisode) -> dict[str, object]:

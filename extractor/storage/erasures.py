@@ -11,7 +11,7 @@ from extractor.records import utc_now
 from extractor.records.base import digest
 from extractor.records.conversation import Conversation, thread_key
 from extractor.storage.conversations import in_scope, is_part_of
-from extractor.storage.database import Rows
+from extractor.storage.database import Rows, where_given
 from extractor.storage.episodes import Owner
 from extractor.storage.tables import conversations, episodes, erasures, tombstones
 
@@ -50,17 +50,16 @@ class ErasureRows(Rows):
 
     def cross_off(self, keys: Sequence[str], request: str | None = None) -> list[str]:
         """From one request, or from all. Returns those that were still listed."""
-        listed = delete(erasures).where(erasures.c.conversation_key.in_(keys))
-        if request:
-            listed = listed.where(erasures.c.request == request)
-        return list(self._connection.scalars(listed.returning(erasures.c.conversation_key)))
+        key = erasures.c.conversation_key
+        listed = delete(erasures).where(key.in_(keys), *where_given(erasures, request=request))
+        return list(self._connection.scalars(listed.returning(key)))
 
     def note_vacuum(self, request: str) -> None:
         row = self._database.insert(erasures).values(request=request, conversation_key=_VACUUM)
         self._connection.execute(row.on_conflict_do_nothing())
 
     def close(self, request: str) -> None:
-        self._connection.execute(delete(erasures).where(erasures.c.request == request))
+        self._remove(erasures, erasures.c.request == request)
 
 
 def _keys(chosen: Selection) -> "Select[str]":
@@ -101,7 +100,7 @@ class TombstoneRows(Rows):
 
     def lift(self, key: str, user: str | None) -> None:
         marks = (_of_conversation(key), _of_side(key, user), _of_pruned(key))
-        self._connection.execute(delete(tombstones).where(tombstones.c.digest.in_(marks)))
+        self._remove(tombstones, tombstones.c.digest.in_(marks))
 
     def forbid(
         self,

@@ -7,6 +7,7 @@ from sqlalchemy import case, exists, func, select
 from extractor.records import Filters, Outcome
 from extractor.storage.arms import arms
 from extractor.storage.database import Rows
+from extractor.storage.episodes import in_period
 from extractor.storage.tables import conversations, episodes
 
 
@@ -46,8 +47,5 @@ class ImpactRows(Rows):
             func.nullif(column.outcome, "unknown"),
             judged.scalar_subquery(),
         ).where(arms.c.conversation_key == column.key, could_be_either, column.scope == filters.scope)
-        if filters.since:
-            query = query.where(column.occurred_at >= filters.since)
-        if filters.until:
-            query = query.where(column.occurred_at < filters.until)
-        return [Trial(*row) for row in self._connection.execute(query.order_by(column.key))]
+        query = query.where(*in_period(conversations, filters)).order_by(column.key)
+        return [Trial(*row) for row in self._connection.execute(query)]

@@ -253,7 +253,7 @@ class IndexRows(Rows):
             return
         this_row = entries.c.seq == row.pop("seq")
         if self._database.is_postgres:
-            self._connection.execute(entries.update().where(this_row).values(changes))
+            self._update(entries, this_row, **changes)
         else:
             # A folder's readers follow only new and removed rows.
             self._delete(this_row)
@@ -310,5 +310,4 @@ class LessonIndexRows(IndexRows):
             self._change(dict(row), columns)
 
     def unembed(self) -> None:
-        lessons = entries.update().where(entries.c.outcome >= LESSON)
-        self._connection.execute(lessons.values(space=UNEMBEDDED, code=None))
+        self._update(entries, entries.c.outcome >= LESSON, space=UNEMBEDDED, code=None)

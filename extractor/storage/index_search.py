@@ -88,5 +88,4 @@ class SearchRows(Rows):
         return [(Lesson.model_validate_json(record), bool(cites)) for record, cites in found]
 
     def unembedded_lessons(self, scope: str, user: str | None) -> list[Lesson]:
-        asked = {"scope_key": key(scope), "user_key": key(user)}
-        return list(map(Lesson.model_validate_json, self._connection.scalars(_UNEMBEDDED_LESSONS, asked)))
+        return self._records(Lesson, _UNEMBEDDED_LESSONS, scope_key=key(scope), user_key=key(user))

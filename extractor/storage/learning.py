@@ -10,7 +10,7 @@ from extractor.errors import NotFoundError
 from extractor.records import Filters, Record, StoredEpisode
 from extractor.records.conversation import conversation_key
 from extractor.records.knowledge import Lesson, Preference
-from extractor.storage.database import PAGE, Rows
+from extractor.storage.database import PAGE, Rows, where_given
 from extractor.storage.episodes import conditions
 from extractor.storage.index import LessonIndexRows
 from extractor.storage.store import Address, PublishedRows
@@ -133,8 +133,7 @@ class _RecordRows(PublishedRows, Generic[Kept]):
 
     def _find(self, *where: ColumnElement[bool], lock: bool = False) -> list[Kept]:
         query = select(self._table.c.record).where(*where).order_by(self._table.c.id)
-        records = self._connection.scalars(query.with_for_update() if lock else query)
-        return [self._model.model_validate_json(record) for record in records]
+        return self._records(self._model, query.with_for_update() if lock else query)
 
     def _store(self, record: Kept, **columns: object) -> None:
         self._delete(record.id)
@@ -174,7 +173,7 @@ class LessonRows(_RecordRows[Lesson]):
         row = update(lessons).where(lessons.c.id == lesson.id).values(values)
         self._connection.execute(row.values(group_hash=None) if is_gone else row)
         if lesson.is_erased:
-            self._connection.execute(update(evidence).filter_by(lesson_id=lesson.id).values(words=""))
+            self._update(evidence, evidence.c.lesson_id == lesson.id, words="")
         self._publish(lesson)
         return lesson
 
@@ -185,8 +184,7 @@ class LessonRows(_RecordRows[Lesson]):
 
     def in_scope(self, scope: str | None, *, include_past: bool) -> list[Lesson]:
         """None stands for every scope."""
-        where = [] if scope is None else [lessons.c.scope == scope]
-        return self._find(*where, *([] if include_past else [_CURRENT]))
+        return self._find(*where_given(lessons, scope=scope), *([] if include_past else [_CURRENT]))
 
     def rejected(self, scope: str) -> list[Lesson]:
         """Those that a person withdrew or replaced."""
@@ -244,8 +242,7 @@ class CaseRows(Rows):
     def of_retirement(self, retirement: str) -> list[StoredEpisode]:
         held = (episodes.c.state == "retired", _has(episodes.c.record, "retirement", retirement))
         query = select(episodes.c.record).where(*held).order_by(episodes.c.occurred_at.desc(), episodes.c.id)
-        found = map(StoredEpisode.model_validate_json, self._connection.scalars(query))
-        return [episode for episode in found if episode.retirement == retirement]
+        return [one for one in self._records(StoredEpisode, query) if one.retirement == retirement]
 
 
 class FiledContradiction(NamedTuple):
@@ -314,8 +311,7 @@ class PreferenceRows(_RecordRows[Preference]):
 
     def of_owner(self, scope: str | None, user: str | None) -> list[Preference]:
         """In the order in which they were stated. None stands for every scope, or every user."""
-        given = ((preferences.c.scope, scope), (preferences.c.user, user))
-        found = self._find(*(column == value for column, value in given if value is not None))
+        found = self._find(*where_given(preferences, scope=scope, user=user))
         return sorted(found, key=lambda preference: (preference.stated_at, preference.message or 0))
 
 

@@ -16,7 +16,6 @@ from extractor.storage import database
 from extractor.storage.database import BUSY_SECONDS, Database, Lease
 
 if TYPE_CHECKING:
-    import psycopg
     from langgraph.store.base import BaseStore
 
 CONNECT_SECONDS = 10
@@ -96,7 +95,9 @@ class PostgresDatabase(Database):
 
         def connect() -> psycopg.Connection[Any]:
             connection = psycopg.connect(**options)
-            _prepare_session(connection)
+            # Limit how long a frozen client keeps its transaction's locks, and how long others wait for them.
+            connection.execute(_PREPARE_SESSION, (f"{BUSY_SECONDS}s", f"{IDLE_TRANSACTION_SECONDS}s"))
+            connection.commit()
             return connection
 
         size = 8 if purpose == "catalog" else 2
@@ -144,12 +145,6 @@ class _AdvisoryLease(Lease):
     def _with_idle_limit(self, call: Any, seconds: float) -> bool:
         limit = func.set_config("idle_session_timeout", f"{seconds:g}s", False)
         return bool(self._connection.scalar(select(call, limit) if self._has_leases else select(call)))
-
-
-def _prepare_session(connection: "psycopg.Connection[Any]") -> None:
-    """Limit how long a frozen client keeps its transaction's locks, and how long others wait for them."""
-    connection.execute(_PREPARE_SESSION, (f"{BUSY_SECONDS}s", f"{IDLE_TRANSACTION_SECONDS}s"))
-    connection.commit()
 
 
 def _login(user: str, password: str) -> str:

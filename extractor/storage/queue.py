@@ -4,14 +4,14 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import ColumnElement, and_, exists, func, inspect, or_, select, text, update
+from sqlalchemy import ColumnElement, and_, exists, func, inspect, or_, select, text
 from sqlalchemy.exc import ProgrammingError
 
 from extractor.records import utc_now
 from extractor.records.conversation import Conversation
 from extractor.storage.batches import enrolments
-from extractor.storage.conversations import Conditions, in_scope, to_conversation
-from extractor.storage.database import Rows
+from extractor.storage.conversations import in_scope, to_conversation
+from extractor.storage.database import Rows, where_given
 from extractor.storage.tables import conversations
 
 NEVER = datetime(9000, 1, 1, tzinfo=UTC)
@@ -52,23 +52,18 @@ class QueueRows(Rows):
 
     def end_delays(self, *chosen: ColumnElement[bool]) -> int:
         """Make delayed conversations due. Returns how many."""
-        return self._make_due([_IS_DELAYED, *chosen])
+        return self._make_due(_IS_DELAYED, *chosen)
 
     def retry(self, scope: str | None, conversation_id: str | None, capped: bool) -> int:
         """Make delayed and failed conversations due, and with `capped` those that a cost cap left."""
-        named = [] if conversation_id is None else [_column.conversation_id == conversation_id]
-        chosen = [*in_scope(scope), *named]
+        chosen = in_scope(scope) + where_given(conversations, conversation_id=conversation_id)
         count = self.end_delays(*chosen)
-        count += self._make_due(
-            [_column.status == "failed", *chosen], status="pending", attempts=0, crashes=0
-        )
+        count += self._make_due(_column.status == "failed", *chosen, status="pending", attempts=0, crashes=0)
         if capped:
-            count += self._make_due([_IS_CAPPED, *chosen], reason=None)
+            count += self._make_due(_IS_CAPPED, *chosen, reason=None)
             # One with replies from a batch goes on in batches.
             enrolled = enrolments.c.is_capped & enrolments.c.key.in_(select(_column.key).where(*chosen))
-            self._connection.execute(
-                update(enrolments).where(enrolled).values(is_capped=False, allowance=None)
-            )
+            self._update(enrolments, enrolled, is_capped=False, allowance=None)
         return count
 
     def hurry(self, started: datetime, due_only: bool) -> bool:
@@ -77,14 +72,11 @@ class QueueRows(Rows):
             _column.due_at <= started, _column.attempts > 0, _column.due_at == _column.submitted_at
         )
         left = [_IS_QUEUED, has_no_wait if due_only else _column.submitted_at <= started]
-        self._connection.execute(
-            update(conversations).where(*left, _column.due_at > utc_now()).values(due_at=started)
-        )
+        self._update(conversations, *left, _column.due_at > utc_now(), due_at=started)
         return self._connection.scalar(select(_column.key).where(*left).limit(1)) is not None
 
-    def _make_due(self, where: Conditions, **values: object) -> int:
-        change = update(conversations).where(*where).values(due_at=utc_now(), **values)
-        return self._connection.execute(change).rowcount
+    def _make_due(self, *where: ColumnElement[bool], **values: object) -> int:
+        return self._update(conversations, *where, due_at=utc_now(), **values)
 
 
 _WITHOUT_A_JOB = text("""

@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from sqlalchemy import Column, Table, Text, delete, select
+from sqlalchemy import Column, Table, Text
 
 from extractor.records import utc_now
 from extractor.storage.database import Rows
@@ -20,10 +20,9 @@ class SessionRows(Rows):
     """The sessions that were signed out. A row is kept until its session would have expired anyway."""
 
     def end(self, digest: str, expires_at: datetime) -> None:
-        self._connection.execute(delete(ended_sessions).where(ended_sessions.c.expires_at < utc_now()))
+        self._remove(ended_sessions, ended_sessions.c.expires_at < utc_now())
         row = self._database.insert(ended_sessions).values(digest=digest, expires_at=expires_at)
         self._connection.execute(row.on_conflict_do_nothing())
 
     def has_ended(self, digest: str) -> bool:
-        query = select(ended_sessions.c.digest).where(ended_sessions.c.digest == digest)
-        return self._connection.scalar(query) is not None
+        return bool(self._count(ended_sessions, ended_sessions.c.digest == digest))

@@ -114,7 +114,7 @@ class OutboxRows(Rows):
         """The first retry comes at once, and each later one waits four times as long."""
         wait = min(timedelta(seconds=4 ** min(refused.refusals, 5) - 1), LONGEST_WAIT)
         later = {"refusals": refused.refusals + 1, "retry_at": utc_now() + wait}
-        self._connection.execute(update(outbox).where(outbox.c.seq == refused.seq).values(later))
+        self._update(outbox, outbox.c.seq == refused.seq, **later)
 
 
 class PublishedRows(Rows, ABC):

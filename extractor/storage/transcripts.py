@@ -90,8 +90,7 @@ class TaskRows(Rows):
 
     def entries(self, key: str) -> list[TaskEntry]:
         query = select(task_entries.c.record).where(task_entries.c.conversation_key == key)
-        records = self._connection.scalars(query.order_by(task_entries.c.position))
-        return [TaskEntry.model_validate_json(record) for record in records]
+        return self._records(TaskEntry, query.order_by(task_entries.c.position))
 
     def as_transcript(self, key: str) -> Transcript | None:
         """Who said what: the goals are the user's, the steps' results a tool's, and the rest the agent's."""

@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Sequence
 
-from sqlalchemy import bindparam, func, select, update
+from sqlalchemy import bindparam, func, select
 
 from extractor.records import StoredEpisode, utc_now
 from extractor.records.conversation import Use, conversation_key
@@ -35,8 +35,7 @@ class UseRows(Rows):
         return list(self._connection.scalars(_UNRATED, {"key": key}))
 
     def rate_by_outcome(self, key: str, helped: bool | None) -> None:
-        unrated = update(uses).where(uses.c.conversation_key == key, ~uses.c.explicit)
-        self._connection.execute(unrated.values(helped=helped))
+        self._update(uses, uses.c.conversation_key == key, ~uses.c.explicit, helped=helped)
 
     def rate(self, episode: StoredEpisode, helped: bool, conversation_id: str | None) -> None:
         """With a conversation, it replaces any earlier rating from there."""
@@ -50,14 +49,11 @@ class UseRows(Rows):
             shown_at=utc_now(),
             **rating,
         )
-        self._connection.execute(
-            row.on_conflict_do_update(index_elements=["episode_id", "conversation_key"], set_=rating)
-        )
+        self._connection.execute(row.on_conflict_do_update(index_elements=uses.primary_key, set_=rating))
 
     def pardon(self, episode_id: str) -> None:
         """A person has restored the episode despite its ratings, so those cannot retire it again."""
-        rated = update(uses).where(uses.c.episode_id == episode_id, uses.c.helped.is_not(None))
-        self._connection.execute(rated.values(pardoned=True))
+        self._update(uses, uses.c.episode_id == episode_id, uses.c.helped.is_not(None), pardoned=True)
 
     def tally(self, episode_id: str, *, explicit: bool = False) -> tuple[int, int, int]:
         """How often it helped, how often it did not, and how many of those failures are pardoned.
