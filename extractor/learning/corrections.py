@@ -16,7 +16,7 @@ from extractor.pipeline.commit.committer import Change, Committer, Stored
 from extractor.pipeline.configuration import Configuration
 from extractor.pipeline.judge import with_outcome
 from extractor.pipeline.replacement import span_of
-from extractor.pipeline.run import queued_for_rewriting
+from extractor.pipeline.run import queued_for_rewriting, with_supplied_outcome
 from extractor.privacy.redact import Redaction, Redactor
 from extractor.records import EpisodeState, Filters, Outcome, StoredEpisode
 from extractor.records.base import storable
@@ -101,17 +101,13 @@ class Corrections:
         if outcome not in get_args(Outcome):
             raise InputError(f"outcome must be one of {', '.join(get_args(Outcome))}, not {outcome!r}.")
         key = conversation_key(scope, conversation_id)
-        reason = self._cleaned(reason)
-        verdict = {"outcome": outcome, "outcome_reason": reason}
+        verdict = {"outcome": outcome, "outcome_reason": self._cleaned(reason)}
 
         def decide(stored: Stored) -> Stored | None:
             if stored.conversation is None:
                 return None
-            episodes = [
-                one if one.outcome_source == "person" else with_outcome(one, outcome, "supplied", reason)
-                for one in stored.episodes
-            ]
             conversation = stored.conversation.model_copy(update=verdict)
+            episodes = [with_supplied_outcome(episode, conversation) for episode in stored.episodes]
             with self.catalog.read() as transaction:
                 if transaction.transcripts.has(key):
                     conversation = queued_for_rewriting(conversation, episodes)

@@ -123,7 +123,7 @@ def _valid_content(episode: StoredEpisode, changed: dict[str, Any], schema: Sche
         if had_text and not has_text and name not in _ADVICE:
             raise InputError(f"The field {name} of episode {episode.id} needs text.")
     # Verbatim episodes and tasks lack fields that a model has to write, and older ones may have others.
-    required = set(schema.definition.get("required", ())) if schema else set()
+    required = schema.required if schema else set()
     has_the_schemas_fields = required <= content.keys() <= fields.keys()
     return schema.validate(content) if schema and has_the_schemas_fields else content
 

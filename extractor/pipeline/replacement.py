@@ -182,7 +182,7 @@ def add_preference(transaction: Transaction, new: Preference) -> Preference:
     """The one that was stated later holds, so that importing an old log does not undo a correction."""
     transaction.preferences.lock_user(new.scope, new.user)
     for other in transaction.preferences.of_owner(new.scope, new.user):
-        if other.id == new.id or other.state != "current" or _topic(other) != _topic(new):
+        if other.id == new.id or not other.is_current or _topic(other) != _topic(new):
             continue
         if (new.stated_at, new.message or 0) >= (other.stated_at, other.message or 0):
             new, other = _superseding(new, other)

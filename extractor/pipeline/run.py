@@ -129,8 +129,8 @@ class Pipeline:
             if current is None or not current.has_transcript_of(seen):
                 return None
             is_outcome_late = (current.outcome, current.outcome_reason) != (seen.outcome, seen.outcome_reason)
-            new = [_with_supplied_outcome(e, current) if is_outcome_late else e for e in written]
-            old = [_with_supplied_outcome(e, current) if e.id in kept.ids else e for e in stored.episodes]
+            new = [with_supplied_outcome(e, current) if is_outcome_late else e for e in written]
+            old = [with_supplied_outcome(e, current) if e.id in kept.ids else e for e in stored.episodes]
             episodes = replaced(old, new, [*current.sealed, *kept.ids], current.deleted_spans)
             done = _SETTLED | {"status": "stored" if episodes else "skipped", "reason": reason}
             if kept.next_message <= len(accepted.transcript.messages) or not kept.ids:
@@ -175,7 +175,7 @@ def _finished_cases(recipe: Recipe, episodes: list[StoredEpisode], accepted: Acc
     def is_open(episode: StoredEpisode) -> bool:
         is_ours = episode.recipe == recipe.id or episode.is_vouched_for
         now = span_digest(transcript, episode.first_message, episode.last_message)
-        is_contradicted = needs_rewriting(_with_supplied_outcome(episode, accepted.conversation))
+        is_contradicted = needs_rewriting(with_supplied_outcome(episode, accepted.conversation))
         return not is_ours or episode.span_digest != now or is_contradicted
 
     latest = max(episodes, key=lambda episode: episode.last_message)
@@ -200,7 +200,7 @@ def _stronger_work(recipe: Recipe, episodes: list[StoredEpisode], accepted: Acce
     return _Kept(kept, max(max(episode.last_message, episode.messages_read) for episode in standing) + 1)
 
 
-def _with_supplied_outcome(episode: StoredEpisode, conversation: Conversation) -> StoredEpisode:
+def with_supplied_outcome(episode: StoredEpisode, conversation: Conversation) -> StoredEpisode:
     """A person's verdict on the episode outranks the conversation's outcome."""
     if conversation.outcome is None or episode.outcome_source == "person":
         return episode
