@@ -14,6 +14,7 @@ from extractor.components import Components
 from extractor.errors import InputError, SetupError
 from extractor.jobs.check import check_setup
 from extractor.jobs.run import OnReport
+from extractor.jobs.service import RunOptions
 from extractor.jobs.worker import Worker
 from extractor.learning.edits import Correction
 from extractor.learning.playbook import MAX_TOKENS, playbook_of
@@ -166,15 +167,8 @@ class EpisodeManager:
         items = arguments.to_transcripts(conversations, scope)
         if dry_run:
             return self.components.jobs.estimate(items, same_id=same_id, batch=batch, on_report=on_report)
-        return self.components.jobs.extract_many(
-            items,
-            restore_forgotten=restore_forgotten,
-            same_id=same_id,
-            max_cost=max_cost,
-            batch=batch,
-            wait=wait,
-            on_report=on_report,
-        )
+        options = RunOptions(max_cost=max_cost, batch=batch, wait=wait, on_report=on_report)
+        return self.components.jobs.extract_many(items, restore_forgotten, same_id, options)
 
     def collect(
         self, *, wait: bool = True, cancel: bool = False, on_report: OnReport | None = None
@@ -272,14 +266,8 @@ class EpisodeManager:
         It takes those written another way, or all with `force`, and keeps what people decided. The other
         arguments and the result are as for `extract_many`.
         """
-        return self.components.jobs.reprocess(
-            arguments.to_filters(where, Listing),
-            force=force,
-            max_cost=max_cost,
-            batch=batch,
-            wait=wait,
-            on_report=on_report,
-        )
+        options = RunOptions(max_cost=max_cost, batch=batch, wait=wait, on_report=on_report)
+        return self.components.jobs.reprocess(arguments.to_filters(where, Listing), force, options)
 
     def preview(self, limit: int = 3, *, force: bool = False, **where: Unpack[Listing]) -> Iterator[Preview]:
         """Yield what `reprocess` would write for the first `limit` conversations. No episode is changed."""

@@ -33,7 +33,7 @@ _COMMANDS = {
         "list": "looking.list_episodes",
         "show": "looking.show",
         "review": "looking.review",
-        "sharing": "sharing.sharing",
+        "sharing": "looking.sharing",
     },
     "Correct": {
         "approve": "correcting.approve",

@@ -1,4 +1,4 @@
-"""`list`, `show` and `review`."""
+"""`list`, `show`, `review` and `sharing`."""
 
 import contextlib
 import itertools
@@ -12,6 +12,7 @@ from extractor.cli.invocation import SCOPE, Invocation, command
 from extractor.cli.output import notice, print_json, print_table, say
 from extractor.errors import NotFoundError
 from extractor.records.knowledge import TaskLog
+from extractor.sharing import Sharing
 from extractor.storage.arms import ArmRows
 from extractor.text.strings import count
 
@@ -19,6 +20,15 @@ if TYPE_CHECKING:
     from extractor.manager import EpisodeManager
 
 TABLE_ROWS = 50
+MEANINGS = {
+    "depersonalised": "Other users see an episode with slots such as [name] in place of its owner's details.",
+    "strict": (
+        "Other users see what a capable model wrote and the names of calls, but no quoted text. "
+        "To share those depersonalised, run `episodes sharing depersonalised`."
+    ),
+    "none": "No user sees another's episodes. To share them, run `episodes sharing depersonalised`.",
+    "whole": "Every user sees the others' episodes whole, with all their details.",
+}
 
 
 @command(filters.FILTERS, SCOPE)
@@ -124,6 +134,24 @@ def review(
         say(f"Recall uses only what is approved, which leaves out {count(blocked, 'active episode')}.")
     else:
         say("Recall uses every active episode.")
+
+
+@command()
+def sharing(
+    call: Invocation,
+    way: Annotated[
+        Sharing | None,
+        typer.Argument(help="The new setting. Without it, the current one is shown.", show_default=False),
+    ] = None,
+) -> None:
+    """Show or set what one user's episodes show to other users, in the whole db."""
+    memory = call.memory(create=way is not None)
+    if way is not None:
+        memory.sharing = way
+    if call.as_json:
+        print_json({"sharing": memory.sharing})
+    else:
+        say(f"Sharing is set to {memory.sharing}. {MEANINGS[memory.sharing]}")
 
 
 def _show_conversation(call: Invocation, memory: "EpisodeManager", name: str) -> None:

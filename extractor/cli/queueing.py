@@ -7,8 +7,8 @@ import typer
 
 from extractor.cli import extracting, reading
 from extractor.cli.invocation import RECIPE, REDACTION, RETENTION, SCOPE, Invocation, command
+from extractor.cli.looking import MEANINGS
 from extractor.cli.output import Progress, notice, print_json, print_table, say
-from extractor.cli.sharing import MEANINGS
 from extractor.errors import InputError
 from extractor.records import Report, Transcript
 from extractor.records.report import MemoryStatus, Summary

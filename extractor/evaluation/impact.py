@@ -12,8 +12,8 @@ from cachetools import LRUCache, cached
 
 from extractor.errors import DamagedError
 from extractor.records import Filters, Record
+from extractor.storage.arms import ArmRows, Trial
 from extractor.storage.catalog import Catalog
-from extractor.storage.impact import ImpactRows, Trial
 from extractor.text.strings import count
 from extractor.text.tools import tool_uses
 
@@ -90,7 +90,7 @@ class Impact(Record):
 def measure_impact(catalog: Catalog, filters: Filters) -> Impact:
     """Compare the arms within the filters' scope and period."""
     with catalog.read() as transaction:
-        trials = transaction.rows(ImpactRows).trials(filters)
+        trials = transaction.rows(ArmRows).trials(filters)
     arms = [[trial for trial in trials if trial.held_out == held_out] for held_out in (False, True)]
     kind = _kind_of_outcomes(arms)
     given, held = (_arm_result(catalog, arm, kind) for arm in arms)

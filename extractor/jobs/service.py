@@ -5,7 +5,7 @@ import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime, timedelta
-from typing import TypedDict, Unpack
+from typing import NamedTuple
 
 from extractor.errors import DamagedError, InputError, SetupError
 from extractor.jobs.attempt import Attempts, Job
@@ -48,7 +48,7 @@ LISTED_IN_STATUS = 20
 log = logging.getLogger(__name__)
 
 
-class RunOptions(TypedDict):
+class RunOptions(NamedTuple):
     """How a run of many conversations goes, as `EpisodeManager.extract_many` describes."""
 
     max_cost: float | None
@@ -97,14 +97,14 @@ class Jobs:
         return reports[0]
 
     def extract_many(
-        self, items: Items, restore_forgotten: bool, same_id: SameId, **options: Unpack[RunOptions]
+        self, items: Items, restore_forgotten: bool, same_id: SameId, options: RunOptions
     ) -> Summary:
         run = self._new_run(options)
         self._configuration.checked_recipe()
-        terms = self._terms(restore_forgotten, options["max_cost"], same_id)
+        terms = self._terms(restore_forgotten, options.max_cost, same_id)
         return self._work(run, self._accept_each(items, terms, run), options)
 
-    def reprocess(self, filters: Filters, force: bool, **options: Unpack[RunOptions]) -> Summary:
+    def reprocess(self, filters: Filters, force: bool, options: RunOptions) -> Summary:
         """What a stopped run does not reach stays stale for the next."""
         run = self._new_run(options)
         self._catalog.store.check_owner()
@@ -230,20 +230,20 @@ class Jobs:
 
     def _new_run(self, options: RunOptions) -> Run:
         """Raises before anything is accepted, if these options cannot work."""
-        if options["batch"] and not has_batches(self._model.name):
+        if options.batch and not has_batches(self._model.name):
             raise SetupError(f"Batches are for models on Groq, unlike {self._model.name}. Leave out --batch.")
-        if not (options["batch"] or options["wait"]):
+        if not (options.batch or options.wait):
             raise InputError("Only a batch can be left running: add --batch, or batch=True in code.")
-        if options["max_cost"] is not None:
+        if options.max_cost is not None:
             most_it_could_cost(self._model.name, 0, 0)
-        return Run(self._attempts, self.concurrency, options["on_report"], options["max_cost"])
+        return Run(self._attempts, self.concurrency, options.on_report, options.max_cost)
 
     def _work(
         self, run: Run, jobs: Iterable[Job | Report], options: RunOptions, cancel: bool = False
     ) -> Summary:
         with showing(self._catalog, "extracting"):
-            if options["batch"]:
-                Batches(run, cancel).work(jobs, options["wait"])
+            if options.batch:
+                Batches(run, cancel).work(jobs, options.wait)
             else:
                 run.work(jobs)
         self._catalog.publish()

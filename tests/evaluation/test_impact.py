@@ -4,7 +4,7 @@ import pytest
 
 from extractor import ConversationTracker
 from extractor.evaluation import impact
-from extractor.storage.impact import Trial
+from extractor.storage.arms import Trial
 from tests.samples import PARCEL, tool_use
 
 
