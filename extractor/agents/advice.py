@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import dropwhile
 
-from extractor.agents.guidance import Passage, PromptState, Source, episode_ids, lasting_part, sources_of
+from extractor.agents.guidance import Passage, PromptState, Source, lasting_part, shown_ids, sources_of
 from extractor.agents.history import HEAD, History
 from extractor.agents.recording import Participant
 from extractor.manager import EpisodeManager
@@ -174,7 +174,7 @@ class Advisor:
     def _versions(self, sources: Collection[Source]) -> dict[Source, int | None]:
         """For each, a number that changes when the record does, or None if it may no longer be shown."""
         with self.memory.components.catalog.read() as transaction:
-            episodes = transaction.episodes.by_ids(episode_ids(sources))
+            episodes = transaction.episodes.by_ids(shown_ids(sources))
             lessons = [transaction.lessons.find(name) for kind, name in sources if kind == "lesson"]
         now = {
             e.id: hash(e.model_dump_json(include=_EPISODE_FIELDS)) for e in episodes if e.state == "active"

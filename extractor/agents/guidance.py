@@ -140,8 +140,9 @@ def sources_of(found: Recall) -> list[Source]:
     ]
 
 
-def episode_ids(sources: Iterable[Source]) -> list[str]:
-    return list(dict.fromkeys(name for kind, name in sources if kind not in ("lesson", "preference")))
+def shown_ids(sources: Iterable[Source]) -> list[str]:
+    """Of the episodes and lessons."""
+    return list(dict.fromkeys(name for kind, name in sources if kind != "preference"))
 
 
 def lasting_part(found: Recall, without: Container[Source] = ()) -> Recall:

@@ -9,7 +9,7 @@ from langchain.tools import ToolRuntime
 from langchain_core.example_selectors import BaseExampleSelector
 from langchain_core.tools import BaseTool, StructuredTool
 
-from extractor.agents.guidance import episode_ids, sources_of
+from extractor.agents.guidance import shown_ids, sources_of
 from extractor.agents.recording import Participant, Recorder
 from extractor.errors import ExtractorError, InputError, ModelError
 from extractor.manager import EpisodeManager
@@ -91,7 +91,7 @@ def create_search_tool(
                 situation, scope=in_scope or "", user=for_user, k=k, conversation_id=thread, record=False
             )
             if thread:
-                shown = episode_ids(sources_of(found.shown(max_tokens=max_tokens)))
+                shown = shown_ids(sources_of(found.shown(max_tokens=max_tokens)))
                 memory.components.corrections.record_shown(
                     shown, in_scope, str(thread), for_user and str(for_user)
                 )

@@ -12,7 +12,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 from pydantic import BaseModel, Field, ValidationError
 
-from extractor.agents.guidance import episode_ids, sources_of
+from extractor.agents.guidance import shown_ids, sources_of
 from extractor.errors import ExtractorError, NotFoundError, describe_invalid
 from extractor.jobs.worker import Worker
 from extractor.manager import EpisodeManager
@@ -97,7 +97,7 @@ class _Tools:
         max_tokens = MAX_TOKENS * max(k, 2) // 2
         shown = found.shown(max_tokens=max_tokens)
         if conversation_id:
-            ids = episode_ids(sources_of(shown))
+            ids = shown_ids(sources_of(shown))
             self.memory.components.corrections.record_shown(ids, self.scope, conversation_id, self.user)
         hits = sorted(
             [*shown.episodes, *shown.warnings], key=lambda hit: get_args(Purpose).index(hit.purpose)

@@ -89,9 +89,9 @@ class Recorder:
             log.error("Memory is too far behind, so a turn of conversation %s may be lost.", self.who.thread)
         self._unwritten.append(lambda: self._write_history(history, after, live, taken_at))
 
-    def add_shown(self, episode_ids: Iterable[str], tokens: int) -> bool:
+    def add_shown(self, shown_ids: Iterable[str], tokens: int) -> bool:
         """Note what a prompt has from memory. Return whether any of that is new."""
-        new = sorted(set(episode_ids) - self._shown)
+        new = sorted(set(shown_ids) - self._shown)
         if not new and tokens <= self._tokens:
             return False
         self._shown.update(new)
@@ -128,9 +128,9 @@ class Recorder:
             self._unwritten.append(lambda: self._write_shown([]))  # A held-out one needs its arm too.
         self._written = history.end
 
-    def _write_shown(self, episode_ids: list[str]) -> None:
+    def _write_shown(self, shown_ids: list[str]) -> None:
         who, conversation_id = self.who, self.conversation_id()
-        self._components.corrections.record_shown(episode_ids, who.scope, conversation_id, who.user)
+        self._components.corrections.record_shown(shown_ids, who.scope, conversation_id, who.user)
         if not who.delegated_by:
             arm = self.arm().model_copy(update={"tokens": self._tokens})
             with self._components.catalog.write() as transaction:

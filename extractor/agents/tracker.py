@@ -12,7 +12,7 @@ from typing import Any, Required, Self, TypedDict, Unpack
 from extractor.agents.advice import Advisor
 from extractor.agents.deployment import warn_if_ephemeral
 from extractor.agents.faults import logged
-from extractor.agents.guidance import Guidance, PromptState, episode_ids
+from extractor.agents.guidance import Guidance, PromptState, shown_ids
 from extractor.agents.history import History
 from extractor.agents.recording import Participant, Recorder, Writers
 from extractor.arguments import Messages, Where, to_filters, to_ids, to_period
@@ -226,7 +226,7 @@ class ConversationTracker:
             with logged("Recall"):
                 live.state = state = advising.result()
                 tokens = sum(estimate_tokens(passage.text) for passage in state.passages)
-                if live.recorder.add_shown(episode_ids(state.sources), tokens):
+                if live.recorder.add_shown(shown_ids(state.sources), tokens):
                     self._writers.write(live.recorder)
         elif advising:
             advising.cancel()

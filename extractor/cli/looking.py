@@ -174,6 +174,7 @@ def _show_conversation(call: Invocation, memory: "EpisodeManager", name: str) ->
     with memory.components.catalog.read() as transaction:
         episodes = transaction.episodes.of_conversation(conversation.key)
         shown = transaction.browsing.shown_in(conversation.key)
+        lessons = transaction.browsing.lessons_shown_in(conversation.key)
         arm = transaction.rows(ArmRows).get(conversation.key)
     if call.as_json:
         kind = "task" if isinstance(source, TaskLog) else "transcript"
@@ -182,7 +183,7 @@ def _show_conversation(call: Invocation, memory: "EpisodeManager", name: str) ->
                 **conversation.model_dump(mode="json"),
                 kind: source and source.model_dump(mode="json"),
                 "episodes": [e.model_dump(mode="json") for e in episodes],
-                "shown": [episode.id for episode in shown],
+                "shown": [one.id for one in shown] + [one.id for one in lessons],
                 "held_out": bool(arm and arm.held_out),
             }
         )
@@ -200,6 +201,9 @@ def _show_conversation(call: Invocation, memory: "EpisodeManager", name: str) ->
         views.print_episode(episode)
     if arm and arm.held_out:
         say("\nIt was held out, so memory showed it nothing.")
-    elif shown:
+    if shown:
         say("\nMemory showed it these episodes:")
         views.print_episodes(shown)
+    if lessons:
+        say("\nMemory showed it these lessons:")
+        views.print_lessons(lessons, memory)

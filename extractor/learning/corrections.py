@@ -119,14 +119,13 @@ class Corrections:
 
     # Use
 
-    def record_shown(
-        self, episode_ids: Sequence[str], scope: str, conversation_id: str, user: str | None
-    ) -> None:
-        if not episode_ids:
+    def record_shown(self, ids: Sequence[str], scope: str, conversation_id: str, user: str | None) -> None:
+        """Note the episodes and lessons that reached a conversation's prompts."""
+        if not ids:
             return
         with self.catalog.write() as transaction:
             if not transaction.tombstones.forbid(conversation_key(scope, conversation_id), scope, user, None):
-                transaction.uses.add_shown(episode_ids, scope, conversation_id, user)
+                transaction.uses.add_shown(ids, scope, conversation_id, user)
 
     def rate(self, episode_id: str, helpful: bool, conversation_id: str | None) -> StoredEpisode:
         """A rating that names a conversation replaces any earlier one from there, so a repeat is harmless."""

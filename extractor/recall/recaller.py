@@ -64,7 +64,7 @@ _NO_PLACE: Reason = ("budget", "It is relevant, but better cases took every plac
 _NO_TOKENS: Reason = ("budget", "It was found, but does not fit into the block's default number of tokens.")
 
 OnShown = Callable[[Sequence[str], str, str, str | None], None]
-"""Takes the ids of episodes, and the scope, conversation and user in which they were shown."""
+"""Takes the ids of episodes and lessons, and the scope, conversation and user in which they were shown."""
 
 
 @dataclass(frozen=True)
@@ -163,7 +163,8 @@ class Recaller:
             found = self._recall(question)
             scores = _scores(found)
             if question.record and conversation_id:
-                self._on_shown(list(scores), question.scope, conversation_id, question.user)
+                shown = [*scores, *(lesson.id for lesson in found.lessons)]
+                self._on_shown(shown, question.scope, conversation_id, question.user)
             if span.is_recording():
                 others = [one.id for one in found.lessons] + [one.id for one in found.preferences]
                 note_records(span, [*scores, *others], scores)

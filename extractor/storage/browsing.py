@@ -119,6 +119,10 @@ class BrowsingRows(Rows):
         query = query.where(uses.c.conversation_key == conversation_key)
         return self._records(StoredEpisode, query.order_by(uses.c.shown_at, episodes.c.id))
 
+    def lessons_shown_in(self, conversation_key: str) -> list[Lesson]:
+        query = select(lessons.c.record).join(uses, uses.c.episode_id == lessons.c.id).order_by(lessons.c.id)
+        return self._records(Lesson, query.where(uses.c.conversation_key == conversation_key))
+
     def batch(self, filters: Filters, phrase: str | None, last: StoredEpisode | None) -> list[StoredEpisode]:
         """The next of a listing, for `Catalog.stream`."""
         cursor = Cursor(last.occurred_at, last.id) if last else None

@@ -14,7 +14,7 @@ from sqlalchemy import ColumnElement, Table, exists, select, tuple_
 from extractor.records.base import Moment, digest
 from extractor.storage.arms import arms
 from extractor.storage.batches import enrolments
-from extractor.storage.database import PAGE, Rows
+from extractor.storage.database import PAGE, Rows, where_given
 from extractor.storage.learning import contradictions
 from extractor.storage.tables import UtcTime, conversations, episodes, tombstones, usage, uses
 from extractor.storage.term_owners import term_owners
@@ -43,9 +43,9 @@ class DependentRows(Rows):
     def remove_of_episodes(self, ids: Sequence[str]) -> int:
         return sum(self._remove(column.table, column.in_(ids)) for column in _OF_AN_EPISODE)
 
-    def remove_uses_of(self, user: str, scope: str | None) -> int:
-        """What a user was shown is noted also where their conversation was never stored."""
-        return self._remove(uses, uses.c.user == user, *_in_scope(uses, scope))
+    def remove_uses_of(self, user: str | None, scope: str | None) -> int:
+        """What was shown is noted also where the conversation was never stored. None is every user."""
+        return self._remove(uses, *where_given(uses, user=user), *_in_scope(uses, scope))
 
     def remove_orphaned_uses(self, before: datetime) -> int:
         is_stored = exists().where(conversations.c.key == uses.c.conversation_key)
@@ -65,7 +65,8 @@ class DependentRows(Rows):
     def add_if_new(self, kind: str, row: RowValues) -> bool:
         """It is left out if the db has it already, or lacks what it belongs to."""
         table = EXPORTED[kind]
-        if "episode_id" in row and not self._count(episodes, episodes.c.id == row["episode_id"]):
+        name = row.get("episode_id", "")
+        if name and not name.startswith("l-") and not self._count(episodes, episodes.c.id == name):
             return False
         if table is arms and not self._count(conversations, conversations.c.key == row["conversation_key"]):
             return False

@@ -16,9 +16,8 @@ _UNRATED = select(uses.c.episode_id).where(uses.c.conversation_key == bindparam(
 class UseRows(Rows):
     """Uses of episodes. An `explicit` one was rated by someone, and any other by how its chat ended."""
 
-    def add_shown(
-        self, episode_ids: Sequence[str], scope: str, conversation_id: str, user: str | None
-    ) -> None:
+    def add_shown(self, ids: Sequence[str], scope: str, conversation_id: str, user: str | None) -> None:
+        """A lesson's id goes into `episode_id` too."""
         use = {
             "conversation_key": conversation_key(scope, conversation_id),
             "scope": scope,
@@ -27,7 +26,7 @@ class UseRows(Rows):
             "shown_at": utc_now(),
             "explicit": False,
         }
-        rows = [use | {"episode_id": episode_id} for episode_id in episode_ids]
+        rows = [use | {"episode_id": name} for name in ids]
         self._connection.execute(self._database.insert(uses).on_conflict_do_nothing(), rows)
 
     def unrated_in(self, key: str) -> list[str]:

@@ -1,4 +1,4 @@
-from tests.samples import PARCEL, PASSWORD
+from tests.samples import PARCEL, PASSWORD, on_disk
 from tests.web.support import ONLY_ACME, contradiction, form_value, lesson_from, remember, reshipped, words_on
 
 
@@ -83,3 +83,21 @@ def test_an_episode_lists_what_its_conversation_was_shown_and_try_it_says_why_no
         "Duplicate"
         in words_on(client.post("/try", data={"situation": "My parcel is late"})).partition("Near misses")[2]
     )
+
+
+def test_a_lesson_that_a_conversation_was_shown_is_listed_moved_and_forgotten(
+    make, connect, episodes, tmp_path
+):
+    memory = make("verbatim")
+    fact = memory.lessons.add("A parcel is late", do="Trace it first", source="Handbook")
+    for name in ("now", "never-stored"):
+        memory.recall(PARCEL[:1], conversation_id=name, user="ann")
+    (episode,) = memory.extract(PARCEL, conversation_id="now", user="ann").episodes
+    page = connect(memory).get(f"/episodes/{episode.id}").text
+    assert fact.id in page.partition("What its conversation was shown")[2]
+
+    memory.export_to(tmp_path / "export.jsonl")
+    make(db=tmp_path / "other").import_from(tmp_path / "export.jsonl")
+    assert "Trace it first" in episodes("show", "now", "--db", "other").out
+    memory.forget(scope="default")
+    assert not on_disk(tmp_path / "db", "never-stored")

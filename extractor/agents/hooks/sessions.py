@@ -13,7 +13,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from extractor.agents.faults import cause_of
-from extractor.agents.guidance import episode_ids, lasting_part, sources_of
+from extractor.agents.guidance import lasting_part, shown_ids, sources_of
 from extractor.agents.hooks.events import RECALL_SECONDS, Event
 from extractor.agents.hooks.workspace import SessionFiles, Setup, Workspace
 from extractor.errors import NotFoundError, SetupError, StorageError
@@ -93,7 +93,7 @@ class Sessions:
         news = news.shown()
         for source in sources_of(lasting_part(news)):
             session.mark_seen(source)
-        shown = episode_ids(sources_of(news))
+        shown = shown_ids(sources_of(news))
         self._memory.components.corrections.record_shown(shown, event.scope, event.session, None)
         return news.as_note() if event.kind == "failure" else news.as_prompt()
 

@@ -194,8 +194,9 @@ def _forget_loose_ends(transaction: Transaction, chosen: Selection) -> int:
         return transaction.dependents.remove_of_conversations([chosen.key])
     transaction.tombstones.leave_for_owner(chosen.scope, chosen.user)
     count = transaction.preferences.remove(transaction.preferences.of_owner(chosen.scope, chosen.user))
+    count += transaction.dependents.remove_uses_of(chosen.user, chosen.scope)
     if chosen.user:
-        return count + transaction.dependents.remove_uses_of(chosen.user, chosen.scope)
+        return count
     return count + transaction.lessons.remove(transaction.lessons.in_scope(chosen.scope, include_past=True))
 
 

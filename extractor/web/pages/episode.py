@@ -169,6 +169,7 @@ def _show(
             ],
             "uses": db.uses.latest(found.id, USES_SHOWN),
             "shown": db.browsing.shown_in(conversation.key),
+            "shown_lessons": db.browsing.lessons_shown_in(conversation.key),
             "arm": db.rows(ArmRows).get(conversation.key),
         }
     can_forget = frame.caller.can_write and not draft
