@@ -53,9 +53,8 @@ def judge_drafts(
         signal = None if draft.outcome else read_signals(messages, draft.first, draft.last)
         if signal and signal.outcome == "failure":
             draft.evidence.insert(0, signal.message)
-        episode = _as_of_then(
-            _episode(recipe, conversation, transcript, draft, position), earlier, transcript
-        )
+        episode = _episode(recipe, conversation, transcript, draft, position)
+        episode = _as_of_then(episode, earlier, transcript)
         episode = _decided(episode, conversation, draft, signal, recipe.is_small)
         # Models like to end a span at the good news, so the evidence is read up to the next case.
         later = [other.first - 1 for other in drafts if other.first > draft.last]

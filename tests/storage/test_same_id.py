@@ -144,3 +144,13 @@ def test_a_bots_fixed_replies_do_not_make_two_conversations_one(make):
     memory = make("verbatim")
     memory.extract_many(export(call("The kettle leaks.")))
     assert memory.extract_many(export(call("Stop the newsletter."))).failed == 1
+
+
+def test_a_run_in_which_only_the_agent_speaks_may_grow(make):
+    run = [
+        {"role": "assistant", "content": text} for text in ("I will rotate the keys.", "They are rotated.")
+    ]
+    memory = make("verbatim")
+    memory.extract_many(export(run[:1]))
+    assert memory.extract_many(export(run)).failed == 0
+    assert len(memory.transcript("1").messages) == 2

@@ -94,15 +94,17 @@ def is_version_of(stored: Sequence[Message], new: Sequence[Message]) -> bool:
     An agent greets everybody alike, and users may fill in one form, so neither side's words decide alone.
     """
     asked, spoken = (_surviving(stored, new, roles) for roles in ({"user"}, {"user", "assistant"}))
+    if asked is None or spoken is None:  # Only the agent has spoken, if anyone has.
+        return spoken is None or spoken >= 0.8
     # It has grown or was answered again; a question was reworded; or both, a little.
     return asked >= 0.95 or (asked >= 0.3 and spoken >= 0.8) or (asked >= 0.6 and spoken >= 0.5)
 
 
-def _surviving(stored: Sequence[Message], new: Sequence[Message], roles: set[str]) -> float:
-    """The share of these speakers' stored text that the new messages have."""
+def _surviving(stored: Sequence[Message], new: Sequence[Message], roles: set[str]) -> float | None:
+    """The share of these speakers' stored text that the new messages have. None if there is no such text."""
     before = _pieces(stored, roles, _CHARACTERS_COMPARED)
     after = _pieces(new, roles, 10 * _CHARACTERS_COMPARED)
-    return len(before & after) / len(before) if before else float("assistant" in roles)
+    return len(before & after) / len(before) if before else None
 
 
 def _pieces(messages: Sequence[Message], roles: set[str], limit: int) -> set[bytes]:
