@@ -25,7 +25,7 @@ from extractor.pipeline.configuration import Configuration
 from extractor.pipeline.extract.recipe import MetadataFns
 from extractor.pipeline.extract.schema import SchemaSource, load_schema
 from extractor.privacy.redact import Redaction
-from extractor.recall.recaller import MAX_K, Question
+from extractor.recall.recaller import Question, check_k
 from extractor.recall.result import Recall
 from extractor.records import (
     DEFAULT_SCOPE,
@@ -344,8 +344,7 @@ class EpisodeManager:
         Raises:
             InputError: The query or a filter cannot be used.
         """
-        if k > MAX_K:
-            raise InputError(f"k must be from 0 to {MAX_K}, not {k}.")
+        check_k(k)
         if isinstance(tools, str):
             raise InputError("tools must be a list of names, not one text.")
         named = arguments.to_ids(user=from_user, exclude_conversation=conversation_id)

@@ -20,7 +20,7 @@ from extractor.errors import InputError
 from extractor.forking import ForkSafeLock
 from extractor.llm.meter import estimate_tokens
 from extractor.manager import EpisodeManager
-from extractor.recall.recaller import MAX_K
+from extractor.recall.recaller import check_k
 from extractor.recall.render import Format, checked
 from extractor.recall.result import MAX_TOKENS
 from extractor.recent import Recent
@@ -98,8 +98,7 @@ class ConversationTracker:
         for name, count in (("k", k), ("max_tokens", max_tokens)):
             if not isinstance(count, int) or count < 0:
                 raise InputError(f"{name} must be a whole number from 0 up, not {count!r}.")
-        if k > MAX_K:
-            raise InputError(f"k must be from 0 to {MAX_K}, not {k}.")
+        check_k(k)
         if not isinstance(holdout, int | float) or not 0 <= holdout <= 1:
             raise InputError(f"holdout must be a share from 0 to 1, such as 0.1, not {holdout!r}.")
         if not isinstance(timeout, int | float) or not 0 < timeout <= 86_400:

@@ -14,7 +14,7 @@ from extractor.errors import InputError
 from extractor.learning.edits import corrected_steps, keyed_steps, new_placeholders
 from extractor.pipeline.commit.eraser import selection
 from extractor.records import Outcome, Step, StoredEpisode
-from extractor.records.knowledge import Lesson, Retired
+from extractor.records.knowledge import Lesson, Retired, is_lesson_id
 from extractor.records.report import Removed
 from extractor.text.strings import count, shorten
 
@@ -33,7 +33,7 @@ def approve(call: Invocation, ids: Ids) -> None:
             memory.lessons.dismiss(name)
             _print(call, {"id": name, "dismissed": True}, f"Kept both sides of {name}.")
         else:
-            record = memory.lessons.verify(name) if _is_lesson(name) else memory.update(name, approved=True)
+            record = memory.lessons.verify(name) if is_lesson_id(name) else memory.update(name, approved=True)
             _print_changed(call, "Approved", record)
 
 
@@ -69,8 +69,8 @@ def retire(
         if name.startswith("c-"):
             _print_retired(call, verb, corrections.retire_older(name, reason, dry_run))
         elif dry_run:
-            _print_changed(call, verb, memory.lessons.get(name) if _is_lesson(name) else memory.get(name))
-        elif _is_lesson(name):
+            _print_changed(call, verb, memory.lessons.get(name) if is_lesson_id(name) else memory.get(name))
+        elif is_lesson_id(name):
             _print_changed(call, verb, memory.lessons.withdraw(name, reason=reason))
         else:
             _print_changed(call, verb, corrections.retire_episode(name, reason))
@@ -83,7 +83,7 @@ def restore(call: Invocation, ids: Ids) -> None:
     for name in ids:
         if name.startswith("r-"):
             _print_retired(call, "Restored", memory.restore(name))
-        elif _is_lesson(name):
+        elif is_lesson_id(name):
             _print_changed(call, "Restored", memory.lessons.restore(name))
         else:
             _print_changed(call, "Restored", memory.components.corrections.restore_episode(name))
@@ -194,10 +194,6 @@ def prune(call: Invocation) -> None:
     if set(call.retention.values()) == {None}:
         raise InputError("Give --keep-transcripts, --keep-episodes or both, such as 90d.")
     _print_removed(call, call.memory().prune(**call.retention))
-
-
-def _is_lesson(name: str) -> bool:
-    return name.startswith("l-")
 
 
 def _print(call: Invocation, value: BaseModel | dict[str, Any], text: str) -> None:

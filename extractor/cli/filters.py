@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 
+from extractor.cli.invocation import option
 from extractor.errors import InputError
 from extractor.settings import period
 
@@ -17,19 +18,14 @@ OUTCOMES_HELP = "success, partial, failure or unknown."
 
 _PANEL = "Filters"
 
-
-def _filter(kind: Any, flag: str, text: str) -> Any:
-    return Annotated[kind | None, typer.Option(flag, help=text, rich_help_panel=_PANEL)]
-
-
 PERIOD = {
-    "since": _filter(str, "--since", "From this time on: yesterday, 7d or 2026-03-01."),
-    "until": _filter(str, "--until", "Before this time."),
+    "since": option(str, "--since", "From this time on: yesterday, 7d or 2026-03-01.", _PANEL),
+    "until": option(str, "--until", "Before this time.", _PANEL),
 }
 FILTERS = PERIOD | {
-    "outcome": _filter(list[str], "--outcome", OUTCOMES_HELP),
-    "tags": _filter(list[str], "--tag", "Must have this tag."),
-    "metadata": _filter(list[str], "--metadata", "Must have this key=value."),
+    "outcome": option(list[str], "--outcome", OUTCOMES_HELP, _PANEL),
+    "tags": option(list[str], "--tag", "Must have this tag.", _PANEL),
+    "metadata": option(list[str], "--metadata", "Must have this key=value.", _PANEL),
 }
 """A group of options for `command`, which `where` reads."""
 

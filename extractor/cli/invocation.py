@@ -19,43 +19,37 @@ if TYPE_CHECKING:
     from extractor.manager import EpisodeManager
 
 
-def _setting(kind: Any, flag: str, text: str, panel: str | None = None) -> Any:
+def option(kind: Any, flag: str, text: str, panel: str | None = None) -> Any:
     return Annotated[kind | None, typer.Option(flag, help=text, show_default=False, rich_help_panel=panel)]
 
 
 _MODEL = "Model"
 _EVERYWHERE = {
-    "db": _setting(str, "--db", "A folder or a postgresql:// URL. Default: .episodes"),
-    "app": _setting(str, "--app", "Use a manager configured in code: package.module:name."),
+    "db": option(str, "--db", "A folder or a postgresql:// URL. Default: .episodes"),
+    "app": option(str, "--app", "Use a manager configured in code: package.module:name."),
 }
-SCOPE = {"scope": _setting(str, "--scope", "The tenant or agent that the records belong to.")}
-EMBEDDING = {"embeddings": _setting(str, "--embeddings", "The embedding model of a new db.", _MODEL)}
-REDACTION = {
-    "redact": _setting(bool, "--redact/--no-redact", "Mask personal details. On by default.", _MODEL)
-}
+SCOPE = {"scope": option(str, "--scope", "The tenant or agent that the records belong to.")}
+EMBEDDING = {"embeddings": option(str, "--embeddings", "The embedding model of a new db.", _MODEL)}
+REDACTION = {"redact": option(bool, "--redact/--no-redact", "Mask personal details. On by default.", _MODEL)}
 MODEL = {
-    "model": _setting(
+    "model": option(
         str, "--model", "groq:..., openai:..., local, local:<GGUF or repo>, or verbatim.", _MODEL
     ),
-    "rpm": _setting(int, "--rpm", "Requests a minute, if the provider does not report its limits.", _MODEL),
-    "tpm": _setting(int, "--tpm", "Tokens a minute, likewise.", _MODEL),
+    "rpm": option(int, "--rpm", "Requests a minute, if the provider does not report its limits.", _MODEL),
+    "tpm": option(int, "--tpm", "Tokens a minute, likewise.", _MODEL),
 }
 RECIPE = {
     **MODEL,
-    "schema": _setting(str, "--schema", "episode, support, tutoring, coding, or a JSON Schema file.", _MODEL),
-    "instructions": _setting(str, "--instructions", "Added to the extraction prompt.", _MODEL),
-    "keep_system": _setting(bool, "--keep-system", "Send system prompts to the model too.", _MODEL),
-    "preferences": _setting(
-        bool, "--preferences", "Also find users' preferences, with a second call.", _MODEL
-    ),
-    "concurrency": _setting(
-        int, "--concurrency", "Calls at once. Default: 16; less for local models.", _MODEL
-    ),
+    "schema": option(str, "--schema", "episode, support, tutoring, coding, or a JSON Schema file.", _MODEL),
+    "instructions": option(str, "--instructions", "Added to the extraction prompt.", _MODEL),
+    "keep_system": option(bool, "--keep-system", "Send system prompts to the model too.", _MODEL),
+    "preferences": option(bool, "--preferences", "Also find users' preferences, with a second call.", _MODEL),
+    "concurrency": option(int, "--concurrency", "Calls at once. Default: 16; less for local models.", _MODEL),
     **EMBEDDING,
 }
 RETENTION = {
-    "keep_transcripts": _setting(str, "--keep-transcripts", "Drop transcripts older than this, such as 30d."),
-    "keep_episodes": _setting(str, "--keep-episodes", "Drop whole conversations older than this."),
+    "keep_transcripts": option(str, "--keep-transcripts", "Drop transcripts older than this, such as 30d."),
+    "keep_episodes": option(str, "--keep-episodes", "Drop whole conversations older than this."),
 }
 _JSON = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import islice, takewhile
 
+from extractor.errors import InputError
 from extractor.llm.meter import estimate_tokens
 from extractor.privacy.redact import Redaction, Redactor
 from extractor.recall.candidates import find_candidates
@@ -65,6 +66,11 @@ _NO_TOKENS: Reason = ("budget", "It was found, but does not fit into the block's
 
 OnShown = Callable[[Sequence[str], str, str, str | None], None]
 """Takes the ids of episodes and lessons, and the scope, conversation and user in which they were shown."""
+
+
+def check_k(k: int) -> None:
+    if k > MAX_K:
+        raise InputError(f"k must be from 0 to {MAX_K}, not {k}.")
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,10 @@ ALWAYS = "always"
 LessonState = Literal["hypothesis", "verified", "proposed", "superseded", "withdrawn"]
 
 
+def is_lesson_id(name: str) -> bool:
+    return name.startswith("l-")
+
+
 class Lesson(Record):
     """A claim that goes beyond one episode. Only a `hypothesis` or a `verified` one is recalled."""
 

@@ -227,8 +227,5 @@ def _owners_slot(path: str, value: str) -> str | None:
     is_a_person = value.istitle() and re.fullmatch(_PEOPLE, key.lower())
     slot = "name" if is_a_person else _slot_of_a_key(key, is_owners=True)
     # Under `mobile_app` or `login`, a help page has a product's name or a few words.
-    return (
-        None
-        if slot in ("phone", "id") and not re.search(r"\d" if slot == "phone" else r"\d|^\S+$", value)
-        else slot
-    )
+    shape = {"phone": r"\d", "id": r"\d|^\S+$"}.get(slot or "")
+    return None if shape and not re.search(shape, value) else slot

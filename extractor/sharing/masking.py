@@ -164,12 +164,13 @@ class _Masker:
             return [Mask(0, len(text), slot)]
         if (place, text) in self._written or (place.part == "name" and _is_a_developers_name(place, text)):
             return known
-        # A command's `test` is not the user's "tests".
-        found = _by_origin(text, self._origins, in_any_form=not is_shell(place.tool))
         if self._is_the_codes(place):
             # A reason comes from outside the conversation, and may be the customer's own words.
             found = _by_origin(text, Origins([Turn(False, text)]))
             found = [mask for mask in found if _is_within(mask, self._quoted_reason(text))]
+        else:
+            # A command's `test` is not the user's "tests".
+            found = _by_origin(text, self._origins, in_any_form=not is_shell(place.tool))
         settled = known + self._added_in_review(place, text)
         unsettled = (mask for mask in found if not _is_within(mask, settled))
         return known + [kept for mask in unsettled if (kept := self._in_view_of_the_prose(mask, text))]
@@ -249,10 +250,12 @@ def _remembered_source(episode: StoredEpisode, texts: Sequence[str]) -> _Source:
         has_read_data = has_read_data or step.kind == "tool"
     if has_read_data or not episode.user_turns:
         messages.append(Message(role="system", content="\n".join(texts)))
+    if not is_a_task:
+        return _Source(messages, _names_in(texts))
     # A long task's episode leaves out steps and the ends of results, where any word may have come from.
     last = episode.first_message + 1 + sum(2 if step.error else 1 for step in episode.steps)
-    is_whole = is_a_task and last >= episode.last_message and not any("…" in m.content for m in messages)
-    return _Source(messages, "" if is_whole else "\n".join(texts) if is_a_task else _names_in(texts))
+    is_whole = last >= episode.last_message and not any("…" in m.content for m in messages)
+    return _Source(messages, "" if is_whole else "\n".join(texts))
 
 
 def _names_in(texts: Iterable[str]) -> str:

@@ -117,9 +117,9 @@ class Sharer:
         texts = (lesson.applies_when, lesson.do, lesson.avoid)
         if (masks := self._lesson_masks.get((lesson.id, texts))) is None:
             with self._catalog.read() as transaction:
-                task = next(iter(transaction.episodes.by_ids(lesson.supporting)), None)
                 filed = transaction.lessons.filed(lesson.id)
                 log = transaction.tasks.as_transcript(filed.conversation_key or "") if filed else None
+                task = None if log else next(iter(transaction.episodes.by_ids(lesson.supporting)), None)
             masks = self._lesson_masks.put((lesson.id, texts), lesson_masks(texts, log, task))
         goal, do, avoid = (masked(text, one, lifted) or "" for text, one in zip(texts, masks, strict=True))
         shown = {"applies_when": goal or WITHHELD, "do": do, "avoid": avoid, "user": None}
@@ -173,9 +173,10 @@ def _with_masks(episode: AnyEpisode) -> AnyEpisode:
 
 def _upgraded(transaction: Transaction, episode: StoredEpisode) -> StoredEpisode:
     def transcript() -> Transcript | None:
-        key = conversation_key(episode.scope, episode.conversation_id)
         try:
-            return transaction.transcripts.get(key) or transaction.tasks.as_transcript(key)
+            return transaction.transcript_or_task_log(
+                conversation_key(episode.scope, episode.conversation_id)
+            )
         except DamagedError:
             return None  # It is reported to whoever reads it. Without it, the copy only shows less.
 

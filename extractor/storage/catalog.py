@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from sqlalchemy import Connection
 
 from extractor.errors import StorageError
-from extractor.records import Filters, StoredEpisode
+from extractor.records import Filters, StoredEpisode, Transcript
 from extractor.storage.browsing import BrowsingRows
 from extractor.storage.conversations import ConversationRows
 from extractor.storage.database import BUSY_SECONDS, PAGE, Database, Lease, SettingRows
@@ -80,6 +80,9 @@ class Transaction:
 
     def collection(self, name: str) -> PublishedRows:
         return {EPISODES: self.episodes, LESSONS: self.lessons, PREFERENCES: self.preferences}[name]
+
+    def transcript_or_task_log(self, key: str) -> Transcript | None:
+        return self.transcripts.get(key) or self.tasks.as_transcript(key)
 
     def begin_snapshot(self) -> None:
         """Make the following reads see one moment. It must be a read's first call."""

@@ -12,6 +12,7 @@ from pydantic import BaseModel, create_model
 from sqlalchemy import ColumnElement, Table, exists, select, tuple_
 
 from extractor.records.base import Moment, digest
+from extractor.records.knowledge import is_lesson_id
 from extractor.storage.arms import arms
 from extractor.storage.batches import enrolments
 from extractor.storage.database import PAGE, Rows, where_given
@@ -66,7 +67,7 @@ class DependentRows(Rows):
         """It is left out if the db has it already, or lacks what it belongs to."""
         table = EXPORTED[kind]
         name = row.get("episode_id", "")
-        if name and not name.startswith("l-") and not self._count(episodes, episodes.c.id == name):
+        if name and not is_lesson_id(name) and not self._count(episodes, episodes.c.id == name):
             return False
         if table is arms and not self._count(conversations, conversations.c.key == row["conversation_key"]):
             return False

@@ -146,7 +146,7 @@ class Committer:
     def _transcript(self, key: str) -> Transcript | None:
         try:
             with self.catalog.read() as transaction:
-                return transaction.transcripts.get(key) or transaction.tasks.as_transcript(key)
+                return transaction.transcript_or_task_log(key)
         except DamagedError:
             return None  # It is reported to whoever reads it. Without it, other users are only shown less.
 

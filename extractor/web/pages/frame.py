@@ -13,7 +13,7 @@ from starlette.responses import HTMLResponse, RedirectResponse
 from extractor.errors import NotFoundError
 from extractor.records import DEFAULT_SCOPE, StoredEpisode
 from extractor.records.base import Name, digest, storable
-from extractor.records.knowledge import Lesson, Retired
+from extractor.records.knowledge import Lesson, Retired, is_lesson_id
 from extractor.text.strings import count
 from extractor.web.caller import Admitted, Caller
 from extractor.web.guard import MAX_BODY_BYTES
@@ -88,7 +88,7 @@ def notice_for(caller: Caller, query: Mapping[str, str]) -> Notice | None:
     if not name:
         return Notice(_GENERAL[done]) if done in _GENERAL else None
     try:
-        if name.startswith("l-"):
+        if is_lesson_id(name):
             return _of_lesson(done, caller.lesson(name))
         if name.startswith("r-"):
             return _of_retirement(name, caller.retirement(name))
